@@ -1,0 +1,142 @@
+//! The file's frame: a header, the manifest, and aligned sections with checksums.
+//!
+//! | bytes | |
+//! |---|---|
+//! | 0..8 | the magic number |
+//! | 8..12 | the format's version |
+//! | 12..16 | the manifest's length |
+//! | 16..24 | the checksum of the manifest |
+//! | 24.. | the manifest, then the sections from the next multiple of 64 |
+//!
+//! Integers are little-endian, padding is zeros, and checksums are 64-bit XXH3.
+
+use std::borrow::Cow;
+use std::io::{self, Write};
+
+use serde::{Deserialize, Serialize};
+use xxhash_rust::xxh3::xxh3_64;
+
+use crate::base::{Buffer, Result, ensure, error};
+
+/// Like PNG's, it shows a transfer that took the file for text.
+const MAGIC: [u8; 8] = *b"\x89KILN\r\n\x1a";
+const VERSION: u32 = 1;
+pub(super) const HEADER_BYTES: usize = 24;
+const MOST_MANIFEST_BYTES: usize = 64 << 20;
+/// A cache line, so that mapped weights are as good as allocated ones.
+const ALIGNMENT: usize = 64;
+
+/// A run of bytes, counted from the start of the sections.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(super) struct Section {
+    pub offset: usize,
+    pub length: usize,
+    /// In hexadecimal, since JSON readers often keep only 53 bits of a number.
+    pub checksum: String,
+}
+
+fn checksum(bytes: &[u8]) -> String {
+    format!("{:016x}", xxh3_64(bytes))
+}
+
+/// The sections of a file that is being made.
+#[derive(Default)]
+pub(super) struct Writer<'a> {
+    contents: Vec<Cow<'a, [u8]>>,
+    end: usize,
+}
+
+impl<'a> Writer<'a> {
+    pub fn add(&mut self, bytes: impl Into<Cow<'a, [u8]>>) -> Section {
+        let bytes = bytes.into();
+        let section =
+            Section { offset: self.end.next_multiple_of(ALIGNMENT), length: bytes.len(), checksum: checksum(&bytes) };
+        self.end = section.offset + section.length;
+        self.contents.push(bytes);
+        section
+    }
+
+    pub fn finish(self, manifest: String) -> Result<File<'a>> {
+        let length = manifest.len();
+        ensure!(
+            length <= MOST_MANIFEST_BYTES,
+            Limit,
+            "the manifest takes {length} bytes, and the limit is {MOST_MANIFEST_BYTES}"
+        );
+        let numbers =
+            [&VERSION.to_le_bytes()[..], &(length as u32).to_le_bytes(), &xxh3_64(manifest.as_bytes()).to_le_bytes()];
+        let front = [&MAGIC[..], &numbers.concat(), manifest.as_bytes()].concat();
+        Ok(File([Cow::Owned(front)].into_iter().chain(self.contents).collect()))
+    }
+}
+
+/// A whole file, in pieces that each start aligned.
+pub(super) struct File<'a>(Vec<Cow<'a, [u8]>>);
+
+impl File<'_> {
+    pub fn write_to(&self, out: &mut dyn Write) -> io::Result<()> {
+        let mut written = 0usize;
+        for piece in &self.0 {
+            let padding = written.next_multiple_of(ALIGNMENT) - written;
+            out.write_all(&[0; ALIGNMENT][..padding])?;
+            out.write_all(piece)?;
+            written += padding + piece.len();
+        }
+        Ok(())
+    }
+}
+
+/// The bytes that the header and the manifest take, from at least the header.
+pub(super) fn front_length(file: &[u8]) -> Result<usize> {
+    ensure!(!file.is_empty(), Format, "the file is empty");
+    let is_artifact = file.iter().zip(&MAGIC).all(|(found, magic)| found == magic);
+    ensure!(
+        is_artifact,
+        Format,
+        "not a tracekiln artifact: it starts with \"{}\"",
+        file[..file.len().min(8)].escape_ascii()
+    );
+    ensure!(file.len() >= HEADER_BYTES, Format, "the file is cut short: it has {} bytes of its header", file.len());
+    let number = |at: usize| u32::from_le_bytes(file[at..at + 4].try_into().expect("the range has four bytes"));
+    let (version, length) = (number(8), number(12) as usize);
+    ensure!(
+        version == VERSION,
+        Format,
+        "the file has format version {version}, and this tracekiln reads version {VERSION}"
+    );
+    ensure!(
+        length <= MOST_MANIFEST_BYTES,
+        Format,
+        "the manifest claims {length} bytes, and the limit is {MOST_MANIFEST_BYTES}"
+    );
+    Ok(HEADER_BYTES + length)
+}
+
+/// The manifest's text, checked.
+pub(super) fn manifest_of(file: &[u8]) -> Result<&[u8]> {
+    let end = front_length(file)?;
+    let manifest = file.get(HEADER_BYTES..end).ok_or_else(|| cut_short(file.len(), end))?;
+    ensure!(
+        xxh3_64(manifest).to_le_bytes() == file[16..24],
+        Format,
+        "the file is damaged: the manifest fails its checksum"
+    );
+    Ok(manifest)
+}
+
+/// A section's bytes, checked and not copied.
+pub(super) fn section_of(file: &Buffer, section: &Section) -> Result<Buffer> {
+    let start = front_length(file.bytes())?.next_multiple_of(ALIGNMENT).saturating_add(section.offset);
+    let end = start.saturating_add(section.length);
+    let bytes = file.bytes().get(start..end).ok_or_else(|| cut_short(file.len(), end))?;
+    ensure!(
+        checksum(bytes) == section.checksum,
+        Format,
+        "the file is damaged: bytes {start}..{end} fail their checksum"
+    );
+    Ok(file.part(start..end))
+}
+
+fn cut_short(length: usize, needed: usize) -> crate::base::Error {
+    error!(Format, "the file is cut short: it has {length} bytes, and needs at least {needed}")
+}

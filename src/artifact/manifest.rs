@@ -1,0 +1,89 @@
+//! The manifest: what a file holds, in JSON that a person can read.
+
+use std::fmt;
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+
+use super::container::{self, Section};
+use crate::base::{DType, Error, Result, error};
+use crate::runtime::Target;
+use crate::tensor::attempt;
+
+/// Numbers the contract between stored programs and the runtime: their encoding, the frame and the imports.
+pub(super) const ABI: u32 = 1;
+
+/// What an artifact holds. Reading it runs none of the file's code. It prints as the JSON in the file.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Manifest {
+    pub(super) producer: String,
+    pub(super) abi: u32,
+    pub(super) targets: Vec<Target>,
+    pub(super) builtins: Vec<String>,
+    pub(super) variants: Vec<VariantEntry>,
+    pub(super) weights: Vec<WeightEntry>,
+}
+
+/// The first three fields are for people. The loader takes the signature from the graph.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct VariantEntry {
+    pub arguments: String,
+    pub results: String,
+    pub guards: Vec<String>,
+    pub graph: Section,
+    /// The weight that each of the graph's constants is.
+    pub constants: Vec<usize>,
+    pub programs: Vec<ProgramEntry>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct ProgramEntry {
+    pub target: Target,
+    pub section: Section,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct WeightEntry {
+    pub dtype: DType,
+    pub shape: Vec<usize>,
+    pub section: Section,
+}
+
+impl Manifest {
+    /// Reads the manifest of the artifact at `path`, and no more of the file.
+    #[track_caller]
+    pub fn read(path: impl AsRef<Path>) -> Result<Manifest> {
+        let path = path.as_ref();
+        attempt("read", || {
+            let failed = |cause| Error::io("read", path, cause);
+            let (file, mut front) = (File::open(path).map_err(failed)?, Vec::new());
+            (&file).take(container::HEADER_BYTES as u64).read_to_end(&mut front).map_err(failed)?;
+            let rest = container::front_length(&front).map_err(|error| error.about(path.display()))? - front.len();
+            (&file).take(rest as u64).read_to_end(&mut front).map_err(failed)?;
+            Manifest::parse(&front).map_err(|error| error.about(path.display()))
+        })
+    }
+
+    /// The instruction sets for which the file has code.
+    pub fn targets(&self) -> &[Target] {
+        &self.targets
+    }
+
+    /// Every builtin that the function takes, returns or calls, its code's imports among them.
+    pub fn builtins(&self) -> &[String] {
+        &self.builtins
+    }
+
+    pub(super) fn parse(file: &[u8]) -> Result<Manifest> {
+        serde_json::from_slice(container::manifest_of(file)?)
+            .map_err(|cause| error!(Format, "the manifest is not valid: {cause}"))
+    }
+}
+
+impl fmt::Display for Manifest {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&serde_json::to_string_pretty(self).map_err(|_| fmt::Error)?)
+    }
+}

@@ -1,0 +1,124 @@
+//! Shared bytes, wherever they live: the heap, a user's `Vec`, or a mapped file.
+
+use std::alloc::{self, Layout};
+use std::ops::Range;
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use super::{Element, Result, error};
+
+/// A cache line, and the widest vector.
+const LINE: usize = 64;
+/// Below this size, alignment costs more in the allocator than it saves in the kernel.
+const ALIGN_FROM: usize = 1024;
+const HUGE_PAGE: usize = 2 << 20;
+
+/// Bytes that are cheap to clone, and never change while they are shared.
+#[derive(Clone)]
+pub(crate) struct Buffer(Arc<Storage>);
+
+struct Storage {
+    start: NonNull<u8>,
+    len: usize,
+    owner: Owner,
+}
+
+enum Owner {
+    Heap(Layout),
+    Other { _kept_alive: Box<dyn Send + Sync> },
+}
+
+// SAFETY: the bytes belong to `owner`, which is `Send + Sync`, and are written only by a sole holder.
+unsafe impl Send for Storage {}
+// SAFETY: as above.
+unsafe impl Sync for Storage {}
+
+impl Drop for Storage {
+    fn drop(&mut self) {
+        if let Owner::Heap(layout) = self.owner {
+            // SAFETY: `Buffer::uninit` allocated `start` with this layout.
+            unsafe { alloc::dealloc(self.start.as_ptr(), layout) };
+        }
+    }
+}
+
+impl Buffer {
+    /// Allocates `len` bytes, aligned for every element type.
+    ///
+    /// # Safety
+    /// Each byte must be written, through [`Buffer::as_ptr`], before it is read.
+    #[inline]
+    pub unsafe fn uninit(len: usize) -> Result<Buffer> {
+        let refusal = || error!(Limit, "cannot allocate {len} bytes");
+        let layout =
+            Layout::from_size_align(len.max(1), if len < ALIGN_FROM { 8 } else { LINE }).map_err(|_| refusal())?;
+        // SAFETY: the layout's size is not zero.
+        let start = NonNull::new(unsafe { alloc::alloc(layout) }).ok_or_else(refusal)?;
+        Ok(Buffer(Arc::new(Storage { start, len, owner: Owner::Heap(layout) })))
+    }
+
+    /// Like [`Buffer::uninit`], on huge pages where the system offers them. Memory that many calls sweep
+    /// then costs fewer TLB misses, and fills the physically indexed caches evenly.
+    ///
+    /// # Safety
+    /// As for [`Buffer::uninit`].
+    pub unsafe fn long_lived(len: usize) -> Result<Buffer> {
+        if len < HUGE_PAGE / 4 {
+            // SAFETY: the caller has made the same promise.
+            return unsafe { Buffer::uninit(len) };
+        }
+        let mapped = memmap2::MmapMut::map_anon(len.saturating_add(2 * HUGE_PAGE));
+        let mut map = mapped.map_err(|_| error!(Limit, "cannot allocate {len} bytes"))?;
+        let skip = map.as_ptr().align_offset(HUGE_PAGE);
+        // A last page that would be mostly unused stays small. The advice may be refused, at no cost but speed.
+        #[cfg(target_os = "linux")]
+        let _ = map.advise_range(memmap2::Advice::HugePage, skip, (len + HUGE_PAGE * 3 / 4) / HUGE_PAGE * HUGE_PAGE);
+        let start = NonNull::from(&mut map[skip..]).cast();
+        Ok(Buffer(Arc::new(Storage { start, len, owner: Owner::Other { _kept_alive: Box::new(map) } })))
+    }
+
+    /// An aligned copy of `bytes`.
+    pub fn copy_of(bytes: &[u8]) -> Result<Buffer> {
+        // SAFETY: the new buffer has the length of `bytes`, and is filled at once.
+        unsafe {
+            let buffer = Buffer::uninit(bytes.len())?;
+            buffer.as_ptr().copy_from_nonoverlapping(bytes.as_ptr(), bytes.len());
+            Ok(buffer)
+        }
+    }
+
+    /// Takes over `values` with no copy.
+    pub fn from_vec<T: Element>(mut values: Vec<T>) -> Buffer {
+        let start = NonNull::new(values.as_mut_ptr().cast()).expect("a Vec's pointer is never null");
+        let len = size_of_val(values.as_slice());
+        Buffer(Arc::new(Storage { start, len, owner: Owner::Other { _kept_alive: Box::new(values) } }))
+    }
+
+    /// Takes over a mapped file with no copy.
+    pub fn from_map(map: memmap2::Mmap) -> Buffer {
+        let (start, len) = (NonNull::from(&map[..]).cast(), map.len());
+        Buffer(Arc::new(Storage { start, len, owner: Owner::Other { _kept_alive: Box::new(map) } }))
+    }
+
+    /// A part of this buffer that keeps the whole alive. Panics if `range` is not inside it.
+    pub fn part(&self, range: Range<usize>) -> Buffer {
+        let bytes = &self.bytes()[range];
+        let owner = Owner::Other { _kept_alive: Box::new(self.clone()) };
+        Buffer(Arc::new(Storage { start: NonNull::from(bytes).cast(), len: bytes.len(), owner }))
+    }
+
+    #[inline]
+    pub fn as_ptr(&self) -> *mut u8 {
+        self.0.start.as_ptr()
+    }
+
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.0.len
+    }
+
+    pub fn bytes(&self) -> &[u8] {
+        // SAFETY: the owner keeps `len` bytes alive, and whoever made the buffer has written them.
+        unsafe { std::slice::from_raw_parts(self.as_ptr(), self.len()) }
+    }
+}

@@ -1,0 +1,143 @@
+//! The crate's one error type.
+
+use std::path::Path;
+use std::sync::Arc;
+use std::{fmt, io};
+
+use super::Origin;
+
+/// A `Result` whose error is an [`Error`].
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What went wrong, for programs to match on. [`Error`]'s message has the details.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// Shapes or axes do not fit the op.
+    Shape,
+    /// The op is not defined for the dtype, or a tensor was read as another type.
+    DType,
+    /// An index lies outside its axis.
+    Index,
+    /// An integer was divided by zero.
+    DivisionByZero,
+    /// An argument makes no sense for another reason.
+    Argument,
+    /// A stated limit was passed, or memory could not be allocated.
+    Limit,
+    /// A call's arguments are not those that the function was compiled for.
+    Guard,
+    /// A traced value was read where one whole graph is required.
+    GraphBreak,
+    /// A traced or fake tensor was used where it has no meaning.
+    Trace,
+    /// A function needed more variants than its limit allows.
+    RecompileLimit,
+    /// The compiler failed. This is a bug in tracekiln.
+    Compile,
+    /// A file could not be read or written.
+    Io,
+    /// A file is cut, damaged, or of another kind.
+    Format,
+    /// An artifact needs something that was not supplied.
+    Link,
+    /// Code cannot be built for, or run on, this machine.
+    Target,
+}
+
+/// An error that names its cause, the values involved and the caller's line. It is cheap to clone.
+#[derive(Clone)]
+pub struct Error(Arc<Details>);
+
+#[derive(Clone)]
+struct Details {
+    kind: ErrorKind,
+    message: String,
+    origin: Option<Origin>,
+    source: Option<Arc<io::Error>>,
+}
+
+impl Error {
+    /// An error of one's own, to return from a traced closure.
+    pub fn new(kind: ErrorKind, message: impl Into<String>) -> Error {
+        Error(Arc::new(Details { kind, message: message.into(), origin: None, source: None }))
+    }
+
+    /// What went wrong.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.kind
+    }
+
+    /// The file and line of the call that caused the error.
+    pub fn location(&self) -> Option<(&str, u32)> {
+        self.0.origin.as_ref().map(|origin| (&*origin.site.file, origin.site.line))
+    }
+
+    pub(crate) fn io(action: &str, path: &Path, source: io::Error) -> Error {
+        let message = format!("cannot {action} {}: {source}", path.display());
+        Error(Arc::new(Details { kind: ErrorKind::Io, message, origin: None, source: Some(Arc::new(source)) }))
+    }
+
+    /// Blames `origin`, unless an earlier call is to blame already.
+    pub(crate) fn at(mut self, origin: &Origin) -> Error {
+        if self.0.origin.is_none() {
+            Arc::make_mut(&mut self.0).origin = Some(origin.clone());
+        }
+        self
+    }
+
+    /// Puts `subject` in front of the message.
+    pub(crate) fn about(mut self, subject: impl fmt::Display) -> Error {
+        let details = Arc::make_mut(&mut self.0);
+        details.message = format!("{subject}: {}", details.message);
+        self
+    }
+
+    pub(crate) fn with_kind(mut self, kind: ErrorKind) -> Error {
+        Arc::make_mut(&mut self.0).kind = kind;
+        self
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.0.origin {
+            Some(Origin { op, site }) => write!(f, "{op}: {} (at {site})", self.0.message),
+            None => f.write_str(&self.0.message),
+        }
+    }
+}
+
+// `main` and `unwrap` print with `Debug`, so it reads as well as `Display`.
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?} error: {self}", self.kind())
+    }
+}
+
+impl std::error::Error for Error {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        self.0.source.as_deref().map(|source| source as _)
+    }
+}
+
+macro_rules! error {
+    ($kind:ident, $($message:tt)+) => {
+        $crate::base::Error::new($crate::base::ErrorKind::$kind, format!($($message)+))
+    };
+}
+
+macro_rules! bail {
+    ($($error:tt)+) => { return Err($crate::base::error!($($error)+)) };
+}
+
+macro_rules! ensure {
+    ($holds:expr, $($error:tt)+) => {
+        let holds: bool = $holds;
+        if !holds {
+            $crate::base::bail!($($error)+);
+        }
+    };
+}
+
+pub(crate) use {bail, ensure, error};

@@ -1,0 +1,49 @@
+//! What every stage stands on: errors, element types, memory and integer expressions.
+
+mod array;
+mod buffer;
+mod dtype;
+mod error;
+mod expr;
+mod file;
+mod scalar;
+mod site;
+
+pub(crate) use array::{Array, MAX_ELEMENTS, MAX_RANK, Sizes, element_count, inverse_order};
+pub(crate) use buffer::Buffer;
+pub(crate) use dtype::{Category, with_element};
+pub use dtype::{DType, Element};
+pub use error::{Error, ErrorKind, Result};
+pub(crate) use error::{bail, ensure, error};
+pub(crate) use expr::{Atom, Condition, Expr, List, Symbol};
+pub(crate) use file::write_atomically;
+pub(crate) use scalar::Scalar;
+pub(crate) use site::Origin;
+
+/// Defines a `u32` index into one table, so that indices of different tables cannot be mixed up.
+macro_rules! id_type {
+    ($(#[$doc:meta])* $name:ident) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize, serde::Deserialize)]
+        pub(crate) struct $name(pub u32);
+
+        impl $name {
+            pub fn new(index: usize) -> Self {
+                Self(u32::try_from(index).expect("tables are limited to far fewer than 2^32 entries"))
+            }
+
+            pub fn index(self) -> usize {
+                self.0 as usize
+            }
+        }
+    };
+}
+pub(crate) use id_type;
+
+/// The position of `item` in a short table, to which it is added if it is new.
+pub(crate) fn intern<T: PartialEq>(table: &mut Vec<T>, item: T) -> usize {
+    table.iter().position(|known| *known == item).unwrap_or_else(|| {
+        table.push(item);
+        table.len() - 1
+    })
+}

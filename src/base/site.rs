@@ -1,0 +1,46 @@
+//! Places in the user's source, which errors and graph nodes point back to.
+
+use std::borrow::Cow;
+use std::fmt;
+use std::panic::Location;
+
+use serde::{Deserialize, Serialize};
+
+/// A line of the user's source.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(crate) struct Site {
+    pub file: Cow<'static, str>,
+    pub line: u32,
+}
+
+impl From<&'static Location<'static>> for Site {
+    fn from(location: &'static Location<'static>) -> Self {
+        Site { file: Cow::Borrowed(location.file()), line: location.line() }
+    }
+}
+
+impl fmt::Display for Site {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}:{}", self.file, self.line)
+    }
+}
+
+/// The public function that the user called, and where.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(crate) struct Origin {
+    pub op: Cow<'static, str>,
+    pub site: Site,
+}
+
+impl Origin {
+    #[track_caller]
+    pub fn here(op: &'static str) -> Origin {
+        Origin { op: Cow::Borrowed(op), site: Location::caller().into() }
+    }
+}
+
+impl fmt::Display for Origin {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} at {}", self.op, self.site)
+    }
+}

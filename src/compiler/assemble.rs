@@ -1,0 +1,175 @@
+//! Puts the schedule, the memory plan and the code together as a [`Program`].
+
+use std::collections::BTreeSet;
+
+use super::codegen::Codegen;
+use super::kernel::{self, Form};
+use super::memory::{self, Memory};
+use super::schedule::index::{COLUMN, ROW};
+use super::schedule::{self, Action, Nest, Product, Schedule, behind_reshapes};
+use super::sizes::SizeTable;
+use crate::base::{Expr, Result};
+use crate::graph::{Block, Graph, Op};
+use crate::runtime::program::{Check, Fault, Kernel, Loop, Matmul, Matrix, Output, Place, Plan, SizeId, Stage, Step};
+use crate::runtime::{Import, Program, Target};
+
+/// Compiles an optimized graph.
+pub(crate) fn compile(graph: &Graph, target: Target) -> Result<Program> {
+    let mut assembly = Assembly {
+        codegen: Codegen::new(target)?,
+        sizes: SizeTable::default(),
+        slots: Vec::new(),
+        spans: BTreeSet::new(),
+    };
+    let plan = assembly.plan(&graph.body, graph.signature.arguments.tensors.len())?;
+    let Assembly { codegen, sizes, slots, spans } = assembly;
+    Ok(Program {
+        target,
+        sizes: sizes.sizes,
+        spans: spans.into_iter().collect(),
+        imports: codegen.imports.0.iter().map(|import| import.name().to_string()).collect(),
+        code: codegen.code,
+        routines: codegen.routines,
+        slots,
+        plan,
+    })
+}
+
+struct Assembly {
+    codegen: Codegen,
+    sizes: SizeTable,
+    slots: Vec<Vec<SizeId>>,
+    spans: BTreeSet<SizeId>,
+}
+
+impl Assembly {
+    fn plan(&mut self, block: &Block, inputs: usize) -> Result<Plan> {
+        let schedule = schedule::schedule(block);
+        let block = &schedule.block;
+        for (_, node) in block.iter().filter(|(_, node)| node.ty.shape.iter().any(|size| size.as_const().is_none())) {
+            let span = node.ty.shape.iter().fold(Expr::ONE, |span, size| span * size.greater(&Expr::ONE));
+            self.spans.insert(self.sizes.id(&span));
+        }
+        let memory = memory::plan(&schedule, inputs, &mut self.sizes, &mut self.slots);
+
+        let mut steps = Vec::new();
+        for (number, kernel) in schedule.kernels.iter().enumerate() {
+            for &id in &memory.allocations[number] {
+                let Place::Held(held) = memory.places[&id] else { unreachable!("only held values are allocated") };
+                steps.push(Step::Allocate {
+                    held,
+                    dtype: block[id].ty.dtype,
+                    shape: self.sizes.ids(&block[id].ty.shape),
+                });
+            }
+            steps.push(Step::Launch(Kernel {
+                rows: self.sizes.id(&kernel.rows),
+                period: self.sizes.id(kernel.period.as_ref().unwrap_or(&kernel.rows)),
+                scratch: memory.scratch[number].clone(),
+                stages: self.stages(&schedule, &memory, kernel)?,
+            }));
+        }
+
+        let mut outputs: Vec<Output> = Vec::new();
+        let mut used_later = rustc_hash::FxHashSet::default();
+        for &id in block.outputs.iter().rev() {
+            let place = memory.places[&behind_reshapes(block, id)];
+            outputs.push(Output {
+                place,
+                shape: self.sizes.ids(&block[id].ty.shape),
+                last_use: used_later.insert(place),
+            });
+        }
+        outputs.reverse();
+        Ok(Plan { held: memory.held, steps, outputs })
+    }
+
+    fn stages(&mut self, schedule: &Schedule, memory: &Memory, kernel: &schedule::Kernel) -> Result<Vec<Stage>> {
+        let mut stages: Vec<Stage> = Vec::new();
+        let mut previous = None;
+        for stage in &kernel.stages {
+            match stage {
+                schedule::Stage::Product(product) => {
+                    stages.push(Stage::Matmul(Box::new(self.matmul(schedule, memory, product))))
+                }
+                schedule::Stage::Nest(nest) => {
+                    let compiled = self.nest(schedule, memory, &kernel.rows, nest)?;
+                    match (stages.last_mut(), previous) {
+                        (Some(Stage::Matmul(matmul)), Some(&schedule::Stage::Product(ref product)))
+                            if compiled.divisible && is_epilogue(schedule, &kernel.rows, product, nest) =>
+                        {
+                            matmul.epilogue = Some(compiled);
+                        }
+                        _ => stages.push(Stage::Loop(compiled)),
+                    }
+                }
+            }
+            previous = Some(stage);
+        }
+        Ok(stages)
+    }
+
+    fn nest(&mut self, schedule: &Schedule, memory: &Memory, rows: &Expr, nest: &Nest) -> Result<Loop> {
+        let (lowered, operands) = kernel::lower(schedule, rows, &nest.sweeps, |id| memory.places.contains_key(&id));
+        let depth = if let Form::FoldAcross { depth } = &lowered.form { depth.clone() } else { Expr::ONE };
+        let elements = Expr::product(&lowered.middle) * depth * &lowered.lanes;
+        let first = &nest.sweeps[0];
+        let fault = match &first.action {
+            Action::CheckIndex { size } => Some(Fault::Index { size: self.sizes.id(size) }),
+            Action::CheckDivisor => Some(Fault::ZeroDivisor),
+            Action::Store | Action::Place { .. } | Action::Fold { .. } => None,
+        };
+        Ok(Loop {
+            routine: self.codegen.routine(&lowered)?,
+            operands: operands.iter().map(|id| memory.places[id]).collect(),
+            columns: self.sizes.id(if lowered.is_divisible() { &lowered.lanes } else { &elements }),
+            divisible: lowered.is_divisible(),
+            work: self.sizes.id(&(elements * Codegen::cost(&lowered))),
+            check: fault.map(|fault| Check { fault, origin: schedule.block[first.node].origin.clone() }),
+            label: label(&schedule.block, nest),
+        })
+    }
+
+    fn matmul(&mut self, schedule: &Schedule, memory: &Memory, product: &Product) -> Matmul {
+        let block = &schedule.block;
+        let right = &block[block[product.node].inputs[1]].ty.shape;
+        let [left, right_matrix] = [&product.left, &product.right].map(|matrix| Matrix {
+            place: memory.places[&matrix.value],
+            dtype: block[matrix.value].ty.dtype,
+            offset: matrix.offset.clone(),
+            layout: matrix.layout.clone().map(|size| self.sizes.id(&size)),
+        });
+        Matmul {
+            gemm: self.codegen.imports.id(Import::Gemm),
+            columns: self.sizes.id(&right[right.len() - 1]),
+            depth: self.sizes.id(&right[right.len() - 2]),
+            left,
+            right: right_matrix,
+            product: memory.places[&product.node],
+            epilogue: None,
+        }
+    }
+}
+
+/// Whether the nest can run on some columns of the product before the others exist.
+fn is_epilogue(schedule: &Schedule, rows: &Expr, product: &Product, nest: &Nest) -> bool {
+    let columns = &schedule.row_lengths[&product.node];
+    let same_place = Expr::index(ROW, rows) * columns + Expr::index(COLUMN, columns);
+    nest.sweeps.iter().all(|sweep| sweep.action == Action::Store && sweep.columns(rows) == *columns)
+        && nest.reads.iter().all(|(id, offset)| *id != product.node || *offset == same_place)
+}
+
+/// The ops of the nest, in the graph's order.
+fn label(block: &Block, nest: &Nest) -> String {
+    let nodes: BTreeSet<_> = nest.computed.iter().copied().chain(nest.sweeps.iter().map(|sweep| sweep.node)).collect();
+    let ops = nodes
+        .into_iter()
+        .map(|id| &block[id].op)
+        .filter(|op| !op.is_view() && !matches!(op, Op::Literal(..) | Op::Size(_)));
+    let names = ops.map(Op::name).collect::<Vec<_>>().join(" ");
+    match nest.sweeps[0].action {
+        Action::CheckIndex { .. } | Action::CheckDivisor => format!("check for {names}"),
+        _ if names.is_empty() => "copy".into(),
+        _ => names,
+    }
+}

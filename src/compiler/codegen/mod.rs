@@ -1,0 +1,130 @@
+//! From nests to machine code.
+//!
+//! Cranelift compiles every routine: its loops, its index arithmetic, and scalar and 128-bit code for every
+//! target. It has no wider vectors, so for AVX2 and AVX-512 a small assembler renders the innermost loop,
+//! and the routine calls that.
+
+mod lanes;
+mod place;
+mod routine;
+mod strip;
+mod wide;
+
+use cranelift_codegen::Context;
+use cranelift_codegen::control::ControlPlane;
+use cranelift_codegen::isa::{self, OwnedTargetIsa};
+use cranelift_codegen::settings::{self, Configurable};
+use cranelift_frontend::FunctionBuilderContext;
+pub(crate) use place::place;
+use rustc_hash::FxHashMap;
+use strip::Strip;
+
+use super::kernel::Nest;
+use crate::base::{Result, ensure, error};
+use crate::runtime::program::{ImportId, Routine, RoutineId};
+use crate::runtime::{Import, Target};
+
+/// Each piece of code starts on a cache line, which also aligns its constants.
+const CODE_ALIGNMENT: usize = 64;
+
+/// The code of one program, as it grows.
+pub(super) struct Codegen {
+    target: Target,
+    isa: OwnedTargetIsa,
+    context: Context,
+    builder_context: FunctionBuilderContext,
+    compiled: FxHashMap<Nest, RoutineId>,
+    pub code: Vec<u8>,
+    pub routines: Vec<Routine>,
+    pub imports: Imports,
+}
+
+/// The runtime's functions that have been asked for. This is the only way to call one, so none can be
+/// missing from the program's list.
+#[derive(Default)]
+pub(super) struct Imports(pub Vec<Import>);
+
+impl Imports {
+    pub fn id(&mut self, import: Import) -> ImportId {
+        ImportId::new(crate::base::intern(&mut self.0, import))
+    }
+}
+
+impl Codegen {
+    pub fn new(target: Target) -> Result<Codegen> {
+        let (builder_context, compiled, code, routines, imports) = Default::default();
+        Ok(Codegen {
+            target,
+            isa: isa_of(target)?,
+            context: Context::new(),
+            builder_context,
+            compiled,
+            code,
+            routines,
+            imports,
+        })
+    }
+
+    pub fn routine(&mut self, nest: &Nest) -> Result<RoutineId> {
+        if let Some(&id) = self.compiled.get(nest) {
+            return Ok(id);
+        }
+        let strip = Strip::of(nest, false);
+        let wide = wide::Width::of(self.target)
+            .filter(|_| strip.is_vectorizable())
+            .map(|width| wide::render(nest, width))
+            .transpose()?;
+        let strip_entry = wide.as_ref().map_or(0, |wide| self.append(&wide.code) + wide.entry);
+
+        self.context.clear();
+        let builder = cranelift_frontend::FunctionBuilder::new(&mut self.context.func, &mut self.builder_context);
+        routine::build(builder, &*self.isa, self.target, &strip, wide.as_ref(), &mut self.imports);
+        let compiled = self.context.compile(&*self.isa, &mut ControlPlane::default());
+        let compiled = compiled.map_err(|failure| error!(Compile, "Cranelift refused a loop: {:?}", failure.inner))?;
+        ensure!(compiled.buffer.relocs().is_empty(), Compile, "the code for {} would call by address", self.target);
+
+        let bytes = compiled.code_buffer().to_vec();
+        let entry = self.append(&bytes);
+        ensure!(self.code.len() <= u32::MAX as usize, Limit, "a program has at most 4 GiB of code");
+        self.routines.push(Routine { entry: entry as u32, strip: strip_entry as u32 });
+        let id = RoutineId::new(self.routines.len() - 1);
+        self.compiled.insert(nest.clone(), id);
+        Ok(id)
+    }
+
+    /// Roughly what one lane of the nest costs, in operations on one lane of a wide vector.
+    pub fn cost(nest: &Nest) -> i64 {
+        const ACCESS: usize = 8;
+        const SCALAR: usize = 12;
+        let strip = Strip::of(nest, true);
+        let operations = strip.varying.len() + ACCESS * strip.streams().len();
+        (if strip.is_vectorizable() { operations } else { operations * SCALAR }) as i64
+    }
+
+    fn append(&mut self, bytes: &[u8]) -> usize {
+        let start = self.code.len().next_multiple_of(CODE_ALIGNMENT);
+        self.code.resize(start, 0);
+        self.code.extend_from_slice(bytes);
+        start
+    }
+}
+
+/// The triple names an instruction set only. The code uses no system's services, so it runs on any.
+fn isa_of(target: Target) -> Result<OwnedTargetIsa> {
+    let failed = |cause: &dyn std::fmt::Display| error!(Compile, "Cranelift cannot build for {target}: {cause}");
+    let mut flags = settings::builder();
+    let verify = if cfg!(debug_assertions) { "true" } else { "false" };
+    for (name, value) in [("opt_level", "speed"), ("enable_verifier", verify), ("unwind_info", "false")] {
+        flags.set(name, value).map_err(|cause| failed(&cause))?;
+    }
+    let triple = if target == Target::Aarch64 { "aarch64-unknown-linux-gnu" } else { "x86_64-unknown-linux-gnu" };
+    let mut isa = isa::lookup_by_name(triple).map_err(|cause| failed(&cause))?;
+    if target != Target::Aarch64 {
+        isa.enable(&target.to_string()).map_err(|cause| failed(&cause))?;
+    }
+    if matches!(target, Target::X86_64V3 | Target::X86_64V4) {
+        // The preset leaves this one out, and without it Cranelift uses neither VEX encodings nor FMA.
+        isa.enable("has_avx").map_err(|cause| failed(&cause))?;
+    }
+    isa.finish(settings::Flags::new(flags)).map_err(|cause| failed(&cause))
+}

@@ -1,0 +1,135 @@
+//! f32 transcendentals, each written once for every target, and within 4 ULP with or without fused
+//! multiply-add.
+//!
+//! Polynomials list their coefficients from the constant up. Each is a weighted minimax fit (Lawson's
+//! iteration) of the function named above it, rounded to f32 one coefficient at a time.
+
+use std::f64::consts::{LN_2, LOG2_E};
+
+use super::builder::Builder;
+use super::{Binary, Inst, Shift, Ty, Value};
+use crate::graph::CompareOp::{Eq, Ge, Lt};
+
+/// `(e^r - 1) / r`, for `|r| <= ln(2) / 2`.
+const EXP: [f64; 6] = [1.0, 0.49999994, 0.16666521, 0.04166829, 0.008368704, 0.0013818939];
+/// `(2^r - 1) / r`, for `|r| <= 1/2`.
+#[allow(clippy::approx_constant)] // the fit lands near ln 2, but is not it
+const EXP2: [f64; 5] = [0.693147, 0.24022247, 0.055507112, 0.009671294, 0.0013269407];
+/// `(ln(1 + f) - f) / f^2`, for `|f| <= 1/3`.
+const LOG: [f64; 8] = [-0.49999937, 0.333332, -0.2500775, 0.20011073, -0.1641703, 0.13997135, -0.15383598, 0.14020583];
+/// `(tanh(x) / x - 1) / x^2` in `x^2`, for `|x| <= 0.625`.
+const TANH: [f64; 5] = [-0.3333328, 0.13331406, -0.053736515, 0.020628167, -0.005692296];
+/// `erf(x) / x` in `x^2`, for `|x| <= 1`.
+#[allow(clippy::approx_constant)] // the fit lands near 2 / sqrt(pi), but is not it
+const ERF: [f64; 6] = [1.1283791, -0.3761224, 0.112794094, -0.026687842, 0.004888668, -0.0005508065];
+/// `log2(erfc(x))`, for `1 <= x <= 4`.
+const LOG2_ERFC: [f64; 6] = [-0.0038544764, -1.6121229, -0.944228, -0.12787211, 0.021320349, -0.0016597145];
+
+/// Adding this rounds a small number to a whole one, and leaves that in the sum's low bits.
+const ROUNDER: f64 = (3 << 22) as f64;
+/// The leading bits of ln 2: few enough that their product with any exponent is exact.
+const LN_2_HIGH: f64 = 355.0 / 512.0;
+
+impl Builder {
+    pub fn exp(&mut self, x: Value) -> Value {
+        // The lower limit is far enough below the last subnormal that no slow underflow is taken.
+        let x = self.clamp(x, -120.0, 89.0);
+        let rounded = self.mul_add(x, LOG2_E, ROUNDER);
+        let exponent = self.sub(rounded, ROUNDER);
+        let r = self.mul_add(exponent, -LN_2_HIGH, x);
+        let r = self.mul_add(exponent, LN_2_HIGH - LN_2, r);
+        let slope = self.polynomial(r, &EXP);
+        let value = self.mul_add(slope, r, 1.0);
+
+        // In two steps, since the whole power of two may not be a normal number.
+        let whole = self.bitcast(rounded, Ty::I32);
+        let half = self.shift(Shift::Arithmetic, whole, 1);
+        let rest = self.sub(whole, half);
+        let spelled_out = [half, rest].into_iter().fold(value, |value, low_bits| {
+            let field = self.shift(Shift::Left, low_bits, 23);
+            let power = self.add(field, i64::from(1f32.to_bits()));
+            let power = self.bitcast(power, Ty::F32);
+            self.mul(value, power)
+        });
+        self.push(Ty::F32, Inst::Scale { value, exponent, spelled_out })
+    }
+
+    pub fn log(&mut self, x: Value) -> Value {
+        let subnormal = self.compare(Lt, x, f64::from(f32::MIN_POSITIVE));
+        let enlarged = self.mul(x, f64::from(1 << 23));
+        let normal = self.select(subnormal, enlarged, x);
+
+        // x = 2^exponent * (1 + f), with 1 + f from 2/3 to 4/3.
+        let bits = self.bitcast(normal, Ty::I32);
+        let above = self.sub(bits, i64::from((2.0f32 / 3.0).to_bits()));
+        let exponent = self.shift(Shift::Arithmetic, above, 23);
+        let field = self.shift(Shift::Left, exponent, 23);
+        let mantissa = self.sub(bits, field);
+        let mantissa = self.bitcast(mantissa, Ty::F32);
+        let f = self.sub(mantissa, 1.0);
+        let exponent = self.convert(exponent, Ty::F32);
+        let lowered = self.sub(exponent, 23.0);
+        let exponent = self.select(subnormal, lowered, exponent);
+
+        let (curve, square) = (self.polynomial(f, &LOG), self.mul(f, f));
+        let small = self.mul_add(curve, square, f);
+        let small = self.mul_add(exponent, LN_2 - LN_2_HIGH, small);
+        let finite = self.mul_add(exponent, LN_2_HIGH, small);
+
+        let result = self.when((x, Lt, f64::INFINITY), finite, x);
+        let result = self.when((x, Eq, 0.0), f64::NEG_INFINITY, result);
+        self.when((x, Lt, 0.0), f64::NAN, result)
+    }
+
+    pub fn sigmoid(&mut self, x: Value) -> Value {
+        // From e^-|x|, which cannot overflow, so that the far left tail keeps its digits.
+        let negative = self.or(x, self.sign_bit(x));
+        let decay = self.exp(negative);
+        let (numerator, denominator) = (self.when((x, Ge, 0.0), 1.0, decay), self.add(decay, 1.0));
+        self.div(numerator, denominator)
+    }
+
+    pub fn tanh(&mut self, x: Value) -> Value {
+        let (size, square) = (self.magnitude(x), self.mul(x, x));
+        let (curve, cube) = (self.polynomial(square, &TANH), self.mul(square, size));
+        let near = self.mul_add(curve, cube, size);
+
+        let double = self.add(size, size);
+        let growth = self.exp(double);
+        let (minus_two, denominator) = (self.constant(Ty::F32, -2.0), self.add(growth, 1.0));
+        let gap = self.div(minus_two, denominator);
+        let far = self.add(gap, 1.0);
+
+        let magnitude = self.when((size, Lt, 0.625), near, far);
+        self.with_sign_of(magnitude, x)
+    }
+
+    pub fn erf(&mut self, x: Value) -> Value {
+        let (size, square) = (self.magnitude(x), self.mul(x, x));
+        let slope = self.polynomial(square, &ERF);
+        let near = self.mul(slope, x);
+
+        // Beyond 4, erfc is less than half an ULP of 1.
+        let limited = self.binary(Binary::Min, size, 4.0);
+        let log2_erfc = self.polynomial(limited, &LOG2_ERFC);
+        let rounded = self.add(log2_erfc, ROUNDER);
+        let exponent = self.sub(rounded, ROUNDER);
+        let r = self.sub(log2_erfc, exponent);
+        let slope = self.polynomial(r, &EXP2);
+        let mantissa = self.mul_add(slope, r, 1.0);
+        let low_bits = self.bitcast(rounded, Ty::I32);
+        let field = self.shift(Shift::Left, low_bits, 23);
+        let minus_power = self.add(field, i64::from((-1f32).to_bits()));
+        let minus_power = self.bitcast(minus_power, Ty::F32);
+        let far = self.mul_add(mantissa, minus_power, 1.0);
+
+        let far = self.with_sign_of(far, x);
+        self.when((size, Ge, 1.0), far, near)
+    }
+
+    fn polynomial(&mut self, x: Value, coefficients: &[f64]) -> Value {
+        let (&highest, lower) = coefficients.split_last().expect("a polynomial has coefficients");
+        let highest = self.constant(Ty::F32, highest);
+        lower.iter().rev().fold(highest, |sum, &coefficient| self.mul_add(sum, x, coefficient))
+    }
+}

@@ -1,0 +1,141 @@
+//! Turns sweeps into a nest, by substituting each inlined node's op at the index where it is wanted.
+
+use rustc_hash::FxHashMap;
+
+use super::builder::Builder;
+use super::loops::{self, Loops};
+use super::{Access, Effect, Inst, Nest, Ty, Value};
+use crate::base::{DType, Expr, Symbol};
+use crate::compiler::schedule::index::{Index, flatten, through_view};
+use crate::compiler::schedule::{Action, Schedule, Sweep};
+use crate::graph::{BinaryOp, CompareOp, NodeId, Op, ReduceOp};
+
+/// Returns the nest, and the node that each of its operands is. Only values that `is_kept` reach memory.
+pub(in crate::compiler) fn lower(
+    schedule: &Schedule,
+    rows: &Expr,
+    sweeps: &[Sweep],
+    is_kept: impl Fn(NodeId) -> bool,
+) -> (Nest, Vec<NodeId>) {
+    let loops = Loops::over(sweeps, rows);
+    let (builder, operands, values, fresh) = Default::default();
+    let mut lowering = Lowering { schedule, builder, operands, values, fresh };
+    let mut effects = Vec::new();
+    for sweep in sweeps {
+        let (index, dtype) = (loops.index(sweep, rows), schedule.block[sweep.value].ty.dtype);
+        let value = match sweep.action {
+            Action::Store => lowering.compute(sweep.value, &index),
+            _ => lowering.value(sweep.value, &index),
+        };
+        let mut target = index;
+        effects.push(match &sweep.action {
+            Action::Store | Action::Place { .. } => {
+                match &sweep.action {
+                    Action::Place { axis, start } => target[*axis] = &target[*axis] + start,
+                    _ => drop(lowering.fresh.insert(sweep.node, value)),
+                }
+                if !is_kept(sweep.node) {
+                    continue;
+                }
+                Effect::Store(lowering.access(sweep.node, &target), lowering.builder.storable(value, dtype))
+            }
+            Action::Fold { op, axis } => {
+                target[*axis] = Expr::ZERO;
+                let number = effects.iter().filter(|effect| matches!(effect, Effect::Fold { .. })).count();
+                let next = lowering.fold(*op, number, dtype, value);
+                Effect::Fold { number, op: *op, next, result: lowering.access(sweep.node, &target) }
+            }
+            Action::CheckIndex { size } => {
+                let builder = &mut lowering.builder;
+                let size = builder.push(Ty::I64, Inst::Index(size.clone()));
+                let (from_zero, below) =
+                    (builder.compare(CompareOp::Ge, value, 0), builder.compare(CompareOp::Lt, value, size));
+                Effect::Require { holds: builder.and(from_zero, below), culprit: value }
+            }
+            Action::CheckDivisor => {
+                let builder = &mut lowering.builder;
+                Effect::Require {
+                    holds: builder.compare(CompareOp::Ne, value, 0),
+                    culprit: builder.constant(Ty::I64, 0),
+                }
+            }
+        });
+    }
+    let Loops { middle, lanes, form, .. } = loops;
+    let mut nest = Nest { middle, lanes, form, insts: lowering.builder.insts, effects };
+    loops::refine(&mut nest, rows);
+    (nest, lowering.operands)
+}
+
+struct Lowering<'a> {
+    schedule: &'a Schedule,
+    builder: Builder,
+    operands: Vec<NodeId>,
+    values: FxHashMap<(NodeId, Index), Value>,
+    /// What earlier sweeps of this nest computed. Later ones read it only at the same place.
+    fresh: FxHashMap<NodeId, Value>,
+}
+
+impl Lowering<'_> {
+    fn access(&mut self, id: NodeId, index: &[Expr]) -> Access {
+        let operand = self.operands.iter().position(|&known| known == id).unwrap_or_else(|| {
+            self.operands.push(id);
+            self.operands.len() - 1
+        });
+        let ty = &self.schedule.block[id].ty;
+        Access { operand, dtype: ty.dtype, offset: flatten(index, &ty.shape) }
+    }
+
+    /// The schedule limits how much is inlined, and so how deep this goes.
+    fn value(&mut self, id: NodeId, index: &Index) -> Value {
+        if let Some(&value) = self.fresh.get(&id).or_else(|| self.values.get(&(id, index.clone()))) {
+            return value;
+        }
+        let value = if self.schedule.storage.is_stored(id) {
+            let access = self.access(id, index);
+            self.builder.load(access)
+        } else {
+            self.compute(id, index)
+        };
+        self.values.insert((id, index.clone()), value);
+        value
+    }
+
+    fn compute(&mut self, id: NodeId, index: &Index) -> Value {
+        let block = &self.schedule.block;
+        let node = &block[id];
+        if node.op.is_view() {
+            return self.value(node.inputs[0], &through_view(block, node, index));
+        }
+        if let Op::Gather { axis } = node.op {
+            let (position, mut found) = (self.value(node.inputs[1], index), index.clone());
+            found[axis] = Expr::index(Symbol::Loaded(position.0), &block[node.inputs[0]].ty.shape[axis]);
+            return self.value(node.inputs[0], &found);
+        }
+        let operands: Vec<Value> = node.inputs.iter().map(|&input| self.value(input, index)).collect();
+        let dtype = node.inputs.first().map_or(node.ty.dtype, |&input| block[input].ty.dtype);
+        let builder = &mut self.builder;
+        match (&node.op, &operands[..]) {
+            (Op::Literal(_, number), []) => builder.literal(dtype, *number),
+            (Op::Size(size), []) => builder.push(Ty::I64, Inst::Index(size.clone())),
+            (Op::Iota(_), []) => builder.push(Ty::I64, Inst::Index(index[0].clone())),
+            (Op::Unary(op), &[x]) => builder.apply_unary(*op, dtype, x),
+            (Op::Binary(op), &[a, b]) => builder.apply_binary(*op, dtype, a, b),
+            (Op::Compare(op), &[a, b]) => builder.apply_compare(*op, dtype, a, b),
+            (Op::Select, &[holds, a, b]) => builder.select(holds, a, b),
+            (Op::Cast(to), &[x]) => builder.cast(x, dtype, *to),
+            (op, _) => unreachable!("{op:?} is always stored"),
+        }
+    }
+
+    fn fold(&mut self, op: ReduceOp, number: usize, dtype: DType, value: Value) -> Value {
+        let partial = self.builder.push(Ty::of(dtype), Inst::Partial(number));
+        let op = match op {
+            ReduceOp::Sum => BinaryOp::Add,
+            ReduceOp::Prod => BinaryOp::Mul,
+            ReduceOp::Min => BinaryOp::Minimum,
+            ReduceOp::Max => BinaryOp::Maximum,
+        };
+        self.builder.apply_binary(op, dtype, value, partial)
+    }
+}

@@ -1,0 +1,221 @@
+//! The kernel IR: a loop nest around straight-line code for one lane. It says nothing of vector widths or
+//! devices, and has none of the graph's narrow dtypes or transcendentals: lowering spells those out.
+
+mod approximate;
+mod builder;
+mod loops;
+mod lower;
+mod numeric;
+
+pub(super) use lower::lower;
+use smallvec::{SmallVec, smallvec};
+
+pub(super) use super::schedule::index::{COLUMN as LANE, ROW};
+use crate::base::{DType, Expr, Symbol, id_type};
+use crate::graph::{CompareOp, ReduceOp};
+use crate::runtime::Import;
+
+/// The loop that a nest of the form [`Form::FoldAcross`] folds.
+pub(super) const DEPTH: Symbol = Symbol::Loop(2);
+
+/// The loop whose extent is `Nest::middle[number]`.
+pub(super) fn middle_loop(number: usize) -> Symbol {
+    Symbol::Loop(3 + number as u32)
+}
+
+id_type! {
+    /// A position in [`Nest::insts`]. An offset refers to one as `Symbol::Loaded`.
+    Value
+}
+
+/// Loops over `ROW`, the middle loops and `LANE`, from the outside in. Equal nests are compiled once.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Nest {
+    pub middle: Vec<Expr>,
+    pub lanes: Expr,
+    pub form: Form,
+    pub insts: Vec<(Ty, Inst)>,
+    /// What each lane does once its values are computed.
+    pub effects: Vec<Effect>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(super) enum Form {
+    Map,
+    /// A map in which `LANE` runs on through the rows, so that short rows still make long loops.
+    Flat,
+    /// Its folds combine all the lanes.
+    FoldAlong,
+    /// Its folds combine each lane with itself, over `DEPTH`.
+    FoldAcross {
+        depth: Expr,
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) enum Ty {
+    Bool,
+    I32,
+    I64,
+    F32,
+    F64,
+}
+
+/// An element of one of the nest's operands. Elements under 32 bits are loaded as `I32`: halves as their bits.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Access {
+    pub operand: usize,
+    pub dtype: DType,
+    pub offset: Expr,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(super) enum Inst {
+    Const(u64),
+    Index(Expr),
+    Load(Access),
+    /// What the fold of this number has combined so far.
+    Partial(usize),
+    Unary(Unary, Value),
+    Binary(Binary, Value, Value),
+    /// Integers have only `Eq` and `Gt`.
+    Compare(CompareOp, Value, Value),
+    Select(Value, Value, Value),
+    /// `a * b + c`, fused where the target can.
+    MulAdd(Value, Value, Value),
+    Shift(Shift, Value, u8),
+    /// Between number types. A float becomes an integer by truncation, and only if it is in range.
+    Convert(Value),
+    Bitcast(Value),
+    /// `value * 2^exponent`. A target with no instruction for it takes `spelled_out`, which has the same bits.
+    Scale {
+        value: Value,
+        exponent: Value,
+        spelled_out: Value,
+    },
+    Call(Import, SmallVec<[Value; 2]>),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) enum Unary {
+    Sqrt,
+    Floor,
+    Ceil,
+    Trunc,
+    Round,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) enum Binary {
+    Add,
+    Sub,
+    Mul,
+    /// Integers truncate, and need a divisor other than 0 and -1.
+    Div,
+    /// `if a < b { a } else { b }`.
+    Min,
+    /// `if a > b { a } else { b }`.
+    Max,
+    /// The three bitwise ops work on every type.
+    And,
+    Or,
+    Xor,
+    /// By less than the width.
+    Shift(Shift),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) enum Shift {
+    Left,
+    Logical,
+    Arithmetic,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(super) enum Effect {
+    Store(Access, Value),
+    /// `next` is the fold's new partial result. The whole result goes to `result` when its loop ends.
+    Fold {
+        number: usize,
+        op: ReduceOp,
+        next: Value,
+        result: Access,
+    },
+    /// Ends the nest with a failure, and reports `culprit`, unless `holds`.
+    Require {
+        holds: Value,
+        culprit: Value,
+    },
+}
+
+impl Ty {
+    pub fn is_float(self) -> bool {
+        matches!(self, Ty::F32 | Ty::F64)
+    }
+
+    pub fn is_64_bit(self) -> bool {
+        matches!(self, Ty::I64 | Ty::F64)
+    }
+
+    /// The type in which values of `dtype` are worked.
+    pub fn of(dtype: DType) -> Ty {
+        match dtype {
+            DType::Bool => Ty::Bool,
+            DType::U8 | DType::I8 | DType::I32 => Ty::I32,
+            DType::I64 => Ty::I64,
+            DType::F16 | DType::BF16 | DType::F32 => Ty::F32,
+            DType::F64 => Ty::F64,
+        }
+    }
+}
+
+impl Inst {
+    /// The values that it needs, on a target that has an instruction for `Scale` or has not.
+    pub fn operands(&self, scales: bool) -> SmallVec<[Value; 3]> {
+        match self {
+            Inst::Const(_) | Inst::Partial(_) => smallvec![],
+            Inst::Index(offset) | Inst::Load(Access { offset, .. }) => loaded_in(offset),
+            Inst::Unary(_, a) | Inst::Shift(_, a, _) | Inst::Convert(a) | Inst::Bitcast(a) => smallvec![*a],
+            Inst::Binary(_, a, b) | Inst::Compare(_, a, b) => smallvec![*a, *b],
+            Inst::Select(a, b, c) | Inst::MulAdd(a, b, c) => smallvec![*a, *b, *c],
+            Inst::Scale { value, exponent, .. } if scales => smallvec![*value, *exponent],
+            Inst::Scale { spelled_out, .. } => smallvec![*spelled_out],
+            Inst::Call(_, arguments) => arguments[..].into(),
+        }
+    }
+}
+
+impl Effect {
+    pub fn operands(&self) -> SmallVec<[Value; 3]> {
+        match self {
+            Effect::Store(access, value) => loaded_in(&access.offset).into_iter().chain([*value]).collect(),
+            Effect::Fold { next, .. } => smallvec![*next],
+            Effect::Require { holds, culprit } => smallvec![*holds, *culprit],
+        }
+    }
+}
+
+/// The values that an offset refers to.
+pub(super) fn loaded_in(offset: &Expr) -> SmallVec<[Value; 3]> {
+    let mut values = SmallVec::new();
+    offset.any_symbol(|symbol| {
+        values.extend(if let Symbol::Loaded(value) = symbol { Some(Value(value)) } else { None });
+        false
+    });
+    values
+}
+
+impl Nest {
+    pub fn ty(&self, value: Value) -> Ty {
+        self.insts[value.index()].0
+    }
+
+    pub fn inst(&self, value: Value) -> &Inst {
+        &self.insts[value.index()].1
+    }
+
+    /// Whether it can do some of a row's columns without the others. Its columns are then its lanes.
+    pub fn is_divisible(&self) -> bool {
+        self.middle.is_empty() && self.form != Form::FoldAlong
+    }
+}

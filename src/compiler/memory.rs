@@ -1,0 +1,159 @@
+//! The memory plan: where each stored value lives, and which values take turns in one slot.
+
+use rustc_hash::FxHashMap;
+
+use super::schedule::index::{COLUMN, ROW};
+use super::schedule::{Action, Kernel, Schedule, Stage, behind_reshapes};
+use super::sizes::SizeTable;
+use crate::base::{DType, Expr};
+use crate::graph::{NodeId, Op};
+use crate::runtime::program::{HeldId, Place, SizeId, SlotId};
+
+/// A moment in the schedule: a kernel, and a stage of it.
+type Time = (usize, usize);
+
+pub(super) struct Memory {
+    /// A value that only its own loop reads has no place.
+    pub places: FxHashMap<NodeId, Place>,
+    pub held: usize,
+    /// For each kernel, the values that are allocated just before it.
+    pub allocations: Vec<Vec<NodeId>>,
+    /// For each kernel, the slots of its scratch.
+    pub scratch: Vec<Vec<Vec<SizeId>>>,
+}
+
+#[derive(Clone, Copy)]
+struct Life {
+    birth: Time,
+    death: Time,
+}
+
+pub(super) fn plan(
+    schedule: &Schedule,
+    inputs: usize,
+    sizes: &mut SizeTable,
+    workspace: &mut Vec<Vec<SizeId>>,
+) -> Memory {
+    let block = &schedule.block;
+    let (mut born, mut lives) = lives(schedule);
+    let outputs: rustc_hash::FxHashSet<NodeId> = block.outputs.iter().map(|&id| behind_reshapes(block, id)).collect();
+    let overwritten = products_overwritten_in_place(schedule, &lives, |id| outputs.contains(&id));
+    for (product, result) in &overwritten {
+        let birth = lives[product].birth;
+        lives.get_mut(result).expect("a stage writes it").birth = birth;
+    }
+    born.retain(|id| !overwritten.contains_key(id));
+    born.sort_by_key(|id| lives[id].birth);
+
+    let kernels = schedule.kernels.len();
+    let mut memory = Memory {
+        places: FxHashMap::default(),
+        held: inputs,
+        allocations: vec![Vec::new(); kernels],
+        scratch: Vec::new(),
+    };
+    let (mut shared, mut scratch) = (Slots::default(), (0..kernels).map(|_| Slots::default()).collect::<Vec<_>>());
+    for id in born {
+        let (Life { birth, death }, bytes) = (lives[&id], block[id].ty.bytes());
+        let place = if outputs.contains(&id) {
+            memory.allocations[birth.0].push(id);
+            memory.held += 1;
+            Place::Held(HeldId::new(memory.held - 1))
+        } else if death.0 != birth.0 {
+            // Threads are at different stages at once, so the workspace changes hands only between kernels.
+            let slot = shared.assign(birth.0, death.0, sizes.id(&bytes));
+            Place::Workspace(SlotId::new(workspace.len() + slot))
+        } else if death != birth {
+            let row_bytes = sizes.id(&(&schedule.row_lengths[&id] * block[id].ty.dtype.size_in_bytes() as i64));
+            Place::Scratch { slot: SlotId::new(scratch[birth.0].assign(birth.1, death.1, row_bytes)), row_bytes }
+        } else {
+            continue;
+        };
+        memory.places.insert(id, place);
+    }
+    for (product, result) in overwritten {
+        memory.places.insert(product, memory.places[&result]);
+    }
+    memory.places.extend(block.iter().filter_map(|(id, node)| match node.op {
+        Op::Input(number) => Some((id, Place::Held(HeldId(number)))),
+        Op::Constant(constant) => Some((id, Place::Constant(constant))),
+        _ => None,
+    }));
+    workspace.extend(shared.tenants);
+    memory.scratch = scratch.into_iter().map(|slots| slots.tenants).collect();
+    memory
+}
+
+/// The values that stages write, in order, and when each is first written and last read.
+fn lives(schedule: &Schedule) -> (Vec<NodeId>, FxHashMap<NodeId, Life>) {
+    let (mut born, mut lives) = (Vec::new(), FxHashMap::default());
+    for (time, _, stage) in stages(schedule) {
+        for id in stage.writes() {
+            lives.entry(id).or_insert_with(|| {
+                born.push(id);
+                Life { birth: time, death: time }
+            });
+        }
+        // An epilogue starts while its product is still reading.
+        let until = if matches!(stage, Stage::Product(_)) { (time.0, time.1 + 1) } else { time };
+        for id in stage.reads() {
+            lives.entry(id).and_modify(|life| life.death = life.death.max(until));
+        }
+    }
+    (born, lives)
+}
+
+fn stages(schedule: &Schedule) -> impl Iterator<Item = (Time, &Kernel, &Stage)> {
+    let kernels = schedule.kernels.iter().enumerate();
+    kernels.flat_map(|(k, kernel)| kernel.stages.iter().enumerate().map(move |(s, stage)| ((k, s), kernel, stage)))
+}
+
+/// Products that only the next loop reads, element for element, each with a result of that loop that can
+/// replace it. The GEMM then writes straight to where the result will be.
+fn products_overwritten_in_place(
+    schedule: &Schedule,
+    lives: &FxHashMap<NodeId, Life>,
+    is_output: impl Fn(NodeId) -> bool,
+) -> FxHashMap<NodeId, NodeId> {
+    let replacement = |((k, s), kernel, stage): (Time, &Kernel, &Stage)| {
+        let (Stage::Product(product), Some(Stage::Nest(nest))) = (stage, kernel.stages.get(s + 1)) else { return None };
+        let columns = &schedule.row_lengths[&product.node];
+        let same_place = Expr::index(ROW, &kernel.rows) * columns + Expr::index(COLUMN, columns);
+        let only_here = lives[&product.node].death == (k, s + 1) && !is_output(product.node);
+        let in_step = nest.reads.iter().all(|(id, offset)| *id != product.node || *offset == same_place);
+        let mut results = nest.sweeps.iter().filter(|sweep| sweep.action == Action::Store).map(|sweep| sweep.node);
+        let result = results.find(|&id| {
+            let kept = is_output(id) || lives[&id].death != (k, s + 1);
+            kept && schedule.block[id].ty.dtype == DType::F32 && schedule.row_lengths[&id] == *columns
+        });
+        result.filter(|_| only_here && in_step).map(|result| (product.node, result))
+    };
+    stages(schedule).filter_map(replacement).collect()
+}
+
+#[derive(Default)]
+struct Slots {
+    tenants: Vec<Vec<SizeId>>,
+    free: Vec<usize>,
+    /// Occupied slots, by the last moment at which their tenant is read.
+    busy: std::collections::BTreeSet<(usize, usize)>,
+}
+
+impl Slots {
+    /// Values must come in order of birth. A slot that has had a tenant of the same size need not grow.
+    fn assign(&mut self, birth: usize, death: usize, size: SizeId) -> usize {
+        while let Some(&(_, slot)) = self.busy.first().filter(|(until, _)| *until < birth) {
+            self.busy.pop_first();
+            self.free.push(slot);
+        }
+        let fitting = self.free.iter().rposition(|&slot| self.tenants[slot].contains(&size));
+        let slot =
+            fitting.map(|position| self.free.remove(position)).or_else(|| self.free.pop()).unwrap_or_else(|| {
+                self.tenants.push(Vec::new());
+                self.tenants.len() - 1
+            });
+        crate::base::intern(&mut self.tenants[slot], size);
+        self.busy.insert((death, slot));
+        slot
+    }
+}

@@ -1,0 +1,17 @@
+//! Graph in, program out.
+//!
+//! [`passes`] simplify the graph. [`schedule`] decides what is stored and what shares a kernel, and
+//! [`memory`] where it lies. [`kernel`] lowers each loop to IR, [`codegen`] turns that into machine code, and
+//! [`assemble`] joins the parts.
+
+mod assemble;
+mod codegen;
+mod kernel;
+mod memory;
+mod passes;
+mod schedule;
+mod sizes;
+
+pub(crate) use assemble::compile;
+pub(crate) use codegen::place;
+pub(crate) use passes::optimize;

@@ -1,0 +1,94 @@
+//! Constant folding, common subexpressions, and views that cancel.
+
+use rustc_hash::FxHashMap;
+use smallvec::{SmallVec, smallvec};
+
+use crate::base::{Array, Expr, Scalar, with_element};
+use crate::eager::evaluate;
+use crate::graph::{BinaryOp, Block, ConstantId, Graph, Node, NodeId, Op};
+
+/// A longer chain of views over a constant is not followed, which keeps the pass linear.
+const LONGEST_VIEW_CHAIN: usize = 16;
+
+pub(super) fn simplify(graph: &mut Graph) {
+    let mut seen: FxHashMap<(Op, SmallVec<[NodeId; 3]>), NodeId> = FxHashMap::default();
+    graph.body = graph.body.rewrite(|block, _, mut node| {
+        merge_views(block, &mut node);
+        if changes_nothing(block, &node) {
+            return Some(node.inputs[0]);
+        }
+        if let Some(value) = fold(block, &node, &graph.constants) {
+            node.inputs.clear();
+            node.op = if node.ty.rank() == 0 {
+                Op::Literal(node.ty.dtype, with_element!(value.dtype(), T => Scalar::of(value.view::<T>()[[]])))
+            } else {
+                graph.constants.push(value);
+                Op::Constant(ConstantId::new(graph.constants.len() - 1))
+            };
+        }
+        Some(*seen.entry((node.op.clone(), node.inputs.clone())).or_insert_with(|| block.push(node)))
+    });
+}
+
+fn merge_views(block: &Block, node: &mut Node) {
+    let Some(&inner) = node.inputs.first() else { return };
+    let inner = &block[inner];
+    match (&mut node.op, &inner.op) {
+        // The two counts may be equal only by way of two guards, which the verifier would not chain.
+        (Op::Reshape(_), Op::Reshape(_)) if block[inner.inputs[0]].ty.count() == node.ty.count() => {}
+        (Op::Permute(order), Op::Permute(first)) => order.iter_mut().for_each(|axis| *axis = first[*axis]),
+        _ => return,
+    }
+    node.inputs = smallvec![inner.inputs[0]];
+}
+
+fn changes_nothing(block: &Block, node: &Node) -> bool {
+    let identity = match &node.op {
+        Op::Reshape(_) | Op::Broadcast(_) | Op::Cast(_) => true,
+        Op::Permute(order) => order.is_sorted(),
+        Op::Slice { start, step, .. } => *start == Expr::ZERO && *step == 1,
+        Op::Concat { .. } => node.inputs.len() == 1,
+        _ => false,
+    };
+    identity && block[node.inputs[0]].ty == node.ty
+}
+
+/// The node's value, if it can be had now, and storing it takes no more room than its operands.
+///
+/// Only ops that give the same bits everywhere are folded. A static variant can fold more than a dynamic
+/// one, and which of them serves a call must not show in the result.
+fn fold(block: &Block, node: &Node, constants: &[Array]) -> Option<Array> {
+    let exact = match &node.op {
+        Op::Constant(id) => return (node.ty.rank() == 0).then(|| constants[id.index()].clone()),
+        Op::Unary(op) => op.is_exact(),
+        Op::Binary(op) => *op != BinaryOp::Pow,
+        Op::Size(_) | Op::Compare(_) | Op::Select | Op::Cast(_) | Op::Concat { .. } | Op::Gather { .. } => true,
+        _ => false,
+    };
+    let bytes = node.ty.bytes().as_const().filter(|_| exact)?;
+    let chains = node.inputs.iter().map(|&input| view_chain(block, input)).collect::<Option<Vec<_>>>()?;
+    let stored: i64 = chains.iter().filter_map(|chain| chain[0].ty.bytes().as_const()).sum();
+    if node.ty.rank() > 0 && bytes > stored {
+        return None;
+    }
+    let operands = chains.iter().map(|chain| value_of(chain, constants)).collect::<Option<Vec<_>>>()?;
+    // An op that fails is left to fail when it is called.
+    evaluate(&node.op, &operands.iter().collect::<Vec<_>>(), &node.ty, &[]).ok()
+}
+
+/// A constant or literal, then the views that lead from it to `id`.
+fn view_chain(block: &Block, id: NodeId) -> Option<Vec<&Node>> {
+    let mut chain = vec![&block[id]];
+    while chain[0].op.is_view() && chain.len() < LONGEST_VIEW_CHAIN {
+        chain.insert(0, &block[chain[0].inputs[0]]);
+    }
+    matches!(chain[0].op, Op::Constant(_) | Op::Literal(..)).then_some(chain)
+}
+
+fn value_of(chain: &[&Node], constants: &[Array]) -> Option<Array> {
+    let root = match chain[0].op {
+        Op::Constant(id) => constants[id.index()].clone(),
+        _ => evaluate(&chain[0].op, &[], &chain[0].ty, &[]).ok()?,
+    };
+    chain[1..].iter().try_fold(root, |value, view| evaluate(&view.op, &[&value], &view.ty, &[]).ok())
+}

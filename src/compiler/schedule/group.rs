@@ -1,0 +1,217 @@
+//! Gathers the stored values into kernels.
+//!
+//! A value joins the kernel of something that it reads if both have the same rows, and each of its rows
+//! reads only the same row of that kernel's values. That one rule yields softmax, the norms, a matmul with
+//! its prologue and epilogue, and attention by blocks of queries.
+
+use rustc_hash::FxHashMap;
+
+use super::index::{COLUMN, ROW};
+use super::storage::{MOST_INLINED, Storage};
+use super::sweep::{Action, Footprint, Sweep};
+use super::{Kernel, Nest, Product, Stage};
+use crate::base::{Expr, Symbol};
+use crate::graph::{Block, NodeId};
+use crate::runtime::program::MatrixLayout;
+
+/// A sweep takes rows longer than its own only up to this many elements, which fit in L2.
+const LONGEST_ADOPTED_ROW: i64 = 1 << 15;
+/// Bounds the work of planning one kernel's scratch.
+const MOST_STAGES: usize = 64;
+/// Each fold keeps its partial results in registers.
+const MOST_FOLDS: usize = 2;
+
+/// Returns the kernels in order, and the length of each stored value's rows.
+pub(super) fn group(block: &Block, storage: &Storage) -> (Vec<Kernel>, FxHashMap<NodeId, Expr>) {
+    let (drafts, homes, checks, last_reader) = Default::default();
+    let mut grouper = Grouper { block, storage, drafts, homes, checks, last_reader, clock: 0 };
+    for (id, _) in block.iter() {
+        if let Some(check) = Sweep::checking(block, id) {
+            let kernel = grouper.add_sweeps(vec![check], false);
+            grouper.checks.insert(id, kernel);
+        }
+        if storage.is_stored(id) {
+            grouper.add(id);
+        }
+    }
+    grouper.drafts.sort_by_key(|draft| draft.time);
+    let row_lengths = grouper.homes.into_iter().map(|(id, (_, columns))| (id, columns)).collect();
+    (grouper.drafts.into_iter().map(|draft| draft.kernel).collect(), row_lengths)
+}
+
+struct Draft {
+    kernel: Kernel,
+    /// Kernels run in this order.
+    time: usize,
+    /// Whether another kernel waits for this one. Until one does, it can be put off.
+    awaited: bool,
+}
+
+struct Grouper<'a> {
+    block: &'a Block,
+    storage: &'a Storage,
+    drafts: Vec<Draft>,
+    /// The kernel that stores each value, and the elements that the value has in each of its rows.
+    homes: FxHashMap<NodeId, (usize, Expr)>,
+    /// The kernel that checks each node that can fail.
+    checks: FxHashMap<NodeId, usize>,
+    last_reader: FxHashMap<NodeId, usize>,
+    clock: usize,
+}
+
+impl Grouper<'_> {
+    fn add(&mut self, id: NodeId) {
+        let (kernel, columns) = if let Some([left, right]) = self.storage.matrices.get(&id).cloned() {
+            let shape = &self.block[id].ty.shape;
+            (self.add_product(Product { node: id, left, right }), shape[shape.len() - 1].clone())
+        } else {
+            let sweeps = Sweep::filling(self.block, id);
+            let Some(first) = sweeps.first().cloned() else { return };
+            let kernel = self.add_sweeps(sweeps, true);
+            let axes = first.row_axes(&self.drafts[kernel].kernel.rows).expect("it has the kernel's rows");
+            (kernel, Expr::product(&self.block[id].ty.shape[axes..]))
+        };
+        self.homes.insert(id, (kernel, columns));
+    }
+
+    fn add_sweeps(&mut self, sweeps: Vec<Sweep>, may_join: bool) -> usize {
+        let footprints = |rows: &Expr| -> Vec<Footprint> {
+            sweeps.iter().map(|sweep| sweep.footprint(self.block, self.storage, rows)).collect()
+        };
+        let natural = sweeps[0].natural_rows();
+        let alone = footprints(&natural);
+        let reads: Vec<NodeId> = alone.iter().flat_map(|footprint| &footprint.reads).map(|(id, _)| *id).collect();
+        let checks: Vec<usize> =
+            alone.iter().flat_map(|own| &own.computed).filter_map(|id| self.checks.get(id).copied()).collect();
+        let awaits = [self.producers(&reads), checks].concat();
+
+        let joined = self.candidates(&reads, &awaits).into_iter().filter(|_| may_join).find_map(|kernel| {
+            let rows = &self.drafts[kernel].kernel.rows;
+            let axes = sweeps[0].row_axes(rows)?;
+            let short = |sweep: &Sweep| sweep.columns(rows).range().1 <= LONGEST_ADOPTED_ROW;
+            let coarser = Some(axes) < sweeps[0].row_axes(&natural);
+            let footprints = (!coarser || sweeps.iter().all(short)).then(|| footprints(rows))?;
+            let local = footprints
+                .iter()
+                .flat_map(|own| &own.reads)
+                .all(|(id, offset)| self.reads_own_row(kernel, *id, offset));
+            local.then_some((kernel, footprints))
+        });
+        let (kernel, footprints) = joined.unwrap_or_else(|| (self.open(natural), alone));
+        self.order(kernel, &awaits, if may_join { &reads } else { &[] });
+        for (sweep, footprint) in sweeps.into_iter().zip(footprints) {
+            append(self.block, &mut self.drafts[kernel].kernel, sweep, footprint);
+        }
+        kernel
+    }
+
+    fn add_product(&mut self, product: Product) -> usize {
+        let shape = &self.block[product.node].ty.shape;
+        let (rows, period) = (Expr::product(&shape[..shape.len() - 1]), shape[shape.len() - 2].clone());
+        let (left, reads) = (&product.left, [product.left.value, product.right.value]);
+        let awaits = self.producers(&reads);
+
+        // Where the left operand's row `ROW` starts.
+        let MatrixLayout::Strided { row: stride, .. } = &left.layout else { unreachable!("only the right is packed") };
+        let row = Expr::index(ROW, &rows);
+        let batch = row.div_floor(&period);
+        let start = left.offset.substitute(&|symbol| matches!(symbol, Symbol::Loop(_)).then(|| batch.clone()));
+        let start = start + (row - batch * &period) * stride;
+
+        let joined = self.candidates(&reads[..1], &awaits).into_iter().find(|&kernel| {
+            let own = &self.drafts[kernel].kernel;
+            own.rows == rows
+                && own.period.as_ref().is_none_or(|own| *own == period)
+                && self.reads_own_row(kernel, left.value, &start)
+                && self.producers(&reads[1..]) != [kernel]
+        });
+        let kernel = joined.unwrap_or_else(|| self.open(rows));
+        self.order(kernel, &awaits, &reads[..1]);
+        self.drafts[kernel].kernel.period = Some(period);
+        self.drafts[kernel].kernel.stages.push(Stage::Product(product));
+        kernel
+    }
+
+    fn producers(&self, reads: &[NodeId]) -> Vec<usize> {
+        reads.iter().filter_map(|id| self.homes.get(id)).map(|(kernel, _)| *kernel).collect()
+    }
+
+    /// The kernels that a stage could join without a cycle, best first: those with a product, whose result
+    /// it would otherwise have to fetch, then the latest. Last come those that only share an input with it.
+    fn candidates(&self, reads: &[NodeId], awaits: &[usize]) -> Vec<usize> {
+        let mut kernels = self.producers(reads);
+        kernels.sort_by_key(|&k| std::cmp::Reverse((self.drafts[k].kernel.period.is_some(), self.drafts[k].time)));
+        kernels.dedup();
+        kernels.extend(reads.first().and_then(|id| self.last_reader.get(id)).filter(|&&k| !self.drafts[k].awaited));
+        kernels.retain(|&kernel| {
+            let draft = &self.drafts[kernel];
+            let in_time = !draft.awaited || awaits.iter().all(|&other| self.drafts[other].time <= draft.time);
+            in_time && draft.kernel.stages.len() < MOST_STAGES
+        });
+        kernels
+    }
+
+    /// A read is in bounds for the first row and the last. So if its place in the row does not depend on
+    /// the row, it is inside that row.
+    fn reads_own_row(&self, kernel: usize, value: NodeId, offset: &Expr) -> bool {
+        match self.homes.get(&value) {
+            Some((home, columns)) if *home == kernel => {
+                !(offset - Expr::index(ROW, &self.drafts[kernel].kernel.rows) * columns).mentions(ROW)
+            }
+            _ => true,
+        }
+    }
+
+    fn open(&mut self, rows: Expr) -> usize {
+        self.drafts.push(Draft { kernel: Kernel { rows, period: None, stages: Vec::new() }, time: 0, awaited: false });
+        self.drafts.len() - 1
+    }
+
+    fn order(&mut self, kernel: usize, awaits: &[usize], reads: &[NodeId]) {
+        if !self.drafts[kernel].awaited {
+            self.clock += 1;
+            self.drafts[kernel].time = self.clock;
+        }
+        awaits.iter().filter(|&&other| other != kernel).for_each(|&other| self.drafts[other].awaited = true);
+        self.last_reader.extend(reads.iter().map(|&id| (id, kernel)));
+    }
+}
+
+/// Adds a sweep to the kernel, in the same loop as the one before where it can.
+fn append(block: &Block, kernel: &mut Kernel, sweep: Sweep, footprint: Footprint) {
+    let scalar = footprint.computed.iter().any(|&id| {
+        let node = &block[id];
+        node.op.is_elementwise()
+            && node.ty.rank() > 0
+            && block[node.inputs[0]].ty.dtype.size_in_bytes().max(node.ty.dtype.size_in_bytes()) == 8
+    });
+    let next = Nest { sweeps: vec![sweep], reads: footprint.reads, computed: footprint.computed, scalar };
+    match kernel.stages.last_mut() {
+        Some(Stage::Nest(nest)) if can_share_loop(nest, &next, &kernel.rows) => {
+            nest.sweeps.extend(next.sweeps);
+            nest.reads.extend(next.reads);
+            nest.computed.extend(next.computed);
+        }
+        _ => kernel.stages.push(Stage::Nest(next)),
+    }
+}
+
+fn can_share_loop(nest: &Nest, next: &Nest, rows: &Expr) -> bool {
+    let sweeps = || nest.sweeps.iter().chain(&next.sweeps);
+    let columns = nest.sweeps[0].columns(rows);
+    let same_place = Expr::index(ROW, rows) * &columns + Expr::index(COLUMN, &columns);
+    let folds: Vec<&Sweep> = sweeps().filter(|sweep| sweep.action != Action::Store).collect();
+    let along_the_row = |fold: &&Sweep| {
+        matches!(fold.action, Action::Fold { axis, .. } if axis + 1 == fold.shape.len())
+            && fold.shape.last() == folds[0].shape.last()
+    };
+    let ready = |(id, offset): &(NodeId, Expr)| {
+        nest.sweeps.iter().all(|sweep| sweep.node != *id || sweep.action == Action::Store && *offset == same_place)
+    };
+    next.sweeps[0].columns(rows) == columns
+        && nest.scalar == next.scalar
+        && nest.computed.len() + next.computed.len() <= 2 * MOST_INLINED
+        && folds.len() <= MOST_FOLDS
+        && folds.iter().all(along_the_row)
+        && next.reads.iter().all(ready)
+}

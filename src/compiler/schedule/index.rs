@@ -1,0 +1,62 @@
+//! Views as maps of indices.
+
+use crate::base::{Expr, Symbol};
+use crate::graph::{Block, Node, Op, Shape};
+
+/// The loop over a kernel's rows.
+pub(crate) const ROW: Symbol = Symbol::Loop(0);
+/// The loop along a row.
+pub(crate) const COLUMN: Symbol = Symbol::Loop(1);
+
+/// One position for each axis.
+pub(crate) type Index = Shape;
+
+/// The row-major offset of `index`.
+pub(crate) fn flatten(index: &[Expr], shape: &[Expr]) -> Expr {
+    index.iter().zip(shape).fold(Expr::ZERO, |offset, (position, size)| offset * size + position)
+}
+
+/// The index at a row-major offset. Flattening it again gives `offset` itself, since its terms telescope.
+pub(crate) fn unflatten(offset: &Expr, shape: &[Expr]) -> Index {
+    let mut index = Index::new();
+    let mut outer = Expr::ZERO;
+    for axis in 0..shape.len() {
+        // Axes of size 1 in front would divide by the whole size, which only bounds could show to be 0.
+        let leading_one = outer == Expr::ZERO && shape[..=axis].iter().all(|size| *size == Expr::ONE);
+        let through = if leading_one { Expr::ZERO } else { offset.div_floor(&Expr::product(&shape[axis + 1..])) };
+        index.push(&through - outer * &shape[axis]);
+        outer = through;
+    }
+    index
+}
+
+/// Where in its operand the view finds its element `index`.
+pub(crate) fn through_view(block: &Block, view: &Node, index: &[Expr]) -> Index {
+    let source = &block[view.inputs[0]].ty.shape;
+    let mut found = Index::from(index);
+    match &view.op {
+        Op::Reshape(shape) => return through_reshape(index, shape, source),
+        Op::Permute(order) => order.iter().zip(index).for_each(|(&axis, position)| found[axis] = position.clone()),
+        Op::Broadcast(_) => {
+            (0..source.len()).filter(|&axis| source[axis] == Expr::ONE).for_each(|axis| found[axis] = Expr::ZERO)
+        }
+        Op::Slice { axis, start, step, .. } => found[*axis] = start + &index[*axis] * *step,
+        _ => unreachable!("the node is a view"),
+    }
+    found
+}
+
+/// Runs of axes with equal products are mapped apart, so an axis that the reshape leaves alone keeps its index.
+fn through_reshape(index: &[Expr], shape: &[Expr], source: &[Expr]) -> Index {
+    let mut found = Index::new();
+    let mut start = 0;
+    for end in 1..=shape.len() {
+        let (count, rest) = (Expr::product(&shape[start..end]), &source[found.len()..]);
+        if let Some(taken) = (0..=rest.len()).find(|&taken| Expr::product(&rest[..taken]) == count) {
+            found.extend(unflatten(&flatten(&index[start..end], &shape[start..end]), &rest[..taken]));
+            start = end;
+        }
+    }
+    found.extend(unflatten(&flatten(&index[start..], &shape[start..]), &source[found.len()..]));
+    found
+}

@@ -1,0 +1,112 @@
+//! From a graph to kernels: which values are stored, and which of them are computed together.
+
+mod group;
+pub(super) mod index;
+mod matrix;
+mod storage;
+mod sweep;
+
+pub(super) use matrix::Matrix;
+use rustc_hash::FxHashMap;
+use smallvec::smallvec;
+pub(super) use storage::{Storage, behind_reshapes};
+pub(super) use sweep::{Action, Sweep};
+
+use crate::base::{DType, Expr};
+use crate::graph::{BinaryOp, Block, Node, NodeId, Op, ReduceOp, Shape, Type};
+
+pub(super) struct Schedule {
+    /// The block that the kernels speak of.
+    pub block: Block,
+    pub storage: Storage,
+    /// In the order in which they run.
+    pub kernels: Vec<Kernel>,
+    /// The elements that each value has in a row of the kernel that stores it.
+    pub row_lengths: FxHashMap<NodeId, Expr>,
+}
+
+/// Stages over the same rows, each of which reads only its own row of the earlier ones.
+pub(super) struct Kernel {
+    pub rows: Expr,
+    /// The rows of each left-hand matrix, if the kernel has products.
+    pub period: Option<Expr>,
+    pub stages: Vec<Stage>,
+}
+
+pub(super) enum Stage {
+    Nest(Nest),
+    Product(Product),
+}
+
+/// Sweeps that share one loop nest.
+pub(super) struct Nest {
+    pub sweeps: Vec<Sweep>,
+    /// The stored values that they read, at offsets in terms of `ROW` and `COLUMN`.
+    pub reads: Vec<(NodeId, Expr)>,
+    pub computed: Vec<NodeId>,
+    /// Whether it works on 64-bit lanes.
+    scalar: bool,
+}
+
+pub(super) struct Product {
+    pub node: NodeId,
+    pub left: Matrix,
+    pub right: Matrix,
+}
+
+impl Stage {
+    pub fn reads(&self) -> Vec<NodeId> {
+        match self {
+            Stage::Nest(nest) => nest.reads.iter().map(|(id, _)| *id).collect(),
+            Stage::Product(product) => vec![product.left.value, product.right.value],
+        }
+    }
+
+    pub fn writes(&self) -> Vec<NodeId> {
+        match self {
+            Stage::Nest(nest) => {
+                let stores = |sweep: &&Sweep| !matches!(sweep.action, Action::CheckIndex { .. } | Action::CheckDivisor);
+                nest.sweeps.iter().filter(stores).map(|sweep| sweep.node).collect()
+            }
+            Stage::Product(product) => vec![product.node],
+        }
+    }
+}
+
+pub(super) fn schedule(block: &Block) -> Schedule {
+    let block = block.rewrite(|block, _, node| {
+        Some(if node.op == Op::Contract && node.ty.dtype != DType::F32 {
+            sum_of_products(block, node)
+        } else {
+            block.push(node)
+        })
+    });
+    let storage = Storage::decide(&block);
+    let (kernels, row_lengths) = group::group(&block, &storage);
+    Schedule { block, storage, kernels, row_lengths }
+}
+
+/// The GEMM is for f32. Any other contraction is a reduction over `[.., m, k, n]`.
+fn sum_of_products(block: &mut Block, node: Node) -> NodeId {
+    let axis = node.ty.rank() - 1;
+    let mut whole = block[node.inputs[0]].ty.shape.clone();
+    whole.push(node.ty.shape[axis].clone());
+    let with_one_at = |axis: usize| -> Shape {
+        let mut shape = whole.clone();
+        shape[axis] = Expr::ONE;
+        shape
+    };
+    let inputs = [(node.inputs[0], axis + 1), (node.inputs[1], axis - 1)].map(|(operand, missing)| {
+        let aligned = block.push_view(Op::Reshape(with_one_at(missing)), operand, with_one_at(missing));
+        block.push_view(Op::Broadcast(whole.clone()), aligned, whole.clone())
+    });
+    let ty = Type { dtype: node.ty.dtype, shape: whole.clone() };
+    let products = block.push(Node {
+        op: Op::Binary(BinaryOp::Mul),
+        inputs: smallvec![inputs[0], inputs[1]],
+        ty,
+        origin: node.origin,
+    });
+    let sums = block.push_view(Op::Reduce { op: ReduceOp::Sum, axis }, products, with_one_at(axis));
+    block.push_view(Op::Reshape(node.ty.shape.clone()), sums, node.ty.shape)
+}

@@ -1,0 +1,134 @@
+//! Decides, from the outputs back to the inputs, which values are stored. The rest are inlined where they
+//! are used, which is all that fusion is.
+//!
+//! A value is stored if it must be (an output, a reduction, a matrix), or if inlining it would compute an
+//! element twice.
+
+use rustc_hash::FxHashMap;
+
+use super::matrix::{Matrix, Side};
+use crate::graph::{Block, Node, NodeId, Op};
+
+/// The most nodes inlined into one loop. It bounds register pressure, compile time and recursion.
+pub(super) const MOST_INLINED: usize = 96;
+/// The most views, or steps of scalar arithmetic, that are repeated rather than stored.
+const MOST_REPEATED: usize = 12;
+
+pub(crate) struct Storage {
+    stored: Vec<bool>,
+    pub(super) matrices: FxHashMap<NodeId, [Matrix; 2]>,
+}
+
+/// How a value's users read it.
+#[derive(Clone, Copy, PartialEq)]
+enum Use {
+    Never,
+    /// Each element at most once: by one part of one stored value, and through one last view.
+    Once {
+        stage: NodeId,
+        part: usize,
+        view: Option<NodeId>,
+    },
+    Repeatedly,
+}
+
+impl Storage {
+    pub fn is_stored(&self, id: NodeId) -> bool {
+        self.stored[id.index()]
+    }
+
+    pub(super) fn decide(block: &Block) -> Storage {
+        let count = block.nodes.len();
+        let mut storage = Storage { stored: vec![false; count], matrices: FxHashMap::default() };
+        let (mut uses, mut repeats, mut inlined) = (vec![Use::Never; count], vec![0; count], vec![0; count]);
+        let free = free_values(block);
+        block.outputs.iter().for_each(|&output| storage.stored[behind_reshapes(block, output).index()] = true);
+
+        for (id, node) in block.iter().rev() {
+            let used = uses[id.index()];
+            if used == Use::Never && !storage.is_stored(id) {
+                continue;
+            }
+            let stored = storage.is_stored(id)
+                || match used {
+                    _ if is_anchor(&node.op) => true,
+                    _ if free[id.index()] => false,
+                    Use::Once { stage, .. } => inlined[stage.index()] >= MOST_INLINED || leaves_wide_lanes(block, node),
+                    _ => !node.op.is_view() || repeats[id.index()] >= MOST_REPEATED,
+                };
+            storage.stored[id.index()] = stored;
+            if node.op == Op::Contract {
+                let matrices =
+                    [Matrix::of(block, node.inputs[0], Side::Left), Matrix::of(block, node.inputs[1], Side::Right)];
+                matrices.iter().for_each(|matrix| storage.stored[matrix.value.index()] = true);
+                storage.matrices.insert(id, matrices);
+                continue;
+            }
+            for (part, &input) in node.inputs.iter().enumerate() {
+                let own_part = if matches!(node.op, Op::Concat { .. }) { part } else { 0 };
+                let through =
+                    match (&node.op, if stored { Use::Once { stage: id, part: own_part, view: None } } else { used }) {
+                        // Indices and divisors are read once more by the check that runs before their op.
+                        (Op::Broadcast(_) | Op::Gather { .. }, _) => Use::Repeatedly,
+                        (Op::Binary(op), _) if part == 1 && op.divides_integers(node.ty.dtype) => Use::Repeatedly,
+                        (op, Use::Once { stage, part, .. }) if op.is_view() => {
+                            Use::Once { stage, part, view: Some(id) }
+                        }
+                        (_, through) => through,
+                    };
+                let known = &mut uses[input.index()];
+                *known = if *known == Use::Never || *known == through { through } else { Use::Repeatedly };
+                if let Use::Once { stage, .. } = through {
+                    inlined[stage.index()] += 1;
+                }
+                if !stored && node.op.is_view() {
+                    repeats[input.index()] = repeats[input.index()].max(repeats[id.index()] + 1);
+                }
+            }
+        }
+        storage
+    }
+}
+
+/// A reshape of a stored value is the same bytes.
+pub(crate) fn behind_reshapes(block: &Block, mut id: NodeId) -> NodeId {
+    while let Op::Reshape(_) = block[id].op {
+        id = block[id].inputs[0];
+    }
+    id
+}
+
+/// Whether the op's result exists only in memory.
+fn is_anchor(op: &Op) -> bool {
+    match op {
+        Op::Input(_) | Op::Constant(_) | Op::Concat { .. } | Op::Reduce { .. } | Op::Contract => true,
+        Op::Literal(..) | Op::Size(_) | Op::Iota(_) | Op::Gather { .. } => false,
+        Op::Unary(_) | Op::Binary(_) | Op::Compare(_) | Op::Select | Op::Cast(_) => false,
+        Op::Reshape(_) | Op::Permute(_) | Op::Broadcast(_) | Op::Slice { .. } => false,
+    }
+}
+
+/// 64-bit lanes make a whole loop scalar. Storing the first narrow value keeps them out of its users' loops.
+fn leaves_wide_lanes(block: &Block, node: &Node) -> bool {
+    let wide = |node: &Node| node.ty.dtype.size_in_bytes() == 8;
+    node.op.is_elementwise() && !wide(node) && wide(&block[node.inputs[0]])
+}
+
+/// Values that cost next to nothing to compute again: counters, arithmetic on numbers and sizes, and a
+/// weight that is widened as it is loaded.
+fn free_values(block: &Block) -> Vec<bool> {
+    // The steps that make each value that is the same in every element.
+    let mut steps: Vec<Option<usize>> = Vec::with_capacity(block.nodes.len());
+    let mut free = Vec::with_capacity(block.nodes.len());
+    for (_, node) in block.iter() {
+        let derived = node.op.is_view() || node.op.is_elementwise() || matches!(node.op, Op::Literal(..) | Op::Size(_));
+        let total = node.inputs.iter().try_fold(1, |total, input| Some(total + steps[input.index()]?));
+        steps.push(total.filter(|&total| derived && total <= 2 * MOST_REPEATED));
+        let loads =
+            matches!(node.op, Op::Cast(_)) && matches!(block[node.inputs[0]].op, Op::Input(_) | Op::Constant(_));
+        free.push(
+            steps[free.len()].is_some() || matches!(node.op, Op::Iota(_)) || loads && !leaves_wide_lanes(block, node),
+        );
+    }
+    free
+}

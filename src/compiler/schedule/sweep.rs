@@ -1,0 +1,150 @@
+//! A sweep: one pass over a shape that computes a value at each index, and does one thing with it.
+
+use rustc_hash::FxHashSet;
+
+use super::index::{COLUMN, Index, ROW, flatten, through_view, unflatten};
+use super::storage::Storage;
+use crate::base::{Expr, Symbol};
+use crate::graph::{Block, NodeId, Op, ReduceOp, Shape};
+
+#[derive(Clone)]
+pub(crate) struct Sweep {
+    /// The node that this sweep stores, or whose operand it checks.
+    pub node: NodeId,
+    /// The node that is evaluated at each index.
+    pub value: NodeId,
+    pub shape: Shape,
+    pub action: Action,
+}
+
+#[derive(Clone, PartialEq)]
+pub(crate) enum Action {
+    /// Stores it at the same index.
+    Store,
+    /// Stores it `start` further along `axis`: one part of a concatenation.
+    Place {
+        axis: usize,
+        start: Expr,
+    },
+    Fold {
+        op: ReduceOp,
+        axis: usize,
+    },
+    /// Fails unless it lies in `0..size`.
+    CheckIndex {
+        size: Expr,
+    },
+    /// Fails if it is zero.
+    CheckDivisor,
+}
+
+/// What a sweep touches.
+#[derive(Default)]
+pub(super) struct Footprint {
+    /// Stored values, each with an offset at which it is read.
+    pub reads: Vec<(NodeId, Expr)>,
+    /// The nodes that it computes.
+    pub computed: Vec<NodeId>,
+}
+
+impl Sweep {
+    /// The sweeps that fill a stored node. An input, a constant or a contraction has none.
+    pub(super) fn filling(block: &Block, id: NodeId) -> Vec<Sweep> {
+        let node = &block[id];
+        let over = |value: NodeId, action| Sweep { node: id, value, shape: block[value].ty.shape.clone(), action };
+        match node.op {
+            Op::Input(_) | Op::Constant(_) | Op::Contract => Vec::new(),
+            Op::Reduce { op, axis } => vec![over(node.inputs[0], Action::Fold { op, axis })],
+            Op::Concat { axis } => {
+                let mut end = Expr::ZERO;
+                let place = |&part: &NodeId| {
+                    let start = end.clone();
+                    end = &start + &block[part].ty.shape[axis];
+                    over(part, Action::Place { axis, start })
+                };
+                node.inputs.iter().map(place).collect()
+            }
+            _ => vec![over(id, Action::Store)],
+        }
+    }
+
+    /// The sweep that must pass before a node that can fail is computed. With the failure found beforehand,
+    /// the node is pure, and fusing it under a slice cannot hide an error that eager mode reports.
+    pub(super) fn checking(block: &Block, id: NodeId) -> Option<Sweep> {
+        let node = &block[id];
+        let action = match node.op {
+            Op::Gather { axis } => Action::CheckIndex { size: block[node.inputs[0]].ty.shape[axis].clone() },
+            Op::Binary(op) if op.divides_integers(node.ty.dtype) && !is_nonzero_literal(block, node.inputs[1]) => {
+                Action::CheckDivisor
+            }
+            _ => return None,
+        };
+        Some(Sweep { node: id, value: node.inputs[1], shape: node.ty.shape.clone(), action })
+    }
+
+    /// The most leading axes that can count as rows.
+    fn most_row_axes(&self) -> usize {
+        match self.action {
+            Action::Store => self.shape.len(),
+            Action::Place { axis, .. } | Action::Fold { axis, .. } => axis,
+            Action::CheckIndex { .. } | Action::CheckDivisor => 0,
+        }
+    }
+
+    /// The rows that it would choose alone: as many as leave it a whole axis to run along.
+    pub(super) fn natural_rows(&self) -> Expr {
+        let last_long_axis = self.shape.iter().rposition(|size| *size != Expr::ONE).unwrap_or(0);
+        let axes = if self.action == Action::Store { last_long_axis } else { self.most_row_axes() };
+        Expr::product(&self.shape[..axes])
+    }
+
+    /// How many leading axes make `rows` rows, if any do.
+    pub fn row_axes(&self, rows: &Expr) -> Option<usize> {
+        (0..=self.most_row_axes()).rev().find(|&axes| Expr::product(&self.shape[..axes]) == *rows)
+    }
+
+    /// The length of a row. The sweep must have `rows` rows.
+    pub fn columns(&self, rows: &Expr) -> Expr {
+        Expr::product(&self.shape[self.row_axes(rows).expect("the sweep has these rows")..])
+    }
+
+    /// The index in the row that [`ROW`] counts, at `column`.
+    pub fn index(&self, rows: &Expr, column: &Expr) -> Index {
+        let (outer, inner) = self.shape.split_at(self.row_axes(rows).expect("the sweep has these rows"));
+        unflatten(&Expr::index(ROW, rows), outer).into_iter().chain(unflatten(column, inner)).collect()
+    }
+
+    /// What it touches at `ROW` and `COLUMN`.
+    pub(super) fn footprint(&self, block: &Block, storage: &Storage, rows: &Expr) -> Footprint {
+        let mut footprint = Footprint::default();
+        let mut pending = vec![(self.value, self.index(rows, &Expr::index(COLUMN, &self.columns(rows))))];
+        let mut seen = FxHashSet::default();
+        while let Some((id, index)) = pending.pop() {
+            let node = &block[id];
+            if !seen.insert((id, index.clone())) {
+                continue;
+            }
+            if storage.is_stored(id) && id != self.node {
+                footprint.reads.push((id, flatten(&index, &node.ty.shape)));
+                continue;
+            }
+            footprint.computed.push(id);
+            match node.op {
+                Op::Gather { axis } => {
+                    let mut found = index.clone();
+                    found[axis] = Expr::index(Symbol::Loaded(id.0), &block[node.inputs[0]].ty.shape[axis]);
+                    pending.extend([(node.inputs[0], found), (node.inputs[1], index)]);
+                }
+                _ if node.op.is_view() => pending.push((node.inputs[0], through_view(block, node, &index))),
+                _ => pending.extend(node.inputs.iter().map(|&input| (input, index.clone()))),
+            }
+        }
+        footprint
+    }
+}
+
+fn is_nonzero_literal(block: &Block, id: NodeId) -> bool {
+    let mut behind =
+        std::iter::successors(Some(&block[id]), |node| node.op.is_view().then(|| &block[node.inputs[0]])).take(4);
+    behind.any(|node| matches!(node.op, Op::Literal(_, value) if value.to::<bool>()))
+}

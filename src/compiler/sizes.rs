@@ -1,0 +1,25 @@
+//! The table of sizes that a program evaluates at each call.
+
+use rustc_hash::FxHashMap;
+
+use crate::base::Expr;
+use crate::runtime::program::SizeId;
+
+#[derive(Default)]
+pub(super) struct SizeTable {
+    pub sizes: Vec<Expr>,
+    ids: FxHashMap<Expr, SizeId>,
+}
+
+impl SizeTable {
+    pub fn id(&mut self, size: &Expr) -> SizeId {
+        *self.ids.entry(size.clone()).or_insert_with(|| {
+            self.sizes.push(size.clone());
+            SizeId::new(self.sizes.len() - 1)
+        })
+    }
+
+    pub fn ids(&mut self, shape: &[Expr]) -> Vec<SizeId> {
+        shape.iter().map(|size| self.id(size)).collect()
+    }
+}

@@ -1,0 +1,40 @@
+//! Primitives that move elements: concat and gather.
+
+use crate::base::{Array, Error, Result, error, with_element};
+
+/// The error for a position outside `0..size`, the same from eager and from compiled code.
+pub(crate) fn index_error(position: i64, size: i64) -> Error {
+    error!(Index, "index {position} is outside 0..{size}")
+}
+
+pub(super) fn concat(parts: &[&Array], axis: usize, shape: &[usize]) -> Result<Array> {
+    let outer: usize = if shape.contains(&0) { 0 } else { shape[..axis].iter().product() };
+    with_element!(parts[0].dtype(), T => {
+        let parts = parts.iter().map(|part| part.values::<T>()).collect::<Result<Vec<_>>>()?;
+        let row = |row: usize| parts.iter().flat_map(move |part| &part[part.len() / outer * row..][..part.len() / outer]);
+        Array::collect(shape, (0..outer).flat_map(row).copied())
+    })
+}
+
+pub(super) fn gather(source: &Array, index: &Array, axis: usize) -> Result<Array> {
+    let positions = checked_positions(index, source.shape()[axis])?;
+    with_element!(source.dtype(), T => {
+        let values = source.values::<T>()?;
+        Array::collect(index.shape(), offsets(&positions, index.shape(), axis, source.shape()[axis]).map(|at| values[at]))
+    })
+}
+
+fn checked_positions(index: &Array, size: usize) -> Result<std::borrow::Cow<'_, [i64]>> {
+    let positions = index.values::<i64>()?;
+    match positions.iter().find(|position| !(0..size as i64).contains(position)) {
+        Some(&position) => Err(index_error(position, size as i64)),
+        None => Ok(positions),
+    }
+}
+
+/// Where each of `positions` points, in a row-major tensor of the same shape but for `size` along `axis`.
+fn offsets(positions: &[i64], shape: &[usize], axis: usize, size: usize) -> impl Iterator<Item = usize> {
+    let inner: usize = shape[axis + 1..].iter().product();
+    let slab = shape[axis] * inner;
+    positions.iter().enumerate().map(move |(i, &position)| (i / slab * size + position as usize) * inner + i % inner)
+}

@@ -1,0 +1,161 @@
+//! The FX-style graph: what a function computes, and for which arguments.
+
+mod infer;
+mod op;
+mod print;
+mod signature;
+mod verify;
+
+use serde::{Deserialize, Serialize};
+use smallvec::SmallVec;
+
+pub(crate) use infer::{Facts, infer};
+pub(crate) use op::{BinaryOp, CompareOp, Op, ReduceOp, UnaryOp};
+pub(crate) use signature::{Guard, Pattern, Signature, SizeSymbol, TensorSpec, Token, token_paths};
+
+use crate::base::{Array, DType, Expr, List, Origin, Sizes, Symbol, id_type};
+
+id_type! {
+    /// A node's position in its [`Block`].
+    NodeId
+}
+id_type! {
+    /// A position in [`Graph::constants`].
+    ConstantId
+}
+
+/// A shape whose sizes may be symbolic.
+pub(crate) type Shape = SmallVec<[Expr; 4]>;
+
+/// The dtype and shape of a value. There are no strides: a view is an op.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(crate) struct Type {
+    pub dtype: DType,
+    pub shape: Shape,
+}
+
+impl Type {
+    pub fn of(array: &Array) -> Type {
+        Type { dtype: array.dtype(), shape: array.shape().iter().map(|&size| size.into()).collect() }
+    }
+
+    pub fn rank(&self) -> usize {
+        self.shape.len()
+    }
+
+    pub fn count(&self) -> Expr {
+        Expr::product(&self.shape)
+    }
+
+    pub fn bytes(&self) -> Expr {
+        self.count() * self.dtype.size_in_bytes() as i64
+    }
+
+    /// The shape when size `i` is `sizes[i]`.
+    pub fn sizes_at(&self, sizes: &[i64]) -> Option<Sizes> {
+        self.shape.iter().map(|size| usize::try_from(size.evaluate_at(sizes)?).ok()).collect()
+    }
+
+    /// The type as `f32[batch, 8]`.
+    pub fn show(&self, names: &[String]) -> String {
+        format!("{}{}", self.dtype, List(self.shape.iter().map(|size| size.show(names))))
+    }
+
+    pub fn substitute(&mut self, replacement: &dyn Fn(Symbol) -> Option<Expr>) {
+        self.shape.iter_mut().for_each(|size| *size = size.substitute(replacement));
+    }
+}
+
+/// One op applied to earlier nodes.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Node {
+    pub op: Op,
+    pub inputs: SmallVec<[NodeId; 3]>,
+    pub ty: Type,
+    pub origin: Origin,
+}
+
+/// Nodes in an order in which they can be evaluated, and those that are the result.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Block {
+    pub nodes: Vec<Node>,
+    pub outputs: Vec<NodeId>,
+}
+
+impl Block {
+    pub fn push(&mut self, node: Node) -> NodeId {
+        self.nodes.push(node);
+        NodeId::new(self.nodes.len() - 1)
+    }
+
+    pub fn iter(&self) -> impl DoubleEndedIterator<Item = (NodeId, &Node)> {
+        self.nodes.iter().enumerate().map(|(index, node)| (NodeId::new(index), node))
+    }
+
+    /// For each node, whether any of `roots` needs it.
+    pub fn needed_by(&self, roots: &[NodeId]) -> Vec<bool> {
+        let mut needed = vec![false; self.nodes.len()];
+        roots.iter().for_each(|root| needed[root.index()] = true);
+        for (id, node) in self.iter().rev() {
+            if needed[id.index()] {
+                node.inputs.iter().for_each(|input| needed[input.index()] = true);
+            }
+        }
+        needed
+    }
+
+    /// Builds a new block. `replace` is given each node, with its inputs renumbered, and returns the node of
+    /// the new block that stands for it, or `None` if nothing will ask.
+    #[cfg(feature = "compiler")]
+    pub fn rewrite(&self, mut replace: impl FnMut(&mut Block, NodeId, Node) -> Option<NodeId>) -> Block {
+        let mut new = Block::default();
+        let mut renumbered: Vec<Option<NodeId>> = Vec::with_capacity(self.nodes.len());
+        for (id, node) in self.iter() {
+            let inputs: Option<_> = node.inputs.iter().map(|input| renumbered[input.index()]).collect();
+            renumbered.push(inputs.and_then(|inputs| replace(&mut new, id, Node { inputs, ..node.clone() })));
+        }
+        new.outputs = self.outputs.iter().map(|id| renumbered[id.index()].expect("outputs are kept")).collect();
+        new
+    }
+
+    /// Adds `op` of `input`, whose result has `shape`.
+    #[cfg(feature = "compiler")]
+    pub fn push_view(&mut self, op: Op, input: NodeId, shape: Shape) -> NodeId {
+        let Node { ty, origin, .. } = self[input].clone();
+        self.push(Node { op, inputs: smallvec::smallvec![input], ty: Type { shape, ..ty }, origin })
+    }
+
+    pub fn substitute(&mut self, replacement: &dyn Fn(Symbol) -> Option<Expr>) {
+        for node in &mut self.nodes {
+            node.op.substitute(replacement);
+            node.ty.substitute(replacement);
+        }
+    }
+}
+
+impl std::ops::Index<NodeId> for Block {
+    type Output = Node;
+
+    fn index(&self, id: NodeId) -> &Node {
+        &self.nodes[id.index()]
+    }
+}
+
+/// A traced function: typed nodes in order, and the guards under which they stand for the closure.
+///
+/// It prints as one line for each node, with the line of source that made it.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Graph {
+    pub(crate) signature: Signature,
+    pub(crate) body: Block,
+    /// Captured tensors, all dense. An artifact stores them apart from the graph, so that it can map them.
+    #[serde(skip)]
+    pub(crate) constants: Vec<Array>,
+}
+
+impl Graph {
+    /// The number of nodes.
+    pub fn node_count(&self) -> usize {
+        self.body.nodes.len()
+    }
+}

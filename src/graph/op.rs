@@ -1,0 +1,200 @@
+//! The primitives. Artifacts store them by position, so variants are only ever added at the end.
+
+use serde::{Deserialize, Serialize};
+
+use super::{ConstantId, Shape};
+use crate::base::{DType, Expr, Scalar, Symbol};
+
+/// A primitive. Operands have one dtype and one shape unless a variant says otherwise: the API layer
+/// has already turned promotion and broadcasting into nodes.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(crate) enum Op {
+    /// The block's input of this number.
+    Input(u32),
+    /// A captured tensor.
+    Constant(ConstantId),
+    /// A number, of rank 0.
+    Literal(DType, Scalar),
+    /// The value of a size, as an i64 of rank 0.
+    Size(Expr),
+    /// `0, 1, 2, ...` as i64, of this length.
+    Iota(Expr),
+    Unary(UnaryOp),
+    Binary(BinaryOp),
+    Compare(CompareOp),
+    /// The second operand where the first is true, else the third.
+    Select,
+    Cast(DType),
+    Reshape(Shape),
+    /// Axis `i` of the result is axis `order[i]` of the operand.
+    Permute(Vec<usize>),
+    /// Repeats axes whose size is the constant 1. The rank stays.
+    Broadcast(Shape),
+    /// `len` positions of an axis, `step` apart. A negative step runs backwards.
+    Slice {
+        axis: usize,
+        start: Expr,
+        len: Expr,
+        step: i64,
+    },
+    Concat {
+        axis: usize,
+    },
+    /// Folds one axis, which stays with size 1. An empty axis gives the op's identity.
+    Reduce {
+        op: ReduceOp,
+        axis: usize,
+    },
+    /// `[.., m, k]` times `[.., k, n]`.
+    Contract,
+    /// The first operand, at the positions along `axis` that the second (i64) holds. Their other axes agree.
+    Gather {
+        axis: usize,
+    },
+}
+
+impl Op {
+    /// Whether each element of the result depends only on the same element of each operand.
+    pub fn is_elementwise(&self) -> bool {
+        matches!(self, Op::Unary(_) | Op::Binary(_) | Op::Compare(_) | Op::Select | Op::Cast(_))
+    }
+
+    /// Whether the op only maps indices, and computes nothing.
+    pub fn is_view(&self) -> bool {
+        matches!(self, Op::Reshape(_) | Op::Permute(_) | Op::Broadcast(_) | Op::Slice { .. })
+    }
+
+    pub fn substitute(&mut self, replacement: &dyn Fn(Symbol) -> Option<Expr>) {
+        let replace = |size: &mut Expr| *size = size.substitute(replacement);
+        match self {
+            Op::Size(size) | Op::Iota(size) => replace(size),
+            Op::Reshape(shape) | Op::Broadcast(shape) => shape.iter_mut().for_each(replace),
+            Op::Slice { start, len, .. } => [start, len].into_iter().for_each(replace),
+            Op::Input(_) | Op::Constant(_) | Op::Literal(..) | Op::Permute(_) => {}
+            Op::Unary(_) | Op::Binary(_) | Op::Compare(_) | Op::Select | Op::Cast(_) => {}
+            Op::Concat { .. } | Op::Reduce { .. } | Op::Contract | Op::Gather { .. } => {}
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(crate) enum UnaryOp {
+    Neg,
+    Abs,
+    /// Logical on bools, bitwise on integers.
+    Not,
+    Sqrt,
+    Floor,
+    Ceil,
+    Trunc,
+    /// To the nearest whole number, ties to even.
+    Round,
+    Exp,
+    Log,
+    Tanh,
+    Erf,
+    Sigmoid,
+    Sin,
+    Cos,
+}
+
+impl UnaryOp {
+    pub fn accepts(self, dtype: DType) -> bool {
+        match self {
+            UnaryOp::Neg | UnaryOp::Abs => dtype != DType::Bool,
+            UnaryOp::Not => !dtype.is_float(),
+            _ => dtype.is_float(),
+        }
+    }
+
+    /// Whether every evaluator gives the same bits.
+    pub fn is_exact(self) -> bool {
+        use UnaryOp::*;
+        match self {
+            Neg | Abs | Not | Sqrt | Floor | Ceil | Trunc | Round => true,
+            Exp | Log | Tanh | Erf | Sigmoid | Sin | Cos => false,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(crate) enum BinaryOp {
+    Add,
+    Sub,
+    Mul,
+    /// Of floats.
+    Div,
+    /// Of integers, rounding down.
+    FloorDiv,
+    /// Has the sign of the divisor.
+    Remainder,
+    /// Of floats.
+    Pow,
+    /// The first operand if it is NaN or the lesser, else the second.
+    Minimum,
+    /// The first operand if it is NaN or the greater, else the second.
+    Maximum,
+    And,
+    Or,
+    Xor,
+    /// By a negative amount, or by the width or more, gives 0.
+    ShiftLeft,
+    /// Keeps the sign. By a negative amount, or by the width or more, leaves nothing else.
+    ShiftRight,
+}
+
+impl BinaryOp {
+    pub fn accepts(self, dtype: DType) -> bool {
+        use BinaryOp::*;
+        match self {
+            Add | Sub | Mul | Remainder | Minimum | Maximum => dtype != DType::Bool,
+            Div | Pow => dtype.is_float(),
+            FloorDiv | ShiftLeft | ShiftRight => !dtype.is_float() && dtype != DType::Bool,
+            And | Or | Xor => !dtype.is_float(),
+        }
+    }
+
+    /// Whether a zero in the second operand is an error.
+    pub fn divides_integers(self, dtype: DType) -> bool {
+        matches!(self, BinaryOp::FloorDiv | BinaryOp::Remainder) && !dtype.is_float()
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(crate) enum CompareOp {
+    Eq,
+    Ne,
+    Lt,
+    Le,
+    Gt,
+    Ge,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(crate) enum ReduceOp {
+    Sum,
+    Prod,
+    Min,
+    Max,
+}
+
+impl ReduceOp {
+    /// Narrower operands are widened first, so that no fold rounds or wraps at each step.
+    pub fn accepts(self, dtype: DType) -> bool {
+        matches!(dtype, DType::I32 | DType::I64 | DType::F32 | DType::F64)
+    }
+
+    /// The result for an empty axis.
+    pub fn identity(self, dtype: DType) -> Scalar {
+        let (least, greatest) = match dtype.integer_range() {
+            Some((least, greatest)) => (Scalar::Int(least), Scalar::Int(greatest)),
+            None => (Scalar::float(f64::NEG_INFINITY), Scalar::float(f64::INFINITY)),
+        };
+        match self {
+            ReduceOp::Sum => Scalar::Int(0).cast(dtype),
+            ReduceOp::Prod => Scalar::Int(1).cast(dtype),
+            ReduceOp::Min => greatest,
+            ReduceOp::Max => least,
+        }
+    }
+}

@@ -1,0 +1,89 @@
+//! The graph as text.
+
+use std::fmt;
+
+use super::{Block, Graph, Node, Op, Token};
+use crate::base::{Expr, List};
+
+impl fmt::Display for Graph {
+    /// The alternate form, `{:#}`, leaves out source lines.
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let signature = &self.signature;
+        let names = signature.symbol_names();
+        writeln!(f, "graph{} -> {} {{", signature.arguments.show(&names), signature.results.show(&names))?;
+        for (symbol, name) in signature.symbols.iter().zip(&names) {
+            writeln!(f, "  size {name} in {}..={}", symbol.min, symbol.max)?;
+        }
+        let inputs = signature.arguments.paths_of("args", &Token::Tensor);
+        let mut printer = Printer { f, names: &names, inputs: &inputs };
+        for guard in &signature.guards {
+            printer.line(1, format!("guard {}", guard.condition.show(&names)), &guard.origin)?;
+        }
+        printer.block(&self.body, 1)?;
+        write!(f, "}}")
+    }
+}
+
+impl fmt::Debug for Graph {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+struct Printer<'a, 'f> {
+    f: &'a mut fmt::Formatter<'f>,
+    names: &'a [String],
+    inputs: &'a [String],
+}
+
+impl Printer<'_, '_> {
+    fn block(&mut self, block: &Block, depth: usize) -> fmt::Result {
+        for (id, node) in block.iter() {
+            let text = format!("%{}: {} = {}", id.0, node.ty.show(self.names), self.call(node));
+            self.line(depth, text, &node.origin)?;
+        }
+        let outputs: Vec<String> = block.outputs.iter().map(|id| format!("%{}", id.0)).collect();
+        writeln!(self.f, "{}return {}", "  ".repeat(depth), outputs.join(", "))
+    }
+
+    fn line(&mut self, depth: usize, text: String, origin: &dyn fmt::Display) -> fmt::Result {
+        let indent = "  ".repeat(depth);
+        if self.f.alternate() {
+            writeln!(self.f, "{indent}{text}")
+        } else {
+            writeln!(self.f, "{indent}{text:<56} // {}", origin.to_string().escape_debug())
+        }
+    }
+
+    fn call(&self, node: &Node) -> String {
+        let show = |size: &Expr| size.show(self.names);
+        let attribute = match &node.op {
+            Op::Input(number) => self.inputs.get(*number as usize).cloned(),
+            Op::Constant(id) => Some(format!("#{}", id.0)),
+            Op::Literal(_, value) => return value.to_string(),
+            Op::Size(size) => Some(show(size)),
+            Op::Permute(order) => Some(List(order).to_string()),
+            Op::Slice { axis, start, step: 1, .. } => Some(format!("axis={axis}, start={}", show(start))),
+            Op::Slice { axis, start, step, .. } => Some(format!("axis={axis}, start={}, step={step}", show(start))),
+            Op::Concat { axis } | Op::Reduce { axis, .. } | Op::Gather { axis } => Some(format!("axis={axis}")),
+            // The node's type says the rest.
+            Op::Iota(_) | Op::Cast(_) | Op::Reshape(_) | Op::Broadcast(_) => None,
+            Op::Unary(_) | Op::Binary(_) | Op::Compare(_) | Op::Select | Op::Contract => None,
+        };
+        let arguments: Vec<String> = node.inputs.iter().map(|id| format!("%{}", id.0)).chain(attribute).collect();
+        format!("{}({})", node.op.name(), arguments.join(", "))
+    }
+}
+
+impl Op {
+    pub fn name(&self) -> String {
+        let variant = match self {
+            Op::Unary(op) => format!("{op:?}"),
+            Op::Binary(op) => format!("{op:?}"),
+            Op::Compare(op) => format!("{op:?}"),
+            Op::Reduce { op, .. } => format!("{op:?}"),
+            other => format!("{other:?}"),
+        };
+        variant.chars().take_while(char::is_ascii_alphanumeric).collect::<String>().to_lowercase()
+    }
+}

@@ -1,0 +1,209 @@
+//! What a graph expects of a call, and how its outputs become the caller's values.
+
+use std::borrow::Cow;
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use super::Type;
+use crate::base::{Condition, Expr, List, Origin, Scalar, Symbol};
+
+/// One node of a tree of values, written parents first. Two trees have the same structure and the same
+/// plain values exactly when their tokens are equal.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(crate) enum Token<'a> {
+    Tensor,
+    Dim,
+    Number(Scalar),
+    Text(Cow<'a, str>),
+    Builtin(Cow<'a, str>),
+    None,
+    /// Followed by its value.
+    Some,
+    /// A `&mut` argument, followed by its value.
+    Mutable,
+    Tuple(usize),
+    List(usize),
+    /// A map or a struct, followed by this many keys and values in turn.
+    Map(usize),
+}
+
+impl Token<'_> {
+    pub fn to_static(&self) -> Token<'static> {
+        match self {
+            Token::Text(text) => Token::Text(Cow::Owned(text.to_string())),
+            Token::Builtin(name) => Token::Builtin(Cow::Owned(name.to_string())),
+            Token::Tensor => Token::Tensor,
+            Token::Dim => Token::Dim,
+            Token::Number(value) => Token::Number(*value),
+            Token::None => Token::None,
+            Token::Some => Token::Some,
+            Token::Mutable => Token::Mutable,
+            Token::Tuple(len) => Token::Tuple(*len),
+            Token::List(len) => Token::List(*len),
+            Token::Map(len) => Token::Map(*len),
+        }
+    }
+
+    /// How many subtrees follow.
+    pub fn children(&self) -> usize {
+        match self {
+            Token::Tensor | Token::Dim | Token::Number(_) | Token::Text(_) | Token::Builtin(_) | Token::None => 0,
+            Token::Some | Token::Mutable => 1,
+            Token::Tuple(len) | Token::List(len) => *len,
+            Token::Map(len) => len.saturating_mul(2),
+        }
+    }
+}
+
+impl fmt::Display for Token<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Token::Tensor => write!(f, "a tensor"),
+            Token::Dim => write!(f, "a Dim"),
+            Token::Number(value) => write!(f, "{value}"),
+            Token::Text(text) => write!(f, "{text:?}"),
+            Token::Builtin(name) => write!(f, "builtin {}", name.escape_debug()),
+            Token::None => write!(f, "None"),
+            Token::Some => write!(f, "Some(..)"),
+            Token::Mutable => write!(f, "a &mut argument"),
+            Token::Tuple(len) => write!(f, "a tuple of {len}"),
+            Token::List(len) => write!(f, "a list of {len}"),
+            Token::Map(len) => write!(f, "a map or struct of {len}"),
+        }
+    }
+}
+
+/// The way to each token from a root called `root`, such as `args.0.layers[2].weight`.
+pub(crate) fn token_paths(root: &str, tokens: &[Token<'_>]) -> Vec<String> {
+    let mut paths: Vec<String> = Vec::with_capacity(tokens.len());
+    // Each open parent: its position, how many children it has had, and where the last one was.
+    let mut open: Vec<(usize, usize, usize)> = Vec::new();
+    for position in 0..tokens.len() {
+        while open.pop_if(|(parent, seen, _)| *seen == tokens[*parent].children()).is_some() {}
+        paths.push(match open.last_mut() {
+            None => root.to_string(),
+            Some((parent, seen, previous)) => {
+                let step = match (&tokens[*parent], &tokens[*previous]) {
+                    (Token::Tuple(_), _) => format!(".{seen}"),
+                    (Token::List(_), _) => format!("[{seen}]"),
+                    (Token::Map(_), _) if *seen % 2 == 0 => format!(" (key {})", *seen / 2),
+                    (Token::Map(_), Token::Text(key)) => format!(".{}", key.escape_debug()),
+                    (Token::Map(_), key) => format!("[{key}]"),
+                    _ => String::new(),
+                };
+                (*seen, *previous) = (*seen + 1, position);
+                format!("{}{step}", paths[*parent])
+            }
+        });
+        open.push((position, 0, position));
+    }
+    paths
+}
+
+/// The tree as Rust would write it, with `leaf` giving the text of each tensor and `Dim` in turn.
+fn describe_tokens(tokens: &[Token<'_>], mut leaf: impl FnMut(&Token<'_>) -> String) -> String {
+    let mut stack: Vec<String> = Vec::new();
+    let leaves: Vec<_> = tokens.iter().map(|t| matches!(t, Token::Tensor | Token::Dim).then(|| leaf(t))).collect();
+    for (token, leaf) in tokens.iter().zip(leaves).rev() {
+        let children: Vec<String> = stack.drain(stack.len().saturating_sub(token.children())..).rev().collect();
+        stack.push(match token {
+            Token::Some => format!("Some({})", children.concat()),
+            Token::Mutable => format!("&mut {}", children.concat()),
+            Token::Tuple(_) => format!("({})", children.join(", ")),
+            Token::List(_) => List(&children).to_string(),
+            Token::Map(_) => format!("{{{}}}", children.chunks(2).map(|e| e.join(": ")).collect::<Vec<_>>().join(", ")),
+            _ => leaf.unwrap_or_else(|| token.to_string()),
+        });
+    }
+    stack.concat()
+}
+
+/// A tensor among a graph's arguments or results.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct TensorSpec {
+    pub ty: Type,
+    /// For an argument whose axes were not in row-major order when it was traced: their order in memory,
+    /// outermost first. The graph's input is the argument permuted into that order.
+    pub order: Option<Vec<usize>>,
+}
+
+impl TensorSpec {
+    /// The type of the graph's input.
+    pub fn stored(&self) -> Type {
+        let Some(order) = &self.order else { return self.ty.clone() };
+        Type { dtype: self.ty.dtype, shape: order.iter().map(|&axis| self.ty.shape[axis].clone()).collect() }
+    }
+}
+
+/// A tree with the types of its tensors and the values of its `Dim`s.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Pattern {
+    pub tokens: Vec<Token<'static>>,
+    pub tensors: Vec<TensorSpec>,
+    pub dims: Vec<Expr>,
+}
+
+impl Pattern {
+    pub fn show(&self, names: &[String]) -> String {
+        let (mut tensors, mut dims) = (self.tensors.iter(), self.dims.iter());
+        describe_tokens(&self.tokens, |token| {
+            let text = match token {
+                Token::Tensor => tensors.next().map(|spec| spec.ty.show(names)),
+                _ => dims.next().map(|dim| dim.show(names)),
+            };
+            text.unwrap_or_default()
+        })
+    }
+
+    /// The way to each token of the kind `leaf`.
+    pub fn paths_of(&self, root: &str, leaf: &Token<'_>) -> Vec<String> {
+        let paths = token_paths(root, &self.tokens).into_iter().zip(&self.tokens);
+        paths.filter(|(_, token)| *token == leaf).map(|(path, _)| path).collect()
+    }
+
+    /// Every size in the pattern: those of its tensors, then its `Dim`s.
+    pub fn sizes(&self) -> impl Iterator<Item = &Expr> {
+        self.tensors.iter().flat_map(|spec| &spec.ty.shape).chain(&self.dims)
+    }
+
+    pub fn substitute(&mut self, replacement: &dyn Fn(Symbol) -> Option<Expr>) {
+        self.tensors.iter_mut().for_each(|spec| spec.ty.substitute(replacement));
+        self.dims.iter_mut().for_each(|dim| *dim = dim.substitute(replacement));
+    }
+}
+
+/// A size that may change from call to call, within `min..=max`.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(crate) struct SizeSymbol {
+    pub name: String,
+    pub min: i64,
+    pub max: i64,
+}
+
+/// A condition on sizes that the trace relied on.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Guard {
+    pub condition: Condition,
+    pub origin: Origin,
+}
+
+/// Everything about a graph but its nodes.
+///
+/// The graph's inputs are the tensors of `arguments`, and its outputs those of `results`.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Signature {
+    /// Each takes its value from the first size in `arguments` that is this symbol alone.
+    pub symbols: Vec<SizeSymbol>,
+    /// A tuple, even of one.
+    pub arguments: Pattern,
+    pub guards: Vec<Guard>,
+    /// The returned tree, then the new value of each `&mut` argument.
+    pub results: Pattern,
+}
+
+impl Signature {
+    pub fn symbol_names(&self) -> Vec<String> {
+        self.symbols.iter().map(|symbol| symbol.name.escape_debug().to_string()).collect()
+    }
+}

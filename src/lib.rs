@@ -1,0 +1,81 @@
+//! `torch.compile` and `aot_compile` for Rust.
+//!
+//! [`compile`] traces a closure over [`Tensor`]s into a graph, fuses it, and runs it as native code.
+//! [`aot_compile`](Compiled::aot_compile) does so ahead of time, for one file that [`load`] opens with no
+//! compiling. The same closure also runs as it is, eagerly, which is the reference to test against.
+//!
+//! ```
+//! use tracekiln::prelude::*;
+//!
+//! let weight = Tensor::randn([16, 8], DType::F32, 0);
+//! let model = |x: &Tensor| x.linear(&weight, None).gelu().softmax(-1);
+//!
+//! # let folder = tempfile::tempdir().unwrap();
+//! # let path = folder.path().join("model.kiln");
+//! let example = Tensor::fake((Dim::dynamic("batch", 1..=64), 8), DType::F32);
+//! compile(model).aot_compile(&example)?.save(&path)?;
+//!
+//! // SAFETY: this program wrote the file. Loading runs the machine code in it.
+//! let loaded = unsafe { tracekiln::load(&path) }?;
+//! let x = Tensor::randn([3, 8], DType::F32, 1);
+//! let y: Tensor = loaded.call(&x)?;
+//! assert!(y.allclose(&model(&x), 1e-5, 1e-6)?);
+//! # Ok::<(), Error>(())
+//! ```
+
+#![warn(missing_docs, clippy::undocumented_unsafe_blocks)]
+// What only the compiler calls stays beside the types that it belongs to.
+#![cfg_attr(not(feature = "compiler"), allow(dead_code, unused_imports, rustdoc::broken_intra_doc_links))]
+
+// The stages, in order. Each imports only from those above it.
+mod base;
+
+mod graph;
+
+mod eager;
+
+mod tensor;
+
+mod ops;
+
+mod runtime;
+
+#[cfg(feature = "compiler")]
+mod compiler;
+
+mod artifact;
+
+#[cfg(feature = "compiler")]
+mod jit;
+
+pub use artifact::{AotFunction, Manifest, load};
+pub use base::{DType, Element, Error, ErrorKind, Result};
+pub use eager::Builtin;
+pub use graph::Graph;
+#[cfg(feature = "compiler")]
+pub use jit::{Compiled, Compiler, Stats, compile};
+pub use runtime::Target;
+pub use tensor::tree::Tree;
+pub use tensor::{Dim, Tensor, load_safetensors, save_safetensors};
+pub use {half, ndarray};
+
+/// The traits that say what a function accepts. They are implemented here, and rarely need naming.
+pub mod traits {
+    #[cfg(feature = "compiler")]
+    pub use crate::jit::{Function, Returned, Signature};
+    pub use crate::ops::Operand;
+    pub use crate::tensor::tree::{Argument, Arguments, Referent};
+    pub use crate::tensor::{Axes, Axis, IntoShape};
+}
+
+/// What most programs need: `use tracekiln::prelude::*`.
+pub mod prelude {
+    pub use crate::{AotFunction, Builtin, DType, Dim, Error, ErrorKind, Result, Tensor, Tree};
+    #[cfg(feature = "compiler")]
+    pub use crate::{Compiled, Compiler, compile};
+}
+
+#[doc(hidden)]
+pub mod __private {
+    pub use crate::tensor::tree::{Flat, Parts};
+}

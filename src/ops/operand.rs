@@ -1,0 +1,159 @@
+//! Operands of elementwise ops: PyTorch's promotion and broadcasting, made explicit.
+
+use crate::base::{DType, Expr, Result, Scalar, bail};
+use crate::graph::{Facts, Op, Shape};
+use crate::tensor::{Ambient, Dim, Tensor, apply};
+
+/// What an elementwise op takes: a tensor, a number, a `bool` or a [`Dim`].
+///
+/// As in PyTorch, a bare number never widens a tensor of its own kind: `f16 * 2.0` is `f16`.
+#[diagnostic::on_unimplemented(message = "`{Self}` is not a tensor, a number or a Dim")]
+pub trait Operand {
+    #[doc(hidden)]
+    fn into_input(self) -> Input;
+}
+
+pub struct Input(pub(super) Kind);
+
+pub(super) enum Kind {
+    Tensor(Tensor),
+    Number(Scalar),
+    Size(Dim),
+}
+
+macro_rules! operands {
+    ($($($type:ty),+ => $convert:expr;)*) => {$($(
+        impl Operand for $type {
+            fn into_input(self) -> Input {
+                Input($convert(self))
+            }
+        }
+    )+)*};
+}
+
+operands! {
+    Tensor => Kind::Tensor;
+    &Tensor, &&Tensor, &mut Tensor => |tensor| Kind::Tensor(Tensor::clone(tensor));
+    Dim, &Dim => |dim| Kind::Size(Dim::from(dim));
+    bool => |value| Kind::Number(Scalar::Bool(value));
+    u8, i8, i32, u32, i64, u64, isize, usize => |value| Kind::Number(Scalar::Int(value as i64));
+    f32, f64 => |value| Kind::Number(Scalar::float(f64::from(value)));
+}
+
+impl Operand for Input {
+    fn into_input(self) -> Input {
+        self
+    }
+}
+
+/// How much say an operand has in the result's dtype.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Weight {
+    Number,
+    RankZero,
+    Tensor,
+}
+
+impl Input {
+    pub(super) fn is_number(&self) -> bool {
+        !matches!(self.0, Kind::Tensor(_))
+    }
+
+    pub(super) fn number(&self) -> Option<Scalar> {
+        match self.0 {
+            Kind::Number(number) => Some(number),
+            Kind::Size(dim) => dim.known().map(Scalar::Int),
+            Kind::Tensor(_) => None,
+        }
+    }
+
+    fn weighed(&self) -> Result<(Weight, DType)> {
+        Ok(match &self.0 {
+            Kind::Tensor(tensor) if tensor.ty()?.rank() == 0 => (Weight::RankZero, tensor.dtype()),
+            Kind::Tensor(tensor) => (Weight::Tensor, tensor.dtype()),
+            Kind::Number(number) => (Weight::Number, number.default_dtype()),
+            Kind::Size(_) => (Weight::Number, DType::I64),
+        })
+    }
+
+    pub(super) fn to_tensor(&self, dtype: DType) -> Result<Tensor> {
+        let tensor = match &self.0 {
+            Kind::Tensor(tensor) => tensor.cast(dtype),
+            Kind::Number(number) => apply(Op::Literal(dtype, number.cast(dtype)), &[])?,
+            Kind::Size(dim) => apply(Op::Size(dim.expr()?), &[])?.cast(dtype),
+        };
+        tensor.check().map(|()| tensor)
+    }
+}
+
+/// `torch.result_type`: a lighter operand counts only if it is of a higher category.
+pub(super) fn result_type(inputs: &[&Input]) -> Result<DType> {
+    let weighed = inputs.iter().map(|input| input.weighed()).collect::<Result<Vec<_>>>()?;
+    let promoted =
+        |weight| weighed.iter().filter(|(own, _)| *own == weight).map(|(_, dtype)| *dtype).reduce(DType::promote);
+    let by_weight = [Weight::Tensor, Weight::RankZero, Weight::Number].into_iter().filter_map(promoted);
+    let result = by_weight.reduce(|heavy, light| if light.category() > heavy.category() { light } else { heavy });
+    Ok(result.expect("an op has an operand"))
+}
+
+/// Integers and bools become the default float type.
+pub(super) fn floating(dtype: DType) -> DType {
+    if dtype.is_float() { dtype } else { DType::F32 }
+}
+
+/// Applies an elementwise primitive to tensors of different shapes.
+pub(super) fn apply_broadcast(op: Op, operands: &[Tensor]) -> Result<Tensor> {
+    let shapes = operands.iter().map(|operand| Ok(operand.ty()?.shape)).collect::<Result<Vec<Shape>>>()?;
+    let shape = shapes.iter().try_fold(Shape::new(), |shape, next| broadcast_shapes(&shape, next))?;
+    let operands = operands.iter().map(|operand| broadcast_to(operand, &shape)).collect::<Result<Vec<_>>>()?;
+    apply(op, &operands.iter().collect::<Vec<_>>())
+}
+
+pub(super) fn broadcast_shapes(a: &[Expr], b: &[Expr]) -> Result<Shape> {
+    let rank = a.len().max(b.len());
+    let mut shape = Shape::new();
+    for (x, y) in padded(a, rank).into_iter().zip(padded(b, rank)) {
+        shape.push(match (stretches(&x, &y), stretches(&y, &x)) {
+            (true, _) => y,
+            (_, true) => x,
+            _ if Ambient.equal(&x, &y) => {
+                if y.as_const().is_some() {
+                    y
+                } else {
+                    x
+                }
+            }
+            _ => bail!(Shape, "shapes {} and {} cannot be broadcast", Ambient.show_shape(a), Ambient.show_shape(b)),
+        });
+    }
+    Ok(shape)
+}
+
+pub(super) fn broadcast_to(tensor: &Tensor, shape: &[Expr]) -> Result<Tensor> {
+    let own = tensor.ty()?.shape;
+    let mut aligned = padded(&own, shape.len());
+    let mut fits = own.len() <= shape.len();
+    for (from, to) in aligned.iter_mut().zip(shape) {
+        if stretches(from, to) {
+            *from = Expr::ONE;
+        } else {
+            fits &= Ambient.equal(from, to);
+        }
+    }
+    if !fits {
+        bail!(Shape, "cannot broadcast {} to {}", Ambient.show_shape(&own), Ambient.show_shape(shape));
+    }
+    let aligned_tensor = tensor.reshape_to(aligned.clone())?;
+    if aligned[..] == *shape { Ok(aligned_tensor) } else { apply(Op::Broadcast(shape.into()), &[&aligned_tensor]) }
+}
+
+/// Whether `size` is a 1 that repeats to meet `other`. Two dynamic sizes that are both 1 in the example are
+/// taken as equal instead, which also holds for larger calls.
+fn stretches(size: &Expr, other: &Expr) -> bool {
+    *size == Expr::ONE
+        || Ambient::looks_like_one(size) && !Ambient::looks_like_one(other) && Ambient.equal(size, &Expr::ONE)
+}
+
+fn padded(shape: &[Expr], rank: usize) -> Shape {
+    std::iter::repeat_n(&Expr::ONE, rank.saturating_sub(shape.len())).chain(shape).cloned().collect()
+}

@@ -1,0 +1,114 @@
+//! Reductions.
+
+use crate::base::{DType, Expr, Result, ensure};
+use crate::graph::{Facts, Op, ReduceOp, Shape};
+use crate::tensor::{Ambient, Axes, Axis, Dim, Tensor, apply, op, resolve_axes, resolve_axis};
+
+/// Defines each reduction and its `_keepdim` twin from one function that keeps the axes.
+macro_rules! reductions {
+    ($($(#[$doc:meta])* $name:ident $keepdim:ident($axes:ident: $kind:ident $(, $extra:ident: $type:ty)*) = $function:expr;)*) => {$(
+        $(#[$doc])*
+        #[track_caller]
+        pub fn $name(&self, $axes: impl $kind $(, $extra: $type)*) -> Tensor {
+            op(stringify!($name), || {
+                let axes = resolve_axes($axes, self.ty()?.rank())?;
+                let kept: Tensor = $function(self, &axes $(, $extra)*)?;
+                let shape = kept.ty()?.shape.into_iter().enumerate();
+                kept.reshape_to(shape.filter(|(axis, _)| !axes.contains(axis)).map(|(_, size)| size).collect())
+            })
+        }
+
+        #[doc = concat!("[`", stringify!($name), "`](Tensor::", stringify!($name), "), keeping each reduced axis with size 1.")]
+        #[track_caller]
+        pub fn $keepdim(&self, $axes: impl $kind $(, $extra: $type)*) -> Tensor {
+            op(stringify!($keepdim), || $function(self, &resolve_axes($axes, self.ty()?.rank())? $(, $extra)*))
+        }
+    )*};
+}
+
+/// Reductions. Axes may be negative, and `..` means all of them.
+impl Tensor {
+    reductions! {
+        /// The sum. Integers and bools sum as `i64`.
+        sum sum_keepdim(axes: Axes) = |x, axes| accumulate(ReduceOp::Sum, x, axes);
+        /// The product. Integers and bools multiply as `i64`.
+        prod prod_keepdim(axes: Axes) = |x, axes| accumulate(ReduceOp::Prod, x, axes);
+        /// The mean, which is NaN for no elements.
+        mean mean_keepdim(axes: Axes) = mean;
+        /// The variance: squared deviations over `n - correction`. PyTorch's default correction is 1.
+        var var_keepdim(axes: Axes, correction: usize) = variance;
+        /// The greatest element. NaN wins, and an empty axis is an error.
+        amax amax_keepdim(axes: Axes) = |x, axes| extreme(ReduceOp::Max, x, axes);
+        /// The least element. NaN wins, and an empty axis is an error.
+        amin amin_keepdim(axes: Axes) = |x, axes| extreme(ReduceOp::Min, x, axes);
+        /// The position of the first greatest element, or of the first NaN, counted through `axes` in row-major order.
+        argmax argmax_keepdim(axes: Axes) = |x, axes| position_of(ReduceOp::Max, x, axes);
+        /// The position of the first least element, or of the first NaN, counted through `axes` in row-major order.
+        argmin argmin_keepdim(axes: Axes) = |x, axes| position_of(ReduceOp::Min, x, axes);
+        /// Whether any element is not zero.
+        any any_keepdim(axes: Axes) = any;
+        /// Whether every element is not zero.
+        all all_keepdim(axes: Axes) = |x: &Tensor, axes| Ok(!any(&!x.cast(DType::Bool), axes)?);
+    }
+
+    /// Folds one axis with no regard to whether it is empty.
+    pub(super) fn fold(&self, kind: ReduceOp, axis: impl Axis) -> Result<Tensor> {
+        let rank = self.ty()?.rank();
+        let axis = resolve_axis(axis, rank)?;
+        fold_axes(kind, self, if rank == 0 { &[] } else { std::slice::from_ref(&axis) })
+    }
+}
+
+/// The primitive folds one axis, so neighbouring axes are joined and folded together.
+fn fold_axes(op: ReduceOp, x: &Tensor, axes: &[usize]) -> Result<Tensor> {
+    let mut axes = axes.to_vec();
+    axes.sort_unstable();
+    axes.chunk_by(|a, b| a + 1 == *b).rev().try_fold(x.clone(), |x, run| {
+        let (first, end) = (run[0], run[run.len() - 1] + 1);
+        let mut shape = x.ty()?.shape;
+        let joined: Shape = [&shape[..first], &[Expr::product(&shape[first..end])], &shape[end..]].concat().into();
+        shape[first..end].fill(Expr::ONE);
+        apply(Op::Reduce { op, axis: first }, &[&x.reshape_to(joined)?])?.reshape_to(shape)
+    })
+}
+
+fn count(x: &Tensor, axes: &[usize]) -> Result<Expr> {
+    let shape = x.ty()?.shape;
+    Ok(Expr::product(axes.iter().map(|&axis| &shape[axis])))
+}
+
+fn accumulate(op: ReduceOp, x: &Tensor, axes: &[usize]) -> Result<Tensor> {
+    let dtype = if x.dtype().is_float() { x.dtype() } else { DType::I64 };
+    Ok(fold_axes(op, &x.cast(dtype.widened()), axes)?.cast(dtype))
+}
+
+fn mean(x: &Tensor, axes: &[usize]) -> Result<Tensor> {
+    x.floats_only()?.in_working_precision(|x| Ok(fold_axes(ReduceOp::Sum, &x, axes)? / Dim::of(count(&x, axes)?)))
+}
+
+fn variance(x: &Tensor, axes: &[usize], correction: usize) -> Result<Tensor> {
+    x.floats_only()?.in_working_precision(|x| {
+        let squares = fold_axes(ReduceOp::Sum, &(&x - mean(&x, axes)?).square(), axes)?;
+        Ok(squares / (Dim::of(count(&x, axes)?) - correction).max(0))
+    })
+}
+
+fn extreme(op: ReduceOp, x: &Tensor, axes: &[usize]) -> Result<Tensor> {
+    let ty = x.ty()?;
+    let filled = axes.iter().all(|&axis| Ambient.at_most(&Expr::ONE, &ty.shape[axis]));
+    ensure!(filled, Shape, "shape {} is empty along {axes:?}", Ambient.show_shape(&ty.shape));
+    let working = if ty.dtype.is_float() { ty.dtype.widened() } else { ty.dtype.promote(DType::I32) };
+    Ok(fold_axes(op, &x.cast(working), axes)?.cast(ty.dtype))
+}
+
+fn any(x: &Tensor, axes: &[usize]) -> Result<Tensor> {
+    Ok(fold_axes(ReduceOp::Max, &x.cast(DType::Bool).cast(DType::I32), axes)?.gt(0))
+}
+
+fn position_of(op: ReduceOp, x: &Tensor, axes: &[usize]) -> Result<Tensor> {
+    let (best, total) = (extreme(op, x, axes)?, Dim::of(count(x, axes)?));
+    let shape = x.ty()?.shape.into_iter().enumerate();
+    let shape = shape.map(|(axis, size)| if axes.contains(&axis) { size } else { Expr::ONE }).collect();
+    let positions = Tensor::arange(0, total, DType::I64).reshape_to(shape)?;
+    fold_axes(ReduceOp::Min, &(x.eq(best) | x.isnan()).where_cond(positions, total), axes)
+}

@@ -1,0 +1,135 @@
+//! The f32 matrix product.
+//!
+//! The right-hand matrix is read as panels of [`PANEL`] columns: one layout for every target, in which the
+//! compiler stores constant weights. Any other right-hand matrix is packed here, a tile at a time. The
+//! left-hand matrix is read where it lies.
+//!
+//! Each element of the product is a sum in order of depth, restarted every [`DEPTH_BLOCK`] terms. So its
+//! bits do not depend on how rows and columns are tiled, or shared among threads.
+
+mod pack;
+mod simd;
+mod tile;
+
+use std::ops::Range;
+
+use simd::Simd;
+use tile::Tile;
+
+use super::Target;
+use super::program::MatrixLayout;
+use crate::base::DType;
+
+/// Columns in a panel: a cache line of f32, and a whole number of vectors on every target.
+pub(crate) const PANEL: usize = 16;
+/// Ranges of columns that start at a multiple of this are whole tiles on every target.
+pub(super) const COLUMN_UNIT: usize = 3 * PANEL;
+/// At this depth a block of the left matrix and a tile of the right one fit in L2 together.
+const DEPTH_BLOCK: usize = 512;
+/// Room for one tile of the right matrix.
+pub(super) const PACK_BYTES: usize = DEPTH_BLOCK * COLUMN_UNIT * size_of::<f32>();
+
+pub(super) type Function = unsafe fn(&Gemm);
+
+/// Some columns of `product = left * right`. Pointers are to column 0, and strides count elements.
+pub(super) struct Gemm {
+    pub rows: usize,
+    /// Starts at a multiple of `PANEL`.
+    pub columns: Range<usize>,
+    pub depth: usize,
+    pub left: *const f32,
+    /// From row to row, and along the depth.
+    pub left_strides: (isize, isize),
+    pub right: Right,
+    pub product: *mut f32,
+    pub product_stride: usize,
+    /// `PACK_BYTES` to work in.
+    pub pack: *mut f32,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Right {
+    pub start: *const u8,
+    /// f32, f16 or bf16.
+    pub dtype: DType,
+    pub layout: MatrixLayout<isize>,
+}
+
+/// The function needs a machine that runs `target`, and a task whose pointers are valid.
+pub(super) fn for_target(target: Target) -> Function {
+    match target {
+        #[cfg(target_arch = "x86_64")]
+        Target::X86_64V4 => multiply::<simd::Avx512>,
+        #[cfg(target_arch = "x86_64")]
+        Target::X86_64V3 => multiply::<simd::Avx2>,
+        _ => multiply::<simd::Portable>,
+    }
+}
+
+/// # Safety
+/// The machine must have `S`, and the task's pointers must be valid for its sizes.
+unsafe fn multiply<S: Simd>(task: &Gemm) {
+    // An empty depth still takes one block, which writes the zeros.
+    let block = task.depth.div_ceil(task.depth.div_ceil(DEPTH_BLOCK).max(1)).max(1);
+    for first in (0..task.depth.max(1)).step_by(block) {
+        let depth = first..task.depth.min(first + block);
+        let mut column = task.columns.start;
+        while column < task.columns.end {
+            let columns = column..column + tile_width::<S>(task.columns.end - column);
+            column = columns.end;
+            // What the next pass of this loop will read, to be fetched during this one.
+            let next = if column < task.columns.end { (first, column) } else { (depth.end, task.columns.start) };
+            // SAFETY: the caller's promise, and both ranges are inside the task's.
+            unsafe { multiply_columns::<S>(task, depth.clone(), columns, next) };
+        }
+    }
+}
+
+/// Two tiles of two vectors keep more multipliers busy than one of three and one of one.
+fn tile_width<S: Simd>(columns_left: usize) -> usize {
+    let vectors = if S::VECTORS == 3 && columns_left.div_ceil(S::LANES) == 4 { 2 } else { S::VECTORS };
+    columns_left.min(vectors * S::LANES)
+}
+
+/// Multiplies every row by one tile of the right matrix.
+///
+/// # Safety
+/// As for `multiply`.
+unsafe fn multiply_columns<S: Simd>(task: &Gemm, depth: Range<usize>, columns: Range<usize>, next: (usize, usize)) {
+    let (right, panel_stride, upcoming) = match task.right {
+        Right { start, dtype: DType::F32, layout: MatrixLayout::Panels { stride } } => {
+            let at = |(row, column): (usize, usize)| {
+                start
+                    .cast::<f32>()
+                    .wrapping_offset((column / PANEL) as isize * stride)
+                    .wrapping_add(row * PANEL + column % PANEL)
+            };
+            (at((depth.start, columns.start)), stride, at(next))
+        }
+        right => {
+            // SAFETY: the tile is inside the matrix, and no larger than the buffer.
+            unsafe { S::pack(right, depth.clone(), columns.clone(), task.pack) };
+            (task.pack.cast_const(), (depth.len() * PANEL) as isize, task.pack.cast_const())
+        }
+    };
+    let (row_stride, depth_stride) = task.left_strides;
+    let (row_tiles, panels) = (task.rows.div_ceil(S::ROWS), (S::VECTORS * S::LANES).div_ceil(PANEL));
+    for number in 0..row_tiles {
+        let rows = task.rows * number / row_tiles..task.rows * (number + 1) / row_tiles;
+        let tile = Tile {
+            depth: depth.len(),
+            left: task.left.wrapping_offset(rows.start as isize * row_stride + depth.start as isize * depth_stride),
+            left_strides: task.left_strides,
+            right,
+            panel_stride,
+            product: task.product.wrapping_add(rows.start * task.product_stride + columns.start),
+            product_stride: task.product_stride,
+            columns: columns.len(),
+            accumulate: depth.start > 0,
+            // The first tiles of rows each fetch one panel of the next tile of columns.
+            prefetch: if number < panels { upcoming.wrapping_offset(number as isize * panel_stride) } else { right },
+        };
+        // SAFETY: the tile is inside the task, and panels are whole even where the columns end.
+        unsafe { S::multiply(rows.len(), &tile) };
+    }
+}

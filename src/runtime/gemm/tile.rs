@@ -1,0 +1,54 @@
+//! The innermost loop: one tile of the product, held in registers.
+
+use super::PANEL;
+use super::simd::Simd;
+
+pub(super) struct Tile {
+    pub depth: usize,
+    pub left: *const f32,
+    pub left_strides: (isize, isize),
+    /// Row 0 of the tile's first column, in panels.
+    pub right: *const f32,
+    pub panel_stride: isize,
+    pub product: *mut f32,
+    pub product_stride: usize,
+    pub columns: usize,
+    /// Whether to add to the product, which holds the sum over earlier depths.
+    pub accumulate: bool,
+    /// A panel to bring into cache meanwhile.
+    pub prefetch: *const f32,
+}
+
+/// # Safety
+/// The machine must have `S`. The tile must have `ROWS` rows, and columns that end in the last of `VECTORS`.
+#[inline(always)]
+#[allow(clippy::needless_range_loop)] // constant indices are what keeps the sums in registers
+pub(super) unsafe fn multiply<S: Simd, const ROWS: usize, const VECTORS: usize>(tile: &Tile) {
+    let (row_stride, depth_stride) = tile.left_strides;
+    // SAFETY: the caller's promise. Whole vectors are read from the right matrix only, whose panels are whole.
+    unsafe {
+        let mut sums = [[S::splat(0.0); VECTORS]; ROWS];
+        for k in 0..tile.depth {
+            let mut right = [S::splat(0.0); VECTORS];
+            for v in 0..VECTORS {
+                let (panel, column) = (v * S::LANES / PANEL, v * S::LANES % PANEL);
+                right[v] = S::load(tile.right.offset(panel as isize * tile.panel_stride).add(k * PANEL + column));
+            }
+            S::prefetch(tile.prefetch.wrapping_add(k * PANEL));
+            for row in 0..ROWS {
+                let left = S::splat(*tile.left.wrapping_offset(row as isize * row_stride + k as isize * depth_stride));
+                for v in 0..VECTORS {
+                    sums[row][v] = S::mul_add(left, right[v], sums[row][v]);
+                }
+            }
+        }
+        for row in 0..ROWS {
+            for v in 0..VECTORS {
+                let at = tile.product.wrapping_add(row * tile.product_stride + v * S::LANES);
+                let lanes = if v + 1 < VECTORS { S::LANES } else { tile.columns - v * S::LANES };
+                let sum = if tile.accumulate { S::add(S::load_first(at, lanes), sums[row][v]) } else { sums[row][v] };
+                S::store_first(at, lanes, sum);
+            }
+        }
+    }
+}

@@ -1,0 +1,135 @@
+//! Checks a call against a signature. Success is the hot path, so a failure is only put into words on demand.
+
+use smallvec::SmallVec;
+
+use crate::base::{Error, Expr, List, Symbol, error};
+use crate::graph::{Pattern, Signature, Token, token_paths};
+use crate::tensor::tree::Flat;
+use crate::tensor::{Tensor, Value};
+
+/// The value of each of a signature's symbols in one call.
+pub(crate) type SizeValues = SmallVec<[i64; 4]>;
+
+const UNBOUND: i64 = i64::MIN;
+
+/// The first guard that a call fails.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Mismatch {
+    /// The structure or a plain value differs at this token.
+    Token(usize),
+    /// This tensor has no data, or another dtype or rank.
+    Type(usize),
+    Size {
+        tensor: usize,
+        axis: usize,
+    },
+    Dim(usize),
+    Guard(usize),
+}
+
+/// Checks every guard, and finds the values of the symbols on the way.
+#[inline]
+pub(crate) fn bind(signature: &Signature, call: &Flat<'_>, values: &mut SizeValues) -> Result<(), Mismatch> {
+    let pattern = &signature.arguments;
+    if pattern.tokens[..] != call.tokens[..] {
+        return Err(Mismatch::Token(pattern.tokens.iter().zip(&call.tokens).take_while(|(a, b)| a == b).count()));
+    }
+    for (tensor, (spec, given)) in pattern.tensors.iter().zip(&call.tensors).enumerate() {
+        let fits =
+            matches!(given.value(), Value::Real(a) if a.dtype() == spec.ty.dtype && a.shape().len() == spec.ty.rank());
+        if !fits {
+            return Err(Mismatch::Type(tensor));
+        }
+    }
+    values.clear();
+    if !signature.symbols.is_empty() {
+        values.resize(signature.symbols.len(), UNBOUND);
+        each_size(pattern, call, |size, actual| match size.as_symbol() {
+            Some(Symbol::Size(id)) if values[id as usize] == UNBOUND => {
+                let symbol = &signature.symbols[id as usize];
+                values[id as usize] = actual;
+                (symbol.min..=symbol.max).contains(&actual)
+            }
+            _ => true,
+        })?;
+    }
+    each_size(pattern, call, |size, actual| size.evaluate_at(values) == Some(actual))?;
+    let holds = |condition: &crate::base::Condition| {
+        condition.expr().evaluate_at(values).is_some_and(|v| condition.holds_for(v))
+    };
+    signature
+        .guards
+        .iter()
+        .position(|guard| !holds(&guard.condition))
+        .map_or(Ok(()), |failed| Err(Mismatch::Guard(failed)))
+}
+
+#[inline]
+fn each_size(pattern: &Pattern, call: &Flat<'_>, mut fits: impl FnMut(&Expr, i64) -> bool) -> Result<(), Mismatch> {
+    for (tensor, (spec, given)) in pattern.tensors.iter().zip(&call.tensors).enumerate() {
+        for (axis, (size, &actual)) in spec.ty.shape.iter().zip(shape_of(given)).enumerate() {
+            if !fits(size, actual as i64) {
+                return Err(Mismatch::Size { tensor, axis });
+            }
+        }
+    }
+    let misfit =
+        pattern.dims.iter().zip(&call.dims).position(|(size, given)| !given.known().is_some_and(|v| fits(size, v)));
+    misfit.map_or(Ok(()), |dim| Err(Mismatch::Dim(dim)))
+}
+
+#[inline]
+fn shape_of(tensor: &Tensor) -> &[usize] {
+    if let Value::Real(array) = tensor.value() { array.shape() } else { &[] }
+}
+
+impl Mismatch {
+    /// Names the guard, with the expected and the actual value. `values` is what [`bind`] left.
+    #[cold]
+    pub fn explain(self, signature: &Signature, call: &Flat<'_>, values: &[i64]) -> Error {
+        let (pattern, names) = (&signature.arguments, signature.symbol_names());
+        let path = |kind: Token<'_>, number: usize| pattern.paths_of("args", &kind).swap_remove(number);
+        let expected = |size: &Expr| match (size.as_symbol(), size.evaluate_at(values)) {
+            (Some(Symbol::Size(id)), Some(value)) if !(size.range().0..=size.range().1).contains(&value) => {
+                format!("{} in {}..={}", names[id as usize], size.range().0, size.range().1)
+            }
+            (_, Some(value)) if size.as_const().is_none() => format!("{} = {value}", size.show(&names)),
+            _ => size.show(&names),
+        };
+        match self {
+            Mismatch::Token(at) => {
+                let path = token_paths("args", &pattern.tokens).swap_remove(at);
+                error!(Guard, "{path} is {}, but the function was compiled for {}", call.tokens[at], pattern.tokens[at])
+            }
+            Mismatch::Type(tensor) => match call.tensors[tensor].ty() {
+                Ok(given) => {
+                    let (given, wanted) = (given.show(&[]), pattern.tensors[tensor].ty.show(&names));
+                    error!(
+                        Guard,
+                        "{} is {given}, but the function was compiled for {wanted}",
+                        path(Token::Tensor, tensor)
+                    )
+                }
+                Err(error) => error,
+            },
+            Mismatch::Size { tensor, axis } => {
+                let (path, shape) = (path(Token::Tensor, tensor), shape_of(call.tensors[tensor]));
+                let wanted = expected(&pattern.tensors[tensor].ty.shape[axis]);
+                error!(Guard, "{path} has shape {shape:?}, but the function was compiled for {wanted} on axis {axis}")
+            }
+            Mismatch::Dim(dim) => match call.dims[dim].expr() {
+                Ok(given) => {
+                    let (path, wanted) = (path(Token::Dim, dim), expected(&pattern.dims[dim]));
+                    error!(Guard, "{path} is {given}, but the function was compiled for {wanted}")
+                }
+                Err(error) => error,
+            },
+            Mismatch::Guard(failed) => {
+                let guard = &signature.guards[failed];
+                let mentioned = (0..names.len()).filter(|&id| guard.condition.expr().mentions(Symbol::Size(id as u32)));
+                let given = List(mentioned.map(|id| format!("{} = {}", names[id], values[id])).collect::<Vec<_>>());
+                error!(Guard, "{} needs {}, but the call has {given}", guard.origin, guard.condition.show(&names))
+            }
+        }
+    }
+}

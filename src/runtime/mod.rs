@@ -1,0 +1,25 @@
+//! Runs a [`Program`] over plain buffers. Nothing here needs the compiler.
+
+mod code;
+mod executable;
+mod gemm;
+mod guards;
+mod imports;
+mod launch;
+mod native;
+mod print;
+pub(crate) mod program;
+mod split;
+mod target;
+mod team;
+mod workspace;
+
+pub(crate) use code::Code;
+pub(crate) use executable::Executable;
+#[cfg(feature = "compiler")]
+pub(crate) use gemm::PANEL;
+pub(crate) use guards::SizeValues;
+pub(crate) use imports::Import;
+pub(crate) use native::Native;
+pub(crate) use program::Program;
+pub use target::Target;

@@ -1,0 +1,168 @@
+//! Walks a program's steps.
+
+use std::borrow::Cow;
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+
+use super::launch::Launcher;
+use super::program::{Output, Place, Plan, SizeId, Step};
+use super::team::Team;
+use super::workspace::{LINE, Pool};
+use super::{Code, Program, imports};
+use crate::base::{Array, Buffer, Expr, MAX_ELEMENTS, Result, Sizes, ensure, error};
+
+/// The tensors that a plan holds, by `HeldId`.
+pub(super) type Held<'a> = SmallVec<[Holding<'a>; 4]>;
+pub(super) type Holding<'a> = Option<Cow<'a, Array>>;
+
+/// A program that is linked and placed in this process.
+pub(crate) struct Native {
+    pub program: Arc<Program>,
+    pub(super) code: Code,
+    pub(super) imports: Vec<usize>,
+    /// The program's sizes, if none is symbolic.
+    fixed_sizes: Option<Vec<i64>>,
+    workspaces: Pool,
+}
+
+impl Native {
+    /// # Safety
+    /// `program` must be the compiler's output, and `code` its code.
+    pub unsafe fn link(program: Arc<Program>, code: Code) -> Result<Native> {
+        program.target.check_supported()?;
+        let imports = imports::link(&program.imports, program.target)?;
+        let fixed_sizes = program.sizes.iter().map(Expr::as_const).collect();
+        Ok(Native { program, code, imports, fixed_sizes, workspaces: Pool::new() })
+    }
+
+    /// Runs the program on the inputs in `held`, and gives each output to `emit`.
+    ///
+    /// # Safety
+    /// The inputs must be dense, and with `constants` and `symbols` meet the signature of the compiled graph.
+    pub(super) unsafe fn run(
+        &self,
+        held: &mut Held<'_>,
+        constants: &[Array],
+        symbols: &[i64],
+        emit: impl FnMut(Array),
+    ) -> Result<()> {
+        let evaluated;
+        let sizes = match &self.fixed_sizes {
+            Some(sizes) => &sizes[..],
+            None => {
+                evaluated = self.evaluate_sizes(symbols)?;
+                &evaluated[..]
+            }
+        };
+        self.workspaces.with(|workspace| {
+            let (starts, total) = lay_out(&self.program.slots, |id| sizes[id.index()] as usize);
+            let start = workspace.slots.reserve(total)?;
+            let mut call = Call { native: self, constants, symbols, sizes, workspace: start, slot_starts: &starts };
+            let mut launcher = Launcher { team: Team::default(), scratch: &mut workspace.scratch };
+            // SAFETY: the caller's promise, and the workspace has every slot.
+            unsafe { call.run(&self.program.plan, held, &mut launcher, emit) }
+        })
+    }
+
+    fn evaluate_sizes(&self, symbols: &[i64]) -> Result<SmallVec<[i64; 32]>> {
+        let sizes: Option<SmallVec<_>> = self.program.sizes.iter().map(|size| size.evaluate_at(symbols)).collect();
+        let sizes = sizes.ok_or_else(|| error!(Limit, "a size overflows when the dynamic sizes are {symbols:?}"))?;
+        let within = self.program.spans.iter().all(|span| sizes[span.index()] <= MAX_ELEMENTS);
+        ensure!(within, Limit, "a tensor passes the limit of 2^48 elements when the dynamic sizes are {symbols:?}");
+        Ok(sizes)
+    }
+}
+
+/// Puts slots end to end, each as large as its largest tenant. Returns their starts and the total.
+#[inline]
+pub(super) fn lay_out(slots: &[Vec<SizeId>], bytes: impl Fn(SizeId) -> usize) -> (SmallVec<[usize; 16]>, usize) {
+    let (mut starts, mut total) = (SmallVec::new(), 0usize);
+    for tenants in slots {
+        starts.push(total);
+        total = total.saturating_add(tenants.iter().map(|&id| bytes(id)).max().unwrap_or(0).next_multiple_of(LINE));
+    }
+    (starts, total)
+}
+
+/// What stays the same through one call.
+pub(super) struct Call<'a> {
+    pub native: &'a Native,
+    pub constants: &'a [Array],
+    pub symbols: &'a [i64],
+    pub sizes: &'a [i64],
+    workspace: *mut u8,
+    slot_starts: &'a [usize],
+}
+
+// SAFETY: threads write to disjoint rows or columns of the workspace.
+unsafe impl Sync for Call<'_> {}
+
+impl Call<'_> {
+    #[inline]
+    pub fn size(&self, id: SizeId) -> usize {
+        self.sizes[id.index()] as usize
+    }
+
+    /// The address of a value that is not in a kernel's scratch.
+    #[inline]
+    pub fn address(&self, place: Place, held: &[Holding<'_>]) -> *mut u8 {
+        match place {
+            Place::Workspace(slot) => self.workspace.wrapping_add(self.slot_starts[slot.index()]),
+            _ => self.array(place, held).as_ptr(),
+        }
+    }
+
+    #[inline]
+    fn array<'a>(&'a self, place: Place, held: &'a [Holding<'_>]) -> &'a Array {
+        match place {
+            Place::Held(id) => held[id.index()].as_deref().expect("a plan fills a place before it reads it"),
+            Place::Constant(id) => &self.constants[id.index()],
+            Place::Workspace(_) | Place::Scratch { .. } => unreachable!("the value is not a tensor of its own"),
+        }
+    }
+
+    #[inline]
+    fn shape(&self, shape: &[SizeId]) -> Sizes {
+        shape.iter().map(|&size| self.size(size)).collect()
+    }
+
+    /// # Safety
+    /// `held` must have the plan's inputs.
+    unsafe fn run(
+        &mut self,
+        plan: &Plan,
+        held: &mut Held<'_>,
+        launcher: &mut Launcher<'_>,
+        mut emit: impl FnMut(Array),
+    ) -> Result<()> {
+        held.resize(plan.held, None);
+        for step in &plan.steps {
+            match step {
+                Step::Allocate { held: id, dtype, shape } => {
+                    let shape = self.shape(shape);
+                    let bytes = shape.iter().product::<usize>() * dtype.size_in_bytes();
+                    // SAFETY: a later kernel writes every element. If the call fails first, the tensor is dropped unread.
+                    held[id.index()] =
+                        Some(Cow::Owned(unsafe { Array::from_buffer(*dtype, shape, Buffer::uninit(bytes)?) }));
+                }
+                // SAFETY: the plan has put each of the kernel's operands in its place.
+                Step::Launch(kernel) => unsafe { launcher.launch(kernel, self, held)? },
+            }
+        }
+        for output in &plan.outputs {
+            emit(self.take(output, held)?);
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn take(&self, output: &Output, held: &mut Held<'_>) -> Result<Array> {
+        let array = match output.place {
+            Place::Held(id) if output.last_use => held[id.index()].take().expect("the place is filled").into_owned(),
+            place => self.array(place, held).clone(),
+        };
+        let same = array.shape().iter().copied().eq(output.shape.iter().map(|&size| self.size(size)));
+        if same { Ok(array) } else { array.reshape(&self.shape(&output.shape)) }
+    }
+}

@@ -1,0 +1,206 @@
+//! [`Program`]: a compiled graph as plain data. It holds no address and no closure, so the JIT runs the
+//! very thing that an artifact stores.
+
+use serde::{Deserialize, Serialize};
+
+use super::Target;
+use crate::base::{DType, Expr, Origin, id_type};
+use crate::graph::ConstantId;
+
+id_type! {
+    /// A position in [`Program::sizes`].
+    SizeId
+}
+id_type! {
+    /// A position in [`Program::routines`].
+    RoutineId
+}
+id_type! {
+    /// A position in [`Program::imports`].
+    ImportId
+}
+id_type! {
+    /// A region that values with disjoint lives share.
+    SlotId
+}
+id_type! {
+    /// A tensor that a [`Plan`] holds by reference count. Its inputs come first.
+    HeldId
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Program {
+    pub target: Target,
+    /// Every size that the plan mentions. A call evaluates each once.
+    pub sizes: Vec<Expr>,
+    /// The element count of each symbolic shape, with empty axes counted as 1, for a call to check.
+    pub spans: Vec<SizeId>,
+    /// The names of the runtime's functions that the code and the stages call.
+    pub imports: Vec<String>,
+    /// Position-independent machine code, with no relocations.
+    pub code: Vec<u8>,
+    pub routines: Vec<Routine>,
+    /// The workspace. A slot is as large as the largest of its tenants, in bytes.
+    pub slots: Vec<Vec<SizeId>>,
+    pub plan: Plan,
+}
+
+/// One loop nest, as offsets into the code.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Routine {
+    /// A function of a [`Frame`] that returns 0, or 1 for a failed check.
+    pub entry: u32,
+    /// The wide inner loop that `entry` calls, if it has one.
+    pub strip: u32,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Plan {
+    /// How many tensors it holds in all.
+    pub held: usize,
+    pub steps: Vec<Step>,
+    pub outputs: Vec<Output>,
+}
+
+/// A tensor that leaves a plan: a held or constant one, in this shape.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Output {
+    pub place: Place,
+    pub shape: Vec<SizeId>,
+    /// Whether nothing later needs the plan's own reference.
+    pub last_use: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Step {
+    Allocate { held: HeldId, dtype: DType, shape: Vec<SizeId> },
+    Launch(Kernel),
+}
+
+/// Where a value's row-major elements lie.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(crate) enum Place {
+    Held(HeldId),
+    Constant(ConstantId),
+    Workspace(SlotId),
+    /// A value that never leaves its kernel. Only the block of rows in hand exists, but the code is
+    /// given the address at which row 0 would be, and cannot tell.
+    Scratch {
+        slot: SlotId,
+        row_bytes: SizeId,
+    },
+}
+
+/// Stages over the same rows, in which each row depends only on the same row of earlier stages. So a
+/// thread can take a block of rows through all of them while it is in cache.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Kernel {
+    pub rows: SizeId,
+    /// The rows of one matrix in the batch. No block straddles two.
+    pub period: SizeId,
+    /// Like the workspace's slots, in bytes for each row.
+    pub scratch: Vec<Vec<SizeId>>,
+    pub stages: Vec<Stage>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Stage {
+    Loop(Loop),
+    Matmul(Box<Matmul>),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Loop {
+    pub routine: RoutineId,
+    pub operands: Vec<Place>,
+    pub columns: SizeId,
+    /// Whether the routine can do some of a row's columns without the others.
+    pub divisible: bool,
+    /// A row's cost, in operations on one vector lane.
+    pub work: SizeId,
+    pub check: Option<Check>,
+    /// The ops fused here, for people to read.
+    pub label: String,
+}
+
+/// What a routine's failure means.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Check {
+    pub fault: Fault,
+    pub origin: Origin,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Fault {
+    /// [`Frame::culprit`] is outside `0..size`.
+    Index {
+        size: SizeId,
+    },
+    ZeroDivisor,
+}
+
+/// `product = left * right` in f32, for each matrix of the batch.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Matmul {
+    pub gemm: ImportId,
+    pub columns: SizeId,
+    pub depth: SizeId,
+    pub left: Matrix,
+    pub right: Matrix,
+    pub product: Place,
+    /// A divisible loop over the product, run on each block while it is in cache.
+    pub epilogue: Option<Loop>,
+}
+
+/// A matrix inside a value. Offsets and strides count elements.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Matrix {
+    pub place: Place,
+    pub dtype: DType,
+    /// In terms of loop variable 0, the position in the batch.
+    pub offset: Expr,
+    pub layout: MatrixLayout<SizeId>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) enum MatrixLayout<Size> {
+    Strided {
+        row: Size,
+        column: Size,
+    },
+    /// Row-major panels of `PANEL` columns, `stride` apart, the last one whole.
+    Panels {
+        stride: Size,
+    },
+}
+
+impl<Size> MatrixLayout<Size> {
+    pub fn map<New>(self, mut f: impl FnMut(Size) -> New) -> MatrixLayout<New> {
+        match self {
+            MatrixLayout::Strided { row, column } => MatrixLayout::Strided { row: f(row), column: f(column) },
+            MatrixLayout::Panels { stride } => MatrixLayout::Panels { stride: f(stride) },
+        }
+    }
+}
+
+/// All that a routine is given. Changing this changes the artifact's ABI version.
+#[repr(C)]
+pub(crate) struct Frame {
+    pub operands: *const *mut u8,
+    /// The value of each of the graph's symbols.
+    pub symbols: *const i64,
+    pub imports: *const usize,
+    pub strip: *const u8,
+    pub row_start: i64,
+    pub row_end: i64,
+    pub column_start: i64,
+    pub column_end: i64,
+    /// Set to the value that failed a check.
+    pub culprit: i64,
+}
+
+impl Program {
+    pub fn kernels(&self) -> impl Iterator<Item = &Kernel> {
+        self.plan.steps.iter().filter_map(|step| if let Step::Launch(kernel) = step { Some(kernel) } else { None })
+    }
+}

@@ -1,0 +1,56 @@
+//! Memory that outlives a call, so that a warm call allocates only its outputs.
+
+use crossbeam_queue::ArrayQueue;
+
+use crate::base::{Buffer, Result};
+
+/// A cache line. Regions that start on one never share it with a neighbour.
+pub(super) const LINE: usize = 64;
+
+/// How many workspaces a function keeps. Calls beyond that many at once make their own.
+const KEPT: usize = 64;
+
+/// Bytes that are reused, and replaced when they are too few.
+#[derive(Default)]
+pub(super) struct Arena(Option<Buffer>);
+
+impl Arena {
+    /// The address of `len` bytes with no particular content. It is valid until the next request.
+    #[inline]
+    pub fn reserve(&mut self, len: usize) -> Result<*mut u8> {
+        if len > self.0.as_ref().map_or(0, Buffer::len) {
+            self.0 = None;
+            // SAFETY: stages read only what earlier stages wrote.
+            self.0 = Some(unsafe { Buffer::long_lived(len)? });
+        }
+        Ok(self.0.as_ref().map_or(std::ptr::dangling_mut::<u64>().cast(), Buffer::as_ptr))
+    }
+}
+
+/// What one call works in.
+#[derive(Default)]
+pub(super) struct Workspace {
+    /// Values that pass from one kernel to another.
+    pub slots: Arena,
+    /// Values that stay inside a kernel.
+    pub scratch: Arena,
+}
+
+/// Idle workspaces. Taking one needs no lock.
+pub(super) struct Pool(ArrayQueue<Workspace>);
+
+impl Pool {
+    pub fn new() -> Pool {
+        Pool(ArrayQueue::new(KEPT))
+    }
+
+    #[inline]
+    pub fn with<T>(&self, work: impl FnOnce(&mut Workspace) -> T) -> T {
+        let mut workspace = self.0.pop().unwrap_or_default();
+        let result = work(&mut workspace);
+        if workspace.slots.0.is_some() || workspace.scratch.0.is_some() {
+            drop(self.0.push(workspace));
+        }
+        result
+    }
+}

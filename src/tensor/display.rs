@@ -1,0 +1,30 @@
+//! Tensors as text.
+
+use std::fmt;
+
+use super::{Ambient, Tensor, Value};
+use crate::base::with_element;
+use crate::graph::Facts;
+
+/// The elements, with long axes shortened, then the type. A precision applies to each element.
+impl fmt::Display for Tensor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match (self.value(), self.array()) {
+            (_, Ok(array)) => {
+                with_element!(array.dtype(), T => fmt::Display::fmt(&array.view::<T>(), f))?;
+                write!(f, " {}{:?}", array.dtype(), array.shape())
+            }
+            (Value::Fake { dtype, dims }, _) => write!(f, "fake {dtype}{dims:?}"),
+            (Value::Traced(traced), _) => {
+                write!(f, "traced {}{}", traced.ty.dtype, Ambient.show_shape(&traced.ty.shape))
+            }
+            (_, Err(error)) => write!(f, "<{error}>"),
+        }
+    }
+}
+
+impl fmt::Debug for Tensor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}

@@ -1,0 +1,171 @@
+//! [`Tensor`], and the one [`apply`] that either evaluates a primitive or records it in the ambient trace.
+
+mod apply;
+mod data;
+mod dim;
+mod display;
+mod files;
+mod shape;
+pub(crate) mod trace;
+pub(crate) mod tree;
+
+use std::sync::{Arc, OnceLock};
+
+pub(crate) use apply::{Ambient, apply, attempt, op};
+pub use dim::Dim;
+pub use files::{load_safetensors, save_safetensors};
+pub use shape::{Axes, Axis, IntoShape};
+pub(crate) use shape::{resolve_axes, resolve_axis, resolve_shape};
+
+use crate::base::{Array, DType, Error, Result, bail, ensure};
+use crate::graph::Type;
+
+/// An immutable n-dimensional array. It is cheap to clone, and `Send + Sync`.
+///
+/// Ops carry PyTorch's names and return a `Tensor`, not a `Result`. A mistake travels inside the tensor,
+/// with the line that made it, and surfaces when the tensor is read or passed to a compiled function.
+///
+/// ```
+/// use tracekiln::prelude::*;
+///
+/// let x = Tensor::from_vec(vec![1.0f32, 2.0, 3.0, 4.0], [2, 2]);
+/// assert_eq!((2.0 * &x + 1.0).sum(-1).to_vec::<f32>()?, [8.0, 16.0]);
+/// assert_eq!(x.reshape([3]).relu().to_vec::<f32>().unwrap_err().kind(), ErrorKind::Shape);
+/// # Ok::<(), Error>(())
+/// ```
+#[derive(Clone)]
+pub struct Tensor(Arc<Inner>);
+
+struct Inner {
+    value: Value,
+    /// A row-major copy of a view, made when it is first read as a slice.
+    dense: OnceLock<Box<Array>>,
+}
+
+pub(crate) enum Value {
+    Real(Array),
+    /// A type with no data, to compile for.
+    Fake {
+        dtype: DType,
+        dims: Vec<Dim>,
+    },
+    Traced(Box<trace::Traced>),
+    Failed(Error),
+}
+
+impl Tensor {
+    /// A tensor with a dtype and a shape but no data, as an example for
+    /// [`aot_compile`](crate::Compiled::aot_compile). Its sizes may be [`Dim::dynamic`].
+    #[track_caller]
+    pub fn fake(shape: impl IntoShape, dtype: DType) -> Tensor {
+        op("fake", || {
+            let dims = shape.into_dims();
+            let mut known = Vec::new();
+            for dim in &dims {
+                let (least, _) = dim.declared()?.range();
+                ensure!(least >= 0, Shape, "shape {dims:?} has a negative size");
+                known.push(least as usize);
+            }
+            crate::base::element_count(&known)?;
+            Ok(Tensor::new(Value::Fake { dtype, dims }))
+        })
+    }
+
+    /// The type of the elements. A tensor that carries an error says `F32`.
+    pub fn dtype(&self) -> DType {
+        match self.value() {
+            Value::Real(array) => array.dtype(),
+            Value::Fake { dtype, .. } => *dtype,
+            Value::Traced(traced) => traced.ty.dtype,
+            Value::Failed(_) => DType::F32,
+        }
+    }
+
+    /// The number of axes. A tensor that carries an error has none.
+    pub fn rank(&self) -> usize {
+        match self.value() {
+            Value::Real(array) => array.shape().len(),
+            Value::Fake { dims, .. } => dims.len(),
+            Value::Traced(traced) => traced.ty.rank(),
+            Value::Failed(_) => 0,
+        }
+    }
+
+    /// The size of one axis. In a trace it stays symbolic, so one compiled function serves every size.
+    #[track_caller]
+    pub fn size(&self, axis: impl Axis) -> Dim {
+        let size = attempt("size", || {
+            self.check()?;
+            let axis = axis.position();
+            ensure!(self.rank() > 0, Shape, "there is no axis {axis} in a tensor of rank 0");
+            Ok(self.shape()[resolve_axis(axis, self.rank())?])
+        });
+        size.unwrap_or_else(Dim::failed)
+    }
+
+    /// The size of each axis. In a trace they stay symbolic.
+    #[track_caller]
+    pub fn shape(&self) -> Vec<Dim> {
+        match self.value() {
+            Value::Fake { dims, .. } => dims.clone(),
+            _ => match attempt("shape", || self.ty()) {
+                Ok(ty) => ty.shape.into_iter().map(Dim::of).collect(),
+                Err(error) => vec![Dim::failed(error); self.rank()],
+            },
+        }
+    }
+
+    /// The number of elements. In a trace it stays symbolic.
+    #[track_caller]
+    pub fn numel(&self) -> Dim {
+        self.check()
+            .map_or_else(Dim::failed, |()| self.shape().into_iter().fold(Dim::from(1), |count, size| count * size))
+    }
+
+    /// The size of each axis as a number. In a trace this fixes the sizes: prefer [`size`](Tensor::size).
+    #[track_caller]
+    pub fn dims(&self) -> Vec<usize> {
+        if let Value::Real(array) = self.value() {
+            return array.shape().to_vec();
+        }
+        let shape = self.shape();
+        let dims = attempt("dims", || shape.iter().map(|size| size.get()).collect::<Result<Vec<usize>>>());
+        dims.unwrap_or_else(|error| {
+            trace::defer(error);
+            vec![0; shape.len()]
+        })
+    }
+
+    /// The mistake that this tensor carries, if any.
+    pub fn check(&self) -> Result<()> {
+        match self.value() {
+            Value::Failed(error) => Err(error.clone()),
+            _ => Ok(()),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn new(value: Value) -> Tensor {
+        Tensor(Arc::new(Inner { value, dense: OnceLock::new() }))
+    }
+
+    #[inline]
+    pub(crate) fn real(array: Array) -> Tensor {
+        Tensor::new(Value::Real(array))
+    }
+
+    #[inline]
+    pub(crate) fn value(&self) -> &Value {
+        &self.0.value
+    }
+
+    /// The type of a tensor that ops can use here and now.
+    pub(crate) fn ty(&self) -> Result<Type> {
+        match self.value() {
+            Value::Real(array) => Ok(Type::of(array)),
+            Value::Fake { .. } => bail!(Trace, "a fake tensor has no data; pass it to aot_compile as an example"),
+            Value::Traced(traced) => traced.check_alive().map(|()| traced.ty.clone()),
+            Value::Failed(error) => Err(error.clone()),
+        }
+    }
+}

@@ -1,0 +1,115 @@
+//! The ways to write a shape, an axis and a set of axes.
+
+use std::ops::RangeFull;
+
+use super::Dim;
+use crate::base::{Result, ensure};
+use crate::graph::Shape;
+
+/// A shape: an array, slice or `Vec` of integers or [`Dim`]s, or a tuple that mixes them. `()` is rank 0.
+#[diagnostic::on_unimplemented(note = "write a shape as `[2, 3]`, `(batch, 3)`, `&sizes` or `()`")]
+pub trait IntoShape {
+    /// The size of each axis.
+    fn into_dims(self) -> Vec<Dim>;
+}
+
+impl<T: Into<Dim> + Copy> IntoShape for &[T] {
+    fn into_dims(self) -> Vec<Dim> {
+        self.iter().map(|&size| size.into()).collect()
+    }
+}
+
+macro_rules! slice_shapes {
+    ($([$($generics:tt)*] $type:ty),*) => {$(
+        impl<T: Into<Dim> + Copy, $($generics)*> IntoShape for $type {
+            fn into_dims(self) -> Vec<Dim> {
+                self[..].into_dims()
+            }
+        }
+    )*};
+}
+slice_shapes!([const N: usize] [T; N], [const N: usize] &[T; N], [] Vec<T>, [] &Vec<T>);
+
+macro_rules! tuple_shapes {
+    ($(($($name:ident)*))*) => {$(
+        impl<$($name: Into<Dim>),*> IntoShape for ($($name,)*) {
+            #[allow(non_snake_case)]
+            fn into_dims(self) -> Vec<Dim> {
+                let ($($name,)*) = self;
+                vec![$($name.into()),*]
+            }
+        }
+    )*};
+}
+tuple_shapes!(() (A) (A B) (A B C) (A B C D) (A B C D E) (A B C D E F) (A B C D E F G) (A B C D E F G H));
+
+/// An axis: any integer. A negative one counts from the end.
+pub trait Axis: Copy {
+    /// The axis as it was written.
+    fn position(self) -> i64;
+}
+
+/// A set of axes: one [`Axis`], an array, slice or `Vec` of them, or `..` for all.
+#[diagnostic::on_unimplemented(note = "write axes as `-1`, `[0, 1]` or `..`")]
+pub trait Axes {
+    /// The axes as they were written, for a tensor of `rank` axes.
+    fn positions(self, rank: usize) -> Vec<i64>;
+}
+
+macro_rules! integer_axes {
+    ($($type:ty),*) => {$(
+        impl Axis for $type {
+            fn position(self) -> i64 {
+                Dim::from(self).known().expect("an integer is a known size")
+            }
+        }
+    )*};
+}
+integer_axes!(i32, i64, isize, u32, usize);
+
+impl<T: Axis> Axes for T {
+    fn positions(self, _: usize) -> Vec<i64> {
+        vec![self.position()]
+    }
+}
+
+impl Axes for RangeFull {
+    fn positions(self, rank: usize) -> Vec<i64> {
+        (0..rank as i64).collect()
+    }
+}
+
+macro_rules! slice_axes {
+    ($([$($generics:tt)*] $type:ty),*) => {$(
+        impl<T: Axis, $($generics)*> Axes for $type {
+            fn positions(self, _: usize) -> Vec<i64> {
+                self.iter().map(|axis| axis.position()).collect()
+            }
+        }
+    )*};
+}
+slice_axes!([] &[T], [const N: usize] [T; N], [const N: usize] &[T; N], [] Vec<T>, [] &Vec<T>);
+
+pub(crate) fn resolve_shape(shape: impl IntoShape) -> Result<Shape> {
+    shape.into_dims().into_iter().map(Dim::expr).collect()
+}
+
+/// As in PyTorch, a tensor of rank 0 answers to the axes of rank 1.
+pub(crate) fn resolve_axis(axis: impl Axis, rank: usize) -> Result<usize> {
+    let (axis, count) = (axis.position(), rank.max(1) as i64);
+    ensure!((-count..count).contains(&axis), Shape, "there is no axis {axis} in a tensor of rank {rank}");
+    Ok(axis.rem_euclid(count) as usize)
+}
+
+/// The axes in the order written. Those of a tensor of rank 0 are checked, and left out.
+pub(crate) fn resolve_axes(axes: impl Axes, rank: usize) -> Result<Vec<usize>> {
+    let written = axes.positions(rank);
+    let mut resolved = Vec::new();
+    for &axis in &written {
+        let axis = resolve_axis(axis, rank)?;
+        ensure!(!resolved.contains(&axis), Shape, "{written:?} names axis {axis} twice");
+        resolved.push(axis);
+    }
+    resolved.retain(|&axis| axis < rank);
+    Ok(resolved)
+}

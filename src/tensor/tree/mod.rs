@@ -1,0 +1,145 @@
+//! Trees of values: what a compiled function takes and returns.
+
+mod arguments;
+mod impls;
+
+use smallvec::SmallVec;
+
+pub use arguments::{Argument, Arguments, Referent};
+
+use super::{Dim, Tensor};
+use crate::base::{Error, Result, error};
+use crate::graph::Token;
+
+/// A value that a compiled function can take or return.
+///
+/// The leaves are tensors, [`Dim`]s, builtins and plain values (numbers, `bool`, `String`, `DType`).
+/// Tuples, arrays, `Vec`, `Option`, `Box`, `Arc` and maps of trees are trees, and so is any type given to
+/// [`impl_tree!`](crate::impl_tree). Tensors and `Dim`s may change from call to call. The structure and
+/// the plain values are guarded: a change compiles another variant.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` cannot pass into or out of a compiled function",
+    note = "for a type of your own, list its fields in `tracekiln::impl_tree!`"
+)]
+pub trait Tree: Sized {
+    #[doc(hidden)]
+    fn flatten<'a>(&'a self, flat: &mut Flat<'a>);
+
+    #[doc(hidden)]
+    fn rebuild(parts: &mut Parts<'_>) -> Result<Self>;
+}
+
+/// Makes a struct, or an enum with no fields, a [`Tree`]. List every field or variant.
+///
+/// ```
+/// use tracekiln::prelude::*;
+///
+/// enum Activation { Relu, Gelu }
+/// tracekiln::impl_tree!(enum Activation { Relu, Gelu });
+///
+/// struct Layer { weight: Tensor, bias: Option<Tensor>, activation: Activation }
+/// tracekiln::impl_tree!(Layer { weight, bias, activation });
+/// ```
+#[macro_export]
+macro_rules! impl_tree {
+    (enum $name:ty { $($variant:ident),+ $(,)? }) => {
+        impl $crate::Tree for $name {
+            fn flatten<'a>(&'a self, flat: &mut $crate::__private::Flat<'a>) {
+                flat.text(match self { $(Self::$variant => stringify!($variant)),+ });
+            }
+
+            fn rebuild(parts: &mut $crate::__private::Parts<'_>) -> $crate::Result<Self> {
+                parts.named(stringify!($name), |name| match name {
+                    $(stringify!($variant) => Some(Self::$variant),)+
+                    _ => None,
+                })
+            }
+        }
+    };
+    ($name:ty { $($field:tt),* $(,)? }) => {
+        impl $crate::Tree for $name {
+            fn flatten<'a>(&'a self, flat: &mut $crate::__private::Flat<'a>) {
+                flat.fields(<[&str]>::len(&[$(stringify!($field)),*]));
+                $(
+                    flat.text(stringify!($field));
+                    $crate::Tree::flatten(&self.$field, flat);
+                )*
+            }
+
+            fn rebuild(parts: &mut $crate::__private::Parts<'_>) -> $crate::Result<Self> {
+                parts.fields(stringify!($name), <[&str]>::len(&[$(stringify!($field)),*]))?;
+                Ok(Self { $($field: parts.field(stringify!($field))?),* })
+            }
+        }
+    };
+}
+
+/// A tree taken apart.
+#[derive(Default)]
+pub struct Flat<'a> {
+    pub(crate) tokens: SmallVec<[Token<'a>; 8]>,
+    pub(crate) tensors: SmallVec<[&'a Tensor; 4]>,
+    pub(crate) dims: SmallVec<[Dim; 2]>,
+}
+
+impl<'a> Flat<'a> {
+    /// Adds a name or a string.
+    pub fn text(&mut self, text: &'a str) {
+        self.tokens.push(Token::Text(text.into()));
+    }
+
+    /// Opens a struct, whose names and values follow in turn.
+    pub fn fields(&mut self, count: usize) {
+        self.tokens.push(Token::Map(count));
+    }
+}
+
+/// The tensors and `Dim`s of a tree, in order.
+#[derive(Clone, Default)]
+pub(crate) struct Leaves {
+    pub tensors: SmallVec<[Tensor; 4]>,
+    pub dims: SmallVec<[Dim; 2]>,
+}
+
+/// What is left of a tree that is being put together.
+pub struct Parts<'a> {
+    tokens: std::slice::Iter<'a, Token<'a>>,
+    tensors: smallvec::IntoIter<[Tensor; 4]>,
+    dims: smallvec::IntoIter<[Dim; 2]>,
+}
+
+impl<'a> Parts<'a> {
+    #[inline]
+    pub(crate) fn new(tokens: &'a [Token<'a>], leaves: Leaves) -> Parts<'a> {
+        Parts { tokens: tokens.iter(), tensors: leaves.tensors.into_iter(), dims: leaves.dims.into_iter() }
+    }
+
+    /// Reads a name or a string, which `parse` refuses if it is not a `wanted`.
+    pub fn named<T>(&mut self, wanted: &str, parse: impl FnOnce(&str) -> Option<T>) -> Result<T> {
+        self.take(wanted, |token| if let Token::Text(name) = token { parse(name) } else { None })
+    }
+
+    /// Opens the struct `wanted`.
+    pub fn fields(&mut self, wanted: &str, count: usize) -> Result<()> {
+        self.take(wanted, |token| (*token == Token::Map(count)).then_some(()))
+    }
+
+    /// Reads a struct's next field.
+    pub fn field<T: Tree>(&mut self, name: &str) -> Result<T> {
+        self.named(name, |found| (found == name).then_some(()))?;
+        T::rebuild(self)
+    }
+
+    /// Reads the next token with `read`, which refuses it if it is not a `wanted`.
+    #[inline]
+    fn take<T>(&mut self, wanted: &str, read: impl FnOnce(&'a Token<'a>) -> Option<T>) -> Result<T> {
+        let token = self.tokens.next();
+        token.and_then(read).ok_or_else(|| mismatch(token, wanted))
+    }
+}
+
+#[cold]
+fn mismatch(found: Option<&Token<'_>>, wanted: &str) -> Error {
+    let found = found.map_or("nothing".to_string(), Token::to_string);
+    error!(Argument, "the function returns {found} where the caller expects `{wanted}`")
+}
