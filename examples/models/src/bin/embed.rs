@@ -1,0 +1,91 @@
+//! Ranks sentences by their similarity to a query, with a BERT encoder that runs from an artifact.
+
+use std::io::Write;
+use std::path::PathBuf;
+use std::time::Instant;
+
+use anyhow::{Result, anyhow};
+use clap::Parser;
+use tokenizers::{PaddingParams, Tokenizer, TruncationParams};
+use tracekiln::Tensor;
+use tracekiln_models::bert::Bert;
+use tracekiln_models::checkpoint::Checkpoint;
+use tracekiln_models::source;
+
+/// Sentences in one call, which bounds the memory that a long list takes.
+const BATCH: usize = 32;
+
+/// Compiles a sentence encoder into one artifact for any batch and length, loads it, and ranks sentences by
+/// their similarity to a query.
+#[derive(Parser)]
+struct Arguments {
+    /// A model on the Hugging Face hub, or a folder with config.json, model.safetensors and tokenizer.json
+    #[arg(long, default_value = "sentence-transformers/all-MiniLM-L6-v2")]
+    model: String,
+    /// Where to keep the artifact [default: a temporary file]
+    #[arg(long)]
+    artifact: Option<PathBuf>,
+    /// What to look for
+    #[arg(default_value = "How do I make my program run faster?")]
+    query: String,
+    /// The sentences to rank
+    #[arg(default_values = [
+        "Knead the dough until it is smooth.",
+        "Profile the code, then optimize the hottest loop.",
+        "The marathon starts at nine.",
+        "A compiler can fuse loops to save memory traffic.",
+    ])]
+    sentences: Vec<String>,
+}
+
+fn main() -> Result<()> {
+    let arguments = Arguments::parse();
+    let folder = source::fetch(&arguments.model)?;
+    let model = Bert::new(&Checkpoint::read(&folder)?)?;
+    let mut tokenizer = source::tokenizer(&folder)?;
+    let truncation = TruncationParams { max_length: model.max_length(), ..Default::default() };
+    tokenizer
+        .with_padding(Some(PaddingParams::default()))
+        .with_truncation(Some(truncation))
+        .map_err(|cause| anyhow!(cause))?;
+
+    let scratch = tempfile::tempdir()?;
+    let path = arguments.artifact.unwrap_or_else(|| scratch.path().join("encoder.kiln"));
+    let started = Instant::now();
+    let compiled = model.compile()?;
+    eprintln!("compiled in {:.0?}", started.elapsed());
+    compiled.save(&path)?;
+    drop((model, compiled));
+
+    let started = Instant::now();
+    // SAFETY: this program has just written the file.
+    let encoder = unsafe { tracekiln::load(&path) }?;
+    eprintln!("loaded {} in {:.0?}", path.display(), started.elapsed());
+
+    let embed = |texts: &[String]| -> Result<Tensor> {
+        let (ids, mask) = tokenize(&tokenizer, texts)?;
+        let (_hidden, embeddings): (Tensor, Tensor) = encoder.call((&ids, &mask))?;
+        Ok(embeddings)
+    };
+    let query = embed(&[arguments.query])?.select(0, 0);
+    let mut ranked = Vec::new();
+    for sentences in arguments.sentences.chunks(BATCH) {
+        ranked.extend(embed(sentences)?.matmul(&query).to_vec::<f32>()?.into_iter().zip(sentences));
+    }
+    ranked.sort_by(|(a, _), (b, _)| b.total_cmp(a));
+    let mut out = std::io::stdout().lock();
+    match ranked.iter().try_for_each(|(similarity, sentence)| writeln!(out, "{similarity:6.3}  {sentence}")) {
+        Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => Err(error.into()),
+        _ => Ok(()),
+    }
+}
+
+/// The ids and the mask of `texts`, padded to the longest.
+fn tokenize(tokenizer: &Tokenizer, texts: &[String]) -> Result<(Tensor, Tensor)> {
+    let encodings = tokenizer.encode_batch(texts.to_vec(), true).map_err(|cause| anyhow!(cause))?;
+    let matrix = |field: fn(&tokenizers::Encoding) -> &[u32]| {
+        let values = encodings.iter().flat_map(field).map(|&value| i64::from(value)).collect();
+        Tensor::from_vec(values, [encodings.len(), encodings[0].len()])
+    };
+    Ok((matrix(|encoding| encoding.get_ids()), matrix(|encoding| encoding.get_attention_mask())))
+}

@@ -1,0 +1,72 @@
+//! A model's configuration and weights, as the `transformers` library saves them.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use serde::de::DeserializeOwned;
+use tracekiln::{DType, Tensor};
+
+/// `config.json` and `model.safetensors`.
+pub struct Checkpoint {
+    config: serde_json::Value,
+    weights: BTreeMap<String, Tensor>,
+}
+
+impl Checkpoint {
+    /// The files that [`Checkpoint::read`] needs.
+    pub const FILES: [&str; 2] = ["config.json", "model.safetensors"];
+
+    /// Reads both files from `folder`.
+    pub fn read(folder: &Path) -> Result<Checkpoint> {
+        let [config, weights] = Self::FILES.map(|name| folder.join(name));
+        let text = std::fs::read_to_string(&config).with_context(|| format!("cannot read {}", config.display()))?;
+        let config = serde_json::from_str(&text).with_context(|| format!("{} is not JSON", config.display()))?;
+        Ok(Checkpoint { config, weights: tracekiln::load_safetensors(weights)? })
+    }
+
+    /// The configuration, as the fields that a model wants of it.
+    pub fn config<T: DeserializeOwned>(&self) -> Result<T> {
+        T::deserialize(&self.config).context("config.json is not that of a supported model")
+    }
+
+    /// The weight called `name`, with or without one prefix such as `bert.`.
+    pub fn weight(&self, name: &str) -> Result<Tensor> {
+        let prefixed =
+            || self.weights.iter().find(|(full, _)| full.split_once('.').is_some_and(|(_, rest)| rest == name));
+        let found = self.weights.get(name).or_else(|| Some(prefixed()?.1));
+        found.cloned().with_context(|| format!("the checkpoint has no weight {name:?}"))
+    }
+
+    /// The weight and the bias of the layer called `name`.
+    pub fn affine(&self, name: &str) -> Result<Affine> {
+        // Old checkpoints call a norm's parameters gamma and beta.
+        let either = |new, old| {
+            self.weight(&format!("{name}.{new}"))
+                .or_else(|missing| self.weight(&format!("{name}.{old}")).or(Err(missing)))
+        };
+        Ok(Affine { weight: either("weight", "gamma")?, bias: either("bias", "beta")? })
+    }
+}
+
+/// The parameters of a linear layer or of a layer norm. They are stored as they came, and used in f32.
+pub struct Affine {
+    /// `[out, in]` for a linear layer.
+    pub weight: Tensor,
+    /// `[out]`.
+    pub bias: Tensor,
+}
+
+impl Affine {
+    /// `x @ weight.T + bias`.
+    #[track_caller]
+    pub fn linear(&self, x: &Tensor) -> Tensor {
+        x.linear(&self.weight.cast(DType::F32), &self.bias.cast(DType::F32))
+    }
+
+    /// Layer norm over the last axis.
+    #[track_caller]
+    pub fn layer_norm(&self, x: &Tensor, eps: f64) -> Tensor {
+        x.layer_norm(&self.weight, &self.bias, eps)
+    }
+}

@@ -1,0 +1,36 @@
+"""Writes what PyTorch gives for the inputs that the tests use, beside this script.
+
+usage: python make.py    (needs torch, transformers and safetensors)
+"""
+
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+from transformers import AutoModel
+
+HERE = Path(__file__).parent
+# The lengths of the sentences in each batch. The rest of each row is padding.
+BATCHES = [[1], [16], [5, 17, 9], [77, 3], [128, 64, 1, 100, 128, 33, 7, 90], [512, 300]]
+# A large result is kept as a sample of about this many elements.
+SAMPLE = 3000
+
+
+def minilm() -> None:
+    model = AutoModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2").eval()
+    tensors = {}
+    for number, lengths in enumerate(BATCHES):
+        mask = (torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]).long()
+        ids = torch.randint(1000, 30000, mask.shape) * mask
+        hidden = model(input_ids=ids, attention_mask=mask).last_hidden_state.flatten()
+        positions = torch.randperm(len(hidden))[:SAMPLE]
+        tensors[f"{number}.ids"] = ids.int()
+        tensors[f"{number}.positions"] = positions.int()
+        tensors[f"{number}.hidden"] = hidden[positions]
+    save_file(tensors, HERE / "minilm.safetensors")
+
+
+if __name__ == "__main__":
+    torch.manual_seed(0)
+    with torch.no_grad():
+        minilm()
