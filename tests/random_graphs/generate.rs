@@ -40,10 +40,24 @@ impl Program {
     pub fn generate(seed: u64) -> Program {
         let rng = &mut SmallRng::seed_from_u64(seed);
         let family = if rng.random() { Family::Exact } else { Family::Smooth };
-        let sizes = [Size::Dynamic(0), Size::Dynamic(1), Size::Fixed(1), Size::Fixed(pick(rng, &SIZES)), Size::Fixed(pick(rng, &SIZES))];
-        let dtypes: &[DType] = if family == Family::Exact { &DTYPES } else { &[DType::F32, DType::F32, DType::F32, DType::F32, DType::F64] };
+        let sizes = [
+            Size::Dynamic(0),
+            Size::Dynamic(1),
+            Size::Fixed(1),
+            Size::Fixed(pick(rng, &SIZES)),
+            Size::Fixed(pick(rng, &SIZES)),
+        ];
+        let dtypes: &[DType] = if family == Family::Exact {
+            &DTYPES
+        } else {
+            &[DType::F32, DType::F32, DType::F32, DType::F32, DType::F64]
+        };
         let first: Vec<Size> = (0..rng.random_range(1..=3)).map(|_| pick(rng, &sizes)).collect();
-        let shapes = [first.clone(), first[rng.random_range(0..first.len())..].to_vec(), (0..rng.random_range(0..=3)).map(|_| pick(rng, &sizes)).collect()];
+        let shapes = [
+            first.clone(),
+            first[rng.random_range(0..first.len())..].to_vec(),
+            (0..rng.random_range(0..=3)).map(|_| pick(rng, &sizes)).collect(),
+        ];
         let inputs = shapes.into_iter().map(|shape| (pick(rng, dtypes), shape)).collect();
         // Two cases of unrelated primes keep a step from fitting by chance.
         let cases = vec![[pick(rng, &SIZES), pick(rng, &SIZES)], [11, 19], [37, 13]];
@@ -80,7 +94,10 @@ impl Program {
             Size::Fixed(size) => Dim::from(size),
             Size::Dynamic(which) => Dim::dynamic(["n", "m"][which], 0..=100),
         };
-        self.inputs.iter().map(|(dtype, shape)| Tensor::fake(shape.iter().map(dim).collect::<Vec<_>>(), *dtype)).collect()
+        self.inputs
+            .iter()
+            .map(|(dtype, shape)| Tensor::fake(shape.iter().map(dim).collect::<Vec<_>>(), *dtype))
+            .collect()
     }
 
     pub fn inputs_for(&self, case: [usize; 2]) -> Vec<Tensor> {
@@ -113,7 +130,8 @@ fn pick<T: Copy>(rng: &mut SmallRng, options: &[T]) -> T {
 }
 
 fn number_for(rng: &mut SmallRng, family: Family) -> f64 {
-    const SPECIAL: [f64; 12] = [f64::NAN, f64::INFINITY, f64::NEG_INFINITY, -0.0, 0.0, -1.0, 0.5, 65520.0, 3e-8, 1e-40, -3e9, 1e19];
+    const SPECIAL: [f64; 12] =
+        [f64::NAN, f64::INFINITY, f64::NEG_INFINITY, -0.0, 0.0, -1.0, 0.5, 65520.0, 3e-8, 1e-40, -3e9, 1e19];
     match (family, rng.random_range(0..10)) {
         (Family::Smooth, _) => rng.random_range(-2.0..2.0),
         (Family::Exact, 0) => pick(rng, &SPECIAL),
@@ -124,13 +142,17 @@ fn number_for(rng: &mut SmallRng, family: Family) -> f64 {
 
 fn is_acceptable(result: &Tensor, family: Family) -> bool {
     let moderate = || result.abs().le(50.0).all(..).item::<bool>().unwrap();
-    result.check().is_ok() && result.numel() <= MOST_ELEMENTS && result.rank() <= 5 && (family == Family::Exact || moderate())
+    result.check().is_ok()
+        && result.numel() <= MOST_ELEMENTS
+        && result.rank() <= 5
+        && (family == Family::Exact || moderate())
 }
 
 fn apply(step: u64, family: Family, values: &[Tensor]) -> Tensor {
     let rng = &mut SmallRng::seed_from_u64(step);
     // Recent values are likelier, which makes chains.
-    let mut operand = || &values[values.len() - 1 - rng.random_range(0..values.len()).min(rng.random_range(0..values.len()))];
+    let mut operand =
+        || &values[values.len() - 1 - rng.random_range(0..values.len()).min(rng.random_range(0..values.len()))];
     let (x, y) = (operand(), operand());
     match (rng.random_range(0..3), family) {
         (0, _) => view(rng, x, y),
@@ -218,7 +240,9 @@ fn smooth(rng: &mut SmallRng, x: &Tensor, y: &Tensor) -> Tensor {
     let weight = |rng: &mut SmallRng| {
         let (rows, columns) = (pick(rng, &SIZES), pick(rng, &SIZES));
         let values = (0..rows * columns).map(|_| rng.random_range(-0.3..0.3)).collect::<Vec<f32>>();
-        Tensor::from_vec(values, [rows, columns]).cast(pick(rng, &[DType::F32, DType::F32, DType::BF16, DType::F16])).cast(x.dtype())
+        Tensor::from_vec(values, [rows, columns])
+            .cast(pick(rng, &[DType::F32, DType::F32, DType::BF16, DType::F16]))
+            .cast(x.dtype())
     };
     match rng.random_range(0..24) {
         0 | 1 => x + y,

@@ -12,7 +12,12 @@ fn bits(tensor: &Tensor) -> Result<Vec<u64>> {
     if !tensor.dtype().is_float() {
         return Ok(tensor.cast(DType::I64).to_vec::<i64>()?.into_iter().map(|x| x as u64).collect());
     }
-    Ok(tensor.cast(DType::F64).to_vec::<f64>()?.into_iter().map(|x| if x.is_nan() { u64::MAX } else { x.to_bits() }).collect())
+    Ok(tensor
+        .cast(DType::F64)
+        .to_vec::<f64>()?
+        .into_iter()
+        .map(|x| if x.is_nan() { u64::MAX } else { x.to_bits() })
+        .collect())
 }
 
 fn agree(got: &[Tensor], expected: &[Tensor], family: Family) -> Result<(), String> {
@@ -41,8 +46,10 @@ fn check(program: &Program, target: Target, path: &std::path::Path) -> Result<()
         agree(&dynamic, &program.run(&inputs), program.family).map_err(|why| format!("loaded, at {case:?}: {why}"))?;
         if number < 2 {
             let fixed: Vec<Tensor> = function.aot_compile(&inputs)?.call(&inputs)?;
-            agree(&fixed, &dynamic, Family::Exact).map_err(|why| format!("fixed against dynamic, at {case:?}: {why}"))?;
-            agree(&function.call(&inputs)?, &dynamic, Family::Exact).map_err(|why| format!("JIT, at {case:?}: {why}"))?;
+            agree(&fixed, &dynamic, Family::Exact)
+                .map_err(|why| format!("fixed against dynamic, at {case:?}: {why}"))?;
+            agree(&function.call(&inputs)?, &dynamic, Family::Exact)
+                .map_err(|why| format!("JIT, at {case:?}: {why}"))?;
         }
     }
     Ok(())
@@ -54,7 +61,8 @@ fn sweep(seeds: std::ops::Range<u64>) {
         let program = Program::generate(seed);
         for target in Target::supported() {
             if let Err(why) = check(&program, target, &folder.path().join("f.kiln")) {
-                let graph = compile(|inputs: &[Tensor]| program.run(inputs)).trace(&program.inputs_for(program.cases[0]));
+                let graph =
+                    compile(|inputs: &[Tensor]| program.run(inputs)).trace(&program.inputs_for(program.cases[0]));
                 panic!("seed {seed} on {target}: {why}\n{:#}", graph.unwrap());
             }
         }

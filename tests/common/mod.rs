@@ -1,0 +1,79 @@
+//! Runs one function in every form that a user can give it.
+
+#![allow(dead_code)] // each test file uses its own share
+
+use tracekiln::Target;
+use tracekiln::prelude::*;
+
+pub fn f32s<const RANK: usize>(values: &[f32], shape: [usize; RANK]) -> Tensor {
+    Tensor::from_vec(values.to_vec(), shape)
+}
+
+pub fn vector<T: tracekiln::Element>(values: &[T]) -> Tensor {
+    Tensor::from_vec(values.to_vec(), [values.len()])
+}
+
+pub fn random(shape: &[usize], seed: u64) -> Tensor {
+    Tensor::randn(shape, DType::F32, seed)
+}
+
+pub fn reloaded(function: &AotFunction) -> Result<AotFunction> {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("f.kiln");
+    function.save(&path)?;
+    // SAFETY: this function wrote the file.
+    unsafe { tracekiln::load(&path) }
+}
+
+/// The result of `function` in eager mode, then compiled and loaded at each vector width.
+pub fn in_every_form(function: impl Fn(&[Tensor]) -> Tensor + Sync, inputs: &[Tensor]) -> Vec<Result<Tensor>> {
+    let eager = function(inputs);
+    let mut results = vec![eager.check().map(|()| eager)];
+    for target in Target::supported() {
+        let compiled = Compiler::new().targets([target]).compile(&function);
+        results.push(compiled.call(inputs));
+        results.push(compiled.aot_compile(inputs).and_then(|function| reloaded(&function)?.call(inputs)));
+    }
+    results
+}
+
+/// Every form gives `expected`, to within `tolerance`. NaN matches NaN.
+#[track_caller]
+pub fn gives(function: impl Fn(&[Tensor]) -> Tensor + Sync, inputs: &[Tensor], expected: &[f64], tolerance: f64) {
+    for (form, result) in in_every_form(function, inputs).into_iter().enumerate() {
+        let got = result.unwrap().cast(DType::F64).to_vec::<f64>().unwrap();
+        let close = |(a, b): (&f64, &f64)| a == b || (a - b).abs() <= tolerance || a.is_nan() && b.is_nan();
+        assert!(
+            got.len() == expected.len() && got.iter().zip(expected).all(close),
+            "form {form}: {got:?}, not {expected:?}"
+        );
+    }
+}
+
+/// Every compiled form agrees with eager mode, to within `tolerance` both relative and absolute.
+#[track_caller]
+pub fn agrees(function: impl Fn(&[Tensor]) -> Tensor + Sync, inputs: &[Tensor], tolerance: f64) {
+    let results: Vec<Tensor> = in_every_form(function, inputs).into_iter().map(Result::unwrap).collect();
+    for (form, got) in results.iter().enumerate().skip(1) {
+        assert_eq!((got.dtype(), got.dims()), (results[0].dtype(), results[0].dims()));
+        assert!(
+            got.allclose(&results[0], tolerance, tolerance).unwrap(),
+            "form {form}:\n{got}\nand not\n{}",
+            results[0]
+        );
+    }
+}
+
+/// Every form fails with `kind`, and a message that has each of `parts`.
+#[track_caller]
+pub fn fails(function: impl Fn(&[Tensor]) -> Tensor + Sync, inputs: &[Tensor], kind: ErrorKind, parts: &[&str]) {
+    for result in in_every_form(function, inputs) {
+        refused(result, kind, parts);
+    }
+}
+
+#[track_caller]
+pub fn refused<T>(result: Result<T>, kind: ErrorKind, parts: &[&str]) {
+    let Err(error) = result else { panic!("it succeeded, where {parts:?} was expected") };
+    assert!(error.kind() == kind && parts.iter().all(|part| error.to_string().contains(part)), "{error:?}");
+}

@@ -1,0 +1,157 @@
+//! Eager mode follows PyTorch's rules, and refuses bad input by name.
+
+mod common;
+
+use common::*;
+use tracekiln::prelude::*;
+
+#[test]
+fn promotion_follows_pytorch() {
+    use DType::*;
+    let of = |dtype| Tensor::ones([2], dtype);
+    for (a, b, expected) in
+        [(Bool, U8, U8), (U8, I32, I32), (I64, F16, F16), (F16, BF16, F32), (F32, F64, F64), (I8, I64, I64)]
+    {
+        assert_eq!(((of(a) + of(b)).dtype(), (of(b) * of(a)).dtype()), (expected, expected));
+    }
+    // A number, or a tensor of rank 0, counts only if it is of a higher kind.
+    assert_eq!(
+        [(of(F16) * 2.0).dtype(), (of(U8) + 1).dtype(), (of(I32) + 0.5).dtype(), (of(Bool) + 1).dtype()],
+        [F16, U8, F32, I64]
+    );
+    assert_eq!([(of(F32) + Tensor::scalar(1f64)).dtype(), (of(I32) + Tensor::scalar(1f64)).dtype()], [F32, F64]);
+    assert_eq!(
+        [(of(I32) / of(I32)).dtype(), of(U8).sum(..).dtype(), of(I64).sqrt().dtype(), of(BF16).mean(..).dtype()],
+        [F32, I64, F32, BF16]
+    );
+}
+
+#[test]
+fn division_rounds_down() {
+    let (a, b) = (vector(&[7i32, -7, 7, -7]), vector(&[2i32, 2, -2, -2]));
+    for dtype in [DType::I8, DType::I64, DType::F32] {
+        let operands = [a.cast(dtype), b.cast(dtype)];
+        gives(|x| x[0].floor_divide(&x[1]), &operands, &[3.0, -4.0, -4.0, 3.0], 0.0);
+        gives(|x| &x[0] % &x[1], &operands, &[1.0, 1.0, -1.0, -1.0], 0.0);
+    }
+    gives(|x| x[0].floor_divide(0.1), &[vector(&[1f64])], &[9.0], 0.0);
+}
+
+#[test]
+fn composites_have_their_known_values() {
+    let x = [vector(&[-1f32, 0.5, 2.0])];
+    gives(|x| x[0].gelu(), &x, &[-0.15865525, 0.34573123, 1.95449974], 1e-6);
+    gives(|x| x[0].gelu_tanh(), &x, &[-0.15880801, 0.34571401, 1.95459769], 1e-6);
+    gives(|x| x[0].silu(), &x, &[-0.26894142, 0.31122967, 1.76159416], 1e-6);
+    gives(|x| x[0].log_softmax(0), &x, &[-3.2413113, -1.7413113, -0.2413113], 1e-6);
+    gives(|x| x[0].rms_norm(None, 0.0), &x, &[-0.75592895, 0.37796447, 1.51185789], 1e-6);
+    gives(|x| x[0].var(.., 1), &x, &[2.25], 1e-6);
+    gives(|x| x[0].clamp(0, 1).pow(2) + x[0].pow(3), &x, &[-1.0, 0.375, 9.0], 0.0);
+    gives(|x| x[0].masked_fill(&x[0].lt(0), 9).chunk::<3>(0)[0].clone(), &x, &[9.0], 0.0);
+    gives(|x| x[0].cast(DType::U8).lt(256), &x, &[1.0; 3], 0.0);
+}
+
+#[test]
+fn attention_takes_a_mask_of_either_kind() {
+    let inputs = [Tensor::zeros([2, 1], DType::F32), Tensor::zeros([3, 1], DType::F32), f32s(&[1.0, 2.0, 6.0], [3, 1])];
+    let attends = Tensor::from_vec(vec![true, false, true, false, false, false], [2, 3]);
+    for mask in [attends.where_cond(0.0, f64::NEG_INFINITY), attends] {
+        gives(|x| x[0].scaled_dot_product_attention(&x[1], &x[2], &mask), &inputs, &[3.5, 0.0], 0.0);
+    }
+}
+
+#[test]
+fn random_numbers_have_their_distribution_and_follow_their_seed() -> Result<()> {
+    let (normal, uniform) = (Tensor::randn([20_000], DType::F32, 3), Tensor::rand([20_000], DType::F32, 3));
+    let moments =
+        [normal.mean(..), normal.var(.., 1), normal.pow(4).mean(..) / 3.0, uniform.mean(..), uniform.var(.., 1) * 12.0];
+    assert!(Tensor::stack(&moments, 0).allclose(&vector(&[0f32, 1.0, 1.0, 0.5, 1.0]), 0.02, 0.03)?);
+    assert!((normal * Tensor::randn([20_000], DType::F32, 4)).mean(..).abs().item::<f32>()? < 0.03);
+    agrees(|seed| Tensor::rand([40], DType::F32, &seed[0]), &[Tensor::scalar(5i64)], 0.0);
+    Ok(())
+}
+
+#[test]
+fn data_goes_in_and_out_with_no_copy() -> Result<()> {
+    let values = vec![1f32, 2.0, 3.0, 4.0];
+    let address = values.as_ptr();
+    let x = Tensor::from_vec(values, [2, 2]);
+    assert_eq!(x.reshape([4]).as_slice::<f32>()?.as_ptr(), address);
+    assert_eq!(x.transpose(0, 1).as_slice::<f32>()?, [1.0, 3.0, 2.0, 4.0]);
+
+    let array = ndarray::Array::from_iter(0..24i32).into_shape_with_order((2, 3, 4)).unwrap();
+    let sliced = array.clone().slice_move(ndarray::s![1.., .., ..]);
+    for array in [array.clone().permuted_axes([2, 0, 1]), array.slice_move(ndarray::s![.., ..;-1, ..;2]), sliced] {
+        assert_eq!(Tensor::from(array.view()).to_ndarray::<i32>()?, array.clone().into_dyn());
+        assert_eq!(Tensor::from(array.clone()).to_ndarray::<i32>()?, array.into_dyn());
+    }
+    Ok(())
+}
+
+#[test]
+fn wrong_shapes_and_dtypes_are_named_in_every_form() {
+    use ErrorKind::*;
+    let x = [random(&[2, 3], 0), random(&[4], 1), vector(&[1i64, 2])];
+    fails(|x| &x[0] + &x[1], &x, Shape, &["add", "[2, 3]", "[4]", "eager.rs"]);
+    fails(|x| x[0].reshape([-1, 4]), &x, Shape, &["[2, 3]", "[-1, 4]"]);
+    fails(|x| x[0].reshape([-2, -3]), &x, Shape, &["negative"]);
+    fails(|x| x[0].sum(2), &x, Shape, &["axis 2", "rank 2"]);
+    fails(|x| x[0].sum([1, -1]), &x, Shape, &["twice"]);
+    fails(|x| x[0].permute([0]), &x, Shape, &["[0]", "[2, 3]"]);
+    fails(|x| x[0].narrow(1, 2, 2), &x, Index, &["narrow", "[2, 3]"]);
+    fails(|x| x[0].narrow(1, i64::MAX, i64::MAX), &x, Index, &["narrow"]);
+    fails(|x| x[0].narrow(1, 0, 0).amax(1), &x, Shape, &["empty"]);
+    fails(|x| Tensor::cat(&[&x[0], &x[1]], 0), &x, Shape, &["cat", "[2, 3]", "[4]"]);
+    fails(|x| x[0].linear(&x[0].transpose(0, 1), None), &x, Shape, &["linear", "[2, 3]", "[3, 2]"]);
+    fails(|x| x[0].layer_norm(&x[1], None, 1e-5), &x, Shape, &["layer_norm", "[4]"]);
+    fails(|x| x[2].matmul(&x[0]), &x, DType, &["i64", "f32"]);
+    fails(|x| x[0].index_select(0, &x[1]), &x, DType, &["indices", "f32"]);
+    fails(|x| x[2].softmax(0), &x, DType, &["softmax", "i64"]);
+    fails(|x| x[0].where_cond(1, 2), &x, DType, &["bool", "f32"]);
+    fails(|x| x[1].expand([1i64 << 40, 1 << 40, 4]), &x, Limit, &["2^48"]);
+    fails(|x| x[1].expand([1i64 << 44, 4]).exp(), &x, Limit, &["allocate"]);
+    fails(|x| x[0].reshape((x[0].size(0) / 0, 1)), &x, DivisionByZero, &["div"]);
+}
+
+#[test]
+fn the_first_mistake_is_the_one_reported() {
+    let (bad, line) = (Tensor::from_vec(vec![1f32; 5], [2, 3]), line!());
+    assert_eq!((bad.dims(), bad.rank()), (vec![], 0));
+    for later in [
+        bad.matmul(&bad).sum(7),
+        Tensor::zeros((bad.size(0) * 2, 3), DType::F32),
+        random(&[2], 0).narrow(0, 0, bad.numel()),
+    ] {
+        let error = later.to_vec::<f32>().unwrap_err();
+        assert_eq!((error.kind(), error.location()), (ErrorKind::Shape, Some((file!(), line))), "{error}");
+    }
+    refused(compile(|x: &Tensor| x + 1).call(&bad), ErrorKind::Shape, &["5 were given"]);
+    refused(vector(&[1i32]).item::<f32>(), ErrorKind::DType, &["i32", "f32"]);
+    refused(vector(&[1i32, 2]).item::<i32>(), ErrorKind::Shape, &["[2]"]);
+}
+
+#[test]
+fn safetensors_round_trip_and_bad_files_are_named() -> Result<()> {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("w.safetensors");
+    use DType::*;
+    let tensors = [Bool, U8, I8, I32, I64, F16, BF16, F32, F64]
+        .map(|dtype| (dtype.to_string(), (random(&[3, 5], 0) * 9).cast(dtype).transpose(0, 1)));
+    tracekiln::save_safetensors(&path, tensors.clone())?;
+    let loaded = tracekiln::load_safetensors(&path)?;
+    for (name, tensor) in tensors {
+        assert!(loaded[&name].dtype() == tensor.dtype() && loaded[&name].allclose(&tensor, 0.0, 0.0)?);
+    }
+
+    let bytes = std::fs::read(&path).unwrap();
+    std::fs::write(&path, &bytes[..bytes.len() - 1]).unwrap();
+    refused(tracekiln::load_safetensors(&path), ErrorKind::Format, &["w.safetensors"]);
+    refused(tracekiln::load_safetensors(folder.path().join("absent")), ErrorKind::Io, &["absent"]);
+    Ok(())
+}
+
+#[test]
+fn tensors_print_their_values_and_type() {
+    assert_eq!(format!("{:.1}", f32s(&[1.0, 2.0, 3.0, 4.0], [2, 2])), "[[1.0, 2.0],\n [3.0, 4.0]] f32[2, 2]");
+    assert_eq!(Tensor::fake((Dim::dynamic("n", ..) * 2, 3), DType::I8).to_string(), "fake i8[2*n, 3]");
+}
