@@ -1,0 +1,121 @@
+//! tracekiln's worker for `run.py`. It speaks the protocol that `worker.py` describes.
+//!
+//! usage: tracekiln-peers WORKLOAD FOLDER [--loaded]
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+use serde_json::json;
+use tracekiln::{AotFunction, Compiler, Target, Tensor};
+use tracekiln_models::bert::Bert;
+use tracekiln_models::checkpoint::Checkpoint;
+
+/// Counts the bytes that are asked for.
+struct Counting;
+
+static ALLOCATED: AtomicUsize = AtomicUsize::new(0);
+
+// SAFETY: every request goes to the system's allocator as it is.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        ALLOCATED.fetch_add(layout.size(), Relaxed);
+        // SAFETY: the caller's promise.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
+        // SAFETY: the caller's promise.
+        unsafe { System.dealloc(pointer, layout) }
+    }
+}
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
+type Forward = Box<dyn Fn(&[Tensor]) -> Tensor + Send + Sync>;
+
+/// The workload's function, and the example to compile it for.
+fn define(workload: &str, folder: &Path, tensors: &BTreeMap<String, Tensor>) -> Result<(Forward, Vec<Tensor>)> {
+    if workload.starts_with("minilm") {
+        let model = Bert::new(&Checkpoint::read(Path::new(&std::fs::read_to_string(folder.join("checkpoint.txt"))?))?)?;
+        let example = vec![model.example(); 2];
+        return Ok((Box::new(move |x| model.hidden_states(&x[0], &x[1])), example));
+    }
+    let w = numbered(tensors, "weight");
+    let forward: Forward = match workload {
+        "add-3x4" => Box::new(|x| &x[0] + &x[1]),
+        "swiglu" => Box::new(|x| x[0].silu() * &x[1]),
+        "bias-gelu" => Box::new(move |x| (&x[0] + &w[0]).gelu()),
+        "softmax" => Box::new(|x| (&x[0] * 0.125 + &x[1]).softmax(-1)),
+        "add-layernorm" => Box::new(move |x| (&x[0] + &x[1]).layer_norm(&w[0], &w[1], 1e-5)),
+        "linear-gelu" => Box::new(move |x| x[0].linear(&w[0], &w[1]).gelu()),
+        "attention" => Box::new(|x| x[0].scaled_dot_product_attention(&x[1], &x[2], None)),
+        _ => bail!("there is no workload {workload:?}"),
+    };
+    Ok((forward, numbered(tensors, "input")))
+}
+
+/// Copies of `name.0`, `name.1`, ..., each in an allocation of its own as the peers' are.
+fn numbered(tensors: &BTreeMap<String, Tensor>, name: &str) -> Vec<Tensor> {
+    let copy = |tensor: &Tensor| tracekiln::compile(|x: &Tensor| x * 1).call(tensor).expect("any tensor can be copied");
+    (0..).map_while(|number| tensors.get(&format!("{name}.{number}"))).map(copy).collect()
+}
+
+fn peak_memory() -> Option<usize> {
+    let status = std::fs::read_to_string("/proc/self/status").ok()?;
+    let kibibytes =
+        status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.trim().strip_suffix(" kB")?.parse::<usize>().ok());
+    Some(kibibytes? * 1024)
+}
+
+fn main() -> Result<()> {
+    let arguments: Vec<String> = std::env::args().skip(1).collect();
+    let [workload, folder, flags @ ..] = &arguments[..] else {
+        bail!("usage: tracekiln-peers WORKLOAD FOLDER [--loaded]")
+    };
+    let (folder, loaded) = (Path::new(folder), flags == ["--loaded"]);
+    let (tensors, artifact) =
+        (tracekiln::load_safetensors(folder.join("data.safetensors"))?, folder.join("model.kiln"));
+    let inputs = numbered(&tensors, "input");
+    let definition = (!loaded).then(|| define(workload, folder, &tensors)).transpose()?;
+    let targets = std::env::var("TRACEKILN_TARGET").ok().map(|name| name.parse::<Target>()).transpose()?;
+
+    let started = Instant::now();
+    let function: AotFunction = match definition {
+        Some((forward, example)) => Compiler::new().targets(targets).compile(forward).aot_compile(&example)?,
+        // SAFETY: the worker that compiled this workload wrote the file.
+        None => unsafe { tracekiln::load(&artifact) }?,
+    };
+    let output: Tensor = function.call(&inputs)?;
+    let first = started.elapsed();
+
+    let before = ALLOCATED.load(Relaxed);
+    let output_bytes = function.call::<_, Tensor>(&inputs)?.numel().get()? * output.dtype().size_in_bytes();
+    let (extra_bytes, peak) = (ALLOCATED.load(Relaxed) - before - output_bytes, peak_memory());
+    let error: f32 =
+        (output - tensors.get("expected").context("the data has no expected result")?).abs().amax(..).item()?;
+    ensure!(error <= 1e-4, "{workload} is {error} away from PyTorch");
+    if !loaded {
+        function.save(&artifact)?;
+    }
+    println!(
+        "{}",
+        json!({"first": first.as_secs_f64(), "error": error, "extra_bytes": extra_bytes, "peak_bytes": peak})
+    );
+
+    for line in std::io::stdin().lines() {
+        let (deadline, mut samples) = (Instant::now() + Duration::from_secs_f64(line?.parse()?), Vec::new());
+        while Instant::now() < deadline || samples.len() < 3 {
+            let started = Instant::now();
+            std::hint::black_box(function.call::<_, Tensor>(&inputs)?);
+            samples.push(started.elapsed());
+        }
+        samples.sort();
+        println!("{}", samples[samples.len() / 2].as_secs_f64());
+    }
+    Ok(())
+}
