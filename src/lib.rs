@@ -43,20 +43,24 @@ mod runtime;
 #[cfg(feature = "compiler")]
 mod compiler;
 
+pub mod backend;
+
 mod artifact;
 
 #[cfg(feature = "compiler")]
 mod jit;
 
-pub use artifact::{AotFunction, Manifest, load};
+pub use artifact::{AotFunction, Artifact, Loader, Manifest, Source, load};
 pub use base::{DType, Element, Error, ErrorKind, Result};
 pub use eager::Builtin;
 pub use graph::Graph;
 #[cfg(feature = "compiler")]
-pub use jit::{Compiled, Compiler, Stats, compile};
+pub use jit::{Compiled, Compiler, Stats, Untraced, compile, untraced};
+pub use ops::{TensorType, cond, map, scan, while_loop};
 pub use runtime::Target;
+pub use tensor::trace::is_compiling;
 pub use tensor::tree::Tree;
-pub use tensor::{Dim, Tensor, load_safetensors, save_safetensors};
+pub use tensor::{Dim, Global, Tensor, load_safetensors, save_safetensors};
 pub use {half, ndarray};
 
 /// The traits that say what a function accepts. They are implemented here, and rarely need naming.
@@ -70,9 +74,10 @@ pub mod traits {
 
 /// What most programs need: `use tracekiln::prelude::*`.
 pub mod prelude {
-    pub use crate::{AotFunction, Builtin, DType, Dim, Error, ErrorKind, Result, Tensor, Tree};
+    pub use crate::{AotFunction, Builtin, DType, Dim, Error, ErrorKind, Global, Result, Tensor, Tree};
     #[cfg(feature = "compiler")]
     pub use crate::{Compiled, Compiler, compile};
+    pub use crate::{cond, map, scan, while_loop};
 }
 
 #[doc(hidden)]

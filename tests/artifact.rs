@@ -22,16 +22,14 @@ fn small_model() -> Result<AotFunction> {
 #[test]
 fn builtins_load_in_a_fresh_process_with_nothing_supplied() -> Result<()> {
     let x = Tensor::zeros([4], DType::F32);
-    if let Some(path) = std::env::var_os("TRACEKILN_TEST_ARTIFACT") {
-        let (y, builtin): (Tensor, Builtin) = load(Path::new(&path))?.call(&x)?;
+    if let Some(path) = child_task() {
+        let (y, builtin): (Tensor, Builtin) = load(&path)?.call(&x)?;
         println!("child: {:?} {}", y.to_vec::<f32>()?, builtin.name());
         return Ok(());
     }
     let file = tempfile::NamedTempFile::new().unwrap();
     compile(|x: &Tensor| (x + 1.0, Builtin::type_of())).aot_compile(&x)?.save(file.path())?;
-    let mut child = std::process::Command::new(std::env::current_exe().unwrap());
-    let output =
-        child.args(["builtins_load", "--nocapture"]).env("TRACEKILN_TEST_ARTIFACT", file.path()).output().unwrap();
+    let output = child("builtins_load_in_a_fresh_process_with_nothing_supplied", file.path()).output().unwrap();
     assert!(String::from_utf8_lossy(&output.stdout).contains("child: [1.0, 1.0, 1.0, 1.0] type_of"), "{output:?}");
     assert_eq!(Manifest::read(file.path())?.builtins(), ["type_of"]);
     Ok(())
@@ -101,11 +99,56 @@ fn a_cut_file_is_refused_and_a_flipped_bit_is_refused_or_harmless() -> Result<()
 }
 
 #[test]
-fn code_for_another_machine_is_saved_but_not_run() -> Result<()> {
+fn the_loader_takes_the_best_code_or_recompiles() -> Result<()> {
     let foreign = if cfg!(target_arch = "aarch64") { Target::X86_64V4 } else { Target::Aarch64 };
-    let x = random(&[3, 40], 0);
-    let f = Compiler::new().targets([foreign]).compile(|x: &Tensor| x.gelu().softmax(-1).cast(DType::F16));
-    refused(f.call(&x), ErrorKind::Target, &[&foreign.to_string()]);
-    refused(reloaded(&f.aot_compile(&x)?), ErrorKind::Target, &["load", &foreign.to_string()]);
+    let (x, body) = (random(&[3, 40], 0), |x: &Tensor| x.gelu().softmax(-1));
+    let built_for = |targets: &[Target]| Compiler::new().targets(targets.to_vec()).compile(body);
+    refused(built_for(&[foreign]).call(&x), ErrorKind::Target, &[&foreign.to_string()]);
+
+    let (least, best) = (Target::supported()[0], Target::host()?);
+    for (targets, expected) in [(&[foreign][..], best), (&[least, foreign], least), (&[best, least], best)] {
+        let loaded = reloaded(&built_for(targets).aot_compile(&x)?)?;
+        assert!(loaded.target() == Some(expected) && loaded.call::<_, Tensor>(&x)?.allclose(&body(&x), 1e-5, 1e-6)?);
+    }
+    Ok(())
+}
+
+#[test]
+fn replacing_a_file_does_not_disturb_a_function_that_is_loaded() -> Result<()> {
+    let folder = tempfile::tempdir().unwrap();
+    let (path, x) = (folder.path().join("f.kiln"), random(&[2, 4], 1));
+    small_model()?.save(&path)?;
+    let old = load(&path)?;
+    compile(|x: &Tensor| x.clone()).aot_compile(&x)?.save(&path)?;
+    assert!(old.call::<_, Tensor>(&x)?.allclose(&small_model()?.call(&x)?, 0.0, 0.0)?);
+    assert_eq!(load(&path)?.call::<_, Tensor>(&x)?.dims(), [2, 4]);
+    Ok(())
+}
+
+/// A limit on the size of files stands for both: by default it kills the writer, and otherwise its write fails.
+#[cfg(unix)]
+#[test]
+fn a_kill_or_a_full_disk_during_save_leaves_the_old_file() -> Result<()> {
+    if let Some(path) = child_task() {
+        let weight = Tensor::ones([1 << 18], DType::F32);
+        refused(compile(|x: &Tensor| x + &weight).aot_compile(&weight)?.save(path), ErrorKind::Io, &["f.kiln"]);
+        return Ok(());
+    }
+    for (setup, survives) in [("trap '' XFSZ;", true), ("ulimit -c 0;", false)] {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("f.kiln");
+        small_model()?.save(&path)?;
+        let (old, saver) =
+            (std::fs::read(&path).unwrap(), child("a_kill_or_a_full_disk_during_save_leaves_the_old_file", &path));
+        let mut shell = std::process::Command::new("sh");
+        shell
+            .args(["-c", &format!("{setup} ulimit -f 100; exec \"$0\" \"$@\"")])
+            .arg(saver.get_program())
+            .args(saver.get_args());
+        let output = shell.envs(saver.get_envs().filter_map(|(name, value)| Some((name, value?)))).output().unwrap();
+        assert_eq!(output.status.code(), survives.then_some(0), "{output:?}");
+        assert!(std::fs::read(&path).unwrap() == old);
+        assert_eq!(std::fs::read_dir(folder.path()).unwrap().count(), if survives { 1 } else { 2 });
+    }
     Ok(())
 }

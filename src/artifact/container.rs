@@ -11,6 +11,7 @@
 //! Integers are little-endian, padding is zeros, and checksums are 64-bit XXH3.
 
 use std::borrow::Cow;
+use std::collections::HashMap;
 use std::io::{self, Write};
 
 use serde::{Deserialize, Serialize};
@@ -27,7 +28,7 @@ const MOST_MANIFEST_BYTES: usize = 64 << 20;
 const ALIGNMENT: usize = 64;
 
 /// A run of bytes, counted from the start of the sections.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(super) struct Section {
     pub offset: usize,
     pub length: usize,
@@ -43,14 +44,23 @@ fn checksum(bytes: &[u8]) -> String {
 #[derive(Default)]
 pub(super) struct Writer<'a> {
     contents: Vec<Cow<'a, [u8]>>,
+    /// Each section, and its position in `contents`, by its checksum.
+    known: HashMap<String, (Section, usize)>,
     end: usize,
 }
 
 impl<'a> Writer<'a> {
+    /// Equal bytes are stored once.
     pub fn add(&mut self, bytes: impl Into<Cow<'a, [u8]>>) -> Section {
         let bytes = bytes.into();
         let section =
             Section { offset: self.end.next_multiple_of(ALIGNMENT), length: bytes.len(), checksum: checksum(&bytes) };
+        if let Some((same, _)) =
+            self.known.get(&section.checksum).filter(|(_, position)| self.contents[*position] == bytes)
+        {
+            return same.clone();
+        }
+        self.known.insert(section.checksum.clone(), (section.clone(), self.contents.len()));
         self.end = section.offset + section.length;
         self.contents.push(bytes);
         section
@@ -117,24 +127,54 @@ pub(super) fn manifest_of(file: &[u8]) -> Result<&[u8]> {
     let end = front_length(file)?;
     let manifest = file.get(HEADER_BYTES..end).ok_or_else(|| cut_short(file.len(), end))?;
     ensure!(
-        xxh3_64(manifest).to_le_bytes() == file[16..24],
+        cfg!(fuzzing) || xxh3_64(manifest).to_le_bytes() == file[16..24],
         Format,
         "the file is damaged: the manifest fails its checksum"
     );
     Ok(manifest)
 }
 
-/// A section's bytes, checked and not copied.
-pub(super) fn section_of(file: &Buffer, section: &Section) -> Result<Buffer> {
-    let start = front_length(file.bytes())?.next_multiple_of(ALIGNMENT).saturating_add(section.offset);
-    let end = start.saturating_add(section.length);
-    let bytes = file.bytes().get(start..end).ok_or_else(|| cut_short(file.len(), end))?;
-    ensure!(
-        checksum(bytes) == section.checksum,
-        Format,
-        "the file is damaged: bytes {start}..{end} fail their checksum"
-    );
-    Ok(file.part(start..end))
+/// The sections of a file that is being read.
+pub(super) struct Reader<'a> {
+    file: &'a Buffer,
+    start: usize,
+    checked: HashMap<Section, Buffer>,
+    bytes_checked: usize,
+}
+
+impl<'a> Reader<'a> {
+    pub fn new(file: &'a Buffer) -> Result<Reader<'a>> {
+        Ok(Reader {
+            file,
+            start: front_length(file.bytes())?.next_multiple_of(ALIGNMENT),
+            checked: HashMap::new(),
+            bytes_checked: 0,
+        })
+    }
+
+    /// A section's bytes, checked and not copied.
+    pub fn section(&mut self, section: &Section) -> Result<Buffer> {
+        if let Some(bytes) = self.checked.get(section) {
+            return Ok(bytes.clone());
+        }
+        let start = self.start.saturating_add(section.offset);
+        let end = start.saturating_add(section.length);
+        let bytes = self.file.bytes().get(start..end).ok_or_else(|| cut_short(self.file.len(), end))?;
+        // Otherwise a small file could ask for endless hashing.
+        self.bytes_checked += bytes.len();
+        ensure!(
+            self.bytes_checked <= self.file.len() && start.is_multiple_of(ALIGNMENT),
+            Format,
+            "its sections overlap, or are not aligned"
+        );
+        // A fuzzer cannot guess checksums, and what lies behind them is what it is there to try.
+        ensure!(
+            cfg!(fuzzing) || checksum(bytes) == section.checksum,
+            Format,
+            "the file is damaged: bytes {start}..{end} fail their checksum"
+        );
+        Ok(self.checked.entry(section.clone()).or_insert(self.file.part(start..end)).clone())
+    }
 }
 
 fn cut_short(length: usize, needed: usize) -> crate::base::Error {

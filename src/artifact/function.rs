@@ -1,83 +1,165 @@
 //! [`AotFunction`]: a function that was compiled ahead of time, in this process or another.
 
 use std::fmt;
+use std::io::Write;
 use std::path::Path;
 use std::sync::Arc;
 
-use super::save;
-use crate::base::{Origin, Result, write_atomically};
-use crate::graph::Graph;
-use crate::runtime::{Executable, Program, SizeValues};
+use super::Artifact;
+use crate::base::{Error, ErrorKind, Origin, Result, error};
+use crate::graph::{Graph, Token};
+use crate::ops::inline;
+use crate::runtime::{Accepted, Engine, Executable, Target};
 use crate::tensor::attempt;
-use crate::tensor::tree::{Arguments, Flat, Tree};
+use crate::tensor::trace::{is_compiling, read_global, write_global};
+use crate::tensor::tree::{Arguments, Flat, Snapshot, Tree};
 
 /// A compiled function with no closure behind it: from [`aot_compile`](crate::Compiled::aot_compile) or
-/// [`load`](super::load). It never compiles, and refuses a call that fails its guards.
+/// [`load`](super::load). A call takes the first variant whose guards accept it, and is refused if there is none.
 ///
 /// It is `Send + Sync` and cheap to clone.
 #[derive(Clone)]
-pub struct AotFunction(pub(super) Arc<Variant>);
+pub struct AotFunction {
+    /// At least one.
+    pub(super) variants: Arc<[Arc<Variant>]>,
+    checks_guards: bool,
+}
 
-/// A graph, with its code for each target.
-pub(crate) struct Variant {
-    pub graph: Arc<Graph>,
-    pub programs: Vec<Arc<Program>>,
-    /// An error if this machine runs none of the programs.
-    pub executable: Result<Executable>,
+pub(super) struct Variant {
+    pub executable: Executable,
+    pub backend: String,
 }
 
 impl AotFunction {
-    pub(crate) fn new(variant: Variant) -> AotFunction {
-        AotFunction(Arc::new(variant))
+    pub(crate) fn new(executable: Executable, backend: &str) -> AotFunction {
+        AotFunction {
+            variants: Arc::new([Arc::new(Variant { executable, backend: backend.into() })]),
+            checks_guards: true,
+        }
+    }
+
+    /// A function with this one's variants, then `other`'s for the calls that those refuse.
+    pub fn or(self, other: AotFunction) -> AotFunction {
+        AotFunction { variants: self.variants.iter().chain(&*other.variants).cloned().collect(), checks_guards: true }
     }
 
     /// Calls the function with `&x`, or a tuple such as `(&x, &mut state)`. `R` is what the closure returned.
+    /// Inside a trace, its graph is inlined.
+    ///
+    /// A call that is refused changes nothing. After a failure in mid-run, each tensor of a `&mut` argument is
+    /// as it was or carries the error.
     #[track_caller]
     pub fn call<A: Arguments, R: Tree>(&self, mut arguments: A) -> Result<R> {
+        if is_compiling() {
+            return attempt("call", || self.call_in_trace(&mut arguments));
+        }
         let origin = Origin::here("call");
-        let run = |arguments: &mut A| {
-            let executable = self.0.executable.as_ref().map_err(Clone::clone)?;
-            let (mut call, mut sizes) = (Flat::default(), SizeValues::new());
-            arguments.flatten_arguments(&mut call);
-            executable
-                .check(&call, &mut sizes)
-                .map_err(|mismatch| mismatch.explain(&self.0.graph.signature, &call, &sizes))?;
-            // SAFETY: the call has just passed the check.
-            let leaves = unsafe { executable.run(&call, &sizes)? };
-            drop(call);
-            executable.deliver(leaves, arguments)
-        };
-        run(&mut arguments).map_err(|error| error.at(&origin))
+        self.run(&mut arguments).map_err(|error| error.at(&origin))
     }
 
-    /// Writes the artifact: the graph, its guards, captured tensors and builtins, and the code for each target.
-    /// An old file at `path` is replaced only by a whole new one.
+    /// A function that skips its guards, which saves some nanoseconds for each argument.
+    ///
+    /// # Safety
+    /// Every call of it, with the globals as they then are, must be one that the first variant would accept.
+    /// Any other reads and writes out of bounds.
+    pub unsafe fn disable_guard_check(self) -> AotFunction {
+        AotFunction { checks_guards: false, ..self }
+    }
+
+    /// Writes an artifact with this as its one function, `main`. See [`Artifact::save`].
     #[track_caller]
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
-        attempt("save", || {
-            let file = save::encode(&self.0)?;
-            write_atomically(path.as_ref(), |out| file.write_to(out))
-        })
+        Artifact::from(self.clone()).save(path)
     }
 
-    /// The graph, after the compiler's passes.
+    /// Like [`save`](AotFunction::save), to a writer such as `&mut Vec<u8>`.
+    #[track_caller]
+    pub fn write(&self, writer: impl Write) -> Result<()> {
+        Artifact::from(self.clone()).write(writer)
+    }
+
+    /// The first variant's graph, as its back end left it.
     pub fn graph(&self) -> &Graph {
-        &self.0.graph
+        &self.variants[0].executable.compiled.graph
     }
 
-    /// A description of each kernel, in the order in which they run.
+    /// A description of each of the first variant's kernels.
     pub fn kernels(&self) -> Vec<String> {
-        self.0
-            .programs
-            .first()
-            .map_or(Vec::new(), |program| program.show_kernels(&self.0.graph.signature.symbol_names()))
+        let programs = &self.variants[0].executable.compiled.programs;
+        programs.first().map_or(Vec::new(), |program| program.show_kernels(&self.graph().signature.symbol_names()))
+    }
+
+    /// The instruction set of the code that the first variant runs here, if it runs native code.
+    pub fn target(&self) -> Option<Target> {
+        if let Engine::Native(native) = &self.variants[0].executable.compiled.engine {
+            Some(native.program.target)
+        } else {
+            None
+        }
+    }
+
+    #[inline]
+    fn run<R: Tree>(&self, arguments: &mut impl Arguments) -> Result<R> {
+        let (mut call, mut accepted) = (Flat::default(), Accepted::default());
+        arguments.flatten_arguments(&mut call);
+        let mut executables = self.variants.iter().map(|variant| &variant.executable);
+        let found = match self.checks_guards {
+            true => executables.find(|executable| executable.accepts(&call, &mut accepted)),
+            false => executables.next().inspect(|executable| executable.assume(&call, &mut accepted)),
+        };
+        let executable = found
+            .ok_or_else(|| refusal(self.variants.iter().filter_map(|variant| variant.executable.refusal(&call))))?;
+        // SAFETY: the variant has just accepted the call, or the user has promised that it would.
+        let begun = unsafe { executable.begin(&call, &accepted)? };
+        drop(call);
+        // SAFETY: the same variant began it.
+        unsafe { executable.finish(begun, &accepted, arguments) }
+    }
+
+    fn call_in_trace<R: Tree>(&self, arguments: &mut impl Arguments) -> Result<R> {
+        let mut refusals = Vec::new();
+        for Variant { executable, .. } in self.variants.iter().map(|variant| &**variant) {
+            let mut call = Snapshot::of_arguments(arguments);
+            for cell in &executable.globals.reads {
+                call.append(read_global(cell)?.named(cell.label()));
+            }
+            match inline(&executable.compiled.graph, &call) {
+                Ok(results) => {
+                    let (returned, mut parts) = (results.deliver(arguments)?, results.parts());
+                    (0..=call.tokens.iter().filter(|token| **token == Token::Mutable).count())
+                        .for_each(|_| drop(parts.snapshot()));
+                    executable.globals.writes.iter().try_for_each(|cell| write_global(cell, parts.snapshot()))?;
+                    return Ok(returned);
+                }
+                Err(error) => refusals.push(error),
+            }
+        }
+        Err(refusal(refusals.into_iter()))
+    }
+}
+
+/// One error from each variant's reason to refuse a call. A mistake that an argument carries comes first.
+#[cold]
+fn refusal(reasons: impl Iterator<Item = Error>) -> Error {
+    let mut reasons: Vec<Error> = reasons.collect();
+    match reasons.iter().position(|reason| reason.kind() != ErrorKind::Guard) {
+        Some(mistake) => reasons.swap_remove(mistake),
+        None if reasons.is_empty() => error!(Guard, "a global changed while the call was being checked"),
+        None if reasons.len() == 1 => reasons.swap_remove(0),
+        None => error!(
+            Guard,
+            "no variant accepts the call: {}",
+            reasons.iter().map(Error::to_string).collect::<Vec<_>>().join("; ")
+        ),
     }
 }
 
 impl fmt::Debug for AotFunction {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let signature = &self.0.graph.signature;
-        let names = signature.symbol_names();
-        write!(f, "AotFunction{} -> {}", signature.arguments.show(&names), signature.results.show(&names))
+        let show = |variant: &Arc<Variant>| {
+            let (signature, names) = (variant.executable.signature(), variant.executable.signature().symbol_names());
+            format!("{} -> {}", signature.arguments.show(&names), signature.results.show(&names))
+        };
+        write!(f, "AotFunction{}", self.variants.iter().map(show).collect::<Vec<_>>().join(" or "))
     }
 }

@@ -1,77 +1,253 @@
-//! From a file to a function.
+//! From a file to functions.
 
-use std::fs::File;
-use std::path::Path;
+use std::collections::BTreeMap;
+use std::fmt;
 use std::sync::Arc;
 
-use super::codec;
-use super::container::section_of;
-use super::function::{AotFunction, Variant};
-use super::manifest::{ABI, Manifest};
-use crate::base::{Array, Buffer, Error, Result, ensure, error};
+use super::container::Reader;
+use super::link::Linker;
+use super::manifest::{Manifest, VariantEntry};
+use super::{AotFunction, Artifact, Source};
+use crate::backend::{self, Backend, CompiledGraph};
+use crate::base::{Array, Buffer, Result, codec, ensure, error};
 use crate::graph::Graph;
-use crate::runtime::{Code, Executable, Native, Program, Target};
-use crate::tensor::attempt;
+use crate::runtime::program::ABI;
+use crate::runtime::{Code, Engine, Executable, Native, Program, Target};
+use crate::tensor::tree::{Snapshot, Tree};
+use crate::tensor::{Cell, Global, Linkage, Tensor, attempt};
 
-/// Loads an artifact. It compiles nothing, and maps the weights with no copy.
+/// Loads an artifact that has one function and needs nothing supplied: [`Loader::load`] with the defaults.
 ///
 /// # Safety
-/// Calls run the machine code in the file, so it must come from [`AotFunction::save`] in a program that
-/// you trust. Checksums catch damage, not forgery. While the function lives, the file may be replaced or
-/// deleted, but not written to or cut.
+/// As for [`Loader::load`].
 #[track_caller]
-pub unsafe fn load(path: impl AsRef<Path>) -> Result<AotFunction> {
-    let path = path.as_ref();
-    attempt("load", || {
-        // SAFETY: the caller promises that the file will not change.
-        let file = unsafe { map(path) }.map_err(|cause| Error::io("read", path, cause))?;
-        // SAFETY: the caller trusts the file.
-        unsafe { decode(&file) }.map_err(|error| error.about(path.display()))
-    })
+pub unsafe fn load<'a>(source: impl Into<Source<'a>>) -> Result<AotFunction> {
+    // SAFETY: the caller's promise.
+    unsafe { Loader::new().load(source) }
 }
 
-/// # Safety
-/// The file must not change while the buffer lives.
-unsafe fn map(path: &Path) -> std::io::Result<Buffer> {
-    let mut file = File::open(path)?;
-    if file.metadata()?.is_dir() {
-        // Mapping would fail with an obscure error, where reading gives the plain one.
-        std::io::Read::read_exact(&mut file, &mut [0])?;
+/// Loads artifacts, and supplies what they name but do not hold. Custom ops are found among those
+/// [registered](crate::Builtin::register). One error lists everything that is missing or does not fit.
+#[derive(Clone, Default)]
+pub struct Loader {
+    pub(super) supplied: BTreeMap<(Linkage, String), Arc<Cell>>,
+    backends: Vec<Arc<dyn Backend>>,
+    may_interpret: bool,
+}
+
+/// Whether the file's machine code may run.
+#[derive(Clone, Copy, PartialEq)]
+enum Trust {
+    Code,
+    Nothing,
+}
+
+impl Loader {
+    /// A loader that supplies nothing.
+    pub fn new() -> Loader {
+        Loader::default()
     }
-    // SAFETY: the caller's promise.
-    unsafe { memmap2::MmapOptions::new().populate().map(&file) }.map(Buffer::from_map)
+
+    /// Supplies the tensor that was marked [`external`](Tensor::external) with this name.
+    pub fn external(mut self, name: impl Into<String>, tensor: Tensor) -> Loader {
+        let name = name.into();
+        self.supplied
+            .insert((Linkage::External, name.clone()), Cell::new(name, Linkage::External, Snapshot::of(&tensor)));
+        self
+    }
+
+    /// Makes loaded functions use this live global in place of the saved one of the same name.
+    pub fn global<T: Tree>(mut self, global: &Global<T>) -> Loader {
+        self.supplied.insert((Linkage::Global, global.name().into()), global.cell.clone());
+        self
+    }
+
+    /// Supplies the back end, other than the library's own, with which functions were compiled.
+    pub fn backend(mut self, backend: impl Backend + 'static) -> Loader {
+        self.backends.push(Arc::new(backend));
+        self
+    }
+
+    /// In a build without the compiler, lets a function that has no code for this machine run in eager mode,
+    /// slowly, instead of being refused. With the compiler it is recompiled.
+    pub fn interpret(mut self, allowed: bool) -> Loader {
+        self.may_interpret = allowed;
+        self
+    }
+
+    /// Loads an artifact that has one function. It takes the best code that this machine runs, compiles nothing
+    /// unless there is none, and maps a file's weights with no copy.
+    ///
+    /// # Safety
+    /// Calls run the machine code in the artifact, so it must have been saved by a program that you trust.
+    /// Checksums catch damage, not forgery. While the function or its results live, the file may be replaced or
+    /// deleted, but not written to or cut.
+    #[track_caller]
+    pub unsafe fn load<'a>(&self, source: impl Into<Source<'a>>) -> Result<AotFunction> {
+        // SAFETY: the caller's promise.
+        attempt("load", || unsafe { self.load_all(source) }?.into_only())
+    }
+
+    /// [`load`](Loader::load) from [`Source::bytes`].
+    ///
+    /// # Safety
+    /// As for [`Loader::load`].
+    #[track_caller]
+    pub unsafe fn load_bytes(&self, bytes: &[u8]) -> Result<AotFunction> {
+        // SAFETY: the caller's promise.
+        unsafe { self.load(Source::bytes(bytes)) }
+    }
+
+    /// Like [`load`](Loader::load), for an artifact with any number of functions.
+    ///
+    /// # Safety
+    /// As for [`Loader::load`].
+    #[track_caller]
+    pub unsafe fn load_all<'a>(&self, source: impl Into<Source<'a>>) -> Result<Artifact> {
+        let source = source.into();
+        attempt("load", || {
+            // SAFETY: the caller promises that the file will not change.
+            let (name, file) = (source.to_string(), unsafe { source.map() }?);
+            // SAFETY: the caller trusts the file.
+            unsafe { self.decode(&file, Trust::Code) }.map_err(|error| error.about(name))
+        })
+    }
+
+    /// Verifies the graph of an artifact that has one function, and compiles it for this machine. It runs none
+    /// of the artifact's code, and so is safe on any bytes.
+    #[cfg(feature = "compiler")]
+    #[track_caller]
+    pub fn recompile<'a>(&self, source: impl Into<Source<'a>>) -> Result<AotFunction> {
+        attempt("recompile", || self.recompile_all(source)?.into_only())
+    }
+
+    /// Like [`recompile`](Loader::recompile), for an artifact with any number of functions.
+    #[cfg(feature = "compiler")]
+    #[track_caller]
+    pub fn recompile_all<'a>(&self, source: impl Into<Source<'a>>) -> Result<Artifact> {
+        let source = source.into();
+        attempt("recompile", || {
+            let (name, file) = (source.to_string(), source.read()?);
+            // SAFETY: nothing is trusted.
+            unsafe { self.decode(&file, Trust::Nothing) }.map_err(|error| error.about(name))
+        })
+    }
+
+    /// # Safety
+    /// With `Trust::Code`, the programs in `file` must be the compiler's, for the graphs beside them.
+    unsafe fn decode(&self, file: &Buffer, trust: Trust) -> Result<Artifact> {
+        let (manifest, mut reader) = (Manifest::parse(file.bytes())?, Reader::new(file)?);
+        let weights = manifest
+            .weights
+            .iter()
+            .map(|entry| Array::from_bytes(entry.dtype, &entry.shape, reader.section(&entry.section)?));
+        let weights = weights.collect::<Result<Vec<Array>>>()?;
+        let pick = |numbers: &[usize]| {
+            let picked: Option<Vec<Array>> = numbers.iter().map(|&number| weights.get(number).cloned()).collect();
+            picked.ok_or_else(|| error!(Format, "it refers to a weight that it does not have"))
+        };
+
+        let mut linker = Linker::new(self);
+        for entry in &manifest.hidden_inputs {
+            let stored = entry
+                .value
+                .as_ref()
+                .map(|value| Ok((codec::decode(reader.section(value)?.bytes())?, pick(&entry.tensors)?)));
+            linker.add(entry, stored.transpose()?)?;
+        }
+        let mut variants = Vec::new();
+        for (function, entry) in
+            manifest.functions.iter().flat_map(|function| function.variants.iter().map(move |entry| (function, entry)))
+        {
+            let mut graph: Graph = codec::decode(reader.section(&entry.graph)?.bytes())?;
+            graph.constants = pick(&entry.constants)?;
+            graph.verify()?;
+            if entry.backend != "native" && self.backend_named(&entry.backend).is_none() {
+                linker.problems.insert(format!("back end {:?} was not supplied", entry.backend));
+            }
+            variants.push((&function.name, entry, linker.bind(&graph, &entry.reads, &entry.writes)?, graph));
+        }
+        linker.check_supplied(variants.iter().map(|(.., graph)| graph));
+        linker.finish()?;
+
+        let mut artifact = Artifact::new();
+        for (name, entry, globals, graph) in variants {
+            let compiled = match self.backend_named(&entry.backend).filter(|_| entry.backend != "native") {
+                Some(backend) => backend.compile(&graph)?,
+                // SAFETY: the caller's promise.
+                None => unsafe { self.native(&manifest, entry, graph, &mut reader, trust)? },
+            };
+            artifact = artifact.with(name, AotFunction::new(Executable::new(compiled, globals), &entry.backend));
+        }
+        Ok(artifact)
+    }
+
+    fn backend_named(&self, name: &str) -> Option<&dyn Backend> {
+        let own: [&dyn Backend; 2] = [&backend::Eager, &backend::AotEager];
+        self.backends.iter().map(|backend| &**backend).chain(own).find(|backend| backend.name() == name)
+    }
+
+    /// # Safety
+    /// As for `decode`.
+    unsafe fn native(
+        &self,
+        manifest: &Manifest,
+        entry: &VariantEntry,
+        graph: Graph,
+        reader: &mut Reader<'_>,
+        trust: Trust,
+    ) -> Result<CompiledGraph> {
+        let usable = || {
+            ensure!(trust == Trust::Code, Target, "its code is not to be run");
+            ensure!(
+                manifest.abi == ABI,
+                Target,
+                "its code, from {}, is for ABI {}, not {ABI}",
+                manifest.producer,
+                manifest.abi
+            );
+            Target::best_of(entry.programs.iter().map(|program| program.target))
+        };
+        let best = match usable() {
+            Ok(best) => best,
+            Err(why) => return self.without_stored_code(&graph, why),
+        };
+        let programs =
+            entry.programs.iter().map(|entry| codec::decode(reader.section(&entry.section)?.bytes()).map(Arc::new));
+        let programs = programs.collect::<Result<Vec<Arc<Program>>>>()?;
+        let program = programs
+            .iter()
+            .find(|program| program.target == best)
+            .ok_or_else(|| error!(Format, "it has no code for {best}"))?;
+        // SAFETY: the caller's promise.
+        let native = unsafe { Native::link(program.clone(), Code::map(&program.code)?)? };
+        Ok(CompiledGraph::with_engine(Arc::new(graph), Engine::Native(Box::new(native)), programs))
+    }
+
+    #[cfg(feature = "compiler")]
+    fn without_stored_code(&self, graph: &Graph, why: crate::base::Error) -> Result<CompiledGraph> {
+        tracing::info!(target: "tracekiln::load", "compiling from the graph, since {why}");
+        match backend::Native::default().compile(graph) {
+            Err(error) if error.kind() == crate::base::ErrorKind::Target && self.may_interpret => {
+                backend::Eager.compile(graph)
+            }
+            compiled => compiled,
+        }
+    }
+
+    #[cfg(not(feature = "compiler"))]
+    fn without_stored_code(&self, graph: &Graph, why: crate::base::Error) -> Result<CompiledGraph> {
+        ensure!(
+            self.may_interpret,
+            Target,
+            "{why}; save it with such a target, enable the `compiler` feature, or allow `Loader::interpret`"
+        );
+        backend::Eager.compile(graph)
+    }
 }
 
-/// # Safety
-/// The programs in `file` must be the compiler's, for the graph beside them.
-unsafe fn decode(file: &Buffer) -> Result<AotFunction> {
-    let manifest = Manifest::parse(file.bytes())?;
-    ensure!(
-        manifest.abi == ABI,
-        Target,
-        "its code, from {}, is for ABI {}, not {ABI}",
-        manifest.producer,
-        manifest.abi
-    );
-    let weights = manifest
-        .weights
-        .iter()
-        .map(|entry| Array::from_bytes(entry.dtype, &entry.shape, section_of(file, &entry.section)?));
-    let weights = weights.collect::<Result<Vec<Array>>>()?;
-
-    let entry = manifest.variants.first().ok_or_else(|| error!(Format, "it has no function"))?;
-    let mut graph: Graph = codec::decode(section_of(file, &entry.graph)?.bytes())?;
-    let constants = entry.constants.iter().map(|&weight| weights.get(weight).cloned());
-    graph.constants =
-        constants.collect::<Option<_>>().ok_or_else(|| error!(Format, "a constant is none of its weights"))?;
-    let graph = Arc::new(graph);
-
-    let programs =
-        entry.programs.iter().map(|entry| codec::decode(section_of(file, &entry.section)?.bytes()).map(Arc::new));
-    let programs = programs.collect::<Result<Vec<Arc<Program>>>>()?;
-    let best = Target::best_of(programs.iter().map(|program| program.target))?;
-    let program = programs.iter().find(|program| program.target == best).expect("the best is one of them");
-    // SAFETY: the caller's promise.
-    let native = unsafe { Native::link(program.clone(), Code::map(&program.code)?)? };
-    Ok(AotFunction::new(Variant { graph: graph.clone(), programs, executable: Ok(Executable { graph, native }) }))
+impl fmt::Debug for Loader {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Loader").field("supplied", &self.supplied.keys()).finish_non_exhaustive()
+    }
 }

@@ -10,10 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::container::{self, Section};
 use crate::base::{DType, Error, Result, error};
 use crate::runtime::Target;
-use crate::tensor::attempt;
-
-/// Numbers the contract between stored programs and the runtime: their encoding, the frame and the imports.
-pub(super) const ABI: u32 = 1;
+use crate::tensor::{Linkage, attempt};
 
 /// What an artifact holds. Reading it runs none of the file's code. It prints as the JSON in the file.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -22,8 +19,15 @@ pub struct Manifest {
     pub(super) abi: u32,
     pub(super) targets: Vec<Target>,
     pub(super) builtins: Vec<String>,
-    pub(super) variants: Vec<VariantEntry>,
+    pub(super) functions: Vec<FunctionEntry>,
+    pub(super) hidden_inputs: Vec<HiddenInputEntry>,
     pub(super) weights: Vec<WeightEntry>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct FunctionEntry {
+    pub name: String,
+    pub variants: Vec<VariantEntry>,
 }
 
 /// The first three fields are for people. The loader takes the signature from the graph.
@@ -32,10 +36,26 @@ pub(super) struct VariantEntry {
     pub arguments: String,
     pub results: String,
     pub guards: Vec<String>,
+    pub backend: String,
     pub graph: Section,
     /// The weight that each of the graph's constants is.
     pub constants: Vec<usize>,
+    /// The hidden inputs that it reads and sets, in the order of its signature.
+    pub reads: Vec<usize>,
+    pub writes: Vec<usize>,
     pub programs: Vec<ProgramEntry>,
+}
+
+/// A global, or an external tensor.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct HiddenInputEntry {
+    pub name: String,
+    pub linkage: Linkage,
+    /// For people.
+    pub holds: String,
+    /// A global's value: its tokens and `Dim`s, and the weight that each of its tensors is.
+    pub value: Option<Section>,
+    pub tensors: Vec<usize>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -71,9 +91,28 @@ impl Manifest {
         &self.targets
     }
 
-    /// Every builtin that the function takes, returns or calls, its code's imports among them.
+    /// The names of its functions.
+    pub fn functions(&self) -> Vec<&str> {
+        self.functions.iter().map(|function| &*function.name).collect()
+    }
+
+    /// The names of its globals, which a loader may bind to live ones.
+    pub fn globals(&self) -> Vec<&str> {
+        self.hidden(Linkage::Global)
+    }
+
+    /// The names of the tensors that a loader must supply.
+    pub fn externals(&self) -> Vec<&str> {
+        self.hidden(Linkage::External)
+    }
+
+    /// Every builtin that its functions take, return or call: custom ops and the code's imports among them.
     pub fn builtins(&self) -> &[String] {
         &self.builtins
+    }
+
+    fn hidden(&self, linkage: Linkage) -> Vec<&str> {
+        self.hidden_inputs.iter().filter(|input| input.linkage == linkage).map(|input| &*input.name).collect()
     }
 
     pub(super) fn parse(file: &[u8]) -> Result<Manifest> {

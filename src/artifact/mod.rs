@@ -1,14 +1,16 @@
-//! Artifacts: compiled functions with their guards, weights and builtins in one self-describing file.
+//! Artifacts: compiled functions with their guards, weights, globals and builtins in one self-describing file.
 
-mod codec;
+mod collection;
 mod container;
 mod function;
+mod link;
 mod load;
 mod manifest;
 mod save;
+mod source;
 
+pub use collection::Artifact;
 pub use function::AotFunction;
-#[cfg(feature = "compiler")]
-pub(crate) use function::Variant;
-pub use load::load;
+pub use load::{Loader, load};
 pub use manifest::Manifest;
+pub use source::Source;

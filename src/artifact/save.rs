@@ -1,58 +1,178 @@
-//! From a function to a file.
+//! From functions to a file.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
-use super::codec;
+use rustc_hash::FxHashMap;
+
+use super::Artifact;
 use super::container::{File, Writer};
 use super::function::Variant;
-use super::manifest::{ABI, Manifest, ProgramEntry, VariantEntry, WeightEntry};
-use crate::base::Result;
-use crate::graph::Token;
+use super::link::StoredValue;
+use super::manifest::{FunctionEntry, HiddenInputEntry, Manifest, ProgramEntry, VariantEntry, WeightEntry};
+use crate::base::{Array, DType, Expr, Result, codec, ensure, error};
+use crate::graph::{Pattern, TensorSpec, Token, Type};
+use crate::runtime::program::ABI;
+use crate::tensor::{Cell, Linkage};
 
-pub(super) fn encode(variant: &Variant) -> Result<File<'_>> {
-    let (graph, signature) = (&*variant.graph, &variant.graph.signature);
-    let names = signature.symbol_names();
-    let mut writer = Writer::default();
+/// Gives `write` the file, which borrows the weights instead of copying them.
+pub(super) fn encode(artifact: &Artifact, write: impl FnOnce(File<'_>) -> Result<()>) -> Result<()> {
+    ensure!(!artifact.functions.is_empty(), Argument, "the artifact has no function");
+    let variants = || artifact.functions.values().flat_map(|function| function.variants.iter());
+    let hidden =
+        hidden_inputs(variants().flat_map(|v| v.executable.globals.reads.iter().chain(&v.executable.globals.writes)))?;
 
-    let ranges =
-        signature.symbols.iter().zip(&names).map(|(symbol, name)| format!("{name} in {}..={}", symbol.min, symbol.max));
-    let conditions =
-        signature.guards.iter().map(|guard| format!("{}, for {}", guard.condition.show(&names), guard.origin));
-    let mut entry = VariantEntry {
-        arguments: signature.arguments.show(&names),
-        results: signature.results.show(&names),
-        guards: ranges.chain(conditions).collect(),
-        graph: writer.add(codec::encode(graph)?),
-        constants: (0..graph.constants.len()).collect(),
-        programs: Vec::new(),
+    let mut encoder = Encoder {
+        writer: Writer::default(),
+        weights: Vec::new(),
+        weight_numbers: FxHashMap::default(),
+        hidden: &hidden,
     };
-    for program in &variant.programs {
-        entry.programs.push(ProgramEntry { target: program.target, section: writer.add(codec::encode(&**program)?) });
+    let mut functions = Vec::new();
+    for (name, function) in &artifact.functions {
+        let variants = function.variants.iter().map(|variant| encoder.variant(variant)).collect::<Result<_>>();
+        functions.push(FunctionEntry {
+            name: name.clone(),
+            variants: variants.map_err(|error| error.about(format_args!("{name:?}")))?,
+        });
     }
-    let weights = graph.constants.iter();
-    let weights = weights.map(|array| WeightEntry {
-        dtype: array.dtype(),
-        shape: array.shape().to_vec(),
-        section: writer.add(array.bytes()),
-    });
-
+    let hidden_inputs = hidden.iter().map(|input| encoder.hidden_input(input)).collect::<Result<_>>()?;
+    let targets: BTreeSet<_> =
+        variants().flat_map(|variant| &variant.executable.compiled.programs).map(|program| program.target).collect();
+    let builtins: BTreeSet<_> = variants().flat_map(|variant| builtins(variant)).collect();
     let manifest = Manifest {
         producer: concat!("tracekiln ", env!("CARGO_PKG_VERSION")).into(),
         abi: ABI,
-        targets: variant.programs.iter().map(|program| program.target).collect(),
-        builtins: builtins(variant).into_iter().collect(),
-        weights: weights.collect(),
-        variants: vec![entry],
+        targets: targets.into_iter().collect(),
+        builtins: builtins.into_iter().collect(),
+        functions,
+        hidden_inputs,
+        weights: encoder.weights,
     };
-    writer.finish(manifest.to_string())
+    write(encoder.writer.finish(manifest.to_string())?)
 }
 
-/// Read off the signature and the code, so that none can be forgotten.
-fn builtins(variant: &Variant) -> BTreeSet<String> {
-    let signature = &variant.graph.signature;
-    let values = signature.arguments.tokens.iter().chain(&signature.results.tokens).filter_map(|token| match token {
-        Token::Builtin(name) => Some(name.to_string()),
-        _ => None,
-    });
-    values.chain(variant.programs.iter().flat_map(|program| program.imports.iter().cloned())).collect()
+/// Read off the graph and the code, so that none can be forgotten.
+fn builtins(variant: &Variant) -> Vec<String> {
+    let compiled = &variant.executable.compiled;
+    let imports = compiled.programs.iter().flat_map(|program| &program.imports).map(String::as_str);
+    compiled.graph.builtins().into_iter().chain(imports).map(String::from).collect()
+}
+
+/// A global or an external, as it is at this moment.
+struct HiddenInput {
+    cell: Arc<Cell>,
+    tokens: Vec<Token<'static>>,
+    dims: Vec<i64>,
+    tensors: Vec<Array>,
+}
+
+fn hidden_inputs<'a>(cells: impl Iterator<Item = &'a Arc<Cell>>) -> Result<Vec<HiddenInput>> {
+    let mut inputs: Vec<HiddenInput> = Vec::new();
+    for cell in cells {
+        if let Some(namesake) =
+            inputs.iter().find(|input| (&input.cell.name, input.cell.linkage) == (&cell.name, cell.linkage))
+        {
+            ensure!(Arc::ptr_eq(&namesake.cell, cell), Link, "two different values are both called {}", cell.label());
+            continue;
+        }
+        let value = cell.load();
+        let unsavable = |cause: crate::base::Error| error!(Link, "{} cannot be saved: {cause}", cell.label());
+        value.check().map_err(unsavable)?;
+        let tensors = value.leaves.tensors.iter().map(|tensor| match cell.linkage {
+            Linkage::Global => tensor.array()?.to_dense(),
+            Linkage::External => Ok(tensor.array()?.into_owned()),
+        });
+        let (tokens, dims) = (value.tokens.clone(), value.leaves.dims.iter().filter_map(|dim| dim.known()).collect());
+        inputs.push(HiddenInput {
+            cell: cell.clone(),
+            tokens,
+            dims,
+            tensors: tensors.collect::<Result<_>>().map_err(unsavable)?,
+        });
+    }
+    Ok(inputs)
+}
+
+struct Encoder<'a> {
+    writer: Writer<'a>,
+    weights: Vec<WeightEntry>,
+    /// Each weight by its section's offset, its dtype and its shape.
+    weight_numbers: FxHashMap<(usize, DType, Vec<usize>), usize>,
+    hidden: &'a [HiddenInput],
+}
+
+impl<'a> Encoder<'a> {
+    fn weight(&mut self, array: &'a Array) -> usize {
+        let entry = WeightEntry {
+            dtype: array.dtype(),
+            shape: array.shape().to_vec(),
+            section: self.writer.add(array.bytes()),
+        };
+        *self.weight_numbers.entry((entry.section.offset, entry.dtype, entry.shape.clone())).or_insert_with(|| {
+            self.weights.push(entry);
+            self.weights.len() - 1
+        })
+    }
+
+    fn variant(&mut self, variant: &'a Variant) -> Result<VariantEntry> {
+        let (compiled, globals) = (&variant.executable.compiled, &variant.executable.globals);
+        let (graph, signature) = (&*compiled.graph, variant.executable.signature());
+        // What loading would refuse is refused now.
+        graph.verify()?;
+        let names = signature.symbol_names();
+        let ranges = signature
+            .symbols
+            .iter()
+            .zip(&names)
+            .map(|(symbol, name)| format!("{name} in {}..={}", symbol.min, symbol.max));
+        let conditions =
+            signature.guards.iter().map(|guard| format!("{}, for {}", guard.condition.show(&names), guard.origin));
+        let number = |cell: &Arc<Cell>| {
+            self.hidden.iter().position(|input| Arc::ptr_eq(&input.cell, cell)).expect("all were gathered")
+        };
+        let (reads, writes) = (globals.reads.iter().map(number).collect(), globals.writes.iter().map(number).collect());
+        let mut programs = Vec::new();
+        for program in &compiled.programs {
+            programs
+                .push(ProgramEntry { target: program.target, section: self.writer.add(codec::encode(&**program)?) });
+        }
+        Ok(VariantEntry {
+            arguments: signature.arguments.show(&names),
+            results: signature.results.show(&names),
+            guards: ranges.chain(conditions).collect(),
+            // A back end that ends in native code is not needed again.
+            backend: if programs.is_empty() { variant.backend.clone() } else { "native".into() },
+            graph: self.writer.add(codec::encode(graph)?),
+            constants: graph.constants.iter().map(|constant| self.weight(constant)).collect(),
+            reads,
+            writes,
+            programs,
+        })
+    }
+
+    fn hidden_input(&mut self, input: &'a HiddenInput) -> Result<HiddenInputEntry> {
+        let tensors = input.tensors.iter().map(|array| TensorSpec { ty: Type::of(array), order: None }).collect();
+        let holds = Pattern {
+            tokens: input.tokens.clone(),
+            tensors,
+            dims: input.dims.iter().copied().map(Expr::Const).collect(),
+        }
+        .show(&[]);
+        let mut entry = HiddenInputEntry {
+            name: input.cell.name.clone(),
+            linkage: input.cell.linkage,
+            holds,
+            value: None,
+            tensors: Vec::new(),
+        };
+        if entry.linkage == Linkage::Global {
+            entry.value = Some(
+                self.writer
+                    .add(codec::encode(&StoredValue { tokens: input.tokens.clone(), dims: input.dims.clone() })?),
+            );
+            entry.tensors = input.tensors.iter().map(|array| self.weight(array)).collect();
+        }
+        Ok(entry)
+    }
 }

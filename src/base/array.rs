@@ -163,6 +163,30 @@ impl Array {
         with_element!(self.dtype, T => Array::from_vec(self.values::<T>()?.into_owned(), &self.shape))
     }
 
+    /// The same elements, dense, in memory that nothing else holds. They are copied only if they must be.
+    pub fn into_exclusive(mut self) -> Result<Array> {
+        if !self.is_dense() {
+            return self.to_dense();
+        }
+        if !self.buffer.is_exclusive() {
+            (self.buffer, self.offset) = (Buffer::copy_of(self.bytes())?, 0);
+        }
+        Ok(self)
+    }
+
+    /// The elements of an array from [`Array::into_exclusive`]. Panics unless `T` is the dtype.
+    pub fn as_mut_slice<T: Element>(&mut self) -> &mut [T] {
+        assert!(T::DTYPE == self.dtype && self.is_dense() && self.buffer.is_exclusive());
+        // SAFETY: as for `as_slice`, and nothing else can reach the buffer.
+        unsafe { std::slice::from_raw_parts_mut(self.as_ptr().cast(), self.len()) }
+    }
+
+    /// Whether the two hold the same bits in the same shape. Panics unless both are dense.
+    pub fn is_identical(&self, other: &Array) -> bool {
+        (self.dtype, &self.shape) == (other.dtype, &other.shape)
+            && (self.as_ptr() == other.as_ptr() || self.bytes() == other.bytes())
+    }
+
     pub fn reshape(&self, shape: &[usize]) -> Result<Array> {
         assert_eq!(element_count(shape)?, self.len());
         if let Some(strides) = self.strides_for(shape) {

@@ -25,7 +25,11 @@ struct Storage {
 
 enum Owner {
     Heap(Layout),
-    Other { _kept_alive: Box<dyn Send + Sync> },
+    /// `writable` is false for a mapped file, and for a part of another buffer.
+    Other {
+        writable: bool,
+        _kept_alive: Box<dyn Send + Sync>,
+    },
 }
 
 // SAFETY: the bytes belong to `owner`, which is `Send + Sync`, and are written only by a sole holder.
@@ -74,7 +78,7 @@ impl Buffer {
         #[cfg(target_os = "linux")]
         let _ = map.advise_range(memmap2::Advice::HugePage, skip, (len + HUGE_PAGE * 3 / 4) / HUGE_PAGE * HUGE_PAGE);
         let start = NonNull::from(&mut map[skip..]).cast();
-        Ok(Buffer(Arc::new(Storage { start, len, owner: Owner::Other { _kept_alive: Box::new(map) } })))
+        Ok(Buffer(Arc::new(Storage { start, len, owner: Owner::Other { writable: true, _kept_alive: Box::new(map) } })))
     }
 
     /// An aligned copy of `bytes`.
@@ -91,20 +95,25 @@ impl Buffer {
     pub fn from_vec<T: Element>(mut values: Vec<T>) -> Buffer {
         let start = NonNull::new(values.as_mut_ptr().cast()).expect("a Vec's pointer is never null");
         let len = size_of_val(values.as_slice());
-        Buffer(Arc::new(Storage { start, len, owner: Owner::Other { _kept_alive: Box::new(values) } }))
+        Buffer(Arc::new(Storage { start, len, owner: Owner::Other { writable: true, _kept_alive: Box::new(values) } }))
     }
 
     /// Takes over a mapped file with no copy.
     pub fn from_map(map: memmap2::Mmap) -> Buffer {
         let (start, len) = (NonNull::from(&map[..]).cast(), map.len());
-        Buffer(Arc::new(Storage { start, len, owner: Owner::Other { _kept_alive: Box::new(map) } }))
+        Buffer(Arc::new(Storage { start, len, owner: Owner::Other { writable: false, _kept_alive: Box::new(map) } }))
     }
 
     /// A part of this buffer that keeps the whole alive. Panics if `range` is not inside it.
     pub fn part(&self, range: Range<usize>) -> Buffer {
         let bytes = &self.bytes()[range];
-        let owner = Owner::Other { _kept_alive: Box::new(self.clone()) };
+        let owner = Owner::Other { writable: false, _kept_alive: Box::new(self.clone()) };
         Buffer(Arc::new(Storage { start: NonNull::from(bytes).cast(), len: bytes.len(), owner }))
+    }
+
+    /// Whether the bytes may be written: they are ordinary memory, and nothing else holds them.
+    pub fn is_exclusive(&mut self) -> bool {
+        Arc::get_mut(&mut self.0).is_some_and(|storage| !matches!(storage.owner, Owner::Other { writable: false, .. }))
     }
 
     #[inline]

@@ -33,8 +33,10 @@ pub enum ErrorKind {
     Trace,
     /// A function needed more variants than its limit allows.
     RecompileLimit,
-    /// The compiler failed. This is a bug in tracekiln.
+    /// The compiler, or another back end, failed.
     Compile,
+    /// A custom op panicked, or broke its own shape rule.
+    CustomOp,
     /// A file could not be read or written.
     Io,
     /// A file is cut, damaged, or of another kind.

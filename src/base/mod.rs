@@ -2,6 +2,7 @@
 
 mod array;
 mod buffer;
+pub(crate) mod codec;
 mod dtype;
 mod error;
 mod expr;

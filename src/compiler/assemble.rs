@@ -8,25 +8,26 @@ use super::memory::{self, Memory};
 use super::schedule::index::{COLUMN, ROW};
 use super::schedule::{self, Action, Nest, Product, Schedule, behind_reshapes};
 use super::sizes::SizeTable;
-use crate::base::{Expr, Result};
-use crate::graph::{Block, Graph, Op};
-use crate::runtime::program::{Check, Fault, Kernel, Loop, Matmul, Matrix, Output, Place, Plan, SizeId, Stage, Step};
+use crate::base::{Atom, Expr, Result};
+use crate::graph::{Block, Graph, NodeId, Op};
+use crate::runtime::program::{
+    Check, Control, ControlKind, Fault, HeldId, Kernel, Loop, Matmul, Matrix, Output, Place, Plan, SizeId, Stage, Step,
+};
 use crate::runtime::{Import, Program, Target};
 
 /// Compiles an optimized graph.
 pub(crate) fn compile(graph: &Graph, target: Target) -> Result<Program> {
-    let mut assembly = Assembly {
-        codegen: Codegen::new(target)?,
-        sizes: SizeTable::default(),
-        slots: Vec::new(),
-        spans: BTreeSet::new(),
-    };
+    let (sizes, slots, spans, divisors, custom_ops) = Default::default();
+    let mut assembly = Assembly { codegen: Codegen::new(target)?, sizes, slots, spans, divisors, custom_ops };
+    graph.signature.guards.iter().for_each(|guard| assembly.note_divisors(guard.condition.expr()));
     let plan = assembly.plan(&graph.body, graph.signature.arguments.tensors.len())?;
-    let Assembly { codegen, sizes, slots, spans } = assembly;
+    let Assembly { codegen, sizes, slots, spans, divisors, custom_ops } = assembly;
     Ok(Program {
         target,
         sizes: sizes.sizes,
         spans: spans.into_iter().collect(),
+        divisors: divisors.into_iter().collect(),
+        custom_ops,
         imports: codegen.imports.0.iter().map(|import| import.name().to_string()).collect(),
         code: codegen.code,
         routines: codegen.routines,
@@ -40,6 +41,8 @@ struct Assembly {
     sizes: SizeTable,
     slots: Vec<Vec<SizeId>>,
     spans: BTreeSet<SizeId>,
+    divisors: BTreeSet<SizeId>,
+    custom_ops: Vec<String>,
 }
 
 impl Assembly {
@@ -50,17 +53,25 @@ impl Assembly {
             let span = node.ty.shape.iter().fold(Expr::ONE, |span, size| span * size.greater(&Expr::ONE));
             self.spans.insert(self.sizes.id(&span));
         }
+        for node in &block.nodes {
+            let operand = if let Op::Size(size) | Op::Slice { start: size, .. } = &node.op { Some(size) } else { None };
+            node.ty.shape.iter().chain(operand).for_each(|size| self.note_divisors(size));
+        }
         let memory = memory::plan(&schedule, inputs, &mut self.sizes, &mut self.slots);
 
         let mut steps = Vec::new();
         for (number, kernel) in schedule.kernels.iter().enumerate() {
             for &id in &memory.allocations[number] {
-                let Place::Held(held) = memory.places[&id] else { unreachable!("only held values are allocated") };
+                let held = held(&memory, id);
                 steps.push(Step::Allocate {
                     held,
                     dtype: block[id].ty.dtype,
                     shape: self.sizes.ids(&block[id].ty.shape),
                 });
+            }
+            if let [schedule::Stage::Control(control)] = &kernel.stages[..] {
+                steps.push(Step::Control(Box::new(self.control(block, &memory, number, control)?)));
+                continue;
             }
             steps.push(Step::Launch(Kernel {
                 rows: self.sizes.id(&kernel.rows),
@@ -70,32 +81,73 @@ impl Assembly {
             }));
         }
 
-        let mut outputs: Vec<Output> = Vec::new();
-        let mut used_later = rustc_hash::FxHashSet::default();
-        for &id in block.outputs.iter().rev() {
-            let place = memory.places[&behind_reshapes(block, id)];
-            outputs.push(Output {
+        Ok(Plan { held: memory.held, steps, outputs: self.hand_over(block, &memory, &block.outputs, |_| true) })
+    }
+
+    /// Whole tensors that leave. The plan gives up its own reference to those that it `is_done_with`.
+    fn hand_over(
+        &mut self,
+        block: &Block,
+        memory: &Memory,
+        ids: &[NodeId],
+        is_done_with: impl Fn(NodeId) -> bool,
+    ) -> Vec<Output> {
+        let mut later = rustc_hash::FxHashSet::default();
+        let output = |&id: &NodeId| {
+            let stored = behind_reshapes(block, id);
+            let place = memory.places[&stored];
+            Output {
                 place,
                 shape: self.sizes.ids(&block[id].ty.shape),
-                last_use: used_later.insert(place),
-            });
-        }
+                last_use: later.insert(place) && is_done_with(stored),
+            }
+        };
+        let mut outputs: Vec<Output> = ids.iter().rev().map(output).collect();
         outputs.reverse();
-        Ok(Plan { held: memory.held, steps, outputs })
+        outputs
+    }
+
+    fn control(&mut self, block: &Block, memory: &Memory, time: usize, control: &schedule::Control) -> Result<Control> {
+        let node = &block[control.node];
+        let inputs = control.operands.len().saturating_sub(1);
+        let kind = match &node.op {
+            Op::Cond([first, second]) => ControlKind::Cond([self.plan(first, inputs)?, self.plan(second, inputs)?]),
+            Op::While(body) => ControlKind::While(self.plan(body, inputs)?),
+            Op::Call { name, results } => {
+                let results = results.iter().map(|ty| (ty.dtype, self.sizes.ids(&ty.shape))).collect();
+                ControlKind::Call { op: crate::base::intern(&mut self.custom_ops, name.clone()), results }
+            }
+            _ => ControlKind::TakeOver,
+        };
+        let operands =
+            self.hand_over(block, memory, &control.operands, |id| memory.last_readers.get(&id) == Some(&time));
+        let results = control.results.iter().map(|&(number, id)| (number, held(memory, id))).collect();
+        Ok(Control { kind, operands, results, origin: node.origin.clone() })
+    }
+
+    /// Simplifying takes every divisor to be positive, so a call checks that they are.
+    fn note_divisors(&mut self, size: &Expr) {
+        size.any_atom(&mut |atom| {
+            if let Atom::Div(_, divisor @ Expr::Sum(_)) = atom {
+                self.divisors.insert(self.sizes.id(divisor));
+            }
+            false
+        });
     }
 
     fn stages(&mut self, schedule: &Schedule, memory: &Memory, kernel: &schedule::Kernel) -> Result<Vec<Stage>> {
         let mut stages: Vec<Stage> = Vec::new();
-        let mut previous = None;
+        let mut previous: Option<&schedule::Stage> = None;
         for stage in &kernel.stages {
             match stage {
                 schedule::Stage::Product(product) => {
                     stages.push(Stage::Matmul(Box::new(self.matmul(schedule, memory, product))))
                 }
+                schedule::Stage::Control(_) => unreachable!("it is alone in its kernel"),
                 schedule::Stage::Nest(nest) => {
                     let compiled = self.nest(schedule, memory, &kernel.rows, nest)?;
                     match (stages.last_mut(), previous) {
-                        (Some(Stage::Matmul(matmul)), Some(&schedule::Stage::Product(ref product)))
+                        (Some(Stage::Matmul(matmul)), Some(schedule::Stage::Product(product)))
                             if compiled.divisible && is_epilogue(schedule, &kernel.rows, product, nest) =>
                         {
                             matmul.epilogue = Some(compiled);
@@ -117,7 +169,7 @@ impl Assembly {
         let fault = match &first.action {
             Action::CheckIndex { size } => Some(Fault::Index { size: self.sizes.id(size) }),
             Action::CheckDivisor => Some(Fault::ZeroDivisor),
-            Action::Store | Action::Place { .. } | Action::Fold { .. } => None,
+            Action::Store | Action::Place { .. } | Action::Fold { .. } | Action::Scatter { .. } => None,
         };
         Ok(Loop {
             routine: self.codegen.routine(&lowered)?,
@@ -149,6 +201,11 @@ impl Assembly {
             epilogue: None,
         }
     }
+}
+
+fn held(memory: &Memory, id: NodeId) -> HeldId {
+    let Place::Held(held) = memory.places[&id] else { unreachable!("a whole tensor is held") };
+    held
 }
 
 /// Whether the nest can run on some columns of the product before the others exist.

@@ -1,6 +1,6 @@
 //! The memory plan: where each stored value lives, and which values take turns in one slot.
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::schedule::index::{COLUMN, ROW};
 use super::schedule::{Action, Kernel, Schedule, Stage, behind_reshapes};
@@ -16,6 +16,8 @@ pub(super) struct Memory {
     /// A value that only its own loop reads has no place.
     pub places: FxHashMap<NodeId, Place>,
     pub held: usize,
+    /// The last kernel that reads each value. An output has none.
+    pub last_readers: FxHashMap<NodeId, usize>,
     /// For each kernel, the values that are allocated just before it.
     pub allocations: Vec<Vec<NodeId>>,
     /// For each kernel, the slots of its scratch.
@@ -36,8 +38,14 @@ pub(super) fn plan(
 ) -> Memory {
     let block = &schedule.block;
     let (mut born, mut lives) = lives(schedule);
-    let outputs: rustc_hash::FxHashSet<NodeId> = block.outputs.iter().map(|&id| behind_reshapes(block, id)).collect();
-    let overwritten = products_overwritten_in_place(schedule, &lives, |id| outputs.contains(&id));
+    let mut last_readers: FxHashMap<NodeId, usize> =
+        stages(schedule).flat_map(|(time, _, stage)| stage.reads().into_iter().map(move |id| (id, time.0))).collect();
+    let mut held: FxHashSet<NodeId> = block.outputs.iter().map(|&id| behind_reshapes(block, id)).collect();
+    last_readers.retain(|id, _| !held.contains(id));
+    let controls = || stages(schedule).map(|(.., stage)| stage).filter(|stage| matches!(stage, Stage::Control(_)));
+    let given: FxHashSet<NodeId> = controls().flat_map(Stage::writes).collect();
+    held.extend(controls().flat_map(Stage::reads).chain(given.iter().copied()));
+    let overwritten = products_overwritten_in_place(schedule, &lives, |id| held.contains(&id));
     for (product, result) in &overwritten {
         let birth = lives[product].birth;
         lives.get_mut(result).expect("a stage writes it").birth = birth;
@@ -49,14 +57,15 @@ pub(super) fn plan(
     let mut memory = Memory {
         places: FxHashMap::default(),
         held: inputs,
+        last_readers,
         allocations: vec![Vec::new(); kernels],
         scratch: Vec::new(),
     };
     let (mut shared, mut scratch) = (Slots::default(), (0..kernels).map(|_| Slots::default()).collect::<Vec<_>>());
     for id in born {
         let (Life { birth, death }, bytes) = (lives[&id], block[id].ty.bytes());
-        let place = if outputs.contains(&id) {
-            memory.allocations[birth.0].push(id);
+        let place = if held.contains(&id) {
+            memory.allocations[birth.0].extend((!given.contains(&id)).then_some(id));
             memory.held += 1;
             Place::Held(HeldId::new(memory.held - 1))
         } else if death.0 != birth.0 {
@@ -113,17 +122,17 @@ fn stages(schedule: &Schedule) -> impl Iterator<Item = (Time, &Kernel, &Stage)> 
 fn products_overwritten_in_place(
     schedule: &Schedule,
     lives: &FxHashMap<NodeId, Life>,
-    is_output: impl Fn(NodeId) -> bool,
+    is_held: impl Fn(NodeId) -> bool,
 ) -> FxHashMap<NodeId, NodeId> {
     let replacement = |((k, s), kernel, stage): (Time, &Kernel, &Stage)| {
         let (Stage::Product(product), Some(Stage::Nest(nest))) = (stage, kernel.stages.get(s + 1)) else { return None };
         let columns = &schedule.row_lengths[&product.node];
         let same_place = Expr::index(ROW, &kernel.rows) * columns + Expr::index(COLUMN, columns);
-        let only_here = lives[&product.node].death == (k, s + 1) && !is_output(product.node);
+        let only_here = lives[&product.node].death == (k, s + 1) && !is_held(product.node);
         let in_step = nest.reads.iter().all(|(id, offset)| *id != product.node || *offset == same_place);
         let mut results = nest.sweeps.iter().filter(|sweep| sweep.action == Action::Store).map(|sweep| sweep.node);
         let result = results.find(|&id| {
-            let kept = is_output(id) || lives[&id].death != (k, s + 1);
+            let kept = is_held(id) || lives[&id].death != (k, s + 1);
             kept && schedule.block[id].ty.dtype == DType::F32 && schedule.row_lengths[&id] == *columns
         });
         result.filter(|_| only_here && in_step).map(|result| (product.node, result))

@@ -1,43 +1,125 @@
-//! Functions that are values.
+//! Functions that are values: the library's own, and the custom ops that users register.
 
+use std::collections::BTreeMap;
 use std::fmt;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{PoisonError, RwLock};
 
-use crate::base::{Result, error};
+use crate::base::{Array, DType, List, Result, Sizes, ensure, error};
+use crate::graph::Type;
 
-/// A function of the library as a value, which a compiled function can take and return.
+/// A function as a value, which can be [called](Builtin::call), and which a compiled function can take and
+/// return: one of the library's own, or a [registered](Builtin::register) custom op.
 ///
-/// A builtin is known by its name alone, so an artifact that mentions one needs nothing from its loader.
-#[derive(Clone, PartialEq, Eq, Hash)]
-pub struct Builtin(Kind);
+/// A builtin is known by its name alone, which is all that an artifact stores of it.
+#[derive(Clone, Copy)]
+pub struct Builtin(pub(crate) Kind);
 
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-enum Kind {
+#[derive(Clone, Copy)]
+pub(crate) enum Kind {
     TypeOf,
     Len,
+    Custom(&'static CustomOp),
+}
+
+type Function<T> = Box<dyn Fn(Vec<T>) -> Result<Vec<T>> + Send + Sync>;
+
+/// An op that the compiler does not look into.
+pub(crate) struct CustomOp {
+    pub name: String,
+    pub rule: Function<Type>,
+    pub body: Function<Array>,
+}
+
+/// Ops are never removed, so that a name means one thing for the life of the process.
+static REGISTRY: RwLock<BTreeMap<&str, &CustomOp>> = RwLock::new(BTreeMap::new());
+
+impl CustomOp {
+    pub fn register(self) -> Result<Builtin> {
+        let mut registry = REGISTRY.write().unwrap_or_else(PoisonError::into_inner);
+        let taken = Builtin::own(&self.name).is_some() || registry.contains_key(&*self.name);
+        ensure!(!taken, Argument, "there is already a builtin called {:?}", self.name);
+        let op: &'static CustomOp = Box::leak(Box::new(self));
+        registry.insert(&op.name, op);
+        Ok(Builtin(Kind::Custom(op)))
+    }
+
+    pub fn find(name: &str) -> Result<&'static CustomOp> {
+        let found = REGISTRY.read().unwrap_or_else(PoisonError::into_inner).get(name).copied();
+        found.ok_or_else(|| error!(Link, "there is no custom op called {name:?}; register it with Builtin::register"))
+    }
+
+    pub fn result_types(&self, operands: Vec<Type>) -> Result<Vec<Type>> {
+        self.guarded("shape rule", || (self.rule)(operands))
+    }
+
+    /// Runs the body, and checks its results against what the rule `promised`. They come back dense.
+    pub fn run(&self, operands: Vec<Array>, promised: &[(DType, Sizes)]) -> Result<Vec<Array>> {
+        let results = self.guarded("body", || (self.body)(operands))?;
+        let given: Vec<(DType, Sizes)> = results.iter().map(|result| (result.dtype(), result.shape().into())).collect();
+        let show =
+            |types: &[(DType, Sizes)]| List(types.iter().map(|(dtype, shape)| format!("{dtype}{shape:?}"))).to_string();
+        ensure!(
+            given == promised,
+            CustomOp,
+            "{:?} gave {}, but its shape rule says {}",
+            self.name,
+            show(&given),
+            show(promised)
+        );
+        results.iter().map(Array::to_dense).collect()
+    }
+
+    fn guarded<T>(&self, part: &str, call: impl FnOnce() -> Result<T>) -> Result<T> {
+        catch_unwind(AssertUnwindSafe(call)).unwrap_or_else(|payload| {
+            let message =
+                payload.downcast_ref::<String>().map(String::as_str).or(payload.downcast_ref::<&str>().copied());
+            Err(error!(CustomOp, "the {part} of {:?} panicked: {}", self.name, message.unwrap_or("with no message")))
+        })
+    }
 }
 
 impl Builtin {
-    /// The function that gives a tensor's dtype.
+    /// The function that gives a tensor's [`DType`].
     pub fn type_of() -> Builtin {
         Builtin(Kind::TypeOf)
     }
 
-    /// The function that gives the size of a tensor's first axis.
+    /// The function that gives the size of a tensor's first axis, as a [`Dim`](crate::Dim).
     pub fn len() -> Builtin {
         Builtin(Kind::Len)
     }
 
+    /// The library's builtin, or the registered custom op, called `name`.
+    pub fn named(name: &str) -> Result<Builtin> {
+        Builtin::own(name).map_or_else(|| CustomOp::find(name).map(|op| Builtin(Kind::Custom(op))), Ok)
+    }
+
     /// The name under which artifacts store this builtin.
-    pub fn name(&self) -> &str {
+    pub fn name(&self) -> &'static str {
         match self.0 {
             Kind::TypeOf => "type_of",
             Kind::Len => "len",
+            Kind::Custom(op) => &op.name,
         }
     }
 
-    pub(crate) fn named(name: &str) -> Result<Builtin> {
-        let found = [Builtin::type_of(), Builtin::len()].into_iter().find(|builtin| builtin.name() == name);
-        found.ok_or_else(|| error!(Link, "there is no builtin called {name:?}"))
+    fn own(name: &str) -> Option<Builtin> {
+        [Builtin::type_of(), Builtin::len()].into_iter().find(|builtin| builtin.name() == name)
+    }
+}
+
+impl PartialEq for Builtin {
+    fn eq(&self, other: &Builtin) -> bool {
+        self.name() == other.name()
+    }
+}
+
+impl Eq for Builtin {}
+
+impl std::hash::Hash for Builtin {
+    fn hash<H: std::hash::Hasher>(&self, state: &mut H) {
+        self.name().hash(state);
     }
 }
 

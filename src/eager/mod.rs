@@ -3,14 +3,17 @@
 
 mod builtin;
 mod elementwise;
+mod interpret;
 mod reduce;
 mod select;
 
 pub use builtin::Builtin;
-pub(crate) use select::index_error;
+pub(crate) use builtin::{CustomOp, Kind as BuiltinKind};
+pub(crate) use interpret::Interpreter;
+pub(crate) use select::{index_error, scatter};
 
 use crate::base::{Array, Element, Expr, Result, Scalar, element_count, error, with_element};
-use crate::graph::{Block, NodeId, Op, Type};
+use crate::graph::{Op, Type};
 
 /// Applies a primitive whose operands have passed its typing rule, which gave `ty`.
 /// Size `i` has the value `sizes[i]`.
@@ -20,7 +23,9 @@ pub(crate) fn evaluate(op: &Op, operands: &[&Array], ty: &Type, sizes: &[i64]) -
     let shape = ty.sizes_at(sizes).ok_or_else(overflow)?;
     element_count(&shape)?;
     match op {
-        Op::Input(_) | Op::Constant(_) => unreachable!("only a block has inputs and constants"),
+        Op::Input(_) | Op::Constant(_) | Op::Cond(_) | Op::While(_) | Op::Call { .. } | Op::Result(_) => {
+            unreachable!("these mean something only in a block")
+        }
         Op::Literal(dtype, number) => with_element!(*dtype, T => Array::from_vec(vec![number.to::<T>()], &[])),
         Op::Size(size) => Array::from_vec(vec![value(size)?], &[]),
         Op::Iota(len) => Array::collect(&shape, 0..value(len)?),
@@ -39,42 +44,8 @@ pub(crate) fn evaluate(op: &Op, operands: &[&Array], ty: &Type, sizes: &[i64]) -
         Op::Reduce { op, axis } => reduce::reduce(*op, operands[0], *axis, &shape),
         Op::Contract => reduce::contract(operands[0], operands[1], &shape),
         Op::Gather { axis } => select::gather(operands[0], operands[1], *axis),
+        Op::Scatter { axis } => scatter(operands[0].clone(), operands[1], operands[2], *axis),
     }
-}
-
-/// Evaluates verified blocks, node by node.
-pub(crate) struct Interpreter<'a> {
-    pub constants: &'a [Array],
-    pub sizes: &'a [i64],
-}
-
-impl Interpreter<'_> {
-    /// The values of the nodes `wanted`. Nodes that they do not need are skipped.
-    pub fn run(&self, block: &Block, inputs: &[Array], wanted: &[NodeId]) -> Result<Vec<Array>> {
-        let needed = block.needed_by(wanted);
-        let live = || block.iter().filter(|(id, _)| needed[id.index()]);
-        let mut uses = vec![0usize; block.nodes.len()];
-        live().flat_map(|(_, node)| &node.inputs).chain(wanted).for_each(|id| uses[id.index()] += 1);
-
-        let mut values: Vec<Option<Array>> = vec![None; block.nodes.len()];
-        for (id, node) in live() {
-            let operands: Vec<Array> = node.inputs.iter().map(|&id| take_use(&mut values, &mut uses, id)).collect();
-            values[id.index()] = Some(match &node.op {
-                Op::Input(number) => inputs[*number as usize].clone(),
-                Op::Constant(id) => self.constants[id.index()].clone(),
-                op => evaluate(op, &operands.iter().collect::<Vec<_>>(), &node.ty, self.sizes)
-                    .map_err(|error| error.at(&node.origin))?,
-            });
-        }
-        Ok(wanted.iter().map(|&id| take_use(&mut values, &mut uses, id)).collect())
-    }
-}
-
-/// A node's value, which is released by its last use.
-fn take_use(values: &mut [Option<Array>], uses: &mut [usize], id: NodeId) -> Array {
-    uses[id.index()] -= 1;
-    let value = &mut values[id.index()];
-    if uses[id.index()] == 0 { value.take() } else { value.clone() }.expect("operands come before their users")
 }
 
 /// Converts as `cast` does.

@@ -1,4 +1,4 @@
-//! Primitives that move elements: concat and gather.
+//! Primitives that move elements: concat, gather and scatter.
 
 use crate::base::{Array, Error, Result, error, with_element};
 
@@ -22,6 +22,18 @@ pub(super) fn gather(source: &Array, index: &Array, axis: usize) -> Result<Array
         let values = source.values::<T>()?;
         Array::collect(index.shape(), offsets(&positions, index.shape(), axis, source.shape()[axis]).map(|at| values[at]))
     })
+}
+
+/// Writes into `base`'s own memory if nothing else holds it.
+pub(crate) fn scatter(base: Array, index: &Array, source: &Array, axis: usize) -> Result<Array> {
+    let size = base.shape()[axis];
+    let positions = checked_positions(index, size)?;
+    let mut result = base.into_exclusive()?;
+    with_element!(source.dtype(), T => {
+        let (values, elements) = (source.values::<T>()?, result.as_mut_slice::<T>());
+        offsets(&positions, index.shape(), axis, size).zip(&*values).for_each(|(at, &value)| elements[at] = value);
+    });
+    Ok(result)
 }
 
 fn checked_positions(index: &Array, size: usize) -> Result<std::borrow::Cow<'_, [i64]>> {

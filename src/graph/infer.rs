@@ -98,6 +98,24 @@ pub(crate) fn infer(op: &Op, operands: &[&Type], facts: &mut dyn Facts) -> Resul
             same_shape(source, index, Some(*axis), facts)?;
             ty(source.dtype, &index.shape)
         }
+        (Op::Scatter { axis }, [base, index, source]) => {
+            ensure!(index.dtype == DType::I64, DType, "indices must be i64, not {}", index.dtype);
+            size_of_axis(base, *axis)?;
+            alike(base, source, Some(*axis), facts)?;
+            same_shape(index, source, None, facts)?;
+            (*base).clone()
+        }
+        (Op::Cond(_) | Op::While(_), [holds, ..]) => {
+            ensure!(**holds == Type::scalar(DType::Bool), DType, "the condition must be one bool");
+            Type::of_several()
+        }
+        (Op::Call { results, .. }, _) => {
+            for result in results {
+                sized(&result.shape, facts)?;
+                within_limits(result, facts)?;
+            }
+            Type::of_several()
+        }
         _ => bail!(Argument, "{} operands do not fit {op:?}", operands.len()),
     };
     within_limits(&result, facts)?;

@@ -6,12 +6,14 @@ mod print;
 mod signature;
 mod verify;
 
+use std::collections::BTreeSet;
+
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
 pub(crate) use infer::{Facts, infer};
 pub(crate) use op::{BinaryOp, CompareOp, Op, ReduceOp, UnaryOp};
-pub(crate) use signature::{Guard, Pattern, Signature, SizeSymbol, TensorSpec, Token, token_paths};
+pub(crate) use signature::{Guard, Pattern, Signature, SizeSymbol, TensorSpec, Token, token_paths, tree_length};
 
 use crate::base::{Array, DType, Expr, List, Origin, Sizes, Symbol, id_type};
 
@@ -23,6 +25,9 @@ id_type! {
     /// A position in [`Graph::constants`].
     ConstantId
 }
+
+/// How deep blocks may lie within blocks.
+pub(crate) const MAX_NESTING: usize = 16;
 
 /// A shape whose sizes may be symbolic.
 pub(crate) type Shape = SmallVec<[Expr; 4]>;
@@ -37,6 +42,15 @@ pub(crate) struct Type {
 impl Type {
     pub fn of(array: &Array) -> Type {
         Type { dtype: array.dtype(), shape: array.shape().iter().map(|&size| size.into()).collect() }
+    }
+
+    /// What stands for the type of an op that has several results.
+    pub fn of_several() -> Type {
+        Type { dtype: DType::Bool, shape: smallvec::smallvec![Expr::ZERO] }
+    }
+
+    pub fn scalar(dtype: DType) -> Type {
+        Type { dtype, shape: Shape::new() }
     }
 
     pub fn rank(&self) -> usize {
@@ -67,7 +81,7 @@ impl Type {
 }
 
 /// One op applied to earlier nodes.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) struct Node {
     pub op: Op,
     pub inputs: SmallVec<[NodeId; 3]>,
@@ -76,8 +90,9 @@ pub(crate) struct Node {
 }
 
 /// Nodes in an order in which they can be evaluated, and those that are the result.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) struct Block {
+    #[serde(deserialize_with = "crate::base::codec::nested")]
     pub nodes: Vec<Node>,
     pub outputs: Vec<NodeId>,
 }
@@ -90,6 +105,23 @@ impl Block {
 
     pub fn iter(&self) -> impl DoubleEndedIterator<Item = (NodeId, &Node)> {
         self.nodes.iter().enumerate().map(|(index, node)| (NodeId::new(index), node))
+    }
+
+    pub fn output_types(&self) -> Vec<Type> {
+        self.outputs.iter().map(|&id| self[id].ty.clone()).collect()
+    }
+
+    /// Visits this block and every block within it.
+    pub fn each_block<'a>(&'a self, visit: &mut dyn FnMut(&'a Block)) {
+        visit(self);
+        self.nodes.iter().flat_map(|node| node.op.blocks()).for_each(|block| block.each_block(visit));
+    }
+
+    /// Changes this block, then every block within it.
+    #[cfg(feature = "compiler")]
+    pub fn change_each_block(&mut self, change: &mut dyn FnMut(&mut Block)) {
+        change(self);
+        self.nodes.iter_mut().flat_map(|node| node.op.blocks_mut()).for_each(|block| block.change_each_block(change));
     }
 
     /// For each node, whether any of `roots` needs it.
@@ -154,8 +186,25 @@ pub struct Graph {
 }
 
 impl Graph {
-    /// The number of nodes.
-    pub fn node_count(&self) -> usize {
-        self.body.nodes.len()
+    /// The names of the builtins that it takes or returns, and of the custom ops that it calls.
+    pub(crate) fn builtins(&self) -> BTreeSet<&str> {
+        let tokens = self.signature.arguments.tokens.iter().chain(&self.signature.results.tokens);
+        let mut names: BTreeSet<&str> =
+            tokens.filter_map(|token| if let Token::Builtin(name) = token { Some(&**name) } else { None }).collect();
+        self.body.each_block(&mut |block| {
+            names.extend(
+                block
+                    .nodes
+                    .iter()
+                    .filter_map(|node| if let Op::Call { name, .. } = &node.op { Some(&**name) } else { None }),
+            );
+        });
+        names
+    }
+
+    /// Whether the two compute the same thing for the same calls, node for node.
+    pub(crate) fn is_identical(&self, other: &Graph) -> bool {
+        (&self.signature, &self.body, self.constants.len()) == (&other.signature, &other.body, other.constants.len())
+            && self.constants.iter().zip(&other.constants).all(|(a, b)| a.is_identical(b))
     }
 }

@@ -1,8 +1,10 @@
 //! The primitives. Artifacts store them by position, so variants are only ever added at the end.
 
+use std::sync::Arc;
+
 use serde::{Deserialize, Serialize};
 
-use super::{ConstantId, Shape};
+use super::{Block, ConstantId, Shape, Type};
 use crate::base::{DType, Expr, Scalar, Symbol};
 
 /// A primitive. Operands have one dtype and one shape unless a variant says otherwise: the API layer
@@ -51,6 +53,24 @@ pub(crate) enum Op {
     Gather {
         axis: usize,
     },
+    /// The first operand, with the third written at the positions along `axis` that the second holds. Where
+    /// positions repeat, the last write stays.
+    Scatter {
+        axis: usize,
+    },
+    /// Runs the first block if the first operand, a bool of rank 0, is true, and otherwise the second. The other
+    /// operands are the block's inputs.
+    Cond([Arc<Block>; 2]),
+    /// Runs the block for as long as a bool of rank 0 is true. The operands are that bool, then the block's
+    /// inputs. Its outputs are the next bool, then the next values of its first inputs, which are the results.
+    While(Arc<Block>),
+    /// The custom op of this name.
+    Call {
+        name: String,
+        results: Vec<Type>,
+    },
+    /// One result of an op that has several. Nothing else may use such an op.
+    Result(u32),
 }
 
 impl Op {
@@ -64,6 +84,37 @@ impl Op {
         matches!(self, Op::Reshape(_) | Op::Permute(_) | Op::Broadcast(_) | Op::Slice { .. })
     }
 
+    /// The types of the results, for an op that has several.
+    pub fn results(&self) -> Option<Vec<Type>> {
+        match self {
+            Op::Cond([block, _]) => Some(block.output_types()),
+            Op::While(block) => Some(block.output_types().into_iter().skip(1).collect()),
+            Op::Call { results, .. } => Some(results.clone()),
+            _ => None,
+        }
+    }
+
+    pub fn has_several_results(&self) -> bool {
+        matches!(self, Op::Cond(_) | Op::While(_) | Op::Call { .. })
+    }
+
+    pub fn blocks(&self) -> &[Arc<Block>] {
+        match self {
+            Op::Cond(blocks) => blocks,
+            Op::While(block) => std::slice::from_ref(block),
+            _ => &[],
+        }
+    }
+
+    pub fn blocks_mut(&mut self) -> impl Iterator<Item = &mut Block> {
+        let blocks: &mut [Arc<Block>] = match self {
+            Op::Cond(blocks) => blocks,
+            Op::While(block) => std::slice::from_mut(block),
+            _ => &mut [],
+        };
+        blocks.iter_mut().map(Arc::make_mut)
+    }
+
     pub fn substitute(&mut self, replacement: &dyn Fn(Symbol) -> Option<Expr>) {
         let replace = |size: &mut Expr| *size = size.substitute(replacement);
         match self {
@@ -73,6 +124,9 @@ impl Op {
             Op::Input(_) | Op::Constant(_) | Op::Literal(..) | Op::Permute(_) => {}
             Op::Unary(_) | Op::Binary(_) | Op::Compare(_) | Op::Select | Op::Cast(_) => {}
             Op::Concat { .. } | Op::Reduce { .. } | Op::Contract | Op::Gather { .. } => {}
+            Op::Scatter { .. } | Op::Result(_) => {}
+            Op::Cond(_) | Op::While(_) => self.blocks_mut().for_each(|block| block.substitute(replacement)),
+            Op::Call { results, .. } => results.iter_mut().for_each(|ty| ty.substitute(replacement)),
         }
     }
 }

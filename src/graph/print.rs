@@ -39,8 +39,14 @@ struct Printer<'a, 'f> {
 impl Printer<'_, '_> {
     fn block(&mut self, block: &Block, depth: usize) -> fmt::Result {
         for (id, node) in block.iter() {
-            let text = format!("%{}: {} = {}", id.0, node.ty.show(self.names), self.call(node));
-            self.line(depth, text, &node.origin)?;
+            let ty = match node.op.results() {
+                Some(results) => {
+                    format!("({})", results.iter().map(|ty| ty.show(self.names)).collect::<Vec<_>>().join(", "))
+                }
+                None => node.ty.show(self.names),
+            };
+            self.line(depth, format!("%{}: {ty} = {}", id.0, self.call(node, depth == 1)), &node.origin)?;
+            node.op.blocks().iter().try_for_each(|inner| self.block(inner, depth + 2))?;
         }
         let outputs: Vec<String> = block.outputs.iter().map(|id| format!("%{}", id.0)).collect();
         writeln!(self.f, "{}return {}", "  ".repeat(depth), outputs.join(", "))
@@ -55,20 +61,26 @@ impl Printer<'_, '_> {
         }
     }
 
-    fn call(&self, node: &Node) -> String {
+    fn call(&self, node: &Node, outermost: bool) -> String {
         let show = |size: &Expr| size.show(self.names);
         let attribute = match &node.op {
-            Op::Input(number) => self.inputs.get(*number as usize).cloned(),
+            Op::Input(number) if outermost => self.inputs.get(*number as usize).cloned(),
+            Op::Input(number) | Op::Result(number) => Some(number.to_string()),
+            Op::Call { name, .. } => Some(format!("{name:?}")),
             Op::Constant(id) => Some(format!("#{}", id.0)),
             Op::Literal(_, value) => return value.to_string(),
             Op::Size(size) => Some(show(size)),
             Op::Permute(order) => Some(List(order).to_string()),
             Op::Slice { axis, start, step: 1, .. } => Some(format!("axis={axis}, start={}", show(start))),
             Op::Slice { axis, start, step, .. } => Some(format!("axis={axis}, start={}, step={step}", show(start))),
-            Op::Concat { axis } | Op::Reduce { axis, .. } | Op::Gather { axis } => Some(format!("axis={axis}")),
+            Op::Concat { axis } | Op::Reduce { axis, .. } | Op::Gather { axis } | Op::Scatter { axis } => {
+                Some(format!("axis={axis}"))
+            }
             // The node's type says the rest.
             Op::Iota(_) | Op::Cast(_) | Op::Reshape(_) | Op::Broadcast(_) => None,
-            Op::Unary(_) | Op::Binary(_) | Op::Compare(_) | Op::Select | Op::Contract => None,
+            Op::Unary(_) | Op::Binary(_) | Op::Compare(_) | Op::Select | Op::Contract | Op::Cond(_) | Op::While(_) => {
+                None
+            }
         };
         let arguments: Vec<String> = node.inputs.iter().map(|id| format!("%{}", id.0)).chain(attribute).collect();
         format!("{}({})", node.op.name(), arguments.join(", "))
@@ -82,6 +94,8 @@ impl Op {
             Op::Binary(op) => format!("{op:?}"),
             Op::Compare(op) => format!("{op:?}"),
             Op::Reduce { op, .. } => format!("{op:?}"),
+            Op::Cond(_) => "cond".into(),
+            Op::While(_) => "while".into(),
             other => format!("{other:?}"),
         };
         variant.chars().take_while(char::is_ascii_alphanumeric).collect::<String>().to_lowercase()

@@ -6,7 +6,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use super::Type;
-use crate::base::{Condition, Expr, List, Origin, Scalar, Symbol};
+use crate::base::{Condition, Expr, List, Origin, Result, Scalar, Symbol, ensure};
 
 /// One node of a tree of values, written parents first. Two trees have the same structure and the same
 /// plain values exactly when their tokens are equal.
@@ -26,6 +26,8 @@ pub(crate) enum Token<'a> {
     List(usize),
     /// A map or a struct, followed by this many keys and values in turn.
     Map(usize),
+    /// A tree that is not among the arguments, such as a global, followed by its value.
+    Named(Cow<'a, str>),
 }
 
 impl Token<'_> {
@@ -33,6 +35,7 @@ impl Token<'_> {
         match self {
             Token::Text(text) => Token::Text(Cow::Owned(text.to_string())),
             Token::Builtin(name) => Token::Builtin(Cow::Owned(name.to_string())),
+            Token::Named(name) => Token::Named(Cow::Owned(name.to_string())),
             Token::Tensor => Token::Tensor,
             Token::Dim => Token::Dim,
             Token::Number(value) => Token::Number(*value),
@@ -49,7 +52,7 @@ impl Token<'_> {
     pub fn children(&self) -> usize {
         match self {
             Token::Tensor | Token::Dim | Token::Number(_) | Token::Text(_) | Token::Builtin(_) | Token::None => 0,
-            Token::Some | Token::Mutable => 1,
+            Token::Some | Token::Mutable | Token::Named(_) => 1,
             Token::Tuple(len) | Token::List(len) => *len,
             Token::Map(len) => len.saturating_mul(2),
         }
@@ -64,6 +67,7 @@ impl fmt::Display for Token<'_> {
             Token::Number(value) => write!(f, "{value}"),
             Token::Text(text) => write!(f, "{text:?}"),
             Token::Builtin(name) => write!(f, "builtin {}", name.escape_debug()),
+            Token::Named(name) => write!(f, "{}", name.escape_debug()),
             Token::None => write!(f, "None"),
             Token::Some => write!(f, "Some(..)"),
             Token::Mutable => write!(f, "a &mut argument"),
@@ -82,6 +86,7 @@ pub(crate) fn token_paths(root: &str, tokens: &[Token<'_>]) -> Vec<String> {
     for position in 0..tokens.len() {
         while open.pop_if(|(parent, seen, _)| *seen == tokens[*parent].children()).is_some() {}
         paths.push(match open.last_mut() {
+            None if matches!(tokens[position], Token::Named(_)) => tokens[position].to_string(),
             None => root.to_string(),
             Some((parent, seen, previous)) => {
                 let step = match (&tokens[*parent], &tokens[*previous]) {
@@ -110,13 +115,25 @@ fn describe_tokens(tokens: &[Token<'_>], mut leaf: impl FnMut(&Token<'_>) -> Str
         stack.push(match token {
             Token::Some => format!("Some({})", children.concat()),
             Token::Mutable => format!("&mut {}", children.concat()),
+            Token::Named(_) => format!("{token} = {}", children.concat()),
             Token::Tuple(_) => format!("({})", children.join(", ")),
             Token::List(_) => List(&children).to_string(),
             Token::Map(_) => format!("{{{}}}", children.chunks(2).map(|e| e.join(": ")).collect::<Vec<_>>().join(", ")),
             _ => leaf.unwrap_or_else(|| token.to_string()),
         });
     }
-    stack.concat()
+    stack.reverse();
+    stack.join(", ")
+}
+
+/// How many of `tokens` make the first tree.
+pub(crate) fn tree_length(tokens: &[Token<'_>]) -> usize {
+    let mut owed = 1;
+    let closes = |token: &Token<'_>| {
+        owed = owed - 1 + token.children();
+        owed == 0
+    };
+    tokens.iter().position(closes).map_or(tokens.len(), |last| last + 1)
 }
 
 /// A tensor among a graph's arguments or results.
@@ -144,7 +161,28 @@ pub(crate) struct Pattern {
     pub dims: Vec<Expr>,
 }
 
+/// How deep a tree of arguments or results may be.
+const MAX_TREE_DEPTH: usize = 64;
+
 impl Pattern {
+    /// Checks that `tokens` are whole trees, with these numbers of tensors and `Dim`s.
+    pub fn check_whole(tokens: &[Token<'_>], tensors: usize, dims: usize) -> Result<()> {
+        // How many children each open parent is still owed.
+        let mut owed: Vec<usize> = Vec::new();
+        for token in tokens {
+            owed.iter_mut().rev().take(1).for_each(|parent| *parent -= 1);
+            owed.push(token.children());
+            ensure!(owed.len() <= MAX_TREE_DEPTH, Limit, "a tree is more than {MAX_TREE_DEPTH} deep");
+            while owed.pop_if(|children| *children == 0).is_some() {}
+        }
+        let count = |kind: Token<'_>| tokens.iter().filter(|token| **token == kind).count();
+        ensure!(
+            owed.is_empty() && (count(Token::Tensor), count(Token::Dim)) == (tensors, dims),
+            Format,
+            "a tree is not whole"
+        );
+        Ok(())
+    }
     pub fn show(&self, names: &[String]) -> String {
         let (mut tensors, mut dims) = (self.tensors.iter(), self.dims.iter());
         describe_tokens(&self.tokens, |token| {
@@ -195,10 +233,10 @@ pub(crate) struct Guard {
 pub(crate) struct Signature {
     /// Each takes its value from the first size in `arguments` that is this symbol alone.
     pub symbols: Vec<SizeSymbol>,
-    /// A tuple, even of one.
+    /// A tuple, even of one. Then each global that the function reads, by name.
     pub arguments: Pattern,
     pub guards: Vec<Guard>,
-    /// The returned tree, then the new value of each `&mut` argument.
+    /// The returned tree, the new value of each `&mut` argument, then each global that is set, by name.
     pub results: Pattern,
 }
 

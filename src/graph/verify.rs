@@ -2,24 +2,30 @@
 //!
 //! 1. Each pattern is whole trees, with one spec for each tensor and one value for each `Dim`.
 //! 2. Each symbol stands alone somewhere among the arguments, so that a call gives it a value.
-//! 3. Expressions mention only the graph's symbols, with the bounds that the signature checks.
+//! 3. Expressions are canonical, and mention only the graph's symbols, with the bounds that the signature checks.
 //! 4. A node uses only earlier nodes, and has the type that its op's rule gives.
 //! 5. Whatever a rule needs of sizes is proved by their bounds, or is one of the guards.
 //! 6. Inputs, constants and outputs have the types that the signature and the data have.
+//! 7. An op with several results is used only through `Result`. Its blocks fit its operands, branches agree,
+//!    and a loop gives back the types that it was given.
 //!
 //! So when the guards hold, every index that a view computes is inside its tensor.
 
 use rustc_hash::FxHashSet;
 
-use super::{Block, Facts, Graph, Node, Op, Pattern, Token, Type, infer};
-use crate::base::{Atom, Condition, ErrorKind, Expr, Result, Symbol, ensure, error};
+use super::{Block, Facts, Graph, MAX_NESTING, Node, Op, Pattern, Type, infer};
+use crate::base::{Atom, Condition, DType, ErrorKind, Expr, MAX_ELEMENTS, MAX_RANK, Result, Symbol, ensure, error};
+
+/// Limits on one size, and on the product of a shape's sizes, which keep the algebra on them quick.
+const MOST_ATOMS: usize = 64;
+const MOST_TERMS: usize = 4096;
 
 impl Graph {
     /// Checks that the graph is well formed and well typed.
     pub fn verify(&self) -> Result<()> {
         let signature = &self.signature;
         let guards = signature.guards.iter().map(|guard| &guard.condition).collect();
-        let mut verifier = Verifier { graph: self, guards, names: signature.symbol_names() };
+        let mut verifier = Verifier { graph: self, guards, names: signature.symbol_names(), depth: 0 };
         verifier.run().map_err(|error| error.about("invalid graph").with_kind(ErrorKind::Format))
     }
 }
@@ -28,11 +34,13 @@ struct Verifier<'a> {
     graph: &'a Graph,
     guards: FxHashSet<&'a Condition>,
     names: Vec<String>,
+    depth: usize,
 }
 
 impl Facts for Verifier<'_> {
     fn require(&mut self, condition: Condition) -> bool {
-        self.guards.contains(&condition) || condition.settled() == Some(true)
+        // A coefficient that has saturated proves nothing.
+        condition.expr().is_well_formed() && (self.guards.contains(&condition) || condition.settled() == Some(true))
     }
 
     fn show(&self, size: &Expr) -> String {
@@ -48,6 +56,8 @@ impl Verifier<'_> {
         let alone: FxHashSet<Symbol> = signature.arguments.sizes().filter_map(Expr::as_symbol).collect();
         for (id, name) in self.names.iter().enumerate() {
             ensure!(alone.contains(&Symbol::Size(id as u32)), Format, "no argument gives the size {name}");
+            let (min, max) = (signature.symbols[id].min, signature.symbols[id].max);
+            ensure!([-MAX_ELEMENTS, min, max, MAX_ELEMENTS].is_sorted(), Format, "{name} has the range {min}..={max}");
         }
         signature.guards.iter().try_for_each(|guard| self.expr(guard.condition.expr()))?;
 
@@ -59,23 +69,33 @@ impl Verifier<'_> {
     }
 
     fn pattern(&self, pattern: &Pattern) -> Result<()> {
-        let mut owed = 0usize;
-        for token in &pattern.tokens {
-            owed = owed.saturating_sub(1).saturating_add(token.children());
-        }
-        let count = |kind: Token<'_>| pattern.tokens.iter().filter(|token| **token == kind).count();
-        let whole =
-            owed == 0 && count(Token::Tensor) == pattern.tensors.len() && count(Token::Dim) == pattern.dims.len();
-        ensure!(whole, Format, "a tree of arguments or results is not whole");
+        Pattern::check_whole(&pattern.tokens, pattern.tensors.len(), pattern.dims.len())?;
         for spec in &pattern.tensors {
             let is_order =
                 |order: &Vec<usize>| order.len() == spec.ty.rank() && (0..order.len()).all(|a| order.contains(&a));
             ensure!(spec.order.as_ref().is_none_or(is_order), Format, "{:?} is not an order of axes", spec.order);
         }
-        pattern.sizes().try_for_each(|size| self.expr(size))
+        pattern.tensors.iter().try_for_each(|spec| self.shape(&spec.ty.shape))?;
+        pattern.dims.iter().try_for_each(|size| self.expr(size))
+    }
+
+    fn shape(&self, shape: &[Expr]) -> Result<()> {
+        let terms = shape.iter().fold(1usize, |terms, size| terms.saturating_mul(size.weight().max(1)));
+        ensure!(
+            shape.len() <= MAX_RANK && terms <= MOST_TERMS,
+            Format,
+            "a shape has too many axes, or too intricate sizes"
+        );
+        let span = shape.iter().try_fold(1i64, |span, size| match size.as_const() {
+            Some(size) => span.checked_mul(size.max(1)).filter(|_| size >= 0),
+            None => Some(span),
+        });
+        ensure!(span.is_some_and(|span| span <= MAX_ELEMENTS), Format, "a shape is negative, or passes 2^48 elements");
+        shape.iter().try_for_each(|size| self.expr(size))
     }
 
     fn expr(&self, expr: &Expr) -> Result<()> {
+        ensure!(expr.weight() <= MOST_ATOMS, Format, "a size has more than {MOST_ATOMS} parts");
         let symbols = &self.graph.signature.symbols;
         let foreign = expr.any_atom(&mut |atom| match atom {
             Atom::Var { symbol: Symbol::Size(id), min, max } => {
@@ -85,6 +105,7 @@ impl Verifier<'_> {
             Atom::Div(..) | Atom::Min(..) | Atom::Max(..) => false,
         });
         ensure!(!foreign, Format, "{expr} mentions a size that the graph does not have");
+        ensure!(expr.is_well_formed(), Format, "{expr} is not in canonical form, or overflows");
         Ok(())
     }
 
@@ -94,23 +115,59 @@ impl Verifier<'_> {
             let earlier = &block.nodes[..id.index()];
             self.node(node, earlier, inputs).map_err(|error| error.about(format_args!("node %{}", id.0)))?;
         }
-        let output = |id: &super::NodeId| block.nodes.get(id.index()).map(|node| node.ty.clone());
+        let output = |id: &super::NodeId| {
+            block.nodes.get(id.index()).filter(|node| !node.op.has_several_results()).map(|node| node.ty.clone())
+        };
         block.outputs.iter().map(output).collect::<Option<_>>().ok_or_else(|| error!(Format, "an output is no node"))
+    }
+
+    fn control(&mut self, op: &Op, operands: &[&Type]) -> Result<()> {
+        if let Op::Call { results, .. } = op {
+            return results.iter().try_for_each(|ty| self.shape(&ty.shape));
+        }
+        if op.blocks().is_empty() {
+            return Ok(());
+        }
+        ensure!(self.depth < MAX_NESTING, Format, "blocks lie more than {MAX_NESTING} deep");
+        let inputs: Vec<Type> = operands.iter().skip(1).map(|&ty| ty.clone()).collect();
+        self.depth += 1;
+        let outputs = op.blocks().iter().map(|block| self.block(block, &inputs)).collect::<Result<Vec<_>>>()?;
+        self.depth -= 1;
+        let fits = match (op, outputs[0].split_first()) {
+            (Op::While(_), Some((holds, carried))) => {
+                *holds == Type::scalar(DType::Bool) && inputs.starts_with(carried)
+            }
+            (Op::While(_), None) => false,
+            _ => outputs[0] == outputs[1],
+        };
+        ensure!(fits, Format, "its blocks give the wrong types");
+        Ok(())
     }
 
     fn node(&mut self, node: &Node, earlier: &[Node], inputs: &[Type]) -> Result<()> {
         let operands: Option<Vec<&Type>> = node.inputs.iter().map(|id| Some(&earlier.get(id.index())?.ty)).collect();
         let operands = operands.ok_or_else(|| error!(Format, "it uses a later node"))?;
-        node.ty.shape.iter().try_for_each(|size| self.expr(size))?;
+        self.shape(&node.ty.shape)?;
+        match &node.op {
+            Op::Reshape(shape) | Op::Broadcast(shape) => self.shape(shape)?,
+            Op::Iota(len) | Op::Slice { len, .. } => self.expr(len)?,
+            _ => {}
+        }
         if let Op::Size(expr) | Op::Slice { start: expr, .. } = &node.op {
             self.expr(expr)?;
         }
+        let several = node.inputs.iter().find_map(|id| earlier[id.index()].op.results());
+        ensure!(several.is_none() || matches!(node.op, Op::Result(_)), Format, "it uses several results as one");
+        self.control(&node.op, &operands)?;
         let expected = match &node.op {
+            Op::Result(number) if operands.len() == 1 => {
+                several.and_then(|results| results.get(*number as usize).cloned())
+            }
             Op::Input(number) if operands.is_empty() => inputs.get(*number as usize).cloned(),
             Op::Constant(id) if operands.is_empty() => self.graph.constants.get(id.index()).map(Type::of),
             op => Some(infer(op, &operands, self)?),
         };
-        let expected = expected.ok_or_else(|| error!(Format, "there is no such input or constant"))?;
+        let expected = expected.ok_or_else(|| error!(Format, "there is no such input, constant or result"))?;
         let (stated, names) = (&node.ty, &self.names);
         ensure!(expected == *stated, Format, "its type is {}, not {}", expected.show(names), stated.show(names));
         Ok(())

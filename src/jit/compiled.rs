@@ -1,15 +1,20 @@
-//! [`Compiled`]: a closure and its variants.
+//! [`Compiled`]: a closure, its variants, and the policy for adding one.
 
+use std::cell::RefCell;
 use std::fmt;
-use std::sync::{Mutex, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use super::{Compiler, Function, Signature, build};
+use super::function::invoke;
+use super::options::Purpose;
+use super::record::{self, Path};
+use super::variants::{Variants, Walk};
+use super::{Compiler, Function, Signature};
 use crate::artifact::AotFunction;
-use crate::base::{Origin, Result};
+use crate::base::{Origin, Result, bail};
 use crate::graph::Graph;
-use crate::runtime::{Executable, SizeValues};
-use crate::tensor::trace;
-use crate::tensor::tree::{Arguments, Flat};
+use crate::runtime::{Accepted, Executable};
+use crate::tensor::trace::{Break, Segment, SizeHistory, is_compiling};
+use crate::tensor::tree::{Arguments, Flat, Snapshot};
 
 /// A closure that is traced and compiled when it is called. [`compile`](super::compile) makes one.
 ///
@@ -18,109 +23,236 @@ use crate::tensor::tree::{Arguments, Flat};
 pub struct Compiled<'f, S: Signature> {
     function: Box<dyn Function<S> + 'f>,
     compiler: Compiler,
-    /// A list that only grows, so that calls read it with no lock.
-    variants: OnceLock<Box<Link>>,
-    /// Held while compiling, so that racing calls compile once.
-    stats: Mutex<Stats>,
-}
-
-struct Link {
-    executable: Executable,
-    next: OnceLock<Box<Link>>,
+    variants: Arc<Variants>,
+    /// Held while tracing, so that racing calls compile once. Warm calls never take it.
+    history: Mutex<SizeHistory>,
+    log: Mutex<Log>,
 }
 
 /// What a [`Compiled`] function has done so far.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Stats {
-    /// Graphs compiled for calls.
+    /// Traces that gave a variant. This is what the recompile limit counts.
+    pub traces: usize,
+    /// Graphs compiled for calls. A trace has one more than it has graph breaks.
     pub compiles: usize,
+    /// The graphs among those that end in a break.
+    pub graph_breaks: usize,
+    /// The graphs among those whose code came from the disk cache.
+    pub disk_hits: usize,
     /// The kernels in those graphs. Each is one pass over memory.
     pub kernels: usize,
+    /// Calls that ran the closure eagerly.
+    pub eager_calls: usize,
+}
+
+#[derive(Default)]
+struct Log {
+    stats: Stats,
+    reasons: Vec<String>,
+    warned: bool,
+}
+
+thread_local! {
+    /// The functions that this thread is tracing. An untraced function may call one of them again.
+    static TRACING: RefCell<Vec<*const Variants>> = const { RefCell::new(Vec::new()) };
+}
+
+struct Turn<'a>(MutexGuard<'a, SizeHistory>);
+
+impl Drop for Turn<'_> {
+    fn drop(&mut self) {
+        TRACING.with_borrow_mut(Vec::pop);
+    }
+}
+
+/// A closure that panics leaves nothing half done, so the lock is as good as before.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl<'f, S: Signature> Compiled<'f, S> {
     pub(super) fn new(function: Box<dyn Function<S> + 'f>, compiler: Compiler) -> Self {
-        Compiled { function, compiler, variants: OnceLock::new(), stats: Mutex::default() }
+        Compiled { function, compiler, variants: Arc::default(), history: Mutex::default(), log: Mutex::default() }
     }
 
     /// Calls the function with `&x`, or a tuple such as `(&x, &mut state)`. It compiles first if no variant's
-    /// guards accept the arguments.
+    /// guards accept the arguments. Inside another trace, the closure is inlined.
+    ///
+    /// A call that is refused changes nothing. After a failure in mid-run, each tensor of a `&mut` argument is
+    /// as it was or carries the error.
     #[track_caller]
     pub fn call(&self, mut arguments: S::Arguments<'_>) -> Result<S::Output> {
-        if trace::is_active() {
+        if is_compiling() {
             return self.function.invoke(arguments);
         }
         let origin = Origin::here("call");
-        let run = |arguments: &mut S::Arguments<'_>| {
-            let (mut call, mut sizes) = (Flat::default(), SizeValues::new());
-            arguments.flatten_arguments(&mut call);
-            let executable = match self.find(&call, &mut sizes) {
-                Some(executable) => executable,
-                None => self.add_variant(&call, &mut sizes, &origin)?,
-            };
-            // SAFETY: the call has just passed the variant's check.
-            let leaves = unsafe { executable.run(&call, &sizes)? };
-            drop(call);
-            executable.deliver(leaves, arguments)
-        };
-        run(&mut arguments).map_err(|error| error.at(&origin))
+        let outcome = self.call_whole(&mut arguments).unwrap_or_else(|| self.call_otherwise(&mut arguments, &origin));
+        outcome.map_err(|error| error.at(&origin))
     }
 
     /// Compiles for arguments like `example`, into a function that can be saved. The example's tensors may be
-    /// [fake](crate::Tensor::fake), with dynamic sizes. A real tensor fixes its sizes.
+    /// [fake](crate::Tensor::fake), with dynamic sizes. A real tensor fixes the sizes that it has not
+    /// [marked](crate::Tensor::mark_dynamic). A graph break is an error.
     #[track_caller]
     pub fn aot_compile(&self, example: S::Arguments<'_>) -> Result<AotFunction> {
         let origin = Origin::here("aot_compile");
-        let variant = self.trace_example(&example, &origin).and_then(|graph| self.compiler.build_to_save(&graph));
-        variant.map(AotFunction::new).map_err(|error| error.at(&origin))
+        let executable =
+            self.trace_example(&example, &origin).and_then(|segment| self.compiler.build(segment, Purpose::Save));
+        executable
+            .map(|executable| AotFunction::new(executable, self.compiler.backend_name()))
+            .map_err(|error| error.at(&origin))
     }
 
     /// The graph that the closure records for arguments like `example`, before any pass.
     #[track_caller]
     pub fn trace(&self, example: S::Arguments<'_>) -> Result<Graph> {
         let origin = Origin::here("trace");
-        self.trace_example(&example, &origin).map_err(|error| error.at(&origin))
+        self.trace_example(&example, &origin).map(|segment| segment.graph).map_err(|error| error.at(&origin))
     }
 
     /// What calls have compiled so far.
     pub fn stats(&self) -> Stats {
-        *self.stats.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.log).stats
     }
 
-    fn trace_example(&self, example: &S::Arguments<'_>, origin: &Origin) -> Result<Graph> {
-        let mut flat = Flat::default();
-        example.flatten_arguments(&mut flat);
-        build::trace(&*self.function, &flat, &|_, _| false, origin)
+    /// For each trace after the first, the guards that failed, with the expected and the actual values.
+    pub fn recompile_reasons(&self) -> Vec<String> {
+        lock(&self.log).reasons.clone()
     }
 
-    fn links(&self) -> impl Iterator<Item = &Link> {
-        std::iter::successors(self.variants.get(), |link| link.next.get()).map(|link| &**link)
+    fn trace_example(&self, example: &S::Arguments<'_>, origin: &Origin) -> Result<Segment> {
+        Ok(record::trace(&*self.function, &Snapshot::of_arguments(example), SizeHistory::default(), None, origin)?.0)
     }
 
+    /// The warm path: a variant that is one graph.
     #[inline]
-    fn find(&self, call: &Flat<'_>, sizes: &mut SizeValues) -> Option<&Executable> {
-        self.links().map(|link| &link.executable).find(|executable| executable.check(call, sizes).is_ok())
+    fn call_whole(&self, arguments: &mut S::Arguments<'_>) -> Option<Result<S::Output>> {
+        let (mut call, mut accepted) = (Flat::default(), Accepted::default());
+        arguments.flatten_arguments(&mut call);
+        let executable = self.variants.whole(&call, &mut accepted)?;
+        // SAFETY: the variant has just accepted the call.
+        let begun = unsafe { executable.begin(&call, &accepted) };
+        drop(call);
+        // SAFETY: the same variant began it.
+        Some(begun.and_then(|begun| unsafe { executable.finish(begun, &accepted, arguments) }))
     }
 
-    #[cold]
-    fn add_variant(&self, call: &Flat<'_>, sizes: &mut SizeValues, origin: &Origin) -> Result<&Executable> {
-        let mut stats = self.stats.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(executable) = self.find(call, sizes) {
-            return Ok(executable);
+    fn call_otherwise(&self, arguments: &mut S::Arguments<'_>, origin: &Origin) -> Result<S::Output> {
+        loop {
+            let (call, seen) = (Snapshot::of_arguments(arguments), self.variants.len());
+            call.check()?;
+            match self.variants.walk(&call)? {
+                Walk::Finished(executable, results) => return executable.deliver(results, arguments),
+                Walk::Interrupted => return self.call_eagerly(call, arguments),
+                Walk::Unknown => {}
+            }
+            let Some(mut turn) = self.take_turn() else { return self.call_eagerly(call, arguments) };
+            // Another thread may have added what this call needs.
+            let mut stale =
+                self.variants.len() != seen || self.variants.whole(&call.flat(), &mut Accepted::default()).is_some();
+            if !stale {
+                if self.is_past_limit(&call)? {
+                    drop(turn);
+                    return self.call_eagerly(call, arguments);
+                }
+                let recorded =
+                    record::record(&*self.function, &self.compiler, &self.variants, &call, turn.0.clone(), origin)?;
+                let Some((path, history)) = recorded else {
+                    drop(turn);
+                    return self.call_eagerly(call, arguments);
+                };
+                *turn.0 = history;
+                stale = path.parent.is_none() && path.new_links.len() == 1;
+                let (last, last_call) = self.adopt(path, &call);
+                if !stale {
+                    drop(turn);
+                    let link = self.variants.link(last);
+                    let Some(results) = link.run(&last_call) else { continue };
+                    return link.executable.deliver(results?, arguments);
+                }
+            }
+            // With these gone, the state has no other holder and can be updated in place.
+            drop((turn, call));
+            if let Some(outcome) = self.call_whole(arguments) {
+                return outcome;
+            }
         }
-        call.tensors.iter().try_for_each(|tensor| tensor.ty().map(drop))?;
-        let executable = self.compiler.build_to_run(&build::trace(&*self.function, call, &|_, _| false, origin)?)?;
-        executable.check(call, sizes).map_err(|mismatch| mismatch.explain(&executable.graph.signature, call, sizes))?;
-        stats.compiles += 1;
-        stats.kernels += executable.native.program.kernels().count();
-        let end = self.links().last().map_or(&self.variants, |link| &link.next);
-        Ok(&end.get_or_init(|| Box::new(Link { executable, next: OnceLock::new() })).executable)
+    }
+
+    /// `None` if this thread has the turn already.
+    fn take_turn(&self) -> Option<Turn<'_>> {
+        let own = Arc::as_ptr(&self.variants);
+        TRACING.with_borrow(|functions| !functions.contains(&own)).then(|| {
+            let history = lock(&self.history);
+            TRACING.with_borrow_mut(|functions| functions.push(own));
+            Turn(history)
+        })
+    }
+
+    fn is_past_limit(&self, call: &Snapshot) -> Result<bool> {
+        let (mut log, limit) = (lock(&self.log), self.compiler.recompile_limit);
+        if log.stats.traces < limit {
+            return Ok(false);
+        }
+        if self.compiler.fail_on_recompile_limit {
+            bail!(RecompileLimit, "the function has reached its limit of {limit} traces: {}", self.refusals(call));
+        }
+        if !std::mem::replace(&mut log.warned, true) {
+            let why = self.refusals(call);
+            tracing::warn!(target: "tracekiln::recompiles", "past the limit of {limit} traces, new kinds of call run eagerly: {why}");
+        }
+        Ok(true)
+    }
+
+    /// Why each variant does not serve the call.
+    fn refusals(&self, call: &Snapshot) -> String {
+        let refusal = |link: &super::variants::Link| match (link.executable.refusal(&call.flat()), &link.then) {
+            (Some(refusal), _) => refusal.to_string(),
+            (None, Some((Break::Read(origin), _))) => format!("the call takes a new path from {origin}"),
+            (None, Some((Break::Call(_, name), _))) => format!("the call takes a new path from {name}"),
+            (None, None) => "a global has changed back".to_string(),
+        };
+        self.variants.following(None).map(|number| refusal(self.variants.link(number))).collect::<Vec<_>>().join("; ")
+    }
+
+    /// Adds a traced path. Returns its last graph, and what that is called with.
+    fn adopt(&self, path: Path, call: &Snapshot) -> (usize, Snapshot) {
+        let mut log = lock(&self.log);
+        if log.stats.traces > 0 {
+            let reason = path.diversion.clone().unwrap_or_else(|| self.refusals(call));
+            tracing::info!(target: "tracekiln::recompiles", "recompiled, since {reason}");
+            log.reasons.push(reason);
+        }
+        log.stats.traces += 1;
+        let last = path.new_links.into_iter().fold(path.parent, |parent, link| {
+            log.stats.count(&link.executable, link.then.is_some());
+            Some(self.variants.add(parent, link))
+        });
+        (last.expect("a path has a graph"), path.call)
+    }
+
+    /// The closure gets copies of the state, so that a failure leaves the caller's as it was.
+    fn call_eagerly(&self, call: Snapshot, arguments: &mut S::Arguments<'_>) -> Result<S::Output> {
+        lock(&self.log).stats.eager_calls += 1;
+        let results = invoke(&*self.function, &call.tokens, call.leaves)?;
+        results.check()?;
+        results.deliver(arguments)
+    }
+}
+
+impl Stats {
+    fn count(&mut self, executable: &Executable, ends_in_break: bool) {
+        self.compiles += 1;
+        self.graph_breaks += usize::from(ends_in_break);
+        self.disk_hits += usize::from(executable.compiled.from_disk_cache);
+        self.kernels += executable.compiled.programs.first().map_or(0, |program| program.plan.kernels().len());
     }
 }
 
 impl<S: Signature> fmt::Debug for Compiled<'_, S> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Compiled").field("variants", &self.links().count()).finish_non_exhaustive()
+        f.debug_struct("Compiled").field("stats", &self.stats()).finish_non_exhaustive()
     }
 }

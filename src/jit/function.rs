@@ -3,7 +3,8 @@
 use std::borrow::Borrow;
 
 use crate::base::Result;
-use crate::tensor::tree::{Arguments, Parts, Referent, Tree};
+use crate::graph::Token;
+use crate::tensor::tree::{Arguments, Flat, Leaves, Parts, Referent, Snapshot, Tree};
 
 /// The type of a compiled function, written as a function pointer: `fn(&Tensor, &mut Cache) -> Tensor`.
 pub trait Signature: 'static {
@@ -31,6 +32,22 @@ pub trait Signature: 'static {
 pub trait Function<S: Signature>: Send + Sync {
     #[doc(hidden)]
     fn invoke(&self, arguments: S::Arguments<'_>) -> Result<S::Output>;
+}
+
+/// Calls `function` on trees rebuilt from a flat call. Returns its value, then the new `&mut` arguments.
+pub(super) fn invoke<S: Signature>(
+    function: &dyn Function<S>,
+    tokens: &[Token<'_>],
+    leaves: Leaves,
+) -> Result<Snapshot> {
+    let mut owned = S::rebuild(&mut Parts::new(&tokens[1..], leaves))?;
+    let returned = function.invoke(S::lend(&mut owned))?;
+    let (states, mut results) = (S::lend(&mut owned), Flat::default());
+    returned.flatten(&mut results);
+    states.flatten_states(&mut results);
+    let snapshot = Snapshot::from(&results);
+    drop(results);
+    Ok(snapshot)
 }
 
 /// What a closure may return: a [`Tree`], or a [`Result`] of one.

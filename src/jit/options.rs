@@ -1,7 +1,14 @@
 //! [`Compiler`]: the settings of `compile`.
 
+use std::fmt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
 use super::{Compiled, Function, Signature};
-use crate::runtime::Target;
+use crate::backend::{Backend, DiskCache, Native};
+use crate::base::{Result, ensure};
+use crate::runtime::{Executable, Target};
+use crate::tensor::trace::Segment;
 
 /// Compiles `function` with the default settings. Nothing happens until it is first called.
 ///
@@ -19,15 +26,81 @@ pub fn compile<'f, S: Signature>(function: impl Function<S> + 'f) -> Compiled<'f
 }
 
 /// Settings with which to compile functions.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone)]
 pub struct Compiler {
-    pub(super) targets: Vec<Target>,
+    targets: Vec<Target>,
+    cache_dir: Option<PathBuf>,
+    cache_limit: u64,
+    backend: Option<Arc<dyn Backend>>,
+    pub(super) recompile_limit: usize,
+    pub(super) fail_on_recompile_limit: bool,
+    pub(super) fullgraph: bool,
+}
+
+/// Whether code is wanted for calls here and now, or for an artifact.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Purpose {
+    Run,
+    Save,
+}
+
+impl Default for Compiler {
+    fn default() -> Compiler {
+        let (targets, cache_dir, backend) = Default::default();
+        Compiler {
+            targets,
+            cache_dir,
+            cache_limit: 256 << 20,
+            backend,
+            recompile_limit: 8,
+            fail_on_recompile_limit: false,
+            fullgraph: false,
+        }
+    }
 }
 
 impl Compiler {
     /// The default settings.
     pub fn new() -> Compiler {
         Compiler::default()
+    }
+
+    /// How many times a function may be traced for its calls: 8 by default. Past that, a call that no variant
+    /// accepts runs eagerly, and the first such call logs a warning.
+    pub fn recompile_limit(mut self, limit: usize) -> Compiler {
+        self.recompile_limit = limit;
+        self
+    }
+
+    /// Makes a call past the [limit](Compiler::recompile_limit) an error, instead of running it eagerly.
+    pub fn fail_on_recompile_limit(mut self, fail: bool) -> Compiler {
+        self.fail_on_recompile_limit = fail;
+        self
+    }
+
+    /// Makes a graph break an error, as it always is in `aot_compile`.
+    pub fn fullgraph(mut self, whole: bool) -> Compiler {
+        self.fullgraph = whole;
+        self
+    }
+
+    /// Runs graphs with `backend` instead of the native one, for which alone the targets and the cache are.
+    pub fn backend(mut self, backend: impl Backend + 'static) -> Compiler {
+        self.backend = Some(Arc::new(backend));
+        self
+    }
+
+    /// Keeps compiled code in `folder` for later processes. It is made private to the user, and is bypassed with
+    /// a warning if anyone else can write to it, or if anything else goes wrong.
+    pub fn cache_dir(mut self, folder: impl AsRef<Path>) -> Compiler {
+        self.cache_dir = Some(folder.as_ref().into());
+        self
+    }
+
+    /// The bytes that the disk cache may take, 256 MiB by default. The entries used least recently go first.
+    pub fn cache_limit(mut self, bytes: u64) -> Compiler {
+        self.cache_limit = bytes;
+        self
     }
 
     /// The instruction sets to build for. An artifact gets code for each, and calls use the best that the
@@ -42,5 +115,34 @@ impl Compiler {
     /// Like [`compile`], with these settings.
     pub fn compile<'f, S: Signature>(&self, function: impl Function<S> + 'f) -> Compiled<'f, S> {
         Compiled::new(Box::new(function), self.clone())
+    }
+
+    pub(super) fn backend_name(&self) -> &str {
+        self.backend.as_ref().map_or("native", |backend| backend.name())
+    }
+
+    pub(super) fn build(&self, segment: Segment, purpose: Purpose) -> Result<Executable> {
+        if cfg!(debug_assertions) {
+            segment.graph.verify()?;
+        }
+        let cache = self.cache_dir.clone().map(|folder| DiskCache { folder, limit: self.cache_limit });
+        let native = Native { targets: self.targets.clone(), cache };
+        let compiled = match &self.backend {
+            Some(backend) => backend.compile(&segment.graph)?,
+            None if purpose == Purpose::Run => native.for_this_machine()?.compile(&segment.graph)?,
+            None => native.compile(&segment.graph)?,
+        };
+        let faithful = compiled.graph.signature == segment.graph.signature;
+        ensure!(faithful, Compile, "the back end {:?} compiled another graph than it was given", self.backend_name());
+        Ok(Executable::new(compiled, segment.globals))
+    }
+}
+
+impl fmt::Debug for Compiler {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Compiler")
+            .field("backend", &self.backend_name())
+            .field("targets", &self.targets)
+            .finish_non_exhaustive()
     }
 }

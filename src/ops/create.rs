@@ -83,7 +83,11 @@ impl Tensor {
     }
 
     fn settled(&self) -> Result<Tensor> {
-        if crate::tensor::trace::is_active() { Ok(self.clone()) } else { Ok(Tensor::real(self.array()?.to_dense()?)) }
+        if crate::tensor::trace::is_compiling() {
+            Ok(self.clone())
+        } else {
+            Ok(Tensor::real(self.array()?.to_dense()?))
+        }
     }
 }
 

@@ -2,7 +2,8 @@
 
 use super::operand::broadcast_to;
 use crate::base::{Category, DType, Expr, Result, ensure};
-use crate::graph::{Facts, Op};
+use crate::graph::{Facts, Op, infer};
+use crate::tensor::trace::is_compiling;
 use crate::tensor::{Ambient, Axis, Dim, Tensor, apply, op};
 
 /// Indexing. Indices are `i64` or `i32`.
@@ -39,6 +40,46 @@ impl Tensor {
             shape.push(table_shape[1].clone());
             table.index_select(0, &self.flatten(0, -1)).reshape_to(shape)
         })
+    }
+
+    /// This tensor, with the slices of `axis` that the 1-d tensor `index` names replaced by those of `source`.
+    /// Where `index` repeats, the last one stays.
+    ///
+    /// In compiled code, `*state = state.index_copy(..)` on a `&mut` argument writes in place, unless
+    /// something else holds the tensor's memory.
+    #[track_caller]
+    pub fn index_copy(&self, axis: impl Axis, index: &Tensor, source: &Tensor) -> Tensor {
+        op("index_copy", || {
+            let (axis, index) = self.copy_positions(axis, index, source)?;
+            apply(Op::Scatter { axis }, &[self, &index, source])
+        })
+    }
+
+    /// [`index_copy`](Tensor::index_copy), assigned to this tensor. It writes in place in eager mode too.
+    #[track_caller]
+    pub fn index_copy_(&mut self, axis: impl Axis, index: &Tensor, source: &Tensor) {
+        let base = std::mem::replace(self, source.clone());
+        *self = op("index_copy_", || {
+            if is_compiling() {
+                return Ok(base.index_copy(axis, index, source));
+            }
+            let (axis, index) = base.copy_positions(axis, index, source)?;
+            infer(&Op::Scatter { axis }, &[&base.ty()?, &index.ty()?, &source.ty()?], &mut Ambient)?;
+            crate::eager::scatter(base.into_array()?, &*index.array()?, &*source.array()?, axis).map(Tensor::real)
+        });
+    }
+
+    fn copy_positions(&self, axis: impl Axis, index: &Tensor, source: &Tensor) -> Result<(usize, Tensor)> {
+        let ((axis, _), count, shape) = (self.axis_and_size(axis)?, index.ty()?.count(), source.ty()?.shape);
+        let fits = shape.len() == self.rank() && Ambient.equal(&count, &shape[axis]);
+        let (count, shape) = (Ambient.show(&count), Ambient.show_shape(&shape));
+        ensure!(
+            fits,
+            Shape,
+            "{count} indices along axis {axis} of rank {} do not fit a source of shape {shape}",
+            self.rank()
+        );
+        Ok((axis, index.positions_along(axis, source)?))
     }
 
     fn positions(&self) -> Result<Tensor> {

@@ -3,6 +3,8 @@
 
 mod activation;
 mod arithmetic;
+mod builtin;
+mod control;
 mod create;
 mod index;
 mod linalg;
@@ -10,6 +12,10 @@ mod math;
 mod normalize;
 mod operand;
 mod reduce;
+mod replay;
 mod view;
 
+pub use builtin::TensorType;
+pub use control::{cond, map, scan, while_loop};
 pub use operand::Operand;
+pub(crate) use replay::inline;

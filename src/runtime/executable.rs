@@ -1,58 +1,224 @@
-//! One variant of a function, ready to call.
+//! One variant of a function: a call goes through its guards and its code, and updates its state.
 
 use std::borrow::Cow;
 use std::sync::Arc;
 
+use super::engine::{CompiledGraph, Engine};
 use super::guards::{self, Mismatch, SizeValues};
-use super::native::{Held, Native};
-use crate::base::{Array, Expr, Result, error};
-use crate::graph::{Graph, TensorSpec};
-use crate::tensor::tree::{Arguments, Flat, Leaves, Parts, Tree};
-use crate::tensor::{Dim, Tensor, Value};
+use super::native::Held;
+use crate::base::{Array, Error, Expr, Result, error, inverse_order};
+use crate::graph::{Signature, TensorSpec, Token, tree_length};
+use crate::tensor::tree::{Arguments, Flat, Leaves, Parts, Snapshot, Tree};
+use crate::tensor::{Bindings, Dim, Tensor, Value};
 
-/// A graph and the code that computes it.
 pub(crate) struct Executable {
-    pub graph: Arc<Graph>,
-    pub native: Native,
+    pub compiled: CompiledGraph,
+    pub globals: Bindings,
+    /// The inputs that belong to `&mut` arguments, if the code could update them in place.
+    reusable: Vec<usize>,
+}
+
+/// What checking a call has found out.
+#[derive(Default)]
+pub(crate) struct Accepted {
+    sizes: SizeValues,
+    /// The values that were checked, which another thread may have replaced since.
+    globals: Vec<Arc<Snapshot>>,
+}
+
+/// A call that no longer borrows its arguments.
+pub(crate) enum Begun {
+    Finished(Leaves),
+    /// It has yet to run, once the caller has let go of its state.
+    Waiting(Vec<Array>),
 }
 
 impl Executable {
-    #[inline]
-    pub fn check(&self, call: &Flat<'_>, sizes: &mut SizeValues) -> Result<(), Mismatch> {
-        guards::bind(&self.graph.signature, call, sizes)
+    pub fn new(compiled: CompiledGraph, globals: Bindings) -> Executable {
+        let tokens = &compiled.graph.signature.arguments.tokens;
+        let (mut reusable, mut input, mut state_ends) = (Vec::new(), 0, 0);
+        for (position, token) in tokens.iter().enumerate() {
+            match token {
+                Token::Mutable => state_ends = position + tree_length(&tokens[position..]),
+                Token::Tensor => {
+                    reusable.extend((position < state_ends).then_some(input));
+                    input += 1;
+                }
+                _ => {}
+            }
+        }
+        if !matches!(&compiled.engine, Engine::Native(native) if native.may_reuse_inputs()) {
+            reusable.clear();
+        }
+        Executable { compiled, globals, reusable }
     }
 
-    /// Returns the leaves of the signature's results.
+    #[inline]
+    pub fn signature(&self) -> &Signature {
+        &self.compiled.graph.signature
+    }
+
+    /// Whether the call, with the globals as they are now, passes every guard.
+    #[inline]
+    pub fn accepts(&self, call: &Flat<'_>, accepted: &mut Accepted) -> bool {
+        self.with_globals(call, accepted, |call, sizes| guards::bind(self.signature(), call, sizes).is_ok())
+    }
+
+    /// The guard that the call fails, if any.
+    #[cold]
+    pub fn refusal(&self, call: &Flat<'_>) -> Option<Error> {
+        self.with_globals(call, &mut Accepted::default(), |call, sizes| {
+            guards::bind(self.signature(), call, sizes)
+                .err()
+                .map(|mismatch: Mismatch| mismatch.explain(self.signature(), call, sizes))
+        })
+    }
+
+    /// Finds what [`Executable::accepts`] would, and checks nothing.
+    pub fn assume(&self, call: &Flat<'_>, accepted: &mut Accepted) {
+        self.with_globals(call, accepted, |call, sizes| guards::bind_unchecked(self.signature(), call, sizes));
+    }
+
+    #[inline]
+    fn with_globals<T>(
+        &self,
+        call: &Flat<'_>,
+        accepted: &mut Accepted,
+        f: impl FnOnce(&Flat<'_>, &mut SizeValues) -> T,
+    ) -> T {
+        accepted.globals.clear();
+        if self.globals.reads.is_empty() {
+            return f(call, &mut accepted.sizes);
+        }
+        accepted.globals.extend(self.globals.reads.iter().map(|cell| cell.load()));
+        let mut whole = Flat::default();
+        whole.extend(call);
+        for (cell, value) in self.globals.reads.iter().zip(&accepted.globals) {
+            whole.tokens.push(Token::Named(cell.label().into()));
+            value.flatten(&mut whole);
+        }
+        f(&whole, &mut accepted.sizes)
+    }
+
+    /// The leaves of the signature's results. It leaves every input as it was.
     ///
     /// # Safety
-    /// `call` must have passed [`Executable::check`], which gave `sizes`.
-    pub unsafe fn run(&self, call: &Flat<'_>, sizes: &[i64]) -> Result<Leaves> {
-        let signature = &self.graph.signature;
+    /// `call` must be one that this variant accepts, and `accepted` what that check found.
+    #[inline]
+    pub unsafe fn run(&self, call: &Flat<'_>, accepted: &Accepted) -> Result<Leaves> {
+        // SAFETY: the caller's promise.
+        unsafe { self.execute(&mut self.inputs(call, accepted)?, &accepted.sizes) }
+    }
+
+    /// The first half of a call, after which `call` can be dropped.
+    ///
+    /// # Safety
+    /// As for [`Executable::run`].
+    #[inline]
+    pub unsafe fn begin(&self, call: &Flat<'_>, accepted: &Accepted) -> Result<Begun> {
+        if self.reusable.is_empty() {
+            // SAFETY: the caller's promise.
+            return unsafe { self.run(call, accepted) }.map(Begun::Finished);
+        }
+        Ok(Begun::Waiting(self.inputs(call, accepted)?.into_iter().flatten().map(Cow::into_owned).collect()))
+    }
+
+    /// The second half: returns the function's value, and updates its `&mut` arguments and its globals.
+    ///
+    /// # Safety
+    /// `begun` must come from this variant, with `accepted`.
+    #[inline]
+    pub unsafe fn finish<R: Tree>(
+        &self,
+        begun: Begun,
+        accepted: &Accepted,
+        arguments: &mut impl Arguments,
+    ) -> Result<R> {
+        let leaves = match begun {
+            Begun::Finished(leaves) => leaves,
+            // SAFETY: the caller's promise.
+            Begun::Waiting(inputs) => unsafe { self.run_in_place::<R>(inputs, &accepted.sizes, arguments)? },
+        };
+        self.deliver(leaves, arguments)
+    }
+
+    #[inline]
+    pub fn deliver<R: Tree>(&self, leaves: Leaves, arguments: &mut impl Arguments) -> Result<R> {
+        let mut parts = Parts::new(&self.signature().results.tokens, leaves);
+        let returned = R::rebuild(&mut parts)?;
+        arguments.update_states(&mut parts)?;
+        self.globals.writes.iter().for_each(|cell| cell.store(parts.snapshot()));
+        Ok(returned)
+    }
+
+    /// Takes the caller's references to its state away while the code runs, so that it can write in place.
+    ///
+    /// # Safety
+    /// As for [`CompiledGraph::execute`].
+    unsafe fn run_in_place<R: Tree>(
+        &self,
+        inputs: Vec<Array>,
+        sizes: &[i64],
+        arguments: &mut impl Arguments,
+    ) -> Result<Leaves> {
+        let (signature, absent) =
+            (self.signature(), Tensor::failed(error!(Argument, "the call that held this state did not return")));
+        // A caller who asks for the wrong type must find out while the state is still whole.
+        let results = &signature.results;
+        let stand_ins = Leaves {
+            tensors: vec![absent.clone(); results.tensors.len()].into(),
+            dims: vec![Dim::from(0); results.dims.len()].into(),
+        };
+        R::rebuild(&mut Parts::new(&results.tokens, stand_ins))?;
+
+        let mut states = Flat::default();
+        arguments.flatten_states(&mut states);
+        let emptied = Snapshot::from(&states).with_tensors(vec![absent; self.reusable.len()]);
+        drop(states);
+        arguments.update_states(&mut emptied.parts())?;
+
+        let mut held: Held<'_> = inputs.into_iter().map(|array| Some(Cow::Owned(array))).collect();
+        // SAFETY: the caller's promise.
+        unsafe { self.execute(&mut held, sizes) }.or_else(|error| {
+            let give_back = |&input: &usize| match (held[input].take(), &signature.arguments.tensors[input].order) {
+                (Some(array), Some(order)) => Tensor::real(array.permute(&inverse_order(order))),
+                (Some(array), None) => Tensor::real(array.into_owned()),
+                (None, _) => Tensor::failed(error.clone()),
+            };
+            arguments.update_states(&mut emptied.with_tensors(self.reusable.iter().map(give_back)).parts())?;
+            Err(error)
+        })
+    }
+
+    #[inline]
+    fn inputs<'a, 'c: 'a>(&self, call: &Flat<'c>, accepted: &'a Accepted) -> Result<Held<'a>> {
+        let hidden = accepted.globals.iter().flat_map(|global| &global.leaves.tensors);
         let mut held = Held::new();
-        for (tensor, spec) in call.tensors.iter().zip(&signature.arguments.tensors) {
+        for (tensor, spec) in call
+            .tensors
+            .iter()
+            .map(|&tensor| -> &'a Tensor { tensor })
+            .chain(hidden)
+            .zip(&self.signature().arguments.tensors)
+        {
             let Value::Real(array) = tensor.value() else { unreachable!("the guards accept only real tensors") };
             held.push(Some(in_traced_layout(array, spec)?));
         }
+        Ok(held)
+    }
+
+    /// # Safety
+    /// As for [`CompiledGraph::execute`].
+    #[inline]
+    unsafe fn execute(&self, held: &mut Held<'_>, sizes: &[i64]) -> Result<Leaves> {
         let mut leaves = Leaves::default();
-        // SAFETY: the inputs are dense, and have the types that the graph was compiled for.
-        unsafe {
-            self.native
-                .run(&mut held, &self.graph.constants, sizes, |array| leaves.tensors.push(Tensor::real(array)))?
-        };
-        for dim in &signature.results.dims {
+        for dim in &self.signature().results.dims {
             let value = dim.evaluate_at(sizes).ok_or_else(|| error!(Limit, "a returned Dim overflows"))?;
             leaves.dims.push(Dim::of(Expr::Const(value)));
         }
+        // SAFETY: the caller's promise.
+        unsafe { self.compiled.execute(held, sizes, &mut |array| leaves.tensors.push(Tensor::real(array)))? };
         Ok(leaves)
-    }
-
-    /// Builds the returned value from what [`Executable::run`] gave, and updates the `&mut` arguments.
-    #[inline]
-    pub fn deliver<R: Tree>(&self, leaves: Leaves, arguments: &mut impl Arguments) -> Result<R> {
-        let mut parts = Parts::new(&self.graph.signature.results.tokens, leaves);
-        let returned = R::rebuild(&mut parts)?;
-        arguments.update_states(&mut parts)?;
-        Ok(returned)
     }
 }
 

@@ -64,6 +64,20 @@ pub(crate) fn bind(signature: &Signature, call: &Flat<'_>, values: &mut SizeValu
         .map_or(Ok(()), |failed| Err(Mismatch::Guard(failed)))
 }
 
+/// Finds the values of the symbols in a call that is known to pass.
+pub(crate) fn bind_unchecked(signature: &Signature, call: &Flat<'_>, values: &mut SizeValues) {
+    values.clear();
+    if !signature.symbols.is_empty() {
+        values.resize(signature.symbols.len(), UNBOUND);
+        let _ = each_size(&signature.arguments, call, |size, actual| {
+            if let Some(Symbol::Size(id)) = size.as_symbol() {
+                values[id as usize] = actual;
+            }
+            true
+        });
+    }
+}
+
 #[inline]
 fn each_size(pattern: &Pattern, call: &Flat<'_>, mut fits: impl FnMut(&Expr, i64) -> bool) -> Result<(), Mismatch> {
     for (tensor, (spec, given)) in pattern.tensors.iter().zip(&call.tensors).enumerate() {
@@ -97,6 +111,9 @@ impl Mismatch {
             _ => size.show(&names),
         };
         match self {
+            Mismatch::Token(at) if at >= pattern.tokens.len().min(call.tokens.len()) => {
+                error!(Guard, "the function was compiled for {}", pattern.show(&names))
+            }
             Mismatch::Token(at) => {
                 let path = token_paths("args", &pattern.tokens).swap_remove(at);
                 error!(Guard, "{path} is {}, but the function was compiled for {}", call.tokens[at], pattern.tokens[at])

@@ -1,6 +1,7 @@
 //! Runs a [`Program`] over plain buffers. Nothing here needs the compiler.
 
 mod code;
+mod engine;
 mod executable;
 mod gemm;
 mod guards;
@@ -15,10 +16,12 @@ mod team;
 mod workspace;
 
 pub(crate) use code::Code;
-pub(crate) use executable::Executable;
+pub(crate) use engine::Engine;
+pub use engine::{CompiledGraph, Inputs};
+pub(crate) use executable::{Accepted, Executable};
 #[cfg(feature = "compiler")]
 pub(crate) use gemm::PANEL;
-pub(crate) use guards::SizeValues;
+
 pub(crate) use imports::Import;
 pub(crate) use native::Native;
 pub(crate) use program::Program;

@@ -6,11 +6,12 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use super::launch::Launcher;
-use super::program::{Output, Place, Plan, SizeId, Step};
+use super::program::{Control, ControlKind, Output, Place, Plan, SizeId, Step};
 use super::team::Team;
 use super::workspace::{LINE, Pool};
 use super::{Code, Program, imports};
 use crate::base::{Array, Buffer, Expr, MAX_ELEMENTS, Result, Sizes, ensure, error};
+use crate::eager::CustomOp;
 
 /// The tensors that a plan holds, by `HeldId`.
 pub(super) type Held<'a> = SmallVec<[Holding<'a>; 4]>;
@@ -21,6 +22,7 @@ pub(crate) struct Native {
     pub program: Arc<Program>,
     pub(super) code: Code,
     pub(super) imports: Vec<usize>,
+    custom_ops: Vec<&'static CustomOp>,
     /// The program's sizes, if none is symbolic.
     fixed_sizes: Option<Vec<i64>>,
     workspaces: Pool,
@@ -33,7 +35,13 @@ impl Native {
         program.target.check_supported()?;
         let imports = imports::link(&program.imports, program.target)?;
         let fixed_sizes = program.sizes.iter().map(Expr::as_const).collect();
-        Ok(Native { program, code, imports, fixed_sizes, workspaces: Pool::new() })
+        let custom_ops = program.custom_ops.iter().map(|name| CustomOp::find(name)).collect::<Result<_>>()?;
+        Ok(Native { program, code, imports, custom_ops, fixed_sizes, workspaces: Pool::new() })
+    }
+
+    /// Whether a step could write into an input that nothing else holds.
+    pub(super) fn may_reuse_inputs(&self) -> bool {
+        self.program.plan.steps.iter().any(|step| matches!(step, Step::Control(_)))
     }
 
     /// Runs the program on the inputs in `held`, and gives each output to `emit`.
@@ -45,7 +53,7 @@ impl Native {
         held: &mut Held<'_>,
         constants: &[Array],
         symbols: &[i64],
-        emit: impl FnMut(Array),
+        emit: &mut dyn FnMut(Array),
     ) -> Result<()> {
         let evaluated;
         let sizes = match &self.fixed_sizes {
@@ -58,7 +66,7 @@ impl Native {
         self.workspaces.with(|workspace| {
             let (starts, total) = lay_out(&self.program.slots, |id| sizes[id.index()] as usize);
             let start = workspace.slots.reserve(total)?;
-            let mut call = Call { native: self, constants, symbols, sizes, workspace: start, slot_starts: &starts };
+            let call = Call { native: self, constants, symbols, sizes, workspace: start, slot_starts: &starts };
             let mut launcher = Launcher { team: Team::default(), scratch: &mut workspace.scratch };
             // SAFETY: the caller's promise, and the workspace has every slot.
             unsafe { call.run(&self.program.plan, held, &mut launcher, emit) }
@@ -70,6 +78,8 @@ impl Native {
         let sizes = sizes.ok_or_else(|| error!(Limit, "a size overflows when the dynamic sizes are {symbols:?}"))?;
         let within = self.program.spans.iter().all(|span| sizes[span.index()] <= MAX_ELEMENTS);
         ensure!(within, Limit, "a tensor passes the limit of 2^48 elements when the dynamic sizes are {symbols:?}");
+        let defined = self.program.divisors.iter().all(|divisor| sizes[divisor.index()] > 0);
+        ensure!(defined, DivisionByZero, "a divisor is not positive when the dynamic sizes are {symbols:?}");
         Ok(sizes)
     }
 }
@@ -130,11 +140,11 @@ impl Call<'_> {
     /// # Safety
     /// `held` must have the plan's inputs.
     unsafe fn run(
-        &mut self,
+        &self,
         plan: &Plan,
         held: &mut Held<'_>,
         launcher: &mut Launcher<'_>,
-        mut emit: impl FnMut(Array),
+        emit: &mut dyn FnMut(Array),
     ) -> Result<()> {
         held.resize(plan.held, None);
         for step in &plan.steps {
@@ -148,12 +158,60 @@ impl Call<'_> {
                 }
                 // SAFETY: the plan has put each of the kernel's operands in its place.
                 Step::Launch(kernel) => unsafe { launcher.launch(kernel, self, held)? },
+                Step::Control(control) => {
+                    let operands =
+                        control.operands.iter().map(|operand| self.take(operand, held)).collect::<Result<_>>()?;
+                    // SAFETY: the operands are those that the step's plans were compiled for.
+                    let results = unsafe { self.control(control, operands, launcher) }
+                        .map_err(|error| error.at(&control.origin))?;
+                    control
+                        .results
+                        .iter()
+                        .for_each(|&(number, id)| held[id.index()] = Some(Cow::Owned(results[number].clone())));
+                }
             }
         }
         for output in &plan.outputs {
             emit(self.take(output, held)?);
         }
         Ok(())
+    }
+
+    /// # Safety
+    /// `operands` must be the step's.
+    unsafe fn control(
+        &self,
+        control: &Control,
+        mut operands: Vec<Array>,
+        launcher: &mut Launcher<'_>,
+    ) -> Result<Vec<Array>> {
+        let is_true = |holds: Array| holds.bytes() != [0];
+        let mut run = |plan: &Plan, mut inputs: Held<'_>| {
+            let mut outputs = Vec::with_capacity(plan.outputs.len());
+            // SAFETY: the caller's promise.
+            unsafe { self.run(plan, &mut inputs, launcher, &mut |output| outputs.push(output)) }.map(|()| outputs)
+        };
+        let owned = |arrays: Vec<Array>| arrays.into_iter().map(|array| Some(Cow::Owned(array)));
+        match &control.kind {
+            ControlKind::TakeOver => Ok(vec![operands.remove(0).into_exclusive()?]),
+            ControlKind::Cond(branches) => {
+                run(&branches[usize::from(!is_true(operands.remove(0)))], owned(operands).collect())
+            }
+            ControlKind::While(body) => {
+                let captures = operands.split_off(body.outputs.len());
+                while is_true(operands.remove(0)) {
+                    operands = run(
+                        body,
+                        owned(operands).chain(captures.iter().map(|array| Some(Cow::Borrowed(array)))).collect(),
+                    )?;
+                }
+                Ok(operands)
+            }
+            ControlKind::Call { op, results } => {
+                let promised: Vec<_> = results.iter().map(|(dtype, shape)| (*dtype, self.shape(shape))).collect();
+                self.native.custom_ops[*op].run(operands, &promised)
+            }
+        }
     }
 
     #[inline]

@@ -29,6 +29,6 @@ impl Program {
             }
             text
         };
-        self.kernels().map(show).collect()
+        self.plan.kernels().into_iter().map(show).collect()
     }
 }

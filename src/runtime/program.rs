@@ -7,6 +7,9 @@ use super::Target;
 use crate::base::{DType, Expr, Origin, id_type};
 use crate::graph::ConstantId;
 
+/// Numbers the contract between stored programs and the runtime: the types in this file, and the imports.
+pub(crate) const ABI: u32 = 1;
+
 id_type! {
     /// A position in [`Program::sizes`].
     SizeId
@@ -35,6 +38,10 @@ pub(crate) struct Program {
     pub sizes: Vec<Expr>,
     /// The element count of each symbolic shape, with empty axes counted as 1, for a call to check.
     pub spans: Vec<SizeId>,
+    /// What the graph divides sizes by, for a call to check.
+    pub divisors: Vec<SizeId>,
+    /// The names of the custom ops that it calls.
+    pub custom_ops: Vec<String>,
     /// The names of the runtime's functions that the code and the stages call.
     pub imports: Vec<String>,
     /// Position-independent machine code, with no relocations.
@@ -58,6 +65,7 @@ pub(crate) struct Routine {
 pub(crate) struct Plan {
     /// How many tensors it holds in all.
     pub held: usize,
+    #[serde(deserialize_with = "crate::base::codec::nested")]
     pub steps: Vec<Step>,
     pub outputs: Vec<Output>,
 }
@@ -75,6 +83,31 @@ pub(crate) struct Output {
 pub(crate) enum Step {
     Allocate { held: HeldId, dtype: DType, shape: Vec<SizeId> },
     Launch(Kernel),
+    Control(Box<Control>),
+}
+
+/// A step that takes and gives whole tensors.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Control {
+    pub kind: ControlKind,
+    pub operands: Vec<Output>,
+    /// Where each result that is used goes, by its number.
+    pub results: Vec<(usize, HeldId)>,
+    pub origin: Origin,
+}
+
+/// All but the first are as the graph's ops of the same names.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) enum ControlKind {
+    /// Gives its operand in memory that a scatter may write: the same memory, if nothing else holds it.
+    TakeOver,
+    Cond([Plan; 2]),
+    While(Plan),
+    /// `op` is a position in [`Program::custom_ops`].
+    Call {
+        op: usize,
+        results: Vec<(DType, Vec<SizeId>)>,
+    },
 }
 
 /// Where a value's row-major elements lie.
@@ -183,7 +216,7 @@ impl<Size> MatrixLayout<Size> {
     }
 }
 
-/// All that a routine is given. Changing this changes the artifact's ABI version.
+/// All that a routine is given.
 #[repr(C)]
 pub(crate) struct Frame {
     pub operands: *const *mut u8,
@@ -199,8 +232,18 @@ pub(crate) struct Frame {
     pub culprit: i64,
 }
 
-impl Program {
-    pub fn kernels(&self) -> impl Iterator<Item = &Kernel> {
-        self.plan.steps.iter().filter_map(|step| if let Step::Launch(kernel) = step { Some(kernel) } else { None })
+impl Plan {
+    /// Every kernel, those of branches and loops among them.
+    pub fn kernels(&self) -> Vec<&Kernel> {
+        let kernels = self.steps.iter().flat_map(|step| match step {
+            Step::Launch(kernel) => vec![kernel],
+            Step::Control(control) => match &control.kind {
+                ControlKind::Cond(branches) => branches.iter().flat_map(Plan::kernels).collect(),
+                ControlKind::While(body) => body.kernels(),
+                ControlKind::TakeOver | ControlKind::Call { .. } => Vec::new(),
+            },
+            Step::Allocate { .. } => Vec::new(),
+        });
+        kernels.collect()
     }
 }

@@ -47,14 +47,20 @@ pub(crate) fn attempt<T>(name: &'static str, body: impl FnOnce() -> Result<T>) -
 /// Like [`attempt`], with the error carried in the tensor.
 #[track_caller]
 pub(crate) fn op(name: &'static str, body: impl FnOnce() -> Result<Tensor>) -> Tensor {
-    attempt(name, body).unwrap_or_else(|error| Tensor::new(Value::Failed(error)))
+    attempt(name, body).unwrap_or_else(Tensor::failed)
+}
+
+/// Runs the user's code from within an op, so that its own calls are blamed for its mistakes.
+pub(crate) fn on_own_lines<T>(callback: impl FnOnce() -> T) -> T {
+    let _scope = OriginScope::set(None);
+    callback()
 }
 
 /// Records a primitive if this thread is tracing, and evaluates it if not.
 pub(crate) fn apply(op: Op, operands: &[&Tensor]) -> Result<Tensor> {
     let types = operands.iter().map(|operand| operand.ty()).collect::<Result<SmallVec<[Type; 3]>>>()?;
     let ty = infer(&op, &types.iter().collect::<SmallVec<[&Type; 3]>>(), &mut Ambient)?;
-    if trace::is_active() {
+    if trace::is_compiling() {
         return trace::record(op, operands, ty);
     }
     let arrays = operands.iter().map(|operand| match operand.value() {

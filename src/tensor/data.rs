@@ -58,8 +58,12 @@ impl Tensor {
     pub(crate) fn array(&self) -> Result<Cow<'_, Array>> {
         self.ty()?;
         match self.value() {
+            // What is supplied at load may differ, so its value is no more known than an argument's.
+            Value::Real(array) if self.0.external.is_some() && trace::is_compiling() => {
+                trace::read(&super::apply(crate::graph::Op::Cast(array.dtype()), &[self])?).map(Cow::Owned)
+            }
             Value::Real(array) => Ok(Cow::Borrowed(array)),
-            Value::Traced(traced) => trace::read(traced).map(Cow::Owned),
+            Value::Traced(_) => trace::read(self).map(Cow::Owned),
             Value::Fake { .. } | Value::Failed(_) => unreachable!("they have no type"),
         }
     }

@@ -156,7 +156,7 @@ impl Dim {
     }
 
     fn ambient(self) -> Result<Expr> {
-        if matches!(self.0, Repr::Declared(_)) && !trace::is_active() { self.declared() } else { self.expr() }
+        if matches!(self.0, Repr::Declared(_)) && !trace::is_compiling() { self.declared() } else { self.expr() }
     }
 
     #[track_caller]

@@ -7,9 +7,11 @@ use crate::base::with_element;
 use crate::graph::Facts;
 
 /// The elements, with long axes shortened, then the type. A precision applies to each element.
+/// Printing a traced tensor reads it, and so breaks the graph.
 impl fmt::Display for Tensor {
+    #[track_caller]
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match (self.value(), self.array()) {
+        match (self.value(), super::attempt("print", || self.array())) {
             (_, Ok(array)) => {
                 with_element!(array.dtype(), T => fmt::Display::fmt(&array.view::<T>(), f))?;
                 write!(f, " {}{:?}", array.dtype(), array.shape())

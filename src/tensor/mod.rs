@@ -5,15 +5,18 @@ mod data;
 mod dim;
 mod display;
 mod files;
+mod global;
 mod shape;
 pub(crate) mod trace;
 pub(crate) mod tree;
 
 use std::sync::{Arc, OnceLock};
 
-pub(crate) use apply::{Ambient, apply, attempt, op};
+pub(crate) use apply::{Ambient, apply, attempt, on_own_lines, op};
 pub use dim::Dim;
 pub use files::{load_safetensors, save_safetensors};
+pub use global::Global;
+pub(crate) use global::{Bindings, Cell, Linkage};
 pub use shape::{Axes, Axis, IntoShape};
 pub(crate) use shape::{resolve_axes, resolve_axis, resolve_shape};
 
@@ -40,6 +43,16 @@ struct Inner {
     value: Value,
     /// A row-major copy of a view, made when it is first read as a slice.
     dense: OnceLock<Box<Array>>,
+    marks: Marks,
+    /// Set if a trace is to take this tensor as a hidden input, not as a constant.
+    external: Option<Arc<Cell>>,
+}
+
+/// What the user has said of each axis, a bit for each.
+#[derive(Clone, Copy, Default)]
+struct Marks {
+    dynamic: u16,
+    fixed: u16,
 }
 
 pub(crate) enum Value {
@@ -136,6 +149,36 @@ impl Tensor {
         })
     }
 
+    /// The same tensor, with a request that `axes` be symbolic from the first compile on. It is dropped for an
+    /// axis whose size the function fixes.
+    #[track_caller]
+    pub fn mark_dynamic(&self, axes: impl Axes) -> Tensor {
+        op("mark_dynamic", || {
+            self.marked(axes, |marks, bits| Marks { dynamic: marks.dynamic | bits, fixed: marks.fixed & !bits })
+        })
+    }
+
+    /// The same tensor, with a request that `axes` stay fixed however they change, at a variant for each size.
+    #[track_caller]
+    pub fn mark_static(&self, axes: impl Axes) -> Tensor {
+        op("mark_static", || {
+            self.marked(axes, |marks, bits| Marks { dynamic: marks.dynamic & !bits, fixed: marks.fixed | bits })
+        })
+    }
+
+    /// The same tensor, marked so that an artifact which captures it stores only its name and type. Whoever
+    /// loads the artifact supplies it, with [`Loader::external`](crate::Loader::external). The mark is on this
+    /// tensor alone, not on what is computed from it outside the closure.
+    #[track_caller]
+    pub fn external(&self, name: impl Into<String>) -> Tensor {
+        op("external", || {
+            let array = self.array()?.into_owned();
+            let value = Tensor::annotated(array.clone(), Marks { dynamic: 0, fixed: u16::MAX }, None);
+            let cell = Cell::new(name.into(), Linkage::External, tree::Snapshot::of(&value));
+            Ok(Tensor::annotated(array, self.0.marks, Some(cell)))
+        })
+    }
+
     /// The mistake that this tensor carries, if any.
     pub fn check(&self) -> Result<()> {
         match self.value() {
@@ -144,9 +187,32 @@ impl Tensor {
         }
     }
 
+    fn marked(&self, axes: impl Axes, mark: impl FnOnce(Marks, u16) -> Marks) -> Result<Tensor> {
+        let bits = resolve_axes(axes, self.ty()?.rank())?.iter().map(|axis| 1 << axis).sum();
+        let Value::Real(array) = self.value() else { return Ok(self.clone()) };
+        Ok(Tensor::annotated(array.clone(), mark(self.0.marks, bits), self.0.external.clone()))
+    }
+
+    fn annotated(array: Array, marks: Marks, external: Option<Arc<Cell>>) -> Tensor {
+        Tensor(Arc::new(Inner { value: Value::Real(array), dense: OnceLock::new(), marks, external }))
+    }
+
+    pub(crate) fn failed(error: Error) -> Tensor {
+        Tensor::new(Value::Failed(error))
+    }
+
+    /// The data of a real tensor, with no further reference to it if this was the tensor's last holder.
+    pub(crate) fn into_array(self) -> Result<Array> {
+        match Arc::try_unwrap(self.0) {
+            Ok(Inner { value: Value::Real(array), .. }) => Ok(array),
+            Ok(inner) => Ok(Tensor(Arc::new(inner)).array()?.into_owned()),
+            Err(shared) => Ok(Tensor(shared).array()?.into_owned()),
+        }
+    }
+
     #[inline]
     pub(crate) fn new(value: Value) -> Tensor {
-        Tensor(Arc::new(Inner { value, dense: OnceLock::new() }))
+        Tensor(Arc::new(Inner { value, dense: OnceLock::new(), marks: Marks::default(), external: None }))
     }
 
     #[inline]

@@ -77,3 +77,47 @@ pub fn refused<T>(result: Result<T>, kind: ErrorKind, parts: &[&str]) {
     let Err(error) = result else { panic!("it succeeded, where {parts:?} was expected") };
     assert!(error.kind() == kind && parts.iter().all(|part| error.to_string().contains(part)), "{error:?}");
 }
+
+/// The warnings that `work` logs on this thread.
+pub fn warnings_of(work: impl FnOnce()) -> Vec<String> {
+    use std::sync::{Arc, Mutex};
+
+    use tracing::{Event, Level, Metadata, span};
+
+    struct Collector(Arc<Mutex<Vec<String>>>);
+
+    impl tracing::Subscriber for Collector {
+        fn enabled(&self, metadata: &Metadata<'_>) -> bool {
+            *metadata.level() == Level::WARN
+        }
+        fn event(&self, event: &Event<'_>) {
+            event.record(&mut |_: &tracing::field::Field, value: &dyn std::fmt::Debug| {
+                self.0.lock().unwrap().push(format!("{value:?}"))
+            });
+        }
+        fn new_span(&self, _: &span::Attributes<'_>) -> span::Id {
+            span::Id::from_u64(1)
+        }
+        fn record(&self, _: &span::Id, _: &span::Record<'_>) {}
+        fn record_follows_from(&self, _: &span::Id, _: &span::Id) {}
+        fn enter(&self, _: &span::Id) {}
+        fn exit(&self, _: &span::Id) {}
+    }
+
+    let warnings = Arc::default();
+    // With a second subscriber alive, `tracing` never caches one thread's lack of interest for all.
+    let _other = tracing::Dispatch::new(Collector(Arc::default()));
+    tracing::subscriber::with_default(Collector(Arc::clone(&warnings)), work);
+    warnings.lock().unwrap().clone()
+}
+
+/// This test binary again, to run only the test `name`, with `task` for [`child_task`].
+pub fn child(name: &str, task: impl AsRef<std::ffi::OsStr>) -> std::process::Command {
+    let mut command = std::process::Command::new(std::env::current_exe().unwrap());
+    command.args([name, "--exact", "--nocapture"]).env("TRACEKILN_TEST_TASK", task);
+    command
+}
+
+pub fn child_task() -> Option<std::path::PathBuf> {
+    std::env::var_os("TRACEKILN_TEST_TASK").map(Into::into)
+}

@@ -172,7 +172,7 @@ fn axes_of(rng: &mut SmallRng, x: &Tensor) -> Vec<usize> {
 fn view(rng: &mut SmallRng, x: &Tensor, y: &Tensor) -> Tensor {
     let axis = axis_of(rng, x);
     let (size, small) = (x.size(axis), rng.random_range(0..4usize));
-    match rng.random_range(0..14) {
+    match rng.random_range(0..17) {
         0 | 1 => {
             let mut order: Vec<usize> = (0..x.rank()).collect();
             order.shuffle(rng);
@@ -197,6 +197,13 @@ fn view(rng: &mut SmallRng, x: &Tensor, y: &Tensor) -> Tensor {
         10 => x.pad(axis, small, 2, 1),
         11 => x.index_select(axis, &(Tensor::arange(0, y.size(0), DType::I64) * 5 % size)),
         12 => x.gather(axis, &((Tensor::arange(0, x.numel(), DType::I32) * 7).reshape(x.shape()) % size)),
+        13 => x.index_copy(
+            axis,
+            &(Tensor::arange(0, size / 2, DType::I64) * 3 % size),
+            &x.narrow(axis, size / 3, size / 2),
+        ),
+        14 => cond(&Tensor::full((), y.size(0), DType::I64).gt(12), || x.flip(axis), || x.clone()),
+        15 => map(x, |row| row.flip(..)),
         _ => x.unsqueeze(axis),
     }
 }

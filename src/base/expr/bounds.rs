@@ -28,7 +28,10 @@ impl Expr {
             _ => Expr::atom(atom.clone()),
         };
         let term = |term: &Term| term.factors.iter().fold(Expr::Const(term.coefficient), |p, atom| p * shift(atom));
-        self.interval().0 >= 0 || self.terms().iter().fold(Expr::ZERO, |sum, next| sum + term(next)).interval().0 >= 0
+        // Multiplying out doubles the terms for each factor.
+        let affordable = || self.terms().iter().all(|term| term.factors.len() <= 6);
+        self.interval().0 >= 0
+            || affordable() && self.terms().iter().fold(Expr::ZERO, |sum, next| sum + term(next)).interval().0 >= 0
     }
 
     /// A bound of `self` in which only sizes remain.

@@ -48,6 +48,7 @@ pub(crate) enum Atom {
 /// A coefficient times sorted factors.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub(crate) struct Term {
+    #[serde(deserialize_with = "super::codec::nested")]
     pub factors: Vec<Atom>,
     pub coefficient: i64,
 }
@@ -125,6 +126,33 @@ impl Expr {
 
     pub fn mentions(&self, symbol: Symbol) -> bool {
         self.any_symbol(|found| found == symbol)
+    }
+
+    /// The number of atoms at any depth, and one more for a constant term.
+    pub fn weight(&self) -> usize {
+        let mut atoms = 0;
+        self.any_atom(&mut |_| {
+            atoms += 1;
+            false
+        });
+        atoms + self.terms().iter().filter(|term| term.factors.is_empty()).count()
+    }
+
+    /// Whether it is in the form that the constructors give, with no coefficient near saturation. One that was
+    /// read from a file may not be.
+    pub fn is_well_formed(&self) -> bool {
+        let Expr::Sum(terms) = self else { return true };
+        let sound = |atom: &Atom| match atom {
+            Atom::Var { max, .. } => max.is_well_formed(),
+            Atom::Div(a, b) => {
+                a.is_well_formed() && b.is_well_formed() && b.as_const().is_none_or(|divisor| divisor > 1)
+            }
+            Atom::Min(a, b) | Atom::Max(a, b) => a.is_well_formed() && b.is_well_formed(),
+        };
+        let sound = |term: &Term| {
+            term.coefficient.unsigned_abs() < 1 << 62 && term.factors.is_sorted() && term.factors.iter().all(sound)
+        };
+        terms.iter().all(sound) && Expr::sum(terms.to_vec()) == *self
     }
 
     /// Replaces the variables for which `replacement` has an expression, and simplifies.

@@ -186,7 +186,7 @@ impl<'a> Routine<'a, '_> {
                 let (zero, extent) = (self.emit.int(0), self.emit.index(extent));
                 self.bind(middle_loop(number), zero, extent, 1, |this, _| this.middle(number + 1, from, to));
             }
-            (None, Form::Map | Form::Flat) => self.map(from, to),
+            (None, Form::Map | Form::Ordered | Form::Flat) => self.map(from, to),
             (None, Form::FoldAlong) => self.fold_along(from, to),
             (None, Form::FoldAcross { depth }) => {
                 self.in_blocks(from, to, LANE_TILE, |this, from, to| this.fold_across(depth, from, to))

@@ -20,9 +20,10 @@ impl Loops {
         let leader = sweeps.iter().find(|sweep| matches!(sweep.action, Action::Fold { .. })).unwrap_or(&sweeps[0]);
         let shape = &leader.shape;
         match leader.action {
-            Action::Store | Action::Place { .. } => {
+            Action::Store | Action::Place { .. } | Action::Scatter { .. } => {
                 let lanes = leader.columns(rows);
-                Loops { middle: Vec::new(), column: Some(Expr::index(LANE, &lanes)), lanes, form: Form::Map }
+                let form = if matches!(leader.action, Action::Scatter { .. }) { Form::Ordered } else { Form::Map };
+                Loops { middle: Vec::new(), column: Some(Expr::index(LANE, &lanes)), lanes, form }
             }
             Action::Fold { axis, .. } => {
                 let between = Expr::product(&shape[leader.row_axes(rows).expect("the sweep has these rows")..axis]);

@@ -39,6 +39,11 @@ pub(in crate::compiler) fn lower(
                 }
                 Effect::Store(lowering.access(sweep.node, &target), lowering.builder.storable(value, dtype))
             }
+            Action::Scatter { axis, positions } => {
+                let position = lowering.value(*positions, &target);
+                target[*axis] = Expr::index(Symbol::Loaded(position.0), &schedule.block[sweep.node].ty.shape[*axis]);
+                Effect::Store(lowering.access(sweep.node, &target), lowering.builder.storable(value, dtype))
+            }
             Action::Fold { op, axis } => {
                 target[*axis] = Expr::ZERO;
                 let number = effects.iter().filter(|effect| matches!(effect, Effect::Fold { .. })).count();

@@ -42,6 +42,8 @@ pub(super) struct Nest {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Form {
     Map,
+    /// A map whose stores may meet, so that a row must be done in order.
+    Ordered,
     /// A map in which `LANE` runs on through the rows, so that short rows still make long loops.
     Flat,
     /// Its folds combine all the lanes.
@@ -216,6 +218,6 @@ impl Nest {
 
     /// Whether it can do some of a row's columns without the others. Its columns are then its lanes.
     pub fn is_divisible(&self) -> bool {
-        self.middle.is_empty() && self.form != Form::FoldAlong
+        self.middle.is_empty() && !matches!(self.form, Form::FoldAlong | Form::Ordered)
     }
 }

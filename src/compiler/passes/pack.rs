@@ -3,6 +3,8 @@
 //! The packed weight is an ordinary constant of shape `[panels, depth, PANEL]`, and the old one becomes a
 //! view of it. So it is stored once whatever else reads it, and nothing downstream needs to be told.
 
+use std::collections::BTreeMap;
+
 use rustc_hash::FxHashMap;
 use smallvec::smallvec;
 
@@ -20,37 +22,42 @@ struct Packed {
 
 /// Returns whether anything was packed.
 pub(super) fn pack_weights(graph: &mut Graph) -> Result<bool> {
-    let mut packed: FxHashMap<NodeId, Packed> = FxHashMap::default();
-    for (_, node) in graph.body.iter() {
-        if node.op == Op::Contract
-            && node.ty.dtype == DType::F32
-            && node.ty.rank() == 2
-            && let Some((constant, views)) = weight_of(&graph.body, node.inputs[1])
-            && !packed.contains_key(&constant)
-        {
-            packed.extend(pack(graph, constant, &views)?.map(|weight| (constant, weight)));
+    let mut weights: BTreeMap<ConstantId, (&Block, Vec<&Node>)> = BTreeMap::new();
+    graph.body.each_block(&mut |block| {
+        let products = block
+            .nodes
+            .iter()
+            .filter(|node| node.op == Op::Contract && node.ty.dtype == DType::F32 && node.ty.rank() == 2);
+        for (constant, views) in products.filter_map(|product| weight_of(block, product.inputs[1])) {
+            weights.entry(constant).or_insert((block, views));
         }
-    }
-    let changed = !packed.is_empty();
-    graph.body = graph.body.rewrite(|block, id, node| {
-        let Some(weight) = packed.remove(&id) else { return Some(block.push(node)) };
-        let (op, ty) = (Op::Constant(ConstantId::new(graph.constants.len())), Type::of(&weight.panels));
-        graph.constants.push(weight.panels.clone());
-        let panels = block.push(Node { op, ty, ..node });
-        let views = unpack(&weight).into_iter().chain(weight.undo);
-        Some(views.fold(panels, |input, (op, shape)| block.push_view(op, input, shape)))
     });
-    Ok(changed)
+    let mut packed: FxHashMap<ConstantId, Packed> = FxHashMap::default();
+    for (id, (block, views)) in weights {
+        packed.extend(pack(&graph.constants[id.index()], block, &views)?.map(|weight| (id, weight)));
+    }
+    packed.iter().for_each(|(id, weight)| graph.constants[id.index()] = weight.panels.clone());
+    graph.body.change_each_block(&mut |original| {
+        *original = original.rewrite(|block, _, node| {
+            let Some(weight) = (if let Op::Constant(id) = node.op { packed.get(&id) } else { None }) else {
+                return Some(block.push(node));
+            };
+            let panels = block.push(Node { ty: Type::of(&weight.panels), ..node });
+            let views = unpack(weight).into_iter().chain(weight.undo.clone());
+            Some(views.fold(panels, |input, (op, shape)| block.push_view(op, input, shape)))
+        });
+    });
+    Ok(!packed.is_empty())
 }
 
 /// The constant that `matrix` rearranges, and the views that do it, in order.
-fn weight_of(block: &Block, mut matrix: NodeId) -> Option<(NodeId, Vec<&Node>)> {
+fn weight_of(block: &Block, mut matrix: NodeId) -> Option<(ConstantId, Vec<&Node>)> {
     let mut views = Vec::new();
     let mut widened = false;
     loop {
         let node = &block[matrix];
         match node.op {
-            Op::Constant(_) => return Some((matrix, views)),
+            Op::Constant(id) => return Some((id, views)),
             Op::Permute(_) | Op::Reshape(_) if node.ty.shape.iter().all(|size| size.as_const().is_some()) => {
                 views.insert(0, node)
             }
@@ -61,9 +68,7 @@ fn weight_of(block: &Block, mut matrix: NodeId) -> Option<(NodeId, Vec<&Node>)> 
     }
 }
 
-fn pack(graph: &Graph, constant: NodeId, views: &[&Node]) -> Result<Option<Packed>> {
-    let Op::Constant(id) = graph.body[constant].op else { unreachable!("`weight_of` ends at a constant") };
-    let stored = &graph.constants[id.index()];
+fn pack(stored: &Array, block: &Block, views: &[&Node]) -> Result<Option<Packed>> {
     let in_panels = matches!(stored.shape(), [_, _, PANEL])
         && views.first().is_some_and(|view| view.op == Op::Permute(vec![1, 0, 2]));
     if in_panels || stored.len() == 0 {
@@ -76,7 +81,7 @@ fn pack(graph: &Graph, constant: NodeId, views: &[&Node]) -> Result<Option<Packe
         return Ok(None);
     }
     let undo = views.iter().rev().map(|view| {
-        let before = graph.body[view.inputs[0]].ty.shape.clone();
+        let before = block[view.inputs[0]].ty.shape.clone();
         match &view.op {
             Op::Permute(order) => (Op::Permute(inverse_order(order)), before),
             _ => (Op::Reshape(before.clone()), before),
@@ -91,16 +96,18 @@ fn to_panels<T: Element>(matrix: &Array) -> Result<Array> {
     let (depth, columns) = view.dim();
     let shape = smallvec![columns.div_ceil(PANEL), depth, PANEL];
     let count = columns.next_multiple_of(PANEL) * depth;
-    // SAFETY: the loops below write each of the `count` elements, once.
+    let (down, across) = (view.strides()[0], view.strides()[1]);
+    // SAFETY: the loops read elements of the matrix, and write each of the `count` elements.
     unsafe {
         let buffer = Buffer::long_lived(count * size_of::<T>())?;
         let mut out = buffer.as_ptr().cast::<T>();
         for first in (0..columns).step_by(PANEL) {
+            let filled = PANEL.min(columns - first);
             for row in 0..depth {
-                for column in first..first + PANEL {
-                    out.write(view.get((row, column)).copied().unwrap_or(crate::base::Scalar::Int(0).to()));
-                    out = out.add(1);
-                }
+                let source = view.as_ptr().offset(row as isize * down + first as isize * across);
+                (0..filled).for_each(|column| out.add(column).write(*source.offset(column as isize * across)));
+                out.add(filled).write_bytes(0, PANEL - filled);
+                out = out.add(PANEL);
             }
         }
         Ok(Array::from_buffer(T::DTYPE, shape, buffer))

@@ -11,19 +11,23 @@ use crate::graph::{BinaryOp, Block, ConstantId, Graph, Node, NodeId, Op};
 const LONGEST_VIEW_CHAIN: usize = 16;
 
 pub(super) fn simplify(graph: &mut Graph) {
+    graph.body.change_each_block(&mut |block| simplify_block(block, &mut graph.constants));
+}
+
+fn simplify_block(original: &mut Block, constants: &mut Vec<Array>) {
     let mut seen: FxHashMap<(Op, SmallVec<[NodeId; 3]>), NodeId> = FxHashMap::default();
-    graph.body = graph.body.rewrite(|block, _, mut node| {
+    *original = original.rewrite(|block, _, mut node| {
         merge_views(block, &mut node);
         if changes_nothing(block, &node) {
             return Some(node.inputs[0]);
         }
-        if let Some(value) = fold(block, &node, &graph.constants) {
+        if let Some(value) = fold(block, &node, constants) {
             node.inputs.clear();
             node.op = if node.ty.rank() == 0 {
                 Op::Literal(node.ty.dtype, with_element!(value.dtype(), T => Scalar::of(value.view::<T>()[[]])))
             } else {
-                graph.constants.push(value);
-                Op::Constant(ConstantId::new(graph.constants.len() - 1))
+                constants.push(value);
+                Op::Constant(ConstantId::new(constants.len() - 1))
             };
         }
         Some(*seen.entry((node.op.clone(), node.inputs.clone())).or_insert_with(|| block.push(node)))
@@ -68,7 +72,12 @@ fn fold(block: &Block, node: &Node, constants: &[Array]) -> Option<Array> {
     let bytes = node.ty.bytes().as_const().filter(|_| exact)?;
     let chains = node.inputs.iter().map(|&input| view_chain(block, input)).collect::<Option<Vec<_>>>()?;
     let stored: i64 = chains.iter().filter_map(|chain| chain[0].ty.bytes().as_const()).sum();
-    if node.ty.rank() > 0 && bytes > stored {
+    // A view in the middle of a chain can be far larger than either end.
+    let swells = |chain: &Vec<&Node>| {
+        let most = [chain[0], node].map(|end| end.ty.count().as_const()).into_iter().max().flatten();
+        chain.iter().any(|view| view.ty.count().as_const().is_none_or(|count| Some(count) > most))
+    };
+    if node.ty.rank() > 0 && bytes > stored || chains.iter().any(swells) {
         return None;
     }
     let operands = chains.iter().map(|chain| value_of(chain, constants)).collect::<Option<Vec<_>>>()?;

@@ -9,9 +9,9 @@ use rustc_hash::FxHashMap;
 use super::index::{COLUMN, ROW};
 use super::storage::{MOST_INLINED, Storage};
 use super::sweep::{Action, Footprint, Sweep};
-use super::{Kernel, Nest, Product, Stage};
+use super::{Control, Kernel, Nest, Product, Stage, behind_reshapes};
 use crate::base::{Expr, Symbol};
-use crate::graph::{Block, NodeId};
+use crate::graph::{Block, NodeId, Op};
 use crate::runtime::program::MatrixLayout;
 
 /// A sweep takes rows longer than its own only up to this many elements, which fit in L2.
@@ -23,14 +23,23 @@ const MOST_FOLDS: usize = 2;
 
 /// Returns the kernels in order, and the length of each stored value's rows.
 pub(super) fn group(block: &Block, storage: &Storage) -> (Vec<Kernel>, FxHashMap<NodeId, Expr>) {
-    let (drafts, homes, checks, last_reader) = Default::default();
-    let mut grouper = Grouper { block, storage, drafts, homes, checks, last_reader, clock: 0 };
-    for (id, _) in block.iter() {
+    let (drafts, homes, checks, readers) = Default::default();
+    let mut grouper = Grouper { block, storage, drafts, homes, checks, readers, clock: 0 };
+    let mut results: FxHashMap<NodeId, Vec<(usize, NodeId)>> = FxHashMap::default();
+    for (id, node) in block.iter() {
+        if let Op::Result(number) = node.op {
+            results.entry(node.inputs[0]).or_default().push((number as usize, id));
+        }
+    }
+    for (id, node) in block.iter() {
         if let Some(check) = Sweep::checking(block, id) {
-            let kernel = grouper.add_sweeps(vec![check], false);
+            let kernel = grouper.add_sweeps(vec![check], false, None);
+            grouper.drafts[kernel].sealed = true;
             grouper.checks.insert(id, kernel);
         }
-        if storage.is_stored(id) {
+        if node.op.has_several_results() {
+            grouper.add_control(id, &node.inputs, results.remove(&id).unwrap_or_default(), Vec::new());
+        } else if storage.is_stored(id) {
             grouper.add(id);
         }
     }
@@ -45,6 +54,8 @@ struct Draft {
     time: usize,
     /// Whether another kernel waits for this one. Until one does, it can be put off.
     awaited: bool,
+    /// A check or a control step, which nothing joins.
+    sealed: bool,
 }
 
 struct Grouper<'a> {
@@ -55,7 +66,7 @@ struct Grouper<'a> {
     homes: FxHashMap<NodeId, (usize, Expr)>,
     /// The kernel that checks each node that can fail.
     checks: FxHashMap<NodeId, usize>,
-    last_reader: FxHashMap<NodeId, usize>,
+    readers: FxHashMap<NodeId, Vec<usize>>,
     clock: usize,
 }
 
@@ -67,14 +78,46 @@ impl Grouper<'_> {
         } else {
             let sweeps = Sweep::filling(self.block, id);
             let Some(first) = sweeps.first().cloned() else { return };
-            let kernel = self.add_sweeps(sweeps, true);
+            let base = matches!(first.action, Action::Scatter { .. }).then(|| self.take_over_base(id));
+            let kernel = self.add_sweeps(sweeps, base.is_none(), base);
             let axes = first.row_axes(&self.drafts[kernel].kernel.rows).expect("it has the kernel's rows");
             (kernel, Expr::product(&self.block[id].ty.shape[axes..]))
         };
         self.homes.insert(id, (kernel, columns));
     }
 
-    fn add_sweeps(&mut self, sweeps: Vec<Sweep>, may_join: bool) -> usize {
+    /// Readers go before a step that may take their tensor over. Were one left until after, it would cost a copy.
+    fn add_control(
+        &mut self,
+        node: NodeId,
+        operands: &[NodeId],
+        results: Vec<(usize, NodeId)>,
+        mut awaits: Vec<usize>,
+    ) -> usize {
+        let reads: Vec<NodeId> = operands.iter().map(|&operand| behind_reshapes(self.block, operand)).collect();
+        awaits.extend(self.producers(&reads));
+        awaits.extend(reads.iter().filter_map(|id| self.readers.remove(id)).flatten());
+        let kernel = self.open(Expr::ONE);
+        self.order(kernel, &awaits, &reads);
+        self.homes.extend(results.iter().map(|&(_, id)| (id, (kernel, self.block[id].ty.count()))));
+        self.drafts[kernel].sealed = true;
+        self.drafts[kernel].kernel.stages.push(Stage::Control(Control {
+            node,
+            operands: operands.to_vec(),
+            reads,
+            results,
+        }));
+        kernel
+    }
+
+    /// The scatter's check comes first, so that a bad index leaves the base as it was.
+    fn take_over_base(&mut self, scatter: NodeId) -> usize {
+        let inputs = &self.block[scatter].inputs;
+        let awaits = [vec![self.checks[&scatter]], self.producers(&inputs[2..])].concat();
+        self.add_control(scatter, &inputs[..1], vec![(0, scatter)], awaits)
+    }
+
+    fn add_sweeps(&mut self, sweeps: Vec<Sweep>, may_join: bool, after: Option<usize>) -> usize {
         let footprints = |rows: &Expr| -> Vec<Footprint> {
             sweeps.iter().map(|sweep| sweep.footprint(self.block, self.storage, rows)).collect()
         };
@@ -83,7 +126,7 @@ impl Grouper<'_> {
         let reads: Vec<NodeId> = alone.iter().flat_map(|footprint| &footprint.reads).map(|(id, _)| *id).collect();
         let checks: Vec<usize> =
             alone.iter().flat_map(|own| &own.computed).filter_map(|id| self.checks.get(id).copied()).collect();
-        let awaits = [self.producers(&reads), checks].concat();
+        let awaits = [self.producers(&reads), checks, Vec::from_iter(after)].concat();
 
         let joined = self.candidates(&reads, &awaits).into_iter().filter(|_| may_join).find_map(|kernel| {
             let rows = &self.drafts[kernel].kernel.rows;
@@ -98,7 +141,7 @@ impl Grouper<'_> {
             local.then_some((kernel, footprints))
         });
         let (kernel, footprints) = joined.unwrap_or_else(|| (self.open(natural), alone));
-        self.order(kernel, &awaits, if may_join { &reads } else { &[] });
+        self.order(kernel, &awaits, &reads);
         for (sweep, footprint) in sweeps.into_iter().zip(footprints) {
             append(self.block, &mut self.drafts[kernel].kernel, sweep, footprint);
         }
@@ -126,7 +169,7 @@ impl Grouper<'_> {
                 && self.producers(&reads[1..]) != [kernel]
         });
         let kernel = joined.unwrap_or_else(|| self.open(rows));
-        self.order(kernel, &awaits, &reads[..1]);
+        self.order(kernel, &awaits, &reads);
         self.drafts[kernel].kernel.period = Some(period);
         self.drafts[kernel].kernel.stages.push(Stage::Product(product));
         kernel
@@ -142,11 +185,11 @@ impl Grouper<'_> {
         let mut kernels = self.producers(reads);
         kernels.sort_by_key(|&k| std::cmp::Reverse((self.drafts[k].kernel.period.is_some(), self.drafts[k].time)));
         kernels.dedup();
-        kernels.extend(reads.first().and_then(|id| self.last_reader.get(id)).filter(|&&k| !self.drafts[k].awaited));
+        kernels.extend(reads.first().and_then(|id| self.readers.get(id)?.last()).filter(|&&k| !self.drafts[k].awaited));
         kernels.retain(|&kernel| {
             let draft = &self.drafts[kernel];
             let in_time = !draft.awaited || awaits.iter().all(|&other| self.drafts[other].time <= draft.time);
-            in_time && draft.kernel.stages.len() < MOST_STAGES
+            in_time && !draft.sealed && draft.kernel.stages.len() < MOST_STAGES
         });
         kernels
     }
@@ -163,7 +206,12 @@ impl Grouper<'_> {
     }
 
     fn open(&mut self, rows: Expr) -> usize {
-        self.drafts.push(Draft { kernel: Kernel { rows, period: None, stages: Vec::new() }, time: 0, awaited: false });
+        self.drafts.push(Draft {
+            kernel: Kernel { rows, period: None, stages: Vec::new() },
+            time: 0,
+            awaited: false,
+            sealed: false,
+        });
         self.drafts.len() - 1
     }
 
@@ -173,7 +221,7 @@ impl Grouper<'_> {
             self.drafts[kernel].time = self.clock;
         }
         awaits.iter().filter(|&&other| other != kernel).for_each(|&other| self.drafts[other].awaited = true);
-        self.last_reader.extend(reads.iter().map(|&id| (id, kernel)));
+        reads.iter().for_each(|&id| self.readers.entry(id).or_default().push(kernel));
     }
 }
 
@@ -200,6 +248,7 @@ fn can_share_loop(nest: &Nest, next: &Nest, rows: &Expr) -> bool {
     let sweeps = || nest.sweeps.iter().chain(&next.sweeps);
     let columns = nest.sweeps[0].columns(rows);
     let same_place = Expr::index(ROW, rows) * &columns + Expr::index(COLUMN, &columns);
+    // Any other action than storing or folding along the row keeps a loop to itself.
     let folds: Vec<&Sweep> = sweeps().filter(|sweep| sweep.action != Action::Store).collect();
     let along_the_row = |fold: &&Sweep| {
         matches!(fold.action, Action::Fold { axis, .. } if axis + 1 == fold.shape.len())

@@ -36,6 +36,18 @@ pub(super) struct Kernel {
 pub(super) enum Stage {
     Nest(Nest),
     Product(Product),
+    /// A kernel's only stage, which is no code but a step of the plan.
+    Control(Control),
+}
+
+/// An op that takes and gives whole tensors: one with several results, or a scatter taking over its base.
+pub(super) struct Control {
+    pub node: NodeId,
+    pub operands: Vec<NodeId>,
+    /// The stored value behind each operand.
+    reads: Vec<NodeId>,
+    /// Each result that is used, with its number.
+    pub results: Vec<(usize, NodeId)>,
 }
 
 /// Sweeps that share one loop nest.
@@ -59,6 +71,7 @@ impl Stage {
         match self {
             Stage::Nest(nest) => nest.reads.iter().map(|(id, _)| *id).collect(),
             Stage::Product(product) => vec![product.left.value, product.right.value],
+            Stage::Control(control) => control.reads.clone(),
         }
     }
 
@@ -69,6 +82,7 @@ impl Stage {
                 nest.sweeps.iter().filter(stores).map(|sweep| sweep.node).collect()
             }
             Stage::Product(product) => vec![product.node],
+            Stage::Control(control) => control.results.iter().map(|(_, id)| *id).collect(),
         }
     }
 }

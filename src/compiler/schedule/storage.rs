@@ -64,12 +64,20 @@ impl Storage {
                 storage.matrices.insert(id, matrices);
                 continue;
             }
-            for (part, &input) in node.inputs.iter().enumerate() {
+            // Control steps pass whole tensors. So does a scatter's base, and its source is stored before the base changes.
+            let (whole, stepwise) = match node.op {
+                Op::Scatter { .. } => (&node.inputs[..1], &node.inputs[2..]),
+                _ if node.op.has_several_results() => (&node.inputs[..], &[][..]),
+                _ => (&[][..], &[][..]),
+            };
+            let roots = whole.iter().map(|&input| behind_reshapes(block, input));
+            roots.chain(stepwise.iter().copied()).for_each(|input| storage.stored[input.index()] = true);
+            for (part, &input) in node.inputs.iter().enumerate().skip(whole.len()) {
                 let own_part = if matches!(node.op, Op::Concat { .. }) { part } else { 0 };
                 let through =
                     match (&node.op, if stored { Use::Once { stage: id, part: own_part, view: None } } else { used }) {
                         // Indices and divisors are read once more by the check that runs before their op.
-                        (Op::Broadcast(_) | Op::Gather { .. }, _) => Use::Repeatedly,
+                        (Op::Broadcast(_) | Op::Gather { .. } | Op::Scatter { .. }, _) => Use::Repeatedly,
                         (Op::Binary(op), _) if part == 1 && op.divides_integers(node.ty.dtype) => Use::Repeatedly,
                         (op, Use::Once { stage, part, .. }) if op.is_view() => {
                             Use::Once { stage, part, view: Some(id) }
@@ -102,6 +110,7 @@ pub(crate) fn behind_reshapes(block: &Block, mut id: NodeId) -> NodeId {
 fn is_anchor(op: &Op) -> bool {
     match op {
         Op::Input(_) | Op::Constant(_) | Op::Concat { .. } | Op::Reduce { .. } | Op::Contract => true,
+        Op::Scatter { .. } | Op::Cond(_) | Op::While(_) | Op::Call { .. } | Op::Result(_) => true,
         Op::Literal(..) | Op::Size(_) | Op::Iota(_) | Op::Gather { .. } => false,
         Op::Unary(_) | Op::Binary(_) | Op::Compare(_) | Op::Select | Op::Cast(_) => false,
         Op::Reshape(_) | Op::Permute(_) | Op::Broadcast(_) | Op::Slice { .. } => false,

@@ -30,6 +30,11 @@ pub(crate) enum Action {
         op: ReduceOp,
         axis: usize,
     },
+    /// Stores it at the position along `axis` that the node `positions` holds.
+    Scatter {
+        axis: usize,
+        positions: NodeId,
+    },
     /// Fails unless it lies in `0..size`.
     CheckIndex {
         size: Expr,
@@ -48,12 +53,13 @@ pub(super) struct Footprint {
 }
 
 impl Sweep {
-    /// The sweeps that fill a stored node. An input, a constant or a contraction has none.
+    /// The sweeps that fill a stored node. What comes from outside, or from a product, has none.
     pub(super) fn filling(block: &Block, id: NodeId) -> Vec<Sweep> {
         let node = &block[id];
         let over = |value: NodeId, action| Sweep { node: id, value, shape: block[value].ty.shape.clone(), action };
         match node.op {
-            Op::Input(_) | Op::Constant(_) | Op::Contract => Vec::new(),
+            Op::Input(_) | Op::Constant(_) | Op::Contract | Op::Result(_) => Vec::new(),
+            Op::Scatter { axis } => vec![over(node.inputs[2], Action::Scatter { axis, positions: node.inputs[1] })],
             Op::Reduce { op, axis } => vec![over(node.inputs[0], Action::Fold { op, axis })],
             Op::Concat { axis } => {
                 let mut end = Expr::ZERO;
@@ -73,20 +79,22 @@ impl Sweep {
     pub(super) fn checking(block: &Block, id: NodeId) -> Option<Sweep> {
         let node = &block[id];
         let action = match node.op {
-            Op::Gather { axis } => Action::CheckIndex { size: block[node.inputs[0]].ty.shape[axis].clone() },
+            Op::Gather { axis } | Op::Scatter { axis } => {
+                Action::CheckIndex { size: block[node.inputs[0]].ty.shape[axis].clone() }
+            }
             Op::Binary(op) if op.divides_integers(node.ty.dtype) && !is_nonzero_literal(block, node.inputs[1]) => {
                 Action::CheckDivisor
             }
             _ => return None,
         };
-        Some(Sweep { node: id, value: node.inputs[1], shape: node.ty.shape.clone(), action })
+        Some(Sweep { node: id, value: node.inputs[1], shape: block[node.inputs[1]].ty.shape.clone(), action })
     }
 
     /// The most leading axes that can count as rows.
     fn most_row_axes(&self) -> usize {
         match self.action {
             Action::Store => self.shape.len(),
-            Action::Place { axis, .. } | Action::Fold { axis, .. } => axis,
+            Action::Place { axis, .. } | Action::Fold { axis, .. } | Action::Scatter { axis, .. } => axis,
             Action::CheckIndex { .. } | Action::CheckDivisor => 0,
         }
     }
@@ -118,6 +126,9 @@ impl Sweep {
     pub(super) fn footprint(&self, block: &Block, storage: &Storage, rows: &Expr) -> Footprint {
         let mut footprint = Footprint::default();
         let mut pending = vec![(self.value, self.index(rows, &Expr::index(COLUMN, &self.columns(rows))))];
+        if let Action::Scatter { positions, .. } = self.action {
+            pending.push((positions, pending[0].1.clone()));
+        }
         let mut seen = FxHashSet::default();
         while let Some((id, index)) = pending.pop() {
             let node = &block[id];

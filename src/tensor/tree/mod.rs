@@ -2,10 +2,12 @@
 
 mod arguments;
 mod impls;
+mod snapshot;
 
 use smallvec::SmallVec;
 
 pub use arguments::{Argument, Arguments, Referent};
+pub(crate) use snapshot::Snapshot;
 
 use super::{Dim, Tensor};
 use crate::base::{Error, Result, error};
@@ -83,6 +85,12 @@ pub struct Flat<'a> {
 }
 
 impl<'a> Flat<'a> {
+    pub(crate) fn extend<'b: 'a>(&mut self, other: &Flat<'b>) {
+        self.tokens.extend(other.tokens.iter().cloned().map(|token| token as Token<'a>));
+        other.tensors.iter().for_each(|&tensor| self.tensors.push(tensor));
+        self.dims.extend_from_slice(&other.dims);
+    }
+
     /// Adds a name or a string.
     pub fn text(&mut self, text: &'a str) {
         self.tokens.push(Token::Text(text.into()));

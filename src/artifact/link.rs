@@ -1,0 +1,139 @@
+//! Linking: finds what a file names but does not hold, and reports all that is missing at once.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::Loader;
+use super::manifest::HiddenInputEntry;
+use crate::base::{Array, Result, ensure, error};
+use crate::eager::Builtin;
+use crate::graph::{Graph, Pattern, TensorSpec, Token, Type, tree_length};
+use crate::tensor::tree::{Leaves, Snapshot};
+use crate::tensor::{Bindings, Cell, Dim, Tensor};
+
+/// What a file holds of a global, besides its tensors.
+#[derive(Serialize, Deserialize)]
+pub(super) struct StoredValue {
+    pub tokens: Vec<Token<'static>>,
+    pub dims: Vec<i64>,
+}
+
+pub(super) struct Linker<'a> {
+    loader: &'a Loader,
+    /// Each hidden input, and whether the loader gave it.
+    cells: Vec<(Arc<Cell>, bool)>,
+    pub problems: BTreeSet<String>,
+}
+
+impl<'a> Linker<'a> {
+    pub fn new(loader: &'a Loader) -> Linker<'a> {
+        Linker { loader, cells: Vec::new(), problems: BTreeSet::new() }
+    }
+
+    /// Adds the manifest's next hidden input: what the loader was given, or else the `stored` value.
+    pub fn add(&mut self, entry: &HiddenInputEntry, stored: Option<(StoredValue, Vec<Array>)>) -> Result<()> {
+        let label = entry.linkage.label(&entry.name);
+        if let Some(supplied) = self.loader.supplied.get(&(entry.linkage, entry.name.clone())) {
+            self.cells.push((supplied.clone(), true));
+            return Ok(());
+        }
+        let value = match stored {
+            Some((StoredValue { tokens, dims }, tensors)) => {
+                let (dims, tensors) =
+                    (dims.into_iter().map(Dim::from).collect(), tensors.into_iter().map(Tensor::real).collect());
+                let value = Snapshot { tokens, leaves: Leaves { tensors, dims } };
+                Pattern::check_whole(&value.tokens, value.leaves.tensors.len(), value.leaves.dims.len())
+                    .map_err(|error| error.about(&label))?;
+                value
+            }
+            None => {
+                self.problems.insert(format!("{label}, {}, was not supplied", entry.holds.escape_debug()));
+                Snapshot::default()
+            }
+        };
+        self.cells.push((Cell::new(entry.name.clone(), entry.linkage, value), false));
+        Ok(())
+    }
+
+    /// The hidden inputs of these numbers, which must be the named trees of the verified graph's signature.
+    pub fn bind(&mut self, graph: &Graph, reads: &[usize], writes: &[usize]) -> Result<Bindings> {
+        for name in graph.builtins().into_iter().filter(|name| Builtin::named(name).is_err()) {
+            self.problems.insert(format!("custom op {name:?} is not registered"));
+        }
+        let cells = |numbers: &[usize], pattern: &Pattern| {
+            let cells: Option<Vec<Arc<Cell>>> =
+                numbers.iter().map(|&number| Some(self.cells.get(number)?.0.clone())).collect();
+            let named = pattern.tokens.iter().filter(|token| matches!(token, Token::Named(_))).cloned();
+            let cells = cells.filter(|cells| named.eq(cells.iter().map(|cell| Token::Named(cell.label().into()))));
+            cells.ok_or_else(|| error!(Format, "a function's globals are not those of its graph"))
+        };
+        Ok(Bindings {
+            reads: cells(reads, &graph.signature.arguments)?,
+            writes: cells(writes, &graph.signature.results)?,
+        })
+    }
+
+    /// Notes each supplied value whose structure or tensors fit none of the graphs that read it. Plain values are
+    /// left to the guards, since they may be set before a call.
+    pub fn check_supplied<'g>(&mut self, graphs: impl Iterator<Item = &'g Graph> + Clone) {
+        for (cell, _) in self.cells.iter().filter(|(_, supplied)| *supplied) {
+            let (label, value) = (cell.label(), cell.load());
+            let wanted: Vec<_> = graphs
+                .clone()
+                .filter_map(|graph| Some((named_tree(&graph.signature.arguments, &label)?, graph)))
+                .collect();
+            let problem = match (describe(&value), wanted.first()) {
+                (Err(error), _) => format!("{label} carries an error: {error}"),
+                (Ok(given), Some((first, graph))) if !wanted.iter().any(|(pattern, _)| could_fit(&given, pattern)) => {
+                    format!("{label} is {}, not {}", given.show(&[]), first.show(&graph.signature.symbol_names()))
+                }
+                _ => continue,
+            };
+            self.problems.insert(problem);
+        }
+    }
+
+    pub fn finish(self) -> Result<()> {
+        ensure!(self.problems.is_empty(), Link, "{}", self.problems.into_iter().collect::<Vec<_>>().join("; "));
+        Ok(())
+    }
+}
+
+fn describe(value: &Snapshot) -> Result<Pattern> {
+    let tensors = value.leaves.tensors.iter().map(|tensor| Ok(TensorSpec { ty: tensor.ty()?, order: None }));
+    let dims = value.leaves.dims.iter().map(|dim| dim.expr());
+    Ok(Pattern {
+        tokens: value.tokens.clone(),
+        tensors: tensors.collect::<Result<_>>()?,
+        dims: dims.collect::<Result<_>>()?,
+    })
+}
+
+/// The part of `pattern` that is the tree called `label`.
+fn named_tree(pattern: &Pattern, label: &str) -> Option<Pattern> {
+    let start = pattern.tokens.iter().position(|token| matches!(token, Token::Named(name) if name == label))? + 1;
+    let tokens = pattern.tokens[start..][..tree_length(&pattern.tokens[start..])].to_vec();
+    let range = |kind: Token<'_>| {
+        let [before, within] =
+            [&pattern.tokens[..start], &tokens].map(|tokens| tokens.iter().filter(|token| **token == kind).count());
+        before..before + within
+    };
+    Some(Pattern {
+        tensors: pattern.tensors[range(Token::Tensor)].to_vec(),
+        dims: pattern.dims[range(Token::Dim)].to_vec(),
+        tokens,
+    })
+}
+
+fn could_fit(given: &Pattern, wanted: &Pattern) -> bool {
+    let kind = |token: &Token<'static>| (std::mem::discriminant(token), token.children());
+    let fits = |(given, wanted): (&Type, &Type)| {
+        let mut sizes = given.shape.iter().zip(&wanted.shape);
+        (given.dtype, given.rank()) == (wanted.dtype, wanted.rank())
+            && sizes.all(|(given, wanted)| given == wanted || wanted.as_const().is_none())
+    };
+    given.tokens.iter().map(kind).eq(wanted.tokens.iter().map(kind))
+        && given.tensors.iter().zip(&wanted.tensors).map(|(a, b)| (&a.ty, &b.ty)).all(fits)
+}

@@ -1,0 +1,81 @@
+//! [`Source`]: where an artifact's bytes come from.
+
+use std::fmt;
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+
+use super::container;
+use crate::base::{Buffer, Error, Result};
+
+/// Where to load an artifact from. Any path converts to one.
+pub struct Source<'a>(Kind<'a>);
+
+enum Kind<'a> {
+    Path(PathBuf),
+    Bytes(&'a [u8]),
+    Reader(Box<dyn Read + 'a>),
+}
+
+impl<'a> Source<'a> {
+    /// Bytes at any address. They are copied.
+    pub fn bytes(bytes: &'a [u8]) -> Source<'a> {
+        Source(Kind::Bytes(bytes))
+    }
+
+    /// A reader, which is read to its end.
+    pub fn reader(reader: impl Read + 'a) -> Source<'a> {
+        Source(Kind::Reader(Box::new(reader)))
+    }
+
+    /// A private copy of the bytes.
+    pub(super) fn read(self) -> Result<Buffer> {
+        let name = PathBuf::from(self.to_string());
+        let failed = |cause| Error::io("read", &name, cause);
+        let mut reader: Box<dyn Read> = match self.0 {
+            Kind::Bytes(bytes) => return Buffer::copy_of(bytes),
+            Kind::Path(path) => Box::new(File::open(path).map_err(failed)?),
+            Kind::Reader(reader) => reader,
+        };
+        // The header comes first, so that an endless stream of another kind is refused at once.
+        let mut bytes = Vec::new();
+        reader.by_ref().take(container::HEADER_BYTES as u64).read_to_end(&mut bytes).map_err(failed)?;
+        container::front_length(&bytes).map_err(|error| error.about(name.display()))?;
+        reader.read_to_end(&mut bytes).map_err(failed)?;
+        Buffer::copy_of(&bytes)
+    }
+
+    /// The bytes, shared with every other process that maps them if they are in an ordinary file.
+    ///
+    /// # Safety
+    /// The file must not change while the buffer lives.
+    pub(super) unsafe fn map(self) -> Result<Buffer> {
+        match &self.0 {
+            Kind::Path(path) if path.is_file() => {
+                // SAFETY: the caller's promise.
+                let map =
+                    || -> io::Result<_> { unsafe { memmap2::MmapOptions::new().populate().map(&File::open(path)?) } };
+                map().map(Buffer::from_map).map_err(|cause| Error::io("read", path, cause))
+            }
+            _ => self.read(),
+        }
+    }
+}
+
+impl<P: AsRef<Path>> From<P> for Source<'_> {
+    fn from(path: P) -> Self {
+        Source(Kind::Path(path.as_ref().into()))
+    }
+}
+
+impl fmt::Display for Source<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let Kind::Path(path) = &self.0 { path.display().fmt(f) } else { f.write_str("the artifact") }
+    }
+}
+
+impl fmt::Debug for Source<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Source({self})")
+    }
+}

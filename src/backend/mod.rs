@@ -1,0 +1,97 @@
+//! Back ends: the ways to run a traced graph.
+//!
+//! [`Native`] is the default. [`Eager`] and [`AotEager`] replay the graph op by op, which tells a fault of the
+//! tracer from one of the passes, and both from one of code generation. A back end of one's own implements
+//! [`Backend`], and reads the graph through [`Graph::nodes`].
+//!
+//! ```
+//! use tracekiln::backend::{Backend, CompiledGraph};
+//! use tracekiln::prelude::*;
+//!
+//! /// Lists a graph's ops, then replays it.
+//! struct Listing;
+//!
+//! impl Backend for Listing {
+//!     fn name(&self) -> &str {
+//!         "listing"
+//!     }
+//!
+//!     fn compile(&self, graph: &tracekiln::Graph) -> Result<CompiledGraph> {
+//!         graph.nodes().for_each(|node| println!("{}", node.op()));
+//!         Ok(CompiledGraph::new(graph.clone(), |graph, inputs| graph.run(inputs)))
+//!     }
+//! }
+//!
+//! let f = Compiler::new().backend(Listing).compile(|x: &Tensor| x + 1);
+//! assert_eq!(f.call(&Tensor::scalar(1i64))?.item::<i64>()?, 2);
+//! # Ok::<(), Error>(())
+//! ```
+
+#[cfg(feature = "compiler")]
+mod cache;
+mod inspect;
+#[cfg(feature = "compiler")]
+mod native;
+
+#[cfg(feature = "compiler")]
+pub(crate) use cache::DiskCache;
+pub use inspect::Node;
+#[cfg(feature = "compiler")]
+pub use native::Native;
+
+use crate::base::Result;
+use crate::graph::Graph;
+pub use crate::runtime::{CompiledGraph, Inputs};
+
+/// Something that makes a graph ready to run. Tracing, guards, variants and state are the same for all.
+pub trait Backend: Send + Sync {
+    /// An artifact stores the graph under this name, and a [`Loader`](crate::Loader) that is given a back end
+    /// of the same name has it compile the graph again.
+    fn name(&self) -> &str;
+
+    /// Called once for each graph that is traced or loaded.
+    fn compile(&self, graph: &Graph) -> Result<CompiledGraph>;
+}
+
+/// Replays the graph as it was traced.
+#[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
+pub struct Eager;
+
+/// Replays the graph after the compiler's passes.
+#[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
+pub struct AotEager;
+
+/// The [`Eager`] back end.
+pub fn eager() -> Eager {
+    Eager
+}
+
+/// The [`AotEager`] back end.
+pub fn aot_eager() -> AotEager {
+    AotEager
+}
+
+impl Backend for Eager {
+    fn name(&self) -> &str {
+        "eager"
+    }
+
+    fn compile(&self, graph: &Graph) -> Result<CompiledGraph> {
+        Ok(CompiledGraph::new(graph.clone(), Graph::run))
+    }
+}
+
+impl Backend for AotEager {
+    fn name(&self) -> &str {
+        "aot_eager"
+    }
+
+    fn compile(&self, graph: &Graph) -> Result<CompiledGraph> {
+        // Without the compiler a graph can only have been loaded, and then it has had its passes.
+        #[cfg(feature = "compiler")]
+        let graph = &graph.optimized()?;
+        Eager.compile(graph)
+    }
+}

@@ -1,0 +1,65 @@
+//! The native back end: the compiler, with the disk cache in front of it.
+
+use std::sync::Arc;
+
+use super::{Backend, CompiledGraph, DiskCache};
+use crate::base::Result;
+use crate::compiler;
+use crate::graph::Graph;
+use crate::runtime::{self, Engine, Program, Target};
+
+/// Fuses the graph and compiles it to machine code. The default is for this machine, with no disk cache.
+#[derive(Clone, Debug, Default)]
+pub struct Native {
+    /// Empty for the host.
+    pub(crate) targets: Vec<Target>,
+    pub(crate) cache: Option<DiskCache>,
+}
+
+impl Native {
+    /// The same back end, for only the target whose code runs here.
+    pub(crate) fn for_this_machine(&self) -> Result<Native> {
+        Ok(Native { targets: vec![self.local_target()?], cache: self.cache.clone() })
+    }
+
+    fn local_target(&self) -> Result<Target> {
+        if self.targets.is_empty() { Target::host() } else { Target::best_of(self.targets.iter().copied()) }
+    }
+
+    /// Returns whether the program came from the cache.
+    fn program(&self, graph: &Graph, target: Target) -> Result<(Program, bool)> {
+        let entry = self.cache.as_ref().and_then(|cache| cache.entry(graph, target));
+        if let Some(program) = entry.as_ref().and_then(|entry| entry.read()) {
+            return Ok((program, true));
+        }
+        let program = compiler::compile(graph, target)?;
+        entry.iter().for_each(|entry| entry.write(&program));
+        Ok((program, false))
+    }
+}
+
+impl Backend for Native {
+    fn name(&self) -> &str {
+        "native"
+    }
+
+    fn compile(&self, graph: &Graph) -> Result<CompiledGraph> {
+        let graph = Arc::new(graph.optimized()?);
+        let (mut programs, mut from_disk_cache) = (Vec::new(), true);
+        for target in if self.targets.is_empty() { vec![Target::host()?] } else { self.targets.clone() } {
+            let (program, hit) = self.program(&graph, target)?;
+            programs.push(Arc::new(program));
+            from_disk_cache &= hit;
+        }
+        let engine = match self.local_target() {
+            Ok(target) => {
+                let program =
+                    programs.iter().find(|program| program.target == target).expect("each target has its program");
+                // SAFETY: the program is the compiler's, from just now or by way of the user's private cache.
+                Engine::Native(Box::new(unsafe { runtime::Native::link(program.clone(), compiler::place(program)?)? }))
+            }
+            Err(error) => Engine::Unavailable(error),
+        };
+        Ok(CompiledGraph { from_disk_cache, ..CompiledGraph::with_engine(graph, engine, programs) })
+    }
+}

@@ -1,0 +1,155 @@
+//! Traces a closure for one call, compiling and running each graph that a break ends.
+
+use std::cell::RefCell;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use super::function::invoke;
+use super::options::Purpose;
+use super::variants::{Link, Variants};
+use super::{Compiler, Function, Signature};
+use crate::base::{Array, Error, ErrorKind, Origin, Result, error};
+use crate::tensor::Tensor;
+use crate::tensor::trace::{Break, Runner, Segment, Session, SizeHistory};
+use crate::tensor::tree::Snapshot;
+
+pub(super) fn trace<S: Signature>(
+    function: &dyn Function<S>,
+    call: &Snapshot,
+    history: SizeHistory,
+    runner: Option<Box<dyn Runner>>,
+    origin: &Origin,
+) -> Result<(Segment, SizeHistory)> {
+    let (session, leaves) = Session::begin(&call.flat(), history, runner, origin)?;
+    let results = invoke(function, &call.tokens, leaves);
+    session.deferred()?;
+    session.finish(results?)
+}
+
+/// The path of one trace. It joins the function's variants only once the trace has succeeded.
+pub(super) struct Path {
+    variants: Arc<Variants>,
+    compiler: Compiler,
+    /// The last of the known graphs that the trace has repeated.
+    pub parent: Option<usize>,
+    pub new_links: Vec<Link>,
+    read: Option<Array>,
+    /// The last break that the trace has crossed on known ground.
+    last_break: Option<Break>,
+    /// Why the trace left the known graphs, if it did so after a break.
+    pub diversion: Option<String>,
+    /// What the next graph is called with.
+    pub call: Snapshot,
+    /// Set when a graph fails as it runs. The closure has then seen an error that holds for this call alone.
+    interruption: Option<Error>,
+}
+
+/// Returns `None` if this call cannot be compiled, and must run eagerly.
+pub(super) fn record<S: Signature>(
+    function: &dyn Function<S>,
+    compiler: &Compiler,
+    variants: &Arc<Variants>,
+    call: &Snapshot,
+    history: SizeHistory,
+    origin: &Origin,
+) -> Result<Option<(Path, SizeHistory)>> {
+    let (parent, new_links, read, last_break, diversion, interruption) = Default::default();
+    let path = Path {
+        variants: variants.clone(),
+        compiler: compiler.clone(),
+        parent,
+        new_links,
+        read,
+        last_break,
+        diversion,
+        call: call.clone(),
+        interruption,
+    };
+    let path = Rc::new(RefCell::new(path));
+    let runner = (!compiler.fullgraph).then(|| Box::new(path.clone()) as Box<dyn Runner>);
+    let traced = trace(function, call, history, runner, origin);
+    let mut path = Rc::into_inner(path).expect("the trace has ended").into_inner();
+    match traced {
+        Ok((segment, history)) => {
+            path.extend(segment, None)?;
+            Ok(Some((path, history)))
+        }
+        Err(error) if path.interruption.is_some() || error.kind() == ErrorKind::GraphBreak && !compiler.fullgraph => {
+            tracing::debug!(target: "tracekiln::graph_breaks", "this call runs eagerly: {error}");
+            Ok(None)
+        }
+        Err(error) => Err(error),
+    }
+}
+
+impl Path {
+    fn extend(&mut self, segment: Segment, then: Option<Break>) -> Result<()> {
+        if self.new_links.is_empty() && self.parent.is_some() {
+            self.diversion = Some(self.explain_diversion());
+        }
+        let then = then.map(|then| (then, segment.graph.clone()));
+        let executable = self.compiler.build(segment, Purpose::Run)?;
+        self.new_links.push(Link { executable, after: self.read.take(), then, next: Default::default() });
+        Ok(())
+    }
+
+    fn explain_diversion(&self) -> String {
+        let show = |value: &Array| Tensor::real(value.clone()).to_string();
+        let refusal = |link: &Link| match (&self.last_break, &self.read, &link.after) {
+            (Some(Break::Read(origin)), Some(read), Some(after)) if !link.follows(Some(read)) => {
+                format!("{origin} read {}, but what follows was compiled for {}", show(read), show(after))
+            }
+            _ => link
+                .executable
+                .refusal(&self.call.flat())
+                .map_or("the closure did something new".into(), |error| error.to_string()),
+        };
+        self.variants
+            .following(self.parent)
+            .map(|number| refusal(self.variants.link(number)))
+            .collect::<Vec<_>>()
+            .join("; ")
+    }
+
+    /// The known graph that `segment` repeats, if the trace has done nothing new so far.
+    fn recognize(&self, segment: &Segment, then: &Break) -> Option<usize> {
+        let repeats = |link: &Link| {
+            let (old, new) = (&link.executable.globals.reads, &segment.globals.reads);
+            let same_globals = old.len() == new.len() && old.iter().zip(new).all(|(a, b)| Arc::ptr_eq(a, b));
+            let same_graph =
+                link.then.as_ref().is_some_and(|(own, graph)| own.is_same(then) && graph.is_identical(&segment.graph));
+            same_globals && same_graph && link.follows(self.read.as_ref())
+        };
+        self.variants
+            .following(self.parent)
+            .find(|&number| self.new_links.is_empty() && repeats(self.variants.link(number)))
+    }
+}
+
+impl Runner for Rc<RefCell<Path>> {
+    fn run(&mut self, segment: Segment, then: Break) -> Result<Snapshot> {
+        let path = &mut *self.borrow_mut();
+        if let Some(error) = &path.interruption {
+            return Err(error.clone());
+        }
+        if let Break::Read(origin) = &then {
+            tracing::debug!(target: "tracekiln::graph_breaks", "{origin} reads a traced tensor");
+        }
+        let link = match path.recognize(&segment, &then) {
+            Some(known) => {
+                (path.parent, path.last_break) = (Some(known), Some(then));
+                path.variants.link(known)
+            }
+            None => {
+                path.extend(segment, Some(then))?;
+                path.new_links.last().expect("it has just been added")
+            }
+        };
+        let outcome = link.run(&path.call).unwrap_or_else(|| Err(error!(Guard, "a global changed during the trace")));
+        let crossing = outcome
+            .and_then(|results| link.cross(results))
+            .inspect_err(|error| path.interruption = Some(error.clone()))?;
+        (path.read, path.call) = (crossing.read, crossing.next_call);
+        Ok(crossing.answer)
+    }
+}

@@ -1,0 +1,98 @@
+//! Inlines a finished graph into the trace, by applying its nodes again.
+
+use super::builtin::call_custom;
+use super::control::{cond, while_loop};
+use crate::base::{Array, Condition, Expr, Result, Symbol, bail, ensure};
+use crate::eager::CustomOp;
+use crate::graph::{Block, Facts, Graph, Op, token_paths};
+use crate::tensor::tree::{Leaves, Snapshot};
+use crate::tensor::{Ambient, Dim, Tensor, apply};
+
+/// The graph's results for `call`, which has its arguments and its globals. Its guards become the trace's.
+pub(crate) fn inline(graph: &Graph, call: &Snapshot) -> Result<Snapshot> {
+    let (signature, pattern) = (&graph.signature, &graph.signature.arguments);
+    let names = signature.symbol_names();
+    if let Some(at) = pattern.tokens.iter().zip(&call.tokens).position(|(a, b)| a != b) {
+        let path = token_paths("args", &pattern.tokens).swap_remove(at);
+        bail!(Guard, "{path} is {}, but the function was compiled for {}", call.tokens[at], pattern.tokens[at]);
+    }
+    let (mut given, mut inputs) = (Vec::new(), Vec::new());
+    for (tensor, spec) in call.leaves.tensors.iter().zip(&pattern.tensors) {
+        let ty = tensor.ty()?;
+        let fits = (ty.dtype, ty.rank()) == (spec.ty.dtype, spec.ty.rank());
+        ensure!(
+            fits,
+            Guard,
+            "{}{} is not the {} that it was compiled for",
+            ty.dtype,
+            Ambient.show_shape(&ty.shape),
+            spec.ty.show(&names)
+        );
+        given.extend(ty.shape);
+        inputs.push(spec.order.as_ref().map_or_else(|| tensor.clone(), |order| tensor.permute(order)));
+    }
+    given.extend(call.leaves.dims.iter().map(|dim| dim.expr()).collect::<Result<Vec<_>>>()?);
+
+    let value_of = |symbol: Symbol| {
+        pattern.sizes().zip(&given).find(|(size, _)| size.as_symbol() == Some(symbol)).map(|(_, value)| value.clone())
+    };
+    let shapes = pattern.sizes().zip(&given).map(|(size, value)| Condition::equal(&size.substitute(&value_of), value));
+    let ranges = (0..).zip(&signature.symbols).flat_map(|(id, symbol)| {
+        let value = value_of(Symbol::Size(id)).expect("the verifier has found each symbol");
+        [Condition::at_most(&Expr::Const(symbol.min), &value), Condition::at_most(&value, &Expr::Const(symbol.max))]
+    });
+    let guards = signature.guards.iter().map(|guard| guard.condition.substitute(&value_of));
+    let accepted = shapes.chain(ranges).chain(guards).all(|condition| Ambient.require(condition));
+    ensure!(
+        accepted,
+        Guard,
+        "sizes {} fail the guards of a function for {}",
+        Ambient.show_shape(&given),
+        pattern.show(&names)
+    );
+
+    let tensors = Replay { constants: &graph.constants, value_of: &value_of }.block(&graph.body, &inputs);
+    let dims = signature.results.dims.iter().map(|dim| Dim::of(dim.substitute(&value_of))).collect();
+    Ok(Snapshot { tokens: signature.results.tokens.clone(), leaves: Leaves { tensors: tensors.into(), dims } })
+}
+
+struct Replay<'a> {
+    constants: &'a [Array],
+    value_of: &'a dyn Fn(Symbol) -> Option<Expr>,
+}
+
+impl Replay<'_> {
+    fn block(&self, block: &Block, inputs: &[Tensor]) -> Vec<Tensor> {
+        let mut values: Vec<Vec<Tensor>> = Vec::with_capacity(block.nodes.len());
+        for node in &block.nodes {
+            let operands: Vec<Tensor> = node.inputs.iter().flat_map(|id| values[id.index()].clone()).collect();
+            let count = node.op.results().map_or(1, |results| results.len());
+            values.push(
+                self.node(&node.op, inputs, &operands).unwrap_or_else(|error| vec![Tensor::failed(error); count]),
+            );
+        }
+        block.outputs.iter().map(|id| values[id.index()][0].clone()).collect()
+    }
+
+    fn node(&self, op: &Op, inputs: &[Tensor], operands: &[Tensor]) -> Result<Vec<Tensor>> {
+        Ok(match op {
+            Op::Input(number) => vec![inputs[*number as usize].clone()],
+            Op::Constant(id) => vec![Tensor::real(self.constants[id.index()].clone())],
+            Op::Result(number) => vec![operands[*number as usize].clone()],
+            Op::Call { name, .. } => call_custom(CustomOp::find(name)?, operands)?,
+            Op::Cond([first, second]) => {
+                cond(&operands[0], || self.block(first, &operands[1..]), || self.block(second, &operands[1..]))
+            }
+            Op::While(body) => {
+                let (state, captures) = operands.split_at(body.outputs.len());
+                let step = |state: Vec<Tensor>| self.block(body, &[&state[1..], captures].concat());
+                while_loop(state.to_vec(), |state| state[0].clone(), step).split_off(1)
+            }
+            _ => {
+                let mut op = op.clone();
+                op.substitute(self.value_of);
+                vec![apply(op, &operands.iter().collect::<Vec<_>>())?]
+            }
+        })
+    }
+}

@@ -1,0 +1,134 @@
+//! Graph breaks. When the closure needs a value, the graph so far is ended and run, and a new one begins
+//! whose inputs are the traced tensors that the closure still holds.
+//!
+//! The first graph returns what is carried over, as a list of tensors and a list of the symbols' values,
+//! and then the operand of the break. The next takes what is carried, then any result of the break.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Weak};
+
+use super::session::{Segment, describe_results};
+use super::{Suspension, TRACE, Trace, defer, in_trace, inputs};
+use crate::base::{Array, Expr, Origin, Result, bail};
+use crate::eager::Interpreter;
+use crate::graph::{NodeId, Op, Pattern, TensorSpec, Token};
+use crate::tensor::apply::{OriginScope, current_origin};
+use crate::tensor::tree::Snapshot;
+use crate::tensor::{Tensor, Value};
+
+/// A function that must run on real values, from its arguments to its results.
+pub(crate) type UntracedCall = Arc<dyn Fn(&Snapshot) -> Result<Snapshot> + Send + Sync>;
+
+/// What happens between two graphs.
+#[derive(Clone)]
+pub(crate) enum Break {
+    /// The closure reads a tensor. What follows holds only for the same value.
+    Read(Origin),
+    /// What follows takes the function's results as the tree of this name.
+    Call(UntracedCall, String),
+}
+
+impl Break {
+    pub fn is_same(&self, other: &Break) -> bool {
+        match (self, other) {
+            (Break::Read(_), Break::Read(_)) => true,
+            (Break::Call(a, _), Break::Call(b, _)) => Arc::ptr_eq(a, b),
+            _ => false,
+        }
+    }
+}
+
+/// The JIT's side of a break.
+pub(crate) trait Runner {
+    /// Compiles and runs the segment, and returns the value that was read or the function's results.
+    fn run(&mut self, segment: Segment, then: Break) -> Result<Snapshot>;
+}
+
+/// The value of a live traced tensor.
+pub(in crate::tensor) fn read(tensor: &Tensor) -> Result<Array> {
+    let Value::Traced(traced) = tensor.value() else { unreachable!("the caller has matched it") };
+    let constant = in_trace(|trace| {
+        let block = &trace.frames.iter().find(|frame| frame.id == traced.frame).expect("the tensor is alive").block;
+        let node = NodeId(traced.node.load(Relaxed));
+        let (needed, symbolic) = (block.needed_by(&[node]), |size: &Expr| size.as_const().is_none());
+        let changes = block.iter().filter(|(id, _)| needed[id.index()]).any(|(_, node)| match &node.op {
+            Op::Size(size) | Op::Slice { start: size, .. } if symbolic(size) => true,
+            op => matches!(op, Op::Input(_)) || op.has_several_results() || node.ty.shape.iter().any(symbolic),
+        });
+        (!changes).then(|| Interpreter { constants: &trace.draft.constants, sizes: &[] }.run(block, &[], &[node]))
+    });
+    match constant {
+        Some(values) => Ok(values?.remove(0)),
+        None => {
+            let way_out = "branch with `cond`, loop with `while_loop`, or return the tensor and read it after the call";
+            let value =
+                cross(&Snapshot::of(tensor), Break::Read(current_origin()), "reading a traced tensor", way_out)?;
+            value.restore::<Tensor>().into_array()
+        }
+    }
+}
+
+/// Has `function` run on the real values of `arguments`, and returns what stands for its results.
+pub(crate) fn call_untraced(function: UntracedCall, arguments: &Snapshot) -> Result<Snapshot> {
+    let name = format!("the result of {}", current_origin());
+    let way_out = "register it as a custom op, with Builtin::register";
+    let results = cross(arguments, Break::Call(function, name.clone()), "calling an untraced function", way_out)?;
+    inputs::enter_named(name, &results)
+}
+
+fn cross(operand: &Snapshot, then: Break, act: &str, way_out: &str) -> Result<Snapshot> {
+    let crossing = || {
+        match in_trace(|trace| (trace.runner.is_some(), trace.depth())) {
+            (false, _) => bail!(GraphBreak, "{act} breaks the graph, which must be whole here; {way_out}"),
+            (true, 1..) => bail!(GraphBreak, "{act} would break the graph inside a branch or a loop; {way_out}"),
+            (true, 0) => {}
+        }
+        let (pattern, nodes) = describe_results(operand)?;
+        let segment = in_trace(|trace| trace.cut(pattern, nodes));
+        let (mut suspended, _scope) = (Suspension(TRACE.take()), OriginScope::set(None));
+        suspended.0.as_mut().and_then(|trace| trace.runner.as_mut()).expect("there is a runner").run(segment, then)
+    };
+    // The closure may ignore the error, but the trace cannot be trusted after it.
+    crossing().map_err(|error| error.at(&current_origin())).inspect_err(|error| defer(error.clone()))
+}
+
+impl Trace {
+    fn cut(&mut self, operand: Pattern, operand_nodes: Vec<NodeId>) -> Segment {
+        self.handles.retain(|handle| handle.strong_count() > 0);
+        let mut held: BTreeMap<NodeId, Vec<_>> = BTreeMap::new();
+        self.handles
+            .iter()
+            .filter_map(Weak::upgrade)
+            .for_each(|handle| held.entry(NodeId(handle.load(Relaxed))).or_default().push(handle));
+
+        let symbols = (0..).zip(&self.sizes.symbols).map(|(id, symbol)| Expr::size(id, symbol.min, symbol.max));
+        let list = |token: Token<'static>, len: usize| [vec![Token::List(len)], vec![token; len]].concat();
+        let carried = Pattern {
+            tokens: [
+                vec![Token::Tuple(2)],
+                list(Token::Tensor, held.len()),
+                list(Token::Dim, self.sizes.symbols.len()),
+            ]
+            .concat(),
+            tensors: held
+                .keys()
+                .map(|&node| TensorSpec { ty: self.frames[0].block[node].ty.clone(), order: None })
+                .collect(),
+            dims: symbols.collect(),
+        };
+        let results = Pattern {
+            tokens: [carried.tokens.clone(), operand.tokens].concat(),
+            tensors: [carried.tensors.clone(), operand.tensors].concat(),
+            dims: [carried.dims.clone(), operand.dims].concat(),
+        };
+        let segment = self.seal(results, held.keys().copied().chain(operand_nodes).collect());
+
+        for ((number, handles), spec) in (0..).zip(held.values()).zip(&carried.tensors) {
+            let input = self.frames[0].push(Op::Input(number), &[], spec.ty.clone());
+            handles.iter().for_each(|handle| handle.store(input.0, Relaxed));
+        }
+        self.draft.arguments = carried;
+        segment
+    }
+}

@@ -1,0 +1,162 @@
+//! What comes into a trace from outside: arguments and globals, and which of their sizes are symbolic.
+
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+
+use super::{Trace, in_trace};
+use crate::base::{Expr, MAX_ELEMENTS, Result, Symbol, bail, ensure};
+use crate::graph::{Op, Pattern, Shape, SizeSymbol, TensorSpec, Token, Type};
+use crate::tensor::tree::{Flat, Leaves, Snapshot};
+use crate::tensor::{Cell, Dim, Tensor, Value};
+
+/// The sizes that earlier traces saw, by the path of each tensor. A size that has changed is `None`.
+#[derive(Clone, Default)]
+pub(crate) struct SizeHistory(FxHashMap<String, Vec<Option<usize>>>);
+
+impl SizeHistory {
+    /// Notes a shape, and returns it with `None` for each size that has ever differed.
+    fn observe(&mut self, path: String, shape: &[usize]) -> Vec<Option<usize>> {
+        let seen = self.0.entry(path).or_default();
+        if seen.len() != shape.len() {
+            *seen = shape.iter().copied().map(Some).collect();
+        }
+        seen.iter_mut().zip(shape).for_each(|(seen, size)| *seen = seen.filter(|seen| seen == size));
+        seen.clone()
+    }
+}
+
+/// A global as the trace sees it.
+pub(super) struct TracedGlobal {
+    pub cell: Arc<Cell>,
+    pub value: Snapshot,
+    pub written: bool,
+}
+
+pub(crate) fn read_global(cell: &Arc<Cell>) -> Result<Snapshot> {
+    if let Some(known) =
+        in_trace(|trace| Some(trace.globals.iter().find(|known| Arc::ptr_eq(&known.cell, cell))?.value.clone()))
+    {
+        return Ok(known);
+    }
+    let value = enter_named(cell.label(), &cell.load())?;
+    in_trace(|trace| {
+        trace.draft.globals_read.push(cell.clone());
+        trace.globals.push(TracedGlobal { cell: cell.clone(), value: value.clone(), written: false });
+    });
+    Ok(value)
+}
+
+pub(crate) fn write_global(cell: &Arc<Cell>, value: Snapshot) -> Result<()> {
+    in_trace(|trace| {
+        ensure!(
+            trace.depth() == 0,
+            Trace,
+            "{} is set in a branch or a loop; return the value, and set it outside",
+            cell.label()
+        );
+        trace.globals.retain(|known| !Arc::ptr_eq(&known.cell, cell));
+        trace.globals.push(TracedGlobal { cell: cell.clone(), value, written: true });
+        Ok(())
+    })
+}
+
+/// Adds a named tree to the graph's arguments, and returns what stands for it.
+pub(super) fn enter_named(name: String, example: &Snapshot) -> Result<Snapshot> {
+    let leaves = enter(&example.clone().named(name).flat())?;
+    Ok(Snapshot { tokens: example.tokens.clone(), leaves })
+}
+
+/// Adds a tree to the graph's arguments, and returns the leaves that stand for its own.
+pub(super) fn enter(example: &Flat<'_>) -> Result<Leaves> {
+    let (tensors, dims) = in_trace(|trace| trace.enter(example))?;
+    Ok(Leaves { tensors: tensors.into(), dims: dims.into_iter().map(Dim::of).collect() })
+}
+
+impl Trace {
+    /// The input that stands for an external tensor.
+    pub(super) fn external(&mut self, cell: &Arc<Cell>) -> Result<Tensor> {
+        if let Some(known) = self.globals.iter().find(|known| Arc::ptr_eq(&known.cell, cell)) {
+            return Ok(known.value.restore());
+        }
+        let input = self.enter(&Snapshot::clone(&cell.load()).named(cell.label()).flat())?.0.remove(0);
+        self.draft.globals_read.push(cell.clone());
+        self.globals.push(TracedGlobal { cell: cell.clone(), value: Snapshot::of(&input), written: false });
+        Ok(input)
+    }
+
+    fn enter(&mut self, example: &Flat<'_>) -> Result<(Vec<Tensor>, Vec<Expr>)> {
+        let first_symbol = self.sizes.symbols.len();
+        let mut pattern =
+            Pattern { tokens: example.tokens.iter().map(Token::to_static).collect(), ..Pattern::default() };
+        for (tensor, path) in example.tensors.iter().zip(pattern.paths_of("args", &Token::Tensor)) {
+            pattern.tensors.push(self.describe(tensor, path)?);
+        }
+        for (dim, path) in example.dims.iter().zip(pattern.paths_of("args", &Token::Dim)) {
+            pattern.dims.push(match dim.declared()? {
+                Expr::Const(value) => {
+                    ensure!(
+                        value.unsigned_abs() <= MAX_ELEMENTS as u64,
+                        Limit,
+                        "{path} is {value}, past the limit of 2^48"
+                    );
+                    self.fresh_symbol(path, value)
+                }
+                declared => self.sizes.adopt(&declared)?,
+            });
+        }
+        for (id, symbol) in self.sizes.symbols.iter().enumerate().skip(first_symbol) {
+            let alone = pattern.sizes().any(|size| size.as_symbol() == Some(Symbol::Size(id as u32)));
+            ensure!(
+                alone,
+                Argument,
+                "no size among the arguments is {:?} alone, so a call could not give it",
+                symbol.name
+            );
+        }
+
+        let mut tensors = Vec::new();
+        for spec in pattern.tensors {
+            let (function, arguments) = (&mut self.frames[0], &mut self.draft.arguments);
+            let stored = function.push(Op::Input(arguments.tensors.len() as u32), &[], spec.stored());
+            let node = function.restore_order(stored, &spec);
+            arguments.tensors.push(spec);
+            tensors.push(self.tensor_of(0, node));
+        }
+        self.draft.arguments.tokens.extend(pattern.tokens);
+        self.draft.arguments.dims.extend_from_slice(&pattern.dims);
+        Ok((tensors, pattern.dims))
+    }
+
+    fn describe(&mut self, example: &Tensor, path: String) -> Result<TensorSpec> {
+        let (dtype, shape, order) = match example.value() {
+            Value::Real(array) => {
+                let (marks, steady) = (example.0.marks, self.history.observe(path.clone(), array.shape()));
+                let mut shape = Shape::new();
+                for (axis, &size) in array.shape().iter().enumerate() {
+                    let dynamic =
+                        marks.dynamic >> axis & 1 == 1 || steady[axis].is_none() && marks.fixed >> axis & 1 == 0;
+                    shape.push(if dynamic {
+                        self.fresh_symbol(format!("{path}.size({axis})"), size as i64)
+                    } else {
+                        size.into()
+                    });
+                }
+                (array.dtype(), shape, array.storage_order().filter(|_| !array.is_dense()))
+            }
+            Value::Fake { dtype, dims } => {
+                (*dtype, dims.iter().map(|dim| self.sizes.adopt(&dim.declared()?)).collect::<Result<_>>()?, None)
+            }
+            Value::Traced(traced) => {
+                bail!(Trace, "{path} is a traced tensor, made by {}, and has no data", traced.origin)
+            }
+            Value::Failed(error) => return Err(error.clone()),
+        };
+        Ok(TensorSpec { ty: Type { dtype, shape }, order })
+    }
+
+    fn fresh_symbol(&mut self, name: String, example: i64) -> Expr {
+        let min = if example < 0 { -MAX_ELEMENTS } else { 0 };
+        self.sizes.add_symbol(SizeSymbol { name, min, max: MAX_ELEMENTS }, Some(example))
+    }
+}

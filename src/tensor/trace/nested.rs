@@ -1,0 +1,88 @@
+//! Blocks within blocks: the branches of a `cond`, and the body of a loop.
+
+use super::{Frame, FrameId, Trace, in_trace, with_trace};
+use crate::base::{Result, ensure};
+use crate::graph::{Block, MAX_NESTING, NodeId, Op, Type, infer};
+use crate::tensor::{Ambient, Tensor};
+
+/// The values of the enclosing block that nested ones use. They follow the parameters among a block's inputs.
+#[derive(Default)]
+pub(crate) struct Captures(Vec<NodeId>);
+
+/// A nested block, for as long as it is being recorded.
+pub(crate) struct Nested(FrameId);
+
+impl Nested {
+    /// Opens a block whose captures begin with those of a sibling.
+    pub fn enter(captures: Captures) -> Result<Nested> {
+        in_trace(|trace| {
+            ensure!(trace.depth() < MAX_NESTING, Limit, "branches and loops lie at most {MAX_NESTING} deep");
+            trace.frames_made += 1;
+            trace.frames.push(Frame { id: FrameId(trace.frames_made), captures: captures.0, ..Frame::default() });
+            Ok(Nested(FrameId(trace.frames_made)))
+        })
+    }
+
+    /// Adds an input.
+    pub fn parameter(&self, ty: Type) -> Tensor {
+        in_trace(|trace| {
+            let depth = trace.depth();
+            let frame = &mut trace.frames[depth];
+            let node = frame.push(Op::Input(frame.parameters.len() as u32), &[], ty);
+            frame.parameters.push(node);
+            trace.tensor_of(depth, node)
+        })
+    }
+
+    pub fn exit(self, outputs: &[Tensor]) -> Result<(Block, Captures)> {
+        outputs.iter().try_for_each(|output| output.ty().map(drop))?;
+        in_trace(|trace| {
+            let outputs = outputs.iter().map(|output| trace.node_of(output)).collect::<Result<_>>()?;
+            let Frame { mut block, parameters, captures, lifted, .. } = trace.frames.pop().expect("the block is open");
+            for (position, outer) in captures.iter().enumerate() {
+                if let Some(input) = lifted.get(outer) {
+                    block.nodes[input.index()].op = Op::Input((parameters.len() + position) as u32);
+                }
+            }
+            Ok((Block { outputs, ..block }, Captures(captures)))
+        })
+    }
+}
+
+impl Drop for Nested {
+    fn drop(&mut self) {
+        with_trace(|trace| trace.frames.pop_if(|frame| frame.id == self.0));
+    }
+}
+
+impl Trace {
+    /// The input of the block at `depth` that stands for a node of the one around it.
+    pub(super) fn lift(&mut self, outer: NodeId, depth: usize) -> NodeId {
+        let ty = self.frames[depth - 1].block[outer].ty.clone();
+        let frame = &mut self.frames[depth];
+        frame.lifted.get(&outer).copied().unwrap_or_else(|| {
+            crate::base::intern(&mut frame.captures, outer);
+            // It gets its number when the block ends, and the parameters are known.
+            let input = frame.push(Op::Input(u32::MAX), &[], ty);
+            frame.lifted.insert(outer, input);
+            input
+        })
+    }
+}
+
+/// Records an op that has several results, applied to `operands` and then `captures`.
+pub(crate) fn record_several(op: Op, operands: &[Tensor], captures: Captures) -> Result<Vec<Tensor>> {
+    let types = operands.iter().map(Tensor::ty).collect::<Result<Vec<_>>>()?;
+    let ty = infer(&op, &types.iter().collect::<Vec<_>>(), &mut Ambient)?;
+    let results = op.results().expect("the op has several results");
+    in_trace(|trace| {
+        let (depth, operands) = (trace.depth(), operands.iter().map(|operand| trace.node_of(operand)));
+        let inputs = [operands.collect::<Result<Vec<_>>>()?, captures.0].concat();
+        let whole = trace.frames[depth].push(op, &inputs, ty);
+        let result = |(number, ty)| {
+            let node = trace.frames[depth].push(Op::Result(number), &[whole], ty);
+            trace.tensor_of(depth, node)
+        };
+        Ok((0..).zip(results).map(result).collect())
+    })
+}

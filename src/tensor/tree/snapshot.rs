@@ -1,0 +1,111 @@
+//! A tree with its Rust type forgotten.
+
+use super::{Arguments, Flat, Leaves, Parts, Tree};
+use crate::base::{Error, Result};
+use crate::graph::{Token, tree_length};
+use crate::tensor::Tensor;
+
+/// One or more trees, taken apart and owned.
+#[derive(Clone, Default)]
+pub(crate) struct Snapshot {
+    pub tokens: Vec<Token<'static>>,
+    pub leaves: Leaves,
+}
+
+impl Snapshot {
+    pub fn of(tree: &impl Tree) -> Snapshot {
+        let mut flat = Flat::default();
+        tree.flatten(&mut flat);
+        Snapshot::from(&flat)
+    }
+
+    pub fn flat(&self) -> Flat<'_> {
+        let mut flat = Flat::default();
+        self.flatten(&mut flat);
+        flat
+    }
+
+    pub fn flatten<'a>(&'a self, flat: &mut Flat<'a>) {
+        flat.tokens.extend(self.tokens.iter().cloned());
+        flat.tensors.extend(&self.leaves.tensors);
+        flat.dims.extend_from_slice(&self.leaves.dims);
+    }
+
+    pub fn append(&mut self, other: Snapshot) {
+        self.tokens.extend(other.tokens);
+        self.leaves.tensors.extend(other.leaves.tensors);
+        self.leaves.dims.extend(other.leaves.dims);
+    }
+
+    /// The tree under a name, as it stands beside a function's arguments.
+    pub fn named(mut self, name: String) -> Snapshot {
+        self.tokens.insert(0, Token::Named(name.into()));
+        self
+    }
+
+    pub fn parts(&self) -> Parts<'_> {
+        Parts::new(&self.tokens, self.leaves.clone())
+    }
+
+    /// The tree again. `T` must be the type that it was taken from.
+    pub fn restore<T: Tree>(&self) -> T {
+        T::rebuild(&mut self.parts()).expect("a tree rebuilds from its own tokens")
+    }
+
+    pub fn with_tensors(&self, tensors: impl IntoIterator<Item = Tensor>) -> Snapshot {
+        Snapshot {
+            tokens: self.tokens.clone(),
+            leaves: Leaves { tensors: tensors.into_iter().collect(), dims: self.leaves.dims.clone() },
+        }
+    }
+
+    /// A tree like this one, with other tensors.
+    pub fn restore_with<T: Tree>(&self, tensors: impl IntoIterator<Item = Tensor>) -> T {
+        self.with_tensors(tensors).restore()
+    }
+
+    /// A tree like this one, in which every tensor carries `error`.
+    pub fn failed<T: Tree>(&self, error: Error) -> T {
+        self.restore_with(vec![Tensor::failed(error); self.leaves.tensors.len()])
+    }
+
+    pub fn of_arguments(arguments: &impl Arguments) -> Snapshot {
+        let mut flat = Flat::default();
+        arguments.flatten_arguments(&mut flat);
+        Snapshot::from(&flat)
+    }
+
+    /// Takes this as a function's results: returns its value, and updates its `&mut` arguments.
+    pub fn deliver<R: Tree>(&self, arguments: &mut impl Arguments) -> Result<R> {
+        let mut parts = self.parts();
+        let returned = R::rebuild(&mut parts)?;
+        arguments.update_states(&mut parts).map(|()| returned)
+    }
+
+    /// The first mistake that a leaf carries.
+    pub fn check(&self) -> Result<()> {
+        self.leaves.tensors.iter().try_for_each(|tensor| tensor.ty().map(drop))?;
+        self.leaves.dims.iter().try_for_each(|dim| dim.expr().map(drop))
+    }
+}
+
+impl From<&Flat<'_>> for Snapshot {
+    fn from(flat: &Flat<'_>) -> Snapshot {
+        let leaves = Leaves { tensors: flat.tensors.iter().copied().cloned().collect(), dims: flat.dims.clone() };
+        Snapshot { tokens: flat.tokens.iter().map(Token::to_static).collect(), leaves }
+    }
+}
+
+impl Parts<'_> {
+    /// Takes the next tree whole, without its name if it has one.
+    pub(crate) fn snapshot(&mut self) -> Snapshot {
+        if let Some(Token::Named(_)) = self.tokens.as_slice().first() {
+            self.tokens.next();
+        }
+        let length = tree_length(self.tokens.as_slice());
+        let tokens: Vec<_> = self.tokens.by_ref().take(length).map(Token::to_static).collect();
+        let count = |kind: Token<'_>| tokens.iter().filter(|token| **token == kind).count();
+        let tensors = self.tensors.by_ref().take(count(Token::Tensor)).collect();
+        Snapshot { leaves: Leaves { tensors, dims: self.dims.by_ref().take(count(Token::Dim)).collect() }, tokens }
+    }
+}

@@ -1,0 +1,61 @@
+//! What the library takes of a process. Each test that measures it runs alone, in a child.
+
+#![cfg(target_os = "linux")]
+
+mod common;
+
+use common::*;
+use tracekiln::prelude::*;
+
+fn status(field: &str) -> usize {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap();
+    status.lines().find_map(|line| line.strip_prefix(field)?.split_whitespace().next()?.parse().ok()).unwrap()
+}
+
+/// Returns whether this is the child. The parent only checks that the child passed.
+fn is_alone(name: &str) -> bool {
+    let is_child = child_task().is_some();
+    if !is_child {
+        let output = child(name, "").output().unwrap();
+        assert!(output.status.success() && String::from_utf8_lossy(&output.stdout).contains("1 passed"), "{output:?}");
+    }
+    is_child
+}
+
+#[test]
+fn nothing_starts_before_first_use() -> Result<()> {
+    if is_alone("nothing_starts_before_first_use") {
+        let (folder, threads) = (tempfile::tempdir().unwrap(), status("Threads:"));
+        let f = Compiler::new().cache_dir(folder.path().join("cache")).compile(|x: &Tensor| x.exp());
+        assert!(!folder.path().join("cache").exists() && f.stats() == Default::default());
+        f.call(&random(&[10], 0))?;
+        assert!(folder.path().join("cache").exists() && status("Threads:") == threads);
+    }
+    Ok(())
+}
+
+#[test]
+fn dropped_functions_give_their_memory_and_mappings_back() -> Result<()> {
+    if is_alone("dropped_functions_give_their_memory_and_mappings_back") {
+        let x = random(&[3], 0);
+        let after = |functions: std::ops::Range<i32>| {
+            functions.into_iter().try_for_each(|k| compile(move |x: &Tensor| x * k).call(&x).map(drop))?;
+            Ok::<_, Error>((status("VmRSS:"), std::fs::read_to_string("/proc/self/maps").unwrap().lines().count()))
+        };
+        let (early, late) = (after(0..1000)?, after(1000..10_000)?);
+        assert!(late.0 <= early.0 + 1024 && late.1 <= early.1 + 4, "{early:?} grew to {late:?}");
+    }
+    Ok(())
+}
+
+#[test]
+fn a_chain_of_100_000_ops_compiles_on_a_small_stack() {
+    let work = || {
+        let f = compile(|x: &Tensor| (0..50_000).fold(x.clone(), |x, _| (&x + &x) * 0.5));
+        f.call(&vector(&[3f32, -1.0]))?.to_vec::<f32>()
+    };
+    assert_eq!(
+        std::thread::Builder::new().stack_size(2 << 20).spawn(work).unwrap().join().unwrap().unwrap(),
+        [3.0, -1.0]
+    );
+}
