@@ -80,7 +80,7 @@ fn an_update_keeps_its_buffer() -> Result<()> {
     each_form(write, &fresh(), &vector(&[0i64]), |step| {
         let mut state = fresh();
         let addresses: Vec<_> = state.iter().map(address).collect();
-        for count in 0..4 {
+        for count in 0..4i64 {
             assert_eq!(step(&mut state, &vector(&[count % 2]))?.item::<f32>()?, (12 * count + 6) as f32);
             assert_eq!(state.iter().map(address).collect::<Vec<_>>(), addresses);
         }

@@ -44,6 +44,13 @@ impl Loops {
         }
     }
 
+    /// Where a fold's result goes. It is not found from the index, which an empty folded axis leaves meaningless.
+    pub fn fold_offset(&self, rows: &Expr) -> Expr {
+        let between = Expr::product(&self.middle);
+        let outer = Expr::index(ROW, rows) * &between + Expr::index(middle_loop(0), &between);
+        if self.form == Form::FoldAlong { outer } else { outer * &self.lanes + Expr::index(LANE, &self.lanes) }
+    }
+
     pub fn index(&self, sweep: &Sweep, rows: &Expr) -> Index {
         match &self.column {
             Some(column) => sweep.index(rows, column),

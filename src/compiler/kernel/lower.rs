@@ -44,11 +44,15 @@ pub(in crate::compiler) fn lower(
                 target[*axis] = Expr::index(Symbol::Loaded(position.0), &schedule.block[sweep.node].ty.shape[*axis]);
                 Effect::Store(lowering.access(sweep.node, &target), lowering.builder.storable(value, dtype))
             }
-            Action::Fold { op, axis } => {
-                target[*axis] = Expr::ZERO;
+            Action::Fold { op, .. } => {
                 let number = effects.iter().filter(|effect| matches!(effect, Effect::Fold { .. })).count();
                 let next = lowering.fold(*op, number, dtype, value);
-                Effect::Fold { number, op: *op, next, result: lowering.access(sweep.node, &target) }
+                Effect::Fold {
+                    number,
+                    op: *op,
+                    next,
+                    result: Access { offset: loops.fold_offset(rows), ..lowering.access(sweep.node, &target) },
+                }
             }
             Action::CheckIndex { size } => {
                 let builder = &mut lowering.builder;

@@ -257,7 +257,9 @@ fn can_share_loop(nest: &Nest, next: &Nest, rows: &Expr) -> bool {
     let ready = |(id, offset): &(NodeId, Expr)| {
         nest.sweeps.iter().all(|sweep| sweep.node != *id || sweep.action == Action::Store && *offset == same_place)
     };
-    next.sweeps[0].columns(rows) == columns
+    // Empty rows are equally long whatever their shapes.
+    columns != Expr::ZERO
+        && next.sweeps[0].columns(rows) == columns
         && nest.scalar == next.scalar
         && nest.computed.len() + next.computed.len() <= 2 * MOST_INLINED
         && folds.len() <= MOST_FOLDS
