@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 use serde::Deserialize;
-use tracekiln::{AotFunction, DType, Dim, Tensor, compile};
+use tracekiln::{AotFunction, Compiler, DType, Dim, Tensor};
 
 use crate::checkpoint::{Affine, Checkpoint};
 
@@ -104,7 +104,9 @@ impl Bert {
     }
 
     /// [`Bert::embed`], compiled for any batch and length.
-    pub fn compile(&self) -> tracekiln::Result<AotFunction> {
-        compile(|ids: &Tensor, mask: &Tensor| self.embed(ids, mask)).aot_compile((&self.example(), &self.example()))
+    pub fn compile(&self, compiler: &Compiler) -> tracekiln::Result<AotFunction> {
+        compiler
+            .compile(|ids: &Tensor, mask: &Tensor| self.embed(ids, mask))
+            .aot_compile((&self.example(), &self.example()))
     }
 }

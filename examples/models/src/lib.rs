@@ -2,5 +2,8 @@
 
 pub mod bert;
 pub mod checkpoint;
+pub mod decoder;
+pub mod gpt2;
+pub mod llama;
 #[cfg(feature = "cli")]
 pub mod source;

@@ -7,7 +7,7 @@ use std::time::Instant;
 use anyhow::{Result, anyhow};
 use clap::Parser;
 use tokenizers::{PaddingParams, Tokenizer, TruncationParams};
-use tracekiln::Tensor;
+use tracekiln::{Compiler, Target, Tensor};
 use tracekiln_models::bert::Bert;
 use tracekiln_models::checkpoint::Checkpoint;
 use tracekiln_models::source;
@@ -22,9 +22,12 @@ struct Arguments {
     /// A model on the Hugging Face hub, or a folder with config.json, model.safetensors and tokenizer.json
     #[arg(long, default_value = "sentence-transformers/all-MiniLM-L6-v2")]
     model: String,
-    /// Where to keep the artifact [default: a temporary file]
+    /// Where to keep the artifact, with the tokenizer beside it [default: a temporary file]
     #[arg(long)]
     artifact: Option<PathBuf>,
+    /// The instruction sets to build for, such as x86-64-v3,x86-64-v4,aarch64 [default: this machine's]
+    #[arg(long, value_delimiter = ',')]
+    targets: Vec<Target>,
     /// What to look for
     #[arg(default_value = "How do I make my program run faster?")]
     query: String,
@@ -52,8 +55,11 @@ fn main() -> Result<()> {
     let scratch = tempfile::tempdir()?;
     let path = arguments.artifact.unwrap_or_else(|| scratch.path().join("encoder.kiln"));
     let started = Instant::now();
-    let compiled = model.compile()?;
+    let compiled = model.compile(&Compiler::new().targets(arguments.targets))?;
     eprintln!("compiled in {:.0?}", started.elapsed());
+    tokenizer
+        .save(path.with_extension("tokenizer.json"), false)
+        .map_err(|cause| anyhow!("cannot write beside {}: {cause}", path.display()))?;
     compiled.save(&path)?;
     drop((model, compiled));
 

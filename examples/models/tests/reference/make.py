@@ -3,17 +3,24 @@
 usage: python make.py    (needs torch, transformers and safetensors)
 """
 
+import json
 from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
-from transformers import AutoModel
+from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 
 HERE = Path(__file__).parent
 # The lengths of the sentences in each batch. The rest of each row is padding.
 BATCHES = [[1], [16], [5, 17, 9], [77, 3], [128, 64, 1, 100, 128, 33, 7, 90], [512, 300]]
 # A large result is kept as a sample of about this many elements.
 SAMPLE = 3000
+DECODERS = ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"]
+PROMPTS = [
+    "The",
+    "Once upon a time, in a village by the sea,",
+    'def fibonacci(n):\n    """Returns the nth number."""\n',
+]
 
 
 def minilm() -> None:
@@ -30,7 +37,20 @@ def minilm() -> None:
     save_file(tensors, HERE / "minilm.safetensors")
 
 
+def greedy() -> None:
+    cases = []
+    for name in DECODERS:
+        model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
+        for prompt in PROMPTS:
+            ids = AutoTokenizer.from_pretrained(name).encode(prompt, add_special_tokens=False)
+            for _ in range(32):
+                ids.append(int(model(torch.tensor([ids])).logits[0, -1].argmax()))
+            cases.append(json.dumps({"model": name, "prompt": prompt, "tokens": ids[-32:]}))
+    (HERE / "greedy.json").write_text("[\n" + ",\n".join(cases) + "\n]\n")
+
+
 if __name__ == "__main__":
     torch.manual_seed(0)
     with torch.no_grad():
         minilm()
+        greedy()

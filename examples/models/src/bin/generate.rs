@@ -1,0 +1,66 @@
+//! Streams text from a language model.
+
+use std::io::{ErrorKind, Write};
+use std::time::Instant;
+
+use anyhow::{Result, anyhow};
+use clap::Parser;
+use tracekiln_models::checkpoint::Checkpoint;
+use tracekiln_models::decoder::{self, Generator};
+use tracekiln_models::source;
+
+const END_OF_TEXT: [&str; 2] = ["<|endoftext|>", "<|im_end|>"];
+
+/// Continues a prompt with the likeliest tokens, from a GPT-2 or a Llama model.
+#[derive(Parser)]
+struct Arguments {
+    /// A model on the Hugging Face hub, such as openai-community/gpt2, or a folder with config.json,
+    /// model.safetensors and tokenizer.json
+    #[arg(long, default_value = "HuggingFaceTB/SmolLM2-135M-Instruct")]
+    model: String,
+    /// The most tokens to generate
+    #[arg(long, default_value_t = 100)]
+    tokens: usize,
+    /// The tokens that the cache has room for [default: as many as are needed]
+    #[arg(long)]
+    capacity: Option<usize>,
+    /// Continue the prompt as it is, where an instruct model would take it as a user's message
+    #[arg(long)]
+    raw: bool,
+    /// The text to continue, or to answer
+    #[arg(default_value = "What does a compiler do?")]
+    prompt: String,
+}
+
+fn main() -> Result<()> {
+    let arguments = Arguments::parse();
+    let folder = source::fetch(&arguments.model)?;
+    let (model, tokenizer) = (decoder::from_checkpoint(&Checkpoint::read(&folder)?)?, source::tokenizer(&folder)?);
+    let prompt = match tokenizer.token_to_id("<|im_start|>") {
+        Some(_) if !arguments.raw => {
+            format!("<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n", arguments.prompt)
+        }
+        _ => arguments.prompt,
+    };
+    let prompt = tokenizer.encode(prompt, false).map_err(|cause| anyhow!(cause))?;
+    let ends = END_OF_TEXT.map(|token| tokenizer.token_to_id(token));
+
+    let started = Instant::now();
+    let mut generator =
+        Generator::new(&*model, arguments.capacity.unwrap_or(prompt.len().saturating_add(arguments.tokens)))?;
+    let mut token = generator.next(prompt.get_ids())?;
+    eprintln!("compiled, and read {} tokens, in {:.2?}", prompt.len(), started.elapsed());
+
+    let (mut stream, mut out, started, mut count) =
+        (tokenizer.decode_stream(true), std::io::stdout(), Instant::now(), 0);
+    while count < arguments.tokens && !ends.contains(&Some(token)) {
+        let text = stream.step(token).map_err(|cause| anyhow!(cause))?.unwrap_or_default();
+        match out.write_all(text.as_bytes()).and_then(|()| out.flush()) {
+            Err(error) if error.kind() == ErrorKind::BrokenPipe => return Ok(()),
+            written => written?,
+        }
+        (token, count) = (generator.next(&[token])?, count + 1);
+    }
+    eprintln!("\n{count} tokens, {:.1} each second", count as f64 / started.elapsed().as_secs_f64());
+    Ok(())
+}

@@ -1,0 +1,88 @@
+//! GPT-2.
+
+use anyhow::{Result, ensure};
+use serde::Deserialize;
+use tracekiln::{DType, Dim, Tensor};
+
+use crate::checkpoint::{Affine, Checkpoint};
+use crate::decoder::{Cache, Decoder, Geometry, split_heads};
+
+#[derive(Deserialize)]
+struct Config {
+    activation_function: String,
+    n_layer: usize,
+    n_head: usize,
+    n_embd: usize,
+    n_positions: usize,
+    layer_norm_epsilon: f64,
+}
+
+/// The model with its weights.
+pub struct Gpt2 {
+    config: Config,
+    words: Tensor,
+    positions: Tensor,
+    layers: Vec<Layer>,
+    final_norm: Affine,
+}
+
+struct Layer {
+    attention_norm: Affine,
+    qkv: Affine,
+    attention_output: Affine,
+    mlp_norm: Affine,
+    up: Affine,
+    down: Affine,
+}
+
+impl Gpt2 {
+    /// Takes the weights by their names in `transformers`.
+    pub fn new(checkpoint: &Checkpoint) -> Result<Gpt2> {
+        let config: Config = checkpoint.config()?;
+        ensure!(
+            config.activation_function == "gelu_new",
+            "the activation is {:?}, not \"gelu_new\"",
+            config.activation_function
+        );
+        let layer = |number: usize| {
+            let norm = |name: &str| checkpoint.affine(&format!("h.{number}.{name}"));
+            // These weights are stored as [in, out].
+            let linear =
+                |name: &str| norm(name).map(|Affine { weight, bias }| Affine { weight: weight.transpose(0, 1), bias });
+            Ok(Layer {
+                attention_norm: norm("ln_1")?,
+                qkv: linear("attn.c_attn")?,
+                attention_output: linear("attn.c_proj")?,
+                mlp_norm: norm("ln_2")?,
+                up: linear("mlp.c_fc")?,
+                down: linear("mlp.c_proj")?,
+            })
+        };
+        Ok(Gpt2 {
+            words: checkpoint.weight("wte.weight")?,
+            positions: checkpoint.weight("wpe.weight")?,
+            layers: (0..config.n_layer).map(layer).collect::<Result<_>>()?,
+            final_norm: checkpoint.affine("ln_f")?,
+            config,
+        })
+    }
+}
+
+impl Decoder for Gpt2 {
+    fn geometry(&self) -> Geometry {
+        let Config { n_layer, n_head, n_embd, n_positions, .. } = self.config;
+        Geometry { layers: n_layer, heads: n_head, head_width: n_embd / n_head, max_length: n_positions }
+    }
+
+    fn logits(&self, tokens: &Tensor, position: Dim, caches: &mut [Cache]) -> Tensor {
+        let eps = self.config.layer_norm_epsilon;
+        let mut x = tokens.embedding(&self.words).cast(DType::F32) + self.positions.narrow(0, position, tokens.size(0));
+        for (layer, cache) in self.layers.iter().zip(caches) {
+            let qkv = layer.qkv.linear(&layer.attention_norm.layer_norm(&x, eps));
+            let [query, key, value] = qkv.chunk(1).map(|part| split_heads(&part, self.config.n_head));
+            x += layer.attention_output.linear(&cache.attend(&query, &key, &value, position));
+            x += layer.down.linear(&layer.up.linear(&layer.mlp_norm.layer_norm(&x, eps)).gelu_tanh());
+        }
+        self.final_norm.layer_norm(&x.select(0, -1), eps).linear(&self.words.cast(DType::F32), None)
+    }
+}
