@@ -84,3 +84,10 @@ pub mod prelude {
 pub mod __private {
     pub use crate::tensor::tree::{Flat, Parts};
 }
+
+/// Runs the snippets of the README and the docs as tests.
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+#[doc = include_str!("../docs/guide.md")]
+#[doc = include_str!("../docs/deploying.md")]
+struct Manual;

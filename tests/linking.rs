@@ -65,6 +65,20 @@ fn a_plain_global_is_guarded_after_loading() -> Result<()> {
 }
 
 #[test]
+fn a_live_global_must_be_able_to_hold_what_the_function_sets() -> Result<()> {
+    let last = Global::new("last", Tensor::scalar(0i64));
+    let bytes = bytes_of(compile(|x: &Tensor| last.set(x + 1)).aot_compile(&Tensor::scalar(1i64))?)?;
+    refused(
+        load(&Loader::new().global(&Global::new("last", 0usize)), &bytes),
+        ErrorKind::Link,
+        &["global `last`", "i64[]"],
+    );
+    load(&Loader::new().global(&last), &bytes)?.call::<_, ()>(&Tensor::scalar(4i64))?;
+    assert_eq!(last.get().item::<i64>()?, 5);
+    Ok(())
+}
+
+#[test]
 fn one_error_lists_all_that_is_missing_or_does_not_fit() -> Result<()> {
     const NAME: &str = "one_error_lists_all_that_is_missing_or_does_not_fit";
     if let Some(path) = child_task() {

@@ -101,7 +101,7 @@ fn repeated_positions_keep_the_last_write() {
 fn a_refused_or_failed_call_leaves_state_intact_or_in_error() -> Result<()> {
     let f = compile(|cache: &mut Tensor, at: &Tensor, divisor: &Tensor| {
         *cache = cache.index_copy(0, at, &vector(&[9i64]));
-        cache.floor_divide(divisor + cache.sum(..) * 0)
+        cache.floor_divide(divisor * cache.sum(..))
     });
     let (mut cache, at, one) = (vector(&[1i64, 2]), vector(&[0i64]), Tensor::scalar(1i64));
     let loaded = reloaded(&f.aot_compile((&mut cache, &at, &one))?)?;

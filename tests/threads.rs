@@ -8,8 +8,9 @@ use common::*;
 use rayon::prelude::*;
 use tracekiln::prelude::*;
 
-static SOFTMAX: LazyLock<Compiled<'static, fn(&Tensor) -> Tensor>> =
-    LazyLock::new(|| compile(|x: &Tensor| x.softmax(-1)));
+type Unary = Compiled<'static, fn(&Tensor) -> Tensor>;
+
+static SOFTMAX: LazyLock<Unary> = LazyLock::new(|| compile(|x: &Tensor| x.softmax(-1)));
 
 #[test]
 fn first_calls_that_race_compile_once() -> Result<()> {

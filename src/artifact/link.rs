@@ -10,7 +10,7 @@ use super::manifest::HiddenInputEntry;
 use crate::base::{Array, Result, ensure, error};
 use crate::eager::Builtin;
 use crate::graph::{Graph, Pattern, TensorSpec, Token, Type, tree_length};
-use crate::tensor::tree::{Leaves, Snapshot};
+use crate::tensor::tree::{Leaves, Snapshot, Tree};
 use crate::tensor::{Bindings, Cell, Dim, Tensor};
 
 /// What a file holds of a global, besides its tensors.
@@ -20,23 +20,38 @@ pub(super) struct StoredValue {
     pub dims: Vec<i64>,
 }
 
+/// A hidden input that a loader was given.
+#[derive(Clone)]
+pub(super) struct Supplied {
+    cell: Arc<Cell>,
+    /// Whether its Rust type can be rebuilt from a value.
+    can_hold: fn(&Snapshot) -> bool,
+}
+
+impl Supplied {
+    pub fn of<T: Tree>(cell: Arc<Cell>) -> Supplied {
+        Supplied { cell, can_hold: |value| T::rebuild(&mut value.parts()).is_ok() }
+    }
+}
+
 pub(super) struct Linker<'a> {
     loader: &'a Loader,
-    /// Each hidden input, and whether the loader gave it.
-    cells: Vec<(Arc<Cell>, bool)>,
+    cells: Vec<Arc<Cell>>,
+    supplied: Vec<&'a Supplied>,
     pub problems: BTreeSet<String>,
 }
 
 impl<'a> Linker<'a> {
     pub fn new(loader: &'a Loader) -> Linker<'a> {
-        Linker { loader, cells: Vec::new(), problems: BTreeSet::new() }
+        Linker { loader, cells: Vec::new(), supplied: Vec::new(), problems: BTreeSet::new() }
     }
 
     /// Adds the manifest's next hidden input: what the loader was given, or else the `stored` value.
     pub fn add(&mut self, entry: &HiddenInputEntry, stored: Option<(StoredValue, Vec<Array>)>) -> Result<()> {
         let label = entry.linkage.label(&entry.name);
         if let Some(supplied) = self.loader.supplied.get(&(entry.linkage, entry.name.clone())) {
-            self.cells.push((supplied.clone(), true));
+            self.cells.push(supplied.cell.clone());
+            self.supplied.push(supplied);
             return Ok(());
         }
         let value = match stored {
@@ -53,7 +68,7 @@ impl<'a> Linker<'a> {
                 Snapshot::default()
             }
         };
-        self.cells.push((Cell::new(entry.name.clone(), entry.linkage, value), false));
+        self.cells.push(Cell::new(entry.name.clone(), entry.linkage, value));
         Ok(())
     }
 
@@ -63,8 +78,7 @@ impl<'a> Linker<'a> {
             self.problems.insert(format!("custom op {name:?} is not registered"));
         }
         let cells = |numbers: &[usize], pattern: &Pattern| {
-            let cells: Option<Vec<Arc<Cell>>> =
-                numbers.iter().map(|&number| Some(self.cells.get(number)?.0.clone())).collect();
+            let cells: Option<Vec<Arc<Cell>>> = numbers.iter().map(|&number| self.cells.get(number).cloned()).collect();
             let named = pattern.tokens.iter().filter(|token| matches!(token, Token::Named(_))).cloned();
             let cells = cells.filter(|cells| named.eq(cells.iter().map(|cell| Token::Named(cell.label().into()))));
             cells.ok_or_else(|| error!(Format, "a function's globals are not those of its graph"))
@@ -78,8 +92,13 @@ impl<'a> Linker<'a> {
     /// Notes each supplied value whose structure or tensors fit none of the graphs that read it. Plain values are
     /// left to the guards, since they may be set before a call.
     pub fn check_supplied<'g>(&mut self, graphs: impl Iterator<Item = &'g Graph> + Clone) {
-        for (cell, _) in self.cells.iter().filter(|(_, supplied)| *supplied) {
+        for Supplied { cell, can_hold } in &self.supplied {
             let (label, value) = (cell.label(), cell.load());
+            for written in graphs.clone().filter_map(|graph| named_tree(&graph.signature.results, &label)) {
+                if !can_hold(&Snapshot::stand_in(&written)) {
+                    self.problems.insert(format!("{label} is of a type that cannot be set to {}", written.show(&[])));
+                }
+            }
             let wanted: Vec<_> = graphs
                 .clone()
                 .filter_map(|graph| Some((named_tree(&graph.signature.arguments, &label)?, graph)))

@@ -5,7 +5,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use super::container::Reader;
-use super::link::Linker;
+use super::link::{Linker, Supplied};
 use super::manifest::{Manifest, VariantEntry};
 use super::{AotFunction, Artifact, Source};
 use crate::backend::{self, Backend, CompiledGraph};
@@ -30,7 +30,7 @@ pub unsafe fn load<'a>(source: impl Into<Source<'a>>) -> Result<AotFunction> {
 /// [registered](crate::Builtin::register). One error lists everything that is missing or does not fit.
 #[derive(Clone, Default)]
 pub struct Loader {
-    pub(super) supplied: BTreeMap<(Linkage, String), Arc<Cell>>,
+    pub(super) supplied: BTreeMap<(Linkage, String), Supplied>,
     backends: Vec<Arc<dyn Backend>>,
     may_interpret: bool,
 }
@@ -51,14 +51,14 @@ impl Loader {
     /// Supplies the tensor that was marked [`external`](Tensor::external) with this name.
     pub fn external(mut self, name: impl Into<String>, tensor: Tensor) -> Loader {
         let name = name.into();
-        self.supplied
-            .insert((Linkage::External, name.clone()), Cell::new(name, Linkage::External, Snapshot::of(&tensor)));
+        let cell = Cell::new(name.clone(), Linkage::External, Snapshot::of(&tensor));
+        self.supplied.insert((Linkage::External, name), Supplied::of::<Tensor>(cell));
         self
     }
 
     /// Makes loaded functions use this live global in place of the saved one of the same name.
     pub fn global<T: Tree>(mut self, global: &Global<T>) -> Loader {
-        self.supplied.insert((Linkage::Global, global.name().into()), global.cell.clone());
+        self.supplied.insert((Linkage::Global, global.name().into()), Supplied::of::<T>(global.cell.clone()));
         self
     }
 

@@ -2,8 +2,10 @@
 
 use std::fmt;
 use std::fs::File;
-use std::io::{self, Read};
+use std::io::Read;
 use std::path::{Path, PathBuf};
+
+use memmap2::MmapOptions;
 
 use super::container;
 use crate::base::{Buffer, Error, Result};
@@ -53,9 +55,8 @@ impl<'a> Source<'a> {
         match &self.0 {
             Kind::Path(path) if path.is_file() => {
                 // SAFETY: the caller's promise.
-                let map =
-                    || -> io::Result<_> { unsafe { memmap2::MmapOptions::new().populate().map(&File::open(path)?) } };
-                map().map(Buffer::from_map).map_err(|cause| Error::io("read", path, cause))
+                let map = File::open(path).and_then(|file| unsafe { MmapOptions::new().populate().map(&file) });
+                map.map(Buffer::from_map).map_err(|cause| Error::io("read", path, cause))
             }
             _ => self.read(),
         }

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use super::function::invoke;
 use super::options::Purpose;
 use super::record::{self, Path};
-use super::variants::{Variants, Walk};
+use super::variants::{Link, Variants, Walk};
 use super::{Compiler, Function, Signature};
 use crate::artifact::AotFunction;
 use crate::base::{Origin, Result, bail};
@@ -52,6 +52,15 @@ struct Log {
     stats: Stats,
     reasons: Vec<String>,
     warned: bool,
+}
+
+/// How a call goes on after it has missed.
+enum Route<'a> {
+    Eager,
+    /// The variants have changed, so it looks again.
+    Again,
+    /// Tracing has run every graph of a new path but this last one.
+    Resume(&'a Link, Snapshot),
 }
 
 thread_local! {
@@ -141,44 +150,48 @@ impl<'f, S: Signature> Compiled<'f, S> {
 
     fn call_otherwise(&self, arguments: &mut S::Arguments<'_>, origin: &Origin) -> Result<S::Output> {
         loop {
-            let (call, seen) = (Snapshot::of_arguments(arguments), self.variants.len());
+            let call = Snapshot::of_arguments(arguments);
             call.check()?;
-            match self.variants.walk(&call)? {
+            let known = self.variants.len();
+            let route = match self.variants.walk(&call)? {
                 Walk::Finished(executable, results) => return executable.deliver(results, arguments),
-                Walk::Interrupted => return self.call_eagerly(call, arguments),
-                Walk::Unknown => {}
-            }
-            let Some(mut turn) = self.take_turn() else { return self.call_eagerly(call, arguments) };
-            // Another thread may have added what this call needs.
-            let mut stale =
-                self.variants.len() != seen || self.variants.whole(&call.flat(), &mut Accepted::default()).is_some();
-            if !stale {
-                if self.is_past_limit(&call)? {
-                    drop(turn);
-                    return self.call_eagerly(call, arguments);
+                Walk::Interrupted => Route::Eager,
+                Walk::Unknown => self.add_variant(&call, known, origin)?,
+            };
+            match route {
+                Route::Eager => return self.call_eagerly(call, arguments),
+                Route::Resume(link, next_call) => {
+                    if let Some(results) = link.run(&next_call) {
+                        return link.executable.deliver(results?, arguments);
+                    }
                 }
-                let recorded =
-                    record::record(&*self.function, &self.compiler, &self.variants, &call, turn.0.clone(), origin)?;
-                let Some((path, history)) = recorded else {
-                    drop(turn);
-                    return self.call_eagerly(call, arguments);
-                };
-                *turn.0 = history;
-                stale = path.parent.is_none() && path.new_links.len() == 1;
-                let (last, last_call) = self.adopt(path, &call);
-                if !stale {
-                    drop(turn);
-                    let link = self.variants.link(last);
-                    let Some(results) = link.run(&last_call) else { continue };
-                    return link.executable.deliver(results?, arguments);
+                Route::Again => {
+                    // With this gone, the state has no other holder and can be updated in place.
+                    drop(call);
+                    if let Some(outcome) = self.call_whole(arguments) {
+                        return outcome;
+                    }
                 }
-            }
-            // With these gone, the state has no other holder and can be updated in place.
-            drop((turn, call));
-            if let Some(outcome) = self.call_whole(arguments) {
-                return outcome;
             }
         }
+    }
+
+    /// Traces for a call that none of the first `known` graphs served, if the policy allows.
+    fn add_variant(&self, call: &Snapshot, known: usize, origin: &Origin) -> Result<Route<'_>> {
+        let Some(mut turn) = self.take_turn() else { return Ok(Route::Eager) };
+        // Another thread may have added what this call needs.
+        if self.variants.len() != known || self.variants.whole(&call.flat(), &mut Accepted::default()).is_some() {
+            return Ok(Route::Again);
+        }
+        if self.is_past_limit(call)? {
+            return Ok(Route::Eager);
+        }
+        let recorded = record::record(&*self.function, &self.compiler, &self.variants, call, turn.0.clone(), origin)?;
+        let Some((path, history)) = recorded else { return Ok(Route::Eager) };
+        *turn.0 = history;
+        let unbroken = path.parent.is_none() && path.new_links.len() == 1;
+        let (last, last_call) = self.adopt(path, call);
+        Ok(if unbroken { Route::Again } else { Route::Resume(self.variants.link(last), last_call) })
     }
 
     /// `None` if this thread has the turn already.
@@ -208,7 +221,7 @@ impl<'f, S: Signature> Compiled<'f, S> {
 
     /// Why each variant does not serve the call.
     fn refusals(&self, call: &Snapshot) -> String {
-        let refusal = |link: &super::variants::Link| match (link.executable.refusal(&call.flat()), &link.then) {
+        let refusal = |link: &Link| match (link.executable.refusal(&call.flat()), &link.then) {
             (Some(refusal), _) => refusal.to_string(),
             (None, Some((Break::Read(origin), _))) => format!("the call takes a new path from {origin}"),
             (None, Some((Break::Call(_, name), _))) => format!("the call takes a new path from {name}"),

@@ -23,6 +23,7 @@ pub(super) enum Kind {
 
 macro_rules! operands {
     ($($($type:ty),+ => $convert:expr;)*) => {$($(
+        #[allow(clippy::unnecessary_cast, clippy::useless_conversion)] // for one of the types, each is the identity
         impl Operand for $type {
             fn into_input(self) -> Input {
                 Input($convert(self))

@@ -107,7 +107,7 @@ impl Executable {
     #[inline]
     pub unsafe fn run(&self, call: &Flat<'_>, accepted: &Accepted) -> Result<Leaves> {
         // SAFETY: the caller's promise.
-        unsafe { self.execute(&mut self.inputs(call, accepted)?, &accepted.sizes) }
+        unsafe { self.execute(&mut self.inputs(&call.tensors, accepted)?, &accepted.sizes) }
     }
 
     /// The first half of a call, after which `call` can be dropped.
@@ -120,7 +120,7 @@ impl Executable {
             // SAFETY: the caller's promise.
             return unsafe { self.run(call, accepted) }.map(Begun::Finished);
         }
-        Ok(Begun::Waiting(self.inputs(call, accepted)?.into_iter().flatten().map(Cow::into_owned).collect()))
+        Ok(Begun::Waiting(self.inputs(&call.tensors, accepted)?.into_iter().flatten().map(Cow::into_owned).collect()))
     }
 
     /// The second half: returns the function's value, and updates its `&mut` arguments and its globals.
@@ -164,12 +164,7 @@ impl Executable {
         let (signature, absent) =
             (self.signature(), Tensor::failed(error!(Argument, "the call that held this state did not return")));
         // A caller who asks for the wrong type must find out while the state is still whole.
-        let results = &signature.results;
-        let stand_ins = Leaves {
-            tensors: vec![absent.clone(); results.tensors.len()].into(),
-            dims: vec![Dim::from(0); results.dims.len()].into(),
-        };
-        R::rebuild(&mut Parts::new(&results.tokens, stand_ins))?;
+        R::rebuild(&mut Snapshot::stand_in(&signature.results).parts())?;
 
         let mut states = Flat::default();
         arguments.flatten_states(&mut states);
@@ -191,16 +186,10 @@ impl Executable {
     }
 
     #[inline]
-    fn inputs<'a, 'c: 'a>(&self, call: &Flat<'c>, accepted: &'a Accepted) -> Result<Held<'a>> {
+    fn inputs<'a>(&self, arguments: &[&'a Tensor], accepted: &'a Accepted) -> Result<Held<'a>> {
         let hidden = accepted.globals.iter().flat_map(|global| &global.leaves.tensors);
         let mut held = Held::new();
-        for (tensor, spec) in call
-            .tensors
-            .iter()
-            .map(|&tensor| -> &'a Tensor { tensor })
-            .chain(hidden)
-            .zip(&self.signature().arguments.tensors)
-        {
+        for (tensor, spec) in arguments.iter().copied().chain(hidden).zip(&self.signature().arguments.tensors) {
             let Value::Real(array) = tensor.value() else { unreachable!("the guards accept only real tensors") };
             held.push(Some(in_traced_layout(array, spec)?));
         }

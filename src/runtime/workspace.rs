@@ -18,7 +18,10 @@ impl Arena {
     /// The address of `len` bytes with no particular content. It is valid until the next request.
     #[inline]
     pub fn reserve(&mut self, len: usize) -> Result<*mut u8> {
-        if len > self.0.as_ref().map_or(0, Buffer::len) {
+        let held = self.0.as_ref().map_or(0, Buffer::len);
+        if len > held {
+            // Sizes that creep up, as a decoder's do, must not allocate at every call.
+            let len = len.max(held + held / 2);
             self.0 = None;
             // SAFETY: stages read only what earlier stages wrote.
             self.0 = Some(unsafe { Buffer::long_lived(len)? });

@@ -73,6 +73,7 @@ crate::impl_tree!(
 
 macro_rules! numbers {
     ($($type:ty),*: $variant:ident, $write:expr, $read:expr) => {$(
+        #[allow(clippy::unnecessary_cast, clippy::useless_conversion)] // for one of the types, each is the identity
         impl Tree for $type {
             fn flatten<'a>(&'a self, flat: &mut Flat<'a>) {
                 flat.tokens.push(Token::Number(Scalar::$variant($write(*self))));

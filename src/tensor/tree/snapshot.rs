@@ -1,9 +1,9 @@
 //! A tree with its Rust type forgotten.
 
 use super::{Arguments, Flat, Leaves, Parts, Tree};
-use crate::base::{Error, Result};
-use crate::graph::{Token, tree_length};
-use crate::tensor::Tensor;
+use crate::base::{Error, Result, error};
+use crate::graph::{Pattern, Token, tree_length};
+use crate::tensor::{Dim, Tensor};
 
 /// One or more trees, taken apart and owned.
 #[derive(Clone, Default)]
@@ -17,6 +17,16 @@ impl Snapshot {
         let mut flat = Flat::default();
         tree.flatten(&mut flat);
         Snapshot::from(&flat)
+    }
+
+    /// A tree of the pattern's structure with no values, to try whether a type can be rebuilt from it.
+    pub fn stand_in(pattern: &Pattern) -> Snapshot {
+        let absent = Tensor::failed(error!(Argument, "this tensor only stands in for another"));
+        let leaves = Leaves {
+            tensors: vec![absent; pattern.tensors.len()].into(),
+            dims: vec![Dim::from(0); pattern.dims.len()].into(),
+        };
+        Snapshot { tokens: pattern.tokens.clone(), leaves }
     }
 
     pub fn flat(&self) -> Flat<'_> {

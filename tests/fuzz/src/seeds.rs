@@ -42,7 +42,8 @@ impl Seed {
 
     pub fn graph(&self) -> &[u8] {
         let (manifest, sections) = self.split();
-        let [offset, length] = ["offset", "length"].map(|key| manifest["functions"][0]["variants"][0]["graph"][key].as_u64().unwrap());
+        let [offset, length] =
+            ["offset", "length"].map(|key| manifest["functions"][0]["variants"][0]["graph"][key].as_u64().unwrap());
         &sections[offset as usize..][..length as usize]
     }
 
@@ -50,9 +51,11 @@ impl Seed {
     pub fn with_graph(&self, graph: &[u8]) -> Vec<u8> {
         let (mut manifest, sections) = self.split();
         let section = &mut manifest["functions"][0]["variants"][0]["graph"];
-        (section["offset"], section["length"]) = (sections.len().next_multiple_of(ALIGNMENT).into(), graph.len().into());
+        (section["offset"], section["length"]) =
+            (sections.len().next_multiple_of(ALIGNMENT).into(), graph.len().into());
         let manifest = manifest.to_string();
-        let mut file = [&self.file[..12], &(manifest.len() as u32).to_le_bytes(), &[0; 8], manifest.as_bytes()].concat();
+        let mut file =
+            [&self.file[..12], &(manifest.len() as u32).to_le_bytes(), &[0; 8], manifest.as_bytes()].concat();
         for piece in [sections, graph] {
             file.resize(file.len().next_multiple_of(ALIGNMENT), 0);
             file.extend_from_slice(piece);
