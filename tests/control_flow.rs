@@ -156,3 +156,23 @@ fn a_custom_op_is_one_opaque_node() -> Result<()> {
     refused(Builtin::register("halves", |x| Ok(x.to_vec()), |x| Ok(x.to_vec())), ErrorKind::Argument, &["already"]);
     Ok(())
 }
+
+#[test]
+fn an_inlined_function_picks_its_variant_as_a_call_would() -> Result<()> {
+    let weight = random(&[4, 2], 0);
+    let body = compile(|x: &Tensor| x + &weight);
+    let inner = body.aot_compile(&Tensor::fake([1, 2], DType::F32))?.or(body.aot_compile(&weight)?);
+    let outer = compile(|x: &Tensor| inner.call::<_, Tensor>(x));
+    for x in [random(&[4, 2], 1), random(&[1, 2], 1)] {
+        assert!(outer.call(&x)?.allclose(&(&x + &weight), 0.0, 0.0)?);
+    }
+
+    let of_length = |range| Tensor::fake((Dim::dynamic("n", range),), DType::F32);
+    let inner = compile(Tensor::exp)
+        .aot_compile(&of_length(1..=16))?
+        .or(compile(Tensor::exp).aot_compile(&of_length(17..=99))?);
+    let outer = compile(|x: &Tensor| inner.call::<_, Tensor>(x));
+    refused(outer.aot_compile(&of_length(1..=99)), ErrorKind::Trace, &["n <= 16"]);
+    assert_eq!(outer.aot_compile(&of_length(20..=30))?.call::<_, Tensor>(&random(&[25], 0))?.dims(), [25]);
+    Ok(())
+}

@@ -155,3 +155,13 @@ fn tensors_print_their_values_and_type() {
     assert_eq!(format!("{:.1}", f32s(&[1.0, 2.0, 3.0, 4.0], [2, 2])), "[[1.0, 2.0],\n [3.0, 4.0]] f32[2, 2]");
     assert_eq!(Tensor::fake((Dim::dynamic("n", ..) * 2, 3), DType::I8).to_string(), "fake i8[2*n, 3]");
 }
+
+#[test]
+fn a_bound_outside_the_dtype_does_not_wrap() {
+    let bytes = [vector(&[0u8, 200])];
+    gives(|x| x[0].clamp(-5, 256), &bytes, &[0.0, 200.0], 0.0);
+    gives(|x| x[0].clamp_max(usize::MAX).cast(DType::F32).clamp_max(usize::MAX), &bytes, &[0.0, 200.0], 0.0);
+    fails(|x| x[0].clamp_min(300), &bytes, ErrorKind::Argument, &["300", "u8"]);
+    fails(|x| x[0].lt(u64::MAX), &bytes, ErrorKind::Argument, &["18446744073709551615"]);
+    assert!(!random(&[4], u64::MAX).allclose(&random(&[4], u64::MAX - 1), 0.0, 0.0).unwrap());
+}

@@ -121,6 +121,8 @@ fn what_cannot_be_saved_is_refused_by_name_at_save() -> Result<()> {
     let function = compile(|| first.get() + 1).aot_compile(())?;
     first.set(Tensor::fake((), DType::F32));
     refused(bytes_of(function), ErrorKind::Link, &["global `twin` cannot be saved", "fake"]);
+    let crowded = (0..11).fold(compile(|| ()).aot_compile(())?, |function, _| function.clone().or(function));
+    refused(bytes_of(crowded), ErrorKind::Limit, &["1024 variants, not 2048"]);
     refused(bytes_of(Artifact::new()), ErrorKind::Argument, &["no function"]);
 
     let secret = Tensor::scalar(1f32).external("secret");

@@ -136,3 +136,24 @@ fn a_float_argument_is_guarded_by_its_bits() -> Result<()> {
     assert_eq!(f.stats().compiles, 3);
     Ok(())
 }
+
+#[test]
+fn a_chain_of_shuffles_neither_overflows_nor_explodes() {
+    for (shape, rounds) in [([3, 100_003], 3), ([5, 7], 40)] {
+        let shuffle = move |x: &[Tensor]| (0..rounds).fold(x[0].clone(), |y, _| y.transpose(0, 1).reshape(shape) + 1.0);
+        agrees(shuffle, &[Tensor::arange(0, shape[0] * shape[1], DType::F32).reshape(shape)], 0.0);
+    }
+}
+
+#[test]
+fn sizes_may_be_equal_only_by_a_guard() {
+    let dynamic = |shape: &[usize]| random(shape, 0).mark_dynamic(..);
+    agrees(
+        |x| Tensor::cat(&[x[0].narrow(0, 1, x[0].size(0) - 1), x[1].clone()], 1),
+        &[dynamic(&[5, 4]), dynamic(&[4, 4])],
+        0.0,
+    );
+    agrees(|x| (&x[0] + x[1].unsqueeze(1)).reshape((x[1].size(0) + 1, -1)), &[dynamic(&[3, 4]), dynamic(&[3])], 0.0);
+    let squared = |x: &[Tensor]| Tensor::cat(x, 0).matmul(&Tensor::cat(x, 0).transpose(0, 1)).sum(..);
+    agrees(squared, &(1..=8).map(|rows| random(&[rows, 2], 0).mark_dynamic(0)).collect::<Vec<_>>(), 1e-4);
+}

@@ -61,3 +61,20 @@ fn a_warm_call_does_not_wait_for_a_compile() -> Result<()> {
     });
     Ok(())
 }
+
+#[test]
+fn a_pool_thread_does_not_wait_forever_for_a_trace_that_waits_for_it() -> Result<()> {
+    static F: LazyLock<Unary> = LazyLock::new(|| {
+        compile(|x: &Tensor| {
+            if tracekiln::is_compiling() {
+                // What work stealing can bring about when the closure itself uses the pool.
+                let (sender, receiver) = std::sync::mpsc::channel();
+                rayon::spawn(move || sender.send(F.call(&Tensor::scalar(1i64))).unwrap());
+                assert_eq!(receiver.recv().unwrap().unwrap().item::<i64>().unwrap(), 2);
+            }
+            x + 1
+        })
+    });
+    assert_eq!(F.call(&Tensor::scalar(5i64))?.item::<i64>()?, 6);
+    Ok(())
+}

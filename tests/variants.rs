@@ -239,3 +239,84 @@ fn shuffled_calls_agree_with_eager_mode() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn an_untraced_function_and_its_caller_see_each_others_globals() -> Result<()> {
+    let count = Global::new("count", Tensor::scalar(0i64));
+    let bump = tracekiln::untraced({
+        let count = count.clone();
+        move || count.set(count.get() * 2 + 1)
+    });
+    let f = compile(|set_first: &bool| {
+        if *set_first {
+            count.set(Tensor::scalar(10i64));
+        }
+        let before = count.get();
+        bump.call(()).map(|()| count.get() - before)
+    });
+    for (set_first, expected) in [(false, 1), (false, 2), (true, 11), (false, 22), (true, 11)] {
+        assert_eq!(f.call(&set_first)?.item::<i64>()?, expected);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_warm_call_runs_an_untraced_function_once() -> Result<()> {
+    static CALLS: AtomicUsize = AtomicUsize::new(0);
+    let log = tracekiln::untraced(|_: &Tensor| _ = CALLS.fetch_add(1, Relaxed));
+    let f = compile(|x: &Tensor| log.call(x).and_then(|()| x.sum(..).gt(0).item::<bool>()));
+    let round =
+        || [vector(&[1i64; 3]), vector(&[-1i64; 5]), vector(&[1i64; 3])].iter().try_for_each(|x| f.call(x).map(drop));
+    round()?;
+    CALLS.store(0, Relaxed);
+    round()?;
+    assert_eq!(CALLS.load(Relaxed), 3);
+    Ok(())
+}
+
+#[test]
+fn a_read_that_eager_mode_could_unwrap_does_not_panic() -> Result<()> {
+    let (runs, table) = (AtomicUsize::new(0), vector(&[10f32, 20.0]));
+    let in_branch = compile(|x: &Tensor| {
+        runs.fetch_add(1, Relaxed);
+        cond(&x.gt(0), || x * x.item::<f32>().unwrap(), || x.clone())
+    });
+    for x in [3f32, 4.0, 5.0] {
+        assert_eq!(in_branch.call(&Tensor::scalar(x))?.item::<f32>()?, x * x);
+    }
+    // Only the first call tried to trace.
+    assert_eq!(runs.load(Relaxed), 4);
+
+    let beside_a_failure = compile(|i: &Tensor| {
+        let row = table.index_select(0, i);
+        if i.lt(2).item::<bool>().unwrap() { row } else { vector(&[0f32]) }
+    });
+    assert_eq!(beside_a_failure.call(&vector(&[7i64]))?.item::<f32>()?, 0.0);
+    Ok(())
+}
+
+#[test]
+fn a_failed_call_sets_no_global_and_no_state_however_it_runs() -> Result<()> {
+    let count = Global::new("count", Tensor::scalar(0i64));
+    for limit in [0, 8] {
+        let inner = Compiler::new().recompile_limit(limit).compile(|state: &mut Tensor| {
+            *state += 1;
+            count.set(count.get() + 1);
+            state.reshape([5])
+        });
+        let (outer, mut state) = (compile(|state: &mut Tensor| inner.call(state).is_err()), Tensor::scalar(0i64));
+        assert!(inner.call(&mut state).is_err() && outer.call(&mut state)?);
+        assert_eq!((count.get().item::<i64>()?, state.item::<i64>()?), (0, 0));
+    }
+    Ok(())
+}
+
+#[test]
+fn a_size_that_is_used_as_text_or_as_a_power_is_guarded() -> Result<()> {
+    let f = compile(|x: &Tensor, layer: &Dim| (format!("layer {layer}"), x.pow(x.size(0))));
+    for size in 1..4usize {
+        let (text, y) = f.call((&vector(&vec![2i64; size]), &size.into()))?;
+        assert_eq!((text, y.to_vec::<i64>()?), (format!("layer {size}"), vec![1 << size; size]));
+    }
+    Ok(())
+}

@@ -123,7 +123,7 @@ impl AotFunction {
             for cell in &executable.globals.reads {
                 call.append(read_global(cell)?.named(cell.label()));
             }
-            match inline(&executable.compiled.graph, &call) {
+            match inline(&executable.compiled.graph, &call, refusals.len() + 1 == self.variants.len()) {
                 Ok(results) => {
                     let (returned, mut parts) = (results.deliver(arguments)?, results.parts());
                     (0..=call.tokens.iter().filter(|token| **token == Token::Mutable).count())
@@ -131,7 +131,8 @@ impl AotFunction {
                     executable.globals.writes.iter().try_for_each(|cell| write_global(cell, parts.snapshot()))?;
                     return Ok(returned);
                 }
-                Err(error) => refusals.push(error),
+                Err(error) if error.kind() == ErrorKind::Guard => refusals.push(error),
+                Err(error) => return Err(error),
             }
         }
         Err(refusal(refusals.into_iter()))

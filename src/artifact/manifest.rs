@@ -8,9 +8,13 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 
 use super::container::{self, Section};
-use crate::base::{DType, Error, Result, error};
+use crate::base::{DType, Error, Result, ensure, error};
 use crate::runtime::Target;
 use crate::tensor::{Linkage, attempt};
+
+/// The most variants, of all its functions together, and the most globals and externals that a file may have.
+const MOST_VARIANTS: usize = 1024;
+const MOST_HIDDEN_INPUTS: usize = 1 << 14;
 
 /// What an artifact holds. Reading it runs none of the file's code. It prints as the JSON in the file.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -116,8 +120,20 @@ impl Manifest {
     }
 
     pub(super) fn parse(file: &[u8]) -> Result<Manifest> {
-        serde_json::from_slice(container::manifest_of(file)?)
-            .map_err(|cause| error!(Format, "the manifest is not valid: {cause}"))
+        let parsed = serde_json::from_slice(container::manifest_of(file)?);
+        parsed.map_err(|cause| error!(Format, "the manifest is not valid: {cause}")).and_then(Manifest::within_limits)
+    }
+
+    pub(super) fn within_limits(self) -> Result<Manifest> {
+        let (variants, hidden) =
+            (self.functions.iter().map(|function| function.variants.len()).sum::<usize>(), self.hidden_inputs.len());
+        ensure!(variants <= MOST_VARIANTS, Limit, "an artifact has at most {MOST_VARIANTS} variants, not {variants}");
+        ensure!(
+            hidden <= MOST_HIDDEN_INPUTS,
+            Limit,
+            "an artifact has at most {MOST_HIDDEN_INPUTS} globals and externals, not {hidden}"
+        );
+        Ok(self)
     }
 }
 

@@ -49,7 +49,7 @@ pub(super) fn encode(artifact: &Artifact, write: impl FnOnce(File<'_>) -> Result
         hidden_inputs,
         weights: encoder.weights,
     };
-    write(encoder.writer.finish(manifest.to_string())?)
+    write(encoder.writer.finish(manifest.within_limits()?.to_string())?)
 }
 
 /// Read off the graph and the code, so that none can be forgotten.

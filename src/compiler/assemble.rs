@@ -162,7 +162,7 @@ impl Assembly {
     }
 
     fn nest(&mut self, schedule: &Schedule, memory: &Memory, rows: &Expr, nest: &Nest) -> Result<Loop> {
-        let (lowered, operands) = kernel::lower(schedule, rows, &nest.sweeps, |id| memory.places.contains_key(&id));
+        let (lowered, operands) = kernel::lower(schedule, rows, &nest.sweeps, |id| memory.places.contains_key(&id))?;
         let depth = if let Form::FoldAcross { depth } = &lowered.form { depth.clone() } else { Expr::ONE };
         let elements = Expr::product(&lowered.middle) * depth * &lowered.lanes;
         let first = &nest.sweeps[0];

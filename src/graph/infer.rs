@@ -183,8 +183,24 @@ fn contraction(a: &Type, b: &Type, facts: &mut dyn Facts) -> Result<Type> {
 
 /// Checks what can be told now. Symbolic shapes are checked again at each call.
 fn within_limits(ty: &Type, facts: &dyn Facts) -> Result<()> {
-    ensure!(ty.rank() <= MAX_RANK, Limit, "a tensor has at most {MAX_RANK} axes, not {}", ty.rank());
+    check_intricacy(&ty.shape)?;
     let span = ty.shape.iter().fold(1i64, |span, size| span.saturating_mul(size.range().0.max(1)));
     ensure!(span <= MAX_ELEMENTS, Limit, "shape {} passes the limit of 2^48 elements", facts.show_shape(&ty.shape));
+    Ok(())
+}
+
+/// Limits each size, and the product of the sizes, so that the algebra on them stays quick.
+pub(super) fn check_intricacy(shape: &[Expr]) -> Result<()> {
+    const MOST_PARTS: usize = 512;
+    const MOST_PARTS_MULTIPLIED: usize = 1 << 14;
+    ensure!(shape.len() <= MAX_RANK, Limit, "a tensor has at most {MAX_RANK} axes, not {}", shape.len());
+    let parts = shape.iter().filter(|size| size.as_const().is_none()).map(Expr::weight);
+    let simple =
+        parts.clone().all(|parts| parts <= MOST_PARTS) && parts.fold(1, usize::saturating_mul) <= MOST_PARTS_MULTIPLIED;
+    ensure!(
+        simple,
+        Limit,
+        "a dynamic size has over {MOST_PARTS} parts, or a shape's multiply to over {MOST_PARTS_MULTIPLIED}"
+    );
     Ok(())
 }

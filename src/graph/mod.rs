@@ -26,6 +26,8 @@ id_type! {
     ConstantId
 }
 
+/// The most nodes that one block may have.
+pub(crate) const MAX_NODES: usize = 1 << 22;
 /// How deep blocks may lie within blocks.
 pub(crate) const MAX_NESTING: usize = 16;
 

@@ -13,12 +13,9 @@
 
 use rustc_hash::FxHashSet;
 
-use super::{Block, Facts, Graph, MAX_NESTING, Node, Op, Pattern, Type, infer};
-use crate::base::{Atom, Condition, DType, ErrorKind, Expr, MAX_ELEMENTS, MAX_RANK, Result, Symbol, ensure, error};
-
-/// Limits on one size, and on the product of a shape's sizes, which keep the algebra on them quick.
-const MOST_ATOMS: usize = 64;
-const MOST_TERMS: usize = 4096;
+use super::infer::check_intricacy;
+use super::{Block, Facts, Graph, MAX_NESTING, MAX_NODES, Node, Op, Pattern, Type, infer};
+use crate::base::{Atom, Condition, DType, ErrorKind, Expr, MAX_ELEMENTS, Result, Symbol, ensure, error};
 
 impl Graph {
     /// Checks that the graph is well formed and well typed.
@@ -80,12 +77,7 @@ impl Verifier<'_> {
     }
 
     fn shape(&self, shape: &[Expr]) -> Result<()> {
-        let terms = shape.iter().fold(1usize, |terms, size| terms.saturating_mul(size.weight().max(1)));
-        ensure!(
-            shape.len() <= MAX_RANK && terms <= MOST_TERMS,
-            Format,
-            "a shape has too many axes, or too intricate sizes"
-        );
+        check_intricacy(shape)?;
         let span = shape.iter().try_fold(1i64, |span, size| match size.as_const() {
             Some(size) => span.checked_mul(size.max(1)).filter(|_| size >= 0),
             None => Some(span),
@@ -95,7 +87,7 @@ impl Verifier<'_> {
     }
 
     fn expr(&self, expr: &Expr) -> Result<()> {
-        ensure!(expr.weight() <= MOST_ATOMS, Format, "a size has more than {MOST_ATOMS} parts");
+        check_intricacy(std::slice::from_ref(expr))?;
         let symbols = &self.graph.signature.symbols;
         let foreign = expr.any_atom(&mut |atom| match atom {
             Atom::Var { symbol: Symbol::Size(id), min, max } => {
@@ -111,6 +103,7 @@ impl Verifier<'_> {
 
     /// Returns the types of the block's outputs.
     fn block(&mut self, block: &Block, inputs: &[Type]) -> Result<Vec<Type>> {
+        ensure!(block.nodes.len() <= MAX_NODES, Format, "a block has more than {MAX_NODES} nodes");
         for (id, node) in block.iter() {
             let earlier = &block.nodes[..id.index()];
             self.node(node, earlier, inputs).map_err(|error| error.about(format_args!("node %{}", id.0)))?;

@@ -2,19 +2,26 @@
 
 use std::cell::RefCell;
 use std::fmt;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, TryLockError};
+use std::time::{Duration, Instant};
 
 use super::function::invoke;
 use super::options::Purpose;
-use super::record::{self, Path};
+use super::record::{self, Path, Recorded};
 use super::variants::{Link, Variants, Walk};
 use super::{Compiler, Function, Signature};
 use crate::artifact::AotFunction;
 use crate::base::{Origin, Result, bail};
-use crate::graph::Graph;
+use crate::graph::{Graph, Token};
 use crate::runtime::{Accepted, Executable};
 use crate::tensor::trace::{Break, Segment, SizeHistory, is_compiling};
 use crate::tensor::tree::{Arguments, Flat, Snapshot};
+use crate::tensor::{attempt, on_own_lines, undoing_globals_on_error};
+
+const UNTRACEABLE_KEPT: usize = 16;
+/// A closure that uses rayon may be waiting for the very pool thread that waits for its trace. So such a thread
+/// gives up after this long, and runs its call eagerly.
+const POOL_THREAD_PATIENCE: Duration = Duration::from_secs(5);
 
 /// A closure that is traced and compiled when it is called. [`compile`](super::compile) makes one.
 ///
@@ -25,7 +32,7 @@ pub struct Compiled<'f, S: Signature> {
     compiler: Compiler,
     variants: Arc<Variants>,
     /// Held while tracing, so that racing calls compile once. Warm calls never take it.
-    history: Mutex<SizeHistory>,
+    history: Mutex<History>,
     log: Mutex<Log>,
 }
 
@@ -45,6 +52,14 @@ pub struct Stats {
     pub kernels: usize,
     /// Calls that ran the closure eagerly.
     pub eager_calls: usize,
+}
+
+/// What traces have learnt.
+#[derive(Default)]
+struct History {
+    sizes: SizeHistory,
+    /// The structure and plain values of the latest calls that could not be traced, so as not to try again.
+    untraceable: Vec<Vec<Token<'static>>>,
 }
 
 #[derive(Default)]
@@ -68,7 +83,7 @@ thread_local! {
     static TRACING: RefCell<Vec<*const Variants>> = const { RefCell::new(Vec::new()) };
 }
 
-struct Turn<'a>(MutexGuard<'a, SizeHistory>);
+struct Turn<'a>(MutexGuard<'a, History>);
 
 impl Drop for Turn<'_> {
     fn drop(&mut self) {
@@ -94,7 +109,7 @@ impl<'f, S: Signature> Compiled<'f, S> {
     #[track_caller]
     pub fn call(&self, mut arguments: S::Arguments<'_>) -> Result<S::Output> {
         if is_compiling() {
-            return self.function.invoke(arguments);
+            return attempt("call", || self.call_closure(Snapshot::of_arguments(&arguments), &mut arguments));
         }
         let origin = Origin::here("call");
         let outcome = self.call_whole(&mut arguments).unwrap_or_else(|| self.call_otherwise(&mut arguments, &origin));
@@ -159,7 +174,10 @@ impl<'f, S: Signature> Compiled<'f, S> {
                 Walk::Unknown => self.add_variant(&call, known, origin)?,
             };
             match route {
-                Route::Eager => return self.call_eagerly(call, arguments),
+                Route::Eager => {
+                    lock(&self.log).stats.eager_calls += 1;
+                    return self.call_closure(call, arguments);
+                }
                 Route::Resume(link, next_call) => {
                     if let Some(results) = link.run(&next_call) {
                         return link.executable.deliver(results?, arguments);
@@ -183,25 +201,50 @@ impl<'f, S: Signature> Compiled<'f, S> {
         if self.variants.len() != known || self.variants.whole(&call.flat(), &mut Accepted::default()).is_some() {
             return Ok(Route::Again);
         }
-        if self.is_past_limit(call)? {
+        if turn.0.untraceable.contains(&call.tokens) || self.is_past_limit(call)? {
             return Ok(Route::Eager);
         }
-        let recorded = record::record(&*self.function, &self.compiler, &self.variants, call, turn.0.clone(), origin)?;
-        let Some((path, history)) = recorded else { return Ok(Route::Eager) };
-        *turn.0 = history;
+        let path = match record::record(
+            &*self.function,
+            &self.compiler,
+            &self.variants,
+            call,
+            turn.0.sizes.clone(),
+            origin,
+        )? {
+            Recorded::Path(path, sizes) => {
+                turn.0.sizes = sizes;
+                *path
+            }
+            Recorded::Interrupted => return Ok(Route::Eager),
+            Recorded::Untraceable => {
+                turn.0.untraceable.insert(0, call.tokens.clone());
+                turn.0.untraceable.truncate(UNTRACEABLE_KEPT);
+                return Ok(Route::Eager);
+            }
+        };
         let unbroken = path.parent.is_none() && path.new_links.len() == 1;
         let (last, last_call) = self.adopt(path, call);
         Ok(if unbroken { Route::Again } else { Route::Resume(self.variants.link(last), last_call) })
     }
 
-    /// `None` if this thread has the turn already.
+    /// `None` if waiting for it might never end.
     fn take_turn(&self) -> Option<Turn<'_>> {
-        let own = Arc::as_ptr(&self.variants);
-        TRACING.with_borrow(|functions| !functions.contains(&own)).then(|| {
-            let history = lock(&self.history);
-            TRACING.with_borrow_mut(|functions| functions.push(own));
-            Turn(history)
-        })
+        let (own, started) = (Arc::as_ptr(&self.variants), Instant::now());
+        if TRACING.with_borrow(|functions| functions.contains(&own)) {
+            return None;
+        }
+        let history = loop {
+            match self.history.try_lock() {
+                Ok(history) => break history,
+                Err(TryLockError::Poisoned(poisoned)) => break poisoned.into_inner(),
+                Err(TryLockError::WouldBlock) if rayon::current_thread_index().is_none() => break lock(&self.history),
+                Err(TryLockError::WouldBlock) if started.elapsed() > POOL_THREAD_PATIENCE => return None,
+                Err(TryLockError::WouldBlock) => std::thread::sleep(Duration::from_millis(1)),
+            }
+        };
+        TRACING.with_borrow_mut(|functions| functions.push(own));
+        Some(Turn(history))
     }
 
     fn is_past_limit(&self, call: &Snapshot) -> Result<bool> {
@@ -246,12 +289,14 @@ impl<'f, S: Signature> Compiled<'f, S> {
         (last.expect("a path has a graph"), path.call)
     }
 
-    /// The closure gets copies of the state, so that a failure leaves the caller's as it was.
-    fn call_eagerly(&self, call: Snapshot, arguments: &mut S::Arguments<'_>) -> Result<S::Output> {
-        lock(&self.log).stats.eager_calls += 1;
-        let results = invoke(&*self.function, &call.tokens, call.leaves)?;
-        results.check()?;
-        results.deliver(arguments)
+    /// Runs the closure itself, eagerly or into the ambient trace. It gets copies of the state, so that a failure
+    /// leaves the caller's as it was.
+    fn call_closure(&self, call: Snapshot, arguments: &mut S::Arguments<'_>) -> Result<S::Output> {
+        undoing_globals_on_error(|| {
+            let results = on_own_lines(|| invoke(&*self.function, &call.tokens, call.leaves))?;
+            results.check()?;
+            results.deliver(arguments)
+        })
     }
 }
 

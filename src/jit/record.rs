@@ -1,6 +1,7 @@
 //! Traces a closure for one call, compiling and running each graph that a break ends.
 
 use std::cell::RefCell;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::rc::Rc;
 use std::sync::Arc;
 
@@ -21,9 +22,10 @@ pub(super) fn trace<S: Signature>(
     origin: &Origin,
 ) -> Result<(Segment, SizeHistory)> {
     let (session, leaves) = Session::begin(&call.flat(), history, runner, origin)?;
-    let results = invoke(function, &call.tokens, leaves);
+    // A closure may unwrap a read that fails only because it is being traced. The reason then counts, not the panic.
+    let outcome = catch_unwind(AssertUnwindSafe(|| invoke(function, &call.tokens, leaves)));
     session.deferred()?;
-    session.finish(results?)
+    session.finish(outcome.unwrap_or_else(|panic| resume_unwind(panic))?)
 }
 
 /// The path of one trace. It joins the function's variants only once the trace has succeeded.
@@ -44,7 +46,13 @@ pub(super) struct Path {
     interruption: Option<Error>,
 }
 
-/// Returns `None` if this call cannot be compiled, and must run eagerly.
+pub(super) enum Recorded {
+    Path(Box<Path>, SizeHistory),
+    /// This call must run eagerly, for the values that it has.
+    Interrupted,
+    /// The closure breaks the graph where no break can be.
+    Untraceable,
+}
 pub(super) fn record<S: Signature>(
     function: &dyn Function<S>,
     compiler: &Compiler,
@@ -52,7 +60,7 @@ pub(super) fn record<S: Signature>(
     call: &Snapshot,
     history: SizeHistory,
     origin: &Origin,
-) -> Result<Option<(Path, SizeHistory)>> {
+) -> Result<Recorded> {
     let (parent, new_links, read, last_break, diversion, interruption) = Default::default();
     let path = Path {
         variants: variants.clone(),
@@ -72,11 +80,11 @@ pub(super) fn record<S: Signature>(
     match traced {
         Ok((segment, history)) => {
             path.extend(segment, None)?;
-            Ok(Some((path, history)))
+            Ok(Recorded::Path(Box::new(path), history))
         }
         Err(error) if path.interruption.is_some() || error.kind() == ErrorKind::GraphBreak && !compiler.fullgraph => {
             tracing::debug!(target: "tracekiln::graph_breaks", "this call runs eagerly: {error}");
-            Ok(None)
+            Ok(if path.interruption.is_some() { Recorded::Interrupted } else { Recorded::Untraceable })
         }
         Err(error) => Err(error),
     }

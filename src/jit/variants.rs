@@ -86,6 +86,10 @@ impl Variants {
                 return Ok(Walk::Finished(&link.executable, outcome?));
             }
             let Ok(crossing) = outcome.and_then(|leaves| link.cross(leaves)) else { return Ok(Walk::Interrupted) };
+            if crossing.read.is_none() {
+                // Another path would run the untraced function again.
+                pending.clear();
+            }
             let next_call = Rc::new(crossing.next_call);
             let fitting = self.following(Some(number)).filter(|&next| self.link(next).follows(crossing.read.as_ref()));
             pending.extend(fitting.map(|next| (next, next_call.clone())));

@@ -14,6 +14,20 @@ pub(super) fn binary(kind: BinaryOp, a: impl Operand, b: impl Operand) -> Result
         (BinaryOp::Mul | BinaryOp::Minimum, DType::Bool) => BinaryOp::And,
         _ => kind,
     };
+    if let (BinaryOp::Minimum | BinaryOp::Maximum, Some((least, greatest)), true) =
+        (kind, dtype.integer_range(), b.is_number())
+    {
+        // A bound outside the dtype must not wrap. It limits nothing, or asks for a value that cannot be.
+        let bound = b.number().map(Scalar::to::<i64>);
+        let possible =
+            bound.is_none_or(|bound| if kind == BinaryOp::Minimum { bound >= least } else { bound <= greatest });
+        ensure!(possible, Argument, "the bound {} does not fit in {dtype}", bound.unwrap_or_default());
+        let bound = match bound {
+            Some(bound) => bound.clamp(least, greatest).into_input().to_tensor(dtype)?,
+            None => b.to_tensor(DType::I64)?.clamp(least, greatest).cast(dtype),
+        };
+        return apply_broadcast(Op::Binary(kind), &[a.to_tensor(dtype)?, bound]);
+    }
     // A half rounds after the op, not before it, so a factor such as 1e-8 is not lost on its way in.
     let scales = matches!(kind, BinaryOp::Mul | BinaryOp::Div) && (a.is_number() || b.is_number());
     let working = if scales { dtype.widened() } else { dtype };
@@ -152,7 +166,7 @@ impl Tensor {
     #[track_caller]
     pub fn pow(&self, exponent: impl Operand) -> Tensor {
         op("pow", || {
-            let (base, exponent) = (self.into_input(), exponent.into_input());
+            let (base, exponent) = (self.into_input(), exponent.into_input().fixed()?);
             let dtype = result_type(&[&base, &exponent])?;
             let wide = base.to_tensor(dtype)?.cast(dtype.widened());
             let power = match (exponent.number(), dtype.category()) {

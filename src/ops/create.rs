@@ -2,7 +2,7 @@
 
 use std::f64::consts::TAU;
 
-use super::operand::{Operand, broadcast_to};
+use super::operand::{Input, Kind, Operand, broadcast_to};
 use crate::base::{DType, Result, ensure};
 use crate::graph::{Facts, Op, Shape};
 use crate::tensor::{Ambient, Dim, IntoShape, Tensor, apply, op, resolve_shape};
@@ -94,15 +94,23 @@ impl Tensor {
 /// 64 random bits for each element: the SplitMix64 sequence that starts from the mixed seed.
 fn random_bits(shape: Shape, dtype: DType, seed: impl Operand) -> Result<Tensor> {
     ensure!(dtype.is_float(), DType, "random numbers are floats, not {dtype}");
-    let seed = seed.into_input();
+    let seed = match seed.into_input() {
+        Input(Kind::Huge(bits)) => bits.cast_signed().into_input(),
+        seed => seed,
+    };
     let seed_type = super::operand::result_type(&[&seed])?;
     ensure!(!seed_type.is_float(), DType, "a seed is an integer, not {seed_type}");
 
     let scramble = |z: Tensor, by: i64| &z ^ bit_field(&z, by, 64 - by);
-    let mix =
-        |z: Tensor| scramble(scramble(scramble(z, 30) * 0xbf58_476d_1ce4_e5b9_u64, 27) * 0x94d0_49bb_1331_11eb_u64, 31);
+    let mix = |z: Tensor| {
+        scramble(
+            scramble(scramble(z, 30) * 0xbf58_476d_1ce4_e5b9_u64.cast_signed(), 27)
+                * 0x94d0_49bb_1331_11eb_u64.cast_signed(),
+            31,
+        )
+    };
     let counter = apply(Op::Iota(crate::base::Expr::product(&shape)), &[])?.reshape_to(shape)?;
-    Ok(mix((counter + 1) * 0x9e37_79b9_7f4a_7c15_u64 + mix(seed.to_tensor(DType::I64)?.reshape(()))))
+    Ok(mix((counter + 1) * 0x9e37_79b9_7f4a_7c15_u64.cast_signed() + mix(seed.to_tensor(DType::I64)?.reshape(()))))
 }
 
 fn bit_field(bits: &Tensor, lowest: i64, count: i64) -> Tensor {

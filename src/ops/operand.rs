@@ -19,6 +19,8 @@ pub(super) enum Kind {
     Tensor(Tensor),
     Number(Scalar),
     Size(Dim),
+    /// An integer above `i64::MAX`.
+    Huge(u64),
 }
 
 macro_rules! operands {
@@ -37,7 +39,8 @@ operands! {
     &Tensor, &&Tensor, &mut Tensor => |tensor| Kind::Tensor(Tensor::clone(tensor));
     Dim, &Dim => |dim| Kind::Size(Dim::from(dim));
     bool => |value| Kind::Number(Scalar::Bool(value));
-    u8, i8, i32, u32, i64, u64, isize, usize => |value| Kind::Number(Scalar::Int(value as i64));
+    u8, i8, i32, u32, i64, isize => |value| Kind::Number(Scalar::Int(value as i64));
+    u64, usize => |value| i64::try_from(value).map_or(Kind::Huge(value as u64), |value| Kind::Number(Scalar::Int(value)));
     f32, f64 => |value| Kind::Number(Scalar::float(f64::from(value)));
 }
 
@@ -64,7 +67,18 @@ impl Input {
         match self.0 {
             Kind::Number(number) => Some(number),
             Kind::Size(dim) => dim.known().map(Scalar::Int),
+            Kind::Huge(value) => Some(Scalar::float(value as f64)),
             Kind::Tensor(_) => None,
+        }
+    }
+
+    /// A symbolic size as the number that it is in this call, guarded.
+    pub(super) fn fixed(self) -> Result<Input> {
+        match self.0 {
+            Kind::Size(dim) if dim.known().is_none() => {
+                Ok(if dim < 0 { -((Dim::from(0) - dim).get()? as i64) } else { dim.get()? as i64 }.into_input())
+            }
+            _ => Ok(self),
         }
     }
 
@@ -73,7 +87,7 @@ impl Input {
             Kind::Tensor(tensor) if tensor.ty()?.rank() == 0 => (Weight::RankZero, tensor.dtype()),
             Kind::Tensor(tensor) => (Weight::Tensor, tensor.dtype()),
             Kind::Number(number) => (Weight::Number, number.default_dtype()),
-            Kind::Size(_) => (Weight::Number, DType::I64),
+            Kind::Size(_) | Kind::Huge(_) => (Weight::Number, DType::I64),
         })
     }
 
@@ -81,6 +95,8 @@ impl Input {
         let tensor = match &self.0 {
             Kind::Tensor(tensor) => tensor.cast(dtype),
             Kind::Number(number) => apply(Op::Literal(dtype, number.cast(dtype)), &[])?,
+            Kind::Huge(value) if dtype.is_float() => return (*value as f64).into_input().to_tensor(dtype),
+            Kind::Huge(value) => bail!(Argument, "{value} does not fit in {dtype}"),
             Kind::Size(dim) => apply(Op::Size(dim.expr()?), &[])?.cast(dtype),
         };
         tensor.check().map(|()| tensor)

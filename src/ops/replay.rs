@@ -4,12 +4,13 @@ use super::builtin::call_custom;
 use super::control::{cond, while_loop};
 use crate::base::{Array, Condition, Expr, Result, Symbol, bail, ensure};
 use crate::eager::CustomOp;
-use crate::graph::{Block, Facts, Graph, Op, token_paths};
+use crate::graph::{Block, Facts, Graph, Op, TensorSpec, token_paths};
 use crate::tensor::tree::{Leaves, Snapshot};
 use crate::tensor::{Ambient, Dim, Tensor, apply};
 
 /// The graph's results for `call`, which has its arguments and its globals. Its guards become the trace's.
-pub(crate) fn inline(graph: &Graph, call: &Snapshot) -> Result<Snapshot> {
+/// Unless it `is_last_resort`, a guard chooses between variants, and so must be decided and not just required.
+pub(crate) fn inline(graph: &Graph, call: &Snapshot, is_last_resort: bool) -> Result<Snapshot> {
     let (signature, pattern) = (&graph.signature, &graph.signature.arguments);
     let names = signature.symbol_names();
     if let Some(at) = pattern.tokens.iter().zip(&call.tokens).position(|(a, b)| a != b) {
@@ -42,7 +43,11 @@ pub(crate) fn inline(graph: &Graph, call: &Snapshot) -> Result<Snapshot> {
         [Condition::at_most(&Expr::Const(symbol.min), &value), Condition::at_most(&value, &Expr::Const(symbol.max))]
     });
     let guards = signature.guards.iter().map(|guard| guard.condition.substitute(&value_of));
-    let accepted = shapes.chain(ranges).chain(guards).all(|condition| Ambient.require(condition));
+    let conditions: Vec<Condition> = shapes.chain(ranges).chain(guards).collect();
+    let mut accepted = conditions.iter().all(|condition| condition.settled() != Some(false));
+    for condition in conditions {
+        accepted = accepted && if is_last_resort { Ambient.require(condition) } else { Ambient::decide(condition)? };
+    }
     ensure!(
         accepted,
         Guard,
@@ -51,6 +56,11 @@ pub(crate) fn inline(graph: &Graph, call: &Snapshot) -> Result<Snapshot> {
         pattern.show(&names)
     );
 
+    // The graph's ops count on the very sizes that it was traced with, such as a 1 to broadcast.
+    let as_traced = |(input, spec): (&Tensor, &TensorSpec)| {
+        input.reshape_to(spec.stored().shape.iter().map(|size| size.substitute(&value_of)).collect())
+    };
+    let inputs = inputs.iter().zip(&pattern.tensors).map(as_traced).collect::<Result<Vec<_>>>()?;
     let tensors = Replay { constants: &graph.constants, value_of: &value_of }.block(&graph.body, &inputs);
     let dims = signature.results.dims.iter().map(|dim| Dim::of(dim.substitute(&value_of))).collect();
     Ok(Snapshot { tokens: signature.results.tokens.clone(), leaves: Leaves { tensors: tensors.into(), dims } })

@@ -5,7 +5,7 @@ use std::cell::RefCell;
 use smallvec::SmallVec;
 
 use super::{Tensor, Value, trace};
-use crate::base::{Condition, Expr, Origin, Result};
+use crate::base::{Atom, Condition, Expr, Origin, Result};
 use crate::eager;
 use crate::graph::{Facts, Op, Type, infer};
 
@@ -75,7 +75,14 @@ pub(crate) struct Ambient;
 
 impl Facts for Ambient {
     fn require(&mut self, condition: Condition) -> bool {
-        condition.settled().or_else(|| trace::with_sizes(|sizes| sizes.require(condition))).unwrap_or(false)
+        match condition.settled() {
+            Some(true) if condition.expr().any_atom(&mut |atom| !matches!(atom, Atom::Var { .. })) => {
+                // Merging symbols rewrites divisions, which can lose the proof. If it does not, the guard is dropped.
+                trace::with_sizes(|sizes| sizes.guard(condition));
+                true
+            }
+            settled => settled.or_else(|| trace::with_sizes(|sizes| sizes.require(condition))).unwrap_or(false),
+        }
     }
 
     fn show(&self, size: &Expr) -> String {

@@ -271,14 +271,21 @@ impl From<&Dim> for Dim {
     }
 }
 
+/// In a trace, the text may decide what the closure does, so printing a size fixes it as [`Dim::get`] does.
 impl fmt::Display for Dim {
+    #[track_caller]
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match (self.0, self.ambient()) {
-            (Repr::Declared(_), _) if let Ok(size) = self.declared() => {
+            (Repr::Known(value), _) => fmt::Display::fmt(&value, f),
+            (Repr::Declared(index), _) => {
+                let size = tables().sizes[index].clone();
                 let names: Vec<String> = tables().symbols.iter().map(|symbol| symbol.name.clone()).collect();
                 f.pad(&size.show(&names))
             }
-            (_, Ok(size)) => f.pad(&Ambient.show(&size)),
+            (_, Ok(size)) => match attempt("print", || trace::with_sizes(|sizes| sizes.fix(&size)).transpose()) {
+                Ok(Some(value)) => fmt::Display::fmt(&value, f),
+                _ => f.pad(&Ambient.show(&size)),
+            },
             (_, Err(error)) => write!(f, "<{error}>"),
         }
     }

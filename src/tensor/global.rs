@@ -1,11 +1,13 @@
 //! [`Global`]: a captured value that may change between calls.
 
+use std::cell::RefCell;
 use std::fmt;
 use std::marker::PhantomData;
 use std::sync::{Arc, PoisonError, RwLock};
 
 use super::tree::{Snapshot, Tree};
 use super::{attempt, trace};
+use crate::base::Result;
 
 /// A named value that a compiled function reads afresh at every call.
 ///
@@ -50,6 +52,31 @@ pub(crate) struct Bindings {
     pub writes: Vec<Arc<Cell>>,
 }
 
+/// Globals that have been set, each with the value that it had before.
+type UndoLog = Vec<(Arc<Cell>, Arc<Snapshot>)>;
+
+thread_local! {
+    /// One for each `undoing_globals_on_error` that this thread is in.
+    static UNDO: RefCell<Vec<UndoLog>> = const { RefCell::new(Vec::new()) };
+}
+
+/// Runs a closure so that, like compiled code, it leaves the globals as they were if it fails.
+pub(crate) fn undoing_globals_on_error<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    struct Attempt(bool);
+    impl Drop for Attempt {
+        fn drop(&mut self) {
+            let log = UNDO.with_borrow_mut(Vec::pop).filter(|_| !self.0);
+            log.into_iter().flatten().for_each(|(cell, old)| drop(cell.replace(old)));
+        }
+    }
+    if trace::is_compiling() {
+        return trace::undoing_writes_on_error(work);
+    }
+    UNDO.with_borrow_mut(|logs| logs.push(Vec::new()));
+    let mut attempt = Attempt(false);
+    work().inspect(|_| attempt.0 = true)
+}
+
 impl Cell {
     pub fn new(name: String, linkage: Linkage, value: Snapshot) -> Arc<Cell> {
         Arc::new(Cell { name, linkage, value: RwLock::new(Arc::new(value)) })
@@ -59,8 +86,17 @@ impl Cell {
         self.value.read().unwrap_or_else(PoisonError::into_inner).clone()
     }
 
-    pub fn store(&self, value: Snapshot) {
-        *self.value.write().unwrap_or_else(PoisonError::into_inner) = Arc::new(value);
+    pub fn store(self: &Arc<Cell>, value: Snapshot) {
+        let old = self.replace(Arc::new(value));
+        UNDO.with_borrow_mut(|logs| {
+            for log in logs.iter_mut().filter(|log| log.iter().all(|(cell, _)| !Arc::ptr_eq(cell, self))) {
+                log.push((self.clone(), old.clone()));
+            }
+        });
+    }
+
+    fn replace(&self, value: Arc<Snapshot>) -> Arc<Snapshot> {
+        std::mem::replace(&mut self.value.write().unwrap_or_else(PoisonError::into_inner), value)
     }
 
     /// What signatures and messages call it.
@@ -101,7 +137,7 @@ impl<T: Tree> Global<T> {
         )
     }
 
-    /// Replaces the value. Inside a compiled function, others see the change when the call has succeeded.
+    /// Replaces the value. Inside a compiled function, the change lasts only if the call succeeds.
     #[track_caller]
     pub fn set(&self, value: T) {
         let value = Snapshot::of(&value);

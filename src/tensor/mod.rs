@@ -16,7 +16,7 @@ pub(crate) use apply::{Ambient, apply, attempt, on_own_lines, op};
 pub use dim::Dim;
 pub use files::{load_safetensors, save_safetensors};
 pub use global::Global;
-pub(crate) use global::{Bindings, Cell, Linkage};
+pub(crate) use global::{Bindings, Cell, Linkage, undoing_globals_on_error};
 pub use shape::{Axes, Axis, IntoShape};
 pub(crate) use shape::{resolve_axes, resolve_axis, resolve_shape};
 

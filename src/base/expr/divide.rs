@@ -25,6 +25,15 @@ impl Expr {
         (rest == Expr::ZERO && *divisor != Expr::ZERO).then_some(quotient)
     }
 
+    /// How deep divisions of indices lie within each other.
+    pub fn division_depth(&self) -> usize {
+        let depth = |atom: &Atom| match atom {
+            Atom::Div(dividend, _) if atom.varies() => 1 + dividend.division_depth(),
+            _ => 0,
+        };
+        self.terms().iter().flat_map(|term| &term.factors).map(depth).max().unwrap_or(0)
+    }
+
     /// Long division: `self` is `quotient * divisor + rest`.
     fn split(&self, divisor: &Expr) -> (Expr, Expr) {
         let (mut quotient, mut rest) = (Expr::ZERO, self.clone());

@@ -74,6 +74,11 @@ pub(super) fn refine(nest: &mut Nest, rows: &Expr) {
     }
 }
 
+/// Whether no offset has overflowed on the way here.
+pub(super) fn are_sound(nest: &mut Nest) -> bool {
+    offsets(nest).all(|offset| offset.is_well_formed())
+}
+
 fn offsets(nest: &mut Nest) -> impl Iterator<Item = &mut Expr> {
     let read = nest.insts.iter_mut().filter_map(|(_, inst)| match inst {
         Inst::Index(offset) | Inst::Load(Access { offset, .. }) => Some(offset),

@@ -5,7 +5,7 @@ use rustc_hash::FxHashMap;
 use super::builder::Builder;
 use super::loops::{self, Loops};
 use super::{Access, Effect, Inst, Nest, Ty, Value};
-use crate::base::{DType, Expr, Symbol};
+use crate::base::{DType, Expr, Result, Symbol, error};
 use crate::compiler::schedule::index::{Index, flatten, through_view};
 use crate::compiler::schedule::{Action, Schedule, Sweep};
 use crate::graph::{BinaryOp, CompareOp, NodeId, Op, ReduceOp};
@@ -16,7 +16,7 @@ pub(in crate::compiler) fn lower(
     rows: &Expr,
     sweeps: &[Sweep],
     is_kept: impl Fn(NodeId) -> bool,
-) -> (Nest, Vec<NodeId>) {
+) -> Result<(Nest, Vec<NodeId>)> {
     let loops = Loops::over(sweeps, rows);
     let (builder, operands, values, fresh) = Default::default();
     let mut lowering = Lowering { schedule, builder, operands, values, fresh };
@@ -73,7 +73,12 @@ pub(in crate::compiler) fn lower(
     let Loops { middle, lanes, form, .. } = loops;
     let mut nest = Nest { middle, lanes, form, insts: lowering.builder.insts, effects };
     loops::refine(&mut nest, rows);
-    (nest, lowering.operands)
+    if !loops::are_sound(&mut nest) {
+        return Err(
+            error!(Limit, "the index arithmetic of these views overflows").at(&schedule.block[sweeps[0].node].origin)
+        );
+    }
+    Ok((nest, lowering.operands))
 }
 
 struct Lowering<'a> {

@@ -74,6 +74,7 @@ fn behind_views(block: &Block, mut id: NodeId, mut index: Index, side: Side) -> 
         let widens = |input: NodeId| node.ty.dtype == DType::F32 && block[input].ty.dtype.widened() == DType::F32;
         match node.op {
             Op::Cast(_) if side == Side::Right && widens(node.inputs[0]) => {}
+            _ if index.iter().any(|position| position.division_depth() > 2) => return None,
             _ if node.op.is_view() => index = through_view(block, node, &index),
             _ => return Some((id, flatten(&index, &node.ty.shape))),
         }

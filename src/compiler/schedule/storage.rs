@@ -6,7 +6,9 @@
 
 use rustc_hash::FxHashMap;
 
+use super::index::{Index, through_view};
 use super::matrix::{Matrix, Side};
+use crate::base::{Expr, Symbol};
 use crate::graph::{Block, Node, NodeId, Op};
 
 /// The most nodes inlined into one loop. It bounds register pressure, compile time and recursion.
@@ -42,6 +44,8 @@ impl Storage {
         let mut storage = Storage { stored: vec![false; count], matrices: FxHashMap::default() };
         let (mut uses, mut repeats, mut inlined) = (vec![Use::Never; count], vec![0; count], vec![0; count]);
         let free = free_values(block);
+        // The most intricate index at which each value is read so far.
+        let mut wanted_at: Vec<Option<Index>> = vec![None; count];
         block.outputs.iter().for_each(|&output| storage.stored[behind_reshapes(block, output).index()] = true);
 
         for (id, node) in block.iter().rev() {
@@ -52,6 +56,7 @@ impl Storage {
             let stored = storage.is_stored(id)
                 || match used {
                     _ if is_anchor(&node.op) => true,
+                    _ if wanted_at[id.index()].as_ref().is_some_and(|index| tangles(&node.op, index)) => true,
                     _ if free[id.index()] => false,
                     Use::Once { stage, .. } => inlined[stage.index()] >= MOST_INLINED || leaves_wide_lanes(block, node),
                     _ => !node.op.is_view() || repeats[id.index()] >= MOST_REPEATED,
@@ -72,7 +77,13 @@ impl Storage {
             };
             let roots = whole.iter().map(|&input| behind_reshapes(block, input));
             roots.chain(stepwise.iter().copied()).for_each(|input| storage.stored[input.index()] = true);
+            let index = wanted_at[id.index()].take().filter(|_| !stored);
             for (part, &input) in node.inputs.iter().enumerate().skip(whole.len()) {
+                let (found, known) = (operand_index(block, node, part, index.as_ref()), &mut wanted_at[input.index()]);
+                *known = [known.take(), found]
+                    .into_iter()
+                    .flatten()
+                    .max_by_key(|index| index.iter().map(Expr::division_depth).max());
                 let own_part = if matches!(node.op, Op::Concat { .. }) { part } else { 0 };
                 let through =
                     match (&node.op, if stored { Use::Once { stage: id, part: own_part, view: None } } else { used }) {
@@ -96,6 +107,26 @@ impl Storage {
         }
         storage
     }
+}
+
+/// The index at which `node` reads an operand, given its own if it is inlined. `None` is one with no division.
+fn operand_index(block: &Block, node: &Node, part: usize, index: Option<&Index>) -> Option<Index> {
+    let plain = || (0..).zip(&node.ty.shape).map(|(axis, size)| Expr::index(Symbol::Loop(axis), size)).collect();
+    let mut found = match node.op {
+        Op::Reshape(_) => return Some(through_view(block, node, &index.cloned().unwrap_or_else(plain))),
+        _ if node.op.is_view() => return Some(through_view(block, node, index?)),
+        _ => index?.clone(),
+    };
+    if let (Op::Gather { axis }, 0) = (&node.op, part) {
+        found[*axis] = Expr::index(Symbol::Loaded(0), &block[node.inputs[0]].ty.shape[*axis]);
+    }
+    Some(found)
+}
+
+/// A reshape's divisions cancel when the index is flattened again, unless a view in between moves the axes. Each
+/// time that happens the offset doubles in length and its coefficients multiply, so it may happen only once.
+fn tangles(op: &Op, index: &Index) -> bool {
+    op.is_view() && !matches!(op, Op::Reshape(_)) && index.iter().any(|position| position.division_depth() > 1)
 }
 
 /// A reshape of a stored value is the same bytes.

@@ -65,8 +65,11 @@ impl Sweep {
                 let mut end = Expr::ZERO;
                 let place = |&part: &NodeId| {
                     let start = end.clone();
-                    end = &start + &block[part].ty.shape[axis];
-                    over(part, Action::Place { axis, start })
+                    // The parts' other sizes may be equal only by a guard, and all must agree on the rows.
+                    let mut shape = node.ty.shape.clone();
+                    shape[axis] = block[part].ty.shape[axis].clone();
+                    end = &start + &shape[axis];
+                    Sweep { shape, ..over(part, Action::Place { axis, start }) }
                 };
                 node.inputs.iter().map(place).collect()
             }

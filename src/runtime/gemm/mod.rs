@@ -1,7 +1,8 @@
 //! The f32 matrix product.
 //!
 //! The right-hand matrix is read as panels of [`PANEL`] columns: one layout for every target, in which the
-//! compiler stores constant weights. Any other right-hand matrix is packed here, a tile at a time. The
+//! compiler stores constant weights. Panels of bf16 are widened in registers. Any other right-hand matrix is
+//! packed here, a tile at a time. The
 //! left-hand matrix is read where it lies.
 //!
 //! Each element of the product is a sum in order of depth, restarted every [`DEPTH_BLOCK`] terms. So its
@@ -96,22 +97,22 @@ fn tile_width<S: Simd>(columns_left: usize) -> usize {
 /// # Safety
 /// As for `multiply`.
 unsafe fn multiply_columns<S: Simd>(task: &Gemm, depth: Range<usize>, columns: Range<usize>, next: (usize, usize)) {
-    let (right, panel_stride, upcoming) = match task.right {
-        Right { start, dtype: DType::F32, layout: MatrixLayout::Panels { stride } } => {
+    let (right, dtype, panel_stride, upcoming) = match task.right {
+        Right { start, dtype: dtype @ (DType::F32 | DType::BF16), layout: MatrixLayout::Panels { stride } } => {
             let at = |(row, column): (usize, usize)| {
-                start
-                    .cast::<f32>()
-                    .wrapping_offset((column / PANEL) as isize * stride)
-                    .wrapping_add(row * PANEL + column % PANEL)
+                let offset = (column / PANEL) as isize * stride + (row * PANEL + column % PANEL) as isize;
+                start.wrapping_offset(offset * dtype.size_in_bytes() as isize)
             };
-            (at((depth.start, columns.start)), stride, at(next))
+            (at((depth.start, columns.start)), dtype, stride, at(next))
         }
         right => {
             // SAFETY: the tile is inside the matrix, and no larger than the buffer.
             unsafe { S::pack(right, depth.clone(), columns.clone(), task.pack) };
-            (task.pack.cast_const(), (depth.len() * PANEL) as isize, task.pack.cast_const())
+            let packed = task.pack.cast_const().cast();
+            (packed, DType::F32, (depth.len() * PANEL) as isize, packed)
         }
     };
+    let panel_bytes = panel_stride * dtype.size_in_bytes() as isize;
     let (row_stride, depth_stride) = task.left_strides;
     let (row_tiles, panels) = (task.rows.div_ceil(S::ROWS), (S::VECTORS * S::LANES).div_ceil(PANEL));
     for number in 0..row_tiles {
@@ -121,13 +122,14 @@ unsafe fn multiply_columns<S: Simd>(task: &Gemm, depth: Range<usize>, columns: R
             left: task.left.wrapping_offset(rows.start as isize * row_stride + depth.start as isize * depth_stride),
             left_strides: task.left_strides,
             right,
+            is_bf16: dtype == DType::BF16,
             panel_stride,
             product: task.product.wrapping_add(rows.start * task.product_stride + columns.start),
             product_stride: task.product_stride,
             columns: columns.len(),
             accumulate: depth.start > 0,
             // The first tiles of rows each fetch one panel of the next tile of columns.
-            prefetch: if number < panels { upcoming.wrapping_offset(number as isize * panel_stride) } else { right },
+            prefetch: if number < panels { upcoming.wrapping_offset(number as isize * panel_bytes) } else { right },
         };
         // SAFETY: the tile is inside the task, and panels are whole even where the columns end.
         unsafe { S::multiply(rows.len(), &tile) };

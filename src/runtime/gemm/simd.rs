@@ -18,6 +18,7 @@ pub(super) trait Simd {
 
     unsafe fn splat(value: f32) -> Self::Vector;
     unsafe fn load(at: *const f32) -> Self::Vector;
+    unsafe fn load_bf16(at: *const u16) -> Self::Vector;
     unsafe fn load_first(at: *const f32, lanes: usize) -> Self::Vector;
     unsafe fn store_first(at: *mut f32, lanes: usize, value: Self::Vector);
     unsafe fn add(a: Self::Vector, b: Self::Vector) -> Self::Vector;
@@ -38,7 +39,12 @@ macro_rules! entry_points {
             #[inline(never)]
             unsafe fn shaped<const ROWS: usize, const VECTORS: usize>(tile: &Tile) {
                 // SAFETY: the trait's contract.
-                unsafe { tile::multiply::<$set, ROWS, VECTORS>(tile) }
+                unsafe {
+                    match tile.is_bf16 {
+                        true => tile::multiply::<$set, ROWS, VECTORS, true>(tile),
+                        false => tile::multiply::<$set, ROWS, VECTORS, false>(tile),
+                    }
+                }
             }
             let by_shape: &[&[unsafe fn(&Tile)]] = &[$(entry_points!(@row $rows $vectors)),*];
             // SAFETY: the trait's contract, and this is the function for the tile's shape.
@@ -79,6 +85,7 @@ impl Simd for Portable {
     operations! {
         fn splat(value: f32) -> [f32; 4] { [value; 4] }
         fn load(at: *const f32) -> [f32; 4] { at.cast::<[f32; 4]>().read() }
+        fn load_bf16(at: *const u16) -> [f32; 4] { at.cast::<[u16; 4]>().read().map(|bits| f32::from_bits(u32::from(bits) << 16)) }
         fn load_first(at: *const f32, lanes: usize) -> [f32; 4] {
             std::array::from_fn(|lane| if lane < lanes { *at.add(lane) } else { 0.0 })
         }
@@ -124,6 +131,9 @@ mod x86 {
         operations! {
             fn splat(value: f32) -> __m256 { _mm256_set1_ps(value) }
             fn load(at: *const f32) -> __m256 { _mm256_loadu_ps(at) }
+            fn load_bf16(at: *const u16) -> __m256 {
+                _mm256_castsi256_ps(_mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(_mm_loadu_si128(at.cast()))))
+            }
             fn load_first(at: *const f32, lanes: usize) -> __m256 { _mm256_maskload_ps(at, Self::first_lanes(lanes)) }
             fn store_first(at: *mut f32, lanes: usize, value: __m256) {
                 // A masked store is slow on AMD.
@@ -164,6 +174,9 @@ mod x86 {
         operations! {
             fn splat(value: f32) -> __m512 { _mm512_set1_ps(value) }
             fn load(at: *const f32) -> __m512 { _mm512_loadu_ps(at) }
+            fn load_bf16(at: *const u16) -> __m512 {
+                _mm512_castsi512_ps(_mm512_slli_epi32::<16>(_mm512_cvtepu16_epi32(_mm256_loadu_si256(at.cast()))))
+            }
             fn load_first(at: *const f32, lanes: usize) -> __m512 { _mm512_maskz_loadu_ps(u16::MAX >> (16 - lanes), at) }
             fn store_first(at: *mut f32, lanes: usize, value: __m512) { _mm512_mask_storeu_ps(at, u16::MAX >> (16 - lanes), value) }
             fn add(a: __m512, b: __m512) -> __m512 { _mm512_add_ps(a, b) }

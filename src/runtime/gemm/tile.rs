@@ -7,8 +7,9 @@ pub(super) struct Tile {
     pub depth: usize,
     pub left: *const f32,
     pub left_strides: (isize, isize),
-    /// Row 0 of the tile's first column, in panels.
-    pub right: *const f32,
+    /// Row 0 of the tile's first column, in panels of f32 or of bf16.
+    pub right: *const u8,
+    pub is_bf16: bool,
     pub panel_stride: isize,
     pub product: *mut f32,
     pub product_stride: usize,
@@ -16,14 +17,15 @@ pub(super) struct Tile {
     /// Whether to add to the product, which holds the sum over earlier depths.
     pub accumulate: bool,
     /// A panel to bring into cache meanwhile.
-    pub prefetch: *const f32,
+    pub prefetch: *const u8,
 }
 
 /// # Safety
 /// The machine must have `S`. The tile must have `ROWS` rows, and columns that end in the last of `VECTORS`.
 #[inline(always)]
 #[allow(clippy::needless_range_loop)] // constant indices are what keeps the sums in registers
-pub(super) unsafe fn multiply<S: Simd, const ROWS: usize, const VECTORS: usize>(tile: &Tile) {
+pub(super) unsafe fn multiply<S: Simd, const ROWS: usize, const VECTORS: usize, const BF16: bool>(tile: &Tile) {
+    let width = if BF16 { size_of::<u16>() } else { size_of::<f32>() };
     let (row_stride, depth_stride) = tile.left_strides;
     // SAFETY: the caller's promise. Whole vectors are read from the right matrix only, whose panels are whole.
     unsafe {
@@ -32,9 +34,12 @@ pub(super) unsafe fn multiply<S: Simd, const ROWS: usize, const VECTORS: usize>(
             let mut right = [S::splat(0.0); VECTORS];
             for v in 0..VECTORS {
                 let (panel, column) = (v * S::LANES / PANEL, v * S::LANES % PANEL);
-                right[v] = S::load(tile.right.offset(panel as isize * tile.panel_stride).add(k * PANEL + column));
+                let at = tile
+                    .right
+                    .offset((panel as isize * tile.panel_stride + (k * PANEL + column) as isize) * width as isize);
+                right[v] = if BF16 { S::load_bf16(at.cast()) } else { S::load(at.cast()) };
             }
-            S::prefetch(tile.prefetch.wrapping_add(k * PANEL));
+            S::prefetch(tile.prefetch.wrapping_add(k * PANEL * width).cast());
             for row in 0..ROWS {
                 let left = S::splat(*tile.left.wrapping_offset(row as isize * row_stride + k as isize * depth_stride));
                 for v in 0..VECTORS {

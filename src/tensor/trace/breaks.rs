@@ -10,7 +10,7 @@ use std::sync::{Arc, Weak};
 
 use super::session::{Segment, describe_results};
 use super::{Suspension, TRACE, Trace, defer, in_trace, inputs};
-use crate::base::{Array, Expr, Origin, Result, bail};
+use crate::base::{Array, Expr, Origin, Result, bail, ensure};
 use crate::eager::Interpreter;
 use crate::graph::{NodeId, Op, Pattern, TensorSpec, Token};
 use crate::tensor::apply::{OriginScope, current_origin};
@@ -83,6 +83,18 @@ fn cross(operand: &Snapshot, then: Break, act: &str, way_out: &str) -> Result<Sn
             (false, _) => bail!(GraphBreak, "{act} breaks the graph, which must be whole here; {way_out}"),
             (true, 1..) => bail!(GraphBreak, "{act} would break the graph inside a branch or a loop; {way_out}"),
             (true, 0) => {}
+        }
+        if matches!(then, Break::Call(..)) {
+            // The function may read or set any global. So it must see none stale, and each is read again after it.
+            let unstored =
+                in_trace(|trace| trace.globals.iter().find(|global| global.written).map(|global| global.cell.label()));
+            ensure!(
+                unstored.is_none(),
+                GraphBreak,
+                "{act} after setting {} cannot be compiled",
+                unstored.unwrap_or_default()
+            );
+            in_trace(|trace| trace.globals.clear());
         }
         let (pattern, nodes) = describe_results(operand)?;
         let segment = in_trace(|trace| trace.cut(pattern, nodes));

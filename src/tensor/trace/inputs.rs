@@ -27,6 +27,7 @@ impl SizeHistory {
 }
 
 /// A global as the trace sees it.
+#[derive(Clone)]
 pub(super) struct TracedGlobal {
     pub cell: Arc<Cell>,
     pub value: Snapshot,
@@ -58,6 +59,17 @@ pub(crate) fn write_global(cell: &Arc<Cell>, value: Snapshot) -> Result<()> {
         trace.globals.retain(|known| !Arc::ptr_eq(&known.cell, cell));
         trace.globals.push(TracedGlobal { cell: cell.clone(), value, written: true });
         Ok(())
+    })
+}
+
+pub(in crate::tensor) fn undoing_writes_on_error<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    let written: Vec<TracedGlobal> =
+        in_trace(|trace| trace.globals.iter().filter(|global| global.written).cloned().collect());
+    work().inspect_err(|_| {
+        in_trace(|trace| {
+            trace.globals.retain(|global| !global.written);
+            trace.globals.extend(written);
+        });
     })
 }
 

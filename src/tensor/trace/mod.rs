@@ -14,6 +14,7 @@ use std::sync::{Arc, Weak};
 pub(super) use breaks::read;
 pub(crate) use breaks::{Break, Runner, UntracedCall, call_untraced};
 pub(crate) use inputs::SizeHistory;
+pub(super) use inputs::undoing_writes_on_error;
 pub(crate) use inputs::{read_global, write_global};
 pub(crate) use nested::{Captures, Nested, record_several};
 use rustc_hash::FxHashMap;
@@ -23,10 +24,7 @@ use sizes::TraceSizes;
 use super::apply::current_origin;
 use super::{Cell, Tensor, Value};
 use crate::base::{Array, Error, Origin, Result, ensure, inverse_order};
-use crate::graph::{Block, ConstantId, Node, NodeId, Op, Pattern, TensorSpec, Type};
-
-/// The most nodes that one block may have.
-const MAX_NODES: usize = 1 << 22;
+use crate::graph::{Block, ConstantId, MAX_NODES, Node, NodeId, Op, Pattern, TensorSpec, Type};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct TraceId(u64);
@@ -179,16 +177,17 @@ impl Trace {
 
     /// The innermost block's node for a tensor that has a type here.
     fn node_of(&mut self, tensor: &Tensor) -> Result<NodeId> {
+        if let Some(cell) = &tensor.0.external {
+            let input = self.external(cell)?;
+            return self.node_of(&input);
+        }
         match tensor.value() {
             Value::Traced(traced) => {
                 let home = self.frames.iter().position(|frame| frame.id == traced.frame).expect("the tensor is alive");
                 Ok((home + 1..self.frames.len())
                     .fold(NodeId(traced.node.load(Relaxed)), |node, depth| self.lift(node, depth)))
             }
-            Value::Real(_) if let Some(cell) = &tensor.0.external => {
-                let input = self.external(cell)?;
-                self.node_of(&input)
-            }
+
             Value::Real(array) => self.capture(array),
             Value::Fake { .. } | Value::Failed(_) => unreachable!("they have no type"),
         }

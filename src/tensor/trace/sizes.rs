@@ -111,7 +111,7 @@ impl TraceSizes {
         Some(truth)
     }
 
-    fn guard(&mut self, condition: Condition) {
+    pub fn guard(&mut self, condition: Condition) {
         if self.guarded.insert(condition.clone()) {
             self.guards.push(Guard { condition, origin: current_origin() });
         }

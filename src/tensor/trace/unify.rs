@@ -54,7 +54,7 @@ pub(super) fn unify_sizes(graph: &mut Graph) {
             }
         }
         if fates.iter().all(|fate| matches!(fate, Fate::Kept)) {
-            return;
+            return signature.guards.retain(|guard| guard.condition.settled() != Some(true));
         }
 
         let mut kept: Vec<SizeSymbol> = Vec::new();
@@ -75,7 +75,6 @@ pub(super) fn unify_sizes(graph: &mut Graph) {
         signature.arguments.substitute(&replacement);
         signature.results.substitute(&replacement);
         signature.guards.iter_mut().for_each(|guard| guard.condition = guard.condition.substitute(&replacement));
-        signature.guards.retain(|guard| guard.condition.settled() != Some(true));
         graph.body.substitute(&replacement);
     }
 }
