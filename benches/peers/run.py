@@ -55,8 +55,9 @@ class Worker:
         self.process.communicate()
 
 
-def build_ours() -> str:
-    command = ["cargo", "build", "--release", "--message-format=json-render-diagnostics"]
+def build(*what: str) -> str:
+    """Returns the path of the program that cargo builds."""
+    command = ["cargo", "build", "--release", "--message-format=json-render-diagnostics", *what]
     messages = subprocess.run(command, cwd=HERE, check=True, stdout=subprocess.PIPE, text=True).stdout
     return str(next(path for line in messages.splitlines() if (path := json.loads(line).get("executable"))))
 
@@ -107,7 +108,7 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=0.3, help="the length of one turn")
     options = parser.parse_args()
 
-    ours = build_ours()
+    ours = build("--bin", "tracekiln-peers")
     print(f"| workload | {' | '.join([OURS, *options.peers])} |\n|{'---|' * (len(options.peers) + 2)}", flush=True)
     notes = [measure(name, ours, options.peers, options.rounds, options.seconds) for name in options.workloads]
     print("", *(line for lines in notes for line in lines), sep="\n")

@@ -1,6 +1,6 @@
 //! tracekiln's worker for `run.py`. It speaks the protocol that `worker.py` describes.
 //!
-//! usage: tracekiln-peers WORKLOAD FOLDER [--loaded]
+//! usage: tracekiln-peers WORKLOAD FOLDER [--loaded | --save-encoder]
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::collections::BTreeMap;
@@ -38,10 +38,15 @@ static ALLOCATOR: Counting = Counting;
 
 type Forward = Box<dyn Fn(&[Tensor]) -> Tensor + Send + Sync>;
 
+fn encoder(folder: &Path) -> Result<Bert> {
+    Bert::new(&Checkpoint::read(Path::new(&std::fs::read_to_string(folder.join("checkpoint.txt"))?))?)
+}
+
 /// The workload's function, and the example to compile it for.
 fn define(workload: &str, folder: &Path, tensors: &BTreeMap<String, Tensor>) -> Result<(Forward, Vec<Tensor>)> {
     if workload.starts_with("minilm") {
-        let model = Bert::new(&Checkpoint::read(Path::new(&std::fs::read_to_string(folder.join("checkpoint.txt"))?))?)?;
+        let model = encoder(folder)?;
+
         let example = vec![model.example(); 2];
         return Ok((Box::new(move |x| model.hidden_states(&x[0], &x[1])), example));
     }
@@ -75,9 +80,12 @@ fn peak_memory() -> Option<usize> {
 fn main() -> Result<()> {
     let arguments: Vec<String> = std::env::args().skip(1).collect();
     let [workload, folder, flags @ ..] = &arguments[..] else {
-        bail!("usage: tracekiln-peers WORKLOAD FOLDER [--loaded]")
+        bail!("usage: tracekiln-peers WORKLOAD FOLDER [--loaded | --save-encoder]")
     };
     let (folder, loaded) = (Path::new(folder), flags == ["--loaded"]);
+    if flags == ["--save-encoder"] {
+        return Ok(encoder(folder)?.compile(&Compiler::new())?.save(folder.join("encoder.kiln"))?);
+    }
     let (tensors, artifact) =
         (tracekiln::load_safetensors(folder.join("data.safetensors"))?, folder.join("model.kiln"));
     let inputs = numbered(&tensors, "input");
