@@ -12,7 +12,7 @@ use super::variants::{Link, Variants, Walk};
 use super::{Compiler, Function, Signature};
 use crate::artifact::AotFunction;
 use crate::base::{Origin, Result, bail};
-use crate::graph::{Graph, Token};
+use crate::graph::{Graph, Token, Type};
 use crate::runtime::{Accepted, Executable};
 use crate::tensor::trace::{Break, Segment, SizeHistory, is_compiling};
 use crate::tensor::tree::{Arguments, Flat, Snapshot};
@@ -58,8 +58,8 @@ pub struct Stats {
 #[derive(Default)]
 struct History {
     sizes: SizeHistory,
-    /// The structure and plain values of the latest calls that could not be traced, so as not to try again.
-    untraceable: Vec<Vec<Token<'static>>>,
+    /// The plain values and the types of the latest calls that could not be traced, so as not to try again.
+    untraceable: Vec<(Vec<Token<'static>>, Vec<Type>)>,
 }
 
 #[derive(Default)]
@@ -201,24 +201,19 @@ impl<'f, S: Signature> Compiled<'f, S> {
         if self.variants.len() != known || self.variants.whole(&call.flat(), &mut Accepted::default()).is_some() {
             return Ok(Route::Again);
         }
-        if turn.0.untraceable.contains(&call.tokens) || self.is_past_limit(call)? {
+        let kind = (call.tokens.clone(), call.types()?);
+        if turn.0.untraceable.contains(&kind) || self.is_past_limit(call)? {
             return Ok(Route::Eager);
         }
-        let path = match record::record(
-            &*self.function,
-            &self.compiler,
-            &self.variants,
-            call,
-            turn.0.sizes.clone(),
-            origin,
-        )? {
+        let sizes = turn.0.sizes.clone();
+        let path = match record::record(&*self.function, &self.compiler, &self.variants, call, sizes, origin)? {
             Recorded::Path(path, sizes) => {
                 turn.0.sizes = sizes;
                 *path
             }
             Recorded::Interrupted => return Ok(Route::Eager),
             Recorded::Untraceable => {
-                turn.0.untraceable.insert(0, call.tokens.clone());
+                turn.0.untraceable.insert(0, kind);
                 turn.0.untraceable.truncate(UNTRACEABLE_KEPT);
                 return Ok(Route::Eager);
             }

@@ -2,6 +2,7 @@
 //! a call follows the path that its guards and the values that it reads select.
 
 use std::rc::Rc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use crate::base::{Array, Result};
 use crate::graph::Graph;
@@ -15,6 +16,8 @@ use crate::tensor::tree::{Flat, Leaves, Parts, Snapshot};
 pub(super) struct Variants {
     links: boxcar::Vec<Link>,
     roots: boxcar::Vec<usize>,
+    /// How many links can be reached.
+    reachable: AtomicUsize,
 }
 
 /// One graph of a path.
@@ -57,12 +60,13 @@ impl Variants {
     }
 
     pub fn len(&self) -> usize {
-        self.links.count()
+        self.reachable.load(Ordering::Acquire)
     }
 
     pub fn add(&self, parent: Option<usize>, link: Link) -> usize {
         let number = self.links.push(link);
         parent.map_or(&self.roots, |parent| &self.links[parent].next).push(number);
+        self.reachable.fetch_add(1, Ordering::Release);
         number
     }
 

@@ -67,7 +67,7 @@ pub fn while_loop<T: Tree>(mut state: T, mut holds: impl FnMut(&T) -> Tensor, mu
     }
     let (start, enters) = (Snapshot::of(&state), holds(&state));
     let results = attempt("while_loop", || {
-        let (nested, types) = (Nested::enter(Captures::default())?, types_of(&start)?);
+        let (nested, types) = (Nested::enter(Captures::default())?, start.types()?);
         let current = start.restore_with(types.iter().map(|ty| nested.parameter(ty.clone())));
         let next = on_own_lines(|| body(current));
         let carries_on = flag(&on_own_lines(|| holds(&next)))?;
@@ -158,7 +158,7 @@ impl Scan {
             let output;
             (state, output) = step(state, self.item(|item| item.select(0, position)));
             let first = self.output.get_or_insert_with(|| output.clone());
-            outputs.push(conform(&output, first, &types_of(first)?, "a later output", "the first")?);
+            outputs.push(conform(&output, first, &first.types()?, "a later output", "the first")?);
         }
         let Some(first) = &self.output else { return Ok((state, self.empty_output(step, origin)?)) };
         let stacked = |leaf: usize| Tensor::stack(&outputs.iter().map(|output| &output[leaf]).collect::<Vec<_>>(), 0);
@@ -174,19 +174,19 @@ impl Scan {
         let (state, item) = (parts.snapshot(), parts.snapshot());
         let (_, output) =
             step(self.start.with_tensors(state.leaves.tensors), self.items.with_tensors(item.leaves.tensors));
-        let types = types_of(self.output.insert(output.clone()))?;
+        let types = self.output.insert(output.clone()).types()?;
         drop(session);
         Ok(output.with_tensors(types.iter().map(|ty| stacked_zeros(Dim::from(0), ty))))
     }
 
     /// A loop whose state is a counter, the user's state, and the outputs so far.
     fn record(&mut self, step: Step<'_>) -> Result<(Snapshot, Snapshot)> {
-        let (length, types) = (self.length()?, types_of(&self.start)?);
+        let (length, types) = (self.length()?, self.start.types()?);
         let nested = Nested::enter(Captures::default())?;
         let position = nested.parameter(Type::scalar(DType::I64));
         let state = self.start.with_tensors(types.iter().map(|ty| nested.parameter(ty.clone())));
         let (state, output) = step(state, self.item(|item| item.index_select(0, &position).squeeze(0)));
-        let output_types = types_of(self.output.insert(output.clone()))?;
+        let output_types = self.output.insert(output.clone()).types()?;
 
         let mut next = vec![(&position + 1).lt(length), &position + 1];
         next.extend(conform(&state, &self.start, &types, "the next state", "the first")?);
@@ -207,10 +207,6 @@ impl Scan {
 
 fn stacked_zeros(length: Dim, ty: &Type) -> Tensor {
     Tensor::zeros([length].into_iter().chain(ty.shape.iter().cloned().map(Dim::of)).collect::<Vec<_>>(), ty.dtype)
-}
-
-fn types_of(tree: &Snapshot) -> Result<Vec<Type>> {
-    tree.leaves.tensors.iter().map(Tensor::ty).collect()
 }
 
 /// A tree may have no tensor to carry the error, so the trace is told too.

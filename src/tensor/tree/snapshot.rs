@@ -2,7 +2,7 @@
 
 use super::{Arguments, Flat, Leaves, Parts, Tree};
 use crate::base::{Error, Result, error};
-use crate::graph::{Pattern, Token, tree_length};
+use crate::graph::{Pattern, Token, Type, tree_length};
 use crate::tensor::{Dim, Tensor};
 
 /// One or more trees, taken apart and owned.
@@ -90,6 +90,10 @@ impl Snapshot {
         let mut parts = self.parts();
         let returned = R::rebuild(&mut parts)?;
         arguments.update_states(&mut parts).map(|()| returned)
+    }
+
+    pub fn types(&self) -> Result<Vec<Type>> {
+        self.leaves.tensors.iter().map(Tensor::ty).collect()
     }
 
     /// The first mistake that a leaf carries.
