@@ -50,7 +50,7 @@ impl Pool {
     #[inline]
     pub fn with<T>(&self, work: impl FnOnce(&mut Workspace) -> T) -> T {
         // Most small functions never need one, and `pop` costs a fence even when it finds nothing.
- let mut workspace = if self.0.is_empty() { Workspace::default() } else { self.0.pop().unwrap_or_default() };
+        let mut workspace = if self.0.is_empty() { Workspace::default() } else { self.0.pop().unwrap_or_default() };
         let result = work(&mut workspace);
         if workspace.slots.0.is_some() || workspace.scratch.0.is_some() {
             drop(self.0.push(workspace));
