@@ -152,3 +152,23 @@ fn a_kill_or_a_full_disk_during_save_leaves_the_old_file() -> Result<()> {
     }
     Ok(())
 }
+
+#[cfg(unix)]
+#[test]
+fn saving_goes_through_a_link_and_into_a_pipe() -> Result<()> {
+    use std::os::unix::fs::FileTypeExt;
+    let folder = tempfile::tempdir().unwrap();
+    let [real, link, pipe] = ["real", "link", "pipe"].map(|name| folder.path().join(name));
+    std::fs::write(&real, "old").and_then(|()| std::os::unix::fs::symlink(&real, &link)).unwrap();
+    small_model()?.save(&link)?;
+    assert!(link.is_symlink() && load(&real).is_ok());
+
+    assert!(std::process::Command::new("mkfifo").arg(&pipe).status().unwrap().success());
+    let reader = std::thread::spawn({
+        let pipe = pipe.clone();
+        move || load(&pipe)
+    });
+    small_model()?.save(&pipe)?;
+    assert!(pipe.metadata().unwrap().file_type().is_fifo());
+    reader.join().unwrap().map(drop)
+}

@@ -194,3 +194,13 @@ fn a_value_that_no_argument_changes_can_be_read_while_tracing() -> Result<()> {
     assert_eq!(f.call::<_, Tensor>(&vector(&[2f32]))?.item::<f32>()?, 10.0);
     Ok(())
 }
+
+#[test]
+fn a_tree_that_is_too_deep_is_refused() {
+    struct Chain(Option<Box<Chain>>);
+    tracekiln::impl_tree!(Chain { 0 });
+    let chain = |length: usize| (0..length).fold(Chain(None), |rest, _| Chain(Some(Box::new(rest))));
+    compile(|_: &Chain| chain(30)).call(&chain(30)).unwrap();
+    refused(compile(|_: &Chain| ()).call(&chain(40)), ErrorKind::Limit, &["64 deep"]);
+    refused(compile(|| chain(40)).call(()), ErrorKind::Limit, &["64 deep"]);
+}

@@ -8,7 +8,8 @@ use tracekiln::prelude::*;
 const DTYPES: [DType; 9] =
     [DType::Bool, DType::U8, DType::I8, DType::I32, DType::I64, DType::F16, DType::BF16, DType::F32, DType::F64];
 const SIZES: [usize; 14] = [0, 1, 1, 2, 3, 4, 5, 7, 8, 16, 17, 33, 48, 67];
-const MOST_ELEMENTS: usize = 40_000;
+/// One program in this many has tensors that are large enough to be shared among threads.
+const LARGE_EVERY: u64 = 25;
 
 /// Which ops a program draws on.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -60,7 +61,9 @@ impl Program {
         ];
         let inputs = shapes.into_iter().map(|shape| (pick(rng, dtypes), shape)).collect();
         // Two cases of unrelated primes keep a step from fitting by chance.
-        let cases = vec![[pick(rng, &SIZES), pick(rng, &SIZES)], [11, 19], [37, 13]];
+        let (last, most_elements) =
+            if seed.is_multiple_of(LARGE_EVERY) { ([211, 97], 400_000) } else { ([37, 13], 40_000) };
+        let cases = vec![[pick(rng, &SIZES), pick(rng, &SIZES)], [11, 19], last];
         let mut program = Program { family, inputs, steps: Vec::new(), outputs: Vec::new(), cases };
 
         let mut values: Vec<Vec<Tensor>> = program.cases.iter().map(|&case| program.inputs_for(case)).collect();
@@ -68,7 +71,7 @@ impl Program {
         for _ in 0..200 {
             let step = rng.random();
             let results: Vec<Tensor> = values.iter().map(|values| apply(step, family, values)).collect();
-            if results.iter().all(|result| is_acceptable(result, family)) {
+            if results.iter().all(|result| result.numel() <= most_elements && is_acceptable(result, family)) {
                 program.steps.push(step);
                 values.iter_mut().zip(results).for_each(|(values, result)| values.push(result));
             }
@@ -92,7 +95,7 @@ impl Program {
     pub fn fake_inputs(&self) -> Vec<Tensor> {
         let dim = |size: &Size| match *size {
             Size::Fixed(size) => Dim::from(size),
-            Size::Dynamic(which) => Dim::dynamic(["n", "m"][which], 0..=100),
+            Size::Dynamic(which) => Dim::dynamic(["n", "m"][which], 0..=300),
         };
         self.inputs
             .iter()
@@ -142,10 +145,7 @@ fn number_for(rng: &mut SmallRng, family: Family) -> f64 {
 
 fn is_acceptable(result: &Tensor, family: Family) -> bool {
     let moderate = || result.abs().le(50.0).all(..).item::<bool>().unwrap();
-    result.check().is_ok()
-        && result.numel() <= MOST_ELEMENTS
-        && result.rank() <= 5
-        && (family == Family::Exact || moderate())
+    result.check().is_ok() && result.rank() <= 5 && (family == Family::Exact || moderate())
 }
 
 fn apply(step: u64, family: Family, values: &[Tensor]) -> Tensor {

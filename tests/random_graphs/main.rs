@@ -35,7 +35,11 @@ fn agree(got: &[Tensor], expected: &[Tensor], family: Family) -> Result<(), Stri
     Ok(())
 }
 
-fn check(program: &Program, target: Target, path: &std::path::Path) -> Result<(), Box<dyn std::error::Error>> {
+fn check(
+    program: &Program,
+    target: Target,
+    path: &std::path::Path,
+) -> Result<(), Box<dyn std::error::Error + Send + Sync>> {
     let function = Compiler::new().targets([target]).compile(|inputs: &[Tensor]| program.run(inputs));
     function.aot_compile(&program.fake_inputs())?.save(path)?;
     // SAFETY: this test wrote the file.
@@ -57,10 +61,12 @@ fn check(program: &Program, target: Target, path: &std::path::Path) -> Result<()
 
 fn sweep(seeds: std::ops::Range<u64>) {
     let folder = tempfile::tempdir().unwrap();
+    // An odd number of threads, whatever the machine has, makes the splits uneven.
+    let pool = rayon::ThreadPoolBuilder::new().num_threads(3).build().unwrap();
     for seed in seeds {
         let program = Program::generate(seed);
         for target in Target::supported() {
-            if let Err(why) = check(&program, target, &folder.path().join("f.kiln")) {
+            if let Err(why) = pool.install(|| check(&program, target, &folder.path().join("f.kiln"))) {
                 let graph =
                     compile(|inputs: &[Tensor]| program.run(inputs)).trace(&program.inputs_for(program.cases[0]));
                 panic!("seed {seed} on {target}: {why}\n{:#}", graph.unwrap());

@@ -98,6 +98,7 @@ impl Trace {
     }
 
     fn enter(&mut self, example: &Flat<'_>) -> Result<(Vec<Tensor>, Vec<Expr>)> {
+        Pattern::check_whole(&example.tokens, example.tensors.len(), example.dims.len())?;
         let first_symbol = self.sizes.symbols.len();
         let mut pattern =
             Pattern { tokens: example.tokens.iter().map(Token::to_static).collect(), ..Pattern::default() };

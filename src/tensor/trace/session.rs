@@ -72,6 +72,7 @@ impl Session {
 /// The pattern of a tree that leaves the graph, and the node of each of its tensors.
 pub(super) fn describe_results(results: &Snapshot) -> Result<(Pattern, Vec<NodeId>)> {
     let Leaves { tensors, dims } = &results.leaves;
+    Pattern::check_whole(&results.tokens, tensors.len(), dims.len())?;
     let pattern = Pattern {
         tokens: results.tokens.clone(),
         tensors: tensors
