@@ -1,30 +1,9 @@
 //! A warm call allocates its outputs, and no other tensor memory.
 
-use std::alloc::{GlobalAlloc, Layout, System};
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+#[path = "common/counting.rs"]
+mod counting;
 
 use tracekiln::prelude::*;
-
-struct Counting;
-
-static ALLOCATED: AtomicUsize = AtomicUsize::new(0);
-
-// SAFETY: every request goes to the system's allocator as it is.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        ALLOCATED.fetch_add(layout.size(), Relaxed);
-        // SAFETY: the caller's promise.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
-        // SAFETY: the caller's promise.
-        unsafe { System.dealloc(pointer, layout) }
-    }
-}
-
-#[global_allocator]
-static ALLOCATOR: Counting = Counting;
 
 #[test]
 fn a_warm_call_allocates_only_its_outputs() -> Result<()> {
@@ -38,9 +17,9 @@ fn a_warm_call_allocates_only_its_outputs() -> Result<()> {
     // One thread, so that the pool's own start-up is not counted and the workspace stays on the heap.
     rayon::ThreadPoolBuilder::new().num_threads(1).build().unwrap().install(|| {
         f.call(&x)?;
-        let before = ALLOCATED.load(Relaxed);
+        let before = counting::allocated();
         f.call(&x)?;
-        let besides_output = ALLOCATED.load(Relaxed) - before - 100 * 64 * 4;
+        let besides_output = counting::allocated() - before - 100 * 64 * 4;
         assert!(f.stats().kernels > 4 && besides_output < 1024, "{besides_output} bytes");
         Ok(())
     })

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use super::Artifact;
 use crate::base::{Error, ErrorKind, Origin, Result, error};
-use crate::graph::{Graph, Token};
+use crate::graph::Graph;
 use crate::ops::inline;
 use crate::runtime::{Accepted, Engine, Executable, Target};
 use crate::tensor::attempt;
@@ -121,13 +121,12 @@ impl AotFunction {
         for Variant { executable, .. } in self.variants.iter().map(|variant| &**variant) {
             let mut call = Snapshot::of_arguments(arguments);
             for cell in &executable.globals.reads {
-                call.append(read_global(cell)?.named(cell.label()));
+                call.append(read_global(cell)?.named(cell.label.clone()));
             }
             match inline(&executable.compiled.graph, &call, refusals.len() + 1 == self.variants.len()) {
                 Ok(results) => {
-                    let (returned, mut parts) = (results.deliver(arguments)?, results.parts());
-                    (0..=call.tokens.iter().filter(|token| **token == Token::Mutable).count())
-                        .for_each(|_| drop(parts.snapshot()));
+                    let mut parts = results.parts();
+                    let returned = parts.deliver(arguments)?;
                     executable.globals.writes.iter().try_for_each(|cell| write_global(cell, parts.snapshot()))?;
                     return Ok(returned);
                 }

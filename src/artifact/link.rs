@@ -9,7 +9,7 @@ use super::Loader;
 use super::manifest::HiddenInputEntry;
 use crate::base::{Array, Result, ensure, error};
 use crate::eager::Builtin;
-use crate::graph::{Graph, Pattern, TensorSpec, Token, Type, tree_length};
+use crate::graph::{Graph, Pattern, Token, Type, tree_length};
 use crate::tensor::tree::{Leaves, Snapshot, Tree};
 use crate::tensor::{Bindings, Cell, Dim, Tensor};
 
@@ -80,7 +80,8 @@ impl<'a> Linker<'a> {
         let cells = |numbers: &[usize], pattern: &Pattern| {
             let cells: Option<Vec<Arc<Cell>>> = numbers.iter().map(|&number| self.cells.get(number).cloned()).collect();
             let named = pattern.tokens.iter().filter(|token| matches!(token, Token::Named(_))).cloned();
-            let cells = cells.filter(|cells| named.eq(cells.iter().map(|cell| Token::Named(cell.label().into()))));
+            let cells =
+                cells.filter(|cells| named.eq(cells.iter().map(|cell| Token::Named(cell.label.clone().into()))));
             cells.ok_or_else(|| error!(Format, "a function's globals are not those of its graph"))
         };
         Ok(Bindings {
@@ -93,17 +94,17 @@ impl<'a> Linker<'a> {
     /// left to the guards, since they may be set before a call.
     pub fn check_supplied<'g>(&mut self, graphs: impl Iterator<Item = &'g Graph> + Clone) {
         for Supplied { cell, can_hold } in &self.supplied {
-            let (label, value) = (cell.label(), cell.load());
-            for written in graphs.clone().filter_map(|graph| named_tree(&graph.signature.results, &label)) {
+            let (label, value) = (&cell.label, cell.load());
+            for written in graphs.clone().filter_map(|graph| named_tree(&graph.signature.results, label)) {
                 if !can_hold(&Snapshot::stand_in(&written)) {
                     self.problems.insert(format!("{label} is of a type that cannot be set to {}", written.show(&[])));
                 }
             }
             let wanted: Vec<_> = graphs
                 .clone()
-                .filter_map(|graph| Some((named_tree(&graph.signature.arguments, &label)?, graph)))
+                .filter_map(|graph| Some((named_tree(&graph.signature.arguments, label)?, graph)))
                 .collect();
-            let problem = match (describe(&value), wanted.first()) {
+            let problem = match (value.pattern(), wanted.first()) {
                 (Err(error), _) => format!("{label} carries an error: {error}"),
                 (Ok(given), Some((first, graph))) if !wanted.iter().any(|(pattern, _)| could_fit(&given, pattern)) => {
                     format!("{label} is {}, not {}", given.show(&[]), first.show(&graph.signature.symbol_names()))
@@ -118,16 +119,6 @@ impl<'a> Linker<'a> {
         ensure!(self.problems.is_empty(), Link, "{}", self.problems.into_iter().collect::<Vec<_>>().join("; "));
         Ok(())
     }
-}
-
-fn describe(value: &Snapshot) -> Result<Pattern> {
-    let tensors = value.leaves.tensors.iter().map(|tensor| Ok(TensorSpec { ty: tensor.ty()?, order: None }));
-    let dims = value.leaves.dims.iter().map(|dim| dim.expr());
-    Ok(Pattern {
-        tokens: value.tokens.clone(),
-        tensors: tensors.collect::<Result<_>>()?,
-        dims: dims.collect::<Result<_>>()?,
-    })
 }
 
 /// The part of `pattern` that is the tree called `label`.

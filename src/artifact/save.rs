@@ -73,11 +73,11 @@ fn hidden_inputs<'a>(cells: impl Iterator<Item = &'a Arc<Cell>>) -> Result<Vec<H
         if let Some(namesake) =
             inputs.iter().find(|input| (&input.cell.name, input.cell.linkage) == (&cell.name, cell.linkage))
         {
-            ensure!(Arc::ptr_eq(&namesake.cell, cell), Link, "two different values are both called {}", cell.label());
+            ensure!(Arc::ptr_eq(&namesake.cell, cell), Link, "two different values are both called {}", cell.label);
             continue;
         }
         let value = cell.load();
-        let unsavable = |cause: crate::base::Error| error!(Link, "{} cannot be saved: {cause}", cell.label());
+        let unsavable = |cause: crate::base::Error| error!(Link, "{} cannot be saved: {cause}", cell.label);
         value.check().map_err(unsavable)?;
         let tensors = value.leaves.tensors.iter().map(|tensor| match cell.linkage {
             Linkage::Global => tensor.array()?.to_dense(),

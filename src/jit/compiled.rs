@@ -290,7 +290,7 @@ impl<'f, S: Signature> Compiled<'f, S> {
         undoing_globals_on_error(|| {
             let results = on_own_lines(|| invoke(&*self.function, &call.tokens, call.leaves))?;
             results.check()?;
-            results.deliver(arguments)
+            results.parts().deliver(arguments)
         })
     }
 }

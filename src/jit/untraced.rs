@@ -61,7 +61,7 @@ impl<S: Signature> Untraced<S> {
             false => (self.function)(&call)?,
         };
         results.tokens.remove(0);
-        results.deliver(&mut arguments)
+        results.parts().deliver(&mut arguments)
     }
 }
 

@@ -106,13 +106,14 @@ impl CompiledGraph {
             let array = output.into_array()?;
             let fits = array.dtype() == spec.ty.dtype
                 && spec.ty.sizes_at(sizes).is_some_and(|shape| shape[..] == *array.shape());
-            let wanted = spec.ty.show(&signature.symbol_names());
+
             ensure!(
                 fits,
                 Compile,
-                "the back end gave {}{:?} for an output of type {wanted}",
+                "the back end gave {}{:?} for an output of type {}",
                 array.dtype(),
-                array.shape()
+                array.shape(),
+                spec.ty.show(&signature.symbol_names())
             );
             emit(array);
         }

@@ -94,7 +94,7 @@ impl Executable {
         let mut whole = Flat::default();
         whole.extend(call);
         for (cell, value) in self.globals.reads.iter().zip(&accepted.globals) {
-            whole.tokens.push(Token::Named(cell.label().into()));
+            whole.tokens.push(Token::Named(cell.label.as_str().into()));
             value.flatten(&mut whole);
         }
         f(&whole, &mut accepted.sizes)
@@ -145,8 +145,7 @@ impl Executable {
     #[inline]
     pub fn deliver<R: Tree>(&self, leaves: Leaves, arguments: &mut impl Arguments) -> Result<R> {
         let mut parts = Parts::new(&self.signature().results.tokens, leaves);
-        let returned = R::rebuild(&mut parts)?;
-        arguments.update_states(&mut parts)?;
+        let returned = parts.deliver(arguments)?;
         self.globals.writes.iter().for_each(|cell| cell.store(parts.snapshot()));
         Ok(returned)
     }

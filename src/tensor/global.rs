@@ -42,6 +42,8 @@ pub(crate) enum Linkage {
 pub(crate) struct Cell {
     pub name: String,
     pub linkage: Linkage,
+    /// What signatures and messages call it. Every call compares it, so it is formatted once.
+    pub label: String,
     value: RwLock<Arc<Snapshot>>,
 }
 
@@ -79,7 +81,7 @@ pub(crate) fn undoing_globals_on_error<T>(work: impl FnOnce() -> Result<T>) -> R
 
 impl Cell {
     pub fn new(name: String, linkage: Linkage, value: Snapshot) -> Arc<Cell> {
-        Arc::new(Cell { name, linkage, value: RwLock::new(Arc::new(value)) })
+        Arc::new(Cell { label: linkage.label(&name), name, linkage, value: RwLock::new(Arc::new(value)) })
     }
 
     pub fn load(&self) -> Arc<Snapshot> {
@@ -97,11 +99,6 @@ impl Cell {
 
     fn replace(&self, value: Arc<Snapshot>) -> Arc<Snapshot> {
         std::mem::replace(&mut self.value.write().unwrap_or_else(PoisonError::into_inner), value)
-    }
-
-    /// What signatures and messages call it.
-    pub fn label(&self) -> String {
-        self.linkage.label(&self.name)
     }
 }
 

@@ -2,10 +2,11 @@
 //!
 //! usage: tracekiln-peers WORKLOAD FOLDER [--loaded | --save-encoder]
 
-use std::alloc::{GlobalAlloc, Layout, System};
+#[path = "../../../tests/common/counting.rs"]
+mod counting;
+
 use std::collections::BTreeMap;
 use std::path::Path;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -13,28 +14,6 @@ use serde_json::json;
 use tracekiln::{AotFunction, Compiler, Target, Tensor};
 use tracekiln_models::bert::Bert;
 use tracekiln_models::checkpoint::Checkpoint;
-
-/// Counts the bytes that are asked for.
-struct Counting;
-
-static ALLOCATED: AtomicUsize = AtomicUsize::new(0);
-
-// SAFETY: every request goes to the system's allocator as it is.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        ALLOCATED.fetch_add(layout.size(), Relaxed);
-        // SAFETY: the caller's promise.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
-        // SAFETY: the caller's promise.
-        unsafe { System.dealloc(pointer, layout) }
-    }
-}
-
-#[global_allocator]
-static ALLOCATOR: Counting = Counting;
 
 type Forward = Box<dyn Fn(&[Tensor]) -> Tensor + Send + Sync>;
 
@@ -101,9 +80,9 @@ fn main() -> Result<()> {
     let output: Tensor = function.call(&inputs)?;
     let first = started.elapsed();
 
-    let before = ALLOCATED.load(Relaxed);
+    let before = counting::allocated();
     let output_bytes = function.call::<_, Tensor>(&inputs)?.numel().get()? * output.dtype().size_in_bytes();
-    let (extra_bytes, peak) = (ALLOCATED.load(Relaxed) - before - output_bytes, peak_memory());
+    let (extra_bytes, peak) = (counting::allocated() - before - output_bytes, peak_memory());
     let error: f32 =
         (output - tensors.get("expected").context("the data has no expected result")?).abs().amax(..).item()?;
     ensure!(error <= 1e-4, "{workload} is {error} away from PyTorch");

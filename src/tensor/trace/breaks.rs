@@ -86,8 +86,9 @@ fn cross(operand: &Snapshot, then: Break, act: &str, way_out: &str) -> Result<Sn
         }
         if matches!(then, Break::Call(..)) {
             // The function may read or set any global. So it must see none stale, and each is read again after it.
-            let unstored =
-                in_trace(|trace| trace.globals.iter().find(|global| global.written).map(|global| global.cell.label()));
+            let unstored = in_trace(|trace| {
+                trace.globals.iter().find(|global| global.written).map(|global| global.cell.label.clone())
+            });
             ensure!(
                 unstored.is_none(),
                 GraphBreak,

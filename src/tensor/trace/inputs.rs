@@ -40,7 +40,7 @@ pub(crate) fn read_global(cell: &Arc<Cell>) -> Result<Snapshot> {
     {
         return Ok(known);
     }
-    let value = enter_named(cell.label(), &cell.load())?;
+    let value = enter_named(cell.label.clone(), &cell.load())?;
     in_trace(|trace| {
         trace.draft.globals_read.push(cell.clone());
         trace.globals.push(TracedGlobal { cell: cell.clone(), value: value.clone(), written: false });
@@ -54,7 +54,7 @@ pub(crate) fn write_global(cell: &Arc<Cell>, value: Snapshot) -> Result<()> {
             trace.depth() == 0,
             Trace,
             "{} is set in a branch or a loop; return the value, and set it outside",
-            cell.label()
+            cell.label
         );
         trace.globals.retain(|known| !Arc::ptr_eq(&known.cell, cell));
         trace.globals.push(TracedGlobal { cell: cell.clone(), value, written: true });
@@ -91,7 +91,7 @@ impl Trace {
         if let Some(known) = self.globals.iter().find(|known| Arc::ptr_eq(&known.cell, cell)) {
             return Ok(known.value.restore());
         }
-        let input = self.enter(&Snapshot::clone(&cell.load()).named(cell.label()).flat())?.0.remove(0);
+        let input = self.enter(&Snapshot::clone(&cell.load()).named(cell.label.clone()).flat())?.0.remove(0);
         self.draft.globals_read.push(cell.clone());
         self.globals.push(TracedGlobal { cell: cell.clone(), value: Snapshot::of(&input), written: false });
         Ok(input)

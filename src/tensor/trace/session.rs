@@ -6,7 +6,7 @@ use super::breaks::Runner;
 use super::sizes::TraceSizes;
 use super::{Frame, SizeHistory, Suspension, TRACE, Trace, TraceId, in_trace, inputs, unify};
 use crate::base::{Origin, Result};
-use crate::graph::{Block, Graph, NodeId, Pattern, Signature, TensorSpec};
+use crate::graph::{Block, Graph, NodeId, Pattern, Signature};
 use crate::tensor::Bindings;
 use crate::tensor::apply::OriginScope;
 use crate::tensor::tree::{Flat, Leaves, Snapshot};
@@ -57,7 +57,7 @@ impl Session {
         let _scope = OriginScope::set(Some(self.origin.clone()));
         let mut writes = Vec::new();
         for global in in_trace(|trace| std::mem::take(&mut trace.globals)).into_iter().filter(|global| global.written) {
-            results.append(global.value.named(global.cell.label()));
+            results.append(global.value.named(global.cell.label.clone()));
             writes.push(global.cell);
         }
         let (pattern, outputs) = describe_results(&results)?;
@@ -73,14 +73,7 @@ impl Session {
 pub(super) fn describe_results(results: &Snapshot) -> Result<(Pattern, Vec<NodeId>)> {
     let Leaves { tensors, dims } = &results.leaves;
     Pattern::check_whole(&results.tokens, tensors.len(), dims.len())?;
-    let pattern = Pattern {
-        tokens: results.tokens.clone(),
-        tensors: tensors
-            .iter()
-            .map(|tensor| Ok(TensorSpec { ty: tensor.ty()?, order: None }))
-            .collect::<Result<_>>()?,
-        dims: dims.iter().map(|dim| dim.expr()).collect::<Result<_>>()?,
-    };
+    let pattern = results.pattern()?;
     Ok((pattern, in_trace(|trace| tensors.iter().map(|tensor| trace.node_of(tensor)).collect::<Result<_>>())?))
 }
 

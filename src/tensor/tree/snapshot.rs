@@ -2,7 +2,7 @@
 
 use super::{Arguments, Flat, Leaves, Parts, Tree};
 use crate::base::{Error, Result, error};
-use crate::graph::{Pattern, Token, Type, tree_length};
+use crate::graph::{Pattern, TensorSpec, Token, Type, tree_length};
 use crate::tensor::{Dim, Tensor};
 
 /// One or more trees, taken apart and owned.
@@ -85,15 +85,15 @@ impl Snapshot {
         Snapshot::from(&flat)
     }
 
-    /// Takes this as a function's results: returns its value, and updates its `&mut` arguments.
-    pub fn deliver<R: Tree>(&self, arguments: &mut impl Arguments) -> Result<R> {
-        let mut parts = self.parts();
-        let returned = R::rebuild(&mut parts)?;
-        arguments.update_states(&mut parts).map(|()| returned)
-    }
-
     pub fn types(&self) -> Result<Vec<Type>> {
         self.leaves.tensors.iter().map(Tensor::ty).collect()
+    }
+
+    /// The tokens, with the type of each tensor and the value of each `Dim`.
+    pub fn pattern(&self) -> Result<Pattern> {
+        let tensors = self.types()?.into_iter().map(|ty| TensorSpec { ty, order: None }).collect();
+        let dims = self.leaves.dims.iter().map(|dim| dim.expr()).collect::<Result<_>>()?;
+        Ok(Pattern { tokens: self.tokens.clone(), tensors, dims })
     }
 
     /// The first mistake that a leaf carries.
@@ -111,6 +111,14 @@ impl From<&Flat<'_>> for Snapshot {
 }
 
 impl Parts<'_> {
+    /// Takes a function's results: returns its value, and updates its `&mut` arguments. The globals that it set
+    /// are left.
+    #[inline]
+    pub(crate) fn deliver<R: Tree>(&mut self, arguments: &mut impl Arguments) -> Result<R> {
+        let returned = R::rebuild(self)?;
+        arguments.update_states(self).map(|()| returned)
+    }
+
     /// Takes the next tree whole, without its name if it has one.
     pub(crate) fn snapshot(&mut self) -> Snapshot {
         if let Some(Token::Named(_)) = self.tokens.as_slice().first() {
