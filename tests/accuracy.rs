@@ -1,19 +1,83 @@
-//! The approximations in generated code, against f64.
+//! The f32 functions of generated code, against the system's functions of f64.
+
+use std::f64::consts::{FRAC_2_SQRT_PI, PI};
 
 use tracekiln::Target;
 use tracekiln::prelude::*;
 
+// SAFETY: these are the C library's functions, which are defined for every argument.
+unsafe extern "C" {
+    safe fn erf(x: f64) -> f64;
+    safe fn erfc(x: f64) -> f64;
+    safe fn lgamma(x: f64) -> f64;
+    safe fn asinh(x: f64) -> f64;
+    safe fn acosh(x: f64) -> f64;
+    safe fn atanh(x: f64) -> f64;
+}
+
 type Case = (&'static str, fn(&Tensor) -> Tensor, fn(f64) -> f64);
 
-const CASES: [Case; 7] = [
+/// Polynomials in f32, whose last bits depend on the target.
+const APPROXIMATED: [Case; 7] = [
     ("exp", Tensor::exp, f64::exp),
+    ("expm1", Tensor::expm1, f64::exp_m1),
     ("log", Tensor::log, f64::ln),
+    ("log1p", Tensor::log1p, f64::ln_1p),
     ("tanh", Tensor::tanh, f64::tanh),
-    ("erf", Tensor::erf, libm::erf),
+    ("erf", Tensor::erf, |x| erf(x)),
     ("sigmoid", Tensor::sigmoid, |x| 1.0 / (1.0 + (-x).exp())),
+];
+
+/// Worked in f64 by one function for all targets, and rounded once.
+const FROM_THE_LIBRARY: [Case; 18] = [
+    ("exp2", Tensor::exp2, f64::exp2),
+    ("log2", Tensor::log2, f64::log2),
+    ("log10", Tensor::log10, f64::log10),
     ("sin", Tensor::sin, f64::sin),
     ("cos", Tensor::cos, f64::cos),
+    ("tan", Tensor::tan, f64::tan),
+    ("asin", Tensor::asin, f64::asin),
+    ("acos", Tensor::acos, f64::acos),
+    ("atan", Tensor::atan, f64::atan),
+    ("sinh", Tensor::sinh, f64::sinh),
+    ("cosh", Tensor::cosh, f64::cosh),
+    ("asinh", Tensor::asinh, |x| asinh(x)),
+    ("acosh", Tensor::acosh, |x| acosh(x)),
+    ("atanh", Tensor::atanh, |x| atanh(x)),
+    ("erfc", Tensor::erfc, |x| erfc(x)),
+    ("lgamma", Tensor::lgamma, |x| lgamma(x)),
+    ("erfinv", Tensor::erfinv, erfinv),
+    ("digamma", Tensor::digamma, digamma),
 ];
+
+/// Newton's method, which rises to the root from 0 since `erf` is concave there.
+fn erfinv(y: f64) -> f64 {
+    if y.abs() >= 1.0 || y.is_nan() {
+        return atanh(y);
+    }
+    let mut x = 0f64;
+    loop {
+        let step = (y.abs() - erf(x)) / (FRAC_2_SQRT_PI * (-x * x).exp());
+        x += step;
+        if step <= x * 1e-7 {
+            return x.copysign(y);
+        }
+    }
+}
+
+/// The expansion around `x - 1/2`, where the crate uses the one around `x`.
+fn digamma(x: f64) -> f64 {
+    match x {
+        0.0 => -1.0 / x,
+        ..0.0 if x == x.round() => f64::NAN,
+        ..0.0 => digamma(1.0 - x) - PI / (PI * (x - x.round())).tan(),
+        ..16.0 => digamma(x + 1.0) - 1.0 / x,
+        _ => {
+            let series = [1.0 / 24.0, -7.0 / 960.0, 31.0 / 8064.0, -127.0 / 30720.0, 511.0 / 67584.0];
+            (x - 0.5).ln() + series.iter().rev().fold(0.0, |sum, term| (sum + term) / (x - 0.5).powi(2))
+        }
+    }
+}
 
 fn ulps(got: f32, exact: f64) -> f64 {
     let nearest = exact as f32;
@@ -21,19 +85,25 @@ fn ulps(got: f32, exact: f64) -> f64 {
         let same = got.to_bits() == nearest.to_bits() || got.is_nan() && nearest.is_nan();
         return if same { 0.0 } else { f64::INFINITY };
     }
-    let error = (f64::from(got) - exact).abs() / f64::from(nearest.abs() - nearest.abs().next_down());
+    // The gap between the two floats that the exact value lies between.
+    let below = if f64::from(nearest.abs()) > exact.abs() { nearest.abs().next_down() } else { nearest.abs() }
+        .min(f32::MAX.next_down());
+    let error = (f64::from(got) - exact).abs() / f64::from(below.next_up() - below);
     if error.is_nan() { f64::INFINITY } else { error }
 }
 
 /// Tries every `step`th f32, and the special ones.
 fn sweep(step: usize) -> Result<()> {
     let special = [0.0, -0.0, 1.0, f32::INFINITY, f32::NEG_INFINITY, f32::NAN, f32::MAX, f32::MIN_POSITIVE];
-    for (name, function, exact) in CASES {
+    let all = Target::supported();
+    let cases =
+        APPROXIMATED.map(|case| (case, &all[..])).into_iter().chain(FROM_THE_LIBRARY.map(|case| (case, &all[..1])));
+    for ((name, function, exact), targets) in cases {
         let example = Tensor::fake((Dim::dynamic("count", ..),), DType::F32);
         let build = |target: Target| {
             Ok((target, Compiler::new().targets([target]).compile(function).aot_compile(&example)?, (0.0, 0.0)))
         };
-        let mut builds = Target::supported().into_iter().map(build).collect::<Result<Vec<_>>>()?;
+        let mut builds = targets.iter().copied().map(build).collect::<Result<Vec<_>>>()?;
         let mut inputs = special.into_iter().chain((0..=u32::MAX).step_by(step).map(f32::from_bits)).peekable();
         while inputs.peek().is_some() {
             let xs: Vec<f32> = inputs.by_ref().take(1 << 16).collect();
@@ -62,7 +132,7 @@ fn a_sample_is_within_4_ulp() -> Result<()> {
 
 /// `cargo test --release --test accuracy -- --ignored --nocapture`
 #[test]
-#[ignore = "takes many minutes"]
+#[ignore = "takes about an hour"]
 fn every_f32_is_within_4_ulp() -> Result<()> {
     sweep(1)
 }

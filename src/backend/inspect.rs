@@ -63,7 +63,10 @@ impl<'g> Node<'g> {
             | Op::Concat { axis }
             | Op::Reduce { axis, .. }
             | Op::Gather { axis }
-            | Op::Scatter { axis } => std::slice::from_ref(axis),
+            | Op::Window { axis, .. }
+            | Op::Pad { axis, .. }
+            | Op::Scan { axis, .. }
+            | Op::Scatter { axis, .. } => std::slice::from_ref(axis),
             _ => &[],
         }
     }

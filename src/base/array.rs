@@ -224,6 +224,19 @@ impl Array {
         self.restride(shape, strides, shift)
     }
 
+    /// Splits `axis` into `count` windows, `step` apart, of `size` positions, `dilation` apart.
+    pub fn window(&self, axis: usize, (count, step): (usize, usize), (size, dilation): (usize, usize)) -> Array {
+        let (mut shape, mut strides) = (self.shape.clone(), self.strides());
+        let empty = count == 0 || size == 0;
+        assert!(empty || (count - 1) * step + (size - 1) * dilation < shape[axis]);
+        let stride = |len: usize, gap: usize| if len > 1 && !empty { strides[axis] * gap as isize } else { 0 };
+        let (outer, inner) = (stride(count, step), stride(size, dilation));
+        (shape[axis], strides[axis]) = (size, inner);
+        shape.insert(axis, count);
+        strides.insert(axis, outer);
+        self.restride(shape, strides, 0)
+    }
+
     fn strides(&self) -> Strides {
         self.strides.clone().unwrap_or_else(|| row_major(&self.shape))
     }
@@ -250,7 +263,8 @@ fn row_major(shape: &[usize]) -> Strides {
     (0..shape.len()).map(|axis| shape[axis + 1..].iter().product::<usize>() as isize).collect()
 }
 
-fn reserve<T>(count: usize) -> Result<Vec<T>> {
+/// An empty `Vec` with room for `count`. Running out of memory is an error.
+pub(crate) fn reserve<T>(count: usize) -> Result<Vec<T>> {
     let mut values = Vec::new();
     values.try_reserve_exact(count).map_err(|_| error!(Limit, "cannot allocate {} bytes", count * size_of::<T>()))?;
     Ok(values)

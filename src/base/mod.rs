@@ -9,8 +9,9 @@ mod expr;
 mod file;
 mod scalar;
 mod site;
+pub(crate) mod special;
 
-pub(crate) use array::{Array, MAX_ELEMENTS, MAX_RANK, Sizes, element_count, inverse_order};
+pub(crate) use array::{Array, MAX_ELEMENTS, MAX_RANK, Sizes, element_count, inverse_order, reserve};
 pub(crate) use buffer::Buffer;
 pub(crate) use dtype::{Category, with_element};
 pub use dtype::{DType, Element};
@@ -20,6 +21,7 @@ pub(crate) use expr::{Atom, Condition, Expr, List, Symbol};
 pub(crate) use file::write_atomically;
 pub(crate) use scalar::Scalar;
 pub(crate) use site::Origin;
+pub(crate) use special::Function;
 
 /// Defines a `u32` index into one table, so that indices of different tables cannot be mixed up.
 macro_rules! id_type {

@@ -6,7 +6,7 @@ use super::codegen::Codegen;
 use super::kernel::{self, Form};
 use super::memory::{self, Memory};
 use super::schedule::index::{COLUMN, ROW};
-use super::schedule::{self, Action, Nest, Product, Schedule, behind_reshapes};
+use super::schedule::{self, Action, Nest, Operands, Product, Schedule, behind_reshapes};
 use super::sizes::SizeTable;
 use crate::base::{Atom, Expr, Result};
 use crate::graph::{Block, Graph, NodeId, Op};
@@ -54,8 +54,7 @@ impl Assembly {
             self.spans.insert(self.sizes.id(&span));
         }
         for node in &block.nodes {
-            let operand = if let Op::Size(size) | Op::Slice { start: size, .. } = &node.op { Some(size) } else { None };
-            node.ty.shape.iter().chain(operand).for_each(|size| self.note_divisors(size));
+            node.ty.shape.iter().chain(node.op.sizes()).for_each(|size| self.note_divisors(size));
         }
         let memory = memory::plan(&schedule, inputs, &mut self.sizes, &mut self.slots);
 
@@ -117,6 +116,9 @@ impl Assembly {
                 let results = results.iter().map(|ty| (ty.dtype, self.sizes.ids(&ty.shape))).collect();
                 ControlKind::Call { op: crate::base::intern(&mut self.custom_ops, name.clone()), results }
             }
+            Op::Sort { count, descending } => {
+                ControlKind::Sort { count: self.sizes.id(count), descending: *descending }
+            }
             _ => ControlKind::TakeOver,
         };
         let operands =
@@ -169,7 +171,11 @@ impl Assembly {
         let fault = match &first.action {
             Action::CheckIndex { size } => Some(Fault::Index { size: self.sizes.id(size) }),
             Action::CheckDivisor => Some(Fault::ZeroDivisor),
-            Action::Store | Action::Place { .. } | Action::Fold { .. } | Action::Scatter { .. } => None,
+            Action::Store
+            | Action::Place { .. }
+            | Action::Fold { .. }
+            | Action::Scatter { .. }
+            | Action::Scan { .. } => None,
         };
         Ok(Loop {
             routine: self.codegen.routine(&lowered)?,
@@ -185,12 +191,9 @@ impl Assembly {
     fn matmul(&mut self, schedule: &Schedule, memory: &Memory, product: &Product) -> Matmul {
         let block = &schedule.block;
         let right = &block[block[product.node].inputs[1]].ty.shape;
-        let [left, right_matrix] = [&product.left, &product.right].map(|matrix| Matrix {
-            place: memory.places[&matrix.value],
-            dtype: block[matrix.value].ty.dtype,
-            offset: matrix.offset.clone(),
-            layout: matrix.layout.clone().map(|size| self.sizes.id(&size)),
-        });
+        let Operands { left, right: right_matrix } = &product.operands;
+        let left = placed(block, memory, left, left.layout.map(|size| self.sizes.id(size)));
+        let right_matrix = placed(block, memory, right_matrix, right_matrix.layout.map(|size| self.sizes.id(size)));
         Matmul {
             gemm: self.codegen.imports.id(Import::Gemm),
             columns: self.sizes.id(&right[right.len() - 1]),
@@ -200,6 +203,20 @@ impl Assembly {
             product: memory.places[&product.node],
             epilogue: None,
         }
+    }
+}
+
+fn placed<Symbolic, Layout>(
+    block: &Block,
+    memory: &Memory,
+    matrix: &schedule::Matrix<Symbolic>,
+    layout: Layout,
+) -> Matrix<Layout> {
+    Matrix {
+        place: memory.places[&matrix.value],
+        dtype: block[matrix.value].ty.dtype,
+        offset: matrix.offset.clone(),
+        layout,
     }
 }
 

@@ -2,7 +2,7 @@
 //! and sqrt that gives the correctly rounded result of every narrower type.
 
 use super::convert;
-use crate::base::{Array, DType, Element, Result, ensure, with_element};
+use crate::base::{Array, DType, Element, Result, ensure, special, with_element};
 use crate::graph::{BinaryOp, CompareOp, UnaryOp};
 
 pub(super) fn unary(op: UnaryOp, x: &Array) -> Result<Array> {
@@ -15,13 +15,18 @@ pub(super) fn unary(op: UnaryOp, x: &Array) -> Result<Array> {
 
 pub(super) fn binary(op: BinaryOp, a: &Array, b: &Array) -> Result<Array> {
     with_element!(a.dtype(), T => {
-        if a.dtype().is_float() {
-            return zip(a, b, |a: T, b: T| convert::<f64, T>(float_binary(op, convert(a), convert(b))));
-        }
         let by_zero = op.divides_integers(T::DTYPE) && b.view::<T>().iter().any(|&b| !convert::<T, bool>(b));
         ensure!(!by_zero, DivisionByZero, "integer division by zero");
-        zip(a, b, |a: T, b: T| convert::<i64, T>(integer_binary(op, convert(a), convert(b))))
+        zip(a, b, |a: T, b: T| combined(op, a, b))
     })
+}
+
+#[inline]
+pub(super) fn combined<T: Element>(op: BinaryOp, a: T, b: T) -> T {
+    match T::DTYPE.is_float() {
+        true => convert(float_binary(op, convert(a), convert(b))),
+        false => convert(integer_binary(op, convert(a), convert(b))),
+    }
 }
 
 pub(super) fn compare(op: CompareOp, a: &Array, b: &Array) -> Result<Array> {
@@ -67,13 +72,14 @@ fn float_unary(op: UnaryOp, x: f64) -> f64 {
         UnaryOp::Ceil => x.ceil(),
         UnaryOp::Trunc => x.trunc(),
         UnaryOp::Round => x.round_ties_even(),
-        UnaryOp::Exp => x.exp(),
-        UnaryOp::Log => x.ln(),
-        UnaryOp::Tanh => x.tanh(),
+        UnaryOp::Exp => libm::exp(x),
+        UnaryOp::Expm1 => libm::expm1(x),
+        UnaryOp::Log => libm::log(x),
+        UnaryOp::Log1p => libm::log1p(x),
+        UnaryOp::Tanh => libm::tanh(x),
         UnaryOp::Erf => libm::erf(x),
-        UnaryOp::Sigmoid => 1.0 / (1.0 + (-x).exp()),
-        UnaryOp::Sin => x.sin(),
-        UnaryOp::Cos => x.cos(),
+        UnaryOp::Sigmoid => 1.0 / (1.0 + libm::exp(-x)),
+        UnaryOp::Library(function) => function.pointer()(x),
         UnaryOp::Not => unreachable!("the typing rule refuses it"),
     }
 }
@@ -97,7 +103,11 @@ pub(super) fn float_binary(op: BinaryOp, a: f64, b: f64) -> f64 {
             rest if rest != 0.0 && (rest < 0.0) != (b < 0.0) => rest + b,
             rest => rest,
         },
-        BinaryOp::Pow => a.powf(b),
+        BinaryOp::Pow => libm::pow(a, b),
+        BinaryOp::Fmod => a % b,
+        BinaryOp::Atan2 => libm::atan2(a, b),
+        BinaryOp::Hypot => libm::hypot(a, b),
+        BinaryOp::LogAddExp => special::logaddexp(a, b),
         BinaryOp::Minimum if a.is_nan() || a < b => a,
         BinaryOp::Maximum if a.is_nan() || a > b => a,
         BinaryOp::Minimum | BinaryOp::Maximum => b,
@@ -121,6 +131,7 @@ pub(super) fn integer_binary(op: BinaryOp, a: i64, b: i64) -> i64 {
         BinaryOp::ShiftLeft if (0..64).contains(&b) => a << b,
         BinaryOp::ShiftLeft => 0,
         BinaryOp::ShiftRight => a >> if (0..64).contains(&b) { b } else { 63 },
-        BinaryOp::Div | BinaryOp::Pow => unreachable!("the typing rule refuses it"),
+        BinaryOp::Pow => special::powi(a, b),
+        _ => unreachable!("the typing rule refuses it"),
     }
 }

@@ -38,8 +38,8 @@ impl Interpreter<'_> {
             Op::Input(number) => Ok(vec![inputs[*number as usize].clone()]),
             Op::Constant(id) => Ok(vec![self.constants[id.index()].clone()]),
             Op::Result(number) => Ok(vec![operands.swap_remove(*number as usize)]),
-            Op::Scatter { axis } => {
-                scatter(operands.remove(0), &operands[0], &operands[1], *axis).map(|result| vec![result])
+            Op::Scatter { axis, combine } => {
+                scatter(operands.remove(0), &operands[0], &operands[1], *axis, *combine).map(|result| vec![result])
             }
             Op::Cond(branches) => {
                 let branch = &branches[usize::from(!is_true(operands.remove(0)))];

@@ -1,18 +1,20 @@
 //! Each primitive, evaluated plainly. This is the reference that generated code is tested against, so
-//! it shares no arithmetic with it and prefers being obviously right to being fast.
+//! it shares nothing with it but the library's functions of f64 and the sort, and prefers being obviously right to being fast.
 
 mod builtin;
 mod elementwise;
 mod interpret;
 mod reduce;
 mod select;
+mod sort;
 
 pub use builtin::Builtin;
 pub(crate) use builtin::{CustomOp, Kind as BuiltinKind};
 pub(crate) use interpret::Interpreter;
-pub(crate) use select::{index_error, scatter};
+pub(crate) use select::{index_error, nonzero, scatter};
+pub(crate) use sort::sort;
 
-use crate::base::{Array, Element, Expr, Result, Scalar, element_count, error, with_element};
+use crate::base::{Array, DType, Element, Expr, Result, Scalar, element_count, error, with_element};
 use crate::graph::{Op, Type};
 
 /// Applies a primitive whose operands have passed its typing rule, which gave `ty`.
@@ -26,7 +28,7 @@ pub(crate) fn evaluate(op: &Op, operands: &[&Array], ty: &Type, sizes: &[i64]) -
         Op::Input(_) | Op::Constant(_) | Op::Cond(_) | Op::While(_) | Op::Call { .. } | Op::Result(_) => {
             unreachable!("these mean something only in a block")
         }
-        Op::Literal(dtype, number) => with_element!(*dtype, T => Array::from_vec(vec![number.to::<T>()], &[])),
+        Op::Literal(dtype, number) => filled(*dtype, *number, &[]),
         Op::Size(size) => Array::from_vec(vec![value(size)?], &[]),
         Op::Iota(len) => Array::collect(&shape, 0..value(len)?),
         Op::Unary(op) => elementwise::unary(*op, operands[0]),
@@ -40,12 +42,29 @@ pub(crate) fn evaluate(op: &Op, operands: &[&Array], ty: &Type, sizes: &[i64]) -
         Op::Slice { axis, start, step, .. } => {
             Ok(operands[0].slice(*axis, value(start)? as isize, shape[*axis], *step as isize))
         }
+        Op::Window { axis, step, dilation, .. } => {
+            Ok(operands[0].window(*axis, (shape[*axis], *step as usize), (shape[axis + 1], *dilation as usize)))
+        }
+        Op::Pad { axis, before, after, fill } => {
+            let margin = |len: &Expr| {
+                let mut shape = shape.clone();
+                shape[*axis] = value(len)? as usize;
+                filled(ty.dtype, *fill, &shape)
+            };
+            select::concat(&[&margin(before)?, operands[0], &margin(after)?], *axis, &shape)
+        }
         Op::Concat { axis } => select::concat(operands, *axis, &shape),
         Op::Reduce { op, axis } => reduce::reduce(*op, operands[0], *axis, &shape),
+        Op::Scan { op, axis } => reduce::scan(*op, operands[0], *axis),
+        Op::Sort { count, descending } => sort(operands[0], value(count)? as usize, *descending),
         Op::Contract => reduce::contract(operands[0], operands[1], &shape),
         Op::Gather { axis } => select::gather(operands[0], operands[1], *axis),
-        Op::Scatter { axis } => scatter(operands[0].clone(), operands[1], operands[2], *axis),
+        Op::Scatter { axis, combine } => scatter(operands[0].clone(), operands[1], operands[2], *axis, *combine),
     }
+}
+
+fn filled(dtype: DType, value: Scalar, shape: &[usize]) -> Result<Array> {
+    with_element!(dtype, T => Array::collect(shape, std::iter::repeat_n(value.to::<T>(), shape.iter().product())))
 }
 
 /// Converts as `cast` does.

@@ -1,11 +1,11 @@
-//! Reductions and contractions.
+//! Reductions, scans and contractions.
 
 use std::num::Wrapping;
 
 use ndarray::{ArrayView1, ArrayView2, Axis, LinalgScalar};
 
 use super::convert;
-use super::elementwise::{float_binary, integer_binary};
+use super::elementwise::{combined, float_binary, integer_binary};
 use crate::base::{Array, DType, Element, Result, with_element};
 use crate::graph::{BinaryOp, ReduceOp};
 
@@ -13,12 +13,7 @@ use crate::graph::{BinaryOp, ReduceOp};
 const BLOCK: usize = 1024;
 
 pub(super) fn reduce(op: ReduceOp, x: &Array, axis: usize, shape: &[usize]) -> Result<Array> {
-    let combine = match op {
-        ReduceOp::Sum => BinaryOp::Add,
-        ReduceOp::Prod => BinaryOp::Mul,
-        ReduceOp::Min => BinaryOp::Minimum,
-        ReduceOp::Max => BinaryOp::Maximum,
-    };
+    let combine = op.combiner();
     let identity = op.identity(x.dtype());
     with_element!(x.dtype(), T => {
         let fold = |lane: ArrayView1<'_, T>| match x.dtype().is_float() {
@@ -36,6 +31,18 @@ fn fold_by_blocks<T: Element, Wide: Element>(
 ) -> T {
     let block = |block: ArrayView1<'_, T>| block.iter().fold(identity, |total, &x| f(total, convert(x)));
     convert(lane.axis_chunks_iter(Axis(0), BLOCK).map(block).fold(identity, &f))
+}
+
+pub(super) fn scan(op: BinaryOp, x: &Array, axis: usize) -> Result<Array> {
+    let (size, inner) = (x.shape()[axis], x.shape()[axis + 1..].iter().product::<usize>());
+    let mut result = x.clone().into_exclusive()?;
+    with_element!(x.dtype(), T => {
+        let elements = result.as_mut_slice::<T>();
+        for at in (0..elements.len()).filter(|at| at / inner % size > 0) {
+            elements[at] = combined(op, elements[at - inner], elements[at]);
+        }
+    });
+    Ok(result)
 }
 
 pub(super) fn contract(a: &Array, b: &Array, shape: &[usize]) -> Result<Array> {

@@ -1,6 +1,8 @@
-//! Primitives that move elements: concat, gather and scatter.
+//! Primitives that move elements: concat, gather and scatter. Also `nonzero`, whose shape no graph can know.
 
+use super::elementwise::combined;
 use crate::base::{Array, Error, Result, error, with_element};
+use crate::graph::BinaryOp;
 
 /// The error for a position outside `0..size`, the same from eager and from compiled code.
 pub(crate) fn index_error(position: i64, size: i64) -> Error {
@@ -25,15 +27,32 @@ pub(super) fn gather(source: &Array, index: &Array, axis: usize) -> Result<Array
 }
 
 /// Writes into `base`'s own memory if nothing else holds it.
-pub(crate) fn scatter(base: Array, index: &Array, source: &Array, axis: usize) -> Result<Array> {
+pub(crate) fn scatter(
+    base: Array,
+    index: &Array,
+    source: &Array,
+    axis: usize,
+    combine: Option<BinaryOp>,
+) -> Result<Array> {
     let size = base.shape()[axis];
     let positions = checked_positions(index, size)?;
     let mut result = base.into_exclusive()?;
     with_element!(source.dtype(), T => {
         let (values, elements) = (source.values::<T>()?, result.as_mut_slice::<T>());
-        offsets(&positions, index.shape(), axis, size).zip(&*values).for_each(|(at, &value)| elements[at] = value);
+        for (at, &value) in offsets(&positions, index.shape(), axis, size).zip(&*values) {
+            elements[at] = combine.map_or(value, |op| combined(op, elements[at], value));
+        }
     });
     Ok(result)
+}
+
+/// The index of each true element, one in each row.
+pub(crate) fn nonzero(mask: &Array) -> Result<Array> {
+    let (flags, shape) = (mask.values::<bool>()?, mask.shape());
+    let found = || (0..flags.len()).filter(|&offset| flags[offset]);
+    let position = |offset: usize, axis: usize| offset / shape[axis + 1..].iter().product::<usize>() % shape[axis];
+    let index = |offset: usize| (0..shape.len()).map(move |axis| position(offset, axis) as i64);
+    Array::collect(&[found().count(), shape.len()], found().flat_map(index))
 }
 
 fn checked_positions(index: &Array, size: usize) -> Result<std::borrow::Cow<'_, [i64]>> {

@@ -78,6 +78,31 @@ pub(crate) fn infer(op: &Op, operands: &[&Type], facts: &mut dyn Facts) -> Resul
             })?;
             resized(x, *axis, len.clone())
         }
+        (Op::Window { axis, count, size, step, dilation }, [x]) => {
+            let whole = size_of_axis(x, *axis)?;
+            let reach = (count - 1) * *step + (size - 1) * *dilation + 1;
+            let fits = [step, dilation].into_iter().all(|gap| (1..=MAX_ELEMENTS).contains(gap))
+                && facts.at_most(&reach, whole);
+            ensure!(
+                fits,
+                Shape,
+                "{} windows of {} do not fit in axis {axis} of {}",
+                facts.show(count),
+                facts.show(size),
+                facts.show_shape(&x.shape)
+            );
+            ty(
+                x.dtype,
+                &[&x.shape[..*axis], &sized(&[count.clone(), size.clone()], facts)?, &x.shape[axis + 1..]].concat(),
+            )
+        }
+        (Op::Pad { axis, before, after, fill }, [x]) => {
+            let size = size_of_axis(x, *axis)?;
+            ensure!(fill.cast(x.dtype) == *fill, DType, "{fill} is not a value of {}", x.dtype);
+            ensure!(facts.at_most(&Expr::ONE, size), Shape, "axis {axis} of {} is empty", facts.show_shape(&x.shape));
+            sized(&[before.clone(), after.clone()], facts)?;
+            resized(x, *axis, before + size + after)
+        }
         (Op::Concat { axis }, [first, rest @ ..]) => {
             let mut total = size_of_axis(first, *axis)?.clone();
             for part in rest {
@@ -91,6 +116,18 @@ pub(crate) fn infer(op: &Op, operands: &[&Type], facts: &mut dyn Facts) -> Resul
             size_of_axis(x, *axis)?;
             resized(x, *axis, Expr::ONE)
         }
+        (Op::Scan { op, axis }, [x]) => {
+            accepted(op.accumulates(x.dtype), x.dtype)?;
+            size_of_axis(x, *axis)?;
+            (*x).clone()
+        }
+        (Op::Sort { count, .. }, [x]) => {
+            let axis = x.rank().saturating_sub(1);
+            let size = size_of_axis(x, axis)?;
+            let fits = facts.at_most(&Expr::ZERO, count) && facts.at_most(count, size);
+            ensure!(fits, Argument, "cannot take {} of {} elements", facts.show(count), facts.show(size));
+            Type { dtype: DType::I64, ..resized(x, axis, count.clone()) }
+        }
         (Op::Contract, [a, b]) => contraction(a, b, facts)?,
         (Op::Gather { axis }, [source, index]) => {
             ensure!(index.dtype == DType::I64, DType, "indices must be i64, not {}", index.dtype);
@@ -98,7 +135,8 @@ pub(crate) fn infer(op: &Op, operands: &[&Type], facts: &mut dyn Facts) -> Resul
             same_shape(source, index, Some(*axis), facts)?;
             ty(source.dtype, &index.shape)
         }
-        (Op::Scatter { axis }, [base, index, source]) => {
+        (Op::Scatter { axis, combine }, [base, index, source]) => {
+            accepted(combine.is_none_or(|op| op.accumulates(base.dtype)), base.dtype)?;
             ensure!(index.dtype == DType::I64, DType, "indices must be i64, not {}", index.dtype);
             size_of_axis(base, *axis)?;
             alike(base, source, Some(*axis), facts)?;

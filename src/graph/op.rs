@@ -3,9 +3,10 @@
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
+use smallvec::{SmallVec, smallvec};
 
 use super::{Block, ConstantId, Shape, Type};
-use crate::base::{DType, Expr, Scalar, Symbol};
+use crate::base::{DType, Expr, Function, Scalar, Symbol};
 
 /// A primitive. Operands have one dtype and one shape unless a variant says otherwise: the API layer
 /// has already turned promotion and broadcasting into nodes.
@@ -39,6 +40,21 @@ pub(crate) enum Op {
         len: Expr,
         step: i64,
     },
+    /// Splits an axis in two: `count` windows that start `step` apart, then `size` positions, `dilation` apart.
+    Window {
+        axis: usize,
+        count: Expr,
+        size: Expr,
+        step: i64,
+        dilation: i64,
+    },
+    /// Adds positions that hold `fill` at the two ends of an axis that is not empty.
+    Pad {
+        axis: usize,
+        before: Expr,
+        after: Expr,
+        fill: Scalar,
+    },
     Concat {
         axis: usize,
     },
@@ -47,6 +63,16 @@ pub(crate) enum Op {
         op: ReduceOp,
         axis: usize,
     },
+    /// Along one axis, each position holds `op` of the result before it and its own element.
+    Scan {
+        op: BinaryOp,
+        axis: usize,
+    },
+    /// The positions, as i64, of the first `count` elements in a stable sort of the last axis. NaN is the greatest.
+    Sort {
+        count: Expr,
+        descending: bool,
+    },
     /// `[.., m, k]` times `[.., k, n]`.
     Contract,
     /// The first operand, at the positions along `axis` that the second (i64) holds. Their other axes agree.
@@ -54,9 +80,10 @@ pub(crate) enum Op {
         axis: usize,
     },
     /// The first operand, with the third written at the positions along `axis` that the second holds. Where
-    /// positions repeat, the last write stays.
+    /// positions repeat, the last write stays. With `combine`, each write is that op of the old and the new value.
     Scatter {
         axis: usize,
+        combine: Option<BinaryOp>,
     },
     /// Runs the first block if the first operand, a bool of rank 0, is true, and otherwise the second. The other
     /// operands are the block's inputs.
@@ -81,7 +108,19 @@ impl Op {
 
     /// Whether the op only maps indices, and computes nothing.
     pub fn is_view(&self) -> bool {
-        matches!(self, Op::Reshape(_) | Op::Permute(_) | Op::Broadcast(_) | Op::Slice { .. })
+        matches!(self, Op::Reshape(_) | Op::Permute(_) | Op::Broadcast(_) | Op::Slice { .. } | Op::Window { .. })
+    }
+
+    /// The sizes that the op holds, besides those in its blocks and results.
+    pub fn sizes(&self) -> SmallVec<[&Expr; 4]> {
+        match self {
+            Op::Size(size) | Op::Iota(size) | Op::Sort { count: size, .. } => smallvec![size],
+            Op::Reshape(shape) | Op::Broadcast(shape) => shape.iter().collect(),
+            Op::Slice { start: a, len: b, .. }
+            | Op::Window { count: a, size: b, .. }
+            | Op::Pad { before: a, after: b, .. } => smallvec![a, b],
+            _ => SmallVec::new(),
+        }
     }
 
     /// The types of the results, for an op that has several.
@@ -118,13 +157,15 @@ impl Op {
     pub fn substitute(&mut self, replacement: &dyn Fn(Symbol) -> Option<Expr>) {
         let replace = |size: &mut Expr| *size = size.substitute(replacement);
         match self {
-            Op::Size(size) | Op::Iota(size) => replace(size),
+            Op::Size(size) | Op::Iota(size) | Op::Sort { count: size, .. } => replace(size),
             Op::Reshape(shape) | Op::Broadcast(shape) => shape.iter_mut().for_each(replace),
-            Op::Slice { start, len, .. } => [start, len].into_iter().for_each(replace),
+            Op::Slice { start: a, len: b, .. }
+            | Op::Window { count: a, size: b, .. }
+            | Op::Pad { before: a, after: b, .. } => [a, b].into_iter().for_each(replace),
             Op::Input(_) | Op::Constant(_) | Op::Literal(..) | Op::Permute(_) => {}
             Op::Unary(_) | Op::Binary(_) | Op::Compare(_) | Op::Select | Op::Cast(_) => {}
             Op::Concat { .. } | Op::Reduce { .. } | Op::Contract | Op::Gather { .. } => {}
-            Op::Scatter { .. } | Op::Result(_) => {}
+            Op::Scan { .. } | Op::Scatter { .. } | Op::Result(_) => {}
             Op::Cond(_) | Op::While(_) => self.blocks_mut().for_each(|block| block.substitute(replacement)),
             Op::Call { results, .. } => results.iter_mut().for_each(|ty| ty.substitute(replacement)),
         }
@@ -148,8 +189,10 @@ pub(crate) enum UnaryOp {
     Tanh,
     Erf,
     Sigmoid,
-    Sin,
-    Cos,
+    Expm1,
+    Log1p,
+    /// One of the library's functions, worked in f64.
+    Library(Function),
 }
 
 impl UnaryOp {
@@ -166,7 +209,7 @@ impl UnaryOp {
         use UnaryOp::*;
         match self {
             Neg | Abs | Not | Sqrt | Floor | Ceil | Trunc | Round => true,
-            Exp | Log | Tanh | Erf | Sigmoid | Sin | Cos => false,
+            Exp | Log | Tanh | Erf | Sigmoid | Expm1 | Log1p | Library(_) => false,
         }
     }
 }
@@ -182,7 +225,7 @@ pub(crate) enum BinaryOp {
     FloorDiv,
     /// Has the sign of the divisor.
     Remainder,
-    /// Of floats.
+    /// An integer to a negative power is the true result, rounded towards zero, or 0 if there is none.
     Pow,
     /// The first operand if it is NaN or the lesser, else the second.
     Minimum,
@@ -195,17 +238,28 @@ pub(crate) enum BinaryOp {
     ShiftLeft,
     /// Keeps the sign. By a negative amount, or by the width or more, leaves nothing else.
     ShiftRight,
+    /// Of floats. Has the sign of the dividend.
+    Fmod,
+    Atan2,
+    Hypot,
+    /// `log(exp(a) + exp(b))`.
+    LogAddExp,
 }
 
 impl BinaryOp {
     pub fn accepts(self, dtype: DType) -> bool {
         use BinaryOp::*;
         match self {
-            Add | Sub | Mul | Remainder | Minimum | Maximum => dtype != DType::Bool,
-            Div | Pow => dtype.is_float(),
+            Add | Sub | Mul | Remainder | Pow | Minimum | Maximum => dtype != DType::Bool,
+            Div | Fmod | Atan2 | Hypot | LogAddExp => dtype.is_float(),
             FloorDiv | ShiftLeft | ShiftRight => !dtype.is_float() && dtype != DType::Bool,
             And | Or | Xor => !dtype.is_float(),
         }
+    }
+
+    /// Whether a scan or a scatter of `dtype` may combine with it. None that can fail does.
+    pub fn accumulates(self, dtype: DType) -> bool {
+        self.accepts(dtype) && !self.divides_integers(dtype)
     }
 
     /// Whether a zero in the second operand is an error.
@@ -236,6 +290,16 @@ impl ReduceOp {
     /// Narrower operands are widened first, so that no fold rounds or wraps at each step.
     pub fn accepts(self, dtype: DType) -> bool {
         matches!(dtype, DType::I32 | DType::I64 | DType::F32 | DType::F64)
+    }
+
+    /// The op that joins two partial results.
+    pub fn combiner(self) -> BinaryOp {
+        match self {
+            ReduceOp::Sum => BinaryOp::Add,
+            ReduceOp::Prod => BinaryOp::Mul,
+            ReduceOp::Min => BinaryOp::Minimum,
+            ReduceOp::Max => BinaryOp::Maximum,
+        }
     }
 
     /// The result for an empty axis.

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::{Block, Graph, Node, Op, Token};
+use super::{Block, Graph, Node, Op, Token, UnaryOp};
 use crate::base::{Expr, List};
 
 impl fmt::Display for Graph {
@@ -73,7 +73,13 @@ impl Printer<'_, '_> {
             Op::Permute(order) => Some(List(order).to_string()),
             Op::Slice { axis, start, step: 1, .. } => Some(format!("axis={axis}, start={}", show(start))),
             Op::Slice { axis, start, step, .. } => Some(format!("axis={axis}, start={}, step={step}", show(start))),
-            Op::Concat { axis } | Op::Reduce { axis, .. } | Op::Gather { axis } | Op::Scatter { axis } => {
+            Op::Window { axis, step, dilation, .. } => Some(format!("axis={axis}, step={step}, dilation={dilation}")),
+            Op::Pad { axis, before, fill, .. } => Some(format!("axis={axis}, before={}, fill={fill}", show(before))),
+            Op::Scan { op, axis } | Op::Scatter { axis, combine: Some(op) } => {
+                Some(format!("axis={axis}, op={}", Op::Binary(*op).name()))
+            }
+            Op::Sort { descending, .. } => Some(format!("descending={descending}")),
+            Op::Concat { axis } | Op::Reduce { axis, .. } | Op::Gather { axis } | Op::Scatter { axis, .. } => {
                 Some(format!("axis={axis}"))
             }
             // The node's type says the rest.
@@ -90,6 +96,7 @@ impl Printer<'_, '_> {
 impl Op {
     pub fn name(&self) -> String {
         let variant = match self {
+            Op::Unary(UnaryOp::Library(function)) => function.name().into(),
             Op::Unary(op) => format!("{op:?}"),
             Op::Binary(op) => format!("{op:?}"),
             Op::Compare(op) => format!("{op:?}"),

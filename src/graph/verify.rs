@@ -141,14 +141,10 @@ impl Verifier<'_> {
         let operands: Option<Vec<&Type>> = node.inputs.iter().map(|id| Some(&earlier.get(id.index())?.ty)).collect();
         let operands = operands.ok_or_else(|| error!(Format, "it uses a later node"))?;
         self.shape(&node.ty.shape)?;
-        match &node.op {
-            Op::Reshape(shape) | Op::Broadcast(shape) => self.shape(shape)?,
-            Op::Iota(len) | Op::Slice { len, .. } => self.expr(len)?,
-            _ => {}
+        if let Op::Reshape(shape) | Op::Broadcast(shape) = &node.op {
+            self.shape(shape)?;
         }
-        if let Op::Size(expr) | Op::Slice { start: expr, .. } = &node.op {
-            self.expr(expr)?;
-        }
+        node.op.sizes().into_iter().try_for_each(|size| self.expr(size))?;
         let several = node.inputs.iter().find_map(|id| earlier[id.index()].op.results());
         ensure!(several.is_none() || matches!(node.op, Op::Result(_)), Format, "it uses several results as one");
         self.control(&node.op, &operands)?;

@@ -51,7 +51,7 @@ impl Tensor {
     pub fn index_copy(&self, axis: impl Axis, index: &Tensor, source: &Tensor) -> Tensor {
         op("index_copy", || {
             let (axis, index) = self.copy_positions(axis, index, source)?;
-            apply(Op::Scatter { axis }, &[self, &index, source])
+            apply(Op::Scatter { axis, combine: None }, &[self, &index, source])
         })
     }
 
@@ -64,8 +64,8 @@ impl Tensor {
                 return Ok(base.index_copy(axis, index, source));
             }
             let (axis, index) = base.copy_positions(axis, index, source)?;
-            infer(&Op::Scatter { axis }, &[&base.ty()?, &index.ty()?, &source.ty()?], &mut Ambient)?;
-            crate::eager::scatter(base.into_array()?, &*index.array()?, &*source.array()?, axis).map(Tensor::real)
+            infer(&Op::Scatter { axis, combine: None }, &[&base.ty()?, &index.ty()?, &source.ty()?], &mut Ambient)?;
+            crate::eager::scatter(base.into_array()?, &*index.array()?, &*source.array()?, axis, None).map(Tensor::real)
         });
     }
 

@@ -1,16 +1,16 @@
 //! Elementwise functions of one tensor.
 
 use super::operand::floating;
-use crate::base::{DType, Result};
+use crate::base::{DType, Function, Result};
 use crate::graph::{Op, UnaryOp};
 use crate::tensor::{Tensor, apply, op};
 
 macro_rules! methods {
-    ($function:ident: $($(#[$doc:meta])* $name:ident $kind:ident;)*) => {$(
+    ($function:ident: $($(#[$doc:meta])* $name:ident $kind:ident$(($library:ident))?;)*) => {$(
         $(#[$doc])*
         #[track_caller]
         pub fn $name(&self) -> Tensor {
-            op(stringify!($name), || $function(UnaryOp::$kind, self))
+            op(stringify!($name), || $function(UnaryOp::$kind$((Function::$library))?, self))
         }
     )*};
 }
@@ -38,10 +38,46 @@ impl Tensor {
         erf Erf;
         /// `1 / (1 + exp(-x))`.
         sigmoid Sigmoid;
+        /// `exp(x) - 1`, without its cancellation near 0.
+        expm1 Expm1;
+        /// `log(1 + x)`, without its cancellation near 0.
+        log1p Log1p;
+        /// 2 to the power of each element.
+        exp2 Library(Exp2);
+        /// The logarithm to base 2.
+        log2 Library(Log2);
+        /// The logarithm to base 10.
+        log10 Library(Log10);
         /// The sine.
-        sin Sin;
+        sin Library(Sin);
         /// The cosine.
-        cos Cos;
+        cos Library(Cos);
+        /// The tangent.
+        tan Library(Tan);
+        /// The inverse sine.
+        asin Library(Asin);
+        /// The inverse cosine.
+        acos Library(Acos);
+        /// The inverse tangent.
+        atan Library(Atan);
+        /// The hyperbolic sine.
+        sinh Library(Sinh);
+        /// The hyperbolic cosine.
+        cosh Library(Cosh);
+        /// The inverse hyperbolic sine.
+        asinh Library(Asinh);
+        /// The inverse hyperbolic cosine.
+        acosh Library(Acosh);
+        /// The inverse hyperbolic tangent.
+        atanh Library(Atanh);
+        /// `1 - erf(x)`, without its cancellation.
+        erfc Library(Erfc);
+        /// The inverse error function.
+        erfinv Library(Erfinv);
+        /// The logarithm of the magnitude of the gamma function.
+        lgamma Library(Lgamma);
+        /// The derivative of [`lgamma`](Tensor::lgamma).
+        digamma Library(Digamma);
     }
 
     methods! { rounding:

@@ -1,42 +1,37 @@
 //! The runtime's functions that a program may call. They are found by name when it is linked.
 
 use super::{Target, gemm};
-use crate::base::{Result, error};
-
-/// The calling convention of generated code is the same on every operating system.
-macro_rules! code_abi {
-    ($($before:ident)* [$($after:tt)*]) => {
-        #[cfg(target_arch = "x86_64")]
-        $($before)* extern "sysv64" $($after)*
-        #[cfg(not(target_arch = "x86_64"))]
-        $($before)* extern "C" $($after)*
-    };
-}
+use crate::base::special::{self, code_abi};
+use crate::base::{Function, Result, error};
 
 macro_rules! imports {
-    ($($variant:ident $name:ident($($argument:ident),+);)*) => {
-        /// Apart from `Gemm`, these take and return f64.
+    ($($variant:ident $library:ident::$name:ident($($argument:ident),+): $type:ty;)*) => {
+        /// Apart from `Gemm`, each takes and returns numbers of one type.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
         pub(crate) enum Import {
             Gemm,
+            Library(Function),
             $($variant),*
         }
 
         impl Import {
-            const ALL: &[Import] = &[Import::Gemm, $(Import::$variant),*];
+            fn all() -> impl Iterator<Item = Import> {
+                [Import::Gemm, $(Import::$variant),*].into_iter().chain(Function::ALL.iter().copied().map(Import::Library))
+            }
 
             pub fn name(self) -> &'static str {
                 match self {
                     Import::Gemm => "gemm",
+                    Import::Library(function) => function.name(),
                     $(Import::$variant => stringify!($name)),*
                 }
             }
 
             fn address(self, target: Target) -> usize {
-                // The `libm` crate, not the system's, so that an artifact gives the same bits on every machine.
-                $(code_abi!([fn $name($($argument: f64),+) -> f64 { libm::$name($($argument),+) }]);)*
+                $(code_abi!([fn $name($($argument: $type),+) -> $type { $library::$name($($argument),+) }]);)*
                 match self {
                     Import::Gemm => gemm::for_target(target) as usize,
+                    Import::Library(function) => function.pointer() as usize,
                     $(Import::$variant => $name as *const () as usize),*
                 }
             }
@@ -45,20 +40,24 @@ macro_rules! imports {
 }
 
 imports! {
-    Exp exp(x);
-    Log log(x);
-    Tanh tanh(x);
-    Erf erf(x);
-    Sin sin(x);
-    Cos cos(x);
-    Pow pow(x, y);
-    Fmod fmod(x, y);
+    Exp libm::exp(x): f64;
+    Expm1 libm::expm1(x): f64;
+    Log libm::log(x): f64;
+    Log1p libm::log1p(x): f64;
+    Tanh libm::tanh(x): f64;
+    Erf libm::erf(x): f64;
+    Pow libm::pow(x, y): f64;
+    Fmod libm::fmod(x, y): f64;
+    Atan2 libm::atan2(y, x): f64;
+    Hypot libm::hypot(x, y): f64;
+    LogAddExp special::logaddexp(x, y): f64;
+    Powi special::powi(x, y): i64;
 }
 
 /// The table for a program that imports `names`.
 pub(super) fn link(names: &[String], target: Target) -> Result<Vec<usize>> {
     let address = |name: &String| {
-        let import = Import::ALL.iter().find(|import| import.name() == name);
+        let import = Import::all().find(|import| import.name() == name);
         import.map(|import| import.address(target)).ok_or_else(|| error!(Link, "the runtime has no function {name:?}"))
     };
     names.iter().map(address).collect()

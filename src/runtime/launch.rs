@@ -4,9 +4,9 @@ use std::ops::Range;
 
 use smallvec::SmallVec;
 
-use super::gemm::{self, Gemm, Right};
+use super::gemm::{self, Gemm, Left, Right};
 use super::native::{Call, Holding, lay_out};
-use super::program::{Check, Fault, Frame, Kernel, Loop, Matmul, Matrix, MatrixLayout, Place, Stage};
+use super::program::{Check, Fault, Frame, Kernel, Loop, Matmul, Matrix, Place, SizeId, Stage, Steps};
 use super::split::{SHARED_FROM, Split, TASKS_PER_THREAD, part, stage_work};
 use super::team::Team;
 use super::workspace::{Arena, LINE};
@@ -159,6 +159,16 @@ impl Block<'_> {
         }
     }
 
+    /// Where matrix number `batch` starts.
+    fn locate<Layout>(&self, matrix: &Matrix<Layout>, batch: usize) -> *const u8 {
+        let offset = matrix.offset.evaluate(&|symbol| match symbol {
+            Symbol::Size(id) => Some(self.call.symbols[id as usize]),
+            Symbol::Loop(_) | Symbol::Loaded(_) => Some(batch as i64),
+        });
+        let bytes = offset.expect("an offset is inside a tensor") as isize * matrix.dtype.size_in_bytes() as isize;
+        self.address(matrix.place).wrapping_offset(bytes)
+    }
+
     /// # Safety
     /// The tile must be this thread's alone, what it reads must be written, and `pack` must be a packing buffer.
     unsafe fn run(&self, stage: &Stage, period: usize, rows: Range<usize>, columns: Range<usize>, pack: *mut f32) {
@@ -217,26 +227,20 @@ impl Block<'_> {
     ) {
         let call = self.call;
         let (batch, first_row) = (rows.start / period, rows.start % period);
-        let locate = |matrix: &Matrix| {
-            let offset = matrix.offset.evaluate(&|symbol| match symbol {
-                Symbol::Size(id) => Some(call.symbols[id as usize]),
-                Symbol::Loop(_) | Symbol::Loaded(_) => Some(batch as i64),
-            });
-            let bytes = offset.expect("an offset is inside a tensor") as isize * matrix.dtype.size_in_bytes() as isize;
-            (self.address(matrix.place).wrapping_offset(bytes), matrix.layout.map(|id| call.sizes[id.index()] as isize))
-        };
-        let (left, MatrixLayout::Strided { row, column }) = locate(&matmul.left) else {
-            unreachable!("only the right is packed")
-        };
-        let (right, layout) = locate(&matmul.right);
+        let signed = |id: &SizeId| call.sizes[id.index()] as isize;
+        let axes = |axes: &[Steps<SizeId>]| axes.iter().map(|axis| axis.map(signed)).collect::<SmallVec<[_; 4]>>();
+        let (left, right) = (&matmul.left, &matmul.right);
         let product_stride = call.size(matmul.columns);
         let task = Gemm {
-            rows: rows.len(),
+            rows: first_row..first_row + rows.len(),
             columns,
             depth: call.size(matmul.depth),
-            left: left.cast::<f32>().wrapping_offset(first_row as isize * row),
-            left_strides: (row, column),
-            right: Right { start: right, dtype: matmul.right.dtype, layout },
+            left: Left {
+                start: self.locate(left, batch).cast(),
+                rows: &axes(&left.layout.rows),
+                depth: &axes(&left.layout.depth),
+            },
+            right: Right { start: self.locate(right, batch), dtype: right.dtype, layout: right.layout.map(signed) },
             product: self.address(matmul.product).cast::<f32>().wrapping_add(rows.start * product_stride),
             product_stride,
             pack,

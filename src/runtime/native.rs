@@ -11,7 +11,7 @@ use super::team::Team;
 use super::workspace::{LINE, Pool};
 use super::{Code, Program, imports};
 use crate::base::{Array, Buffer, Expr, MAX_ELEMENTS, Result, Sizes, ensure, error};
-use crate::eager::CustomOp;
+use crate::eager::{CustomOp, sort};
 
 /// The tensors that a plan holds, by `HeldId`.
 pub(super) type Held<'a> = SmallVec<[Holding<'a>; 4]>;
@@ -194,6 +194,7 @@ impl Call<'_> {
         let owned = |arrays: Vec<Array>| arrays.into_iter().map(|array| Some(Cow::Owned(array)));
         match &control.kind {
             ControlKind::TakeOver => Ok(vec![operands.remove(0).into_exclusive()?]),
+            ControlKind::Sort { count, descending } => Ok(vec![sort(&operands[0], self.size(*count), *descending)?]),
             ControlKind::Cond(branches) => {
                 run(&branches[usize::from(!is_true(operands.remove(0)))], owned(operands).collect())
             }

@@ -2,7 +2,7 @@
 
 use std::fmt::Write;
 
-use super::program::{Kernel, MatrixLayout, Program, SizeId, Stage};
+use super::program::{Kernel, Program, RightLayout, SizeId, Stage};
 
 impl Program {
     /// One paragraph for each kernel, with size `i` called `names[i]`.
@@ -15,7 +15,7 @@ impl Program {
                     Stage::Loop(stage) => format!("loop over {}: {}", size(stage.columns), stage.label),
                     Stage::Matmul(stage) => {
                         let packed =
-                            if matches!(stage.right.layout, MatrixLayout::Panels { .. }) { "packed " } else { "" };
+                            if matches!(stage.right.layout, RightLayout::Panels { .. }) { "packed " } else { "" };
                         let epilogue = stage.epilogue.as_ref().map(|epilogue| format!(", then {}", epilogue.label));
                         let (depth, columns) = (size(stage.depth), size(stage.columns));
                         format!(

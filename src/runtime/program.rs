@@ -101,6 +101,10 @@ pub(crate) struct Control {
 pub(crate) enum ControlKind {
     /// Gives its operand in memory that a scatter may write: the same memory, if nothing else holds it.
     TakeOver,
+    Sort {
+        count: SizeId,
+        descending: bool,
+    },
     Cond([Plan; 2]),
     While(Plan),
     /// `op` is a position in [`Program::custom_ops`].
@@ -178,8 +182,8 @@ pub(crate) struct Matmul {
     pub gemm: ImportId,
     pub columns: SizeId,
     pub depth: SizeId,
-    pub left: Matrix,
-    pub right: Matrix,
+    pub left: Matrix<LeftLayout<SizeId>>,
+    pub right: Matrix<RightLayout<SizeId>>,
     pub product: Place,
     /// A divisible loop over the product, run on each block while it is in cache.
     pub epilogue: Option<Loop>,
@@ -187,16 +191,30 @@ pub(crate) struct Matmul {
 
 /// A matrix inside a value. Offsets and strides count elements.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Matrix {
+pub(crate) struct Matrix<Layout> {
     pub place: Place,
     pub dtype: DType,
     /// In terms of loop variable 0, the position in the batch.
     pub offset: Expr,
-    pub layout: MatrixLayout<SizeId>,
+    pub layout: Layout,
+}
+
+/// The rows, and the depth, each run through one or more axes in row-major order.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct LeftLayout<Size> {
+    pub rows: Vec<Steps<Size>>,
+    pub depth: Vec<Steps<Size>>,
+}
+
+/// An axis in memory.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Steps<Size> {
+    pub count: Size,
+    pub stride: Size,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) enum MatrixLayout<Size> {
+pub(crate) enum RightLayout<Size> {
     Strided {
         row: Size,
         column: Size,
@@ -207,11 +225,24 @@ pub(crate) enum MatrixLayout<Size> {
     },
 }
 
-impl<Size> MatrixLayout<Size> {
-    pub fn map<New>(self, mut f: impl FnMut(Size) -> New) -> MatrixLayout<New> {
+impl<Size> LeftLayout<Size> {
+    pub fn map<New>(&self, mut f: impl FnMut(&Size) -> New) -> LeftLayout<New> {
+        let [rows, depth] = [&self.rows, &self.depth].map(|axes| axes.iter().map(|axis| axis.map(&mut f)).collect());
+        LeftLayout { rows, depth }
+    }
+}
+
+impl<Size> Steps<Size> {
+    pub fn map<New>(&self, mut f: impl FnMut(&Size) -> New) -> Steps<New> {
+        Steps { count: f(&self.count), stride: f(&self.stride) }
+    }
+}
+
+impl<Size> RightLayout<Size> {
+    pub fn map<New>(&self, mut f: impl FnMut(&Size) -> New) -> RightLayout<New> {
         match self {
-            MatrixLayout::Strided { row, column } => MatrixLayout::Strided { row: f(row), column: f(column) },
-            MatrixLayout::Panels { stride } => MatrixLayout::Panels { stride: f(stride) },
+            RightLayout::Strided { row, column } => RightLayout::Strided { row: f(row), column: f(column) },
+            RightLayout::Panels { stride } => RightLayout::Panels { stride: f(stride) },
         }
     }
 }
@@ -240,7 +271,7 @@ impl Plan {
             Step::Control(control) => match &control.kind {
                 ControlKind::Cond(branches) => branches.iter().flat_map(Plan::kernels).collect(),
                 ControlKind::While(body) => body.kernels(),
-                ControlKind::TakeOver | ControlKind::Call { .. } => Vec::new(),
+                ControlKind::TakeOver | ControlKind::Sort { .. } | ControlKind::Call { .. } => Vec::new(),
             },
             Step::Allocate { .. } => Vec::new(),
         });

@@ -29,6 +29,7 @@ impl Expr {
     pub fn division_depth(&self) -> usize {
         let depth = |atom: &Atom| match atom {
             Atom::Div(dividend, _) if atom.varies() => 1 + dividend.division_depth(),
+            Atom::Min(a, b) | Atom::Max(a, b) => a.division_depth().max(b.division_depth()),
             _ => 0,
         };
         self.terms().iter().flat_map(|term| &term.factors).map(depth).max().unwrap_or(0)

@@ -264,7 +264,8 @@ impl<'a, 'f> Emitter<'a, 'f> {
             (Inst::Call(import, _), arguments) => {
                 let number = self.imports.id(*import).index();
                 let function = self.entry(offset_of!(Frame, imports), number);
-                let signature = self.builder.import_signature(signature(&vec![F64; arguments.len()], &[F64]));
+                let signature =
+                    self.builder.import_signature(signature(&vec![clif_type(ty); arguments.len()], &[clif_type(ty)]));
                 let call = self.builder.ins().call_indirect(signature, function, arguments);
                 self.builder.inst_results(call)[0]
             }

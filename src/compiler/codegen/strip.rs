@@ -30,12 +30,18 @@ pub(super) enum Stream<'a> {
 impl<'a> Strip<'a> {
     /// `scales` is whether the target has an instruction for `Inst::Scale`.
     pub fn of(nest: &'a Nest, scales: bool) -> Strip<'a> {
+        // What the nest itself writes changes from lane to lane, even at one address.
+        let written = |operand: usize| {
+            nest.effects.iter().any(|effect| matches!(effect, Effect::Store(own, _) if own.operand == operand))
+        };
+        let reads_back =
+            |inst: &Inst| nest.form == Form::Ordered && matches!(inst, Inst::Load(access) if written(access.operand));
         let mut varies: Vec<bool> = Vec::with_capacity(nest.insts.len());
         for (_, inst) in &nest.insts {
             let by_lane =
                 matches!(inst, Inst::Index(offset) | Inst::Load(Access { offset, .. }) if offset.mentions(LANE));
             let inherited = inst.operands(scales).iter().any(|operand| varies[operand.index()]);
-            varies.push(by_lane || inherited || matches!(inst, Inst::Partial(_)));
+            varies.push(by_lane || inherited || matches!(inst, Inst::Partial(_)) || reads_back(inst));
         }
         let (mut live, mut is_input) = (vec![false; varies.len()], vec![false; varies.len()]);
         for value in nest.effects.iter().flat_map(Effect::operands) {

@@ -34,10 +34,7 @@ impl Builder {
     pub fn exp(&mut self, x: Value) -> Value {
         // The lower limit is far enough below the last subnormal that no slow underflow is taken.
         let x = self.clamp(x, -120.0, 89.0);
-        let rounded = self.mul_add(x, LOG2_E, ROUNDER);
-        let exponent = self.sub(rounded, ROUNDER);
-        let r = self.mul_add(exponent, -LN_2_HIGH, x);
-        let r = self.mul_add(exponent, LN_2_HIGH - LN_2, r);
+        let (rounded, exponent, r) = self.reduce_by_ln_2(x);
         let slope = self.polynomial(r, &EXP);
         let value = self.mul_add(slope, r, 1.0);
 
@@ -46,12 +43,52 @@ impl Builder {
         let half = self.shift(Shift::Arithmetic, whole, 1);
         let rest = self.sub(whole, half);
         let spelled_out = [half, rest].into_iter().fold(value, |value, low_bits| {
-            let field = self.shift(Shift::Left, low_bits, 23);
-            let power = self.add(field, i64::from(1f32.to_bits()));
-            let power = self.bitcast(power, Ty::F32);
+            let power = self.times_power_of_two(1.0, low_bits);
             self.mul(value, power)
         });
         self.push(Ty::F32, Inst::Scale { value, exponent, spelled_out })
+    }
+
+    pub fn expm1(&mut self, x: Value) -> Value {
+        let limited = self.clamp(x, -20.0, 89.0);
+        let (rounded, _, r) = self.reduce_by_ln_2(limited);
+        let (curve, square) = (self.polynomial(r, &EXP[1..]), self.mul(r, r));
+        let growth = self.mul_add(curve, square, r);
+        // With half of the power of two, since the whole may overflow where the result does not.
+        let low_bits = self.bitcast(rounded, Ty::I32);
+        let half_power = self.times_power_of_two(0.5, low_bits);
+        let offset = self.sub(half_power, 0.5);
+        let half = self.mul_add(half_power, growth, offset);
+        let (whole, size) = (self.add(half, half), self.magnitude(x));
+        self.when((size, Lt, f64::from(f32::EPSILON) / 4.0), x, whole)
+    }
+
+    /// Writes `x` as `n * ln 2 + r`. Returns `n + ROUNDER`, `n` and `r`.
+    fn reduce_by_ln_2(&mut self, x: Value) -> (Value, Value, Value) {
+        let rounded = self.mul_add(x, LOG2_E, ROUNDER);
+        let exponent = self.sub(rounded, ROUNDER);
+        let r = self.mul_add(exponent, -LN_2_HIGH, x);
+        (rounded, exponent, self.mul_add(exponent, LN_2_HIGH - LN_2, r))
+    }
+
+    /// `unit * 2^n`, for the `n` in the low bits of an integer. The result must be a normal number.
+    fn times_power_of_two(&mut self, unit: f32, low_bits: Value) -> Value {
+        let field = self.shift(Shift::Left, low_bits, 23);
+        let bits = self.add(field, i64::from(unit.to_bits()));
+        self.bitcast(bits, Ty::F32)
+    }
+
+    pub fn log1p(&mut self, x: Value) -> Value {
+        let sum = self.add(x, 1.0);
+        let log = self.log(sum);
+        // What the addition rounded away comes back through the derivative.
+        let kept = self.sub(sum, 1.0);
+        let lost = self.sub(x, kept);
+        let correction = self.div(lost, sum);
+        let corrected = self.add(log, correction);
+        let has_none = self.is_nan(correction);
+        let result = self.select(has_none, log, corrected);
+        self.when((x, Eq, 0.0), x, result)
     }
 
     pub fn log(&mut self, x: Value) -> Value {
@@ -118,9 +155,7 @@ impl Builder {
         let slope = self.polynomial(r, &EXP2);
         let mantissa = self.mul_add(slope, r, 1.0);
         let low_bits = self.bitcast(rounded, Ty::I32);
-        let field = self.shift(Shift::Left, low_bits, 23);
-        let minus_power = self.add(field, i64::from((-1f32).to_bits()));
-        let minus_power = self.bitcast(minus_power, Ty::F32);
+        let minus_power = self.times_power_of_two(-1.0, low_bits);
         let far = self.mul_add(mantissa, minus_power, 1.0);
 
         let far = self.with_sign_of(far, x);

@@ -20,9 +20,13 @@ impl Loops {
         let leader = sweeps.iter().find(|sweep| matches!(sweep.action, Action::Fold { .. })).unwrap_or(&sweeps[0]);
         let shape = &leader.shape;
         match leader.action {
-            Action::Store | Action::Place { .. } | Action::Scatter { .. } => {
+            Action::Store | Action::Place { .. } | Action::Scatter { .. } | Action::Scan { .. } => {
                 let lanes = leader.columns(rows);
-                let form = if matches!(leader.action, Action::Scatter { .. }) { Form::Ordered } else { Form::Map };
+                let form = if matches!(leader.action, Action::Scatter { .. } | Action::Scan { .. }) {
+                    Form::Ordered
+                } else {
+                    Form::Map
+                };
                 Loops { middle: Vec::new(), column: Some(Expr::index(LANE, &lanes)), lanes, form }
             }
             Action::Fold { axis, .. } => {

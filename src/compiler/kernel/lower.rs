@@ -5,10 +5,10 @@ use rustc_hash::FxHashMap;
 use super::builder::Builder;
 use super::loops::{self, Loops};
 use super::{Access, Effect, Inst, Nest, Ty, Value};
-use crate::base::{DType, Expr, Result, Symbol, error};
-use crate::compiler::schedule::index::{Index, flatten, through_view};
+use crate::base::{Expr, Result, Symbol, error};
+use crate::compiler::schedule::index::{Index, along_axis, flatten, through_view};
 use crate::compiler::schedule::{Action, Schedule, Sweep};
-use crate::graph::{BinaryOp, CompareOp, NodeId, Op, ReduceOp};
+use crate::graph::{BinaryOp, CompareOp, NodeId, Op};
 
 /// Returns the nest, and the node that each of its operands is. Only values that `is_kept` reach memory.
 pub(in crate::compiler) fn lower(
@@ -39,14 +39,24 @@ pub(in crate::compiler) fn lower(
                 }
                 Effect::Store(lowering.access(sweep.node, &target), lowering.builder.storable(value, dtype))
             }
-            Action::Scatter { axis, positions } => {
+            Action::Scatter { axis, positions, combine } => {
                 let position = lowering.value(*positions, &target);
                 target[*axis] = Expr::index(Symbol::Loaded(position.0), &schedule.block[sweep.node].ty.shape[*axis]);
+                let value = combine.map_or(value, |op| lowering.onto_own(op, sweep.node, &target, value));
+                Effect::Store(lowering.access(sweep.node, &target), lowering.builder.storable(value, dtype))
+            }
+            Action::Scan { op, axis } => {
+                let mut before = target.clone();
+                before[*axis] = (&target[*axis] - 1).greater(&Expr::ZERO);
+                let running = lowering.onto_own(*op, sweep.node, &before, value);
+                let position = lowering.builder.push(Ty::I64, Inst::Index(target[*axis].clone()));
+                let value = lowering.builder.when((position, CompareOp::Eq, 0), value, running);
                 Effect::Store(lowering.access(sweep.node, &target), lowering.builder.storable(value, dtype))
             }
             Action::Fold { op, .. } => {
                 let number = effects.iter().filter(|effect| matches!(effect, Effect::Fold { .. })).count();
-                let next = lowering.fold(*op, number, dtype, value);
+                let partial = lowering.builder.push(Ty::of(dtype), Inst::Partial(number));
+                let next = lowering.builder.apply_binary(op.combiner(), dtype, value, partial);
                 Effect::Fold {
                     number,
                     op: *op,
@@ -118,13 +128,28 @@ impl Lowering<'_> {
     fn compute(&mut self, id: NodeId, index: &Index) -> Value {
         let block = &self.schedule.block;
         let node = &block[id];
-        if node.op.is_view() {
-            return self.value(node.inputs[0], &through_view(block, node, index));
-        }
-        if let Op::Gather { axis } = node.op {
-            let (position, mut found) = (self.value(node.inputs[1], index), index.clone());
-            found[axis] = Expr::index(Symbol::Loaded(position.0), &block[node.inputs[0]].ty.shape[axis]);
-            return self.value(node.inputs[0], &found);
+        match node.op {
+            Op::Gather { axis } => {
+                let (position, mut found) = (self.value(node.inputs[1], index), index.clone());
+                found[axis] = Expr::index(Symbol::Loaded(position.0), &block[node.inputs[0]].ty.shape[axis]);
+                return self.value(node.inputs[0], &found);
+            }
+            Op::Pad { axis, ref before, fill, .. } => {
+                let found = through_view(block, node, index);
+                let (value, builder) = (self.value(node.inputs[0], &found), &mut self.builder);
+                let outside = builder.push(Ty::I64, Inst::Index(&index[axis] - before - &found[axis]));
+                let fill = builder.literal(node.ty.dtype, fill);
+                return builder.when((outside, CompareOp::Eq, 0), value, fill);
+            }
+            Op::Reduce { op, axis } => {
+                let identity = self.builder.literal(node.ty.dtype, op.identity(node.ty.dtype));
+                return along_axis(block, node, axis, index).fold(identity, |partial, index| {
+                    let value = self.value(node.inputs[0], &index);
+                    self.builder.apply_binary(op.combiner(), node.ty.dtype, value, partial)
+                });
+            }
+            _ if node.op.is_view() => return self.value(node.inputs[0], &through_view(block, node, index)),
+            _ => {}
         }
         let operands: Vec<Value> = node.inputs.iter().map(|&input| self.value(input, index)).collect();
         let dtype = node.inputs.first().map_or(node.ty.dtype, |&input| block[input].ty.dtype);
@@ -142,14 +167,10 @@ impl Lowering<'_> {
         }
     }
 
-    fn fold(&mut self, op: ReduceOp, number: usize, dtype: DType, value: Value) -> Value {
-        let partial = self.builder.push(Ty::of(dtype), Inst::Partial(number));
-        let op = match op {
-            ReduceOp::Sum => BinaryOp::Add,
-            ReduceOp::Prod => BinaryOp::Mul,
-            ReduceOp::Min => BinaryOp::Minimum,
-            ReduceOp::Max => BinaryOp::Maximum,
-        };
-        self.builder.apply_binary(op, dtype, value, partial)
+    /// `op` of what the node being written holds at `index`, and of `value`.
+    fn onto_own(&mut self, op: BinaryOp, id: NodeId, index: &[Expr], value: Value) -> Value {
+        let access = self.access(id, index);
+        let (dtype, held) = (access.dtype, self.builder.load(access));
+        self.builder.apply_binary(op, dtype, held, value)
     }
 }

@@ -42,7 +42,7 @@ pub(super) struct Nest {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Form {
     Map,
-    /// A map whose stores may meet, so that a row must be done in order.
+    /// A map whose stores may meet, or be read back, so that a row must be done in order.
     Ordered,
     /// A map in which `LANE` runs on through the rows, so that short rows still make long loops.
     Flat,

@@ -3,8 +3,6 @@
 //! A narrow integer is held extended to 32 bits, and a half as the f32 of the same value. Each op brings
 //! its result back into that form, by wrapping or by rounding.
 
-use smallvec::smallvec;
-
 use super::builder::Builder;
 use super::{Access, Binary, Inst, Shift, Ty, Unary, Value};
 use crate::base::{DType, Scalar};
@@ -61,12 +59,15 @@ impl Builder {
             (UnaryOp::Tanh, Ty::F32) => self.tanh(x),
             (UnaryOp::Erf, Ty::F32) => self.erf(x),
             (UnaryOp::Sigmoid, Ty::F32) => self.sigmoid(x),
+            (UnaryOp::Expm1, Ty::F32) => self.expm1(x),
+            (UnaryOp::Log1p, Ty::F32) => self.log1p(x),
+            (UnaryOp::Expm1, _) => self.call(Import::Expm1, &[x]),
+            (UnaryOp::Log1p, _) => self.call(Import::Log1p, &[x]),
             (UnaryOp::Exp, _) => self.call(Import::Exp, &[x]),
             (UnaryOp::Log, _) => self.call(Import::Log, &[x]),
             (UnaryOp::Tanh, _) => self.call(Import::Tanh, &[x]),
             (UnaryOp::Erf, _) => self.call(Import::Erf, &[x]),
-            (UnaryOp::Sin, _) => self.call(Import::Sin, &[x]),
-            (UnaryOp::Cos, _) => self.call(Import::Cos, &[x]),
+            (UnaryOp::Library(function), _) => self.call(Import::Library(function), &[x]),
             (UnaryOp::Sigmoid, _) => {
                 let negated = self.xor(x, self.sign_bit(x));
                 let decay = self.call(Import::Exp, &[negated]);
@@ -86,7 +87,11 @@ impl Builder {
             BinaryOp::FloorDiv => self.divide_integers(a, b).0,
             BinaryOp::Remainder if dtype.is_float() => self.float_remainder(a, b),
             BinaryOp::Remainder => self.divide_integers(a, b).1,
-            BinaryOp::Pow => self.call(Import::Pow, &[a, b]),
+            BinaryOp::Pow => self.call(if dtype.is_float() { Import::Pow } else { Import::Powi }, &[a, b]),
+            BinaryOp::Fmod => self.call(Import::Fmod, &[a, b]),
+            BinaryOp::Atan2 => self.call(Import::Atan2, &[a, b]),
+            BinaryOp::Hypot => self.call(Import::Hypot, &[a, b]),
+            BinaryOp::LogAddExp => self.call(Import::LogAddExp, &[a, b]),
             BinaryOp::ShiftLeft => self.shift_by(Shift::Left, a, b),
             BinaryOp::ShiftRight => self.shift_by(Shift::Arithmetic, a, b),
             // The rest give one of their operands, or bits of them.
@@ -143,11 +148,13 @@ impl Builder {
         }
     }
 
-    /// Calls a function of f64, and returns its result in the type of the arguments.
+    /// Calls a function of f64 or of i64, and returns its result in the type of the arguments.
     fn call(&mut self, import: Import, arguments: &[Value]) -> Value {
-        let wide = arguments.iter().map(|&argument| self.convert(argument, Ty::F64)).collect();
-        let result = self.push(Ty::F64, Inst::Call(import, wide));
-        self.convert(result, self.ty(arguments[0]))
+        let own = self.ty(arguments[0]);
+        let wide = if own.is_float() { Ty::F64 } else { Ty::I64 };
+        let arguments = arguments.iter().map(|&argument| self.convert(argument, wide)).collect();
+        let result = self.push(wide, Inst::Call(import, arguments));
+        self.convert(result, own)
     }
 
     /// `Min` and `Max` give their second operand if either is NaN, which leaves the first to see to.
@@ -175,9 +182,7 @@ impl Builder {
     }
 
     fn float_remainder(&mut self, a: Value, b: Value) -> Value {
-        let (wide_a, wide_b) = (self.convert(a, Ty::F64), self.convert(b, Ty::F64));
-        let rest = self.push(Ty::F64, Inst::Call(Import::Fmod, smallvec![wide_a, wide_b]));
-        let rest = self.convert(rest, self.ty(a));
+        let rest = self.call(Import::Fmod, &[a, b]);
         let (wrong_side, wrapped) = (self.against_divisor(rest, b), self.add(rest, b));
         self.select(wrong_side, wrapped, rest)
     }

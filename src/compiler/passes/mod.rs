@@ -1,18 +1,19 @@
 //! Rewrites of the graph. None changes a result by a bit, and each is one sweep with no recursion.
 
 mod dead_code;
+mod layout;
 mod pack;
 mod simplify;
 
 use crate::base::Result;
 use crate::graph::Graph;
 
-/// Folds constants, merges common subexpressions, packs weights and drops what is left unused.
+/// Folds constants, merges common subexpressions, cancels permutes, packs weights and drops what is left unused.
 pub(crate) fn optimize(graph: &Graph) -> Result<Graph> {
     let mut graph = graph.clone();
     simplify::simplify(&mut graph);
     dead_code::remove(&mut graph);
-    if pack::pack_weights(&mut graph)? {
+    if layout::sink_permutes(&mut graph) | pack::pack_weights(&mut graph)? {
         simplify::simplify(&mut graph);
         dead_code::remove(&mut graph);
     }

@@ -5,7 +5,7 @@ use smallvec::{SmallVec, smallvec};
 
 use crate::base::{Array, Expr, Scalar, with_element};
 use crate::eager::evaluate;
-use crate::graph::{BinaryOp, Block, ConstantId, Graph, Node, NodeId, Op};
+use crate::graph::{Block, ConstantId, Graph, Node, NodeId, Op};
 
 /// A longer chain of views over a constant is not followed, which keeps the pass linear.
 const LONGEST_VIEW_CHAIN: usize = 16;
@@ -65,8 +65,14 @@ fn fold(block: &Block, node: &Node, constants: &[Array]) -> Option<Array> {
     let exact = match &node.op {
         Op::Constant(id) => return (node.ty.rank() == 0).then(|| constants[id.index()].clone()),
         Op::Unary(op) => op.is_exact(),
-        Op::Binary(op) => *op != BinaryOp::Pow,
-        Op::Size(_) | Op::Compare(_) | Op::Select | Op::Cast(_) | Op::Concat { .. } | Op::Gather { .. } => true,
+
+        Op::Size(_)
+        | Op::Binary(_)
+        | Op::Compare(_)
+        | Op::Select
+        | Op::Cast(_)
+        | Op::Concat { .. }
+        | Op::Gather { .. } => true,
         _ => false,
     };
     let bytes = node.ty.bytes().as_const().filter(|_| exact)?;

@@ -7,12 +7,11 @@
 use rustc_hash::FxHashMap;
 
 use super::index::{COLUMN, ROW};
-use super::storage::{MOST_INLINED, Storage};
+use super::storage::{MOST_INLINED, Storage, is_control};
 use super::sweep::{Action, Footprint, Sweep};
 use super::{Control, Kernel, Nest, Product, Stage, behind_reshapes};
-use crate::base::{Expr, Symbol};
+use crate::base::Expr;
 use crate::graph::{Block, NodeId, Op};
-use crate::runtime::program::MatrixLayout;
 
 /// A sweep takes rows longer than its own only up to this many elements, which fit in L2.
 const LONGEST_ADOPTED_ROW: i64 = 1 << 15;
@@ -37,8 +36,10 @@ pub(super) fn group(block: &Block, storage: &Storage) -> (Vec<Kernel>, FxHashMap
             grouper.drafts[kernel].sealed = true;
             grouper.checks.insert(id, kernel);
         }
-        if node.op.has_several_results() {
-            grouper.add_control(id, &node.inputs, results.remove(&id).unwrap_or_default(), Vec::new());
+        if is_control(&node.op) {
+            let used =
+                if node.op.has_several_results() { results.remove(&id).unwrap_or_default() } else { vec![(0, id)] };
+            grouper.add_control(id, &node.inputs, used, Vec::new());
         } else if storage.is_stored(id) {
             grouper.add(id);
         }
@@ -72,11 +73,11 @@ struct Grouper<'a> {
 
 impl Grouper<'_> {
     fn add(&mut self, id: NodeId) {
-        let (kernel, columns) = if let Some([left, right]) = self.storage.matrices.get(&id).cloned() {
+        let (kernel, columns) = if let Some(operands) = self.storage.matrices.get(&id).cloned() {
             let shape = &self.block[id].ty.shape;
-            (self.add_product(Product { node: id, left, right }), shape[shape.len() - 1].clone())
+            (self.add_product(Product { node: id, operands }), shape[shape.len() - 1].clone())
         } else {
-            let sweeps = Sweep::filling(self.block, id);
+            let sweeps = Sweep::filling(self.block, self.storage, id);
             let Some(first) = sweeps.first().cloned() else { return };
             let base = matches!(first.action, Action::Scatter { .. }).then(|| self.take_over_base(id));
             let kernel = self.add_sweeps(sweeps, base.is_none(), base);
@@ -151,16 +152,9 @@ impl Grouper<'_> {
     fn add_product(&mut self, product: Product) -> usize {
         let shape = &self.block[product.node].ty.shape;
         let (rows, period) = (Expr::product(&shape[..shape.len() - 1]), shape[shape.len() - 2].clone());
-        let (left, reads) = (&product.left, [product.left.value, product.right.value]);
+        let (left, reads) = (&product.operands.left, product.operands.values());
         let awaits = self.producers(&reads);
-
-        // Where the left operand's row `ROW` starts.
-        let MatrixLayout::Strided { row: stride, .. } = &left.layout else { unreachable!("only the right is packed") };
-        let row = Expr::index(ROW, &rows);
-        let batch = row.div_floor(&period);
-        let start = left.offset.substitute(&|symbol| matches!(symbol, Symbol::Loop(_)).then(|| batch.clone()));
-        let start = start + (row - batch * &period) * stride;
-
+        let start = left.start_of(&Expr::index(ROW, &rows), &period);
         let joined = self.candidates(&reads[..1], &awaits).into_iter().find(|&kernel| {
             let own = &self.drafts[kernel].kernel;
             own.rows == rows

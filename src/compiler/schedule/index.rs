@@ -30,7 +30,17 @@ pub(crate) fn unflatten(offset: &Expr, shape: &[Expr]) -> Index {
     index
 }
 
-/// Where in its operand the view finds its element `index`.
+/// The index of each operand that an unrolled reduction folds into its element `index`.
+pub(crate) fn along_axis(block: &Block, node: &Node, axis: usize, index: &Index) -> impl Iterator<Item = Index> {
+    let depth = block[node.inputs[0]].ty.shape[axis].as_const().expect("only a fixed depth is unrolled");
+    (0..depth).map(move |position| {
+        let mut found = index.clone();
+        found[axis] = Expr::Const(position);
+        found
+    })
+}
+
+/// Where in its operand the view finds its element `index`. The margin of a pad finds the nearest edge.
 pub(crate) fn through_view(block: &Block, view: &Node, index: &[Expr]) -> Index {
     let source = &block[view.inputs[0]].ty.shape;
     let mut found = Index::from(index);
@@ -41,6 +51,13 @@ pub(crate) fn through_view(block: &Block, view: &Node, index: &[Expr]) -> Index 
             (0..source.len()).filter(|&axis| source[axis] == Expr::ONE).for_each(|axis| found[axis] = Expr::ZERO)
         }
         Op::Slice { axis, start, step, .. } => found[*axis] = start + &index[*axis] * *step,
+        Op::Window { axis, step, dilation, .. } => {
+            let within = found.remove(axis + 1);
+            found[*axis] = &index[*axis] * *step + within * *dilation;
+        }
+        Op::Pad { axis, before, .. } => {
+            found[*axis] = (&index[*axis] - before).greater(&Expr::ZERO).lesser(&(&source[*axis] - 1))
+        }
         _ => unreachable!("the node is a view"),
     }
     found
@@ -59,4 +76,9 @@ fn through_reshape(index: &[Expr], shape: &[Expr], source: &[Expr]) -> Index {
     }
     found.extend(unflatten(&flatten(&index[start..], &shape[start..]), &source[found.len()..]));
     found
+}
+
+/// Whether [`through_view`] knows the op.
+pub(crate) fn maps_indices(op: &Op) -> bool {
+    op.is_view() || matches!(op, Op::Pad { .. })
 }

@@ -2,9 +2,9 @@
 
 use super::index::{Index, flatten, through_view, unflatten};
 use crate::base::{DType, Expr, Symbol};
-use crate::graph::{Block, NodeId, Op};
+use crate::graph::{Block, Node, NodeId, Op};
 use crate::runtime::PANEL;
-use crate::runtime::program::MatrixLayout;
+use crate::runtime::program::{LeftLayout, RightLayout, Steps};
 
 const BATCH: Symbol = Symbol::Loop(0);
 const DOWN: Symbol = Symbol::Loop(1);
@@ -14,66 +14,137 @@ const WITHIN_PANEL: Symbol = Symbol::Loop(3);
 /// An operand behind more views than this is copied.
 const MOST_VIEWS: usize = 16;
 
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Side {
-    Left,
-    Right,
-}
-
 #[derive(Clone)]
-pub(crate) struct Matrix {
+pub(crate) struct Matrix<Layout> {
     pub value: NodeId,
     /// In terms of loop variable 0, the position in the batch.
     pub offset: Expr,
-    pub layout: MatrixLayout<Expr>,
+    pub layout: Layout,
 }
 
-impl Matrix {
-    /// The operand inside what it views, if the GEMM can read it there, and otherwise stored itself.
-    pub(super) fn of(block: &Block, operand: NodeId, side: Side) -> Matrix {
-        let (batch, matrix) = block[operand].ty.shape.split_at(block[operand].ty.rank() - 2);
-        let position = Expr::index(BATCH, &Expr::product(batch));
-        let locate = |column: Expr| {
-            let mut index = unflatten(&position, batch);
-            index.extend([Expr::index(DOWN, &matrix[0]), column]);
-            behind_views(block, operand, index, side)
-        };
-        let strided = || {
-            let (value, offset) = locate(Expr::index(ACROSS, &matrix[1]))?;
-            let (offset, row) = stride_of(&offset, DOWN)?;
-            let (offset, column) = stride_of(&offset, ACROSS)?;
-            Some(Matrix { value, offset, layout: MatrixLayout::Strided { row, column } })
-        };
-        let packed = || {
-            let (panels, width) = ((&matrix[1] + (PANEL as i64 - 1)).div_floor(&PANEL.into()), Expr::from(PANEL));
-            let (value, offset) = locate(Expr::index(ACROSS, &panels) * &width + Expr::index(WITHIN_PANEL, &width))?;
-            let (offset, row) = stride_of(&offset, DOWN)?;
-            let (offset, stride) = stride_of(&offset, ACROSS)?;
-            let (offset, column) = stride_of(&offset, WITHIN_PANEL)?;
-            // The GEMM reads the last panel whole, so it must be there.
-            let end = &offset + (panels - 1) * &stride + &matrix[0] * &width;
-            let whole = stride.is_non_negative() && (block[value].ty.count() - end).is_non_negative();
-            (side == Side::Right && row == width && column == Expr::ONE && whole).then_some(Matrix {
-                value,
-                offset,
-                layout: MatrixLayout::Panels { stride },
-            })
-        };
-        packed().or_else(strided).unwrap_or_else(|| Matrix {
-            value: operand,
-            offset: position * Expr::product(matrix),
-            layout: MatrixLayout::Strided { row: matrix[1].clone(), column: Expr::ONE },
-        })
+/// Each is found inside what it views, if the GEMM can read it there, and is otherwise stored itself.
+#[derive(Clone)]
+pub(crate) struct Operands {
+    pub left: Matrix<LeftLayout<Expr>>,
+    pub right: Matrix<RightLayout<Expr>>,
+}
+
+impl Operands {
+    pub(super) fn of(block: &Block, contraction: &Node) -> Operands {
+        Operands { left: left(block, contraction.inputs[0]), right: right(block, contraction.inputs[1]) }
+    }
+
+    pub fn values(&self) -> [NodeId; 2] {
+        [self.left.value, self.right.value]
     }
 }
 
-/// The value that `id` views, and the offset of `index` in it. The GEMM widens halves on the right itself.
-fn behind_views(block: &Block, mut id: NodeId, mut index: Index, side: Side) -> Option<(NodeId, Expr)> {
+impl Matrix<LeftLayout<Expr>> {
+    /// Where `row` starts, counted through the whole batch of matrices that have `period` rows.
+    pub(super) fn start_of(&self, row: &Expr, period: &Expr) -> Expr {
+        let batch = row.div_floor(period);
+        let start = self.offset.substitute(&|symbol| (symbol == BATCH).then(|| batch.clone()));
+        let sizes: Vec<Expr> = self.layout.rows.iter().map(|axis| axis.count.clone()).collect();
+        let index = unflatten(&(row - batch * period), &sizes);
+        index.iter().zip(&self.layout.rows).fold(start, |start, (position, axis)| start + position * &axis.stride)
+    }
+}
+
+/// The position in the batch, the batch's shape, and the matrix's.
+fn parts(block: &Block, operand: NodeId) -> (Expr, &[Expr], &[Expr]) {
+    let (batch, matrix) = block[operand].ty.shape.split_at(block[operand].ty.rank() - 2);
+    (Expr::index(BATCH, &Expr::product(batch)), batch, matrix)
+}
+
+/// Where the operand is a reshape that joins axes, each of them may have a stride of its own. So the windows of a
+/// convolution are read in the image itself.
+fn left(block: &Block, operand: NodeId) -> Matrix<LeftLayout<Expr>> {
+    let (position, batch, matrix) = parts(block, operand);
+    let in_axes = |id: NodeId, batch: &[Expr], rows: &[Expr], depth: &[Expr]| {
+        let counters = || (1..).map(Symbol::Loop).zip(rows.iter().chain(depth));
+        let mut index = unflatten(&position, batch);
+        index.extend(counters().map(|(symbol, size)| Expr::index(symbol, size)));
+        let (value, mut offset) = behind_views(block, id, index, false)?;
+        let mut axes = Vec::new();
+        for (symbol, size) in counters() {
+            let (rest, stride) = stride_of(&offset, symbol)?;
+            axes.push(Steps { count: size.clone(), stride });
+            offset = rest;
+        }
+        let (rows, depth) = axes.split_at(rows.len());
+        Some(Matrix { value, offset, layout: LeftLayout { rows: joined(rows), depth: joined(depth) } })
+    };
+    let unjoined = || {
+        let source = Some(&block[operand]).filter(|node| matches!(node.op, Op::Reshape(_)))?.inputs[0];
+        let (rest, depth) = split_off_product(&block[source].ty.shape, &matrix[1])?;
+        let (own_batch, rows) = split_off_product(rest, &matrix[0])?;
+        (Expr::product(own_batch) == Expr::product(batch)).then(|| in_axes(source, own_batch, rows, depth))?
+    };
+    unjoined().or_else(|| in_axes(operand, batch, &matrix[..1], &matrix[1..])).unwrap_or_else(|| {
+        let axis = |count: &Expr, stride: Expr| vec![Steps { count: count.clone(), stride }];
+        let layout = LeftLayout { rows: axis(&matrix[0], matrix[1].clone()), depth: axis(&matrix[1], Expr::ONE) };
+        Matrix { value: operand, offset: &position * Expr::product(matrix), layout }
+    })
+}
+
+/// Splits `shape` before the last axes whose sizes multiply to `product`.
+fn split_off_product<'a>(shape: &'a [Expr], product: &Expr) -> Option<(&'a [Expr], &'a [Expr])> {
+    (0..=shape.len()).map(|at| shape.split_at(at)).find(|(_, last)| Expr::product(*last) == *product)
+}
+
+/// The fewest axes that step alike, and at least one.
+fn joined(axes: &[Steps<Expr>]) -> Vec<Steps<Expr>> {
+    let mut joined = vec![Steps { count: Expr::ONE, stride: Expr::ZERO }];
+    for axis in axes.iter().filter(|axis| axis.count != Expr::ONE) {
+        let outer = joined.pop_if(|outer| outer.count == Expr::ONE || outer.stride == &axis.count * &axis.stride);
+        let count = outer.map_or(Expr::ONE, |outer| outer.count) * &axis.count;
+        joined.push(Steps { count, stride: axis.stride.clone() });
+    }
+    joined
+}
+
+fn right(block: &Block, operand: NodeId) -> Matrix<RightLayout<Expr>> {
+    let (position, batch, matrix) = parts(block, operand);
+    let locate = |column: Expr| {
+        let mut index = unflatten(&position, batch);
+        index.extend([Expr::index(DOWN, &matrix[0]), column]);
+        let (value, offset) = behind_views(block, operand, index, true)?;
+        let (offset, row) = stride_of(&offset, DOWN)?;
+        let (offset, across) = stride_of(&offset, ACROSS)?;
+        Some((value, offset, row, across))
+    };
+    let strided = || {
+        let (value, offset, row, column) = locate(Expr::index(ACROSS, &matrix[1]))?;
+        Some(Matrix { value, offset, layout: RightLayout::Strided { row, column } })
+    };
+    let packed = || {
+        let (panels, width) = ((&matrix[1] + (PANEL as i64 - 1)).div_floor(&PANEL.into()), Expr::from(PANEL));
+        let (value, offset, row, stride) =
+            locate(Expr::index(ACROSS, &panels) * &width + Expr::index(WITHIN_PANEL, &width))?;
+        let (offset, column) = stride_of(&offset, WITHIN_PANEL)?;
+        // The GEMM reads the last panel whole, so it must be there.
+        let end = &offset + (panels - 1) * &stride + &matrix[0] * &width;
+        let whole = stride.is_non_negative() && (block[value].ty.count() - end).is_non_negative();
+        (row == width && column == Expr::ONE && whole).then_some(Matrix {
+            value,
+            offset,
+            layout: RightLayout::Panels { stride },
+        })
+    };
+    packed().or_else(strided).unwrap_or_else(|| Matrix {
+        value: operand,
+        offset: &position * Expr::product(matrix),
+        layout: RightLayout::Strided { row: matrix[1].clone(), column: Expr::ONE },
+    })
+}
+
+/// The value that `id` views, and the offset of `index` in it. On the right, the GEMM `widens` halves itself.
+fn behind_views(block: &Block, mut id: NodeId, mut index: Index, widens: bool) -> Option<(NodeId, Expr)> {
     for _ in 0..MOST_VIEWS {
         let node = &block[id];
-        let widens = |input: NodeId| node.ty.dtype == DType::F32 && block[input].ty.dtype.widened() == DType::F32;
+        let is_half = |input: NodeId| node.ty.dtype == DType::F32 && block[input].ty.dtype.widened() == DType::F32;
         match node.op {
-            Op::Cast(_) if side == Side::Right && widens(node.inputs[0]) => {}
+            Op::Cast(_) if widens && is_half(node.inputs[0]) => {}
             _ if index.iter().any(|position| position.division_depth() > 2) => return None,
             _ if node.op.is_view() => index = through_view(block, node, &index),
             _ => return Some((id, flatten(&index, &node.ty.shape))),

@@ -6,7 +6,7 @@ mod matrix;
 mod storage;
 mod sweep;
 
-pub(super) use matrix::Matrix;
+pub(super) use matrix::{Matrix, Operands};
 use rustc_hash::FxHashMap;
 use smallvec::smallvec;
 pub(super) use storage::{Storage, behind_reshapes};
@@ -40,7 +40,7 @@ pub(super) enum Stage {
     Control(Control),
 }
 
-/// An op that takes and gives whole tensors: one with several results, or a scatter taking over its base.
+/// An op that takes and gives whole tensors: one with several results, a sort, or a scatter taking over its base.
 pub(super) struct Control {
     pub node: NodeId,
     pub operands: Vec<NodeId>,
@@ -62,15 +62,14 @@ pub(super) struct Nest {
 
 pub(super) struct Product {
     pub node: NodeId,
-    pub left: Matrix,
-    pub right: Matrix,
+    pub operands: Operands,
 }
 
 impl Stage {
     pub fn reads(&self) -> Vec<NodeId> {
         match self {
             Stage::Nest(nest) => nest.reads.iter().map(|(id, _)| *id).collect(),
-            Stage::Product(product) => vec![product.left.value, product.right.value],
+            Stage::Product(product) => product.operands.values().into(),
             Stage::Control(control) => control.reads.clone(),
         }
     }

@@ -4,10 +4,10 @@
 //! A value is stored if it must be (an output, a reduction, a matrix), or if inlining it would compute an
 //! element twice.
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::index::{Index, through_view};
-use super::matrix::{Matrix, Side};
+use super::index::{Index, maps_indices, through_view};
+use super::matrix::Operands;
 use crate::base::{Expr, Symbol};
 use crate::graph::{Block, Node, NodeId, Op};
 
@@ -16,9 +16,14 @@ pub(super) const MOST_INLINED: usize = 96;
 /// The most views, or steps of scalar arithmetic, that are repeated rather than stored.
 const MOST_REPEATED: usize = 12;
 
+/// A reduction across the lanes is unrolled up to this depth, which is that of a window of 5 by 5.
+const DEEPEST_UNROLLED: i64 = 25;
+
 pub(crate) struct Storage {
     stored: Vec<bool>,
-    pub(super) matrices: FxHashMap<NodeId, [Matrix; 2]>,
+    /// Short reductions that are written out as straight-line code. They add in the order of their loop.
+    unrolled: FxHashSet<NodeId>,
+    pub(super) matrices: FxHashMap<NodeId, Operands>,
 }
 
 /// How a value's users read it.
@@ -39,9 +44,14 @@ impl Storage {
         self.stored[id.index()]
     }
 
+    pub(super) fn is_unrolled(&self, id: NodeId) -> bool {
+        self.unrolled.contains(&id)
+    }
+
     pub(super) fn decide(block: &Block) -> Storage {
         let count = block.nodes.len();
-        let mut storage = Storage { stored: vec![false; count], matrices: FxHashMap::default() };
+        let mut storage =
+            Storage { stored: vec![false; count], unrolled: FxHashSet::default(), matrices: FxHashMap::default() };
         let (mut uses, mut repeats, mut inlined) = (vec![Use::Never; count], vec![0; count], vec![0; count]);
         let free = free_values(block);
         // The most intricate index at which each value is read so far.
@@ -59,20 +69,19 @@ impl Storage {
                     _ if wanted_at[id.index()].as_ref().is_some_and(|index| tangles(&node.op, index)) => true,
                     _ if free[id.index()] => false,
                     Use::Once { stage, .. } => inlined[stage.index()] >= MOST_INLINED || leaves_wide_lanes(block, node),
-                    _ => !node.op.is_view() || repeats[id.index()] >= MOST_REPEATED,
+                    _ => !maps_indices(&node.op) || repeats[id.index()] >= MOST_REPEATED,
                 };
             storage.stored[id.index()] = stored;
             if node.op == Op::Contract {
-                let matrices =
-                    [Matrix::of(block, node.inputs[0], Side::Left), Matrix::of(block, node.inputs[1], Side::Right)];
-                matrices.iter().for_each(|matrix| storage.stored[matrix.value.index()] = true);
+                let matrices = Operands::of(block, node);
+                matrices.values().iter().for_each(|value| storage.stored[value.index()] = true);
                 storage.matrices.insert(id, matrices);
                 continue;
             }
             // Control steps pass whole tensors. So does a scatter's base, and its source is stored before the base changes.
             let (whole, stepwise) = match node.op {
                 Op::Scatter { .. } => (&node.inputs[..1], &node.inputs[2..]),
-                _ if node.op.has_several_results() => (&node.inputs[..], &[][..]),
+                _ if is_control(&node.op) => (&node.inputs[..], &[][..]),
                 _ => (&[][..], &[][..]),
             };
             let roots = whole.iter().map(|&input| behind_reshapes(block, input));
@@ -88,9 +97,10 @@ impl Storage {
                 let through =
                     match (&node.op, if stored { Use::Once { stage: id, part: own_part, view: None } } else { used }) {
                         // Indices and divisors are read once more by the check that runs before their op.
-                        (Op::Broadcast(_) | Op::Gather { .. } | Op::Scatter { .. }, _) => Use::Repeatedly,
+                        (Op::Gather { .. } | Op::Scatter { .. }, _) => Use::Repeatedly,
+                        (Op::Broadcast(_) | Op::Window { .. }, _) => Use::Repeatedly,
                         (Op::Binary(op), _) if part == 1 && op.divides_integers(node.ty.dtype) => Use::Repeatedly,
-                        (op, Use::Once { stage, part, .. }) if op.is_view() => {
+                        (op, Use::Once { stage, part, .. }) if maps_indices(op) => {
                             Use::Once { stage, part, view: Some(id) }
                         }
                         (_, through) => through,
@@ -100,13 +110,27 @@ impl Storage {
                 if let Use::Once { stage, .. } = through {
                     inlined[stage.index()] += 1;
                 }
-                if !stored && node.op.is_view() {
+                if !stored && maps_indices(&node.op) {
                     repeats[input.index()] = repeats[input.index()].max(repeats[id.index()] + 1);
                 }
             }
         }
+        for (id, node) in block.iter() {
+            if let Op::Reduce { axis, .. } = node.op
+                && axis + 1 < node.ty.rank()
+                && let Some(depth @ ..=DEEPEST_UNROLLED) = block[node.inputs[0]].ty.shape[axis].as_const()
+                && depth as usize * inlined[id.index()] <= 2 * MOST_INLINED
+            {
+                storage.unrolled.insert(id);
+            }
+        }
         storage
     }
+}
+
+/// Whether the op is a step of the plan, which takes and gives whole tensors.
+pub(super) fn is_control(op: &Op) -> bool {
+    op.has_several_results() || matches!(op, Op::Sort { .. })
 }
 
 /// The index at which `node` reads an operand, given its own if it is inlined. `None` is one with no division.
@@ -114,7 +138,7 @@ fn operand_index(block: &Block, node: &Node, part: usize, index: Option<&Index>)
     let plain = || (0..).zip(&node.ty.shape).map(|(axis, size)| Expr::index(Symbol::Loop(axis), size)).collect();
     let mut found = match node.op {
         Op::Reshape(_) => return Some(through_view(block, node, &index.cloned().unwrap_or_else(plain))),
-        _ if node.op.is_view() => return Some(through_view(block, node, index?)),
+        _ if maps_indices(&node.op) => return Some(through_view(block, node, index?)),
         _ => index?.clone(),
     };
     if let (Op::Gather { axis }, 0) = (&node.op, part) {
@@ -126,7 +150,7 @@ fn operand_index(block: &Block, node: &Node, part: usize, index: Option<&Index>)
 /// A reshape's divisions cancel when the index is flattened again, unless a view in between moves the axes. Each
 /// time that happens the offset doubles in length and its coefficients multiply, so it may happen only once.
 fn tangles(op: &Op, index: &Index) -> bool {
-    op.is_view() && !matches!(op, Op::Reshape(_)) && index.iter().any(|position| position.division_depth() > 1)
+    maps_indices(op) && !matches!(op, Op::Reshape(_)) && index.iter().any(|position| position.division_depth() > 1)
 }
 
 /// A reshape of a stored value is the same bytes.
@@ -141,10 +165,12 @@ pub(crate) fn behind_reshapes(block: &Block, mut id: NodeId) -> NodeId {
 fn is_anchor(op: &Op) -> bool {
     match op {
         Op::Input(_) | Op::Constant(_) | Op::Concat { .. } | Op::Reduce { .. } | Op::Contract => true,
-        Op::Scatter { .. } | Op::Cond(_) | Op::While(_) | Op::Call { .. } | Op::Result(_) => true,
+        Op::Scan { .. } | Op::Sort { .. } | Op::Scatter { .. } => true,
+        Op::Cond(_) | Op::While(_) | Op::Call { .. } | Op::Result(_) => true,
         Op::Literal(..) | Op::Size(_) | Op::Iota(_) | Op::Gather { .. } => false,
         Op::Unary(_) | Op::Binary(_) | Op::Compare(_) | Op::Select | Op::Cast(_) => false,
         Op::Reshape(_) | Op::Permute(_) | Op::Broadcast(_) | Op::Slice { .. } => false,
+        Op::Window { .. } | Op::Pad { .. } => false,
     }
 }
 

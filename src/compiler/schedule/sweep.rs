@@ -2,10 +2,10 @@
 
 use rustc_hash::FxHashSet;
 
-use super::index::{COLUMN, Index, ROW, flatten, through_view, unflatten};
+use super::index::{COLUMN, Index, ROW, along_axis, flatten, maps_indices, through_view, unflatten};
 use super::storage::Storage;
 use crate::base::{Expr, Symbol};
-use crate::graph::{Block, NodeId, Op, ReduceOp, Shape};
+use crate::graph::{BinaryOp, Block, NodeId, Op, ReduceOp, Shape};
 
 #[derive(Clone)]
 pub(crate) struct Sweep {
@@ -34,6 +34,12 @@ pub(crate) enum Action {
     Scatter {
         axis: usize,
         positions: NodeId,
+        combine: Option<BinaryOp>,
+    },
+    /// Stores `op` of it and of what was stored before it along `axis`.
+    Scan {
+        op: BinaryOp,
+        axis: usize,
     },
     /// Fails unless it lies in `0..size`.
     CheckIndex {
@@ -54,13 +60,18 @@ pub(super) struct Footprint {
 
 impl Sweep {
     /// The sweeps that fill a stored node. What comes from outside, or from a product, has none.
-    pub(super) fn filling(block: &Block, id: NodeId) -> Vec<Sweep> {
+    pub(super) fn filling(block: &Block, storage: &Storage, id: NodeId) -> Vec<Sweep> {
         let node = &block[id];
         let over = |value: NodeId, action| Sweep { node: id, value, shape: block[value].ty.shape.clone(), action };
         match node.op {
             Op::Input(_) | Op::Constant(_) | Op::Contract | Op::Result(_) => Vec::new(),
-            Op::Scatter { axis } => vec![over(node.inputs[2], Action::Scatter { axis, positions: node.inputs[1] })],
-            Op::Reduce { op, axis } => vec![over(node.inputs[0], Action::Fold { op, axis })],
+            Op::Scatter { axis, combine } => {
+                vec![over(node.inputs[2], Action::Scatter { axis, positions: node.inputs[1], combine })]
+            }
+            Op::Scan { op, axis } => vec![over(node.inputs[0], Action::Scan { op, axis })],
+            Op::Reduce { op, axis } if !storage.is_unrolled(id) => {
+                vec![over(node.inputs[0], Action::Fold { op, axis })]
+            }
             Op::Concat { axis } => {
                 let mut end = Expr::ZERO;
                 let place = |&part: &NodeId| {
@@ -82,7 +93,7 @@ impl Sweep {
     pub(super) fn checking(block: &Block, id: NodeId) -> Option<Sweep> {
         let node = &block[id];
         let action = match node.op {
-            Op::Gather { axis } | Op::Scatter { axis } => {
+            Op::Gather { axis } | Op::Scatter { axis, .. } => {
                 Action::CheckIndex { size: block[node.inputs[0]].ty.shape[axis].clone() }
             }
             Op::Binary(op) if op.divides_integers(node.ty.dtype) && !is_nonzero_literal(block, node.inputs[1]) => {
@@ -97,7 +108,10 @@ impl Sweep {
     fn most_row_axes(&self) -> usize {
         match self.action {
             Action::Store => self.shape.len(),
-            Action::Place { axis, .. } | Action::Fold { axis, .. } | Action::Scatter { axis, .. } => axis,
+            Action::Place { axis, .. }
+            | Action::Fold { axis, .. }
+            | Action::Scatter { axis, .. }
+            | Action::Scan { axis, .. } => axis,
             Action::CheckIndex { .. } | Action::CheckDivisor => 0,
         }
     }
@@ -149,7 +163,10 @@ impl Sweep {
                     found[axis] = Expr::index(Symbol::Loaded(id.0), &block[node.inputs[0]].ty.shape[axis]);
                     pending.extend([(node.inputs[0], found), (node.inputs[1], index)]);
                 }
-                _ if node.op.is_view() => pending.push((node.inputs[0], through_view(block, node, &index))),
+                Op::Reduce { axis, .. } => {
+                    pending.extend(along_axis(block, node, axis, &index).map(|index| (node.inputs[0], index)))
+                }
+                _ if maps_indices(&node.op) => pending.push((node.inputs[0], through_view(block, node, &index))),
                 _ => pending.extend(node.inputs.iter().map(|&input| (input, index.clone()))),
             }
         }

@@ -8,17 +8,21 @@
 //! Each element of the product is a sum in order of depth, restarted every [`DEPTH_BLOCK`] terms. So its
 //! bits do not depend on how rows and columns are tiled, or shared among threads.
 
+mod left;
 mod pack;
 mod simd;
 mod tile;
 
 use std::ops::Range;
 
+pub(super) use left::Left;
+use left::Run;
 use simd::Simd;
+use smallvec::SmallVec;
 use tile::Tile;
 
 use super::Target;
-use super::program::MatrixLayout;
+use super::program::RightLayout;
 use crate::base::DType;
 
 /// Columns in a panel: a cache line of f32, and a whole number of vectors on every target.
@@ -30,18 +34,17 @@ const DEPTH_BLOCK: usize = 512;
 /// Room for one tile of the right matrix.
 pub(super) const PACK_BYTES: usize = DEPTH_BLOCK * COLUMN_UNIT * size_of::<f32>();
 
-pub(super) type Function = unsafe fn(&Gemm);
+pub(super) type Function = unsafe fn(&Gemm<'_>);
 
-/// Some columns of `product = left * right`. Pointers are to column 0, and strides count elements.
-pub(super) struct Gemm {
-    pub rows: usize,
+/// Some rows and columns of `product = left * right`. Pointers are to column 0, and strides count elements.
+pub(super) struct Gemm<'a> {
+    pub rows: Range<usize>,
     /// Starts at a multiple of `PANEL`.
     pub columns: Range<usize>,
     pub depth: usize,
-    pub left: *const f32,
-    /// From row to row, and along the depth.
-    pub left_strides: (isize, isize),
+    pub left: Left<'a>,
     pub right: Right,
+    /// The first of `rows`.
     pub product: *mut f32,
     pub product_stride: usize,
     /// `PACK_BYTES` to work in.
@@ -53,7 +56,7 @@ pub(super) struct Right {
     pub start: *const u8,
     /// f32, f16 or bf16.
     pub dtype: DType,
-    pub layout: MatrixLayout<isize>,
+    pub layout: RightLayout<isize>,
 }
 
 /// The function needs a machine that runs `target`, and a task whose pointers are valid.
@@ -69,11 +72,14 @@ pub(super) fn for_target(target: Target) -> Function {
 
 /// # Safety
 /// The machine must have `S`, and the task's pointers must be valid for its sizes.
-unsafe fn multiply<S: Simd>(task: &Gemm) {
+unsafe fn multiply<S: Simd>(task: &Gemm<'_>) {
+    let mut rows = SmallVec::<[isize; 256]>::new();
+    left::offsets(task.left.rows, task.rows.clone()).for_each(|offset| rows.push(offset));
     // An empty depth still takes one block, which writes the zeros.
     let block = task.depth.div_ceil(task.depth.div_ceil(DEPTH_BLOCK).max(1)).max(1);
     for first in (0..task.depth.max(1)).step_by(block) {
         let depth = first..task.depth.min(first + block);
+        let runs: SmallVec<[Run; 32]> = left::runs(task.left.depth, depth.clone()).collect();
         let mut column = task.columns.start;
         while column < task.columns.end {
             let columns = column..column + tile_width::<S>(task.columns.end - column);
@@ -81,7 +87,7 @@ unsafe fn multiply<S: Simd>(task: &Gemm) {
             // What the next pass of this loop will read, to be fetched during this one.
             let next = if column < task.columns.end { (first, column) } else { (depth.end, task.columns.start) };
             // SAFETY: the caller's promise, and both ranges are inside the task's.
-            unsafe { multiply_columns::<S>(task, depth.clone(), columns, next) };
+            unsafe { multiply_columns::<S>(task, (&rows, &runs), depth.clone(), columns, next) };
         }
     }
 }
@@ -96,9 +102,15 @@ fn tile_width<S: Simd>(columns_left: usize) -> usize {
 ///
 /// # Safety
 /// As for `multiply`.
-unsafe fn multiply_columns<S: Simd>(task: &Gemm, depth: Range<usize>, columns: Range<usize>, next: (usize, usize)) {
+unsafe fn multiply_columns<S: Simd>(
+    task: &Gemm<'_>,
+    (row_offsets, runs): (&[isize], &[Run]),
+    depth: Range<usize>,
+    columns: Range<usize>,
+    next: (usize, usize),
+) {
     let (right, dtype, panel_stride, upcoming) = match task.right {
-        Right { start, dtype: dtype @ (DType::F32 | DType::BF16), layout: MatrixLayout::Panels { stride } } => {
+        Right { start, dtype: dtype @ (DType::F32 | DType::BF16), layout: RightLayout::Panels { stride } } => {
             let at = |(row, column): (usize, usize)| {
                 let offset = (column / PANEL) as isize * stride + (row * PANEL + column % PANEL) as isize;
                 start.wrapping_offset(offset * dtype.size_in_bytes() as isize)
@@ -113,14 +125,15 @@ unsafe fn multiply_columns<S: Simd>(task: &Gemm, depth: Range<usize>, columns: R
         }
     };
     let panel_bytes = panel_stride * dtype.size_in_bytes() as isize;
-    let (row_stride, depth_stride) = task.left_strides;
-    let (row_tiles, panels) = (task.rows.div_ceil(S::ROWS), (S::VECTORS * S::LANES).div_ceil(PANEL));
+
+    let (row_tiles, panels) = (row_offsets.len().div_ceil(S::ROWS), (S::VECTORS * S::LANES).div_ceil(PANEL));
     for number in 0..row_tiles {
-        let rows = task.rows * number / row_tiles..task.rows * (number + 1) / row_tiles;
+        let rows = row_offsets.len() * number / row_tiles..row_offsets.len() * (number + 1) / row_tiles;
         let tile = Tile {
-            depth: depth.len(),
-            left: task.left.wrapping_offset(rows.start as isize * row_stride + depth.start as isize * depth_stride),
-            left_strides: task.left_strides,
+            left: task.left.start,
+            rows: &row_offsets[rows.clone()],
+            runs,
+            step: left::step(task.left.depth),
             right,
             is_bf16: dtype == DType::BF16,
             panel_stride,
@@ -132,6 +145,6 @@ unsafe fn multiply_columns<S: Simd>(task: &Gemm, depth: Range<usize>, columns: R
             prefetch: if number < panels { upcoming.wrapping_offset(number as isize * panel_bytes) } else { right },
         };
         // SAFETY: the tile is inside the task, and panels are whole even where the columns end.
-        unsafe { S::multiply(rows.len(), &tile) };
+        unsafe { S::multiply(&tile) };
     }
 }

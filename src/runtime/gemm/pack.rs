@@ -7,7 +7,7 @@ use half::{bf16, f16};
 use super::simd::Simd;
 use super::{PANEL, Right};
 use crate::base::DType;
-use crate::runtime::program::MatrixLayout;
+use crate::runtime::program::RightLayout;
 
 /// Writes panels of `depth.len()` rows to `out`, with zeros after the last column.
 ///
@@ -17,8 +17,8 @@ use crate::runtime::program::MatrixLayout;
 pub(super) unsafe fn pack<S: Simd>(right: Right, depth: Range<usize>, columns: Range<usize>, out: *mut f32) {
     for (number, first) in columns.clone().step_by(PANEL).enumerate() {
         let (row_stride, column_stride, offset) = match right.layout {
-            MatrixLayout::Strided { row, column } => (row, column, first as isize * column),
-            MatrixLayout::Panels { stride } => {
+            RightLayout::Strided { row, column } => (row, column, first as isize * column),
+            RightLayout::Panels { stride } => {
                 (PANEL as isize, 1, (first / PANEL) as isize * stride + (first % PANEL) as isize)
             }
         };

@@ -27,17 +27,17 @@ pub(super) trait Simd {
     /// Writes the square's contiguous runs, `stride` apart, as columns of a panel.
     unsafe fn transpose(source: *const f32, stride: isize, out: *mut f32);
 
-    unsafe fn multiply(rows: usize, tile: &Tile);
+    unsafe fn multiply(tile: &Tile<'_>);
     unsafe fn pack(right: Right, depth: Range<usize>, columns: Range<usize>, out: *mut f32);
 }
 
 /// Compiles the generic loops with the set's features enabled, once for each shape of tile.
 macro_rules! entry_points {
     ($set:ident, $(#[$features:meta])? rows: $($rows:literal)*, vectors: $vectors:tt) => {
-        unsafe fn multiply(rows: usize, tile: &Tile) {
+        unsafe fn multiply(tile: &Tile<'_>) {
             $(#[$features])?
             #[inline(never)]
-            unsafe fn shaped<const ROWS: usize, const VECTORS: usize>(tile: &Tile) {
+            unsafe fn shaped<const ROWS: usize, const VECTORS: usize>(tile: &Tile<'_>) {
                 // SAFETY: the trait's contract.
                 unsafe {
                     match tile.is_bf16 {
@@ -46,9 +46,9 @@ macro_rules! entry_points {
                     }
                 }
             }
-            let by_shape: &[&[unsafe fn(&Tile)]] = &[$(entry_points!(@row $rows $vectors)),*];
+            let by_shape: &[&[unsafe fn(&Tile<'_>)]] = &[$(entry_points!(@row $rows $vectors)),*];
             // SAFETY: the trait's contract, and this is the function for the tile's shape.
-            unsafe { by_shape[rows - 1][tile.columns.div_ceil(Self::LANES) - 1](tile) }
+            unsafe { by_shape[tile.rows.len() - 1][tile.columns.div_ceil(Self::LANES) - 1](tile) }
         }
 
         $(#[$features])?

@@ -1,12 +1,16 @@
 //! The innermost loop: one tile of the product, held in registers.
 
 use super::PANEL;
+use super::left::Run;
 use super::simd::Simd;
 
-pub(super) struct Tile {
-    pub depth: usize,
+pub(super) struct Tile<'a> {
     pub left: *const f32,
-    pub left_strides: (isize, isize),
+    /// Where each row starts.
+    pub rows: &'a [isize],
+    /// The depth, from the start of a row.
+    pub runs: &'a [Run],
+    pub step: isize,
     /// Row 0 of the tile's first column, in panels of f32 or of bf16.
     pub right: *const u8,
     pub is_bf16: bool,
@@ -24,27 +28,32 @@ pub(super) struct Tile {
 /// The machine must have `S`. The tile must have `ROWS` rows, and columns that end in the last of `VECTORS`.
 #[inline(always)]
 #[allow(clippy::needless_range_loop)] // constant indices are what keeps the sums in registers
-pub(super) unsafe fn multiply<S: Simd, const ROWS: usize, const VECTORS: usize, const BF16: bool>(tile: &Tile) {
+pub(super) unsafe fn multiply<S: Simd, const ROWS: usize, const VECTORS: usize, const BF16: bool>(tile: &Tile<'_>) {
     let width = if BF16 { size_of::<u16>() } else { size_of::<f32>() };
-    let (row_stride, depth_stride) = tile.left_strides;
+    let rows: [*const f32; ROWS] = std::array::from_fn(|row| tile.left.wrapping_offset(tile.rows[row]));
     // SAFETY: the caller's promise. Whole vectors are read from the right matrix only, whose panels are whole.
     unsafe {
         let mut sums = [[S::splat(0.0); VECTORS]; ROWS];
-        for k in 0..tile.depth {
-            let mut right = [S::splat(0.0); VECTORS];
-            for v in 0..VECTORS {
-                let (panel, column) = (v * S::LANES / PANEL, v * S::LANES % PANEL);
-                let at = tile
-                    .right
-                    .offset((panel as isize * tile.panel_stride + (k * PANEL + column) as isize) * width as isize);
-                right[v] = if BF16 { S::load_bf16(at.cast()) } else { S::load(at.cast()) };
-            }
-            S::prefetch(tile.prefetch.wrapping_add(k * PANEL * width).cast());
-            for row in 0..ROWS {
-                let left = S::splat(*tile.left.wrapping_offset(row as isize * row_stride + k as isize * depth_stride));
+        let mut k = 0;
+        for run in tile.runs {
+            let mut along = run.offset;
+            for _ in 0..run.len {
+                let mut right = [S::splat(0.0); VECTORS];
                 for v in 0..VECTORS {
-                    sums[row][v] = S::mul_add(left, right[v], sums[row][v]);
+                    let (panel, column) = (v * S::LANES / PANEL, v * S::LANES % PANEL);
+                    let at = tile
+                        .right
+                        .offset((panel as isize * tile.panel_stride + (k * PANEL + column) as isize) * width as isize);
+                    right[v] = if BF16 { S::load_bf16(at.cast()) } else { S::load(at.cast()) };
                 }
+                S::prefetch(tile.prefetch.wrapping_add(k * PANEL * width).cast());
+                for row in 0..ROWS {
+                    let left = S::splat(*rows[row].wrapping_offset(along));
+                    for v in 0..VECTORS {
+                        sums[row][v] = S::mul_add(left, right[v], sums[row][v]);
+                    }
+                }
+                (k, along) = (k + 1, along.wrapping_add(tile.step));
             }
         }
         for row in 0..ROWS {

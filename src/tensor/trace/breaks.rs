@@ -52,9 +52,10 @@ pub(in crate::tensor) fn read(tensor: &Tensor) -> Result<Array> {
         let block = &trace.frames.iter().find(|frame| frame.id == traced.frame).expect("the tensor is alive").block;
         let node = NodeId(traced.node.load(Relaxed));
         let (needed, symbolic) = (block.needed_by(&[node]), |size: &Expr| size.as_const().is_none());
-        let changes = block.iter().filter(|(id, _)| needed[id.index()]).any(|(_, node)| match &node.op {
-            Op::Size(size) | Op::Slice { start: size, .. } if symbolic(size) => true,
-            op => matches!(op, Op::Input(_)) || op.has_several_results() || node.ty.shape.iter().any(symbolic),
+        let changes = block.iter().filter(|(id, _)| needed[id.index()]).any(|(_, node)| {
+            matches!(node.op, Op::Input(_))
+                || node.op.has_several_results()
+                || node.ty.shape.iter().chain(node.op.sizes()).any(symbolic)
         });
         (!changes).then(|| Interpreter { constants: &trace.draft.constants, sizes: &[] }.run(block, &[], &[node]))
     });
