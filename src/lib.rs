@@ -38,6 +38,8 @@ mod tensor;
 
 mod ops;
 
+pub mod nn;
+
 mod runtime;
 
 #[cfg(feature = "compiler")]
@@ -56,7 +58,7 @@ pub use eager::Builtin;
 pub use graph::Graph;
 #[cfg(feature = "compiler")]
 pub use jit::{Compiled, Compiler, Stats, Untraced, compile, untraced};
-pub use ops::{TensorType, cond, map, scan, while_loop};
+pub use ops::{TensorType, cond, map, options, scan, while_loop};
 pub use runtime::Target;
 pub use tensor::trace::is_compiling;
 pub use tensor::tree::Tree;
@@ -74,6 +76,7 @@ pub mod traits {
 
 /// What most programs need: `use tracekiln::prelude::*`.
 pub mod prelude {
+    pub use crate::options::{AttentionOptions, ConvOptions, Interpolation, PadMode, PoolOptions, Reduction, Resize};
     pub use crate::{AotFunction, Builtin, DType, Dim, Error, ErrorKind, Global, Result, Tensor, Tree};
     #[cfg(feature = "compiler")]
     pub use crate::{Compiled, Compiler, compile};

@@ -65,7 +65,7 @@ fn mistakes_in_control_flow_say_what_to_do() {
         &["branch.1 is 2", "put the value in one"],
     );
     refused(
-        traced(|x| while_loop(x.clone(), |x| x.sum(..).lt(9), |x| x.pad(0, 0, 1, 1))),
+        traced(|x| while_loop(x.clone(), |x| x.sum(..).lt(9), |x| x.pad([0, 1], 1))),
         ErrorKind::Shape,
         &["next state is f32[5]"],
     );

@@ -12,7 +12,9 @@ fn a_reduction_of_a_permuted_padded_tensor_has_a_ragged_tail() {
     for axis in 0..3 {
         let mut shape = [6, 11, 6];
         shape.swap(axis, 2);
-        let function = move |x: &[Tensor]| x[0].permute([2, 0, 1]).pad(axis, 1, 2, 0.5).sum(axis);
+        let function = move |x: &[Tensor]| {
+            x[0].permute([2, 0, 1]).pad([vec![0; 2 * (2 - axis)], vec![1, 2]].concat(), 0.5).sum(axis)
+        };
         agrees(function, &[random(&[shape[1], shape[2], shape[0]], 0)], 1e-5);
     }
 }
@@ -49,7 +51,7 @@ fn sizes_of_one_and_zero_are_ordinary() {
     gives(|x| x[0].softmax(0), &[f32s(&[1.0, 2.0, 3.0], [3, 1, 1])], &[0.0900, 0.2447, 0.6652], 5e-5);
     gives(|x| Tensor::stack(&[x[0].mean(..), x[0].var(.., 1)], 0), &[f32s(&[], [0])], &[NAN, NAN], 0.0);
     // These folds join a kernel whose rows are longer than their own.
-    let empty = |x: &[Tensor]| x[0].pad(0, 0, 1, 1.0);
+    let empty = |x: &[Tensor]| x[0].pad([vec![0; 2 * x[0].rank() - 1], vec![1]].concat(), 1.0);
     gives(|x| empty(x).sum(2) + empty(x).prod(2), &[f32s(&[], [1, 3, 0])], &[1.0; 6], 0.0);
     gives(|x| empty(x).prod(2), &[f32s(&[], [1, 2, 0, 2])], &[1.0; 8], 0.0);
     gives(|x| x[0].matmul(&x[1]), &[f32s(&[], [2, 0]), f32s(&[], [0, 3])], &[0.0; 6], 0.0);

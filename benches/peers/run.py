@@ -18,7 +18,7 @@ from typing import Any
 
 HERE = Path(__file__).resolve().parent
 KERNELS = ["add-3x4", "swiglu", "bias-gelu", "softmax", "add-layernorm", "linear-gelu", "attention"]
-WORKLOADS = [*KERNELS, "minilm-1x16", "minilm-1x128", "minilm-8x128"]
+WORKLOADS = [*KERNELS, "minilm-1x16", "minilm-1x128", "minilm-8x128", "resnet18", "resnet50"]
 PEERS = ["eager", "inductor", "aoti", "ort", "openvino"]
 OURS = "tracekiln"
 

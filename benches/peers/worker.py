@@ -28,8 +28,10 @@ Run = Callable[[], Any]
 def write_data(name: str, workload: workloads.Workload, folder: Path) -> None:
     tensors = {"expected": workload.module(*workload.inputs).contiguous()}
     tensors |= {f"input.{number}": tensor for number, tensor in enumerate(workload.inputs)}
-    if name.startswith("minilm"):
-        weights = Path(hf_hub_download(workloads.MINILM, "model.safetensors"))
+    if name.startswith(("minilm", "resnet")):
+        model = workloads.MINILM if name.startswith("minilm") else f"timm/{name}.a1_in1k"
+        hf_hub_download(model, "config.json")
+        weights = Path(hf_hub_download(model, "model.safetensors"))
         (folder / "checkpoint.txt").write_text(str(weights.parent))
     else:
         tensors |= {f"weight.{number}": tensor.data for number, tensor in enumerate(workload.module.parameters())}

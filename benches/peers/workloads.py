@@ -50,6 +50,11 @@ def build(name: str) -> Workload:
         inputs = (torch.randint(1000, 20000, shape), torch.ones(shape, dtype=torch.long))
         return Workload(Encoder().eval(), inputs)
 
+    if name.startswith("resnet"):
+        import timm
+
+        return Workload(timm.create_model(f"{name}.a1_in1k", pretrained=True).eval(), (randn(1, 3, 224, 224),))
+
     def formula(function: Callable[..., Tensor], shapes: list[list[int]], *weights: Tensor) -> Workload:
         return Workload(Formula(function, list(weights)).eval(), tuple(randn(shape) for shape in shapes))
 

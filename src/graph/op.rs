@@ -311,8 +311,8 @@ impl ReduceOp {
         match self {
             ReduceOp::Sum => Scalar::Int(0).cast(dtype),
             ReduceOp::Prod => Scalar::Int(1).cast(dtype),
-            ReduceOp::Min => greatest,
-            ReduceOp::Max => least,
+            ReduceOp::Min => greatest.cast(dtype),
+            ReduceOp::Max => least.cast(dtype),
         }
     }
 }

@@ -1,14 +1,21 @@
-//! Elementwise ops of two or three operands, and the operators.
+//! Elementwise arithmetic of two or three operands, and the operators.
 
-use super::operand::{Input, Operand, apply_broadcast, floating, result_type};
+use std::convert::identity;
+
+use super::check::shared_dtype;
+use super::operand::{Operand, apply_broadcast, floating, promoted, result_type};
 use crate::base::{Category, DType, Result, Scalar, ensure};
-use crate::graph::{BinaryOp, CompareOp, Op, UnaryOp};
+use crate::graph::{BinaryOp, Op, UnaryOp};
 use crate::tensor::{Tensor, apply, op};
 
 pub(super) fn binary(kind: BinaryOp, a: impl Operand, b: impl Operand) -> Result<Tensor> {
     let (a, b) = (a.into_input(), b.into_input());
     let dtype = result_type(&[&a, &b])?;
-    let dtype = if kind == BinaryOp::Div { floating(dtype) } else { dtype };
+    let dtype = if matches!(kind, BinaryOp::Div | BinaryOp::Atan2) { floating(dtype) } else { dtype };
+    if kind == BinaryOp::Sub {
+        let has_bool = [&a, &b].into_iter().any(|input| result_type(&[input]).is_ok_and(|own| own == DType::Bool));
+        ensure!(!has_bool, DType, "not defined for bool tensors; use `!` or `^`, or cast first");
+    }
     let kind = match (kind, dtype) {
         (BinaryOp::Add | BinaryOp::Maximum, DType::Bool) => BinaryOp::Or,
         (BinaryOp::Mul | BinaryOp::Minimum, DType::Bool) => BinaryOp::And,
@@ -32,18 +39,6 @@ pub(super) fn binary(kind: BinaryOp, a: impl Operand, b: impl Operand) -> Result
     let scales = matches!(kind, BinaryOp::Mul | BinaryOp::Div) && (a.is_number() || b.is_number());
     let working = if scales { dtype.widened() } else { dtype };
     Ok(apply_broadcast(Op::Binary(kind), &[a.to_tensor(working)?, b.to_tensor(working)?])?.cast(dtype))
-}
-
-fn compare(kind: CompareOp, a: &Tensor, b: impl Operand) -> Result<Tensor> {
-    let (a, b) = (a.into_input(), b.into_input());
-    let mut dtype = result_type(&[&a, &b])?;
-    // An integer that does not fit must not wrap into a different answer.
-    if let (Some((least, greatest)), true) = (dtype.integer_range(), b.is_number())
-        && b.number().is_none_or(|number| !(least..=greatest).contains(&number.to()))
-    {
-        dtype = DType::I64;
-    }
-    apply_broadcast(Op::Compare(kind), &[a.to_tensor(dtype)?, b.to_tensor(dtype)?])
 }
 
 macro_rules! operators {
@@ -106,6 +101,7 @@ unary_operators! {
     Not not for &Tensor;
 }
 
+/// Defines a method for each kind of an elementwise primitive of two operands.
 macro_rules! methods {
     ($function:ident $kinds:ident: $($(#[$doc:meta])* $name:ident $kind:ident;)*) => {$(
         $(#[$doc])*
@@ -115,24 +111,10 @@ macro_rules! methods {
         }
     )*};
 }
+pub(super) use methods;
 
-/// Arithmetic and comparison. The operators `+ - * / % & | ^ << >> !` broadcast and promote as PyTorch's do.
+/// Arithmetic. The operators `+ - * / % & | ^ << >> !` broadcast and promote as PyTorch's do.
 impl Tensor {
-    methods! { compare CompareOp:
-        /// Elementwise `==`, as bools.
-        eq Eq;
-        /// Elementwise `!=`, as bools.
-        ne Ne;
-        /// Elementwise `<`, as bools.
-        lt Lt;
-        /// Elementwise `<=`, as bools.
-        le Le;
-        /// Elementwise `>`, as bools.
-        gt Gt;
-        /// Elementwise `>=`, as bools.
-        ge Ge;
-    }
-
     methods! { binary BinaryOp:
         /// The lesser of each pair. NaN wins.
         minimum Minimum;
@@ -140,6 +122,50 @@ impl Tensor {
         maximum Maximum;
         /// The remainder with the sign of the divisor, as `%`. An integer zero divisor is an error.
         remainder Remainder;
+        /// The same as `&`.
+        bitwise_and And;
+        /// The same as `|`.
+        bitwise_or Or;
+        /// The same as `^`.
+        bitwise_xor Xor;
+        /// The angle of the point `(other, self)`.
+        atan2 Atan2;
+        /// `sqrt(self^2 + other^2)`, without overflow on the way.
+        hypot Hypot;
+        /// `log(exp(self) + exp(other))`, without overflow on the way.
+        logaddexp LogAddExp;
+    }
+
+    /// The same as `!`.
+    #[track_caller]
+    pub fn bitwise_not(&self) -> Tensor {
+        op("bitwise_not", || Ok(!self))
+    }
+
+    /// The remainder with the sign of the dividend, as Rust's `%`. An integer zero divisor is an error.
+    #[track_caller]
+    pub fn fmod(&self, other: impl Operand) -> Tensor {
+        op("fmod", || {
+            let (a, b) = promoted(self, other, identity)?;
+            if a.dtype().is_float() {
+                return binary(BinaryOp::Fmod, a, b);
+            }
+            let rest = &a % &b;
+            Ok((rest.ne(0) & a.lt(0).ne(b.lt(0))).where_cond(&rest - b, &rest))
+        })
+    }
+
+    /// Division rounded towards zero: `div(rounding_mode="trunc")`. An integer zero divisor is an error.
+    #[track_caller]
+    pub fn trunc_divide(&self, other: impl Operand) -> Tensor {
+        op("trunc_divide", || {
+            let other = other.into_input();
+            if result_type(&[&self.into_input(), &other])?.is_float() {
+                return Ok((self / other).trunc());
+            }
+            let (a, b) = promoted(self, other, identity)?;
+            Ok((&a - a.fmod(&b)).floor_divide(b))
+        })
     }
 
     /// Division rounded down. An integer zero divisor is an error.
@@ -161,8 +187,7 @@ impl Tensor {
         })
     }
 
-    /// Each element to the power `exponent`. An integer tensor takes only a bare, non-negative integer,
-    /// or a float.
+    /// Each element to the power `exponent`. For an integer tensor, a bare negative integer is an error.
     #[track_caller]
     pub fn pow(&self, exponent: impl Operand) -> Tensor {
         op("pow", || {
@@ -188,23 +213,6 @@ impl Tensor {
         })
     }
 
-    /// `on_true` where this bool tensor is true, else `on_false`: `torch.where`.
-    #[track_caller]
-    pub fn where_cond(&self, on_true: impl Operand, on_false: impl Operand) -> Tensor {
-        op("where_cond", || {
-            self.check()?;
-            let (a, b): (Input, Input) = (on_true.into_input(), on_false.into_input());
-            let dtype = result_type(&[&a, &b])?;
-            apply_broadcast(Op::Select, &[self.clone(), a.to_tensor(dtype)?, b.to_tensor(dtype)?])
-        })
-    }
-
-    /// This tensor, with `value` where the bool `mask` is true.
-    #[track_caller]
-    pub fn masked_fill(&self, mask: &Tensor, value: impl Operand) -> Tensor {
-        op("masked_fill", || Ok(mask.where_cond(value.into_input().to_tensor(self.ty()?.dtype)?, self)))
-    }
-
     /// Each element limited to `min..=max`. NaN stays NaN.
     #[track_caller]
     pub fn clamp(&self, min: impl Operand, max: impl Operand) -> Tensor {
@@ -223,15 +231,53 @@ impl Tensor {
         op("clamp_max", || Ok(self.minimum(max)))
     }
 
-    /// Whether the shapes broadcast and each pair is within `atol + rtol * |other|`. NaN is close to nothing.
+    /// The lesser of each pair. NaN loses.
     #[track_caller]
-    pub fn allclose(&self, other: &Tensor, rtol: f64, atol: f64) -> Result<bool> {
-        crate::tensor::attempt("allclose", || {
-            let (a, b) = (self.cast(DType::F64), other.cast(DType::F64));
-            let near = (&a - &b).abs().le(b.abs() * rtol + atol) & b.isfinite();
-            (near | a.eq(&b)).all(..).item()
+    pub fn fmin(&self, other: &Tensor) -> Tensor {
+        op("fmin", || ignoring_nan(BinaryOp::Minimum, self, other))
+    }
+
+    /// The greater of each pair. NaN loses.
+    #[track_caller]
+    pub fn fmax(&self, other: &Tensor) -> Tensor {
+        op("fmax", || ignoring_nan(BinaryOp::Maximum, self, other))
+    }
+
+    /// This tensor's magnitudes, with the signs of `other`.
+    #[track_caller]
+    pub fn copysign(&self, other: impl Operand) -> Tensor {
+        op("copysign", || {
+            let (a, b) = promoted(self, other, floating)?;
+            Ok(b.signbit().where_cond(-a.abs(), a.abs()))
         })
     }
+
+    /// `self * log(other)`, and 0 where this tensor is 0 and `other` is not NaN.
+    #[track_caller]
+    pub fn xlogy(&self, other: impl Operand) -> Tensor {
+        op("xlogy", || {
+            let (a, b) = promoted(self, other, floating)?;
+            Ok((a.eq(0) & !b.isnan()).where_cond(0, &a * b.log()))
+        })
+    }
+
+    /// `self + weight * (end - self)`, exact at both ends.
+    #[track_caller]
+    pub fn lerp(&self, end: &Tensor, weight: impl Operand) -> Tensor {
+        op("lerp", || {
+            shared_dtype([self.floats_only()?, end])?;
+            self.in_working_precision(|start| {
+                let (end, weight) = (end.cast(start.dtype()), weight.into_input().to_tensor(start.dtype())?);
+                let gap = &end - &start;
+                Ok(weight.abs().lt(0.5).where_cond(&weight * &gap + start, (&weight - 1.0) * gap + end))
+            })
+        })
+    }
+}
+
+fn ignoring_nan(kind: BinaryOp, a: &Tensor, b: &Tensor) -> Result<Tensor> {
+    let (a, b) = promoted(a, b, identity)?;
+    binary(kind, a.isnan().where_cond(&b, &a), b.isnan().where_cond(&a, &b))
 }
 
 fn repeated_product(base: &Tensor, times: i64) -> Tensor {

@@ -1,10 +1,8 @@
 //! Tensors made from nothing.
 
-use std::f64::consts::TAU;
-
-use super::operand::{Input, Kind, Operand, broadcast_to};
+use super::operand::{Operand, broadcast_to};
 use crate::base::{DType, Result, ensure};
-use crate::graph::{Facts, Op, Shape};
+use crate::graph::{Facts, Op};
 use crate::tensor::{Ambient, Dim, IntoShape, Tensor, apply, op, resolve_shape};
 
 /// Creation. In a trace these are nodes, so their sizes may be symbolic.
@@ -12,7 +10,7 @@ impl Tensor {
     /// Every element is `value`.
     #[track_caller]
     pub fn full(shape: impl IntoShape, value: impl Operand, dtype: DType) -> Tensor {
-        op("full", || broadcast_to(&value.into_input().to_tensor(dtype)?, &resolve_shape(shape)?)?.settled())
+        op("full", || broadcast_to(&value.into_input().to_element(dtype)?, &resolve_shape(shape)?)?.settled())
     }
 
     /// Every element is 0.
@@ -39,40 +37,58 @@ impl Tensor {
         op("ones_like", || Ok(Tensor::ones(self.shape(), self.ty()?.dtype)))
     }
 
+    /// `value`, in this tensor's shape and dtype.
+    #[track_caller]
+    #[doc(alias = "fill")]
+    pub fn full_like(&self, value: impl Operand) -> Tensor {
+        op("full_like", || Ok(Tensor::full(self.shape(), value, self.ty()?.dtype)))
+    }
+
     /// The integers of `start..end`.
     #[track_caller]
     pub fn arange(start: impl Into<Dim>, end: impl Into<Dim>, dtype: DType) -> Tensor {
         op("arange", || {
             let (start, end) = (start.into(), end.into());
+            ensure!(dtype != DType::Bool, DType, "a range is of numbers, not of bools");
             ensure!(Ambient.at_most(&start.expr()?, &end.expr()?), Argument, "the range {start}..{end} runs backwards");
             let counter = apply(Op::Iota((end - start).expr()?), &[])?;
             Ok(if start.known() == Some(0) { counter } else { counter + start }.cast(dtype))
         })
     }
 
-    /// Uniform random numbers in `[0, 1)`. Each depends only on its position and on the integer `seed`.
+    /// `start`, `start + step` and so on, up to but not including `end`.
     #[track_caller]
-    pub fn rand(shape: impl IntoShape, dtype: DType, seed: impl Operand) -> Tensor {
-        op("rand", || {
-            let digits = match dtype {
-                DType::F64 => 53,
-                DType::F16 => 11,
-                DType::BF16 => 8,
-                _ => 24,
-            };
-            Ok(fraction(&random_bits(resolve_shape(shape)?, dtype, seed)?, 64 - digits, digits).cast(dtype))
+    pub fn arange_step(start: f64, end: f64, step: f64, dtype: DType) -> Tensor {
+        op("arange_step", || {
+            ensure!(dtype != DType::Bool, DType, "a range is of numbers, not of bools");
+            let steps = (end - start) / step;
+            ensure!(steps.is_finite() && steps >= 0.0, Argument, "steps of {step} do not lead from {start} to {end}");
+            Ok((Tensor::arange(0, steps.ceil() as i64, DType::F64) * step + start).cast(dtype))
         })
     }
 
-    /// Standard normal random numbers. Each depends only on its position and on the integer `seed`.
+    /// `count` evenly spaced numbers from `start` to `end`, both included.
     #[track_caller]
-    pub fn randn(shape: impl IntoShape, dtype: DType, seed: impl Operand) -> Tensor {
-        op("randn", || {
-            // Box and Muller's transform, of the two halves of each word.
-            let bits = random_bits(resolve_shape(shape)?, dtype, seed)?;
-            let radius = (-2.0 * (1.0 - fraction(&bits, 32, 32)).log()).sqrt();
-            Ok((radius * (fraction(&bits, 0, 32) * TAU).cos()).cast(dtype))
+    pub fn linspace(start: f64, end: f64, count: impl Into<Dim>, dtype: DType) -> Tensor {
+        op("linspace", || {
+            let count = count.into();
+            let position = Tensor::arange(0, count, DType::F64);
+            let step = Tensor::scalar(end - start) / (count - 1).max(1);
+            // Each half counts from its own end, so that both ends are exact.
+            let from_end = end - (Tensor::full((), count - 1, DType::F64) - &position) * &step;
+            Ok(position.lt((count / 2).max(1)).where_cond(&position * step + start, from_end).cast(dtype))
         })
+    }
+
+    /// Ones on the diagonal, and zeros elsewhere.
+    #[track_caller]
+    pub fn eye(rows: impl Into<Dim>, columns: impl Into<Dim>, dtype: DType) -> Tensor {
+        op("eye", || Ok(Tensor::positions(rows).unsqueeze(1).eq(Tensor::positions(columns)).cast(dtype)))
+    }
+
+    /// `0..count`, as i64.
+    pub(super) fn positions(count: impl Into<Dim>) -> Tensor {
+        Tensor::arange(0, count, DType::I64)
     }
 
     /// The same values in row-major memory of their own, so that calls can pass them on with no copy.
@@ -89,35 +105,4 @@ impl Tensor {
             Ok(Tensor::real(self.array()?.to_dense()?))
         }
     }
-}
-
-/// 64 random bits for each element: the SplitMix64 sequence that starts from the mixed seed.
-fn random_bits(shape: Shape, dtype: DType, seed: impl Operand) -> Result<Tensor> {
-    ensure!(dtype.is_float(), DType, "random numbers are floats, not {dtype}");
-    let seed = match seed.into_input() {
-        Input(Kind::Huge(bits)) => bits.cast_signed().into_input(),
-        seed => seed,
-    };
-    let seed_type = super::operand::result_type(&[&seed])?;
-    ensure!(!seed_type.is_float(), DType, "a seed is an integer, not {seed_type}");
-
-    let scramble = |z: Tensor, by: i64| &z ^ bit_field(&z, by, 64 - by);
-    let mix = |z: Tensor| {
-        scramble(
-            scramble(scramble(z, 30) * 0xbf58_476d_1ce4_e5b9_u64.cast_signed(), 27)
-                * 0x94d0_49bb_1331_11eb_u64.cast_signed(),
-            31,
-        )
-    };
-    let counter = apply(Op::Iota(crate::base::Expr::product(&shape)), &[])?.reshape_to(shape)?;
-    Ok(mix((counter + 1) * 0x9e37_79b9_7f4a_7c15_u64.cast_signed() + mix(seed.to_tensor(DType::I64)?.reshape(()))))
-}
-
-fn bit_field(bits: &Tensor, lowest: i64, count: i64) -> Tensor {
-    (bits >> lowest) & ((1i64 << count) - 1)
-}
-
-/// `count` of the bits, as a number in `[0, 1)`.
-fn fraction(bits: &Tensor, lowest: i64, count: i64) -> Tensor {
-    bit_field(bits, lowest, count).cast(DType::F64) * 0.5f64.powi(count as i32)
 }

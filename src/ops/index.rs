@@ -1,24 +1,21 @@
-//! Ops whose positions come from a tensor. A position outside `0..n` is an error.
+//! Reading at positions that come from a tensor. A position outside `0..n` is an error.
 
+use super::check::{at_most, equal};
 use super::operand::broadcast_to;
-use crate::base::{Category, DType, Expr, Result, ensure};
-use crate::graph::{Facts, Op, infer};
-use crate::tensor::trace::is_compiling;
-use crate::tensor::{Ambient, Axis, Dim, Tensor, apply, op};
+use super::options::Reduction;
+use crate::base::{DType, Expr, Result, bail, ensure, error};
+use crate::graph::Op;
+use crate::tensor::{Axis, Dim, Tensor, apply, op};
 
-/// Indexing. Indices are `i64` or `i32`.
+/// Indexing. Indices are `i64` or `i32`, and one outside `0..n` is an error, even a negative one.
 impl Tensor {
     /// The elements at `index` along `axis`, in `index`'s shape: `out[i][j] = self[i][index[i][j]]` for axis 1.
     #[track_caller]
     pub fn gather(&self, axis: impl Axis, index: &Tensor) -> Tensor {
         op("gather", || {
-            let ((axis, _), own, wanted) = (self.axis_and_size(axis)?, self.ty()?.shape, index.ty()?.shape);
-            let others = || (0..own.len()).filter(|&other| other != axis);
-            let fits = own.len() == wanted.len() && others().all(|other| Ambient.at_most(&wanted[other], &own[other]));
-            ensure!(fits, Shape, "indices {} do not fit in {}", Ambient.show_shape(&wanted), Ambient.show_shape(&own));
-            let source =
-                others().fold(self.clone(), |source, other| source.narrow(other, 0, Dim::of(wanted[other].clone())));
-            apply(Op::Gather { axis }, &[&source, &index.positions()?])
+            let (x, positions) = (self.at_least_1d(), index.as_indices()?.at_least_1d());
+            let (axis, _) = x.axis_and_size(axis)?;
+            Ok(index.keep_rank_0(apply(Op::Gather { axis }, &[&x.corner(&positions, Some(axis))?, &positions])?))
         })
     }
 
@@ -26,8 +23,27 @@ impl Tensor {
     #[track_caller]
     pub fn index_select(&self, axis: impl Axis, index: &Tensor) -> Tensor {
         op("index_select", || {
-            let (axis, _) = self.axis_and_size(axis)?;
-            apply(Op::Gather { axis }, &[self, &index.positions_along(axis, self)?])
+            let x = self.at_least_1d();
+            let (axis, _) = x.axis_and_size(axis)?;
+            Ok(self.keep_rank_0(apply(Op::Gather { axis }, &[&x, &index.spread_along(axis, &x)?])?))
+        })
+    }
+
+    /// The elements at `index` in row-major order, in `index`'s shape.
+    #[track_caller]
+    pub fn take(&self, index: &Tensor) -> Tensor {
+        op("take", || self.flatten(0, -1).slices_at(0, index))
+    }
+
+    /// Python's `x[i, :, j]`, written `x.index([Some(&i), None, Some(&j)])`, or `x.index([&i, &j])` with no gap.
+    ///
+    /// The indices broadcast together. Their shape takes their place if they are neighbours, and otherwise comes
+    /// first. A bool tensor stands for its [`nonzero`](Tensor::nonzero) positions, and so is a graph break.
+    #[track_caller]
+    pub fn index<'a>(&self, indices: impl IntoIterator<Item = impl Into<Option<&'a Tensor>>>) -> Tensor {
+        op("index", || {
+            let selection = Selection::of(self, indices)?;
+            selection.joined(self).slices_at(selection.place, &selection.positions)
         })
     }
 
@@ -35,66 +51,120 @@ impl Tensor {
     #[track_caller]
     pub fn embedding(&self, table: &Tensor) -> Tensor {
         op("embedding", || {
-            let (mut shape, table_shape) = (self.ty()?.shape, table.ty()?.shape);
-            ensure!(table_shape.len() == 2, Shape, "the table {} is not a matrix", Ambient.show_shape(&table_shape));
-            shape.push(table_shape[1].clone());
-            table.index_select(0, &self.flatten(0, -1)).reshape_to(shape)
+            self.check()?;
+            ensure!(table.ty()?.rank() == 2, Shape, "the table {} is not a matrix", table.shown());
+            table.slices_at(0, self)
         })
     }
 
-    /// This tensor, with the slices of `axis` that the 1-d tensor `index` names replaced by those of `source`.
-    /// Where `index` repeats, the last one stays.
-    ///
-    /// In compiled code, `*state = state.index_copy(..)` on a `&mut` argument writes in place, unless
-    /// something else holds the tensor's memory.
+    /// [`embedding`](Tensor::embedding) of a list of ids, reduced over each bag. `offsets` says where each bag starts.
+    /// An empty bag gives zeros.
     #[track_caller]
-    pub fn index_copy(&self, axis: impl Axis, index: &Tensor, source: &Tensor) -> Tensor {
-        op("index_copy", || {
-            let (axis, index) = self.copy_positions(axis, index, source)?;
-            apply(Op::Scatter { axis, combine: None }, &[self, &index, source])
+    pub fn embedding_bag(&self, table: &Tensor, offsets: &Tensor, reduction: Reduction) -> Tensor {
+        op("embedding_bag", || {
+            let rows = self.of_rank("the ids", 1..=1)?.embedding(table.floats_only()?);
+            let (count, offsets) = (self.size(0), offsets.of_rank("the offsets", 1..=1)?);
+            let starts =
+                Tensor::zeros([count + 1], DType::I64).index_add(0, offsets, &offsets.as_indices()?.ones_like());
+            let bags = (starts.cumsum(0).narrow(0, 0, count) - 1).spread_along(0, &rows)?;
+            let empty = Tensor::zeros((offsets.size(0), table.size(1)), table.dtype());
+            Ok(empty.scatter_reduce(0, &bags, &rows, reduction, false))
         })
     }
 
-    /// [`index_copy`](Tensor::index_copy), assigned to this tensor. It writes in place in eager mode too.
+    /// A new last axis of `classes`, with 1 at the position that each element names and 0 elsewhere, as `i64`.
     #[track_caller]
-    pub fn index_copy_(&mut self, axis: impl Axis, index: &Tensor, source: &Tensor) {
-        let base = std::mem::replace(self, source.clone());
-        *self = op("index_copy_", || {
-            if is_compiling() {
-                return Ok(base.index_copy(axis, index, source));
-            }
-            let (axis, index) = base.copy_positions(axis, index, source)?;
-            infer(&Op::Scatter { axis, combine: None }, &[&base.ty()?, &index.ty()?, &source.ty()?], &mut Ambient)?;
-            crate::eager::scatter(base.into_array()?, &*index.array()?, &*source.array()?, axis, None).map(Tensor::real)
-        });
+    pub fn one_hot(&self, classes: impl Into<Dim>) -> Tensor {
+        op("one_hot", || {
+            let classes = classes.into();
+            Ok(self.positions_below(classes)?.unsqueeze(-1).eq(Tensor::positions(classes)).cast(DType::I64))
+        })
     }
 
-    fn copy_positions(&self, axis: impl Axis, index: &Tensor, source: &Tensor) -> Result<(usize, Tensor)> {
-        let ((axis, _), count, shape) = (self.axis_and_size(axis)?, index.ty()?.count(), source.ty()?.shape);
-        let fits = shape.len() == self.rank() && Ambient.equal(&count, &shape[axis]);
-        let (count, shape) = (Ambient.show(&count), Ambient.show_shape(&shape));
-        ensure!(
-            fits,
-            Shape,
-            "{count} indices along axis {axis} of rank {} do not fit a source of shape {shape}",
-            self.rank()
-        );
-        Ok((axis, index.positions_along(axis, source)?))
+    /// `axis`, replaced by the axes of `index`.
+    pub(super) fn slices_at(&self, axis: usize, index: &Tensor) -> Result<Tensor> {
+        let shape = self.ty()?.shape;
+        let shape = [&shape[..axis], &index.ty()?.shape, &shape[axis + 1..]].concat();
+        self.index_select(axis, &index.flatten(0, -1)).reshape_to(shape.into())
     }
 
-    fn positions(&self) -> Result<Tensor> {
+    /// These indices, or an error if one is outside `0..size`.
+    pub(super) fn positions_below(&self, size: Dim) -> Result<Tensor> {
+        Tensor::positions(size).slices_at(0, self)
+    }
+
+    pub(super) fn as_indices(&self) -> Result<Tensor> {
         let dtype = self.ty()?.dtype;
-        let wide = dtype.category() == Category::Integer && dtype.size_in_bytes() >= 4;
-        ensure!(wide, DType, "indices must be i64 or i32, not {dtype}");
+        ensure!(matches!(dtype, DType::I32 | DType::I64), DType, "indices must be i64 or i32, not {dtype}");
         Ok(self.cast(DType::I64))
     }
 
     /// A list of positions along `axis`, repeated over the other axes of `target`.
-    fn positions_along(&self, axis: usize, target: &Tensor) -> Result<Tensor> {
+    pub(super) fn spread_along(&self, axis: usize, target: &Tensor) -> Result<Tensor> {
         let (ty, mut shape) = (self.ty()?, target.ty()?.shape);
-        ensure!(ty.rank() <= 1, Shape, "indices {} must have one axis", Ambient.show_shape(&ty.shape));
+        ensure!(ty.rank() <= 1, Shape, "indices {} must have one axis", self.shown());
         shape[axis] = ty.count();
         let upright = (0..shape.len()).map(|other| if other == axis { ty.count() } else { Expr::ONE }).collect();
-        broadcast_to(&self.positions()?.reshape_to(upright)?, &shape)
+        broadcast_to(&self.as_indices()?.reshape_to(upright)?, &shape)
+    }
+
+    /// As much of this tensor as `index` is long, on every axis but `whole`.
+    pub(super) fn corner(&self, index: &Tensor, whole: Option<usize>) -> Result<Tensor> {
+        let misfit = || error!(Shape, "indices {} do not fit in {}", index.shown(), self.shown());
+        if self.ty()?.rank() != index.ty()?.rank() {
+            return Err(misfit());
+        }
+        (0..self.rank()).filter(|&axis| Some(axis) != whole).try_fold(self.clone(), |x, axis| {
+            at_most(index.size(axis), x.size(axis))?.then(|| x.narrow(axis, 0, index.size(axis))).ok_or_else(misfit)
+        })
+    }
+}
+
+/// Several index tensors, as one along their axes joined.
+pub(super) struct Selection {
+    /// The order of the axes in which the indexed ones are neighbours.
+    pub order: Vec<usize>,
+    /// Where the first of them then is, and how many there are.
+    pub place: usize,
+    count: usize,
+    pub positions: Tensor,
+}
+
+impl Selection {
+    pub fn of<'a>(x: &Tensor, indices: impl IntoIterator<Item = impl Into<Option<&'a Tensor>>>) -> Result<Selection> {
+        let (rank, mut next, mut indexed) = (x.ty()?.rank(), 0, Vec::new());
+        for index in indices.into_iter().map(Into::into) {
+            let mask = index.filter(|index| index.dtype() == DType::Bool);
+            let axes = next..next + mask.map_or(1, Tensor::rank);
+            ensure!(axes.end <= rank && !axes.is_empty(), Index, "there are too many indices for {}", x.shown());
+            next = axes.end;
+            let Some(mask) = mask else {
+                indexed.extend(index.map(|index| (axes.start, index.clone())));
+                continue;
+            };
+            for (own, axis) in axes.clone().enumerate() {
+                let fits = equal(mask.size(own), x.size(axis))?;
+                ensure!(fits, Shape, "the mask {} does not fit {} at axis {}", mask.shown(), x.shown(), axes.start);
+            }
+            let found = mask.nonzero();
+            indexed.extend(axes.enumerate().map(|(own, axis)| (axis, found.select(1, own))));
+        }
+        let axes: Vec<usize> = indexed.iter().map(|(axis, _)| *axis).collect();
+        let Some(&first) = axes.first() else { bail!(Argument, "there is no index") };
+        let place = if axes[axes.len() - 1] - first < axes.len() { first } else { 0 };
+        let mut order: Vec<usize> = (0..rank).filter(|axis| !axes.contains(axis)).collect();
+        order.splice(place..place, axes.iter().copied());
+
+        let mut positions = indexed[0].1.as_indices()?;
+        if axes.len() > 1 {
+            positions = indexed.iter().try_fold(Tensor::scalar(0i64), |outer, (axis, index)| {
+                index.positions_below(x.size(*axis)).map(|inner| outer * x.size(*axis) + inner)
+            })?;
+        }
+        Ok(Selection { order, place, count: axes.len(), positions })
+    }
+
+    pub fn joined(&self, x: &Tensor) -> Tensor {
+        x.permute(&self.order).flatten(self.place, self.place + self.count - 1)
     }
 }

@@ -1,8 +1,9 @@
-//! Matrix products, and the layers made of them.
+//! Matrix products.
 
+use super::check::{equal, shared_dtype};
 use super::operand::{broadcast_shapes, broadcast_to};
 use crate::base::{DType, Expr, Result, ensure, error};
-use crate::graph::{Facts, Op, ReduceOp, Shape};
+use crate::graph::{Facts, Op, Shape};
 use crate::tensor::{Ambient, Tensor, apply, op};
 
 /// Matrix products. Halves are multiplied and summed in `f32`, and rounded once.
@@ -11,7 +12,7 @@ impl Tensor {
     #[track_caller]
     pub fn matmul(&self, other: &Tensor) -> Tensor {
         op("matmul", || {
-            let dtype = shared_dtype(&[self, other])?;
+            let dtype = product_dtype([self, other])?;
             Ok(wide_product(self, other)?.cast(dtype))
         })
     }
@@ -21,65 +22,87 @@ impl Tensor {
     pub fn linear<'a>(&self, weight: &Tensor, bias: impl Into<Option<&'a Tensor>>) -> Tensor {
         op("linear", || {
             let bias = bias.into();
-            let dtype = shared_dtype(&[self, weight, bias.unwrap_or(weight)])?;
-            let (own, shape) = (self.ty()?.shape, weight.ty()?.shape);
-            let fits = shape.len() == 2 && own.last().is_some_and(|features| Ambient.equal(features, &shape[1]));
-            let (own, shape) = (Ambient.show_shape(&own), Ambient.show_shape(&shape));
-            ensure!(fits, Shape, "an input of shape {own} does not fit a weight of shape {shape}, which is [out, in]");
-
-            let product = wide_product(self, &weight.transpose(0, 1))?;
-            let Some(bias) = bias else { return Ok(product.cast(dtype)) };
-            let bias = broadcast_to(&bias.cast(product.dtype()), &product.ty()?.shape)?;
-            Ok((product + bias).cast(dtype))
+            let dtype = product_dtype([self, weight].into_iter().chain(bias))?;
+            let fits = weight.rank() == 2 && self.rank() > 0 && equal(self.size(-1), weight.size(1))?;
+            ensure!(
+                fits,
+                Shape,
+                "an input of shape {} does not fit a weight of shape {}, which is [out, in]",
+                self.shown(),
+                weight.shown()
+            );
+            Ok(wide_product(self, &weight.transpose(0, 1))?.with_bias(bias)?.cast(dtype))
         })
     }
 
-    /// `softmax(q @ k.T / sqrt(d) + mask) @ v`, with this tensor as `q`, of shape `[.., length, d]`.
-    ///
-    /// A float `mask` is added to the scores, and a bool one is true where a query may attend. As in
-    /// PyTorch, a query that may attend nowhere gives zeros.
+    /// [`matmul`](Tensor::matmul) of two matrices.
     #[track_caller]
-    pub fn scaled_dot_product_attention<'a>(
-        &self,
-        key: &Tensor,
-        value: &Tensor,
-        mask: impl Into<Option<&'a Tensor>>,
-    ) -> Tensor {
-        op("scaled_dot_product_attention", || {
-            let dtype = shared_dtype(&[self.floats_only()?, key, value])?;
-            ensure!([self, key, value].iter().all(|x| x.rank() >= 2), Shape, "each operand needs at least two axes");
-            let working = dtype.widened();
-            let scale = Tensor::full((), self.size(-1).max(1), working).rsqrt();
-            let mut scores = wide_product(self, &key.transpose(-1, -2))? * scale;
-            if let Some(mask) = mask.into() {
-                let bias = match mask.ty()?.dtype {
-                    DType::Bool => mask.where_cond(0.0, f64::NEG_INFINITY),
-                    _ => mask.floats_only()?.clone(),
-                };
-                scores = &scores + broadcast_to(&bias.cast(working), &scores.ty()?.shape)?;
-            }
-            // Dividing after the second product touches d numbers for each query, not one for each key.
-            let peak = scores.fold(ReduceOp::Max, -1)?;
-            let weights = (scores - peak.eq(f64::NEG_INFINITY).where_cond(0.0, &peak)).exp();
-            // The peak itself has weight 1, so only a query that attends nowhere sums to less.
-            let share = weights.sum_keepdim(-1).clamp_min(1.0).reciprocal();
-            Ok((wide_product(&weights, &value.cast(working))? * share).cast(dtype))
+    pub fn mm(&self, other: &Tensor) -> Tensor {
+        op("mm", || self.product_of_rank(2, other))
+    }
+
+    /// [`matmul`](Tensor::matmul) of two equally long batches of matrices.
+    #[track_caller]
+    pub fn bmm(&self, other: &Tensor) -> Tensor {
+        op("bmm", || {
+            let product = self.product_of_rank(3, other)?;
+            ensure!(
+                equal(self.size(0), other.size(0))?,
+                Shape,
+                "the batches {} and {} differ",
+                self.shown(),
+                other.shown()
+            );
+            Ok(product)
         })
+    }
+
+    /// [`matmul`](Tensor::matmul) of two vectors.
+    #[track_caller]
+    pub fn dot(&self, other: &Tensor) -> Tensor {
+        op("dot", || self.product_of_rank(1, other))
+    }
+
+    /// `self + a @ b`, for two matrices.
+    #[track_caller]
+    pub fn addmm(&self, a: &Tensor, b: &Tensor) -> Tensor {
+        op("addmm", || {
+            let dtype = product_dtype([self, a.of_rank("the matrix", 2..=2)?, b.of_rank("the matrix", 2..=2)?])?;
+            Ok(wide_product(a, b)?.with_bias(Some(self))?.cast(dtype))
+        })
+    }
+
+    /// The matrix of each element of this vector times each of `other`.
+    #[track_caller]
+    pub fn outer(&self, other: &Tensor) -> Tensor {
+        op("outer", || Ok(self.of_rank("the vector", 1..=1)?.unsqueeze(1) * other.of_rank("the vector", 1..=1)?))
+    }
+
+    /// Adds a bias that broadcasts to this product, in the product's dtype.
+    pub(super) fn with_bias(self, bias: Option<&Tensor>) -> Result<Tensor> {
+        let Some(bias) = bias else { return Ok(self) };
+        Ok(&self + broadcast_to(&bias.cast(self.dtype()), &self.ty()?.shape)?)
+    }
+
+    fn product_of_rank(&self, rank: usize, other: &Tensor) -> Result<Tensor> {
+        Ok(self.of_rank("the operand", rank..=rank)?.matmul(other.of_rank("the operand", rank..=rank)?))
     }
 }
 
-fn shared_dtype(operands: &[&Tensor]) -> Result<DType> {
-    let first = operands[0].ty()?.dtype;
-    for operand in operands {
-        let dtype = operand.ty()?.dtype;
-        ensure!(dtype == first, DType, "dtypes {first} and {dtype} differ; cast one of them");
-    }
-    ensure!(first != DType::Bool, DType, "not defined for bool tensors");
-    Ok(first)
+/// The one dtype of a product's operands.
+pub(super) fn product_dtype<'a>(operands: impl IntoIterator<Item = &'a Tensor>) -> Result<DType> {
+    let dtype = shared_dtype(operands)?;
+    ensure!(dtype != DType::Bool, DType, "not defined for bool tensors");
+    Ok(dtype)
+}
+
+/// The dtype in which products of `dtype` are summed.
+pub(super) fn summing(dtype: DType) -> DType {
+    if dtype.is_float() { dtype.widened() } else { dtype.promote(DType::I32) }
 }
 
 /// `matmul`, before its result is rounded or wrapped to the operands' dtype.
-fn wide_product(a: &Tensor, b: &Tensor) -> Result<Tensor> {
+pub(super) fn wide_product(a: &Tensor, b: &Tensor) -> Result<Tensor> {
     let (left, right) = (a.ty()?.shape, b.ty()?.shape);
     let misfit = || error!(Shape, "cannot multiply {} by {}", Ambient.show_shape(&left), Ambient.show_shape(&right));
     let (depth, rows) = left.split_last().ok_or_else(misfit)?;
@@ -91,7 +114,7 @@ fn wide_product(a: &Tensor, b: &Tensor) -> Result<Tensor> {
     if !Ambient.equal(depth, right_depth) {
         return Err(misfit());
     }
-    let working = if a.dtype().is_float() { a.dtype().widened() } else { a.dtype().promote(DType::I32) };
+    let working = summing(a.dtype());
     let (a, b) = (a.cast(working), b.cast(working));
     let shape = |parts: &[&[Expr]]| -> Shape { parts.concat().into() };
     let right_matrix = [depth.clone(), columns.clone().unwrap_or(Expr::ONE)];

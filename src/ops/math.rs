@@ -20,7 +20,7 @@ fn of_floats(kind: UnaryOp, x: &Tensor) -> Result<Tensor> {
 }
 
 fn rounding(kind: UnaryOp, x: &Tensor) -> Result<Tensor> {
-    if x.ty()?.dtype.is_float() { apply(Op::Unary(kind), &[x]) } else { Ok(x.clone()) }
+    if x.numbers_only()?.dtype().is_float() { apply(Op::Unary(kind), &[x]) } else { Ok(x.clone()) }
 }
 
 /// Functions of each element. Those whose result is fractional turn integers into `f32`.
@@ -106,7 +106,7 @@ impl Tensor {
     /// `x * x`.
     #[track_caller]
     pub fn square(&self) -> Tensor {
-        op("square", || Ok(self * self))
+        op("square", || Ok(if self.dtype() == DType::Bool { self.cast(DType::I64) } else { self * self }))
     }
 
     /// `1 / x`.
@@ -121,28 +121,42 @@ impl Tensor {
         op("rsqrt", || self.in_working_precision(|x| Ok(x.sqrt().reciprocal())))
     }
 
-    /// Whether each element is NaN.
+    /// -1, 0 or 1. NaN gives 0.
     #[track_caller]
-    pub fn isnan(&self) -> Tensor {
-        op("isnan", || Ok(self.ne(self)))
+    pub fn sign(&self) -> Tensor {
+        op("sign", || Ok(self.lt(0).where_cond(Tensor::scalar(-1i8).cast(self.dtype()), self.gt(0).cast(self.dtype()))))
     }
 
-    /// Whether each element is neither NaN nor infinite.
+    /// What [`trunc`](Tensor::trunc) drops.
     #[track_caller]
-    pub fn isfinite(&self) -> Tensor {
-        op("isfinite", || Ok(self.cast(floating(self.dtype())).abs().lt(f64::INFINITY)))
+    pub fn frac(&self) -> Tensor {
+        op("frac", || Ok(self - self.floats_only()?.trunc()))
+    }
+
+    /// `log(x / (1 - x))`, the inverse of [`sigmoid`](Tensor::sigmoid).
+    #[track_caller]
+    pub fn logit(&self) -> Tensor {
+        op("logit", || self.in_working_precision(|x| Ok((&x / (1.0 - &x)).log())))
+    }
+
+    /// NaN becomes `nan`, and each infinity the greatest finite number of its sign.
+    #[track_caller]
+    pub fn nan_to_num(&self, nan: f64) -> Tensor {
+        op("nan_to_num", || {
+            let greatest = match self.ty()?.dtype {
+                DType::F16 => half::f16::MAX.into(),
+                DType::BF16 => half::bf16::MAX.into(),
+                DType::F32 => f32::MAX.into(),
+                DType::F64 => f64::MAX,
+                _ => return Ok(self.clone()),
+            };
+            Ok(self.isnan().where_cond(nan, self.clamp(-greatest, greatest)))
+        })
     }
 
     /// Applies `f` in at least f32, and rounds its result once.
     pub(super) fn in_working_precision(&self, f: impl FnOnce(Tensor) -> Result<Tensor>) -> Result<Tensor> {
         let dtype = floating(self.ty()?.dtype);
         Ok(f(self.cast(dtype.widened()))?.cast(dtype))
-    }
-
-    /// Refuses integers and bools, as PyTorch does for the op in progress.
-    pub(super) fn floats_only(&self) -> Result<&Tensor> {
-        let dtype = self.ty()?.dtype;
-        crate::base::ensure!(dtype.is_float(), DType, "not defined for {dtype} tensors; cast to a float type first");
-        Ok(self)
     }
 }

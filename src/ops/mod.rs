@@ -3,17 +3,34 @@
 
 mod activation;
 mod arithmetic;
+mod attention;
 mod builtin;
+mod check;
+mod compare;
 mod control;
+mod convolve;
 mod create;
+mod einsum;
 mod index;
+mod join;
 mod linalg;
+mod mask;
 mod math;
 mod normalize;
 mod operand;
+pub mod options;
+mod order;
+mod pad;
+mod pairwise;
+mod pool;
+mod random;
 mod reduce;
 mod replay;
+mod resample;
+mod scatter;
+mod slice;
 mod view;
+mod window;
 
 pub use builtin::TensorType;
 pub use control::{cond, map, scan, while_loop};

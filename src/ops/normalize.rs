@@ -1,10 +1,11 @@
 //! Normalization layers.
 
-use crate::base::{Expr, Result, ensure};
+use super::check::{at_most, equal};
+use crate::base::{Condition, Expr, Result, ensure};
 use crate::graph::Facts;
-use crate::tensor::{Ambient, Tensor, op};
+use crate::tensor::{Ambient, Dim, Tensor, op};
 
-/// Norms. Each works over as many trailing axes as its weight has, or over the last axis if it has none.
+/// Norms. The first two work over as many trailing axes as their weight has, or over the last axis if there is none.
 impl Tensor {
     /// `(x - mean) / sqrt(variance + eps) * weight + bias`.
     #[track_caller]
@@ -14,18 +15,97 @@ impl Tensor {
         bias: impl Into<Option<&'a Tensor>>,
         eps: f64,
     ) -> Tensor {
-        op("layer_norm", || {
-            self.normalize(weight.into(), bias.into(), |x, axes| unit_rms(&x - x.mean_keepdim(axes), axes, eps))
-        })
+        op("layer_norm", || self.over_last_axes(weight.into(), bias.into(), |x, axes| standardized(&x, axes, eps)))
     }
 
     /// `x / sqrt(mean(x * x) + eps) * weight`.
     #[track_caller]
     pub fn rms_norm<'a>(&self, weight: impl Into<Option<&'a Tensor>>, eps: f64) -> Tensor {
-        op("rms_norm", || self.normalize(weight.into(), None, |x, axes| unit_rms(x, axes, eps)))
+        op("rms_norm", || self.over_last_axes(weight.into(), None, |x, axes| unit_rms(x, axes, eps)))
     }
 
-    fn normalize(
+    /// Standardizes each channel of `[batch, channels, ..]`, then scales and shifts it. With `running`, a mean and a
+    /// variance for each channel, it uses those. With `None` it uses the batch's own, as in training.
+    #[track_caller]
+    pub fn batch_norm<'a>(
+        &self,
+        running: Option<(&Tensor, &Tensor)>,
+        weight: impl Into<Option<&'a Tensor>>,
+        bias: impl Into<Option<&'a Tensor>>,
+        eps: f64,
+    ) -> Tensor {
+        op("batch_norm", || {
+            self.over_channels(weight.into(), bias.into(), |x| {
+                let Some((mean, variance)) = running else {
+                    let axes: Vec<usize> = (0..x.rank()).filter(|&axis| axis != 1).collect();
+                    return Ok(standardized(x.with_a_variance(&axes)?, &axes, eps));
+                };
+                Ok((&x - x.channel_parameter("the mean", mean)?)
+                    * (x.channel_parameter("the variance", variance)? + eps).rsqrt())
+            })
+        })
+    }
+
+    /// Standardizes each of `groups` runs of channels in each sample of `[batch, channels, ..]`, then scales and
+    /// shifts each channel.
+    #[track_caller]
+    pub fn group_norm<'a>(
+        &self,
+        groups: impl Into<Dim>,
+        weight: impl Into<Option<&'a Tensor>>,
+        bias: impl Into<Option<&'a Tensor>>,
+        eps: f64,
+    ) -> Tensor {
+        op("group_norm", || {
+            self.over_channels(weight.into(), bias.into(), |x| {
+                let (groups, channels) = (groups.into(), x.size(1));
+                let fits = at_most(1, groups)? && equal(channels / groups * groups, channels)?;
+                ensure!(fits, Shape, "{channels} channels are not {groups} equal groups");
+                Ok(standardized(&x.unflatten(1, (groups, channels / groups)).flatten(2, -1), &[2], eps)
+                    .reshape(x.shape()))
+            })
+        })
+    }
+
+    /// [`group_norm`](Tensor::group_norm) with each channel a group.
+    #[track_caller]
+    pub fn instance_norm<'a>(
+        &self,
+        weight: impl Into<Option<&'a Tensor>>,
+        bias: impl Into<Option<&'a Tensor>>,
+        eps: f64,
+    ) -> Tensor {
+        op("instance_norm", || {
+            let spatial: Vec<usize> = (2..self.of_rank("the input", 3..=usize::MAX)?.rank()).collect();
+            Ok(self.with_a_variance(&spatial)?.group_norm(self.size(1), weight, bias, eps))
+        })
+    }
+
+    fn over_channels(
+        &self,
+        weight: Option<&Tensor>,
+        bias: Option<&Tensor>,
+        standardize: impl FnOnce(Tensor) -> Result<Tensor>,
+    ) -> Result<Tensor> {
+        self.floats_only()?.of_rank("the input", 2..=usize::MAX)?.in_working_precision(|x| {
+            let weight = weight.map(|weight| x.channel_parameter("the weight", weight)).transpose()?;
+            let bias = bias.map(|bias| x.channel_parameter("the bias", bias)).transpose()?;
+            Ok(affine(standardize(x)?, weight.as_ref(), bias.as_ref()))
+        })
+    }
+
+    fn with_a_variance(&self, axes: &[usize]) -> Result<&Tensor> {
+        let shape = self.ty()?.shape;
+        let lone = Condition::equal(&Expr::product(axes.iter().map(|&axis| &shape[axis])), &Expr::ONE);
+        ensure!(Ambient.require(lone.negated()), Shape, "{} has only one value along {axes:?}", self.shown());
+        Ok(self)
+    }
+
+    fn channel_parameter(&self, role: &str, parameter: &Tensor) -> Result<Tensor> {
+        Ok(self.along_axis(1, &parameter.per_channel(role, self.size(1))?.cast(self.dtype())))
+    }
+
+    fn over_last_axes(
         &self,
         weight: Option<&Tensor>,
         bias: Option<&Tensor>,
@@ -38,16 +118,27 @@ impl Tensor {
             let own = parameter.ty()?.shape;
             let same = |(a, b): (&Expr, &Expr)| Ambient.equal(a, b);
             let fits = count > 0 && own.len() == shape.len() - first && own.iter().zip(&shape[first..]).all(same);
-            let (own, shape) = (Ambient.show_shape(&own), Ambient.show_shape(&shape));
-            ensure!(fits, Shape, "a weight or bias of shape {own} is not the last axes of {shape}");
+            ensure!(
+                fits,
+                Shape,
+                "a weight or bias of shape {} is not the last axes of {}",
+                parameter.shown(),
+                self.shown()
+            );
         }
         self.in_working_precision(|x| {
-            let working = x.dtype();
-            let y = standardize(x, &(first..shape.len()).collect::<Vec<_>>());
-            let y = weight.map_or(y.clone(), |weight| y * weight.cast(working));
-            Ok(bias.map_or(y.clone(), |bias| y + bias.cast(working)))
+            Ok(affine(standardize(x, &(first..shape.len()).collect::<Vec<_>>()), weight, bias))
         })
     }
+}
+
+fn affine(x: Tensor, weight: Option<&Tensor>, bias: Option<&Tensor>) -> Tensor {
+    let scaled = weight.into_iter().fold(x, |x, weight| &x * weight.cast(x.dtype()));
+    bias.into_iter().fold(scaled, |x, bias| &x + bias.cast(x.dtype()))
+}
+
+fn standardized(x: &Tensor, axes: &[usize], eps: f64) -> Tensor {
+    unit_rms(x - x.mean_keepdim(axes), axes, eps)
 }
 
 fn unit_rms(x: Tensor, axes: &[usize], eps: f64) -> Tensor {

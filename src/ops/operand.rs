@@ -1,6 +1,6 @@
 //! Operands of elementwise ops: PyTorch's promotion and broadcasting, made explicit.
 
-use crate::base::{DType, Expr, Result, Scalar, bail};
+use crate::base::{DType, Expr, Result, Scalar, bail, ensure};
 use crate::graph::{Facts, Op, Shape};
 use crate::tensor::{Ambient, Dim, Tensor, apply};
 
@@ -91,6 +91,24 @@ impl Input {
         })
     }
 
+    /// The value of an element of `dtype`. Unlike an operand of arithmetic, a number that does not fit is refused.
+    pub(super) fn to_element(&self, dtype: DType) -> Result<Tensor> {
+        if let Kind::Tensor(tensor) = &self.0 {
+            tensor.of_rank("the value", 0..=0)?;
+        }
+        if let Some(number) = self.number() {
+            let fits = match (dtype.integer_range(), number) {
+                (None, _) => number.cast(dtype).to::<f64>().is_finite() || !number.to::<f64>().is_finite(),
+                (Some(_), _) if dtype == DType::Bool => true,
+                // As in PyTorch, a u8 takes a negative integer as the same bits.
+                (Some((least, greatest)), Scalar::Int(value)) => (least.min(-greatest)..=greatest).contains(&value),
+                (Some((least, greatest)), _) => (least as f64..=greatest as f64).contains(&number.to()),
+            };
+            ensure!(fits, Argument, "{number} does not fit in {dtype}");
+        }
+        self.to_tensor(dtype)
+    }
+
     pub(super) fn to_tensor(&self, dtype: DType) -> Result<Tensor> {
         let tensor = match &self.0 {
             Kind::Tensor(tensor) => tensor.cast(dtype),
@@ -111,6 +129,13 @@ pub(super) fn result_type(inputs: &[&Input]) -> Result<DType> {
     let by_weight = [Weight::Tensor, Weight::RankZero, Weight::Number].into_iter().filter_map(promoted);
     let result = by_weight.reduce(|heavy, light| if light.category() > heavy.category() { light } else { heavy });
     Ok(result.expect("an op has an operand"))
+}
+
+/// Two operands as tensors of the dtype that they promote to, after `adjust`.
+pub(super) fn promoted(a: impl Operand, b: impl Operand, adjust: fn(DType) -> DType) -> Result<(Tensor, Tensor)> {
+    let (a, b) = (a.into_input(), b.into_input());
+    let dtype = adjust(result_type(&[&a, &b])?);
+    Ok((a.to_tensor(dtype)?, b.to_tensor(dtype)?))
 }
 
 /// Integers and bools become the default float type.

@@ -2,7 +2,7 @@
 
 use crate::base::{DType, Expr, Result, ensure};
 use crate::graph::{Facts, Op, ReduceOp, Shape};
-use crate::tensor::{Ambient, Axes, Axis, Dim, Tensor, apply, op, resolve_axes, resolve_axis};
+use crate::tensor::{Ambient, Axes, Axis, Dim, Tensor, apply, op, op_with_pair, resolve_axes, resolve_axis};
 
 /// Defines each reduction and its `_keepdim` twin from one function that keeps the axes.
 macro_rules! reductions {
@@ -37,18 +37,44 @@ impl Tensor {
         mean mean_keepdim(axes: Axes) = mean;
         /// The variance: squared deviations over `n - correction`. PyTorch's default correction is 1.
         var var_keepdim(axes: Axes, correction: usize) = variance;
+        /// The square root of [`var`](Tensor::var).
+        std std_keepdim(axes: Axes, correction: usize) = deviation;
+        /// The sum of what is not NaN.
+        nansum nansum_keepdim(axes: Axes) = |x: &Tensor, axes| accumulate(ReduceOp::Sum, &x.isnan().where_cond(false, x), axes);
+        /// `sum(|x|^p)^(1/p)`, as `linalg.vector_norm`. `p` may be 0, which counts what is not zero, or infinite.
+        norm norm_keepdim(axes: Axes, p: f64) = norm;
+        /// `log(sum(exp(x)))`, without overflow on the way.
+        logsumexp logsumexp_keepdim(axes: Axes) = logsumexp;
+        /// How many elements are not zero.
+        count_nonzero count_nonzero_keepdim(axes: Axes) = |x: &Tensor, axes| accumulate(ReduceOp::Sum, &x.ne(0), axes);
         /// The greatest element. NaN wins, and an empty axis is an error.
         amax amax_keepdim(axes: Axes) = |x, axes| extreme(ReduceOp::Max, x, axes);
         /// The least element. NaN wins, and an empty axis is an error.
         amin amin_keepdim(axes: Axes) = |x, axes| extreme(ReduceOp::Min, x, axes);
         /// The position of the first greatest element, or of the first NaN, counted through `axes` in row-major order.
-        argmax argmax_keepdim(axes: Axes) = |x, axes| position_of(ReduceOp::Max, x, axes);
+        argmax argmax_keepdim(axes: Axes) = |x: &Tensor, axes| position_of(ReduceOp::Max, x.numbers_only()?, axes);
         /// The position of the first least element, or of the first NaN, counted through `axes` in row-major order.
-        argmin argmin_keepdim(axes: Axes) = |x, axes| position_of(ReduceOp::Min, x, axes);
+        argmin argmin_keepdim(axes: Axes) = |x: &Tensor, axes| position_of(ReduceOp::Min, x.numbers_only()?, axes);
         /// Whether any element is not zero.
         any any_keepdim(axes: Axes) = any;
         /// Whether every element is not zero.
         all all_keepdim(axes: Axes) = |x: &Tensor, axes| Ok(!any(&!x.cast(DType::Bool), axes)?);
+    }
+
+    /// [`amax`](Tensor::amax) and [`argmax`](Tensor::argmax) along one axis.
+    #[track_caller]
+    pub fn max(&self, axis: impl Axis) -> (Tensor, Tensor) {
+        op_with_pair("max", || Ok((self.amax(axis), self.orderable().argmax(axis))))
+    }
+
+    /// [`amin`](Tensor::amin) and [`argmin`](Tensor::argmin) along one axis.
+    #[track_caller]
+    pub fn min(&self, axis: impl Axis) -> (Tensor, Tensor) {
+        op_with_pair("min", || Ok((self.amin(axis), self.orderable().argmin(axis))))
+    }
+
+    fn orderable(&self) -> Tensor {
+        self.cast(self.dtype().promote(DType::U8))
     }
 
     /// Folds one axis with no regard to whether it is empty.
@@ -93,10 +119,41 @@ fn variance(x: &Tensor, axes: &[usize], correction: usize) -> Result<Tensor> {
     })
 }
 
+fn deviation(x: &Tensor, axes: &[usize], correction: usize) -> Result<Tensor> {
+    x.floats_only()?.in_working_precision(|x| Ok(variance(&x, axes, correction)?.sqrt()))
+}
+
+fn norm(x: &Tensor, axes: &[usize], p: f64) -> Result<Tensor> {
+    if p < 0.0 {
+        check_filled(x, axes)?;
+    }
+    x.floats_only()?.in_working_precision(|x| match p {
+        f64::INFINITY => extreme(ReduceOp::Max, &x.abs(), axes),
+        f64::NEG_INFINITY => extreme(ReduceOp::Min, &x.abs(), axes),
+        0.0 => Ok(x.count_nonzero_keepdim(axes)),
+        2.0 => Ok(x.square().sum_keepdim(axes).sqrt()),
+        _ => Ok(x.abs().pow(p).sum_keepdim(axes).pow(1.0 / p)),
+    })
+}
+
+fn logsumexp(x: &Tensor, axes: &[usize]) -> Result<Tensor> {
+    x.in_working_precision(|x| {
+        let peak = fold_axes(ReduceOp::Max, &x, axes)?;
+        let peak = peak.isinf().where_cond(0, &peak);
+        Ok((x - &peak).exp().sum_keepdim(axes).log() + peak)
+    })
+}
+
+fn check_filled(x: &Tensor, axes: &[usize]) -> Result<()> {
+    let shape = x.ty()?.shape;
+    let filled = axes.iter().all(|&axis| Ambient.at_most(&Expr::ONE, &shape[axis]));
+    ensure!(filled, Shape, "shape {} is empty along {axes:?}", x.shown());
+    Ok(())
+}
+
 fn extreme(op: ReduceOp, x: &Tensor, axes: &[usize]) -> Result<Tensor> {
+    check_filled(x, axes)?;
     let ty = x.ty()?;
-    let filled = axes.iter().all(|&axis| Ambient.at_most(&Expr::ONE, &ty.shape[axis]));
-    ensure!(filled, Shape, "shape {} is empty along {axes:?}", Ambient.show_shape(&ty.shape));
     let working = if ty.dtype.is_float() { ty.dtype.widened() } else { ty.dtype.promote(DType::I32) };
     Ok(fold_axes(op, &x.cast(working), axes)?.cast(ty.dtype))
 }
@@ -109,6 +166,6 @@ fn position_of(op: ReduceOp, x: &Tensor, axes: &[usize]) -> Result<Tensor> {
     let (best, total) = (extreme(op, x, axes)?, Dim::of(count(x, axes)?));
     let shape = x.ty()?.shape.into_iter().enumerate();
     let shape = shape.map(|(axis, size)| if axes.contains(&axis) { size } else { Expr::ONE }).collect();
-    let positions = Tensor::arange(0, total, DType::I64).reshape_to(shape)?;
+    let positions = Tensor::positions(total).reshape_to(shape)?;
     fold_axes(ReduceOp::Min, &(x.eq(best) | x.isnan()).where_cond(positions, total), axes)
 }

@@ -1,33 +1,19 @@
-//! Ops that rearrange elements. In eager mode most share their tensor's memory, and in compiled code
+//! Ops that change a shape, or the order of its axes. In eager mode most share their tensor's memory, and in compiled code
 //! they become index arithmetic.
 
-use std::borrow::Borrow;
-
 use super::operand::broadcast_to;
-use crate::base::{Condition, DType, Expr, Result, bail, ensure};
+use crate::base::{Condition, Expr, MAX_RANK, Result, bail, ensure};
 use crate::graph::{Facts, Op, Shape};
-use crate::tensor::{Ambient, Axes, Axis, Dim, IntoShape, Tensor, apply, attempt, op};
+use crate::tensor::{Ambient, Axes, Axis, Dim, IntoShape, Tensor, apply, op};
 use crate::tensor::{resolve_axes, resolve_axis, resolve_shape};
 
 /// Shapes and views.
 impl Tensor {
     /// The same elements in another shape. One size may be `-1`, which stands for the rest.
     #[track_caller]
+    #[doc(alias = "view")]
     pub fn reshape(&self, shape: impl IntoShape) -> Tensor {
-        op("reshape", || {
-            let (ty, mut shape) = (self.ty()?, resolve_shape(shape)?);
-            let open: Vec<usize> = (0..shape.len()).filter(|&axis| shape[axis] == Expr::Const(-1)).collect();
-            ensure!(open.len() <= 1, Shape, "shape {} has more than one -1", Ambient.show_shape(&shape));
-            if let [axis] = open[..] {
-                let known = Expr::product(shape.iter().filter(|size| **size != Expr::Const(-1)));
-                let rest = ty.count().div_floor(&known);
-                if !Ambient.at_most(&Expr::ONE, &known) || !Ambient.equal(&(&rest * &known), &ty.count()) {
-                    bail!(Shape, "cannot view {} as {}", Ambient.show_shape(&ty.shape), Ambient.show_shape(&shape));
-                }
-                shape[axis] = rest;
-            }
-            self.reshape_to(shape)
-        })
+        op("reshape", || self.reshape_to(completed(resolve_shape(shape)?, &self.ty()?.shape)?))
     }
 
     /// Joins the axes from `first` to `last`, both included.
@@ -80,19 +66,11 @@ impl Tensor {
         op("transpose", || {
             let rank = self.ty()?.rank();
             let (a, b) = (resolve_axis(a, rank)?, resolve_axis(b, rank)?);
-            self.permute_to(
-                (0..rank)
-                    .map(|axis| {
-                        if axis == a {
-                            b
-                        } else if axis == b {
-                            a
-                        } else {
-                            axis
-                        }
-                    })
-                    .collect(),
-            )
+            let mut order: Vec<usize> = (0..rank).collect();
+            if a != b {
+                order.swap(a, b);
+            }
+            self.permute_to(order)
         })
     }
 
@@ -110,98 +88,63 @@ impl Tensor {
         })
     }
 
-    /// `len` positions of `axis`, from `start`. A negative start counts from the end.
+    /// Splits `axis` into several. One size may be `-1`, which stands for the rest.
     #[track_caller]
-    pub fn narrow(&self, axis: impl Axis, start: impl Into<Dim>, len: impl Into<Dim>) -> Tensor {
-        op("narrow", || {
-            let (axis, size) = self.axis_and_size(axis)?;
-            let start = from_either_end(start.into().expr()?, &size)?;
-            self.slice_to(axis, start, len.into().expr()?, 1)
+    pub fn unflatten(&self, axis: impl Axis, sizes: impl IntoShape) -> Tensor {
+        op("unflatten", || {
+            let ((axis, size), shape) = (self.axis_and_size(axis)?, self.ty()?.shape);
+            let sizes = completed(resolve_shape(sizes)?, std::slice::from_ref(&size))?;
+            let fits = !sizes.is_empty() && Ambient.equal(&Expr::product(&sizes), &size);
+            ensure!(fits, Shape, "cannot view a size of {} as {}", Ambient.show(&size), Ambient.show_shape(&sizes));
+            self.reshape_to([&shape[..axis], &sizes, &shape[axis + 1..]].concat().into())
         })
     }
 
-    /// The position `index` of `axis`, with that axis removed. A negative index counts from the end.
+    /// Moves the axis `from` to the position `to`, and keeps the others in order.
     #[track_caller]
-    pub fn select(&self, axis: impl Axis, index: impl Into<Dim>) -> Tensor {
-        op("select", || Ok(self.narrow(axis, index, 1).squeeze(axis)))
-    }
-
-    /// Reverses the order along each of `axes`.
-    #[track_caller]
-    pub fn flip(&self, axes: impl Axes) -> Tensor {
-        op("flip", || {
-            let shape = self.ty()?.shape;
-            let reverse = |x: Tensor, axis: usize| x.slice_to(axis, &shape[axis] - 1, shape[axis].clone(), -1);
-            resolve_axes(axes, shape.len())?.into_iter().try_fold(self.clone(), reverse)
+    pub fn movedim(&self, from: impl Axis, to: impl Axis) -> Tensor {
+        op("movedim", || {
+            let rank = self.ty()?.rank();
+            let (from, to) = (resolve_axis(from, rank)?, resolve_axis(to, rank)?);
+            let mut order: Vec<usize> = (0..rank).filter(|&axis| axis != from).collect();
+            order.splice(to..to, (rank > 0).then_some(from));
+            self.permute_to(order)
         })
     }
 
-    /// Cuts `axis` into `N` equal parts. Unlike PyTorch's, it refuses a size that does not divide.
+    /// Turns each `factor * factor` channels of `[.., channels, height, width]` into a square of pixels.
     #[track_caller]
-    pub fn chunk<const N: usize>(&self, axis: impl Axis) -> [Tensor; N] {
-        let len = attempt("chunk", || {
-            let (_, size) = self.axis_and_size(axis)?;
-            let len = size.div_floor(&N.into());
-            let divides = Ambient.equal(&(&len * Expr::from(N)), &size);
-            ensure!(divides, Shape, "a size of {} has no {N} equal parts", Ambient.show(&size));
-            Ok(Dim::of(len))
-        });
-        let mut parts = Vec::new();
-        for part in 0..N {
-            parts.push(op("chunk", || len.clone().map(|len| self.narrow(axis, len * part, len))));
-        }
-        parts.try_into().expect("there are N parts")
-    }
-
-    /// Joins tensors along an existing axis.
-    #[track_caller]
-    pub fn cat(tensors: &[impl Borrow<Tensor>], axis: impl Axis) -> Tensor {
-        op("cat", || {
-            let dtypes = tensors.iter().map(|tensor| Ok(tensor.borrow().ty()?.dtype)).collect::<Result<Vec<_>>>()?;
-            let Some(dtype) = dtypes.into_iter().reduce(DType::promote) else {
-                bail!(Argument, "there are no tensors")
-            };
-            let (axis, _) = tensors[0].borrow().axis_and_size(axis)?;
-            let parts: Vec<Tensor> = tensors.iter().map(|tensor| tensor.borrow().cast(dtype)).collect();
-            apply(Op::Concat { axis }, &parts.iter().collect::<Vec<_>>())
+    pub fn pixel_shuffle(&self, factor: usize) -> Tensor {
+        op("pixel_shuffle", || {
+            let x = self.of_rank("the image", 3..=MAX_RANK)?.unflatten(-3, (-1, factor, factor));
+            Ok(x.movedim(-3, -1).movedim(-4, -3).flatten(-2, -1).flatten(-3, -2))
         })
     }
 
-    /// Joins tensors of one shape along a new axis.
+    /// Undoes [`pixel_shuffle`](Tensor::pixel_shuffle).
     #[track_caller]
-    pub fn stack(tensors: &[impl Borrow<Tensor>], axis: impl Axis) -> Tensor {
-        op("stack", || {
-            Ok(Tensor::cat(&tensors.iter().map(|part| part.borrow().unsqueeze(axis)).collect::<Vec<_>>(), axis))
+    pub fn pixel_unshuffle(&self, factor: usize) -> Tensor {
+        op("pixel_unshuffle", || {
+            let x = self.of_rank("the image", 3..=MAX_RANK)?.unflatten(-2, (-1, factor)).unflatten(-1, (-1, factor));
+            Ok(x.movedim(-3, -4).movedim(-1, -3).flatten(-5, -3))
         })
     }
 
-    /// Adds `before` and `after` positions that hold `value` at the two ends of `axis`.
-    #[track_caller]
-    pub fn pad(
-        &self,
-        axis: impl Axis,
-        before: impl Into<Dim>,
-        after: impl Into<Dim>,
-        value: impl super::Operand,
-    ) -> Tensor {
-        op("pad", || {
-            let ((axis, _), ty) = (self.axis_and_size(axis)?, self.ty()?);
-            let value = value.into_input().to_tensor(ty.dtype)?;
-            let margin = |len: Dim| {
-                let mut shape = ty.shape.clone();
-                shape[axis] = len.expr()?;
-                broadcast_to(&value, &shape)
-            };
-            apply(Op::Concat { axis }, &[&margin(before.into())?, self, &margin(after.into())?])
-        })
+    /// Adds an axis along which the tensor repeats `count` times.
+    pub(super) fn repeated_along(&self, axis: usize, count: Dim) -> Tensor {
+        let mut shape = self.shape();
+        shape.insert(axis.min(shape.len()), count);
+        self.unsqueeze(axis).expand(shape)
     }
 
-    /// Resolves an axis that must exist.
-    pub(super) fn axis_and_size(&self, axis: impl Axis) -> Result<(usize, Expr)> {
-        let shape = self.ty()?.shape;
-        ensure!(!shape.is_empty(), Shape, "there is no axis {} in a tensor of rank 0", axis.position());
-        let axis = resolve_axis(axis, shape.len())?;
-        Ok((axis, shape[axis].clone()))
+    /// A list, shaped so that it broadcasts along `axis` of this tensor.
+    pub(super) fn along_axis(&self, axis: usize, list: &Tensor) -> Tensor {
+        (axis + 1..self.rank()).fold(list.clone(), |list, _| list.unsqueeze(-1))
+    }
+
+    /// Each element's position on `axis`, shaped so that it broadcasts.
+    pub(super) fn positions_on(&self, axis: usize) -> Tensor {
+        self.along_axis(axis, &Tensor::positions(self.size(axis)))
     }
 
     pub(super) fn reshape_to(&self, shape: Shape) -> Result<Tensor> {
@@ -215,19 +158,20 @@ impl Tensor {
             apply(Op::Permute(order), &[self])
         }
     }
-
-    fn slice_to(&self, axis: usize, start: Expr, len: Expr, step: i64) -> Result<Tensor> {
-        let whole = step == 1 && start == Expr::ZERO && len == self.ty()?.shape[axis];
-        if whole { Ok(self.clone()) } else { apply(Op::Slice { axis, start, len, step }, &[self]) }
-    }
 }
 
-/// With no example to go by, a position that may be negative is taken to count from the start.
-fn from_either_end(position: Expr, size: &Expr) -> Result<Expr> {
-    if Ambient.at_most(&Expr::ZERO, &position) {
-        return Ok(position);
+/// `shape`, with a -1 replaced by the size that gives it as many elements as `source`.
+fn completed(mut shape: Shape, source: &[Expr]) -> Result<Shape> {
+    let open: Vec<usize> = (0..shape.len()).filter(|&axis| shape[axis] == Expr::Const(-1)).collect();
+    ensure!(open.len() <= 1, Shape, "shape {} has more than one -1", Ambient.show_shape(&shape));
+    if let [axis] = open[..] {
+        let (count, known) =
+            (Expr::product(source), Expr::product(shape.iter().filter(|size| **size != Expr::Const(-1))));
+        let rest = count.div_floor(&known);
+        if !Ambient.at_most(&Expr::ONE, &known) || !Ambient.equal(&(&rest * &known), &count) {
+            bail!(Shape, "cannot view {} as {}", Ambient.show_shape(source), Ambient.show_shape(&shape));
+        }
+        shape[axis] = rest;
     }
-    let inside = Ambient.at_most(&Expr::ZERO, &(&position + size));
-    ensure!(inside, Index, "position {} is outside an axis of size {}", Ambient.show(&position), Ambient.show(size));
-    Ok(position + size)
+    Ok(shape)
 }

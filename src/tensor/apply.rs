@@ -50,6 +50,12 @@ pub(crate) fn op(name: &'static str, body: impl FnOnce() -> Result<Tensor>) -> T
     attempt(name, body).unwrap_or_else(Tensor::failed)
 }
 
+/// Like [`op`], for two results.
+#[track_caller]
+pub(crate) fn op_with_pair(name: &'static str, body: impl FnOnce() -> Result<(Tensor, Tensor)>) -> (Tensor, Tensor) {
+    attempt(name, body).unwrap_or_else(|error| (Tensor::failed(error.clone()), Tensor::failed(error)))
+}
+
 /// Runs the user's code from within an op, so that its own calls are blamed for its mistakes.
 pub(crate) fn on_own_lines<T>(callback: impl FnOnce() -> T) -> T {
     let _scope = OriginScope::set(None);

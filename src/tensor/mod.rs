@@ -12,7 +12,7 @@ pub(crate) mod tree;
 
 use std::sync::{Arc, OnceLock};
 
-pub(crate) use apply::{Ambient, apply, attempt, on_own_lines, op};
+pub(crate) use apply::{Ambient, apply, attempt, on_own_lines, op, op_with_pair};
 pub use dim::Dim;
 pub use files::{load_safetensors, save_safetensors};
 pub use global::Global;

@@ -14,17 +14,18 @@ use serde_json::json;
 use tracekiln::{AotFunction, Compiler, Target, Tensor};
 use tracekiln_models::bert::Bert;
 use tracekiln_models::checkpoint::Checkpoint;
+use tracekiln_models::resnet::ResNet;
 
 type Forward = Box<dyn Fn(&[Tensor]) -> Tensor + Send + Sync>;
 
-fn encoder(folder: &Path) -> Result<Bert> {
-    Bert::new(&Checkpoint::read(Path::new(&std::fs::read_to_string(folder.join("checkpoint.txt"))?))?)
+fn checkpoint(folder: &Path) -> Result<Checkpoint> {
+    Checkpoint::read(Path::new(&std::fs::read_to_string(folder.join("checkpoint.txt"))?))
 }
 
 /// The workload's function, and the example to compile it for.
 fn define(workload: &str, folder: &Path, tensors: &BTreeMap<String, Tensor>) -> Result<(Forward, Vec<Tensor>)> {
     if workload.starts_with("minilm") {
-        let model = encoder(folder)?;
+        let model = Bert::new(&checkpoint(folder)?)?;
 
         let example = vec![model.example(); 2];
         return Ok((Box::new(move |x| model.hidden_states(&x[0], &x[1])), example));
@@ -38,6 +39,10 @@ fn define(workload: &str, folder: &Path, tensors: &BTreeMap<String, Tensor>) -> 
         "add-layernorm" => Box::new(move |x| (&x[0] + &x[1]).layer_norm(&w[0], &w[1], 1e-5)),
         "linear-gelu" => Box::new(move |x| x[0].linear(&w[0], &w[1]).gelu()),
         "attention" => Box::new(|x| x[0].scaled_dot_product_attention(&x[1], &x[2], None)),
+        "resnet18" | "resnet50" => {
+            let model = ResNet::new(&checkpoint(folder)?)?;
+            Box::new(move |x| model.logits(&x[0]))
+        }
         _ => bail!("there is no workload {workload:?}"),
     };
     Ok((forward, numbered(tensors, "input")))
@@ -63,7 +68,7 @@ fn main() -> Result<()> {
     };
     let (folder, loaded) = (Path::new(folder), flags == ["--loaded"]);
     if flags == ["--save-encoder"] {
-        return Ok(encoder(folder)?.compile(&Compiler::new())?.save(folder.join("encoder.kiln"))?);
+        return Ok(Bert::new(&checkpoint(folder)?)?.compile(&Compiler::new())?.save(folder.join("encoder.kiln"))?);
     }
     let (tensors, artifact) =
         (tracekiln::load_safetensors(folder.join("data.safetensors"))?, folder.join("model.kiln"));

@@ -1,10 +1,11 @@
-//! A model's configuration and weights, as the `transformers` library saves them.
+//! A model's configuration and weights, as `transformers` and `timm` save them.
 
 use std::collections::BTreeMap;
 use std::path::Path;
 
 use anyhow::{Context, Result};
 use serde::de::DeserializeOwned;
+use tracekiln::nn::Weights;
 use tracekiln::{DType, Tensor};
 
 /// `config.json` and `model.safetensors`.
@@ -36,6 +37,11 @@ impl Checkpoint {
             || self.weights.iter().find(|(full, _)| full.split_once('.').is_some_and(|(_, rest)| rest == name));
         let found = self.weights.get(name).or_else(|| Some(prefixed()?.1));
         found.cloned().with_context(|| format!("the checkpoint has no weight {name:?}"))
+    }
+
+    /// Every weight, for the layers of [`tracekiln::nn`].
+    pub fn weights(&self) -> Weights {
+        Weights::from(self.weights.clone())
     }
 
     /// The weight and the bias of the layer called `name`.

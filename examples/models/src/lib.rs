@@ -5,5 +5,6 @@ pub mod checkpoint;
 pub mod decoder;
 pub mod gpt2;
 pub mod llama;
+pub mod resnet;
 #[cfg(feature = "cli")]
 pub mod source;

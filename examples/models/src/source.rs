@@ -12,9 +12,14 @@ use crate::checkpoint::Checkpoint;
 
 const TOKENIZER: &str = "tokenizer.json";
 
-/// A folder with the model's checkpoint and tokenizer. `model` is one already, or a name such as
-/// `owner/model`, whose files are downloaded into the hub's cache unless they are there.
+/// A folder with a text model's checkpoint and tokenizer, as from [`fetch_files`].
 pub fn fetch(model: &str) -> Result<PathBuf> {
+    fetch_files(model, &[&Checkpoint::FILES[..], &[TOKENIZER]].concat())
+}
+
+/// A folder with some of a model's files. `model` is one already, or a name such as `owner/model`, whose files are
+/// downloaded into the hub's cache unless they are there.
+pub fn fetch_files(model: &str, files: &[&str]) -> Result<PathBuf> {
     if Path::new(model).is_dir() {
         return Ok(model.into());
     }
@@ -25,7 +30,7 @@ pub fn fetch(model: &str) -> Result<PathBuf> {
         .with_context(|| format!("{model:?} is neither a folder nor owner/model"))?;
     let repository = HFClientSync::new()?.model(owner, name);
     let mut last = PathBuf::new();
-    for file in Checkpoint::FILES.into_iter().chain([TOKENIZER]) {
+    for &file in files {
         let cached = repository.download_file().filename(file).local_files_only(true).send();
         let fetched = cached.or_else(|_| repository.download_file().filename(file).progress(Bar::new(file)).send());
         last = fetched.with_context(|| format!("cannot download {file} of {model}"))?;

@@ -54,6 +54,7 @@ impl Storage {
             Storage { stored: vec![false; count], unrolled: FxHashSet::default(), matrices: FxHashMap::default() };
         let (mut uses, mut repeats, mut inlined) = (vec![Use::Never; count], vec![0; count], vec![0; count]);
         let free = free_values(block);
+        let mut broadcast = vec![false; count];
         // The most intricate index at which each value is read so far.
         let mut wanted_at: Vec<Option<Index>> = vec![None; count];
         block.outputs.iter().for_each(|&output| storage.stored[behind_reshapes(block, output).index()] = true);
@@ -68,6 +69,8 @@ impl Storage {
                     _ if is_anchor(&node.op) => true,
                     _ if wanted_at[id.index()].as_ref().is_some_and(|index| tangles(&node.op, index)) => true,
                     _ if free[id.index()] => false,
+                    // It is small beside its user, whose loop it would make scalar.
+                    _ if broadcast[id.index()] && moves_last_axis(block, node) => true,
                     Use::Once { stage, .. } => inlined[stage.index()] >= MOST_INLINED || leaves_wide_lanes(block, node),
                     _ => !maps_indices(&node.op) || repeats[id.index()] >= MOST_REPEATED,
                 };
@@ -110,6 +113,9 @@ impl Storage {
                 if let Use::Once { stage, .. } = through {
                     inlined[stage.index()] += 1;
                 }
+                broadcast[input.index()] |= !stored
+                    && (matches!(node.op, Op::Broadcast(_))
+                        || broadcast[id.index()] && matches!(node.op, Op::Reshape(_)));
                 if !stored && maps_indices(&node.op) {
                     repeats[input.index()] = repeats[input.index()].max(repeats[id.index()] + 1);
                 }
@@ -118,7 +124,7 @@ impl Storage {
         for (id, node) in block.iter() {
             if let Op::Reduce { axis, .. } = node.op
                 && axis + 1 < node.ty.rank()
-                && let Some(depth @ ..=DEEPEST_UNROLLED) = block[node.inputs[0]].ty.shape[axis].as_const()
+                && let Some(depth @ 1..=DEEPEST_UNROLLED) = block[node.inputs[0]].ty.shape[axis].as_const()
                 && depth as usize * inlined[id.index()] <= 2 * MOST_INLINED
             {
                 storage.unrolled.insert(id);
@@ -151,6 +157,12 @@ fn operand_index(block: &Block, node: &Node, part: usize, index: Option<&Index>)
 /// time that happens the offset doubles in length and its coefficients multiply, so it may happen only once.
 fn tangles(op: &Op, index: &Index) -> bool {
     maps_indices(op) && !matches!(op, Op::Reshape(_)) && index.iter().any(|position| position.division_depth() > 1)
+}
+
+/// Whether it is a permute, after which neighbours in the last long axis are not neighbours in memory.
+fn moves_last_axis(block: &Block, node: &Node) -> bool {
+    let last_long_axis = |node: &Node| node.ty.shape.iter().rposition(|size| *size != Expr::ONE);
+    matches!(&node.op, Op::Permute(order) if last_long_axis(node).map(|axis| order[axis]) != last_long_axis(&block[node.inputs[0]]))
 }
 
 /// A reshape of a stored value is the same bytes.

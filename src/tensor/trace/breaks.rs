@@ -10,7 +10,7 @@ use std::sync::{Arc, Weak};
 
 use super::session::{Segment, describe_results};
 use super::{Suspension, TRACE, Trace, defer, in_trace, inputs};
-use crate::base::{Array, Expr, Origin, Result, bail, ensure};
+use crate::base::{Array, Expr, Origin, Result, bail, error};
 use crate::eager::Interpreter;
 use crate::graph::{NodeId, Op, Pattern, TensorSpec, Token};
 use crate::tensor::apply::{OriginScope, current_origin};
@@ -72,9 +72,28 @@ pub(in crate::tensor) fn read(tensor: &Tensor) -> Result<Array> {
 
 /// Has `function` run on the real values of `arguments`, and returns what stands for its results.
 pub(crate) fn call_untraced(function: UntracedCall, arguments: &Snapshot) -> Result<Snapshot> {
+    let act = "calling an untraced function";
+    // The function may read or set any global. So it must see none stale, and each is read again after it.
+    let unstored =
+        in_trace(|trace| trace.globals.iter().find(|global| global.written).map(|global| global.cell.label.clone()));
+    if let Some(label) = unstored {
+        let error = error!(GraphBreak, "{act} after setting {label} cannot be compiled").at(&current_origin());
+        defer(error.clone());
+        return Err(error);
+    }
+    in_trace(|trace| trace.globals.clear());
+    call_between_graphs(function, arguments, act, "register it as a custom op, with Builtin::register")
+}
+
+/// Like [`call_untraced`], for a function that touches no global. `act` and `way_out` explain a refusal.
+pub(crate) fn call_between_graphs(
+    function: UntracedCall,
+    arguments: &Snapshot,
+    act: &str,
+    way_out: &str,
+) -> Result<Snapshot> {
     let name = format!("the result of {}", current_origin());
-    let way_out = "register it as a custom op, with Builtin::register";
-    let results = cross(arguments, Break::Call(function, name.clone()), "calling an untraced function", way_out)?;
+    let results = cross(arguments, Break::Call(function, name.clone()), act, way_out)?;
     inputs::enter_named(name, &results)
 }
 
@@ -84,19 +103,6 @@ fn cross(operand: &Snapshot, then: Break, act: &str, way_out: &str) -> Result<Sn
             (false, _) => bail!(GraphBreak, "{act} breaks the graph, which must be whole here; {way_out}"),
             (true, 1..) => bail!(GraphBreak, "{act} would break the graph inside a branch or a loop; {way_out}"),
             (true, 0) => {}
-        }
-        if matches!(then, Break::Call(..)) {
-            // The function may read or set any global. So it must see none stale, and each is read again after it.
-            let unstored = in_trace(|trace| {
-                trace.globals.iter().find(|global| global.written).map(|global| global.cell.label.clone())
-            });
-            ensure!(
-                unstored.is_none(),
-                GraphBreak,
-                "{act} after setting {} cannot be compiled",
-                unstored.unwrap_or_default()
-            );
-            in_trace(|trace| trace.globals.clear());
         }
         let (pattern, nodes) = describe_results(operand)?;
         let segment = in_trace(|trace| trace.cut(pattern, nodes));

@@ -12,7 +12,7 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 
 pub(super) use breaks::read;
-pub(crate) use breaks::{Break, Runner, UntracedCall, call_untraced};
+pub(crate) use breaks::{Break, Runner, UntracedCall, call_between_graphs, call_untraced};
 pub(crate) use inputs::SizeHistory;
 pub(super) use inputs::undoing_writes_on_error;
 pub(crate) use inputs::{read_global, write_global};

@@ -17,7 +17,7 @@ pub fn all() -> Vec<Seed> {
     let functions: [&(dyn Fn(&Tensor, &Tensor) -> Tensor + Sync); 8] = [
         &|x, _| x.linear(&weight, None).gelu(),
         &|x, _| x.transpose(0, 1).softmax(-1).flip(0).cast(DType::F16),
-        &|x, i| x.index_select(1, i).pad(0, 1, 2, 0.5).sum(0),
+        &|x, i| x.index_select(1, i).pad([0, 0, 1, 2], 0.5).sum(0),
         &|x, i| x.index_copy(1, i, &x.narrow(1, 1, 2)) * gain.get().0,
         &|x, i| (x.argmax(-1).unsqueeze(1) % (i + 1)).reshape((x.size(0) / 2, -1)),
         &|x, _| x.matmul(&x.narrow(0, x.size(0).min(3), x.size(0) / 3).transpose(0, 1)),

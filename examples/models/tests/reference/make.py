@@ -1,12 +1,14 @@
 """Writes what PyTorch gives for the inputs that the tests use, beside this script.
 
-usage: python make.py    (needs torch, transformers and safetensors)
+usage: python make.py    (needs torch, transformers, timm, pillow and safetensors)
 """
 
 import json
 from pathlib import Path
 
+import timm
 import torch
+from PIL import Image
 from safetensors.torch import save_file
 from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 
@@ -49,8 +51,28 @@ def greedy() -> None:
     (HERE / "greedy.json").write_text("[\n" + ",\n".join(cases) + "\n]\n")
 
 
+def picture(width: int, height: int) -> torch.Tensor:
+    """As `picture` in classify.rs draws it."""
+    y, x = torch.meshgrid(torch.arange(height), torch.arange(width), indexing="ij")
+    ring = ((x - width // 2) ** 2 + (y - height // 2) ** 2).double().sqrt().long()
+    return (torch.stack([ring * 9, ring * 5 + x // 2, x + 2 * y], -1) % 510 - 255).abs().byte()
+
+
+def resnets() -> None:
+    tensors = {}
+    for name in ["resnet50", "resnet18"]:
+        model = timm.create_model(f"{name}.a1_in1k", pretrained=True).eval()
+        for width, height in [(224, 224), (131, 77)]:
+            image = (picture(width, height) / 64 - 2).movedim(-1, 0)
+            tensors[f"{name}.{width}"] = model(torch.stack([image, image.flip(1)]))
+    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
+    tensors["file"] = model(transform(Image.fromarray(picture(400, 300).numpy()))[None])[0].softmax(0)
+    save_file(tensors, HERE / "resnet.safetensors")
+
+
 if __name__ == "__main__":
     torch.manual_seed(0)
     with torch.no_grad():
         minilm()
         greedy()
+        resnets()

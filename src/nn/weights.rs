@@ -1,0 +1,146 @@
+//! Parameters by name.
+
+use std::collections::BTreeMap;
+use std::fmt::{self, Display};
+use std::path::Path;
+use std::sync::Arc;
+
+use crate::base::{DType, Error, Result, ensure, error};
+use crate::graph::{Facts, Token, token_paths};
+use crate::tensor::tree::{Snapshot, Tree};
+use crate::tensor::{Ambient, IntoShape, Tensor, attempt, load_safetensors, resolve_shape};
+
+/// Where layers get their parameters: a checkpoint, or a seed. It stands at a prefix such as `encoder.layer.0`, and
+/// is cheap to clone.
+#[derive(Clone)]
+pub struct Weights {
+    source: Source,
+    prefix: String,
+    dtype: Option<DType>,
+}
+
+#[derive(Clone)]
+enum Source {
+    Checkpoint(Arc<BTreeMap<String, Tensor>>),
+    Random { seed: u64 },
+}
+
+/// How [`Weights::random`] fills a parameter.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub enum Init {
+    /// With this value.
+    Constant(f64),
+    /// Uniformly, within this distance of 0.
+    Uniform(f64),
+    /// Normally around 0, with this standard deviation.
+    Normal(f64),
+}
+
+impl Init {
+    /// PyTorch's default for a layer in which each output sums this many inputs.
+    pub(super) fn for_fan_in(inputs: usize) -> Init {
+        Init::Uniform((inputs.max(1) as f64).sqrt().recip())
+    }
+}
+
+impl Weights {
+    /// The tensors of a safetensors file.
+    #[track_caller]
+    pub fn load(path: impl AsRef<Path>) -> Result<Weights> {
+        load_safetensors(path).map(Weights::from)
+    }
+
+    /// Fresh `f32` parameters, distributed as PyTorch's are. Each depends only on `seed` and on its name.
+    pub fn random(seed: u64) -> Weights {
+        Weights { source: Source::Random { seed }, prefix: String::new(), dtype: None }
+    }
+
+    /// The weights under `name`, which may be a number, or have dots of its own.
+    #[must_use]
+    pub fn at(&self, name: impl Display) -> Weights {
+        Weights { prefix: format!("{}{name}.", self.prefix), ..self.clone() }
+    }
+
+    /// The same weights, each float among them cast to `dtype` as it is taken.
+    #[must_use]
+    pub fn cast(&self, dtype: DType) -> Weights {
+        Weights { dtype: Some(dtype), ..self.clone() }
+    }
+
+    /// Whether a checkpoint has `name` under this prefix. Random weights have nothing until they are asked.
+    pub fn contains(&self, name: &str) -> bool {
+        matches!(&self.source, Source::Checkpoint(tensors) if tensors.contains_key(&self.full(name)))
+    }
+
+    /// The parameter `name`, which must have `shape`. An error gives its whole name.
+    #[track_caller]
+    pub fn get(&self, name: &str, shape: impl IntoShape, init: Init) -> Result<Tensor> {
+        attempt("get", || {
+            let (name, shape) = (self.full(name), shape.into_dims());
+            let tensor = match &self.source {
+                Source::Checkpoint(tensors) => tensors.get(&name).cloned().ok_or_else(|| missing(&name, tensors))?,
+                Source::Random { seed } => {
+                    let seed = xxhash_rust::xxh3::xxh3_64_with_seed(name.as_bytes(), *seed);
+                    match init {
+                        Init::Constant(value) => Tensor::full(&shape, value, DType::F32),
+                        Init::Uniform(bound) => (Tensor::rand(&shape, DType::F32, seed) * 2.0 - 1.0) * bound,
+                        Init::Normal(deviation) => Tensor::randn(&shape, DType::F32, seed) * deviation,
+                    }
+                }
+            };
+            let (found, wanted) = (tensor.ty()?.shape, resolve_shape(shape)?);
+            let fits = found.len() == wanted.len() && found.iter().zip(&wanted).all(|(a, b)| Ambient.equal(a, b));
+            let show = |shape| Ambient.show_shape(shape);
+            ensure!(fits, Shape, "the weight {name:?} has shape {}, not {}", show(&found), show(&wanted));
+            Ok(self.dtype.filter(|_| tensor.dtype().is_float()).map_or(tensor.clone(), |dtype| tensor.cast(dtype)))
+        })
+    }
+
+    /// The bias, if the layer is to have one. One that would be ignored is an error, not a wrong result.
+    pub(super) fn bias(&self, wanted: bool, shape: impl IntoShape, init: Init) -> Result<Option<Tensor>> {
+        ensure!(
+            wanted || !self.contains("bias"),
+            Argument,
+            "there is a weight {:?}, but the layer has no bias",
+            self.full("bias")
+        );
+        wanted.then(|| self.get("bias", shape, init)).transpose()
+    }
+
+    fn full(&self, name: &str) -> String {
+        format!("{}{name}", self.prefix)
+    }
+}
+
+/// Suggests the name that has most in common with `name` at its two ends.
+fn missing(name: &str, tensors: &BTreeMap<String, Tensor>) -> Error {
+    let shared = |other: &&String| {
+        let same = |(a, b): &(u8, u8)| a == b;
+        name.bytes().zip(other.bytes()).take_while(same).count()
+            + name.bytes().rev().zip(other.bytes().rev()).take_while(same).count()
+    };
+    let hint = tensors.keys().rev().max_by_key(shared).map(|nearest| format!("; the nearest is {nearest:?}"));
+    error!(Argument, "there is no weight {name:?}{}", hint.unwrap_or_default())
+}
+
+impl From<BTreeMap<String, Tensor>> for Weights {
+    fn from(tensors: BTreeMap<String, Tensor>) -> Weights {
+        Weights { source: Source::Checkpoint(Arc::new(tensors)), prefix: String::new(), dtype: None }
+    }
+}
+
+impl fmt::Debug for Weights {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Weights").field("prefix", &self.prefix).finish_non_exhaustive()
+    }
+}
+
+/// Each tensor of a tree, named by its fields and positions as PyTorch would: `layers.0.weight`.
+/// [`save_safetensors`](crate::save_safetensors) takes the result.
+pub fn state_dict(model: &impl Tree) -> BTreeMap<String, Tensor> {
+    let Snapshot { tokens, leaves } = Snapshot::of(model);
+    let paths = token_paths("", &tokens).into_iter().zip(&tokens).filter(|(_, token)| **token == Token::Tensor);
+    let name = |path: String| path.replace('[', ".").replace(']', "").trim_start_matches('.').to_string();
+    paths.map(|(path, _)| name(path)).zip(leaves.tensors).collect()
+}

@@ -1,0 +1,68 @@
+//! Scaled dot-product attention.
+
+use super::check::{equal, shared_dtype};
+use super::linalg::wide_product;
+use super::options::AttentionOptions;
+use crate::base::{DType, Result, ensure};
+use crate::graph::ReduceOp;
+use crate::tensor::{Tensor, op};
+
+/// Attention.
+impl Tensor {
+    /// `softmax(q @ k.T / sqrt(d) + mask) @ v`, with this tensor as `q`, of shape `[.., length, d]`.
+    ///
+    /// `options` is `None`, a mask, or [`AttentionOptions`]. A float mask is added to the scores, and a bool one is
+    /// true where a query may attend. As in PyTorch, a query that may attend nowhere gives zeros.
+    ///
+    /// ```
+    /// use tracekiln::prelude::*;
+    ///
+    /// let (q, kv) = (Tensor::randn([8, 5, 16], DType::F32, 0), Tensor::randn([2, 5, 16], DType::F32, 1));
+    /// let context = q.scaled_dot_product_attention(&kv, &kv, AttentionOptions::new().causal().grouped());
+    /// assert_eq!(context.dims(), [8, 5, 16]);
+    /// ```
+    #[track_caller]
+    pub fn scaled_dot_product_attention(
+        &self,
+        key: &Tensor,
+        value: &Tensor,
+        options: impl Into<AttentionOptions>,
+    ) -> Tensor {
+        op("scaled_dot_product_attention", || {
+            let options = options.into();
+            let dtype = shared_dtype([self.floats_only()?, key, value])?;
+            let least = if options.grouped { 3 } else { 2 };
+            [self, key, value].iter().try_for_each(|x| x.of_rank("the operand", least..=usize::MAX).map(drop))?;
+            let product = if options.grouped { grouped_product } else { wide_product };
+            let working = dtype.widened();
+            let scale = match options.scale {
+                Some(scale) => Tensor::scalar(scale).cast(working),
+                None => Tensor::full((), self.size(-1).max(1), working).rsqrt(),
+            };
+            let mut scores = product(self, &key.transpose(-1, -2))? * scale;
+            let causal = options.causal.then(|| Tensor::ones((self.size(-2), key.size(-2)), DType::Bool).tril(0));
+            for mask in options.mask.iter().chain(&causal) {
+                let bias = match mask.ty()?.dtype {
+                    DType::Bool => mask.where_cond(0.0, f64::NEG_INFINITY),
+                    _ => mask.floats_only()?.clone(),
+                };
+                scores = scores.with_bias(Some(&bias))?;
+            }
+            // Dividing after the second product touches d numbers for each query, not one for each key.
+            let peak = scores.fold(ReduceOp::Max, -1)?;
+            let weights = (scores - peak.eq(f64::NEG_INFINITY).where_cond(0.0, &peak)).exp();
+            // The peak itself has weight 1, so only a query that attends nowhere sums to less.
+            let share = weights.sum_keepdim(-1).clamp_min(1.0).reciprocal();
+            Ok((product(&weights, &value.cast(working))? * share).cast(dtype))
+        })
+    }
+}
+
+/// The heads of a group are rows of one product, so that what they share is read once.
+fn grouped_product(a: &Tensor, shared: &Tensor) -> Result<Tensor> {
+    let (heads, groups, length) = (a.size(-3), shared.size(-3), a.size(-2));
+    let each = heads / groups.max(1);
+    ensure!(equal(each * groups, heads)?, Shape, "{heads} heads cannot share {groups} in equal groups");
+    let product = wide_product(&a.unflatten(-3, (groups, each)).flatten(-3, -2), shared)?;
+    Ok(product.unflatten(-2, (each, length)).flatten(-4, -3))
+}

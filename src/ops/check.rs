@@ -1,0 +1,85 @@
+//! What ops require of their arguments. In a trace, a requirement of a dynamic size becomes a guard.
+
+use crate::base::{DType, Expr, Result, ensure};
+use crate::graph::Facts;
+use crate::tensor::{Ambient, Axis, Dim, Tensor, resolve_axis};
+
+/// Whether `a <= b`, where the op fails if not.
+pub(super) fn at_most(a: impl Into<Dim>, b: impl Into<Dim>) -> Result<bool> {
+    Ok(Ambient.at_most(&a.into().expr()?, &b.into().expr()?))
+}
+
+/// Whether `a == b`, where the op fails if not.
+pub(super) fn equal(a: impl Into<Dim>, b: impl Into<Dim>) -> Result<bool> {
+    Ok(Ambient.equal(&a.into().expr()?, &b.into().expr()?))
+}
+
+/// The dtype of operands that may not differ in it.
+pub(super) fn shared_dtype<'a>(operands: impl IntoIterator<Item = &'a Tensor>) -> Result<DType> {
+    let dtypes = operands.into_iter().map(|operand| Ok(operand.ty()?.dtype)).collect::<Result<Vec<_>>>()?;
+    let first = dtypes[0];
+    for dtype in dtypes {
+        ensure!(dtype == first, DType, "dtypes {first} and {dtype} differ; cast one of them");
+    }
+    Ok(first)
+}
+
+impl Tensor {
+    /// The shape, for a message.
+    pub(super) fn shown(&self) -> String {
+        self.ty().map(|ty| Ambient.show_shape(&ty.shape)).unwrap_or_default()
+    }
+
+    /// Refuses integers and bools, as PyTorch does for the op in progress.
+    pub(super) fn floats_only(&self) -> Result<&Tensor> {
+        let dtype = self.ty()?.dtype;
+        ensure!(dtype.is_float(), DType, "not defined for {dtype} tensors; cast to a float type first");
+        Ok(self)
+    }
+
+    /// Refuses bools, as PyTorch does for the op in progress.
+    pub(super) fn numbers_only(&self) -> Result<&Tensor> {
+        ensure!(self.ty()?.dtype != DType::Bool, DType, "not defined for bool tensors");
+        Ok(self)
+    }
+
+    /// Refuses a mask of any other dtype than bool.
+    pub(super) fn as_mask(&self) -> Result<&Tensor> {
+        let dtype = self.ty()?.dtype;
+        ensure!(dtype == DType::Bool, DType, "a mask must be bool, not {dtype}");
+        Ok(self)
+    }
+
+    /// Refuses a rank outside `ranks`. `role` names the operand.
+    pub(super) fn of_rank(&self, role: &str, ranks: std::ops::RangeInclusive<usize>) -> Result<&Tensor> {
+        let (rank, least, most) = (self.ty()?.rank(), *ranks.start(), *ranks.end());
+        ensure!(rank >= least, Shape, "{role} {} has {rank} axes, and needs at least {least}", self.shown());
+        ensure!(rank <= most, Shape, "{role} {} has {rank} axes, and may have at most {most}", self.shown());
+        Ok(self)
+    }
+
+    /// Refuses anything but one number for each of `count` channels.
+    pub(super) fn per_channel(&self, role: &str, count: Dim) -> Result<&Tensor> {
+        let fits = self.ty()?.rank() == 1 && equal(self.size(0), count)?;
+        ensure!(fits, Shape, "{role} {} is not one number for each of {count} channels", self.shown());
+        Ok(self)
+    }
+
+    /// Resolves an axis that must exist.
+    pub(super) fn axis_and_size(&self, axis: impl Axis) -> Result<(usize, Expr)> {
+        let shape = self.ty()?.shape;
+        ensure!(!shape.is_empty(), Shape, "there is no axis {} in a tensor of rank 0", axis.position());
+        let axis = resolve_axis(axis, shape.len())?;
+        Ok((axis, shape[axis].clone()))
+    }
+
+    /// The tensor, with one axis if it has none. PyTorch lets a scalar answer to axis 0.
+    pub(super) fn at_least_1d(&self) -> Tensor {
+        if self.rank() == 0 { self.unsqueeze(0) } else { self.clone() }
+    }
+
+    /// Undoes [`at_least_1d`](Tensor::at_least_1d) for a `result` of this tensor.
+    pub(super) fn keep_rank_0(&self, result: Tensor) -> Tensor {
+        if self.rank() == 0 { result.reshape(()) } else { result }
+    }
+}

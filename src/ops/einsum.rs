@@ -1,0 +1,148 @@
+//! Einstein's notation, as diagonals, sums and matrix products.
+
+use std::borrow::Borrow;
+use std::cmp::Reverse;
+
+use super::check::equal;
+use super::linalg::{product_dtype, summing, wide_product};
+use super::operand::broadcast_shapes;
+use crate::base::{Result, ensure};
+use crate::tensor::{Dim, Tensor, op};
+
+/// Names an axis. Those under an ellipsis are counted from its end, so that they broadcast, and come first.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Label {
+    Unnamed(Reverse<usize>),
+    Letter(char),
+}
+
+/// A tensor with a label on each axis.
+struct Term {
+    tensor: Tensor,
+    labels: Vec<Label>,
+}
+
+/// Einstein's notation.
+impl Tensor {
+    /// The sum of products that `equation` describes, such as `"bhqd,bhkd->bhqk"`. It may have `...`, repeat a letter
+    /// for a diagonal, and leave out `->`. Operands are multiplied from left to right.
+    #[track_caller]
+    pub fn einsum(equation: &str, operands: &[impl Borrow<Tensor>]) -> Tensor {
+        op("einsum", || {
+            let text: String = equation.chars().filter(|&c| c != ' ').collect();
+            let (inputs, output) = text.split_once("->").map_or((&text[..], None), |(a, b)| (a, Some(b)));
+            let (count, given) = (inputs.split(',').count(), operands.len());
+            ensure!(count == given, Argument, "{equation:?} has {count} operands, but {given} were given");
+            let operands: Vec<&Tensor> = operands.iter().map(Borrow::borrow).collect();
+            let dtype = if given == 1 { operands[0].ty()?.dtype } else { product_dtype(operands.iter().copied())? };
+            let working = if given == 1 { dtype } else { summing(dtype) };
+
+            let term = |(subscripts, x): (&str, &&Tensor)| {
+                let labels = parse(subscripts, |letters| x.rank().saturating_sub(letters))?;
+                ensure!(labels.len() == x.rank(), Shape, "{subscripts:?} does not name the axes of {}", x.shown());
+                Ok(Term { tensor: x.cast(working), labels })
+            };
+            let mut terms = inputs.split(',').zip(&operands).map(term).collect::<Result<Vec<_>>>()?;
+            let output = output_labels(output, &terms)?;
+
+            let needed = |rest: &[Term]| -> Vec<Label> {
+                rest.iter().flat_map(|term| &term.labels).chain(&output).copied().collect()
+            };
+            let mut result = terms.remove(0).on_diagonals()?;
+            while !terms.is_empty() {
+                let next = terms.remove(0).on_diagonals()?;
+                result = result.times(next, &needed(&terms))?;
+            }
+            let result = result.summed_but_for(&output).in_order(&output);
+            Ok(if given == 1 { result } else { result.cast(dtype) })
+        })
+    }
+}
+
+/// `unnamed` gives the axes under an ellipsis, from the number of letters.
+fn parse(subscripts: &str, unnamed: impl Fn(usize) -> usize) -> Result<Vec<Label>> {
+    let (before, after) = subscripts.split_once("...").map_or((subscripts, None), |(a, b)| (a, Some(b)));
+    let letters = [before, after.unwrap_or_default()].concat();
+    let valid = letters.chars().all(|c| c.is_ascii_alphabetic());
+    ensure!(valid, Argument, "{subscripts:?} is not letters, with at most one `...`");
+    let mut labels: Vec<Label> = letters.chars().map(Label::Letter).collect();
+    let hidden = (0..after.map_or(0, |_| unnamed(letters.len()))).rev().map(|n| Label::Unnamed(Reverse(n)));
+    labels.splice(before.len()..before.len(), hidden);
+    Ok(labels)
+}
+
+/// With none written, they are the ellipsis and then the letters that occur once, in alphabetical order.
+fn output_labels(written: Option<&str>, terms: &[Term]) -> Result<Vec<Label>> {
+    let mut all: Vec<Label> = terms.iter().flat_map(|term| term.labels.clone()).collect();
+    all.sort();
+    let runs = || all.chunk_by(Label::eq);
+    let is_unnamed = |run: &[Label]| matches!(run[0], Label::Unnamed(_));
+    let Some(written) = written else {
+        return Ok(runs().filter(|run| is_unnamed(run) || run.len() == 1).map(|run| run[0]).collect());
+    };
+    let labels = parse(written, |_| runs().filter(|run| is_unnamed(run)).count())?;
+    let valid = labels.iter().enumerate().all(|(at, label)| all.contains(label) && !labels[..at].contains(label));
+    ensure!(valid, Argument, "the output {written:?} repeats a letter, or has one that no operand has");
+    Ok(labels)
+}
+
+impl Term {
+    fn axis(&self, label: Label) -> Option<usize> {
+        self.labels.iter().position(|&own| own == label)
+    }
+
+    fn on_diagonals(mut self) -> Result<Term> {
+        while let Some((a, b)) =
+            (0..self.labels.len()).find_map(|b| Some((self.axis(self.labels[b]).filter(|&a| a < b)?, b)))
+        {
+            let fits = equal(self.tensor.size(a), self.tensor.size(b))?;
+            ensure!(fits, Shape, "axes of {} that have the same letter differ in size", self.tensor.shown());
+            self.tensor = self.tensor.diagonal(0, a, b);
+            self.labels.remove(b);
+            self.labels[a..].rotate_left(1);
+        }
+        Ok(self)
+    }
+
+    fn summed_but_for(self, kept: &[Label]) -> Term {
+        let (labels, dropped): (Vec<Label>, Vec<Label>) = self.labels.iter().partition(|label| kept.contains(label));
+        let axes: Vec<usize> = dropped.into_iter().filter_map(|label| self.axis(label)).collect();
+        Term { tensor: if axes.is_empty() { self.tensor } else { self.tensor.sum(axes) }, labels }
+    }
+
+    fn in_order(&self, labels: &[Label]) -> Tensor {
+        self.tensor.permute(labels.iter().filter_map(|&label| self.axis(label)).collect::<Vec<_>>())
+    }
+
+    /// One batched matrix product, which sums over the labels that are not `needed` after it.
+    fn times(self, other: Term, needed: &[Label]) -> Result<Term> {
+        let (dtype, others) = (self.tensor.dtype(), other.labels.clone());
+        let other = other.summed_but_for(&[needed, &self.labels].concat());
+        let this = self.summed_but_for(&[needed, &others].concat());
+        let (shared, rows): (Vec<Label>, Vec<Label>) = this.labels.iter().partition(|label| others.contains(label));
+        let (batch, depth): (Vec<Label>, Vec<Label>) = shared.iter().partition(|label| needed.contains(label));
+        let columns: Vec<Label> = other.labels.iter().copied().filter(|label| !shared.contains(label)).collect();
+
+        let mut sizes: Vec<(Label, Dim)> = Vec::new();
+        for &label in this.labels.iter().chain(&columns) {
+            let own = |term: &Term| term.axis(label).map(|axis| term.tensor.size(axis).expr()).transpose();
+            sizes.push((label, Dim::of(broadcast_shapes(own(&this)?.as_slice(), own(&other)?.as_slice())?.remove(0))));
+        }
+        let shape = |labels: &[Label]| -> Vec<Dim> {
+            labels
+                .iter()
+                .flat_map(|label| sizes.iter().filter(move |(own, _)| own == label))
+                .map(|(_, size)| *size)
+                .collect()
+        };
+        let count = |labels: &[Label]| shape(labels).into_iter().fold(Dim::from(1), |count, size| count * size);
+        let matrices = |term: &Term, down: &[Label], across: &[Label]| {
+            let order = [&batch, down, across].concat();
+            let stack = term.in_order(&order).cast(dtype).expand(shape(&order));
+            stack.reshape([shape(&batch), vec![count(down), count(across)]].concat())
+        };
+        let product = wide_product(&matrices(&this, &rows, &depth), &matrices(&other, &depth, &columns))?;
+        let labels = [&batch[..], &rows, &columns].concat();
+        Ok(Term { tensor: product.reshape(shape(&labels)), labels })
+    }
+}

@@ -1,0 +1,282 @@
+//! What PyTorch passes as keyword arguments. Each type starts from PyTorch's defaults.
+//!
+//! ```
+//! use tracekiln::prelude::*;
+//!
+//! let (image, weight) = (Tensor::randn([1, 3, 32, 32], DType::F32, 0), Tensor::randn([8, 3, 3, 3], DType::F32, 1));
+//! let features = image.conv2d(&weight, None, ConvOptions::new().stride(2).padding(1));
+//! assert_eq!(features.max_pool2d(PoolOptions::new(3).stride([2, 1])).dims(), [1, 8, 7, 14]);
+//! ```
+
+use crate::tensor::{Dim, IntoShape, Tensor};
+
+/// One number for every spatial axis, or an array with one for each.
+#[diagnostic::on_unimplemented(note = "write `2`, or `[2, 1]` with one number for each spatial axis")]
+pub trait PerAxis {
+    /// The numbers as they were written.
+    fn numbers(self) -> Vec<usize>;
+}
+
+impl PerAxis for usize {
+    fn numbers(self) -> Vec<usize> {
+        vec![self]
+    }
+}
+
+impl<const N: usize> PerAxis for [usize; N] {
+    fn numbers(self) -> Vec<usize> {
+        self.into()
+    }
+}
+
+/// Defines methods that each set one field.
+macro_rules! setters {
+    ($($(#[$doc:meta])* $name:ident($($argument:ident: $type:ty)?) => $field:ident = $value:expr;)*) => {$(
+        $(#[$doc])*
+        #[must_use]
+        pub fn $name(mut self $(, $argument: $type)?) -> Self {
+            self.$field = $value;
+            self
+        }
+    )*};
+}
+
+/// How a convolution's kernel moves.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ConvOptions {
+    pub(crate) stride: Vec<usize>,
+    /// `None` keeps the size.
+    pub(crate) padding: Option<Vec<usize>>,
+    pub(crate) output_padding: Vec<usize>,
+    pub(crate) dilation: Vec<usize>,
+    pub(crate) groups: usize,
+}
+crate::impl_tree!(ConvOptions { stride, padding, output_padding, dilation, groups });
+
+impl ConvOptions {
+    /// A stride of 1, no padding, no dilation and one group.
+    pub fn new() -> ConvOptions {
+        ConvOptions { stride: vec![1], padding: Some(vec![0]), output_padding: vec![0], dilation: vec![1], groups: 1 }
+    }
+
+    setters! {
+        /// How far apart the windows are.
+        stride(stride: impl PerAxis) => stride = stride.numbers();
+        /// The zeros at each end of an axis.
+        padding(padding: impl PerAxis) => padding = Some(padding.numbers());
+        /// As many zeros as keep the size, with an odd one at the end: `padding="same"`. It needs a stride of 1.
+        same_padding() => padding = None;
+        /// What a transposed convolution adds at the end of an axis.
+        output_padding(padding: impl PerAxis) => output_padding = padding.numbers();
+        /// How far apart the positions in a window are.
+        dilation(dilation: impl PerAxis) => dilation = dilation.numbers();
+        /// Splits the channels into runs, each with its own share of the kernels.
+        groups(groups: usize) => groups = groups;
+    }
+}
+
+impl Default for ConvOptions {
+    fn default() -> ConvOptions {
+        ConvOptions::new()
+    }
+}
+
+/// A pool's window, and how it moves. A bare kernel size converts to one.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct PoolOptions {
+    pub(super) kernel: Vec<usize>,
+    pub(super) stride: Vec<usize>,
+    pub(super) padding: Vec<usize>,
+    pub(super) dilation: Vec<usize>,
+    pub(super) ceil_mode: bool,
+    pub(super) count_include_pad: bool,
+}
+crate::impl_tree!(PoolOptions { kernel, stride, padding, dilation, ceil_mode, count_include_pad });
+
+impl PoolOptions {
+    /// Windows of this size, side by side.
+    pub fn new(kernel: impl PerAxis) -> PoolOptions {
+        let kernel = kernel.numbers();
+        PoolOptions {
+            stride: kernel.clone(),
+            kernel,
+            padding: vec![0],
+            dilation: vec![1],
+            ceil_mode: false,
+            count_include_pad: true,
+        }
+    }
+
+    setters! {
+        /// How far apart the windows are.
+        stride(stride: impl PerAxis) => stride = stride.numbers();
+        /// The margin at each end of an axis, of at most half a window.
+        padding(padding: impl PerAxis) => padding = padding.numbers();
+        /// How far apart the positions in a window are. An average takes none.
+        dilation(dilation: impl PerAxis) => dilation = dilation.numbers();
+        /// Whether a last window may hang over the end.
+        ceil_mode(ceil_mode: bool) => ceil_mode = ceil_mode;
+        /// Whether an average counts the margin's zeros, as it does by default.
+        count_include_pad(counted: bool) => count_include_pad = counted;
+    }
+}
+
+impl<T: PerAxis> From<T> for PoolOptions {
+    fn from(kernel: T) -> PoolOptions {
+        PoolOptions::new(kernel)
+    }
+}
+
+/// Which keys each query sees, and how. `None` and a mask each convert to one.
+#[derive(Clone, Debug, Default)]
+pub struct AttentionOptions {
+    pub(super) mask: Option<Tensor>,
+    pub(super) causal: bool,
+    pub(super) grouped: bool,
+    pub(super) scale: Option<f64>,
+}
+
+impl AttentionOptions {
+    /// Every query sees every key.
+    pub fn new() -> AttentionOptions {
+        AttentionOptions::default()
+    }
+
+    setters! {
+        /// A mask that broadcasts to `[.., queries, keys]`.
+        mask(mask: &Tensor) => mask = Some(mask.clone());
+        /// Query `i` sees only the keys up to `i`: `is_causal`.
+        causal() => causal = true;
+        /// Keys and values may have fewer heads, on axis -3, each shared by a run of the queries': `enable_gqa`.
+        grouped() => grouped = true;
+        /// What the scores are multiplied by, in place of `1 / sqrt(d)`.
+        scale(scale: f64) => scale = Some(scale);
+    }
+}
+
+impl From<Option<&Tensor>> for AttentionOptions {
+    fn from(mask: Option<&Tensor>) -> AttentionOptions {
+        AttentionOptions { mask: mask.cloned(), ..AttentionOptions::new() }
+    }
+}
+
+impl From<&Tensor> for AttentionOptions {
+    fn from(mask: &Tensor) -> AttentionOptions {
+        AttentionOptions::new().mask(mask)
+    }
+}
+
+/// What [`interpolate`](Tensor::interpolate) resizes to, and how.
+#[derive(Clone, Debug)]
+pub struct Resize {
+    pub(super) target: Extent,
+    pub(super) mode: Interpolation,
+    pub(super) align_corners: bool,
+    pub(super) antialias: bool,
+}
+
+#[derive(Clone, Debug)]
+pub(super) enum Extent {
+    Size(Vec<Dim>),
+    Scale(Vec<f64>),
+}
+
+impl Resize {
+    /// To these sizes of the spatial axes.
+    pub fn size(sizes: impl IntoShape) -> Resize {
+        Resize::to(Extent::Size(sizes.into_dims()))
+    }
+
+    /// By one factor on every spatial axis.
+    pub fn scale_factor(factor: f64) -> Resize {
+        Resize::scale_factors([factor])
+    }
+
+    /// By a factor for each spatial axis. In a trace, one that is not a multiple of 1/256 fixes the axis's size.
+    pub fn scale_factors(factors: impl Into<Vec<f64>>) -> Resize {
+        Resize::to(Extent::Scale(factors.into()))
+    }
+
+    fn to(target: Extent) -> Resize {
+        Resize { target, mode: Interpolation::Nearest, align_corners: false, antialias: false }
+    }
+
+    setters! {
+        /// How values between the samples are found. The default is the nearest.
+        mode(mode: Interpolation) => mode = mode;
+        /// Whether the first and last samples stay in place, and not the edges of their pixels.
+        align_corners(aligned: bool) => align_corners = aligned;
+        /// Whether shrinking widens the filter, as image libraries do.
+        antialias(antialias: bool) => antialias = antialias;
+    }
+}
+
+/// How a value between samples is found.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Interpolation {
+    /// PyTorch's `"nearest"`, which in a resize rounds down.
+    Nearest,
+    /// The sample whose centre is nearest: `"nearest-exact"`.
+    NearestExact,
+    /// `"linear"`, `"bilinear"` or `"trilinear"`, by the number of axes.
+    Linear,
+    /// `"bicubic"`, on any number of axes.
+    Cubic,
+    /// The mean of the samples that the pixel covers: `"area"`.
+    Area,
+}
+crate::impl_tree!(
+    enum Interpolation {
+        Nearest,
+        NearestExact,
+        Linear,
+        Cubic,
+        Area,
+    }
+);
+
+/// What lies beyond a tensor's edge. A number converts to [`PadMode::Constant`].
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub enum PadMode {
+    /// This value.
+    Constant(f64),
+    /// A mirror image, without the edge itself.
+    Reflect,
+    /// The edge, repeated.
+    Replicate,
+    /// The other end.
+    Circular,
+}
+
+impl<T: Into<f64>> From<T> for PadMode {
+    fn from(value: T) -> PadMode {
+        PadMode::Constant(value.into())
+    }
+}
+
+/// How values that meet at one position become one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Reduction {
+    /// Their sum.
+    Sum,
+    /// Their product.
+    Prod,
+    /// Their mean, rounded down for integers.
+    Mean,
+    /// The greatest. NaN wins.
+    Amax,
+    /// The least. NaN wins.
+    Amin,
+}
+crate::impl_tree!(
+    enum Reduction {
+        Sum,
+        Prod,
+        Mean,
+        Amax,
+        Amin,
+    }
+);

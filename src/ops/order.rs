@@ -1,0 +1,83 @@
+//! Ops in which the order along an axis matters: running totals, and sorting.
+
+use crate::base::{DType, Result};
+use crate::graph::{BinaryOp, Op};
+use crate::tensor::{Axis, Dim, Tensor, apply, op, op_with_pair, resolve_axis};
+
+/// Running totals and sorting. Positions are `i64`.
+impl Tensor {
+    /// The running sum. Integers and bools sum as `i64`.
+    #[track_caller]
+    pub fn cumsum(&self, axis: impl Axis) -> Tensor {
+        op("cumsum", || self.accumulated(BinaryOp::Add, axis))
+    }
+
+    /// The running product. Integers and bools multiply as `i64`.
+    #[track_caller]
+    pub fn cumprod(&self, axis: impl Axis) -> Tensor {
+        op("cumprod", || self.accumulated(BinaryOp::Mul, axis))
+    }
+
+    /// The running [`logsumexp`](Tensor::logsumexp).
+    #[track_caller]
+    pub fn logcumsumexp(&self, axis: impl Axis) -> Tensor {
+        op("logcumsumexp", || self.floats_only()?.accumulated(BinaryOp::LogAddExp, axis))
+    }
+
+    /// The greatest element so far, and the last position that held it. NaN wins.
+    #[track_caller]
+    pub fn cummax(&self, axis: impl Axis) -> (Tensor, Tensor) {
+        op_with_pair("cummax", || self.running_extreme(BinaryOp::Maximum, axis))
+    }
+
+    /// The least element so far, and the last position that held it. NaN wins.
+    #[track_caller]
+    pub fn cummin(&self, axis: impl Axis) -> (Tensor, Tensor) {
+        op_with_pair("cummin", || self.running_extreme(BinaryOp::Minimum, axis))
+    }
+
+    /// The elements in order along `axis`, and where each came from. The sort is stable, and NaN is the greatest.
+    #[track_caller]
+    pub fn sort(&self, axis: impl Axis, descending: bool) -> (Tensor, Tensor) {
+        op_with_pair("sort", || Ok(self.topk(self.at_least_1d().size(axis), axis, descending)))
+    }
+
+    /// The positions that [`sort`](Tensor::sort) gives.
+    #[track_caller]
+    pub fn argsort(&self, axis: impl Axis, descending: bool) -> Tensor {
+        op("argsort", || Ok(self.sort(axis, descending).1))
+    }
+
+    /// The `count` largest or smallest elements in order, and their positions. Of equal ones, the first come first.
+    #[track_caller]
+    pub fn topk(&self, count: impl Into<Dim>, axis: impl Axis, largest: bool) -> (Tensor, Tensor) {
+        op_with_pair("topk", || {
+            let x = self.at_least_1d();
+            let sort = Op::Sort { count: count.into().expr()?, descending: largest };
+            let positions = apply(sort, &[&x.transpose(axis, -1)])?.transpose(axis, -1);
+            Ok((self.keep_rank_0(x.gather(axis, &positions)), self.keep_rank_0(positions)))
+        })
+    }
+
+    /// Like PyTorch, this keeps the running total in a wider type.
+    fn accumulated(&self, kind: BinaryOp, axis: impl Axis) -> Result<Tensor> {
+        let (working, result) = match self.dtype() {
+            own @ (DType::F16 | DType::BF16) => (DType::F32, own),
+            own @ (DType::F32 | DType::F64) => (DType::F64, own),
+            _ => (DType::I64, DType::I64),
+        };
+        Ok(self.cast(working).scanned(kind, axis)?.cast(result))
+    }
+
+    fn running_extreme(&self, kind: BinaryOp, axis: impl Axis) -> Result<(Tensor, Tensor)> {
+        let x = self.at_least_1d();
+        let best = x.cast(x.dtype().promote(DType::U8)).scanned(kind, axis)?.cast(x.dtype());
+        let records = (x.eq(&best) | x.isnan()).where_cond(x.positions_on(x.axis_and_size(axis)?.0), 0);
+        Ok((self.keep_rank_0(best), self.keep_rank_0(records.scanned(BinaryOp::Maximum, axis)?)))
+    }
+
+    fn scanned(&self, op: BinaryOp, axis: impl Axis) -> Result<Tensor> {
+        let axis = resolve_axis(axis, self.ty()?.rank())?;
+        if self.rank() == 0 { Ok(self.clone()) } else { apply(Op::Scan { op, axis }, &[self]) }
+    }
+}

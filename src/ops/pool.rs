@@ -1,0 +1,142 @@
+//! Pools: the greatest element, or the mean, of each window.
+
+use super::check::at_most;
+use super::options::PoolOptions;
+use super::window::{Slide, setting};
+use crate::base::{DType, Result, Scalar, ensure};
+use crate::graph::ReduceOp;
+use crate::tensor::{Dim, IntoShape, Tensor, op, op_with_pair};
+
+macro_rules! pools {
+    ($($spatial:literal $max:ident $with_indices:ident $average:ident $adaptive_max:ident $adaptive_average:ident;)*) => {$(
+        /// The greatest element of each window. NaN wins.
+        #[track_caller]
+        pub fn $max(&self, options: impl Into<PoolOptions>) -> Tensor {
+            op(stringify!($max), || self.pool($spatial, &options.into(), |x, slides| Ok(lowest_around(x, slides)?.amax(-2))))
+        }
+
+        /// The greatest element of each window, and its position in its channel in row-major order.
+        #[track_caller]
+        pub fn $with_indices(&self, options: impl Into<PoolOptions>) -> (Tensor, Tensor) {
+            op_with_pair(stringify!($with_indices), || {
+                let options = options.into();
+                Ok((self.$max(options.clone()), self.pool($spatial, &options, position_of_max)?))
+            })
+        }
+
+        /// The mean of each window.
+        #[track_caller]
+        pub fn $average(&self, options: impl Into<PoolOptions>) -> Tensor {
+            op(stringify!($average), || {
+                let options = options.into();
+                self.pool($spatial, &options, |x, slides| average(x, slides, options.count_include_pad))
+            })
+        }
+
+        /// The greatest element of each of `size` windows that cover the input.
+        #[track_caller]
+        pub fn $adaptive_max(&self, size: impl IntoShape) -> Tensor {
+            op(stringify!($adaptive_max), || self.adaptive_pool($spatial, &size.into_dims(), ReduceOp::Max))
+        }
+
+        /// The mean of each of `size` windows that cover the input.
+        #[track_caller]
+        pub fn $adaptive_average(&self, size: impl IntoShape) -> Tensor {
+            op(stringify!($adaptive_average), || self.adaptive_pool($spatial, &size.into_dims(), ReduceOp::Sum))
+        }
+    )*};
+}
+
+/// Pools over the last one, two or three axes of `[batch, channels, spatial..]`, or of that with no batch.
+impl Tensor {
+    pools! {
+        1 max_pool1d max_pool1d_with_indices avg_pool1d adaptive_max_pool1d adaptive_avg_pool1d;
+        2 max_pool2d max_pool2d_with_indices avg_pool2d adaptive_max_pool2d adaptive_avg_pool2d;
+        3 max_pool3d max_pool3d_with_indices avg_pool3d adaptive_max_pool3d adaptive_avg_pool3d;
+    }
+
+    fn pool(
+        &self,
+        spatial: usize,
+        options: &PoolOptions,
+        reduce: impl FnOnce(&Tensor, &[Slide]) -> Result<Tensor>,
+    ) -> Result<Tensor> {
+        let slide = |axis: usize| {
+            let setting = |name, values: &[usize], least| setting(name, values, least, axis, spatial);
+            let (kernel, padding) = (setting("kernel", &options.kernel, 1)?, setting("padding", &options.padding, 0)?);
+            ensure!(padding <= kernel / 2, Argument, "the padding {padding} is more than half of the kernel {kernel}");
+            Ok(Slide {
+                kernel: kernel.into(),
+                stride: setting("stride", &options.stride, 1)?,
+                dilation: setting("dilation", &options.dilation, 1)?,
+                before: padding.into(),
+                after: padding.into(),
+                overhangs: options.ceil_mode,
+            })
+        };
+        let slides = (0..spatial).map(slide).collect::<Result<Vec<_>>>()?;
+        Ok(self.channels_first(spatial, reduce(&self.numbers_only()?.channels_last(spatial)?, &slides)?))
+    }
+
+    /// A box is reduced one axis at a time. `kind` is `Max`, or `Sum` for the mean.
+    pub(super) fn adaptive_pool(&self, spatial: usize, size: &[Dim], kind: ReduceOp) -> Result<Tensor> {
+        ensure!(size.len() == spatial, Argument, "the size {size:?} is not for {spatial} axes");
+        let pooled = self
+            .floats_only()?
+            .channels_last(spatial)?
+            .in_working_precision(|x| (1..).zip(size).try_fold(x, |x, (axis, &count)| cover(&x, axis, count, kind)))?;
+        Ok(self.channels_first(spatial, pooled))
+    }
+}
+
+/// The windows, with a margin that never wins.
+fn lowest_around(x: &Tensor, slides: &[Slide]) -> Result<Tensor> {
+    x.windows(slides, ReduceOp::Max.identity(x.dtype()))
+}
+
+/// As in PyTorch, the first of equal elements wins, and the last of NaNs.
+fn position_of_max(x: &Tensor, slides: &[Slide]) -> Result<Tensor> {
+    let windows = lowest_around(x, slides)?;
+    let plane = [&[Dim::from(1)], &x.shape()[1..=slides.len()], &[Dim::from(1)]].concat();
+    let cells = plane.iter().fold(Dim::from(1), |cells, &size| cells * size);
+    let positions = Tensor::positions(cells).reshape(plane).windows(slides, Scalar::Int(-1))?;
+    let first = (windows.eq(windows.amax_keepdim(-2)) & positions.ge(0)).where_cond(&positions, cells).amin(-2);
+    let last_nan = windows.isnan().where_cond(positions, -1).amax(-2);
+    Ok(last_nan.ge(0).where_cond(last_nan, first))
+}
+
+fn average(x: &Tensor, slides: &[Slide], counts_margin: bool) -> Result<Tensor> {
+    ensure!(slides.iter().all(|slide| slide.dilation == 1), Argument, "an average pool has no dilation");
+    ensure!(x.dtype().is_float() || x.dtype() == DType::I64, DType, "not defined for {} tensors", x.dtype());
+    let sums = x.cast(x.dtype().widened()).windows(slides, Scalar::Int(0))?.sum(-2);
+    let counted = (1..).zip(slides).map(|(axis, slide)| {
+        if !slide.overhangs && (counts_margin || slide.before.known() == Some(0)) {
+            return Tensor::full((), slide.kernel, sums.dtype());
+        }
+        let margin = if counts_margin { slide.before } else { 0.into() };
+        let start = sums.positions_on(axis) * slide.stride - slide.before;
+        ((&start + slide.kernel).minimum(x.size(axis) + margin) - start.maximum(0 - margin)).cast(sums.dtype())
+    });
+    let count = counted.reduce(|a, b| a * b).expect("a pool has an axis");
+    Ok(if x.dtype().is_float() { (sums / count).cast(x.dtype()) } else { sums.trunc_divide(count) })
+}
+
+/// Reduces `axis` to `count` windows, of which number `i` covers `i / count` to `(i + 1) / count` of it.
+fn cover(x: &Tensor, axis: usize, count: Dim, kind: ReduceOp) -> Result<Tensor> {
+    let size = x.size(axis);
+    ensure!(at_most(1, size)?, Shape, "a spatial axis is empty");
+    let reduced = |windows: Tensor| if kind == ReduceOp::Max { windows.amax(axis + 1) } else { windows.sum(axis + 1) };
+    let per_element =
+        |total: Tensor, len: Tensor| if kind == ReduceOp::Max { total } else { total / len.cast(x.dtype()) };
+    if count.known() == Some(1) {
+        return Ok(per_element(reduced(x.unsqueeze(axis)), Tensor::full((), size, DType::I64)));
+    }
+    let (parts, number) = (count.max(1), Tensor::positions(count));
+    let (start, end) = ((&number * size).floor_divide(parts), ((number + 1) * size + (parts - 1)).floor_divide(parts));
+    // Every window is as long as the longest. A short one repeats its last element, or for a sum has zeros.
+    let positions = start.unsqueeze(1) + Tensor::positions(size / parts + 2);
+    let windows = x.slices_at(axis, &positions.minimum(end.unsqueeze(1) - 1))?;
+    let inside = windows.along_axis(axis + 1, &positions.lt(end.unsqueeze(1)));
+    let windows = if kind == ReduceOp::Max { windows } else { inside.where_cond(windows, 0) };
+    Ok(per_element(reduced(windows), x.along_axis(axis, &(end - start))))
+}

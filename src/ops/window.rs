@@ -1,0 +1,172 @@
+//! Windows that slide over an image: what convolutions and pools share.
+//!
+//! They work with the channels last, so that the innermost loop is over channels whatever the stride, and a row of a
+//! window is one run in memory. The compiler cancels the permutes between one such op and the next.
+
+use super::check::{at_most, equal};
+use super::options::{ConvOptions, PerAxis};
+use crate::base::{DType, Result, Scalar, bail, ensure};
+use crate::graph::Op;
+use crate::tensor::{Dim, IntoShape, Tensor, apply, op};
+
+/// The greatest kernel, stride, padding or dilation. Their products then stay far from overflow.
+const MOST: usize = 1 << 24;
+
+/// How windows move along one axis.
+#[derive(Clone, Copy)]
+pub(super) struct Slide {
+    pub kernel: Dim,
+    pub stride: usize,
+    pub dilation: usize,
+    pub before: Dim,
+    pub after: Dim,
+    /// Whether a last window may hang over the end of the margin.
+    pub overhangs: bool,
+}
+
+impl Slide {
+    pub fn of_convolution(kernel: &[Dim], options: &ConvOptions) -> Result<Vec<Slide>> {
+        let slide = |(axis, &size): (usize, &Dim)| {
+            let setting = |name, values: &[usize], least| setting(name, values, least, axis, kernel.len());
+            let (stride, dilation) =
+                (setting("stride", &options.stride, 1)?, setting("dilation", &options.dilation, 1)?);
+            ensure!(at_most(1, size)?, Shape, "the kernel {kernel:?} is empty");
+            let margins = match &options.padding {
+                Some(padding) => Dim::from(2 * setting("padding", padding, 0)?),
+                None if stride == 1 => (size - 1) * dilation,
+                None => bail!(Argument, "same padding needs a stride of 1, not {stride}"),
+            };
+            Ok(Slide {
+                kernel: size,
+                stride,
+                dilation,
+                before: margins / 2,
+                after: margins - margins / 2,
+                overhangs: false,
+            })
+        };
+        kernel.iter().enumerate().map(slide).collect()
+    }
+
+    /// The positions from a window's first to its last.
+    pub fn span(&self) -> Dim {
+        (self.kernel - 1) * self.dilation + 1
+    }
+
+    /// The windows on an axis of `size`. There is at least one.
+    pub fn count(&self, size: Dim) -> Result<Dim> {
+        let room = size + self.before + self.after - self.span() + self.overhang();
+        ensure!(at_most(1, size)?, Shape, "a spatial axis is empty");
+        ensure!(
+            at_most(0, room)?,
+            Shape,
+            "a window that spans {} does not fit in a size of {size} and its padding",
+            self.span()
+        );
+        // One that overhangs must still start before the far margin.
+        let last = if self.overhangs { room.min(size + self.before - 1) } else { room };
+        Ok(last / self.stride + 1)
+    }
+
+    fn overhang(&self) -> usize {
+        if self.overhangs { self.stride - 1 } else { 0 }
+    }
+}
+
+/// The value for `axis` of a setting that has one number, or one for each of `count` axes.
+pub(super) fn setting(name: &str, values: &[usize], least: usize, axis: usize, count: usize) -> Result<usize> {
+    ensure!(values.len() == 1 || values.len() == count, Argument, "the {name} {values:?} is not for {count} axes");
+    let value = values[axis % values.len()];
+    ensure!((least..=MOST).contains(&value), Argument, "the {name} {value} is outside {least}..={MOST}");
+    Ok(value)
+}
+
+/// Windows as columns.
+impl Tensor {
+    /// Each window of `[batch, channels, height, width]` as a column: `functional.unfold`. The result is
+    /// `[batch, channels * kernel elements, windows]`.
+    #[track_caller]
+    pub fn im2col(&self, kernel: impl PerAxis, options: ConvOptions) -> Tensor {
+        op("im2col", || {
+            let windows = self.channels_last(2)?.windows(&planar_slides(kernel, &options)?, Scalar::Int(0))?;
+            Ok(self.like_batch(2, windows.flatten(1, 2).permute([0, 3, 2, 1]).flatten(1, 2)))
+        })
+    }
+
+    /// Adds each column of [`im2col`](Tensor::im2col)'s shape to its window in an image of `size`: `functional.fold`.
+    #[track_caller]
+    pub fn col2im(&self, size: impl IntoShape, kernel: impl PerAxis, options: ConvOptions) -> Tensor {
+        op("col2im", || {
+            let (size, slides) = (size.into_dims(), planar_slides(kernel, &options)?);
+            ensure!(size.len() == 2, Argument, "the size {size:?} is not a height and a width");
+            let columns = self.channels_last(1)?;
+            let counts = [slides[0].count(size[0])?, slides[1].count(size[1])?];
+            let count = counts[0] * counts[1];
+            ensure!(equal(count, columns.size(1))?, Shape, "{} does not have {count} columns", self.shown());
+            let patches = columns.unflatten(2, (-1, slides[0].kernel * slides[1].kernel)).transpose(2, 3);
+            Ok(self.like_batch(1, patches.flatten(1, 2).overlapped(&size, &slides, &counts)?.movedim(-1, 1)))
+        })
+    }
+
+    /// `[batch, spatial.., channels]`, from `[batch, channels, spatial..]` or from that with no batch.
+    pub(super) fn channels_last(&self, spatial: usize) -> Result<Tensor> {
+        let batched = self.of_rank("the input", spatial + 1..=spatial + 2)?.rank() == spatial + 2;
+        Ok(if batched { self.clone() } else { self.unsqueeze(0) }.movedim(1, -1))
+    }
+
+    /// Undoes [`channels_last`](Tensor::channels_last) for a `result` of this tensor.
+    pub(super) fn channels_first(&self, spatial: usize, result: Tensor) -> Tensor {
+        self.like_batch(spatial, result.movedim(-1, 1))
+    }
+
+    fn like_batch(&self, spatial: usize, result: Tensor) -> Tensor {
+        if self.rank() == spatial + 2 { result } else { result.squeeze(0) }
+    }
+
+    /// `[batch, windows.., kernel elements, channels]`, from `[batch, spatial.., channels]` with `fill` around it.
+    pub(super) fn windows(&self, slides: &[Slide], fill: Scalar) -> Result<Tensor> {
+        let counts =
+            (1usize..).zip(slides).map(|(axis, slide)| slide.count(self.size(axis))).collect::<Result<Vec<_>>>()?;
+        self.first_windows(slides, &counts, fill)
+    }
+
+    fn first_windows(&self, slides: &[Slide], counts: &[Dim], fill: Scalar) -> Result<Tensor> {
+        let (mut x, fill) = (self.clone(), fill.cast(self.ty()?.dtype));
+        for (axis, slide) in (1..).zip(slides) {
+            let (before, after) = (slide.before.expr()?, (slide.after + slide.overhang()).expr()?);
+            if [&before, &after].iter().any(|width| width.as_const() != Some(0)) {
+                x = apply(Op::Pad { axis, before, after, fill }, &[&x])?;
+            }
+        }
+        for (number, (slide, count)) in slides.iter().zip(counts).enumerate().rev() {
+            let (step, dilation) = (slide.stride as i64, slide.dilation as i64);
+            x = apply(
+                Op::Window { axis: number + 1, count: count.expr()?, size: slide.kernel.expr()?, step, dilation },
+                &[&x],
+            )?;
+        }
+        let last = 2 * slides.len() + 1;
+        let order: Vec<usize> =
+            [0].into_iter().chain((1..last).step_by(2)).chain((2..last).step_by(2)).chain([last]).collect();
+        Ok(x.permute(order).flatten(slides.len() + 1, last - 1))
+    }
+
+    /// The transpose of [`windows`](Tensor::windows): it adds `[batch, windows * kernel elements, channels]` up in
+    /// `[batch, size.., channels]`. `counts` are the windows on each axis.
+    pub(super) fn overlapped(&self, size: &[Dim], slides: &[Slide], counts: &[Dim]) -> Result<Tensor> {
+        let cells = size.iter().fold(Dim::from(1), |cells, &size| cells * size);
+        let around = |first: Dim, last: Dim| [&[first], size, &[last]].concat();
+        // What falls on the margin goes to one more cell in front, which is dropped.
+        let numbers = Tensor::arange(1, cells + 1, DType::I64).reshape(around(1.into(), 1.into()));
+        let targets = numbers.first_windows(slides, counts, Scalar::Int(0))?.flatten(0, -1);
+        let (batch, channels) = (self.size(0), self.size(2));
+        let sums = Tensor::zeros((batch, cells + 1, channels), self.dtype()).index_add(1, &targets, self);
+        Ok(sums.narrow(1, 1, cells).reshape(around(batch, channels)))
+    }
+}
+
+fn planar_slides(kernel: impl PerAxis, options: &ConvOptions) -> Result<Vec<Slide>> {
+    let kernel = kernel.numbers();
+    let size = |axis| setting("kernel", &kernel, 1, axis, 2).map(Dim::from);
+    Slide::of_convolution(&[size(0)?, size(1)?], options)
+}

@@ -1,0 +1,117 @@
+"""Asks PyTorch for the result of each sample in the op table, and writes `expected.json.zlib`.
+
+usage: python tests/ops/expect.py
+
+It needs `torch` and `numpy`. The tests need neither: they read the file.
+"""
+
+import json
+import math
+import os
+import subprocess
+import tempfile
+import warnings
+import zlib
+from pathlib import Path
+from typing import Any
+
+import numpy
+import torch
+from torch import Tensor, nn
+
+HERE = Path(__file__).resolve().parent
+DTYPES = {
+    "bool": torch.bool,
+    "u8": torch.uint8,
+    "i8": torch.int8,
+    "i32": torch.int32,
+    "i64": torch.int64,
+    "f16": torch.float16,
+    "bf16": torch.bfloat16,
+    "f32": torch.float32,
+    "f64": torch.float64,
+}
+NAMES = {dtype: name for name, dtype in DTYPES.items()}
+# How PyTorch refuses. Any other exception is a mistake in the table.
+REFUSALS = (RuntimeError, ValueError, IndexError, AssertionError)
+
+Values = tuple[str, list[int], str]
+
+
+def load(module: nn.Module, **weights: Tensor) -> nn.Module:
+    module.load_state_dict(weights)
+    return module.eval()
+
+
+def attention(weight: Tensor, bias: Tensor, batch_first: bool) -> nn.Module:
+    output = {"out_proj.weight": weight[1:5], "out_proj.bias": bias[1:5]}
+    return load(nn.MultiheadAttention(4, 2, batch_first=batch_first), in_proj_weight=weight, in_proj_bias=bias, **output)
+
+
+def refused() -> None:
+    raise ValueError
+
+
+SCOPE = {"torch": torch, "F": nn.functional, "nn": nn, "aten": torch.ops.aten, "inf": math.inf, "nan": math.nan}
+SCOPE |= {"load": load, "attention": attention, "refused": refused}
+
+
+def decode(values: Values) -> Tensor:
+    name, shape, text = values
+    parse = float if DTYPES[name].is_floating_point else int
+    return torch.tensor([parse(number) for number in text.split()], dtype=DTYPES[name]).reshape(shape)
+
+
+def encode(tensor: Tensor) -> Values:
+    flat = tensor.flatten()
+    if tensor.dtype == torch.float64:
+        numbers = [repr(number) for number in flat.tolist()]
+    elif tensor.is_floating_point():
+        numbers = [str(numpy.float32(number)) for number in flat.tolist()]
+    else:
+        numbers = [str(int(number)) for number in flat.tolist()]
+    # A dtype that tracekiln lacks can only be part of a stated difference, so any other name serves.
+    return NAMES.get(tensor.dtype, "bool"), list(tensor.shape), " ".join(numbers)
+
+
+def answer(code: str, names: list[str], sample: list[Values]) -> list[Values] | None:
+    try:
+        result = eval(code, SCOPE | dict(zip(names, map(decode, sample), strict=True)))
+    except REFUSALS:
+        return None
+    return [encode(tensor) for tensor in ([result] if isinstance(result, Tensor) else result)]
+
+
+def core_aten() -> list[str]:
+    names = set()
+    for qualified in torch._C._dispatch_get_all_op_names():
+        namespace, _, rest = qualified.partition("::")
+        name, _, overload = rest.partition(".")
+        if namespace == "aten" and torch.Tag.core in getattr(getattr(torch.ops.aten, name), overload or "default").tags:
+            names.add(name)
+    return sorted(names)
+
+
+def questions() -> dict[str, Any]:
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) / "questions.json"
+        command = ["cargo", "test", "--test", "ops", "write_the_questions", "--", "--ignored"]
+        subprocess.run(command, cwd=HERE, env=os.environ | {"QUESTIONS": str(path)}, check=True)
+        parsed: dict[str, Any] = json.loads(path.read_text())
+        return parsed
+
+
+def main() -> None:
+    warnings.simplefilter("ignore")
+    torch.manual_seed(0)
+    results = {
+        key: [answer(question["code"], question["names"], sample) for sample in question["samples"]]
+        for key, question in questions().items()
+    }
+    answers = {"version": torch.__version__.partition("+")[0], "core_aten": core_aten(), "results": results}
+    (HERE / "expected.json.zlib").write_bytes(zlib.compress(json.dumps(answers, separators=(",", ":")).encode(), 9))
+
+
+if __name__ == "__main__":
+    with torch.no_grad():
+        main()

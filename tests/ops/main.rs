@@ -1,0 +1,12 @@
+//! The op table, and all that it drives: the comparison with PyTorch, the manual's page, and random graphs.
+
+#![cfg(unix)]
+
+#[path = "../common/mod.rs"]
+mod common;
+mod manual;
+mod protected;
+mod pytorch;
+mod random_graphs;
+mod samples;
+mod table;

@@ -1,0 +1,73 @@
+//! docs/ops.md is made from the table.
+
+use std::fmt::Write;
+
+use crate::pytorch::ANSWERS;
+use crate::table::{self, aten, differences};
+
+const INTRODUCTION: &str = "\
+# Ops
+
+<!-- Made from tests/ops/table by `UPDATE_DOCS=1 cargo test --test ops manual`. -->
+
+Ops have PyTorch's names, meanings, broadcasting and promotion. Each is tested against PyTorch VERSION in value, shape,
+dtype and in whether it is an error, at the default tolerances of `torch.testing.assert_close`: eagerly, compiled, and
+loaded with dynamic sizes, at each vector width of the machine. `cargo doc` describes each op, and the layers in `nn`.
+
+- Rust has no keyword or default arguments. An op takes its usual ones in order, or an options value such as
+  `ConvOptions`. `keepdim=True` is the `_keepdim` twin of a reduction, and `..` is every axis.
+- Random ops take a seed, and give other numbers than PyTorch's. A seed that is a tensor or a `Dim` may change from
+  call to call.
+- `nonzero`, `masked_select` and indexing by a bool tensor have shapes that depend on data. They break the graph, and
+  so cannot be in an artifact.
+- Where PyTorch leaves an order open, here it is fixed: sorts and `topk` are stable, and of several writes to one
+  position the last stays. Sums and products have an order of their own, which shows where one overflows on its way.
+";
+
+fn page() -> String {
+    // `stringify!` breaks long lines.
+    let code = |text: &str| format!("`{}`", text.split_whitespace().collect::<Vec<_>>().join(" ").replace('|', "\\|"));
+    let mut page = INTRODUCTION.replace("VERSION", &ANSWERS.version);
+    page += "\n## Differences from PyTorch\n\n";
+    for difference in differences::all() {
+        writeln!(page, "- {}", difference.text).unwrap();
+    }
+    for (title, ops) in table::sections() {
+        writeln!(page, "\n## {title}\n\n| PyTorch | tracekiln |\n|---|---|").unwrap();
+        for op in ops {
+            writeln!(page, "| {} | {} |", code(&op[0].torch), code(&op[0].rust)).unwrap();
+        }
+    }
+    for (title, column, entries) in
+        [("under other names", "here", aten::RENAMED), ("that are absent", "why", aten::ABSENT)]
+    {
+        writeln!(page, "\n## Core ATen ops {title}\n\n| ATen | {column} |\n|---|---|").unwrap();
+        for (names, text) in entries {
+            writeln!(page, "| {} | {text} |", names.split_whitespace().map(code).collect::<Vec<_>>().join(", "))
+                .unwrap();
+        }
+    }
+    page
+}
+
+#[test]
+fn the_page_is_current() {
+    let path = concat!(env!("CARGO_MANIFEST_DIR"), "/docs/ops.md");
+    if std::env::var_os("UPDATE_DOCS").is_some() {
+        std::fs::write(path, page()).unwrap();
+    }
+    assert!(std::fs::read_to_string(path).unwrap() == page(), "run `UPDATE_DOCS=1 cargo test --test ops manual`");
+}
+
+#[test]
+fn each_core_aten_op_is_tested_renamed_or_listed_as_absent() {
+    let rows = table::rows();
+    let is_called = |name: &str| rows.iter().any(|row| row.torch.contains(&format!(".{name}(")));
+    let mut listed: Vec<&str> =
+        aten::RENAMED.iter().chain(aten::ABSENT).flat_map(|(names, _)| names.split_whitespace()).collect();
+    let mut uncalled: Vec<&str> =
+        ANSWERS.core_aten.iter().map(String::as_str).filter(|name| !is_called(name)).collect();
+    listed.sort_unstable();
+    uncalled.sort_unstable();
+    assert_eq!(uncalled, listed);
+}

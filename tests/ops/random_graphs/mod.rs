@@ -1,0 +1,116 @@
+//! Random graphs give the same results eagerly, compiled for fixed sizes, and loaded from an artifact with
+//! dynamic sizes, at each vector width that this machine runs. Their buffers end at a protected page.
+
+mod from_table;
+mod generate;
+mod steps;
+
+use generate::{Family, Program};
+use tracekiln::Target;
+use tracekiln::prelude::*;
+
+use crate::protected::protected;
+
+/// The bits of each element, with every NaN alike.
+fn bits(tensor: &Tensor) -> Result<Vec<u64>> {
+    if !tensor.dtype().is_float() {
+        return Ok(tensor.cast(DType::I64).to_vec::<i64>()?.into_iter().map(|x| x as u64).collect());
+    }
+    Ok(tensor
+        .cast(DType::F64)
+        .to_vec::<f64>()?
+        .into_iter()
+        .map(|x| if x.is_nan() { u64::MAX } else { x.to_bits() })
+        .collect())
+}
+
+fn agree(got: &[Tensor], expected: &[Tensor], family: Family) -> Result<(), String> {
+    assert_eq!(got.len(), expected.len());
+    for (number, (got, expected)) in got.iter().zip(expected).enumerate() {
+        let same = (got.dtype(), got.dims()) == (expected.dtype(), expected.dims())
+            && match family {
+                Family::Exact => bits(got).unwrap() == bits(expected).unwrap(),
+                Family::Smooth => got.allclose(expected, 1e-4, 1e-4).unwrap(),
+            };
+        if !same {
+            return Err(format!("output {number} is\n{got}\nand not\n{expected}"));
+        }
+    }
+    Ok(())
+}
+
+fn check(
+    program: &Program,
+    target: Target,
+    path: &std::path::Path,
+    fixed_cases: usize,
+    expected: &[(Vec<Tensor>, Vec<Tensor>)],
+) -> Result<(), Box<dyn std::error::Error + Send + Sync>> {
+    let function = Compiler::new().targets([target]).compile(|inputs: &[Tensor]| program.run(inputs));
+    function.aot_compile(&program.fake_inputs())?.save(path)?;
+    // SAFETY: this test wrote the file.
+    let loaded = unsafe { tracekiln::load(path) }?;
+    for (number, (case, (inputs, expected))) in program.cases.iter().zip(expected).enumerate() {
+        let dynamic: Vec<Tensor> = protected(|| loaded.call(inputs))?;
+        agree(&dynamic, expected, program.family).map_err(|why| format!("loaded, at {case:?}: {why}"))?;
+        if number < fixed_cases {
+            let fixed = function.aot_compile(inputs)?;
+            agree(&protected(|| fixed.call::<_, Vec<Tensor>>(inputs))?, &dynamic, Family::Exact)
+                .map_err(|why| format!("fixed against dynamic, at {case:?}: {why}"))?;
+            agree(&function.call(inputs)?, &dynamic, Family::Exact)
+                .map_err(|why| format!("JIT, at {case:?}: {why}"))?;
+        }
+    }
+    Ok(())
+}
+
+/// Returns how often each row of the table was used. Every target gets dynamic sizes, and they take turns at fixed ones.
+fn sweep(seeds: std::ops::Range<u64>) -> Vec<usize> {
+    let (folder, targets) = (tempfile::tempdir().unwrap(), Target::supported());
+    // An odd number of threads, whatever the machine has, makes the splits uneven.
+    let pool = rayon::ThreadPoolBuilder::new().num_threads(3).build().unwrap();
+    let (mut uses, mut failed) = (vec![0; from_table::ROWS.len()], Vec::new());
+    for seed in seeds {
+        let program = Program::generate(seed);
+        program.rows().for_each(|row| uses[row] += 1);
+        let inputs = program.cases.iter().map(|&case| protected(|| program.inputs_for(case)));
+        let expected: Vec<_> = inputs.map(|inputs| (inputs.clone(), program.run(&inputs))).collect();
+        let failure = targets.iter().enumerate().find_map(|(turn, &target)| {
+            let fixed_cases = if seed as usize % targets.len() == turn { 2 } else { 0 };
+            let check =
+                || pool.install(|| check(&program, target, &folder.path().join("f.kiln"), fixed_cases, &expected));
+            let outcome =
+                std::panic::catch_unwind(std::panic::AssertUnwindSafe(check)).unwrap_or(Err("it panics".into()));
+            outcome.err().map(|why| format!("seed {seed} on {target}: {why}"))
+        });
+        if let Some(failure) = failure {
+            let graph = compile(|inputs: &[Tensor]| program.run(inputs)).trace(&program.fake_inputs());
+            println!("{failure}\n{}", graph.map(|graph| format!("{graph:#}")).unwrap_or_default());
+            failed.push(seed);
+        }
+    }
+    assert!(failed.is_empty(), "the seeds {failed:?} fail");
+    uses
+}
+
+#[test]
+fn a_quick_share() {
+    sweep(0..from_table::ROWS.len() as u64 / 2);
+}
+
+#[test]
+fn another_quick_share() {
+    sweep(from_table::ROWS.len() as u64 / 2..from_table::ROWS.len() as u64);
+}
+
+/// `SEEDS=0..200000 cargo test --release --test ops long_sweep -- --ignored --nocapture`
+#[test]
+#[ignore = "takes many minutes"]
+fn a_long_sweep() {
+    let seeds = std::env::var("SEEDS").unwrap_or("0..20000".into());
+    let (first, end) = seeds.split_once("..").expect("SEEDS is a range");
+    let seeds: std::ops::Range<u64> = first.parse().unwrap()..end.parse().unwrap();
+    let (uses, row) = sweep(seeds.clone()).into_iter().zip(&*from_table::ROWS).min_by_key(|(uses, _)| *uses).unwrap();
+    println!("the rarest row is used {uses} times: {}", row.0.rust);
+    assert!(uses > 0 || seeds.end - seeds.start < 10_000);
+}
