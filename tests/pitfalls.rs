@@ -159,3 +159,20 @@ fn sizes_may_be_equal_only_by_a_guard() {
     let squared = |x: &[Tensor]| Tensor::cat(x, 0).matmul(&Tensor::cat(x, 0).transpose(0, 1)).sum(..);
     agrees(squared, &(1..=8).map(|rows| random(&[rows, 2], 0).mark_dynamic(0)).collect::<Vec<_>>(), 1e-4);
 }
+
+#[test]
+fn vectors_need_no_alignment() {
+    let ops: [fn(&Tensor, &Tensor) -> Tensor; 11] = [
+        |a, b| a.lt(b),
+        |a, b| a.ge(b),
+        |a, b| a.gt(0).where_cond(b, 1), |a, b| a.gt(0).cast(DType::F32) * b, |a, _| a.gt(0).cast(DType::I32), |a, b| a.eq(b),
+        |a, _| a.gt(0.5),
+        |a, _| a.lt(0.5),
+        |a, b| a.maximum(b),
+        |a, b| a * b,
+        |a, _| a.floor(),
+    ];
+    for op in ops {
+        agrees(|x| op(&x[0], &x[1]), &[random(&[42], 0).narrow(0, 1, 40), random(&[43], 1).narrow(0, 3, 40)], 0.0);
+    }
+}

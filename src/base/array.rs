@@ -129,12 +129,9 @@ impl Array {
             return Ok(Cow::Borrowed(slice));
         }
         let mut values = reserve(self.len())?;
-        for row in self.view::<T>().rows() {
-            match row.as_slice() {
-                Some(row) => values.extend_from_slice(row),
-                None => values.extend((0..row.len()).map(|column| row[column])),
-            }
-        }
+        let long_axes = self.shape.iter().copied().zip(self.strides()).filter(|(size, _)| *size > 1);
+        // SAFETY: these are the array's own axes, and `T` is its dtype.
+        unsafe { append_strided(self.as_ptr().cast(), &long_axes.collect::<SmallVec<[_; 8]>>(), &mut values) };
         Ok(Cow::Owned(values))
     }
 
@@ -256,6 +253,26 @@ impl Array {
         let dense = empty || row_major(&shape).iter().enumerate().all(|(a, &s)| shape[a] == 1 || strides[a] == s);
         let offset = if empty { 0 } else { self.offset.strict_add_signed(shift) };
         Array { dtype: self.dtype, shape, strides: (!dense).then_some(strides), offset, buffer: self.buffer.clone() }
+    }
+}
+
+/// Appends the elements of `axes`, which are sizes and strides, in row-major order.
+///
+/// # Safety
+/// Each index must lead from `start` to a valid element.
+unsafe fn append_strided<T: Copy>(start: *const T, axes: &[(usize, isize)], values: &mut Vec<T>) {
+    let starts =
+        |size: usize, stride: isize| (0..size as isize).map(move |position| start.wrapping_offset(position * stride));
+    // SAFETY: the caller's promise.
+    unsafe {
+        match *axes {
+            [] => values.push(*start),
+            [(size, 1)] => values.extend_from_slice(std::slice::from_raw_parts(start, size)),
+            [(size, stride)] => values.extend(starts(size, stride).map(|element| *element)),
+            [(size, stride), ref inner @ ..] => {
+                starts(size, stride).for_each(|start| append_strided(start, inner, values))
+            }
+        }
     }
 }
 

@@ -99,7 +99,7 @@ fn agree(got: Option<&Vec<Values>>, expected: Option<&Vec<Values>>, kind: Kind) 
 
 /// The sample in each form, as far as the first that is wrong.
 fn check(row: &Row, inputs: &[Tensor], expected: Option<&Vec<Values>>) -> Result<(), String> {
-    let eager = outcome(Ok((row.call)(inputs)));
+    let eager = outcome((row.call)(inputs));
     let judge = |form: String, got: &Result<Vec<Values>>| {
         let as_eager = row.kind == Kind::Close || got.as_ref().ok() == eager.as_ref().ok();
         let right = as_eager && agree(got.as_ref().ok(), expected, row.kind);

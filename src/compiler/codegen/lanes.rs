@@ -363,6 +363,11 @@ impl<'a, 'f> Emitter<'a, 'f> {
                 let halves = widen(bytes);
                 widen(halves)
             }
+            // Cranelift would fold a load of floats into `cmpps`, which faults unless it is aligned. A bitcast stops that.
+            (_, Lanes::Four) => {
+                let bits = ins.load(I32X4, flags, address, 0);
+                self.bitcast(bits, lanes.of(ty))
+            }
             _ => ins.load(lanes.of(ty), flags, address, 0),
         }
     }

@@ -17,14 +17,16 @@ pub static ROWS: LazyLock<Vec<(Row, Vec<Sample>)>> = LazyLock::new(|| {
     let whole = table::rows().into_iter().filter(|row| row.kind != Kind::Breaks);
     let accepted = |row: Row| {
         let mut samples = samples::parse(&row.samples);
-        samples.retain(|sample| (row.call)(&sample.inputs).iter().all(|output| output.check().is_ok()));
+        samples.retain(|sample| {
+            (row.call)(&sample.inputs).is_ok_and(|outputs| outputs.iter().all(|output| output.check().is_ok()))
+        });
         (!samples.is_empty()).then_some((row, samples))
     };
     whole.filter_map(accepted).collect()
 });
 
 /// One result of row `number`. Its operands are made of `sources`, or are the sample's own.
-pub fn step(rng: &mut SmallRng, number: usize, family: Family, sources: [&Tensor; 2]) -> Tensor {
+pub fn step(rng: &mut SmallRng, number: usize, family: Family, sources: [&Tensor; 2]) -> Result<Tensor> {
     let (row, samples) = &ROWS[number];
     let (sample, freedom) = (samples.choose(rng).unwrap(), *[0.0, 0.5, 1.0].choose(rng).unwrap());
     let has_floats = sample.inputs.iter().any(|input| input.dtype().is_float());
@@ -48,6 +50,6 @@ pub fn step(rng: &mut SmallRng, number: usize, family: Family, sources: [&Tensor
         if is_index && fitted.dtype() != DType::Bool { fitted % 2 } else { fitted }
     };
     let operands: Vec<Tensor> = sample.inputs.iter().enumerate().map(operand).collect();
-    let (outputs, which) = ((row.call)(&operands), rng.random_range(0..60));
-    outputs.get(which % outputs.len().max(1)).cloned().unwrap_or_else(|| operands[0].clone())
+    let (outputs, which) = ((row.call)(&operands)?, rng.random_range(0..60));
+    Ok(outputs.get(which % outputs.len().max(1)).unwrap_or(&operands[0]).clone())
 }

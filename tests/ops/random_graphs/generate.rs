@@ -92,7 +92,8 @@ impl Program {
                 .or(any_row.filter(|_| rng.random_ratio(1, 3)));
             let step = Step { seed: rng.random(), row };
             let fit = |values: &Vec<Value>| {
-                Some(step.apply(family, values))
+                step.apply(family, values)
+                    .ok()
                     .filter(|result| result.tensor.numel() <= most_elements && is_acceptable(&result.tensor, family))
             };
             let Some(results) = values.iter().map(fit).collect::<Option<Vec<Value>>>() else { continue };
@@ -114,21 +115,21 @@ impl Program {
 
     /// Such as `unbind` does, or `squeeze`, whose results differ in number or in rank.
     fn needs_fixed_sizes(&self) -> bool {
-        let last = |inputs: &[Tensor]| self.values(inputs).pop().unwrap().tensor;
+        let last = |inputs: &[Tensor]| Ok(self.values(inputs)?.pop().unwrap().tensor);
         compile(last).trace(&self.fake_inputs()).is_err_and(|error| error.kind() == ErrorKind::Trace)
     }
 
-    fn values(&self, inputs: &[Tensor]) -> Vec<Value> {
+    fn values(&self, inputs: &[Tensor]) -> Result<Vec<Value>> {
         let mut values = as_values(inputs);
         for step in &self.steps {
-            values.push(step.apply(self.family, &values));
+            values.push(step.apply(self.family, &values)?);
         }
-        values
+        Ok(values)
     }
 
-    pub fn run(&self, inputs: &[Tensor]) -> Vec<Tensor> {
-        let values = self.values(inputs);
-        self.outputs.iter().map(|&output| values[output].tensor.clone()).collect()
+    pub fn run(&self, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
+        let values = self.values(inputs)?;
+        Ok(self.outputs.iter().map(|&output| values[output].tensor.clone()).collect())
     }
 
     /// The rows of the table that it uses.
@@ -193,7 +194,7 @@ struct Value {
 }
 
 impl Step {
-    fn apply(self, family: Family, values: &[Value]) -> Value {
+    fn apply(self, family: Family, values: &[Value]) -> Result<Value> {
         let rng = &mut SmallRng::seed_from_u64(self.seed);
         let usable: Vec<&Value> = values.iter().filter(|value| value.exact || self.row.is_none()).collect();
         // Recent values are likelier, which makes chains.
@@ -202,14 +203,14 @@ impl Step {
         let (first, second) = (operand(), operand());
         let (x, y, exact) = (&first.tensor, &second.tensor, first.exact && second.exact);
         let (tensor, exact) = match (self.row, rng.random_range(0..15), family) {
-            (Some(row), ..) => (from_table::step(rng, row, family, [x, y]), ROWS[row].0.kind != Kind::Close),
+            (Some(row), ..) => (from_table::step(rng, row, family, [x, y])?, ROWS[row].0.kind != Kind::Close),
             (_, 0..5, _) => (steps::view(rng, x, y), exact),
             (_, 5, Family::Exact) => (steps::image(rng, x), true),
             (_, _, Family::Exact) => (steps::exact(rng, x, y), true),
             (_, _, Family::Smooth) => (steps::smooth(rng, x, y), false),
         };
         let widen = family == Family::Smooth && tensor.dtype() != DType::F64;
-        Value { tensor: if widen { tensor.cast(DType::F32) } else { tensor }, exact }
+        Ok(Value { tensor: if widen { tensor.cast(DType::F32) } else { tensor }, exact })
     }
 }
 

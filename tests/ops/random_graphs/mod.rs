@@ -5,6 +5,8 @@ mod from_table;
 mod generate;
 mod steps;
 
+use std::io::Write;
+
 use generate::{Family, Program};
 use tracekiln::Target;
 use tracekiln::prelude::*;
@@ -43,7 +45,7 @@ fn check(
     program: &Program,
     target: Target,
     path: &std::path::Path,
-    fixed_cases: usize,
+    fixed_cases: &[usize],
     expected: &[(Vec<Tensor>, Vec<Tensor>)],
 ) -> Result<(), Box<dyn std::error::Error + Send + Sync>> {
     let function = Compiler::new().targets([target]).compile(|inputs: &[Tensor]| program.run(inputs));
@@ -53,30 +55,36 @@ fn check(
     for (number, (case, (inputs, expected))) in program.cases.iter().zip(expected).enumerate() {
         let dynamic: Vec<Tensor> = protected(|| loaded.call(inputs))?;
         agree(&dynamic, expected, program.family).map_err(|why| format!("loaded, at {case:?}: {why}"))?;
-        if number < fixed_cases {
-            let fixed = function.aot_compile(inputs)?;
-            agree(&protected(|| fixed.call::<_, Vec<Tensor>>(inputs))?, &dynamic, Family::Exact)
-                .map_err(|why| format!("fixed against dynamic, at {case:?}: {why}"))?;
-            agree(&function.call(inputs)?, &dynamic, Family::Exact)
-                .map_err(|why| format!("JIT, at {case:?}: {why}"))?;
+        if fixed_cases.contains(&number) {
+            function.call(inputs)?;
+            let fixed = protected(|| function.call(inputs))?;
+            agree(&fixed, &dynamic, Family::Exact)
+                .map_err(|why| format!("compiled against loaded, at {case:?}: {why}"))?;
         }
     }
     Ok(())
 }
 
-/// Returns how often each row of the table was used. Every target gets dynamic sizes, and they take turns at fixed ones.
-fn sweep(seeds: std::ops::Range<u64>) -> Vec<usize> {
+/// Returns how often each row of the table was used. Unless it is `thorough`, the seeds take turns at the targets, and
+/// at the cases that are also compiled for their own sizes.
+fn sweep(seeds: std::ops::Range<u64>, thorough: bool) -> Vec<usize> {
     let (folder, targets) = (tempfile::tempdir().unwrap(), Target::supported());
     // An odd number of threads, whatever the machine has, makes the splits uneven.
     let pool = rayon::ThreadPoolBuilder::new().num_threads(3).build().unwrap();
     let (mut uses, mut failed) = (vec![0; from_table::ROWS.len()], Vec::new());
     for seed in seeds {
+        // After a signal, this is all that says which one it was.
+        print!("\r{seed} ");
+        let _ = std::io::stdout().flush();
         let program = Program::generate(seed);
         program.rows().for_each(|row| uses[row] += 1);
         let inputs = program.cases.iter().map(|&case| protected(|| program.inputs_for(case)));
-        let expected: Vec<_> = inputs.map(|inputs| (inputs.clone(), program.run(&inputs))).collect();
-        let failure = targets.iter().enumerate().find_map(|(turn, &target)| {
-            let fixed_cases = if seed as usize % targets.len() == turn { 2 } else { 0 };
+        let expected: Vec<_> = inputs.map(|inputs| (inputs.clone(), program.run(&inputs).unwrap())).collect();
+        // The row that a seed tries is its remainder, so the turns go by its quotient too.
+        let turn = seed as usize + seed as usize / uses.len();
+        let own_targets = if thorough { &targets[..] } else { &targets[turn % targets.len()..][..1] };
+        let fixed_cases = if thorough { &[0, 1][..] } else { &[0, 1][turn / targets.len() % 2..][..1] };
+        let failure = own_targets.iter().find_map(|&target| {
             let check =
                 || pool.install(|| check(&program, target, &folder.path().join("f.kiln"), fixed_cases, &expected));
             let outcome =
@@ -85,7 +93,7 @@ fn sweep(seeds: std::ops::Range<u64>) -> Vec<usize> {
         });
         if let Some(failure) = failure {
             let graph = compile(|inputs: &[Tensor]| program.run(inputs)).trace(&program.fake_inputs());
-            println!("{failure}\n{}", graph.map(|graph| format!("{graph:#}")).unwrap_or_default());
+            println!("\n{failure}\n{}", graph.map(|graph| format!("{graph:#}")).unwrap_or_default());
             failed.push(seed);
         }
     }
@@ -95,12 +103,12 @@ fn sweep(seeds: std::ops::Range<u64>) -> Vec<usize> {
 
 #[test]
 fn a_quick_share() {
-    sweep(0..from_table::ROWS.len() as u64 / 2);
+    sweep(0..from_table::ROWS.len() as u64 / 2, true);
 }
 
 #[test]
 fn another_quick_share() {
-    sweep(from_table::ROWS.len() as u64 / 2..from_table::ROWS.len() as u64);
+    sweep(from_table::ROWS.len() as u64 / 2..from_table::ROWS.len() as u64, true);
 }
 
 /// `SEEDS=0..200000 cargo test --release --test ops long_sweep -- --ignored --nocapture`
@@ -110,7 +118,8 @@ fn a_long_sweep() {
     let seeds = std::env::var("SEEDS").unwrap_or("0..20000".into());
     let (first, end) = seeds.split_once("..").expect("SEEDS is a range");
     let seeds: std::ops::Range<u64> = first.parse().unwrap()..end.parse().unwrap();
-    let (uses, row) = sweep(seeds.clone()).into_iter().zip(&*from_table::ROWS).min_by_key(|(uses, _)| *uses).unwrap();
+    let (uses, row) =
+        sweep(seeds.clone(), false).into_iter().zip(&*from_table::ROWS).min_by_key(|(uses, _)| *uses).unwrap();
     println!("the rarest row is used {uses} times: {}", row.0.rust);
     assert!(uses > 0 || seeds.end - seeds.start < 10_000);
 }

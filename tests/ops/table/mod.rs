@@ -57,7 +57,7 @@ pub struct Row {
     pub rust: String,
     pub torch: String,
     pub samples: String,
-    pub call: fn(&[Tensor]) -> Vec<Tensor>,
+    pub call: fn(&[Tensor]) -> Result<Vec<Tensor>>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -76,37 +76,36 @@ pub enum Kind {
 
 /// What an op gives, as a list.
 trait Outputs {
-    fn list(self) -> Vec<Tensor>;
+    fn list(self) -> Result<Vec<Tensor>>;
 }
 
 impl Outputs for Tensor {
-    fn list(self) -> Vec<Tensor> {
-        vec![self]
+    fn list(self) -> Result<Vec<Tensor>> {
+        Ok(vec![self])
     }
 }
 
 impl Outputs for (Tensor, Tensor) {
-    fn list(self) -> Vec<Tensor> {
-        vec![self.0, self.1]
+    fn list(self) -> Result<Vec<Tensor>> {
+        Ok(vec![self.0, self.1])
     }
 }
 
 impl<const N: usize> Outputs for [Tensor; N] {
-    fn list(self) -> Vec<Tensor> {
-        self.into()
+    fn list(self) -> Result<Vec<Tensor>> {
+        Ok(self.into())
     }
 }
 
 impl Outputs for Vec<Tensor> {
-    fn list(self) -> Vec<Tensor> {
-        self
+    fn list(self) -> Result<Vec<Tensor>> {
+        Ok(self)
     }
 }
 
-/// A list cannot be empty, so a tensor that carries an error stands for a refusal.
 impl<T: Outputs> Outputs for Result<T> {
-    fn list(self) -> Vec<Tensor> {
-        self.map_or_else(|_| vec![Tensor::zeros([-1], DType::F32)], T::list)
+    fn list(self) -> Result<Vec<Tensor>> {
+        self?.list()
     }
 }
 
