@@ -61,17 +61,6 @@ fn attention_takes_a_mask_of_either_kind() {
 }
 
 #[test]
-fn random_numbers_have_their_distribution_and_follow_their_seed() -> Result<()> {
-    let (normal, uniform) = (Tensor::randn([20_000], DType::F32, 3), Tensor::rand([20_000], DType::F32, 3));
-    let moments =
-        [normal.mean(..), normal.var(.., 1), normal.pow(4).mean(..) / 3.0, uniform.mean(..), uniform.var(.., 1) * 12.0];
-    assert!(Tensor::stack(&moments, 0).allclose(&vector(&[0f32, 1.0, 1.0, 0.5, 1.0]), 0.02, 0.03)?);
-    assert!((normal * Tensor::randn([20_000], DType::F32, 4)).mean(..).abs().item::<f32>()? < 0.03);
-    agrees(|seed| Tensor::rand([40], DType::F32, &seed[0]), &[Tensor::scalar(5i64)], 0.0);
-    Ok(())
-}
-
-#[test]
 fn data_goes_in_and_out_with_no_copy() -> Result<()> {
     let values = vec![1f32, 2.0, 3.0, 4.0];
     let address = values.as_ptr();

@@ -158,3 +158,25 @@ fn a_loop_with_more_live_values_than_registers_spills() {
     };
     agrees(many, &(0..6).map(|seed| random(&[3, 171], seed)).collect::<Vec<_>>(), 1e-4);
 }
+
+#[test]
+fn convolutions_keep_their_channels_last_and_copy_no_windows() -> Result<()> {
+    let (square, point, each) =
+        (random(&[16, 16, 3, 3], 0) * 0.1, random(&[16, 16, 1, 1], 1) * 0.1, random(&[16, 1, 3, 3], 2));
+    let (same, bias) = (ConvOptions::new().padding(1), random(&[16], 3));
+    let block = |x: Tensor| {
+        let y = x.conv2d(&square, &bias, same.clone()).batch_norm(Some((&bias, &bias.abs())), None, None, 0.1).relu();
+        (y.conv2d(&each, None, same.clone().groups(16)).conv2d(&point, None, ConvOptions::new()) + x).tanh()
+    };
+    let network =
+        |blocks: usize| move |x: &[Tensor]| (0..blocks).fold(x[0].max_pool2d(2), |x, _| block(x)).avg_pool2d(2);
+    // A block pads its input, convolves, and does the last two convolutions and the residual by rows.
+    let shape: &[usize] = &[2, 16, 12, 14];
+    assert_eq!(kernels(network(3), &[shape]) - kernels(network(2), &[shape]), 3);
+    let described = compile(network(2)).aot_compile(&[random(shape, 0)][..])?.kernels().join("\n");
+    assert!(
+        described.matches("matmul by packed").count() == 4 && described.matches("copy").count() <= 2,
+        "{described}"
+    );
+    Ok(())
+}

@@ -165,7 +165,10 @@ fn vectors_need_no_alignment() {
     let ops: [fn(&Tensor, &Tensor) -> Tensor; 11] = [
         |a, b| a.lt(b),
         |a, b| a.ge(b),
-        |a, b| a.gt(0).where_cond(b, 1), |a, b| a.gt(0).cast(DType::F32) * b, |a, _| a.gt(0).cast(DType::I32), |a, b| a.eq(b),
+        |a, b| a.gt(0).where_cond(b, 1),
+        |a, b| a.gt(0).cast(DType::F32) * b,
+        |a, _| a.gt(0).cast(DType::I32),
+        |a, b| a.eq(b),
         |a, _| a.gt(0.5),
         |a, _| a.lt(0.5),
         |a, b| a.maximum(b),

@@ -320,3 +320,23 @@ fn a_size_that_is_used_as_text_or_as_a_power_is_guarded() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn a_shape_that_depends_on_data_is_one_break_for_every_count() -> Result<()> {
+    let calls = Global::new("calls", Tensor::scalar(0i64));
+    let positives = compile(|x: &Tensor| {
+        calls.set(calls.get() + 1);
+        let kept = x.masked_select(&x.gt(0));
+        (kept.cumsum(0), kept.size(0))
+    });
+    for count in [2, 0, 1, 5, 3] {
+        let (sums, size) = positives.call(&Tensor::arange(count - 4, count + 1, DType::I64))?;
+        assert_eq!(
+            (sums.to_vec::<i64>()?, size.get()?),
+            ([1, 3, 6, 10, 15][..count as usize].to_vec(), count as usize)
+        );
+    }
+    assert_eq!((positives.stats().traces, calls.get().item::<i64>()?), (1, 5));
+    refused(positives.aot_compile(&vector(&[1i64])), ErrorKind::GraphBreak, &["masked_select", "nonzero_static"]);
+    Ok(())
+}

@@ -1,0 +1,56 @@
+//! Random numbers. The op table can hold only their shapes and errors to PyTorch's.
+
+mod common;
+
+use common::*;
+use tracekiln::prelude::*;
+
+const DRAWS: usize = 20_000;
+
+/// Each of `0..shares.len()` is drawn about as often as it should be.
+#[track_caller]
+fn has_shares(drawn: Tensor, shares: &[f32]) {
+    let found = drawn.cast(DType::I64).flatten(0, -1).one_hot(shares.len()).cast(DType::F32).mean(0);
+    assert!(found.allclose(&vector(shares), 0.05, 0.0).unwrap(), "{found}");
+}
+
+#[test]
+fn floats_have_their_moments() -> Result<()> {
+    let (normal, uniform) = (Tensor::randn([DRAWS], DType::F32, 3), Tensor::rand([DRAWS], DType::F32, 3));
+    let moments =
+        [normal.mean(..), normal.var(.., 1), normal.pow(4).mean(..) / 3.0, uniform.mean(..), uniform.var(.., 1) * 12.0];
+    assert!(Tensor::stack(&moments, 0).allclose(&vector(&[0f32, 1.0, 1.0, 0.5, 1.0]), 0.02, 0.03)?);
+    assert!((normal * Tensor::randn([DRAWS], DType::F32, 4)).mean(..).abs().item::<f32>()? < 0.03);
+    Ok(())
+}
+
+#[test]
+fn choices_have_their_shares() -> Result<()> {
+    has_shares(Tensor::randint(-1, 2, [DRAWS], DType::I8, 0) + 1, &[1.0 / 3.0; 3]);
+    has_shares(Tensor::full([DRAWS], 0.2, DType::F32).bernoulli(1), &[0.8, 0.2]);
+    has_shares(Tensor::full([DRAWS], 1.5, DType::F32).dropout(0.25, 2), &[0.25, 0.0, 0.75]);
+    let weights = vector(&[2f32, 0.0, 3.0, 5.0]);
+    has_shares(weights.multinomial(DRAWS, true, 3), &[0.2, 0.0, 0.3, 0.5]);
+    let pairs = weights.expand([DRAWS, 4]).multinomial(2, false, 4);
+    has_shares(pairs.select(1, 0), &[0.2, 0.0, 0.3, 0.5]);
+    assert!(pairs.select(1, 0).ne(pairs.select(1, 1)).all(..).item::<bool>()?);
+
+    let (order, plain) = (Tensor::randperm(DRAWS, 5), Tensor::arange(0, DRAWS, DType::I64));
+    assert!(order.sort(0, false).0.eq(plain).all(..).item::<bool>()?);
+    has_shares(order.lt(order.roll(1, 0)), &[0.5, 0.5]);
+    Ok(())
+}
+
+#[test]
+fn a_seed_changes_with_no_new_compile() -> Result<()> {
+    let draw = |step: &Dim, seed: &Tensor| Tensor::randn([50], DType::F32, step).dropout(0.5, seed);
+    let (compiled, mut seen) = (compile(draw), Vec::new());
+    for (step, seed) in [(0, 0i64), (1, 0), (1, -7)] {
+        let arguments = (&Dim::from(step), &Tensor::scalar(seed));
+        let numbers = compiled.call(arguments)?.to_vec::<f32>()?;
+        assert!(numbers == draw(arguments.0, arguments.1).to_vec::<f32>()? && !seen.contains(&numbers));
+        seen.push(numbers);
+    }
+    assert_eq!(compiled.stats().compiles, 1);
+    Ok(())
+}
