@@ -180,3 +180,13 @@ fn convolutions_keep_their_channels_last_and_copy_no_windows() -> Result<()> {
     );
     Ok(())
 }
+
+#[test]
+fn a_depthwise_convolution_gives_the_same_bits_with_a_dynamic_weight() -> Result<()> {
+    let convolve = |x: &Tensor, weight: &Tensor| x.conv2d(weight, None, ConvOptions::new().groups(8));
+    let (x, weight) = (random(&[1, 8, 6, 6], 0), random(&[8, 1, 3, 3], 1));
+    let [fixed, dynamic] =
+        [weight.clone(), weight.mark_dynamic(..)].map(|weight| compile(convolve).call((&x, &weight)));
+    assert_eq!(fixed?.to_vec::<f32>()?, dynamic?.to_vec::<f32>()?);
+    Ok(())
+}

@@ -84,3 +84,20 @@ fn a_size_that_overflows_is_an_error() {
         assert!(in_every_form(|x| op(&x[0]), &[Tensor::ones([1, 1, 2, 2], DType::F32)]).iter().all(Result::is_err));
     }
 }
+
+#[test]
+fn a_huge_step_or_a_huge_empty_tensor_costs_nothing() -> Result<()> {
+    let cases: [(fn(&Tensor) -> Tensor, &[usize]); 5] = [
+        (|x| x.unfold(0, 2, 1 << 48).matmul(&Tensor::ones([1, 2, 3], DType::F32)), &[4, 32_768]),
+        (|x| x.unfold(0, 2, usize::MAX), &[5]),
+        (|x| x.max_pool2d(PoolOptions::new(2).stride(1 << 24).ceil_mode(true)), &[1, 1, 4, 4]),
+        (|x| x.cumsum(1), &[1 << 46, 0]),
+        (|x| x.flip(1) + 1, &[1 << 46, 0]),
+    ];
+    for (op, shape) in cases {
+        let x = Tensor::ones(shape, DType::F32);
+        let compiled = compile(op).call(&x.mark_dynamic(..))?;
+        assert!(compiled.dims() == op(&x).dims() && compiled.to_vec::<f32>()? == op(&x).to_vec::<f32>()?);
+    }
+    Ok(())
+}

@@ -71,7 +71,7 @@ fn forward(x: &Tensor, weight: &Tensor, slides: &[Slide], options: &ConvOptions)
         return wide_product(&windows.flatten(-2, -1), &kernels.transpose(0, 1));
     }
     let outputs = weight.size(0) / groups;
-    if inputs.known() == Some(1) && outputs.known() == Some(1) {
+    if equal(inputs, 1)? && equal(weight.size(0), groups)? {
         // No channel meets another, so the channels are the lanes of a plain loop.
         return Ok((windows * kernels.transpose(0, 1)).sum(-2));
     }

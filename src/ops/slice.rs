@@ -104,7 +104,8 @@ impl Tensor {
             let (axis, whole) = (x.axis_and_size(axis)?.0, x.size(axis));
             ensure!(step > 0, Argument, "the step is 0");
             ensure!(at_most(size, whole)?, Shape, "a window of {size} does not fit in axis {axis} of {}", self.shown());
-            let (count, step) = (((whole - size) / step + 1).expr()?, step.min(MAX_ELEMENTS as usize) as i64);
+            let step = step.min(MAX_ELEMENTS as usize) as i64;
+            let count = ((whole - size) / step + 1).expr()?;
             let windows = apply(Op::Window { axis, count, size: size.expr()?, step, dilation: 1 }, &[&x])?;
             Ok(if self.rank() == 0 { windows.select(0, 0) } else { windows.movedim(axis + 1, -1) })
         })

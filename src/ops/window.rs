@@ -55,7 +55,7 @@ impl Slide {
 
     /// The windows on an axis of `size`. There is at least one.
     pub fn count(&self, size: Dim) -> Result<Dim> {
-        let room = size + self.before + self.after - self.span() + self.overhang();
+        let room = size + self.before + self.after - self.span() + if self.overhangs { self.stride - 1 } else { 0 };
         ensure!(at_most(1, size)?, Shape, "a spatial axis is empty");
         ensure!(
             at_most(0, room)?,
@@ -66,10 +66,6 @@ impl Slide {
         // One that overhangs must still start before the far margin.
         let last = if self.overhangs { room.min(size + self.before - 1) } else { room };
         Ok(last / self.stride + 1)
-    }
-
-    fn overhang(&self) -> usize {
-        if self.overhangs { self.stride - 1 } else { 0 }
     }
 }
 
@@ -132,8 +128,10 @@ impl Tensor {
 
     fn first_windows(&self, slides: &[Slide], counts: &[Dim], fill: Scalar) -> Result<Tensor> {
         let (mut x, fill) = (self.clone(), fill.cast(self.ty()?.dtype));
-        for (axis, slide) in (1..).zip(slides) {
-            let (before, after) = (slide.before.expr()?, (slide.after + slide.overhang()).expr()?);
+        for (axis, (slide, &count)) in (1..).zip(slides.iter().zip(counts)) {
+            let reach = (count - 1) * slide.stride + slide.span() - slide.before;
+            let after = if slide.overhangs { (reach - self.size(axis)).max(0) } else { slide.after };
+            let (before, after) = (slide.before.expr()?, after.expr()?);
             if [&before, &after].iter().any(|width| width.as_const() != Some(0)) {
                 x = apply(Op::Pad { axis, before, after, fill }, &[&x])?;
             }

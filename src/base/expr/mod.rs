@@ -291,14 +291,19 @@ impl Term {
     }
 
     fn evaluate(&self, value_of: &impl Fn(Symbol) -> Option<i64>) -> Option<i64> {
-        self.factors.iter().try_fold(self.coefficient, |product, atom| {
-            product.checked_mul(match atom {
+        let value = |atom: &Atom| {
+            Some(match atom {
                 Atom::Var { symbol, .. } => value_of(*symbol)?,
                 Atom::Div(a, b) => a.evaluate(value_of)?.checked_div_euclid(b.evaluate(value_of)?).unwrap_or(0),
                 Atom::Min(a, b) => a.evaluate(value_of)?.min(b.evaluate(value_of)?),
                 Atom::Max(a, b) => a.evaluate(value_of)?.max(b.evaluate(value_of)?),
             })
-        })
+        };
+        // A product that has overflowed so far may yet meet a zero.
+        let product = self.factors.iter().try_fold(Some(self.coefficient), |product, atom| {
+            value(atom).map(|factor| if factor == 0 { Some(0) } else { product?.checked_mul(factor) })
+        });
+        product.flatten()
     }
 }
 

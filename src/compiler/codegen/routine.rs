@@ -161,6 +161,15 @@ impl<'a> Routine<'a, '_> {
             true => (self.emit.field(offset_of!(Frame, column_start)), self.emit.field(offset_of!(Frame, column_end))),
             false => (self.emit.int(0), width),
         };
+        // A fold of nothing still has results, but any number of other empty rows is no work.
+        let is_fold = matches!(nest.form, Form::FoldAlong | Form::FoldAcross { .. });
+        let elements = if is_fold { Expr::ONE } else { Expr::product(&nest.middle) * &nest.lanes };
+        let end_row = if elements.range().0 > 0 {
+            end_row
+        } else {
+            let elements = self.emit.index(&elements);
+            self.emit.builder.ins().select(elements, end_row, first_row)
+        };
         if nest.form != Form::Flat {
             return self.bind(ROW, first_row, end_row, 1, |this, _| this.middle(0, from, to));
         }

@@ -87,7 +87,8 @@ impl<'a> Strip<'a> {
         loads.chain(stores).collect()
     }
 
-    /// Whether every lane is at most 32 bits wide, and next in memory to the one before.
+    /// Whether every lane is at most 32 bits wide, and next in memory to the one before. That keeps an ordered nest
+    /// right too: where its lanes could meet, their position along its axis varies, and a position has 64 bits.
     pub fn is_vectorizable(&self) -> bool {
         let nest = self.nest;
         let narrow = |value: &Value| !nest.ty(*value).is_64_bit();

@@ -65,7 +65,6 @@ fn fold(block: &Block, node: &Node, constants: &[Array]) -> Option<Array> {
     let exact = match &node.op {
         Op::Constant(id) => return (node.ty.rank() == 0).then(|| constants[id.index()].clone()),
         Op::Unary(op) => op.is_exact(),
-
         Op::Size(_)
         | Op::Binary(_)
         | Op::Compare(_)

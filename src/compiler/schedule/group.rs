@@ -256,6 +256,7 @@ fn can_share_loop(nest: &Nest, next: &Nest, rows: &Expr) -> bool {
         && next.sweeps[0].columns(rows) == columns
         && nest.scalar == next.scalar
         && nest.computed.len() + next.computed.len() <= 2 * MOST_INLINED
+        && nest.reads.len() + next.reads.len() <= 2 * MOST_INLINED
         && folds.len() <= MOST_FOLDS
         && folds.iter().all(along_the_row)
         && next.reads.iter().all(ready)

@@ -2,8 +2,7 @@
 //!
 //! The right-hand matrix is read as panels of [`PANEL`] columns: one layout for every target, in which the
 //! compiler stores constant weights. Panels of bf16 are widened in registers. Any other right-hand matrix is
-//! packed here, a tile at a time. The
-//! left-hand matrix is read where it lies.
+//! packed here, a tile at a time. The left-hand matrix is read where it lies.
 //!
 //! Each element of the product is a sum in order of depth, restarted every [`DEPTH_BLOCK`] terms. So its
 //! bits do not depend on how rows and columns are tiled, or shared among threads.
