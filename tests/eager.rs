@@ -154,3 +154,22 @@ fn a_bound_outside_the_dtype_does_not_wrap() {
     fails(|x| x[0].lt(u64::MAX), &bytes, ErrorKind::Argument, &["18446744073709551615"]);
     assert!(!random(&[4], u64::MAX).allclose(&random(&[4], u64::MAX - 1), 0.0, 0.0).unwrap());
 }
+
+#[test]
+fn a_mistake_passes_through_a_shape_and_through_every_operand() {
+    let (good, bad) = (random(&[2, 2, 2, 2], 0), random(&[3], 0).reshape([7]));
+    let passed_on = [
+        Tensor::zeros(bad.shape(), bad.dtype()),
+        good.reshape(bad.shape()),
+        good.conv2d(&bad, None, ConvOptions::new()),
+        good.scatter_add(0, &bad, &good),
+        good.index([&bad]),
+        Tensor::einsum("i,i", &[&bad, &good]),
+        bad.max_pool2d(2),
+        bad.pad([1, 1], 0),
+        bad.sort(0, true).1,
+        good.group_norm(1, &bad, None, 0.1),
+        bad.chunk::<2>(0)[1].clone(),
+    ];
+    passed_on.iter().for_each(|tensor| refused(tensor.check(), ErrorKind::Shape, &["cannot view [3] as [7]"]));
+}

@@ -87,7 +87,8 @@ fn a_size_that_overflows_is_an_error() {
 
 #[test]
 fn a_huge_step_or_a_huge_empty_tensor_costs_nothing() -> Result<()> {
-    let cases: [(fn(&Tensor) -> Tensor, &[usize]); 5] = [
+    type Op = fn(&Tensor) -> Tensor;
+    let cases: [(Op, &[usize]); 5] = [
         (|x| x.unfold(0, 2, 1 << 48).matmul(&Tensor::ones([1, 2, 3], DType::F32)), &[4, 32_768]),
         (|x| x.unfold(0, 2, usize::MAX), &[5]),
         (|x| x.max_pool2d(PoolOptions::new(2).stride(1 << 24).ceil_mode(true)), &[1, 1, 4, 4]),

@@ -204,3 +204,13 @@ fn a_tree_that_is_too_deep_is_refused() {
     refused(compile(|_: &Chain| ()).call(&chain(40)), ErrorKind::Limit, &["64 deep"]);
     refused(compile(|| chain(40)).call(()), ErrorKind::Limit, &["64 deep"]);
 }
+
+#[test]
+fn a_dynamic_width_pads_or_crops_to_a_fixed_size() -> Result<()> {
+    let to_four = compile(|x: &Tensor| x.pad((0, 4 - x.size(0)), 9) + Tensor::zeros([4], DType::F32));
+    let to_four = to_four.aot_compile(&fake((Dim::dynamic("length", ..),)))?;
+    for (length, expected) in [(0, [9.0; 4]), (2, [0.0, 1.0, 9.0, 9.0]), (7, [0.0, 1.0, 2.0, 3.0])] {
+        assert_eq!(to_four.call::<_, Tensor>(&Tensor::arange(0, length, DType::F32))?.to_vec::<f32>()?, expected);
+    }
+    Ok(())
+}

@@ -63,6 +63,22 @@ impl DType {
         }
     }
 
+    /// The greatest finite value, as `torch.finfo(dtype).max` or `iinfo`. That of `i64` is rounded up.
+    pub fn greatest(self) -> f64 {
+        match (self, self.integer_range()) {
+            (_, Some((_, greatest))) => greatest as f64,
+            (DType::F16, _) => f16::MAX.into(),
+            (DType::BF16, _) => bf16::MAX.into(),
+            (DType::F32, _) => f32::MAX.into(),
+            _ => f64::MAX,
+        }
+    }
+
+    /// The most negative finite value, as `torch.finfo(dtype).min` or `iinfo`.
+    pub fn least(self) -> f64 {
+        self.integer_range().map_or(-self.greatest(), |(least, _)| least as f64)
+    }
+
     pub(crate) fn category(self) -> Category {
         match self {
             DType::Bool => Category::Bool,

@@ -142,7 +142,7 @@ impl Block {
     /// the new block that stands for it, or `None` if nothing will ask.
     #[cfg(feature = "compiler")]
     pub fn rewrite(&self, mut replace: impl FnMut(&mut Block, NodeId, Node) -> Option<NodeId>) -> Block {
-        let mut new = Block::default();
+        let mut new = Block { nodes: Vec::with_capacity(self.nodes.len()), outputs: Vec::new() };
         let mut renumbered: Vec<Option<NodeId>> = Vec::with_capacity(self.nodes.len());
         for (id, node) in self.iter() {
             let inputs: Option<_> = node.inputs.iter().map(|input| renumbered[input.index()]).collect();

@@ -1,8 +1,9 @@
 //! Multi-head attention.
 
+use super::weights::shaped;
 use super::{Init, Linear, Weights};
 use crate::base::{DType, Result, ensure};
-use crate::tensor::{Tensor, attempt, op};
+use crate::tensor::{Dim, Tensor, attempt, op};
 
 /// `torch.nn.MultiheadAttention`, with one width for queries, keys and values.
 #[derive(Clone, Debug)]
@@ -11,7 +12,7 @@ pub struct MultiheadAttention {
     /// The projections of queries, keys and values, as `[3 * width, width]`.
     pub in_proj_weight: Tensor,
     /// `[3 * width]`.
-    pub in_proj_bias: Tensor,
+    pub in_proj_bias: Option<Tensor>,
     /// What joins the heads.
     pub out_proj: Linear,
     /// How many heads share the width.
@@ -25,28 +26,18 @@ impl MultiheadAttention {
     /// Takes `in_proj_weight`, `in_proj_bias`, `out_proj.weight` and `out_proj.bias`.
     #[track_caller]
     pub fn new(weights: &Weights, width: usize, heads: usize, batch_first: bool) -> Result<MultiheadAttention> {
-        attempt("MultiheadAttention", || {
-            ensure!(
-                heads > 0 && width.is_multiple_of(heads),
-                Argument,
-                "a width of {width} is not {heads} equal heads"
-            );
-            let (zeros, all, output) = (Init::Constant(0.0), width.saturating_mul(3), weights.at("out_proj"));
-            Ok(MultiheadAttention {
-                in_proj_weight: weights.get(
-                    "in_proj_weight",
-                    [all, width],
-                    Init::Uniform((1.5 / width as f64).sqrt()),
-                )?,
-                in_proj_bias: weights.get("in_proj_bias", [all], zeros)?,
-                out_proj: Linear {
-                    weight: output.get("weight", [width, width], Init::for_fan_in(width))?,
-                    bias: output.bias(true, [width], zeros)?,
-                },
-                heads,
-                batch_first,
-            })
-        })
+        MultiheadAttention::with(weights, width, heads, batch_first, true)
+    }
+
+    /// Takes `in_proj_weight` and `out_proj.weight` alone.
+    #[track_caller]
+    pub fn without_bias(
+        weights: &Weights,
+        width: usize,
+        heads: usize,
+        batch_first: bool,
+    ) -> Result<MultiheadAttention> {
+        MultiheadAttention::with(weights, width, heads, batch_first, false)
     }
 
     /// The attended values, shaped as `query`. With no batch, each operand is `[length, width]`.
@@ -67,19 +58,72 @@ impl MultiheadAttention {
             let ranks = [query.ty()?.rank(), key.ty()?.rank(), value.ty()?.rank()];
             ensure!(ranks == [2; 3] || ranks == [3; 3], Shape, "the operands have {ranks:?} axes, not all 2 or all 3");
             let length_axis = usize::from(self.batch_first && query.rank() == 3);
-            let (weights, biases) = (self.in_proj_weight.chunk::<3>(0), self.in_proj_bias.chunk::<3>(0));
-            let split = |x: &Tensor, part: usize| {
-                x.linear(&weights[part], &biases[part]).unflatten(-1, (self.heads, -1)).movedim(length_axis, -2)
-            };
-            let by_key = key_padding_mask.map(|mask| mask.unsqueeze(-2).unsqueeze(-2));
-            let by_pair = attn_mask.map(|mask| {
-                if mask.rank() == 3 && query.rank() == 3 { mask.unflatten(0, (-1, self.heads)) } else { mask.clone() }
+            let (weights, biases) =
+                (self.in_proj_weight.chunk::<3>(0), self.in_proj_bias.as_ref().map(|bias| bias.chunk::<3>(0)));
+            let [q, k, v] = [(query, 0), (key, 1), (value, 2)].map(|(x, part)| {
+                let projected = x.linear(&weights[part], biases.as_ref().map(|biases| &biases[part]));
+                projected.unflatten(-1, (self.heads, -1)).movedim(length_axis, -2)
             });
-            let added =
-                |mask: Tensor| if mask.dtype() == DType::Bool { mask.where_cond(f64::NEG_INFINITY, 0.0) } else { mask };
-            let bias = by_key.into_iter().chain(by_pair).map(added).reduce(|a, b| a + b);
-            let context = split(query, 0).scaled_dot_product_attention(&split(key, 1), &split(value, 2), bias.as_ref());
+            [&q, &k, &v].into_iter().try_for_each(Tensor::check)?;
+
+            let (batch, queries, keys) = (&q.shape()[..q.rank() - 3], q.size(-2), k.size(-2));
+            shaped("the projected key", &k, &[batch, &[self.heads.into(), keys, q.size(-1)]].concat())?;
+            shaped("the projected value", &v, &k.shape())?;
+            let mut masks = Vec::new();
+            if let Some(mask) = key_padding_mask {
+                masks.push(
+                    as_bias(shaped("key_padding_mask", mask, &[batch, &[keys]].concat())?)?.unsqueeze(-2).unsqueeze(-2),
+                );
+            }
+            if let Some(mask) = attn_mask {
+                let all_heads = batch.iter().fold(Dim::from(self.heads), |count, &size| count * size);
+                masks.push(match mask.rank() {
+                    3 => as_bias(shaped("attn_mask", mask, &[all_heads, queries, keys])?)?
+                        .unflatten(0, &q.shape()[..q.rank() - 2]),
+                    _ => as_bias(shaped("attn_mask", mask, &[queries, keys])?)?,
+                });
+            }
+            let context = q.scaled_dot_product_attention(&k, &v, masks.into_iter().reduce(|a, b| a + b).as_ref());
             Ok(self.out_proj.forward(&context.movedim(-2, length_axis).flatten(-2, -1)))
         })
     }
+
+    #[track_caller]
+    fn with(
+        weights: &Weights,
+        width: usize,
+        heads: usize,
+        batch_first: bool,
+        biased: bool,
+    ) -> Result<MultiheadAttention> {
+        attempt("MultiheadAttention", || {
+            ensure!(
+                heads > 0 && width.is_multiple_of(heads),
+                Argument,
+                "a width of {width} is not {heads} equal heads"
+            );
+            let (zeros, all, output) = (Init::Constant(0.0), width.saturating_mul(3), weights.at("out_proj"));
+            Ok(MultiheadAttention {
+                in_proj_weight: weights.get(
+                    "in_proj_weight",
+                    [all, width],
+                    Init::Uniform((1.5 / width as f64).sqrt()),
+                )?,
+                in_proj_bias: biased.then(|| weights.get("in_proj_bias", [all], zeros)).transpose()?,
+                out_proj: Linear {
+                    weight: output.get("weight", [width, width], Init::for_fan_in(width))?,
+                    bias: output.bias(biased, [width], zeros)?,
+                },
+                heads,
+                batch_first,
+            })
+        })
+    }
+}
+
+/// What a mask adds to the scores.
+fn as_bias(mask: &Tensor) -> Result<Tensor> {
+    let dtype = mask.dtype();
+    ensure!(dtype == DType::Bool || dtype.is_float(), DType, "a mask is bool or float, not {dtype}");
+    Ok(if dtype == DType::Bool { mask.where_cond(f64::NEG_INFINITY, 0.0) } else { mask.clone() })
 }

@@ -1,7 +1,7 @@
 //! Normalization layers.
 
 use super::{Init, Weights};
-use crate::base::Result;
+use crate::base::{DType, Result};
 use crate::tensor::{IntoShape, Tensor, attempt, op};
 
 const ONES: Init = Init::Constant(1.0);
@@ -150,8 +150,11 @@ impl BatchNorm {
             let y = x.batch_norm(None, &self.weight, &self.bias, self.eps);
             y.check()?;
             let (x, axes) = (x.cast(x.dtype().widened()), (0..x.rank()).filter(|&axis| axis != 1).collect::<Vec<_>>());
-            let blend =
-                |running: &Tensor, own: Tensor| (running * (1.0 - momentum) + own * momentum).cast(running.dtype());
+            let blend = |running: &Tensor, own: Tensor| {
+                let blended = (running * (1.0 - momentum) + own * momentum).cast(running.dtype());
+                // An empty batch has no statistics.
+                Tensor::full((), x.numel(), DType::I64).gt(0).where_cond(blended, running)
+            };
             self.running_mean = blend(&self.running_mean, x.mean(&axes));
             self.running_var = blend(&self.running_var, x.var(&axes, 1));
             Ok(y)

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use crate::base::{DType, Error, Result, ensure, error};
 use crate::graph::{Facts, Token, token_paths};
 use crate::tensor::tree::{Snapshot, Tree};
-use crate::tensor::{Ambient, IntoShape, Tensor, attempt, load_safetensors, resolve_shape};
+use crate::tensor::{Ambient, Dim, IntoShape, Tensor, attempt, load_safetensors, resolve_shape};
 
 /// Where layers get their parameters: a checkpoint, or a seed. It stands at a prefix such as `encoder.layer.0`, and
 /// is cheap to clone.
@@ -89,10 +89,7 @@ impl Weights {
                     }
                 }
             };
-            let (found, wanted) = (tensor.ty()?.shape, resolve_shape(shape)?);
-            let fits = found.len() == wanted.len() && found.iter().zip(&wanted).all(|(a, b)| Ambient.equal(a, b));
-            let show = |shape| Ambient.show_shape(shape);
-            ensure!(fits, Shape, "the weight {name:?} has shape {}, not {}", show(&found), show(&wanted));
+            shaped(format_args!("the weight {name:?}"), &tensor, &shape)?;
             Ok(self.dtype.filter(|_| tensor.dtype().is_float()).map_or(tensor.clone(), |dtype| tensor.cast(dtype)))
         })
     }
@@ -111,6 +108,14 @@ impl Weights {
     fn full(&self, name: &str) -> String {
         format!("{}{name}", self.prefix)
     }
+}
+
+/// Refuses a tensor of any other shape, even one that would broadcast.
+pub(super) fn shaped<'a>(role: impl Display, tensor: &'a Tensor, shape: &[Dim]) -> Result<&'a Tensor> {
+    let (found, wanted) = (tensor.ty()?.shape, resolve_shape(shape)?);
+    let fits = found.len() == wanted.len() && found.iter().zip(&wanted).all(|(a, b)| Ambient.equal(a, b));
+    ensure!(fits, Shape, "{role} has shape {}, not {}", Ambient.show_shape(&found), Ambient.show_shape(&wanted));
+    Ok(tensor)
 }
 
 /// Suggests the name that has most in common with `name` at its two ends.

@@ -25,10 +25,9 @@ pub(super) fn binary(kind: BinaryOp, a: impl Operand, b: impl Operand) -> Result
         (kind, dtype.integer_range(), b.is_number())
     {
         // A bound outside the dtype must not wrap. It limits nothing, or asks for a value that cannot be.
+        let possible = if kind == BinaryOp::Minimum { least..=i64::MAX } else { i64::MIN..=greatest };
+        ensure!(b.lies_in(possible)?, Argument, "the bound {b} does not fit in {dtype}");
         let bound = b.number().map(Scalar::to::<i64>);
-        let possible =
-            bound.is_none_or(|bound| if kind == BinaryOp::Minimum { bound >= least } else { bound <= greatest });
-        ensure!(possible, Argument, "the bound {} does not fit in {dtype}", bound.unwrap_or_default());
         let bound = match bound {
             Some(bound) => bound.clamp(least, greatest).into_input().to_tensor(dtype)?,
             None => b.to_tensor(DType::I64)?.clamp(least, greatest).cast(dtype),
@@ -36,7 +35,7 @@ pub(super) fn binary(kind: BinaryOp, a: impl Operand, b: impl Operand) -> Result
         return apply_broadcast(Op::Binary(kind), &[a.to_tensor(dtype)?, bound]);
     }
     // A half rounds after the op, not before it, so a factor such as 1e-8 is not lost on its way in.
-    let scales = matches!(kind, BinaryOp::Mul | BinaryOp::Div) && (a.is_number() || b.is_number());
+    let scales = matches!(kind, BinaryOp::Mul | BinaryOp::Div) && (a.is_number() || b.is_scalar());
     let working = if scales { dtype.widened() } else { dtype };
     Ok(apply_broadcast(Op::Binary(kind), &[a.to_tensor(working)?, b.to_tensor(working)?])?.cast(dtype))
 }
@@ -187,7 +186,8 @@ impl Tensor {
         })
     }
 
-    /// Each element to the power `exponent`. For an integer tensor, a bare negative integer is an error.
+    /// Each element to the power `exponent`. For an integer tensor, a bare negative integer is an error. In a
+    /// trace, a [`Dim`](crate::Dim) as the exponent is fixed. For a number to a power, start from [`Tensor::scalar`].
     #[track_caller]
     pub fn pow(&self, exponent: impl Operand) -> Tensor {
         op("pow", || {
@@ -265,9 +265,11 @@ impl Tensor {
     #[track_caller]
     pub fn lerp(&self, end: &Tensor, weight: impl Operand) -> Tensor {
         op("lerp", || {
-            shared_dtype([self.floats_only()?, end])?;
+            let (dtype, weight) = (shared_dtype([self.floats_only()?, end])?, weight.into_input());
+            let own = result_type(&[&weight])?;
+            ensure!(weight.is_scalar() || own == dtype, DType, "dtypes {dtype} and {own} differ; cast one of them");
             self.in_working_precision(|start| {
-                let (end, weight) = (end.cast(start.dtype()), weight.into_input().to_tensor(start.dtype())?);
+                let (end, weight) = (end.cast(start.dtype()), weight.to_tensor(start.dtype())?);
                 let gap = &end - &start;
                 Ok(weight.abs().lt(0.5).where_cond(&weight * &gap + start, (&weight - 1.0) * gap + end))
             })

@@ -79,6 +79,12 @@ impl Tensor {
         op("signbit", || Ok(self.lt(0) | self.reciprocal().lt(0)))
     }
 
+    /// Whether each element is among those of `candidates`.
+    #[track_caller]
+    pub fn isin(&self, candidates: &Tensor) -> Tensor {
+        op("isin", || Ok(self.numbers_only()?.unsqueeze(-1).eq(candidates.flatten(0, -1)).any(-1)))
+    }
+
     /// Whether each pair is within `atol + rtol * |other|`. NaN is close to nothing.
     #[track_caller]
     pub fn isclose(&self, other: &Tensor, rtol: f64, atol: f64) -> Tensor {

@@ -1,5 +1,6 @@
 //! Tensors made from nothing.
 
+use super::check::shared_dtype;
 use super::operand::{Operand, broadcast_to};
 use crate::base::{DType, Result, ensure};
 use crate::graph::{Facts, Op};
@@ -61,6 +62,8 @@ impl Tensor {
     pub fn arange_step(start: f64, end: f64, step: f64, dtype: DType) -> Tensor {
         op("arange_step", || {
             ensure!(dtype != DType::Bool, DType, "a range is of numbers, not of bools");
+            let whole = dtype.is_float() || [start, end, step].iter().all(|number| number.fract() == 0.0);
+            ensure!(whole, Argument, "a range of {dtype} needs whole numbers, not {start}, {end} and {step}");
             let steps = (end - start) / step;
             ensure!(steps.is_finite() && steps >= 0.0, Argument, "steps of {step} do not lead from {start} to {end}");
             Ok((Tensor::arange(0, steps.ceil() as i64, DType::F64) * step + start).cast(dtype))
@@ -71,7 +74,8 @@ impl Tensor {
     #[track_caller]
     pub fn linspace(start: f64, end: f64, count: impl Into<Dim>, dtype: DType) -> Tensor {
         op("linspace", || {
-            let count = count.into();
+            let (count, [start, end]) =
+                (count.into(), [start, end].map(|edge| if dtype.is_float() { edge } else { edge.trunc() }));
             let position = Tensor::arange(0, count, DType::F64);
             let step = Tensor::scalar(end - start) / (count - 1).max(1);
             // Each half counts from its own end, so that both ends are exact.
@@ -84,6 +88,23 @@ impl Tensor {
     #[track_caller]
     pub fn eye(rows: impl Into<Dim>, columns: impl Into<Dim>, dtype: DType) -> Tensor {
         op("eye", || Ok(Tensor::positions(rows).unsqueeze(1).eq(Tensor::positions(columns)).cast(dtype)))
+    }
+
+    /// Each of these vectors, repeated over a grid that has one axis for each: `indexing="ij"`.
+    #[track_caller]
+    pub fn meshgrid<const N: usize>(vectors: [&Tensor; N]) -> [Tensor; N] {
+        let mut grids = Vec::new();
+        for (axis, vector) in vectors.into_iter().enumerate() {
+            grids.push(op("meshgrid", || {
+                shared_dtype(vectors)?;
+                let shape = vectors
+                    .iter()
+                    .map(|own| Ok(own.of_rank("the vector", 0..=1)?.numel()))
+                    .collect::<Result<Vec<_>>>()?;
+                Ok((axis + 1..N).fold(vector.at_least_1d(), |grid, _| grid.unsqueeze(-1)).expand(shape))
+            }));
+        }
+        grids.try_into().expect("there are N grids")
     }
 
     /// `0..count`, as i64.

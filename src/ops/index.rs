@@ -58,12 +58,14 @@ impl Tensor {
     }
 
     /// [`embedding`](Tensor::embedding) of a list of ids, reduced over each bag. `offsets` says where each bag starts.
-    /// An empty bag gives zeros.
+    /// They start at 0 and never fall. An empty bag gives zeros.
     #[track_caller]
     pub fn embedding_bag(&self, table: &Tensor, offsets: &Tensor, reduction: Reduction) -> Tensor {
         op("embedding_bag", || {
             let rows = self.of_rank("the ids", 1..=1)?.embedding(table.floats_only()?);
             let (count, offsets) = (self.size(0), offsets.of_rank("the offsets", 1..=1)?);
+            let earlier = offsets.pad([1, 0], 0).narrow(0, 0, offsets.size(0));
+            let offsets = &offsets.ge(earlier).where_cond(offsets, -1);
             let starts =
                 Tensor::zeros([count + 1], DType::I64).index_add(0, offsets, &offsets.as_indices()?.ones_like());
             let bags = (starts.cumsum(0).narrow(0, 0, count) - 1).spread_along(0, &rows)?;
@@ -136,7 +138,8 @@ impl Selection {
         for index in indices.into_iter().map(Into::into) {
             let mask = index.filter(|index| index.dtype() == DType::Bool);
             let axes = next..next + mask.map_or(1, Tensor::rank);
-            ensure!(axes.end <= rank && !axes.is_empty(), Index, "there are too many indices for {}", x.shown());
+            ensure!(!axes.is_empty(), Shape, "a mask needs an axis");
+            ensure!(axes.end <= rank, Index, "there are too many indices for {}", x.shown());
             next = axes.end;
             let Some(mask) = mask else {
                 indexed.extend(index.map(|index| (axes.start, index.clone())));

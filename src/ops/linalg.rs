@@ -72,6 +72,15 @@ impl Tensor {
         })
     }
 
+    /// `self + a @ b`, for two batches of matrices.
+    #[track_caller]
+    pub fn baddbmm(&self, a: &Tensor, b: &Tensor) -> Tensor {
+        op("baddbmm", || {
+            let dtype = product_dtype([self, a, b])?;
+            Ok(a.cast(summing(dtype)).bmm(&b.cast(summing(dtype))).with_bias(Some(self))?.cast(dtype))
+        })
+    }
+
     /// The matrix of each element of this vector times each of `other`.
     #[track_caller]
     pub fn outer(&self, other: &Tensor) -> Tensor {

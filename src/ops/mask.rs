@@ -1,10 +1,9 @@
 //! Ops that choose elements by a mask.
 
-use std::convert::identity;
 use std::sync::{Arc, LazyLock};
 
 use super::check::shared_dtype;
-use super::operand::{Operand, apply_broadcast, broadcast_shapes, broadcast_to, promoted};
+use super::operand::{Input, Operand, apply_broadcast, broadcast_shapes, broadcast_to, result_type};
 use crate::base::{DType, Result};
 use crate::eager;
 use crate::graph::{CompareOp, Op};
@@ -20,8 +19,12 @@ impl Tensor {
     pub fn where_cond(&self, on_true: impl Operand, on_false: impl Operand) -> Tensor {
         op("where_cond", || {
             self.check()?;
-            let (a, b) = promoted(on_true, on_false, identity)?;
-            apply_broadcast(Op::Select, &[self.clone(), a, b])
+            let (a, b) = (on_true.into_input(), on_false.into_input());
+            let dtype = result_type(&[&a, &b])?;
+            let value = |own: &Input| {
+                if own.is_number() && !dtype.is_float() { own.to_element(dtype) } else { own.to_tensor(dtype) }
+            };
+            apply_broadcast(Op::Select, &[self.clone(), value(&a)?, value(&b)?])
         })
     }
 

@@ -143,14 +143,12 @@ impl Tensor {
     #[track_caller]
     pub fn nan_to_num(&self, nan: f64) -> Tensor {
         op("nan_to_num", || {
-            let greatest = match self.ty()?.dtype {
-                DType::F16 => half::f16::MAX.into(),
-                DType::BF16 => half::bf16::MAX.into(),
-                DType::F32 => f32::MAX.into(),
-                DType::F64 => f64::MAX,
-                _ => return Ok(self.clone()),
-            };
-            Ok(self.isnan().where_cond(nan, self.clamp(-greatest, greatest)))
+            let dtype = self.dtype();
+            Ok(if dtype.is_float() {
+                self.isnan().where_cond(nan, self.clamp(dtype.least(), dtype.greatest()))
+            } else {
+                self.clone()
+            })
         })
     }
 

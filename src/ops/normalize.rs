@@ -102,7 +102,7 @@ impl Tensor {
     }
 
     fn channel_parameter(&self, role: &str, parameter: &Tensor) -> Result<Tensor> {
-        Ok(self.along_axis(1, &parameter.per_channel(role, self.size(1))?.cast(self.dtype())))
+        Ok(self.along_axis(1, &parameter.floats_only()?.per_channel(role, self.size(1))?.cast(self.dtype())))
     }
 
     fn over_last_axes(
@@ -115,7 +115,7 @@ impl Tensor {
         let count = weight.or(bias).map_or(Ok(1), |parameter| parameter.ty().map(|ty| ty.rank()))?;
         let first = shape.len().saturating_sub(count);
         for parameter in weight.iter().chain(&bias) {
-            let own = parameter.ty()?.shape;
+            let own = parameter.floats_only()?.ty()?.shape;
             let same = |(a, b): (&Expr, &Expr)| Ambient.equal(a, b);
             let fits = count > 0 && own.len() == shape.len() - first && own.iter().zip(&shape[first..]).all(same);
             ensure!(

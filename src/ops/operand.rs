@@ -1,6 +1,10 @@
 //! Operands of elementwise ops: PyTorch's promotion and broadcasting, made explicit.
 
-use crate::base::{DType, Expr, Result, Scalar, bail, ensure};
+use std::fmt;
+use std::ops::RangeInclusive;
+
+use super::check::at_most;
+use crate::base::{DType, Expr, MAX_ELEMENTS, Result, Scalar, bail, ensure};
 use crate::graph::{Facts, Op, Shape};
 use crate::tensor::{Ambient, Dim, Tensor, apply};
 
@@ -50,6 +54,17 @@ impl Operand for Input {
     }
 }
 
+impl fmt::Display for Input {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.0 {
+            Kind::Tensor(tensor) => write!(f, "a tensor {}", tensor.shown()),
+            Kind::Number(number) => number.fmt(f),
+            Kind::Size(size) => size.fmt(f),
+            Kind::Huge(value) => value.fmt(f),
+        }
+    }
+}
+
 /// How much say an operand has in the result's dtype.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Weight {
@@ -61,6 +76,11 @@ enum Weight {
 impl Input {
     pub(super) fn is_number(&self) -> bool {
         !matches!(self.0, Kind::Tensor(_))
+    }
+
+    /// Whether it is a number, or a tensor of rank 0.
+    pub(super) fn is_scalar(&self) -> bool {
+        !matches!(&self.0, Kind::Tensor(tensor) if tensor.rank() > 0)
     }
 
     pub(super) fn number(&self) -> Option<Scalar> {
@@ -96,17 +116,24 @@ impl Input {
         if let Kind::Tensor(tensor) = &self.0 {
             tensor.of_rank("the value", 0..=0)?;
         }
-        if let Some(number) = self.number() {
-            let fits = match (dtype.integer_range(), number) {
-                (None, _) => number.cast(dtype).to::<f64>().is_finite() || !number.to::<f64>().is_finite(),
-                (Some(_), _) if dtype == DType::Bool => true,
-                // As in PyTorch, a u8 takes a negative integer as the same bits.
-                (Some((least, greatest)), Scalar::Int(value)) => (least.min(-greatest)..=greatest).contains(&value),
-                (Some((least, greatest)), _) => (least as f64..=greatest as f64).contains(&number.to()),
-            };
-            ensure!(fits, Argument, "{number} does not fit in {dtype}");
-        }
+        let fits = match (dtype.integer_range(), self.number()) {
+            _ if dtype == DType::Bool || !self.is_number() => true,
+            (None, Some(number)) => number.cast(dtype).to::<f64>().is_finite() || !number.to::<f64>().is_finite(),
+            (_, Some(number @ Scalar::Float(_))) => (dtype.least()..=dtype.greatest()).contains(&number.to()),
+            // As in PyTorch, a u8 takes a negative integer as the same bits.
+            _ => self.lies_in(dtype.least().min(-dtype.greatest()) as i64..=dtype.greatest() as i64)?,
+        };
+        ensure!(fits, Argument, "{self} does not fit in {dtype}");
         self.to_tensor(dtype)
+    }
+
+    /// Whether this integer is in `range`. Of a symbolic size it is required.
+    pub(super) fn lies_in(&self, range: RangeInclusive<i64>) -> Result<bool> {
+        let (Kind::Size(size), None) = (&self.0, self.number()) else {
+            return Ok(self.number().is_some_and(|number| range.contains(&number.to())));
+        };
+        let (least, most) = range.into_inner();
+        Ok((least < -MAX_ELEMENTS || at_most(least, size)?) && (most > MAX_ELEMENTS || at_most(size, most)?))
     }
 
     pub(super) fn to_tensor(&self, dtype: DType) -> Result<Tensor> {

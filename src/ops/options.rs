@@ -10,7 +10,7 @@
 
 use crate::tensor::{Dim, IntoShape, Tensor};
 
-/// One number for every spatial axis, or an array with one for each.
+/// One number for every spatial axis, or an array, slice or `Vec` with one for each.
 #[diagnostic::on_unimplemented(note = "write `2`, or `[2, 1]` with one number for each spatial axis")]
 pub trait PerAxis {
     /// The numbers as they were written.
@@ -26,6 +26,18 @@ impl PerAxis for usize {
 impl<const N: usize> PerAxis for [usize; N] {
     fn numbers(self) -> Vec<usize> {
         self.into()
+    }
+}
+
+impl PerAxis for &[usize] {
+    fn numbers(self) -> Vec<usize> {
+        self.into()
+    }
+}
+
+impl PerAxis for Vec<usize> {
+    fn numbers(self) -> Vec<usize> {
+        self
     }
 }
 
@@ -112,7 +124,7 @@ impl PoolOptions {
         stride(stride: impl PerAxis) => stride = stride.numbers();
         /// The margin at each end of an axis, of at most half a window.
         padding(padding: impl PerAxis) => padding = padding.numbers();
-        /// How far apart the positions in a window are. An average takes none.
+        /// How far apart the positions in a window are. An average pool refuses any but 1.
         dilation(dilation: impl PerAxis) => dilation = dilation.numbers();
         /// Whether a last window may hang over the end.
         ceil_mode(ceil_mode: bool) => ceil_mode = ceil_mode;
@@ -250,11 +262,17 @@ pub enum PadMode {
     Circular,
 }
 
-impl<T: Into<f64>> From<T> for PadMode {
-    fn from(value: T) -> PadMode {
-        PadMode::Constant(value.into())
-    }
+macro_rules! constant_modes {
+    ($($type:ty),*) => {$(
+        impl From<$type> for PadMode {
+            #[allow(clippy::unnecessary_cast)] // for one of the types, it is the identity
+            fn from(value: $type) -> PadMode {
+                PadMode::Constant(value as f64)
+            }
+        }
+    )*};
 }
+constant_modes!(i32, i64, u32, usize, f32, f64);
 
 /// How values that meet at one position become one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -59,6 +59,24 @@ impl Tensor {
         })
     }
 
+    /// Each element less the one before it along `axis`. For bools, whether they differ.
+    #[track_caller]
+    pub fn diff(&self, axis: impl Axis) -> Tensor {
+        op("diff", || {
+            let (later, earlier) = (self.slice(axis, 1, i64::MAX, 1), self.slice(axis, 0, -1, 1));
+            Ok(if self.dtype() == DType::Bool { later ^ earlier } else { later - earlier })
+        })
+    }
+
+    /// How many of the ascending `boundaries` lie below each element. With `right`, equal ones count too.
+    #[track_caller]
+    pub fn bucketize(&self, boundaries: &Tensor, right: bool) -> Tensor {
+        op("bucketize", || {
+            let (x, boundaries) = (self.numbers_only()?.unsqueeze(-1), boundaries.of_rank("the boundaries", 1..=1)?);
+            Ok((!if right { x.lt(boundaries) } else { x.le(boundaries) }).sum(-1))
+        })
+    }
+
     /// Like PyTorch, this keeps the running total in a wider type.
     fn accumulated(&self, kind: BinaryOp, axis: impl Axis) -> Result<Tensor> {
         let (working, result) = match self.dtype() {

@@ -3,8 +3,8 @@
 use super::check::at_most;
 use super::operand::Operand;
 use super::options::PadMode;
-use crate::base::{Error, Result, ensure};
-use crate::tensor::{Dim, IntoShape, Tensor, op};
+use crate::base::{Condition, Error, Expr, Result, ensure};
+use crate::tensor::{Ambient, Dim, IntoShape, Tensor, op};
 
 /// Padding.
 impl Tensor {
@@ -31,8 +31,14 @@ impl Tensor {
     }
 
     fn pad_axis(&self, axis: usize, widths: [Dim; 2], mode: PadMode) -> Result<Tensor> {
-        let split =
-            |width: Dim| Ok::<_, Error>(if at_most(0, width)? { (width, 0.into()) } else { (0.into(), 0 - width) });
+        // What is added, and what is cut. A dynamic width with no example may do either.
+        let split = |width: Dim| {
+            Ok::<_, Error>(match Ambient::decide(Condition::at_most(&Expr::ZERO, &width.expr()?)) {
+                Ok(true) => (width, 0.into()),
+                Ok(false) => (0.into(), 0 - width),
+                Err(_) => (width.max(0), (0 - width).max(0)),
+            })
+        };
         let ((before, cut_before), (after, cut_after)) = (split(widths[0])?, split(widths[1])?);
         let crop = |x: &Tensor| {
             let len = x.size(axis) - cut_before - cut_after;
@@ -40,10 +46,12 @@ impl Tensor {
             Ok(x.narrow(axis, cut_before, len))
         };
         // A mirror or an edge is that of the tensor before it is cropped.
-        match mode {
-            PadMode::Constant(_) | PadMode::Circular => crop(self)?.with_margins(axis, before, after, mode),
-            PadMode::Reflect | PadMode::Replicate => crop(&self.with_margins(axis, before, after, mode)?),
-        }
+        let padded = match mode {
+            PadMode::Constant(_) | PadMode::Circular => crop(self)?.with_margins(axis, before, after, mode)?,
+            PadMode::Reflect | PadMode::Replicate => crop(&self.with_margins(axis, before, after, mode)?)?,
+        };
+        // This drops nothing, but gives the size in its plainest form.
+        Ok(padded.narrow(axis, 0, self.size(axis) + widths[0] + widths[1]))
     }
 
     fn with_margins(&self, axis: usize, before: Dim, after: Dim, mode: PadMode) -> Result<Tensor> {

@@ -40,11 +40,23 @@ impl Tensor {
         })
     }
 
+    /// [`rand`](Tensor::rand), in this tensor's shape and dtype.
+    #[track_caller]
+    pub fn rand_like(&self, seed: impl Operand) -> Tensor {
+        op("rand_like", || Ok(Tensor::rand(self.shape(), self.ty()?.dtype, seed)))
+    }
+
+    /// [`randn`](Tensor::randn), in this tensor's shape and dtype.
+    #[track_caller]
+    pub fn randn_like(&self, seed: impl Operand) -> Tensor {
+        op("randn_like", || Ok(Tensor::randn(self.shape(), self.ty()?.dtype, seed)))
+    }
+
     /// Uniform random integers in `low..high`.
     #[track_caller]
     pub fn randint(low: i64, high: i64, shape: impl IntoShape, dtype: DType, seed: impl Operand) -> Tensor {
         op("randint", || {
-            let (least, greatest) = dtype.integer_range().unwrap_or((i64::MIN, i64::MAX));
+            let (least, greatest) = (dtype.least() as i64, dtype.greatest() as i64);
             let count = high.checked_sub(low).filter(|&count| count > 0 && least <= low && high - 1 <= greatest);
             let count = count.ok_or_else(|| error!(Argument, "{low}..{high} is empty, or does not fit in {dtype}"))?;
             Ok((bit_field(&random_bits(resolve_shape(shape)?, seed)?, 1, 63) % count + low).cast(dtype))

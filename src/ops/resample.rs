@@ -79,7 +79,7 @@ impl Tensor {
                 let index = cells.flatten(1, 2).repeated_along(2, x.size(1));
                 let values =
                     x.movedim(1, -1).flatten(1, 2).gather(1, &index).unflatten(1, (cells.size(1), cells.size(2)));
-                Ok(weights.eq(0).where_cond(0, values * &weights).sum(2))
+                Ok(weighted_sum(&values, &weights, 2))
             })?;
             Ok(sampled.unflatten(1, (grid.size(1), grid.size(2))).movedim(-1, 1))
         })
@@ -126,7 +126,7 @@ impl Stretch {
         // But PyTorch lets these sizes decide, whatever factor gave them.
         let growths: &[i64] = match (resize.mode, x.rank()) {
             (Interpolation::Nearest, 4) => &[1, 2],
-            (Interpolation::Linear, _) if !resize.antialias => &[1],
+            _ if resize.mode == Interpolation::Linear || resize.antialias => &[1],
             _ => &[],
         };
         let ratio = growths.iter().fold(ratio, |ratio, &growth| {
@@ -147,7 +147,7 @@ impl Stretch {
             filter(&if resize.mode == Interpolation::Linear { source.clamp_min(0) } else { source }, resize.mode)
         };
         let taps = x.slices_at(axis, &inside(&positions))?;
-        Ok((taps.along_axis(axis + 1, &weights) * taps).sum(axis + 1))
+        Ok(weighted_sum(&taps, &taps.along_axis(axis + 1, &weights), axis + 1))
     }
 
     /// The filter, `width` times as wide, over the samples that exist.
@@ -205,6 +205,11 @@ impl Side {
             PadMode::Constant(_) | PadMode::Circular => position.clone(),
         }
     }
+}
+
+/// A sample with no weight adds nothing, even if it is infinite.
+fn weighted_sum(samples: &Tensor, weights: &Tensor, axis: usize) -> Tensor {
+    (weights.eq(0).where_cond(0, samples) * weights).sum(axis)
 }
 
 /// How many samples the filter reaches on each side.

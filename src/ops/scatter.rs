@@ -31,8 +31,8 @@ impl Tensor {
         op("scatter_add", || Ok(self.scatter_reduce(axis, index, source, Reduction::Sum, true)))
     }
 
-    /// [`scatter`](Tensor::scatter), reducing all that meets at a position. Unless it `include_self`, what was there
-    /// stays only where nothing is written.
+    /// [`scatter`](Tensor::scatter), reducing all that meets at a position. If `include_self` is false, what was
+    /// there stays only where nothing is written.
     #[track_caller]
     pub fn scatter_reduce(
         &self,
@@ -77,7 +77,7 @@ impl Tensor {
     pub fn index_copy_(&mut self, axis: impl Axis, index: &Tensor, source: &Tensor) {
         let base = std::mem::replace(self, source.clone());
         *self = op("index_copy_", || {
-            if is_compiling() || base.rank() == 0 {
+            if is_compiling() || base.rank() == 0 || source.rank() == 0 {
                 return Ok(base.index_copy(axis, index, source));
             }
             let (axis, index) = base.slice_positions(axis, index, source)?;
@@ -102,8 +102,8 @@ impl Tensor {
         })
     }
 
-    /// Python's `x[indices] = values`, or `+=` with each repeat counted if it is to `accumulate`. The indices are as
-    /// for [`index`](Tensor::index), and `values` broadcasts to what that gives.
+    /// This tensor, with `values` at `indices`. With `accumulate` they are added, once for each repeat. The indices are
+    /// as for [`index`](Tensor::index), and `values` broadcasts to what that gives.
     #[track_caller]
     pub fn index_put<'a>(
         &self,

@@ -74,6 +74,12 @@ impl Tensor {
         })
     }
 
+    /// A matrix's transpose. A tensor with fewer axes stays as it is.
+    #[track_caller]
+    pub fn t(&self) -> Tensor {
+        op("t", || Ok(self.of_rank("the matrix", 0..=2)?.transpose(0, -1)))
+    }
+
     /// Repeats axes of size 1, and adds leading axes, to reach `shape`. A size of `-1` keeps the axis as it is.
     #[track_caller]
     pub fn expand(&self, shape: impl IntoShape) -> Tensor {

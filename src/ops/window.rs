@@ -146,7 +146,8 @@ impl Tensor {
         let last = 2 * slides.len() + 1;
         let order: Vec<usize> =
             [0].into_iter().chain((1..last).step_by(2)).chain((2..last).step_by(2)).chain([last]).collect();
-        Ok(x.permute(order).flatten(slides.len() + 1, last - 1))
+        let windows = x.permute(order).flatten(slides.len() + 1, last - 1);
+        windows.check().map(|()| windows)
     }
 
     /// The transpose of [`windows`](Tensor::windows): it adds `[batch, windows * kernel elements, channels]` up in
@@ -164,6 +165,8 @@ impl Tensor {
 }
 
 fn planar_slides(kernel: impl PerAxis, options: &ConvOptions) -> Result<Vec<Slide>> {
+    let plain = options.groups == 1 && options.output_padding == [0];
+    ensure!(plain, Argument, "windows as columns have neither groups nor output padding");
     let kernel = kernel.numbers();
     let size = |axis| setting("kernel", &kernel, 1, axis, 2).map(Dim::from);
     Slide::of_convolution(&[size(0)?, size(1)?], options)

@@ -116,14 +116,15 @@ impl Tensor {
         size.unwrap_or_else(Dim::failed)
     }
 
-    /// The size of each axis. In a trace they stay symbolic.
+    /// The size of each axis. In a trace they stay symbolic. A tensor that carries an error gives at least one size,
+    /// to pass that error on.
     #[track_caller]
     pub fn shape(&self) -> Vec<Dim> {
         match self.value() {
             Value::Fake { dims, .. } => dims.clone(),
             _ => match attempt("shape", || self.ty()) {
                 Ok(ty) => ty.shape.into_iter().map(Dim::of).collect(),
-                Err(error) => vec![Dim::failed(error); self.rank()],
+                Err(error) => vec![Dim::failed(error); self.rank().max(1)],
             },
         }
     }
@@ -145,7 +146,7 @@ impl Tensor {
         let dims = attempt("dims", || shape.iter().map(|size| size.get()).collect::<Result<Vec<usize>>>());
         dims.unwrap_or_else(|error| {
             trace::defer(error);
-            vec![0; shape.len()]
+            vec![0; self.rank()]
         })
     }
 

@@ -24,13 +24,24 @@ pub fn peak_of(work: impl FnOnce()) -> usize {
     PEAK.load(Relaxed) - before
 }
 
+fn count(size: usize) {
+    ALLOCATED.fetch_add(size, Relaxed);
+    PEAK.fetch_max(LIVE.fetch_add(size, Relaxed).wrapping_add(size), Relaxed);
+}
+
 // SAFETY: every request goes to the system's allocator as it is.
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        ALLOCATED.fetch_add(layout.size(), Relaxed);
-        PEAK.fetch_max(LIVE.fetch_add(layout.size(), Relaxed).wrapping_add(layout.size()), Relaxed);
+        count(layout.size());
         // SAFETY: the caller's promise.
         unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn realloc(&self, pointer: *mut u8, layout: Layout, size: usize) -> *mut u8 {
+        LIVE.fetch_sub(layout.size(), Relaxed);
+        count(size);
+        // SAFETY: the caller's promise.
+        unsafe { System.realloc(pointer, layout, size) }
     }
 
     unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {

@@ -45,7 +45,9 @@ def load(module: nn.Module, **weights: Tensor) -> nn.Module:
 
 def attention(weight: Tensor, bias: Tensor, batch_first: bool) -> nn.Module:
     output = {"out_proj.weight": weight[1:5], "out_proj.bias": bias[1:5]}
-    return load(nn.MultiheadAttention(4, 2, batch_first=batch_first), in_proj_weight=weight, in_proj_bias=bias, **output)
+    return load(
+        nn.MultiheadAttention(4, 2, batch_first=batch_first), in_proj_weight=weight, in_proj_bias=bias, **output
+    )
 
 
 def refused() -> None:

@@ -22,6 +22,9 @@ loaded with dynamic sizes, at each vector width of the machine. `cargo doc` desc
   so cannot be in an artifact.
 - Where PyTorch leaves an order open, here it is fixed: sorts and `topk` are stable, and of several writes to one
   position the last stays. Sums and products have an order of their own, which shows where one overflows on its way.
+- Where a nearest resize falls exactly between two samples, PyTorch's kernels differ among themselves. This one follows
+  the kernel for small `f32` images.
+- Attention takes a mask and `causal` together, which only some of PyTorch's kernels do.
 ";
 
 fn page() -> String {

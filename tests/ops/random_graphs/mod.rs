@@ -5,6 +5,7 @@ mod from_table;
 mod generate;
 mod steps;
 
+use std::collections::BTreeSet;
 use std::io::Write;
 
 use generate::{Family, Program};
@@ -41,19 +42,29 @@ fn agree(got: &[Tensor], expected: &[Tensor], family: Family) -> Result<(), Stri
     Ok(())
 }
 
+/// Returns whether the artifact took every case.
 fn check(
     program: &Program,
     target: Target,
     path: &std::path::Path,
     fixed_cases: &[usize],
     expected: &[(Vec<Tensor>, Vec<Tensor>)],
-) -> Result<(), Box<dyn std::error::Error + Send + Sync>> {
+) -> Result<bool, Box<dyn std::error::Error + Send + Sync>> {
     let function = Compiler::new().targets([target]).compile(|inputs: &[Tensor]| program.run(inputs));
     function.aot_compile(&program.fake_inputs())?.save(path)?;
     // SAFETY: this test wrote the file.
     let loaded = unsafe { tracekiln::load(path) }?;
+    let mut took_all = true;
     for (number, (case, (inputs, expected))) in program.cases.iter().zip(expected).enumerate() {
-        let dynamic: Vec<Tensor> = protected(|| loaded.call(inputs))?;
+        let dynamic: Vec<Tensor> = match protected(|| loaded.call(inputs)) {
+            // With no example, two dynamic sizes that meet must be equal. A case in which one is a 1 that broadcasts is
+            // refused, and needs a variant of its own.
+            Err(error) if error.kind() == ErrorKind::Guard && error.to_string().contains(" == ") => {
+                took_all = false;
+                function.call(inputs)?
+            }
+            results => results?,
+        };
         agree(&dynamic, expected, program.family).map_err(|why| format!("loaded, at {case:?}: {why}"))?;
         if fixed_cases.contains(&number) {
             function.call(inputs)?;
@@ -62,7 +73,7 @@ fn check(
                 .map_err(|why| format!("compiled against loaded, at {case:?}: {why}"))?;
         }
     }
-    Ok(())
+    Ok(took_all)
 }
 
 /// Returns how often each row of the table was used. Unless it is `thorough`, the seeds take turns at the targets, and
@@ -71,8 +82,8 @@ fn sweep(seeds: std::ops::Range<u64>, thorough: bool) -> Vec<usize> {
     let (folder, targets) = (tempfile::tempdir().unwrap(), Target::supported());
     // An odd number of threads, whatever the machine has, makes the splits uneven.
     let pool = rayon::ThreadPoolBuilder::new().num_threads(3).build().unwrap();
-    let (mut uses, mut failed) = (vec![0; from_table::ROWS.len()], Vec::new());
-    for seed in seeds {
+    let (mut uses, mut failed, mut refused) = (vec![0; from_table::ROWS.len()], Vec::new(), BTreeSet::new());
+    for seed in seeds.clone() {
         // After a signal, this is all that says which one it was.
         print!("\r{seed} ");
         let _ = std::io::stdout().flush();
@@ -89,6 +100,7 @@ fn sweep(seeds: std::ops::Range<u64>, thorough: bool) -> Vec<usize> {
                 || pool.install(|| check(&program, target, &folder.path().join("f.kiln"), fixed_cases, &expected));
             let outcome =
                 std::panic::catch_unwind(std::panic::AssertUnwindSafe(check)).unwrap_or(Err("it panics".into()));
+            refused.extend(matches!(outcome, Ok(false)).then_some(seed));
             outcome.err().map(|why| format!("seed {seed} on {target}: {why}"))
         });
         if let Some(failure) = failure {
@@ -98,6 +110,8 @@ fn sweep(seeds: std::ops::Range<u64>, thorough: bool) -> Vec<usize> {
         }
     }
     assert!(failed.is_empty(), "the seeds {failed:?} fail");
+    println!("\nthe seeds {refused:?} needed a second variant");
+    assert!(refused.len() <= 1 + seeds.count() / 1000);
     uses
 }
 

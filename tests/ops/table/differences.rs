@@ -59,6 +59,29 @@ pub fn all() -> Vec<Difference> {
             |x, w| x.layer_norm(w, None, 1e-5) => "F.layer_norm(x, [3], w)" but "F.layer_norm(x, [3], w.float())", "f32[2,3] bf16[3]";
         "Every padding mode works on any number of axes, with no need of a batch or channels.":
             |x| x.pad([1, 1], PadMode::Reflect) => "F.pad(x, [1, 1], 'reflect')" but "F.pad(x[None], [1, 1], 'reflect')[0]", "f32[3]";
+        "A range of integers with a fractional start, end or step is an error. PyTorch truncates them.":
+            |x| Tensor::arange_step(0.0, 5.0, 1.5, x.dtype()) => "torch.arange(0, 5, 1.5, dtype=x.dtype)" but "refused()", "i64[]";
+        "`one_hot` needs its number of classes.":
+            |x| x.one_hot(-1) => "F.one_hot(x, -1)" but "refused()", "i64[2]<3";
+        "The weight of `linear` is always a matrix.":
+            |x| x.linear(x, None) => "F.linear(x, x)" but "refused()", "f32[3]";
+        "A bool index needs an axis.":
+            |x, m| x.index([m]) => "x[m]" but "refused()", "f32[3] bool[]=1";
+        "A linear or cubic resize takes floats only. Cast a `u8` image first.":
+            |x| x.interpolate(Resize::size([3, 3]).mode(Interpolation::Linear)) => "F.interpolate(x, 3, mode='bilinear')"
+            but "refused()", "u8[1,1,2,2]";
+        "In a resize, a sample with no weight adds nothing even if it is infinite. PyTorch may give NaN.":
+            |x| x.interpolate(Resize::size([4]).mode(Interpolation::Linear)).select(2, 0)
+            => "F.interpolate(x, 4, mode='linear')[..., 0]" but "x[..., 0]", "f32[1,1,2]=1,inf";
+        "`grid_sample` is for images, not volumes.":
+            |x, g| x.grid_sample(g, Interpolation::Linear, 0, false) => "F.grid_sample(x, g)" but "refused()", "f32[1,1,2,2,2] f32[1,1,1,1,3]";
+        "A bound of `clamp` that is too large for a half is infinite, and no error.":
+            |x| x.clamp_max(1e9) => "x.clamp_max(1e9)" but "x", "f16[3]";
+        "An integer's exponent need not fit in its dtype.":
+            |x| x.pow(300) => "x ** 300" but "(x ** 150) ** 2", "u8[2]=3,5";
+        "`avg_pool3d` takes an input that is smaller than its kernel until it is padded, as the other pools do.":
+            |x| x.avg_pool3d(PoolOptions::new(2).padding(1)) => "F.avg_pool3d(x, 2, padding=1)"
+            but "F.avg_pool3d(F.pad(x, [1] * 6), 2)", "f32[1,1,1,1]+";
         "Every op that takes indices takes `i32` as well as `i64`.":
             |x| x.one_hot(3) => "F.one_hot(x, 3)" but "F.one_hot(x.long(), 3)", "i32[2]<3";
         "Some dtypes work for which PyTorch has no CPU kernel, such as halves in `cdist` and integers in a nearest resize.":

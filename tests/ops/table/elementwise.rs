@@ -23,6 +23,7 @@ pub fn arithmetic() -> Vec<Vec<Row>> {
         Exact {
             |x, y| x * y => "torch.mul(x, y)", TWO;
             |x| x * 1e-8 => "x * 1e-8", "T[12]!";
+            |x, y| [x * y, x / y] => "x * y, x / y", "f16[2]=1e4,2e-4 f32[]=1e5; f16[2]=1e4,2e-4 i64[]=100000";
         }
         Exact {
             |x, y| x / y => "torch.div(x, y)", TWO;
@@ -56,7 +57,7 @@ pub fn arithmetic() -> Vec<Vec<Row>> {
             |x| x.clamp_max(-300) => "x.clamp_max(-300)", "u8[2]=3,200";
         }
         Tied {
-            |x, y, w| x.lerp(y, w) => "x.lerp(y, w)", "T[9] T[9] T[9]; f32[3,1] f32[4] f32[]; f32[2] f64[2] f32[2]";
+            |x, y, w| x.lerp(y, w) => "x.lerp(y, w)", "T[9] T[9] T[9]; f32[3,1] f32[4] f32[]; f32[2] f64[2] f32[2]", "f32[2] f32[2] i32[2]";
             |x, y| x.lerp(y, 0.25) => "x.lerp(y, 0.25)", "F[9] F[9]";
         }
         Exact {
@@ -84,6 +85,7 @@ pub fn logic() -> Vec<Vec<Row>> {
             |x| x.ge(2.5) => "x >= 2.5", "T[12]!";
             |x| x.eq(1) => "x == 1", "T[12]!";
         }
+        Exact { |x, y| x.isin(y) => "torch.isin(x, y)", "T[2,5] T[4]; f32[12]! f32[6]!; f32[] i64[0]"; }
         Exact { |x, y| x.isclose(y, 0.1, 0.2) => "x.isclose(y, 0.1, 0.2)", "T[12,1]! T[12]!; f32[2] f64[2]; f32[0] f32[]"; }
     };
     [

@@ -135,6 +135,10 @@ fn resampling() -> Vec<Vec<Row>> {
             |x| [true, false].map(|aligned| x.interpolate(Resize::size([7, 4]).mode(Cubic).align_corners(aligned)))
                 => "[F.interpolate(x, (7, 4), mode='bicubic', align_corners=a) for a in (True, False)]", WIDE;
             |x| x.interpolate(Resize::scale_factor(1.1).mode(Cubic)) => "F.interpolate(x, scale_factor=1.1, mode='bicubic')", WIDE;
+            |x| [Linear, Cubic].map(|mode| x.interpolate(Resize::scale_factor(1.1).mode(mode).antialias(true)))
+                => "[F.interpolate(x, scale_factor=1.1, mode=m, antialias=True) for m in ('bilinear', 'bicubic')]", WIDE;
+            |x| x.interpolate(Resize::size([1, 4]).mode(Linear).antialias(true))
+                => "F.interpolate(x, (1, 4), mode='bilinear', antialias=True)", "f32[1,1,1,8]=0,1,2,3,nan,5,6,7";
             |x| x.interpolate(Resize::size([2, 4]).mode(Area)) => "F.interpolate(x, (2, 4), mode='area')", WIDE;
         }
         Close {

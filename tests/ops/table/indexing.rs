@@ -38,6 +38,8 @@ pub fn all() -> Vec<Vec<Row>> {
                 "i64[6]<4 F[4,3] i64[4]=0,2,2,5; i64[2]<4 f32[4,3] i64[2]=0,2; i64[1]=4 f32[4,3] i64[1]=0";
             |ids, w, at| ids.embedding_bag(w, at, Reduction::Amax) => "F.embedding_bag(ids, w, at, mode='max')",
                 "i64[6]<4 f32[4,3] i64[4]=0,2,2,5";
+            |ids, w, at| ids.embedding_bag(w, at, Reduction::Sum) => "F.embedding_bag(ids, w, at, mode='sum')",
+                "i64[4]<4 f32[4,1] i64[3]=0,1,3; i64[4]<4 f32[4,1] i64[3]=0,3,1; i64[4]<4 f32[4,1] i64[1]=1";
         }
         Exact { |x| x.one_hot(4) => "F.one_hot(x, 4)", "i64[2,3]<4; i64[]=3; i64[0]; i64[1]=4; i64[1]=-1; f32[2]<4"; }
         Exact {
@@ -53,7 +55,10 @@ pub fn all() -> Vec<Vec<Row>> {
             |x, i, y| [Reduction::Sum, Reduction::Prod, Reduction::Amin].map(|how| x.scatter_reduce(0, i, y, how, false))
                 => "[x.scatter_reduce(0, i, y, r, include_self=False) for r in ('sum', 'prod', 'amin')]", "T[4] i64[5]<3 T[5]";
         }
-        Exact { |x, i, y| x.index_copy(0, i, y) => "x.index_copy(0, i, y)", SLICES; }
+        Exact {
+            |x, i, y| x.index_copy(0, i, y) => "x.index_copy(0, i, y)", SLICES;
+            |x, i, y| { let mut x = x.clone(); x.index_copy_(0, i, y); x } => "x.index_copy_(0, i, y)", SLICES, "f32[3] i64[1]=1 f32[]";
+        }
         Exact {
             |x, i, y| x.index_add(0, i, y) => "x.index_add(0, i, y)", SLICES, "f32[2,19] i64[5]<2 f32[5,19]";
             |x, y| x.index_add(1, &Tensor::zeros([y.size(1)], DType::I64), y)
@@ -77,10 +82,13 @@ pub fn all() -> Vec<Vec<Row>> {
             |c, x, y| c.where_cond(x, y) => "torch.where(c, x, y)",
                 "bool[12] T[12]! T[]; bool[2,1] ^i32[2,3] f16[3]; bool[] f32[0] f32[]; f32[2] f32[2] f32[2]";
             |c| c.where_cond(1, 0.5) => "torch.where(c, 1, 0.5)", "bool[5]";
+            |c, x| c.where_cond(x, 300) => "torch.where(c, x, 300)", "bool[5] T[5]";
+            |c, x| c.where_cond(x, -1e9) => "torch.where(c, x, -1e9)", "bool[5] T[5]";
         }
         Exact {
             |x, m| x.masked_fill(m, 2) => "x.masked_fill(m, 2)", MASKS, "f32[3] bool[2,3]";
             |x, m| x.masked_fill(m, -1e9) => "x.masked_fill(m, -1e9)", "T[3] bool[3]";
+            |x, m| x.masked_fill(m, x.dtype().least()) => "x.masked_fill(m, torch.finfo(x.dtype).min)", "F[3] bool[3]=1,0";
         }
         Exact {
             |x, m, y| x.masked_scatter(m, y) => "x.masked_scatter(m, y)",

@@ -8,7 +8,7 @@ use super::Row;
 const CHANNELS: &str = "F[2,4,3] F[4] F[4]; ^f32[2,4,3,5] f32[4] f32[4]; f32[3,4] f32[4] f32[4]; f32[0,2,2] f32[2] f32[2]; \
     f32[2,2,2]! f32[2] f32[2]; f32[2,4,3] f32[3] f32[3]; i32[2,2,2] i32[2] i32[2]; f32[2] f32[2] f32[2]";
 const LAST: &str = "T[2,5] T[5] T[5]; ^f32[3,37] f32[37] f32[37]; f32[2,3,4] f32[3,4] f32[3,4]; f32[3,1] f32[1] f32[1]; \
-    f32[0,2] f32[2] f32[2]; f32[3,3]! f32[3] f32[3]; f16[2,5] f32[5] f32[5]; f32[2,5] f32[4] f32[4]";
+    f32[0,2] f32[2] f32[2]; f32[3,3]! f32[3] f32[3]; f16[2,5] f32[5] f32[5]; f32[2,5] f32[4] f32[4]; f32[2,5] i32[5] i32[5]";
 
 /// Weights under these names.
 fn named<const N: usize>(names: [&str; N], tensors: [&Tensor; N]) -> Weights {
@@ -78,7 +78,7 @@ pub fn modules() -> Vec<Vec<Row>> {
                 => "load(nn.BatchNorm2d(3), weight=w, bias=b, running_mean=mean, running_var=var)(x)", NORMED;
             |x, w, b, mean, var| batch_norm(w, b, mean, var).map(|mut layer| [layer.forward_training(x, 0.1), layer.running_mean, layer.running_var])
                 => "(n := load(nn.BatchNorm2d(3), weight=w, bias=b, running_mean=mean, running_var=var)).train()(x), \
-                    n.running_mean, n.running_var", NORMED;
+                    n.running_mean, n.running_var", NORMED, "f32[0,3,2,2] f32[3] f32[3] f32[3] f32[3]+";
             |x, w, b, mean, var, k| Conv::new(&affine(k, w), 3, 3, [2, 1], ConvOptions::new())
                 .and_then(|conv| Ok(conv.fold_batch_norm(&batch_norm(w, b, mean, var)?)?.forward(x)))
                 => "F.batch_norm(F.conv2d(x, k, w), mean, var, w, b)", "f32[2,3,2,2] f32[3] f32[3] f32[3] f32[3]+ f32[3,3,2,1]";
@@ -86,7 +86,9 @@ pub fn modules() -> Vec<Vec<Row>> {
                 => "attention(w, b, True)(q, k, k, keys, False, pairs)[0]",
                 "f32[2,3,4]+ f32[2,5,4]+ f32[12,4] f32[12] bool[2,5]=0,1,0 bool[3,5]=0,0,0,1",
                 "f32[2,3,4]+ f32[2,5,4]+ f32[12,4] f32[12] f32[2,5] f32[4,3,5]",
-                "f32[3,4]+ f32[5,4]+ f32[12,4] f32[12] f32[5] f32[2,3,5]";
+                "f32[3,4]+ f32[5,4]+ f32[12,4] f32[12] f32[5] f32[2,3,5]",
+                "f32[2,3,4] f32[2,5,4] f32[12,4] f32[12] i64[2,5]<2 f32[3,5]; f32[2,3,4] f32[2,5,4] f32[12,4] f32[12] f32[2,5] f32[2,3,5]",
+                "f32[2,3,4] f32[2,5,4] f32[12,4] f32[12] f32[2,1] f32[3,5]; f32[2,3,4] f32[1,5,4] f32[12,4] f32[12] f32[2,5] f32[3,5]";
             |q, k, w, b| attention(w, b, false).map(|layer| layer.forward(q, k, k, None, None))
                 => "attention(w, b, False)(q, k, k)[0]", "f32[3,2,4]+ f32[5,2,4]+ f32[12,4] f32[12]; f32[3,2,4] f32[5,4] f32[12,4] f32[12]";
         }

@@ -19,6 +19,7 @@ pub fn all() -> Vec<Vec<Row>> {
         Close {
             |x, a, b| x.addmm(a, b) => "x.addmm(a, b)", "T[4] T[2,3] T[3,4]; f32[] f32[2,0] f32[0,3]; f32[3,4] f32[2,3] f32[3,4]";
         }
+        Close { |x, a, b| x.baddbmm(a, b) => "x.baddbmm(a, b)", "T[4] T[2,2,3] T[2,3,4]; f32[1] f32[2,3] f32[3,4]"; }
         Close {
             |x, w, b| x.linear(w, b) => "F.linear(x, w, b)",
                 "T[2,3] T[4,3] T[4]; ^f32[2,3,19] f32[17,19] f32[17]; f32[3] f32[1,3] f32[1]; f32[0,3] f32[2,3] f32[2]",

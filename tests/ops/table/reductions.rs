@@ -73,6 +73,11 @@ pub fn all() -> Vec<Vec<Row>> {
             |x| x.cummax(1) => "x.cummax(1)", MIDDLE;
         }
         Tied { |x| x.cummin(-1) => "x.cummin(-1)", LAST; }
+        Exact { |x| x.diff(-1) => "x.diff(dim=-1)", LAST; }
+        Exact {
+            |x, b| x.bucketize(b, false) => "torch.bucketize(x, b)", "T[12]! T[3]=0,1,3; f32[] f32[0]; f32[2] f32[1,1]";
+            |x, b| x.bucketize(b, true) => "torch.bucketize(x, b, right=True)", "f32[12]! i64[3]=0,1,3";
+        }
         Exact {
             |x| x.sort(-1, false) => "x.sort(dim=-1, descending=False, stable=True)", LAST, "T[24]!";
             |x| x.sort(1, true) => "x.sort(dim=1, descending=True, stable=True)", MIDDLE, "F[1,24]!";

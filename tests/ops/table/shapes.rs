@@ -16,6 +16,7 @@ pub fn creation() -> Vec<Vec<Row>> {
             |x| Tensor::full([2], -1, x.dtype()) => "torch.full([2], -1, dtype=x.dtype)", "T[]";
             |x| Tensor::full([2], -1e9, x.dtype()) => "torch.full([2], -1e9, dtype=x.dtype)", "T[]";
             |x| Tensor::full([2], f64::INFINITY, x.dtype()) => "torch.full([2], inf, dtype=x.dtype)", "T[]";
+            |x| Tensor::full([2], x.size(0), x.dtype()) => "torch.full([2], len(x), dtype=x.dtype)", "u8[255]=0; u8[300]=0";
             |x| Tensor::full([-1], 0, x.dtype()) => "torch.full([-1], 0, dtype=x.dtype)", "f32[]";
         }
         Exact { |x| x.zeros_like() => "torch.zeros_like(x)", LIKE; }
@@ -33,16 +34,21 @@ pub fn creation() -> Vec<Vec<Row>> {
         Exact {
             |x| Tensor::linspace(-1.0, 2.0, x.size(0), x.dtype()) => "torch.linspace(-1, 2, len(x), dtype=x.dtype)",
                 "F[5]; f32[12]; f32[1]; f32[0]; i64[4]";
+            |x| Tensor::linspace(0.9, 4.9, 4, x.dtype()) => "torch.linspace(0.9, 4.9, 4, dtype=x.dtype)", "i64[]";
         }
         Exact { |x| Tensor::eye(x.size(0), 4, x.dtype()) => "torch.eye(len(x), 4, dtype=x.dtype)", "T[3]; f32[0]"; }
+        Exact { |x, y| Tensor::meshgrid([x, y]) => "torch.meshgrid(x, y, indexing='ij')", "f32[2] f32[3]; i64[] i64[0]; f32[2] f64[2]"; }
         Exact { |x| x.contiguous() => "x.contiguous()", CUBES; }
         Random { |x| Tensor::rand(x.shape(), x.dtype(), 7) => "torch.rand(x.shape, dtype=x.dtype)", LIKE; }
         Random { |x| Tensor::randn(x.shape(), x.dtype(), 7) => "torch.randn(x.shape, dtype=x.dtype)", LIKE, "f64[999]"; }
         Random {
             |x| Tensor::randint(0, 9, x.shape(), x.dtype(), 7) => "torch.randint(0, 9, x.shape, dtype=x.dtype)", LIKE;
+            |x| Tensor::randint(0, 99999, [2], x.dtype(), 7) => "torch.randint(0, 99999, [2], dtype=x.dtype)", "T[]";
             |x| Tensor::randint(3, 3, [2], x.dtype(), 7) => "torch.randint(3, 3, [2], dtype=x.dtype)", "i64[]";
         }
         Random { |x| Tensor::randperm(x.size(0), 7) => "torch.randperm(len(x))", "f32[9]; f32[0]"; }
+        Random { |x| x.rand_like(7) => "torch.rand_like(x)", LIKE; }
+        Random { |x| x.randn_like(7) => "torch.randn_like(x)", LIKE; }
         Random { |x| x.bernoulli(7) => "x.bernoulli()", "F[9]+; f32[]+; f32[0]"; }
         Random {
             |x| x.dropout(0.3, 7) => "F.dropout(x, 0.3)", "T[9]; f32[]";
@@ -71,6 +77,7 @@ pub fn views() -> Vec<Vec<Row>> {
         }
         Exact { |x| x.permute([2, 0, 1]) => "x.permute(2, 0, 1)", CUBES; }
         Exact { |x| x.transpose(0, -1) => "x.transpose(0, -1)", CUBES; }
+        Exact { |x| x.t() => "x.t()", "f32[2,3]; f32[3]; f32[]; f32[1,2,3]"; }
         Exact { |x| x.movedim(0, -1) => "x.movedim(0, -1)", CUBES; }
         Exact { |x| x.expand((2, -1, 3)) => "x.expand(2, -1, 3)", "f32[4,1]; ^i8[1,0,3]; f32[2,2]; f32[]"; }
         Exact {

@@ -57,6 +57,12 @@ fn main() -> Result<()> {
     let checkpoint = Checkpoint::read(&source::fetch_files(&arguments.model, &Checkpoint::FILES)?)?;
     let (model, config): (_, Config) = (ResNet::new(&checkpoint)?, checkpoint.config()?);
     let (labels, preprocessing) = (labels(&arguments, &config)?, &config.pretrained_cfg);
+    let (size, share) = (preprocessing.input_size, preprocessing.crop_pct);
+    ensure!(
+        size[0] == 3 && size[1..].iter().all(|side| (1..=4096).contains(side)),
+        "the input size {size:?} is not an RGB image of up to 4096 by 4096"
+    );
+    ensure!((0.25..=1.0).contains(&share), "the crop of {share} is outside 0.25 to 1");
     let [mean, deviation] = [preprocessing.mean, preprocessing.std].map(|values| Tensor::from_vec(values.into(), [3]));
     let classify = compile(|pixels: &Tensor| {
         let images = ((pixels / 255.0 - &mean) / &deviation).movedim(-1, 0).unsqueeze(0);
