@@ -38,7 +38,13 @@ mod tensor;
 
 mod ops;
 
+mod autograd;
+
+mod control;
+
 pub mod nn;
+
+pub mod optim;
 
 mod runtime;
 
@@ -53,13 +59,16 @@ mod artifact;
 mod jit;
 
 pub use artifact::{AotFunction, Artifact, Loader, Manifest, Source, load};
+pub use autograd::Gradients;
 pub use base::{DType, Element, Error, ErrorKind, Result};
+pub use control::{cond, map, scan, while_loop};
 pub use eager::Builtin;
 pub use graph::Graph;
 #[cfg(feature = "compiler")]
 pub use jit::{Compiled, Compiler, Stats, Untraced, compile, untraced};
-pub use ops::{TensorType, cond, map, options, scan, while_loop};
+pub use ops::{TensorType, options};
 pub use runtime::Target;
+pub use tensor::tape::no_grad;
 pub use tensor::trace::is_compiling;
 pub use tensor::tree::Tree;
 pub use tensor::{Dim, Global, Tensor, load_safetensors, save_safetensors};
@@ -76,11 +85,14 @@ pub mod traits {
 
 /// What most programs need: `use tracekiln::prelude::*`.
 pub mod prelude {
-    pub use crate::options::{AttentionOptions, ConvOptions, Interpolation, PadMode, PoolOptions, Reduction, Resize};
+    pub use crate::options::{
+        AttentionOptions, ConvOptions, CrossEntropyOptions, Interpolation, LossReduction, PadMode, PoolOptions,
+        Reduction, Resize,
+    };
     pub use crate::{AotFunction, Builtin, DType, Dim, Error, ErrorKind, Global, Result, Tensor, Tree};
     #[cfg(feature = "compiler")]
     pub use crate::{Compiled, Compiler, compile};
-    pub use crate::{cond, map, scan, while_loop};
+    pub use crate::{cond, map, no_grad, scan, while_loop};
 }
 
 #[doc(hidden)]

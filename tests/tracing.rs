@@ -214,3 +214,12 @@ fn a_dynamic_width_pads_or_crops_to_a_fixed_size() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn a_dynamic_size_that_is_at_most_one_broadcasts() -> Result<()> {
+    let add_first = compile(|x: &Tensor| Tensor::ones([3], DType::F32) + x.slice(0, 0, 1, 1));
+    let add_first = add_first.aot_compile(&fake((Dim::dynamic("length", ..),)))?;
+    assert_eq!(add_first.call::<_, Tensor>(&vector(&[2f32, 5.0]))?.to_vec::<f32>()?, [3.0; 3]);
+    refused(add_first.call::<_, Tensor>(&vector::<f32>(&[])), ErrorKind::Guard, &["length = 0"]);
+    Ok(())
+}

@@ -7,8 +7,8 @@ use std::sync::Arc;
 
 use super::Artifact;
 use crate::base::{Error, ErrorKind, Origin, Result, error};
+use crate::control::inline;
 use crate::graph::Graph;
-use crate::ops::inline;
 use crate::runtime::{Accepted, Engine, Executable, Target};
 use crate::tensor::attempt;
 use crate::tensor::trace::{is_compiling, read_global, write_global};
@@ -118,13 +118,24 @@ impl AotFunction {
 
     fn call_in_trace<R: Tree>(&self, arguments: &mut impl Arguments) -> Result<R> {
         let mut refusals = Vec::new();
+        let mut candidates = Vec::new();
         for Variant { executable, .. } in self.variants.iter().map(|variant| &**variant) {
             let mut call = Snapshot::of_arguments(arguments);
             for cell in &executable.globals.reads {
                 call.append(read_global(cell)?.named(cell.label.clone()));
             }
+            candidates.push((executable, call));
+        }
+        // In a loop, state requires gradients in case they are wanted. So a variant without them may serve, but last.
+        candidates.sort_by_key(|(executable, call)| !executable.tracks_as(&call.leaves.tensors));
+        for (executable, call) in candidates {
             match inline(&executable.compiled.graph, &call, refusals.len() + 1 == self.variants.len()) {
-                Ok(results) => {
+                Ok((mut results, symbols)) => {
+                    executable.link_results(
+                        &call.leaves.tensors.iter().collect::<Vec<_>>(),
+                        symbols,
+                        &mut results.leaves,
+                    )?;
                     let mut parts = results.parts();
                     let returned = parts.deliver(arguments)?;
                     executable.globals.writes.iter().try_for_each(|cell| write_global(cell, parts.snapshot()))?;

@@ -159,25 +159,37 @@ impl Loader {
         for (function, entry) in
             manifest.functions.iter().flat_map(|function| function.variants.iter().map(move |entry| (function, entry)))
         {
-            let mut graph: Graph = codec::decode(reader.section(&entry.graph)?.bytes())?;
-            graph.constants = pick(&entry.constants)?;
-            graph.verify()?;
-            if entry.backend != "native" && self.backend_named(&entry.backend).is_none() {
-                linker.problems.insert(format!("back end {:?} was not supplied", entry.backend));
-            }
-            variants.push((&function.name, entry, linker.bind(&graph, &entry.reads, &entry.writes)?, graph));
+            let mut read = |entry: &VariantEntry| {
+                let mut graph: Graph = codec::decode(reader.section(&entry.graph)?.bytes())?;
+                graph.constants = pick(&entry.constants)?;
+                graph.verify()?;
+                if entry.backend != "native" && self.backend_named(&entry.backend).is_none() {
+                    linker.problems.insert(format!("back end {:?} was not supplied", entry.backend));
+                }
+                linker.bind(&graph, &entry.reads, &entry.writes).map(|globals| (globals, graph))
+            };
+            let (globals, graph) = read(entry)?;
+            let backward =
+                entry.backward.as_deref().map(|entry| read(entry).map(|(_, graph)| (entry, graph))).transpose()?;
+            variants.push((&function.name, entry, globals, backward, graph));
         }
         linker.check_supplied(variants.iter().map(|(.., graph)| graph));
         linker.finish()?;
 
         let mut artifact = Artifact::new();
-        for (name, entry, globals, graph) in variants {
-            let compiled = match self.backend_named(&entry.backend).filter(|_| entry.backend != "native") {
-                Some(backend) => backend.compile(&graph)?,
-                // SAFETY: the caller's promise.
-                None => unsafe { self.native(&manifest, entry, graph, &mut reader, trust)? },
-            };
-            artifact = artifact.with(name, AotFunction::new(Executable::new(compiled, globals), &entry.backend));
+        let mut ready = |entry: &VariantEntry, graph: Graph| match self
+            .backend_named(&entry.backend)
+            .filter(|_| entry.backend != "native")
+        {
+            Some(backend) => backend.compile(&graph),
+            // SAFETY: the caller's promise.
+            None => unsafe { self.native(&manifest, entry, graph, &mut reader, trust) },
+        };
+        for (name, entry, globals, backward, graph) in variants {
+            let executable = Executable::new(ready(entry, graph)?, globals);
+            let backward = backward.map(|(entry, graph)| ready(entry, graph)).transpose()?;
+            artifact =
+                artifact.with(name, AotFunction::new(executable.with_gradients(backward, Vec::new())?, &entry.backend));
         }
         Ok(artifact)
     }

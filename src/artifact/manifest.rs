@@ -48,6 +48,9 @@ pub(super) struct VariantEntry {
     pub reads: Vec<usize>,
     pub writes: Vec<usize>,
     pub programs: Vec<ProgramEntry>,
+    /// What computes the gradients of its inputs.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub backward: Option<Box<VariantEntry>>,
 }
 
 /// A global, or an external tensor.
@@ -125,8 +128,14 @@ impl Manifest {
     }
 
     pub(super) fn within_limits(self) -> Result<Manifest> {
-        let (variants, hidden) =
-            (self.functions.iter().map(|function| function.variants.len()).sum::<usize>(), self.hidden_inputs.len());
+        let (variants, hidden) = (
+            self.functions
+                .iter()
+                .flat_map(|function| &function.variants)
+                .map(|variant| 1 + usize::from(variant.backward.is_some()))
+                .sum::<usize>(),
+            self.hidden_inputs.len(),
+        );
         ensure!(variants <= MOST_VARIANTS, Limit, "an artifact has at most {MOST_VARIANTS} variants, not {variants}");
         ensure!(
             hidden <= MOST_HIDDEN_INPUTS,

@@ -7,11 +7,12 @@ use rustc_hash::FxHashMap;
 
 use super::Artifact;
 use super::container::{File, Writer};
-use super::function::Variant;
+
 use super::link::StoredValue;
 use super::manifest::{FunctionEntry, HiddenInputEntry, Manifest, ProgramEntry, VariantEntry, WeightEntry};
 use crate::base::{Array, DType, Expr, Result, codec, ensure, error};
 use crate::graph::{Pattern, TensorSpec, Token, Type};
+use crate::runtime::Executable;
 use crate::runtime::program::ABI;
 use crate::tensor::{Cell, Linkage};
 
@@ -30,7 +31,11 @@ pub(super) fn encode(artifact: &Artifact, write: impl FnOnce(File<'_>) -> Result
     };
     let mut functions = Vec::new();
     for (name, function) in &artifact.functions {
-        let variants = function.variants.iter().map(|variant| encoder.variant(variant)).collect::<Result<_>>();
+        let variants = function
+            .variants
+            .iter()
+            .map(|variant| encoder.variant(&variant.executable, &variant.backend))
+            .collect::<Result<_>>();
         functions.push(FunctionEntry {
             name: name.clone(),
             variants: variants.map_err(|error| error.about(format_args!("{name:?}")))?,
@@ -39,7 +44,10 @@ pub(super) fn encode(artifact: &Artifact, write: impl FnOnce(File<'_>) -> Result
     let hidden_inputs = hidden.iter().map(|input| encoder.hidden_input(input)).collect::<Result<_>>()?;
     let targets: BTreeSet<_> =
         variants().flat_map(|variant| &variant.executable.compiled.programs).map(|program| program.target).collect();
-    let builtins: BTreeSet<_> = variants().flat_map(|variant| builtins(variant)).collect();
+    let builtins: BTreeSet<_> = variants()
+        .flat_map(|variant| std::iter::once(&variant.executable).chain(variant.executable.backward()))
+        .flat_map(builtins)
+        .collect();
     let manifest = Manifest {
         producer: concat!("tracekiln ", env!("CARGO_PKG_VERSION")).into(),
         abi: ABI,
@@ -53,8 +61,8 @@ pub(super) fn encode(artifact: &Artifact, write: impl FnOnce(File<'_>) -> Result
 }
 
 /// Read off the graph and the code, so that none can be forgotten.
-fn builtins(variant: &Variant) -> Vec<String> {
-    let compiled = &variant.executable.compiled;
+fn builtins(executable: &Executable) -> Vec<String> {
+    let compiled = &executable.compiled;
     let imports = compiled.programs.iter().flat_map(|program| &program.imports).map(String::as_str);
     compiled.graph.builtins().into_iter().chain(imports).map(String::from).collect()
 }
@@ -115,9 +123,9 @@ impl<'a> Encoder<'a> {
         })
     }
 
-    fn variant(&mut self, variant: &'a Variant) -> Result<VariantEntry> {
-        let (compiled, globals) = (&variant.executable.compiled, &variant.executable.globals);
-        let (graph, signature) = (&*compiled.graph, variant.executable.signature());
+    fn variant(&mut self, executable: &'a Executable, backend: &str) -> Result<VariantEntry> {
+        let (compiled, globals) = (&executable.compiled, &executable.globals);
+        let (graph, signature) = (&*compiled.graph, executable.signature());
         // What loading would refuse is refused now.
         graph.verify()?;
         let names = signature.symbol_names();
@@ -142,17 +150,18 @@ impl<'a> Encoder<'a> {
             results: signature.results.show(&names),
             guards: ranges.chain(conditions).collect(),
             // A back end that ends in native code is not needed again.
-            backend: if programs.is_empty() { variant.backend.clone() } else { "native".into() },
+            backend: if programs.is_empty() { backend } else { "native" }.into(),
             graph: self.writer.add(codec::encode(graph)?),
             constants: graph.constants.iter().map(|constant| self.weight(constant)).collect(),
             reads,
             writes,
             programs,
+            backward: executable.backward().map(|half| self.variant(half, backend).map(Box::new)).transpose()?,
         })
     }
 
     fn hidden_input(&mut self, input: &'a HiddenInput) -> Result<HiddenInputEntry> {
-        let tensors = input.tensors.iter().map(|array| TensorSpec { ty: Type::of(array), order: None }).collect();
+        let tensors = input.tensors.iter().map(|array| TensorSpec::plain(Type::of(array))).collect();
         let holds = Pattern {
             tokens: input.tokens.clone(),
             tensors,

@@ -29,6 +29,8 @@ pub enum ErrorKind {
     Guard,
     /// A traced value was read where one whole graph is required.
     GraphBreak,
+    /// A gradient cannot be had.
+    Gradient,
     /// A traced or fake tensor was used where it has no meaning.
     Trace,
     /// A function needed more variants than its limit allows.

@@ -65,6 +65,7 @@ functions! {
     Erfinv "erfinv" erfinv;
     Lgamma "lgamma" libm::lgamma;
     Digamma "digamma" digamma;
+    Trigamma "trigamma" trigamma;
 }
 
 /// libm's works on the magnitude, and so has a value for some negative numbers.
@@ -114,6 +115,17 @@ fn digamma(x: f64) -> f64 {
     }
     let tail = SERIES.iter().rev().fold(0.0, |sum, term| (sum + term) / (x * x));
     libm::log(x) - 0.5 / x - tail - passed
+}
+
+/// The derivative of `digamma`, step by step.
+fn trigamma(x: f64) -> f64 {
+    const BERNOULLI: [f64; 7] =
+        [1.0 / 6.0, -1.0 / 30.0, 1.0 / 42.0, -1.0 / 30.0, 5.0 / 66.0, -691.0 / 2730.0, 7.0 / 6.0];
+    match x {
+        ..0.0 => (PI / libm::sin(PI * (x - x.round()))).powi(2) - trigamma(1.0 - x),
+        ..10.0 => trigamma(x + 1.0) + 1.0 / (x * x),
+        _ => (1.0 + 0.5 / x + BERNOULLI.iter().rev().fold(0.0, |sum, term| (sum + term) / (x * x))) / x,
+    }
 }
 
 pub(crate) fn logaddexp(a: f64, b: f64) -> f64 {

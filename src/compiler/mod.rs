@@ -8,10 +8,12 @@ mod assemble;
 mod codegen;
 mod kernel;
 mod memory;
+mod partition;
 mod passes;
 mod schedule;
 mod sizes;
 
 pub(crate) use assemble::compile;
 pub(crate) use codegen::place;
+pub(crate) use partition::partition;
 pub(crate) use passes::optimize;

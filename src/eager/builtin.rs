@@ -70,7 +70,8 @@ impl CustomOp {
         results.iter().map(Array::to_dense).collect()
     }
 
-    fn guarded<T>(&self, part: &str, call: impl FnOnce() -> Result<T>) -> Result<T> {
+    /// Turns a panic in the user's code into an error.
+    pub fn guarded<T>(&self, part: &str, call: impl FnOnce() -> Result<T>) -> Result<T> {
         catch_unwind(AssertUnwindSafe(call)).unwrap_or_else(|payload| {
             let message =
                 payload.downcast_ref::<String>().map(String::as_str).or(payload.downcast_ref::<&str>().copied());

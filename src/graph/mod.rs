@@ -13,7 +13,9 @@ use smallvec::SmallVec;
 
 pub(crate) use infer::{Facts, infer};
 pub(crate) use op::{BinaryOp, CompareOp, Op, ReduceOp, UnaryOp};
-pub(crate) use signature::{Guard, Pattern, Signature, SizeSymbol, TensorSpec, Token, token_paths, tree_length};
+pub(crate) use signature::{
+    Guard, Pattern, Signature, SizeSymbol, TensorSpec, Token, Tracking, token_paths, tree_length,
+};
 
 use crate::base::{Array, DType, Expr, List, Origin, Sizes, Symbol, id_type};
 

@@ -143,9 +143,24 @@ pub(crate) struct TensorSpec {
     /// For an argument whose axes were not in row-major order when it was traced: their order in memory,
     /// outermost first. The graph's input is the argument permuted into that order.
     pub order: Option<Vec<usize>>,
+    pub tracking: Tracking,
+}
+
+/// Whether a tensor requires gradients.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Tracking {
+    Off,
+    On,
+    /// A result that is the input of this number, and so keeps its place on the caller's tape.
+    AsInput(u32),
 }
 
 impl TensorSpec {
+    /// Row-major, with no gradient.
+    pub fn plain(ty: Type) -> TensorSpec {
+        TensorSpec { ty, order: None, tracking: Tracking::Off }
+    }
+
     /// The type of the graph's input.
     pub fn stored(&self) -> Type {
         let Some(order) = &self.order else { return self.ty.clone() };
@@ -165,6 +180,20 @@ pub(crate) struct Pattern {
 const MAX_TREE_DEPTH: usize = 64;
 
 impl Pattern {
+    /// Adds a list of tensors, as one more tree.
+    pub fn push_tensors(&mut self, types: impl ExactSizeIterator<Item = Type>) {
+        self.tokens.push(Token::List(types.len()));
+        self.tokens.extend(std::iter::repeat_n(Token::Tensor, types.len()));
+        self.tensors.extend(types.map(TensorSpec::plain));
+    }
+
+    /// Adds a list of the values of `symbols`, as one more tree.
+    pub fn push_symbols(&mut self, symbols: &[SizeSymbol]) {
+        self.tokens.push(Token::List(symbols.len()));
+        self.tokens.extend(std::iter::repeat_n(Token::Dim, symbols.len()));
+        self.dims.extend((0..).zip(symbols).map(|(id, symbol)| Expr::size(id, symbol.min, symbol.max)));
+    }
+
     /// Checks that `tokens` are whole trees, with these numbers of tensors and `Dim`s.
     pub fn check_whole(tokens: &[Token<'_>], tensors: usize, dims: usize) -> Result<()> {
         // How many children each open parent is still owed.
@@ -187,7 +216,9 @@ impl Pattern {
         let (mut tensors, mut dims) = (self.tensors.iter(), self.dims.iter());
         describe_tokens(&self.tokens, |token| {
             let text = match token {
-                Token::Tensor => tensors.next().map(|spec| spec.ty.show(names)),
+                Token::Tensor => tensors
+                    .next()
+                    .map(|spec| spec.ty.show(names) + if spec.tracking == Tracking::Off { "" } else { " with grad" }),
                 _ => dims.next().map(|dim| dim.show(names)),
             };
             text.unwrap_or_default()
@@ -236,7 +267,8 @@ pub(crate) struct Signature {
     /// A tuple, even of one. Then each global that the function reads, by name.
     pub arguments: Pattern,
     pub guards: Vec<Guard>,
-    /// The returned tree, the new value of each `&mut` argument, then each global that is set, by name.
+    /// The returned tree, the new value of each `&mut` argument, then each global that is set, by name. A
+    /// function with a backward half ends with the list of tensors that it saves for that.
     pub results: Pattern,
 }
 

@@ -14,6 +14,7 @@ use crate::artifact::AotFunction;
 use crate::base::{Origin, Result, bail};
 use crate::graph::{Graph, Token, Type};
 use crate::runtime::{Accepted, Executable};
+use crate::tensor::tape::any_linked;
 use crate::tensor::trace::{Break, Segment, SizeHistory, is_compiling};
 use crate::tensor::tree::{Arguments, Flat, Snapshot};
 use crate::tensor::{attempt, on_own_lines, undoing_globals_on_error};
@@ -59,8 +60,11 @@ pub struct Stats {
 struct History {
     sizes: SizeHistory,
     /// The plain values and the types of the latest calls that could not be traced, so as not to try again.
-    untraceable: Vec<(Vec<Token<'static>>, Vec<Type>)>,
+    untraceable: Vec<CallKind>,
 }
+
+/// A call's tokens, its types, and whether any of its tensors requires gradients.
+type CallKind = (Vec<Token<'static>>, Vec<Type>, bool);
 
 #[derive(Default)]
 struct Log {
@@ -129,7 +133,8 @@ impl<'f, S: Signature> Compiled<'f, S> {
             .map_err(|error| error.at(&origin))
     }
 
-    /// The graph that the closure records for arguments like `example`, before any pass.
+    /// The graph that the closure records for arguments like `example`, before any pass. If its results require
+    /// gradients, it goes on to compute them.
     #[track_caller]
     pub fn trace(&self, example: S::Arguments<'_>) -> Result<Graph> {
         let origin = Origin::here("trace");
@@ -201,7 +206,7 @@ impl<'f, S: Signature> Compiled<'f, S> {
         if self.variants.len() != known || self.variants.whole(&call.flat(), &mut Accepted::default()).is_some() {
             return Ok(Route::Again);
         }
-        let kind = (call.tokens.clone(), call.types()?);
+        let kind = (call.tokens.clone(), call.types()?, any_linked(&call.leaves.tensors));
         if turn.0.untraceable.contains(&kind) || self.is_past_limit(call)? {
             return Ok(Route::Eager);
         }

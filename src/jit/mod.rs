@@ -2,6 +2,7 @@
 
 mod compiled;
 mod function;
+mod joint;
 mod options;
 mod record;
 mod untraced;

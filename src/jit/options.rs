@@ -7,6 +7,9 @@ use std::sync::Arc;
 use super::{Compiled, Function, Signature};
 use crate::backend::{Backend, DiskCache, Native};
 use crate::base::{Result, ensure};
+use crate::compiler::partition;
+use crate::graph::Graph;
+use crate::runtime::CompiledGraph;
 use crate::runtime::{Executable, Target};
 use crate::tensor::trace::Segment;
 
@@ -122,19 +125,29 @@ impl Compiler {
     }
 
     pub(super) fn build(&self, segment: Segment, purpose: Purpose) -> Result<Executable> {
+        let (forward, backward) = match segment.joint {
+            Some(joint) => partition(segment.graph, joint).map(|(forward, backward)| (forward, Some(backward)))?,
+            None => (segment.graph, None),
+        };
+        let backward = backward.map(|graph| self.build_graph(&graph, purpose)).transpose()?;
+        Executable::new(self.build_graph(&forward, purpose)?, segment.globals)
+            .with_gradients(backward, segment.captured)
+    }
+
+    fn build_graph(&self, graph: &Graph, purpose: Purpose) -> Result<CompiledGraph> {
         if cfg!(debug_assertions) {
-            segment.graph.verify()?;
+            graph.verify()?;
         }
         let cache = self.cache_dir.clone().map(|folder| DiskCache { folder, limit: self.cache_limit });
         let native = Native { targets: self.targets.clone(), cache };
         let compiled = match &self.backend {
-            Some(backend) => backend.compile(&segment.graph)?,
-            None if purpose == Purpose::Run => native.for_this_machine()?.compile(&segment.graph)?,
-            None => native.compile(&segment.graph)?,
+            Some(backend) => backend.compile(graph)?,
+            None if purpose == Purpose::Run => native.for_this_machine()?.compile(graph)?,
+            None => native.compile(graph)?,
         };
-        let faithful = compiled.graph.signature == segment.graph.signature;
+        let faithful = compiled.graph.signature == graph.signature;
         ensure!(faithful, Compile, "the back end {:?} compiled another graph than it was given", self.backend_name());
-        Ok(Executable::new(compiled, segment.globals))
+        Ok(compiled)
     }
 }
 

@@ -25,7 +25,7 @@ pub(super) fn trace<S: Signature>(
     // A closure may unwrap a read that fails only because it is being traced. The reason then counts, not the panic.
     let outcome = catch_unwind(AssertUnwindSafe(|| invoke(function, &call.tokens, leaves)));
     session.deferred()?;
-    session.finish(outcome.unwrap_or_else(|panic| resume_unwind(panic))?)
+    super::joint::finish(session, outcome.unwrap_or_else(|panic| resume_unwind(panic))?)
 }
 
 /// The path of one trace. It joins the function's variants only once the trace has succeeded.

@@ -33,4 +33,5 @@ pub use attention::MultiheadAttention;
 pub use conv::{Conv, ConvTranspose};
 pub use linear::{Embedding, Linear};
 pub use norm::{BatchNorm, GroupNorm, LayerNorm, RmsNorm};
-pub use weights::{Init, Weights, state_dict};
+pub(crate) use weights::shaped;
+pub use weights::{Init, Weights, load_state_dict, state_dict};

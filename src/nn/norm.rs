@@ -149,8 +149,10 @@ impl BatchNorm {
         op("forward_training", || {
             let y = x.batch_norm(None, &self.weight, &self.bias, self.eps);
             y.check()?;
-            let (x, axes) = (x.cast(x.dtype().widened()), (0..x.rank()).filter(|&axis| axis != 1).collect::<Vec<_>>());
+            let (x, axes) =
+                (x.detach().cast(x.dtype().widened()), (0..x.rank()).filter(|&axis| axis != 1).collect::<Vec<_>>());
             let blend = |running: &Tensor, own: Tensor| {
+                let running = &running.detach();
                 let blended = (running * (1.0 - momentum) + own * momentum).cast(running.dtype());
                 // An empty batch has no statistics.
                 Tensor::full((), x.numel(), DType::I64).gt(0).where_cond(blended, running)

@@ -111,7 +111,7 @@ impl Weights {
 }
 
 /// Refuses a tensor of any other shape, even one that would broadcast.
-pub(super) fn shaped<'a>(role: impl Display, tensor: &'a Tensor, shape: &[Dim]) -> Result<&'a Tensor> {
+pub(crate) fn shaped<'a>(role: impl Display, tensor: &'a Tensor, shape: &[Dim]) -> Result<&'a Tensor> {
     let (found, wanted) = (tensor.ty()?.shape, resolve_shape(shape)?);
     let fits = found.len() == wanted.len() && found.iter().zip(&wanted).all(|(a, b)| Ambient.equal(a, b));
     ensure!(fits, Shape, "{role} has shape {}, not {}", Ambient.show_shape(&found), Ambient.show_shape(&wanted));
@@ -144,8 +144,27 @@ impl fmt::Debug for Weights {
 /// Each tensor of a tree, named by its fields and positions as PyTorch would: `layers.0.weight`.
 /// [`save_safetensors`](crate::save_safetensors) takes the result.
 pub fn state_dict(model: &impl Tree) -> BTreeMap<String, Tensor> {
-    let Snapshot { tokens, leaves } = Snapshot::of(model);
-    let paths = token_paths("", &tokens).into_iter().zip(&tokens).filter(|(_, token)| **token == Token::Tensor);
-    let name = |path: String| path.replace('[', ".").replace(']', "").trim_start_matches('.').to_string();
-    paths.map(|(path, _)| name(path)).zip(leaves.tensors).collect()
+    let tree = Snapshot::of(model);
+    names(&tree).zip(tree.leaves.tensors.iter().map(Tensor::detach)).collect()
+}
+
+/// Replaces each tensor of a tree by the one that has its name in [`state_dict`], and its shape. If one is missing,
+/// nothing changes.
+#[track_caller]
+pub fn load_state_dict<T: Tree>(model: &mut T, weights: &Weights) -> Result<()> {
+    attempt("load_state_dict", || {
+        ensure!(matches!(weights.source, Source::Checkpoint(_)), Argument, "random weights have no values to load");
+        let tree = Snapshot::of(model);
+        let load = |(name, old): (String, &Tensor)| {
+            weights.get(&name, old.shape(), Init::Constant(0.0)).map(|new| new.cast(old.dtype()))
+        };
+        *model = tree.restore_with(names(&tree).zip(&tree.leaves.tensors).map(load).collect::<Result<Vec<_>>>()?);
+        Ok(())
+    })
+}
+
+fn names(tree: &Snapshot) -> impl Iterator<Item = String> {
+    let paths =
+        token_paths("", &tree.tokens).into_iter().zip(&tree.tokens).filter(|(_, token)| **token == Token::Tensor);
+    paths.map(|(path, _)| path.replace('[', ".").replace(']', "").trim_start_matches('.').to_string())
 }

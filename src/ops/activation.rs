@@ -12,13 +12,13 @@ impl Tensor {
     /// `max(x, 0)`.
     #[track_caller]
     pub fn relu(&self) -> Tensor {
-        op("relu", || Ok(self.numbers_only()?.maximum(0)))
+        op("relu", || Ok(self.numbers_only()?.maximum(0).differentiated_as(|| self.le(0).where_cond(0, self))))
     }
 
     /// `min(max(x, 0), 6)`.
     #[track_caller]
     pub fn relu6(&self) -> Tensor {
-        op("relu6", || Ok(self.numbers_only()?.clamp(0, 6)))
+        op("relu6", || Ok(self.hardtanh(0.0, 6.0)))
     }
 
     /// Each element limited to `min..=max`, in its own dtype.
@@ -27,7 +27,10 @@ impl Tensor {
         op("hardtanh", || {
             ensure!(min <= max, Argument, "the least value {min} is above the greatest, {max}");
             let [min, max] = [min, max].map(|bound| Tensor::scalar(bound).cast(self.dtype()));
-            Ok(self.numbers_only()?.clamp(min, max))
+            Ok(self
+                .numbers_only()?
+                .clamp(&min, &max)
+                .differentiated_as(|| (self.le(&min) | self.ge(&max)).where_cond(0, self)))
         })
     }
 
@@ -53,7 +56,7 @@ impl Tensor {
     /// `x` where it is positive, else `alpha * (exp(x) - 1)`.
     #[track_caller]
     pub fn elu(&self, alpha: f64) -> Tensor {
-        op("elu", || self.activation(|x| x.gt(0).where_cond(&x, x.expm1() * alpha)))
+        op("elu", || self.activation(|x| x.gt(0).where_cond(&x, x.gt(0).where_cond(0, &x).expm1() * alpha)))
     }
 
     /// `x` where it is positive, else `alpha * (exp(x / alpha) - 1)`.
@@ -61,7 +64,7 @@ impl Tensor {
     pub fn celu(&self, alpha: f64) -> Tensor {
         op("celu", || {
             ensure!(alpha != 0.0, Argument, "alpha is 0");
-            self.activation(|x| x.gt(0).where_cond(&x, (&x / alpha).expm1() * alpha))
+            self.activation(|x| x.gt(0).where_cond(&x, (x.gt(0).where_cond(0, &x) / alpha).expm1() * alpha))
         })
     }
 
@@ -77,7 +80,7 @@ impl Tensor {
         op("softplus", || {
             self.activation(|x| {
                 let scaled = &x * beta;
-                scaled.gt(20).where_cond(x, scaled.exp().log1p() / beta)
+                scaled.gt(20).where_cond(x, scaled.gt(20).where_cond(0, &scaled).exp().log1p() / beta)
             })
         })
     }
@@ -85,7 +88,7 @@ impl Tensor {
     /// `x * tanh(softplus(x))`.
     #[track_caller]
     pub fn mish(&self) -> Tensor {
-        op("mish", || self.activation(|x| x.exp().log1p().tanh() * x))
+        op("mish", || self.activation(|x| x.softplus(1.0).tanh() * x))
     }
 
     /// `relu6(x + 3) / 6`.
@@ -103,7 +106,9 @@ impl Tensor {
     /// The logarithm of [`sigmoid`](Tensor::sigmoid), without its underflow.
     #[track_caller]
     pub fn logsigmoid(&self) -> Tensor {
-        op("logsigmoid", || self.activation(|x| x.minimum(0) - (-x.abs()).exp().log1p()))
+        op("logsigmoid", || {
+            self.activation(|x| (x.minimum(0) - (-x.abs()).exp().log1p()).differentiated_as(|| -(-&x).logaddexp(0.0)))
+        })
     }
 
     /// `x / (1 + |x|)`.
@@ -139,7 +144,7 @@ impl Tensor {
     /// `x * sigmoid(x)`.
     #[track_caller]
     pub fn silu(&self) -> Tensor {
-        op("silu", || self.activation(|x| &x / ((-&x).exp() + 1.0)))
+        op("silu", || self.activation(|x| (&x / ((-&x).exp() + 1.0)).differentiated_as(|| x.sigmoid() * &x)))
     }
 
     /// `exp(x)`, scaled so that it sums to 1 along `axis`.
@@ -168,8 +173,8 @@ impl Tensor {
         self.floats_only()?.in_working_precision(|x| Ok(f(x)))
     }
 
-    /// Each element less the greatest along `axis`, so that `exp` cannot overflow.
+    /// Each element less the greatest along `axis`, so that `exp` cannot overflow. The shift cancels, and so needs no gradient.
     fn below_peak(&self, axis: impl Axis) -> Result<Tensor> {
-        Ok(self - self.fold(ReduceOp::Max, axis)?)
+        Ok(self - self.detach().fold(ReduceOp::Max, axis)?)
     }
 }

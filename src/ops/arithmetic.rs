@@ -3,7 +3,7 @@
 use std::convert::identity;
 
 use super::check::shared_dtype;
-use super::operand::{Operand, apply_broadcast, floating, promoted, result_type};
+use super::operand::{Input, Operand, apply_broadcast, floating, promoted, result_type};
 use crate::base::{Category, DType, Result, Scalar, ensure};
 use crate::graph::{BinaryOp, Op, UnaryOp};
 use crate::tensor::{Tensor, apply, op};
@@ -182,7 +182,7 @@ impl Tensor {
             let whole = ((&a - &rest) / &b).round();
             let exact = whole.eq(0.0).where_cond(0.0 * &quotient, whole);
             let against_infinity = rest.abs().eq(f64::INFINITY).where_cond(-1.0, exact);
-            Ok(b.eq(0.0).where_cond(quotient, against_infinity).cast(dtype))
+            Ok(b.eq(0.0).where_cond(quotient, against_infinity).differentiated_as(|| (a + b).floor()).cast(dtype))
         })
     }
 
@@ -216,19 +216,19 @@ impl Tensor {
     /// Each element limited to `min..=max`. NaN stays NaN.
     #[track_caller]
     pub fn clamp(&self, min: impl Operand, max: impl Operand) -> Tensor {
-        op("clamp", || Ok(self.maximum(min).minimum(max)))
+        op("clamp", || Ok(self.clamp_min(min).clamp_max(max)))
     }
 
     /// Each element raised to at least `min`.
     #[track_caller]
     pub fn clamp_min(&self, min: impl Operand) -> Tensor {
-        op("clamp_min", || Ok(self.maximum(min)))
+        op("clamp_min", || limited(BinaryOp::Maximum, self, min.into_input()))
     }
 
     /// Each element lowered to at most `max`.
     #[track_caller]
     pub fn clamp_max(&self, max: impl Operand) -> Tensor {
-        op("clamp_max", || Ok(self.minimum(max)))
+        op("clamp_max", || limited(BinaryOp::Minimum, self, max.into_input()))
     }
 
     /// The lesser of each pair. NaN loses.
@@ -257,7 +257,8 @@ impl Tensor {
     pub fn xlogy(&self, other: impl Operand) -> Tensor {
         op("xlogy", || {
             let (a, b) = promoted(self, other, floating)?;
-            Ok((a.eq(0) & !b.isnan()).where_cond(0, &a * b.log()))
+            let product = (a.eq(0) & !b.isnan()).where_cond(0, &a * b.log());
+            Ok(product.differentiated_as(|| (a.eq(0) & b.le(0)).where_cond(0, &a) * b.log()))
         })
     }
 
@@ -282,9 +283,16 @@ fn ignoring_nan(kind: BinaryOp, a: &Tensor, b: &Tensor) -> Result<Tensor> {
     binary(kind, a.isnan().where_cond(&b, &a), b.isnan().where_cond(&a, &b))
 }
 
+/// As in PyTorch, an element that is on a bare number's bound has no gradient.
+fn limited(kind: BinaryOp, x: &Tensor, bound: Input) -> Result<Tensor> {
+    let (limited, is_number) = (binary(kind, x, bound.clone())?, bound.is_number());
+    let within = || if kind == BinaryOp::Maximum { x.gt(bound) } else { x.lt(bound) };
+    Ok(if is_number { limited.differentiated_as(|| within().where_cond(x, 0)) } else { limited })
+}
+
 fn repeated_product(base: &Tensor, times: i64) -> Tensor {
     match times {
-        0 => base.ones_like(),
+        0 => base.ones_like().with_zero_slope_in(base),
         1 => base.clone(),
         _ if times % 2 == 0 => repeated_product(base, times / 2).square(),
         _ => repeated_product(base, times - 1) * base,

@@ -49,10 +49,11 @@ impl Tensor {
                 scores = scores.with_bias(Some(&bias))?;
             }
             // Dividing after the second product touches d numbers for each query, not one for each key.
-            let peak = scores.fold(ReduceOp::Max, -1)?;
+            let peak = scores.detach().fold(ReduceOp::Max, -1)?;
             let weights = (scores - peak.eq(f64::NEG_INFINITY).where_cond(0.0, &peak)).exp();
             // The peak itself has weight 1, so only a query that attends nowhere sums to less.
-            let share = weights.sum_keepdim(-1).clamp_min(1.0).reciprocal();
+            let total = weights.sum_keepdim(-1);
+            let share = total.lt(1).where_cond(1, &total).reciprocal();
             Ok((product(&weights, &value.cast(working))? * share).cast(dtype))
         })
     }

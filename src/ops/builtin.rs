@@ -5,6 +5,7 @@ use std::borrow::Borrow;
 use crate::base::{DType, Result, bail, error};
 use crate::eager::{Builtin, BuiltinKind, CustomOp};
 use crate::graph::{Op, Type};
+use crate::tensor::tape::{self, Rule};
 use crate::tensor::trace::{Captures, is_compiling, record_several};
 use crate::tensor::tree::{Snapshot, Tree};
 use crate::tensor::{Dim, IntoShape, Tensor, attempt, on_own_lines, resolve_shape};
@@ -86,7 +87,15 @@ impl Builtin {
     }
 }
 
-pub(super) fn call_custom(op: &CustomOp, operands: &[Tensor]) -> Result<Vec<Tensor>> {
+pub(crate) fn call_custom(op: &CustomOp, operands: &[Tensor]) -> Result<Vec<Tensor>> {
+    let mut results = trace_or_run(op, operands)?;
+    if tape::any_linked(operands) {
+        tape::record(Rule::Custom(op.name.clone()), &operands.iter().collect::<Vec<_>>(), &mut results)?;
+    }
+    Ok(results)
+}
+
+fn trace_or_run(op: &CustomOp, operands: &[Tensor]) -> Result<Vec<Tensor>> {
     let results = op.result_types(operands.iter().map(Tensor::ty).collect::<Result<_>>()?)?;
     if is_compiling() {
         return record_several(Op::Call { name: op.name.clone(), results }, operands, Captures::default());

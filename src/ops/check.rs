@@ -26,7 +26,7 @@ pub(super) fn shared_dtype<'a>(operands: impl IntoIterator<Item = &'a Tensor>) -
 
 impl Tensor {
     /// The shape, for a message.
-    pub(super) fn shown(&self) -> String {
+    pub(crate) fn shown(&self) -> String {
         self.ty().map(|ty| Ambient.show_shape(&ty.shape)).unwrap_or_default()
     }
 
@@ -66,7 +66,7 @@ impl Tensor {
     }
 
     /// Resolves an axis that must exist.
-    pub(super) fn axis_and_size(&self, axis: impl Axis) -> Result<(usize, Expr)> {
+    pub(crate) fn axis_and_size(&self, axis: impl Axis) -> Result<(usize, Expr)> {
         let shape = self.ty()?.shape;
         ensure!(!shape.is_empty(), Shape, "there is no axis {} in a tensor of rank 0", axis.position());
         let axis = resolve_axis(axis, shape.len())?;

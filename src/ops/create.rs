@@ -108,7 +108,7 @@ impl Tensor {
     }
 
     /// `0..count`, as i64.
-    pub(super) fn positions(count: impl Into<Dim>) -> Tensor {
+    pub(crate) fn positions(count: impl Into<Dim>) -> Tensor {
         Tensor::arange(0, count, DType::I64)
     }
 
@@ -123,7 +123,7 @@ impl Tensor {
         if crate::tensor::trace::is_compiling() {
             Ok(self.clone())
         } else {
-            Ok(Tensor::real(self.array()?.to_dense()?))
+            Ok(Tensor::real(self.array()?.to_dense()?).linked(self.link().cloned()))
         }
     }
 }

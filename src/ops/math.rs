@@ -124,7 +124,12 @@ impl Tensor {
     /// -1, 0 or 1. NaN gives 0.
     #[track_caller]
     pub fn sign(&self) -> Tensor {
-        op("sign", || Ok(self.lt(0).where_cond(Tensor::scalar(-1i8).cast(self.dtype()), self.gt(0).cast(self.dtype()))))
+        op("sign", || {
+            Ok(self
+                .lt(0)
+                .where_cond(Tensor::scalar(-1i8).cast(self.dtype()), self.gt(0).cast(self.dtype()))
+                .with_zero_slope_in(self))
+        })
     }
 
     /// What [`trunc`](Tensor::trunc) drops.
@@ -136,7 +141,12 @@ impl Tensor {
     /// `log(x / (1 - x))`, the inverse of [`sigmoid`](Tensor::sigmoid).
     #[track_caller]
     pub fn logit(&self) -> Tensor {
-        op("logit", || self.in_working_precision(|x| Ok((&x / (1.0 - &x)).log())))
+        op("logit", || {
+            self.in_working_precision(|x| {
+                let undefined = || (x.lt(0) | x.gt(1)).where_cond(f64::NAN, 1.0).cast(x.dtype());
+                Ok((&x / (1.0 - &x)).log().differentiated_as(|| (x.log() - (-&x).log1p()) * undefined()))
+            })
+        })
     }
 
     /// NaN becomes `nan`, and each infinity the greatest finite number of its sign.
@@ -150,6 +160,11 @@ impl Tensor {
                 self.clone()
             })
         })
+    }
+
+    /// These values, as a function of `x` that is flat almost everywhere. Its gradient is zero, and not absent.
+    pub(super) fn with_zero_slope_in(self, x: &Tensor) -> Tensor {
+        if x.link().is_some() { self.linked(x.floor().link().cloned()) } else { self }
     }
 
     /// Applies `f` in at least f32, and rounds its result once.

@@ -7,13 +7,14 @@ mod attention;
 mod builtin;
 mod check;
 mod compare;
-mod control;
+
 mod convolve;
 mod create;
 mod einsum;
 mod index;
 mod join;
 mod linalg;
+mod loss;
 mod mask;
 mod math;
 mod normalize;
@@ -25,7 +26,7 @@ mod pairwise;
 mod pool;
 mod random;
 mod reduce;
-mod replay;
+
 mod resample;
 mod scatter;
 mod slice;
@@ -33,6 +34,5 @@ mod view;
 mod window;
 
 pub use builtin::TensorType;
-pub use control::{cond, map, scan, while_loop};
+pub(crate) use builtin::call_custom;
 pub use operand::Operand;
-pub(crate) use replay::inline;

@@ -40,8 +40,8 @@ impl Tensor {
                     let axes: Vec<usize> = (0..x.rank()).filter(|&axis| axis != 1).collect();
                     return Ok(standardized(x.with_a_variance(&axes)?, &axes, eps));
                 };
-                Ok((&x - x.channel_parameter("the mean", mean)?)
-                    * (x.channel_parameter("the variance", variance)? + eps).rsqrt())
+                Ok((&x - x.channel_parameter("the mean", &mean.detach())?)
+                    * (x.channel_parameter("the variance", &variance.detach())? + eps).rsqrt())
             })
         })
     }

@@ -17,8 +17,10 @@ pub trait Operand {
     fn into_input(self) -> Input;
 }
 
+#[derive(Clone)]
 pub struct Input(pub(super) Kind);
 
+#[derive(Clone)]
 pub(super) enum Kind {
     Tensor(Tensor),
     Number(Scalar),

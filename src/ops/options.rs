@@ -53,6 +53,8 @@ macro_rules! setters {
     )*};
 }
 
+pub(crate) use setters;
+
 /// How a convolution's kernel moves.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ConvOptions {
@@ -298,3 +300,43 @@ crate::impl_tree!(
         Amin,
     }
 );
+
+/// What becomes of the loss of each sample.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum LossReduction {
+    /// Their mean, which is PyTorch's default.
+    Mean,
+    /// Their sum.
+    Sum,
+    /// They stay as they are.
+    None,
+}
+
+/// How [`cross_entropy`](Tensor::cross_entropy) counts. A [`LossReduction`] converts to one.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct CrossEntropyOptions {
+    pub(super) reduction: LossReduction,
+    pub(super) label_smoothing: f64,
+    pub(super) ignore_index: i64,
+}
+
+impl CrossEntropyOptions {
+    /// With no smoothing, and -100 as the class that is ignored.
+    pub fn new(reduction: LossReduction) -> CrossEntropyOptions {
+        CrossEntropyOptions { reduction, label_smoothing: 0.0, ignore_index: -100 }
+    }
+
+    setters! {
+        /// The share of each target that is spread evenly over the classes.
+        label_smoothing(share: f64) => label_smoothing = share;
+        /// The class of samples that have no loss, and that a mean does not count.
+        ignore_index(class: i64) => ignore_index = class;
+    }
+}
+
+impl From<LossReduction> for CrossEntropyOptions {
+    fn from(reduction: LossReduction) -> CrossEntropyOptions {
+        CrossEntropyOptions::new(reduction)
+    }
+}

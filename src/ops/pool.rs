@@ -12,7 +12,7 @@ macro_rules! pools {
         /// The greatest element of each window. NaN wins.
         #[track_caller]
         pub fn $max(&self, options: impl Into<PoolOptions>) -> Tensor {
-            op(stringify!($max), || self.pool($spatial, &options.into(), |x, slides| Ok(lowest_around(x, slides)?.amax(-2))))
+            op(stringify!($max), || self.pool($spatial, &options.into(), |x, slides| Ok(lowest_around(x, slides)?.first_max(-2))))
         }
 
         /// The greatest element of each window, and its position in its channel in row-major order.
@@ -78,13 +78,12 @@ impl Tensor {
         Ok(self.channels_first(spatial, reduce(&self.numbers_only()?.channels_last(spatial)?, &slides)?))
     }
 
-    /// A box is reduced one axis at a time. `kind` is `Max`, or `Sum` for the mean.
+    /// A box is reduced one axis at a time, from the last. `kind` is `Max`, or `Sum` for the mean.
     pub(super) fn adaptive_pool(&self, spatial: usize, size: &[Dim], kind: ReduceOp) -> Result<Tensor> {
         ensure!(size.len() == spatial, Argument, "the size {size:?} is not for {spatial} axes");
-        let pooled = self
-            .floats_only()?
-            .channels_last(spatial)?
-            .in_working_precision(|x| (1..).zip(size).try_fold(x, |x, (axis, &count)| cover(&x, axis, count, kind)))?;
+        let pooled = self.floats_only()?.channels_last(spatial)?.in_working_precision(|x| {
+            (1..spatial + 1).zip(size).rev().try_fold(x, |x, (axis, &count)| cover(&x, axis, count, kind))
+        })?;
         Ok(self.channels_first(spatial, pooled))
     }
 }
@@ -125,7 +124,8 @@ fn average(x: &Tensor, slides: &[Slide], counts_margin: bool) -> Result<Tensor> 
 fn cover(x: &Tensor, axis: usize, count: Dim, kind: ReduceOp) -> Result<Tensor> {
     let size = x.size(axis);
     ensure!(at_most(1, size)?, Shape, "a spatial axis is empty");
-    let reduced = |windows: Tensor| if kind == ReduceOp::Max { windows.amax(axis + 1) } else { windows.sum(axis + 1) };
+    let reduced =
+        |windows: Tensor| if kind == ReduceOp::Max { windows.first_max(axis + 1) } else { windows.sum(axis + 1) };
     let per_element =
         |total: Tensor, len: Tensor| if kind == ReduceOp::Max { total } else { total / len.cast(x.dtype()) };
     if count.known() == Some(1) {

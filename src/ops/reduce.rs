@@ -64,13 +64,26 @@ impl Tensor {
     /// [`amax`](Tensor::amax) and [`argmax`](Tensor::argmax) along one axis.
     #[track_caller]
     pub fn max(&self, axis: impl Axis) -> (Tensor, Tensor) {
-        op_with_pair("max", || Ok((self.amax(axis), self.orderable().argmax(axis))))
+        op_with_pair("max", || Ok((self.first_max(axis), self.orderable().argmax(axis))))
     }
 
     /// [`amin`](Tensor::amin) and [`argmin`](Tensor::argmin) along one axis.
     #[track_caller]
     pub fn min(&self, axis: impl Axis) -> (Tensor, Tensor) {
-        op_with_pair("min", || Ok((self.amin(axis), self.orderable().argmin(axis))))
+        op_with_pair("min", || {
+            let positions = self.orderable().argmin(axis);
+            Ok((self.amin(axis).differentiated_as(|| self.at(axis, &positions)), positions))
+        })
+    }
+
+    /// [`amax`](Tensor::amax), with all of the gradient for the first of equal elements.
+    pub(super) fn first_max(&self, axis: impl Axis) -> Tensor {
+        self.amax(axis).differentiated_as(|| self.at(axis, &self.argmax(axis)))
+    }
+
+    /// One element of `axis` for each of the other positions.
+    fn at(&self, axis: impl Axis, positions: &Tensor) -> Tensor {
+        self.gather(axis, &positions.unsqueeze(axis)).squeeze(axis)
     }
 
     fn orderable(&self) -> Tensor {
@@ -120,7 +133,7 @@ fn variance(x: &Tensor, axes: &[usize], correction: usize) -> Result<Tensor> {
 }
 
 fn deviation(x: &Tensor, axes: &[usize], correction: usize) -> Result<Tensor> {
-    x.floats_only()?.in_working_precision(|x| Ok(variance(&x, axes, correction)?.sqrt()))
+    x.floats_only()?.in_working_precision(|x| Ok(root(variance(&x, axes, correction)?, 2.0)))
 }
 
 fn norm(x: &Tensor, axes: &[usize], p: f64) -> Result<Tensor> {
@@ -131,14 +144,19 @@ fn norm(x: &Tensor, axes: &[usize], p: f64) -> Result<Tensor> {
         f64::INFINITY => extreme(ReduceOp::Max, &x.abs(), axes),
         f64::NEG_INFINITY => extreme(ReduceOp::Min, &x.abs(), axes),
         0.0 => Ok(x.count_nonzero_keepdim(axes)),
-        2.0 => Ok(x.square().sum_keepdim(axes).sqrt()),
-        _ => Ok(x.abs().pow(p).sum_keepdim(axes).pow(1.0 / p)),
+        2.0 => Ok(root(x.square().sum_keepdim(axes), p)),
+        _ => Ok(root(x.abs().pow(p).sum_keepdim(axes), p)),
     })
+}
+
+/// As in PyTorch, its infinite slope at 0 counts as none.
+fn root(total: Tensor, p: f64) -> Tensor {
+    total.pow(1.0 / p).differentiated_as(|| total.eq(0).where_cond(1, &total).pow(1.0 / p))
 }
 
 fn logsumexp(x: &Tensor, axes: &[usize]) -> Result<Tensor> {
     x.in_working_precision(|x| {
-        let peak = fold_axes(ReduceOp::Max, &x, axes)?;
+        let peak = fold_axes(ReduceOp::Max, &x.detach(), axes)?;
         let peak = peak.isinf().where_cond(0, &peak);
         Ok((x - &peak).exp().sum_keepdim(axes).log() + peak)
     })

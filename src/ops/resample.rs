@@ -209,7 +209,7 @@ impl Side {
 
 /// A sample with no weight adds nothing, even if it is infinite.
 fn weighted_sum(samples: &Tensor, weights: &Tensor, axis: usize) -> Tensor {
-    (weights.eq(0).where_cond(0, samples) * weights).sum(axis)
+    (weights.eq(0).where_cond(0, samples) * weights).differentiated_as(|| samples * weights).sum(axis)
 }
 
 /// How many samples the filter reaches on each side.
@@ -221,7 +221,14 @@ fn radius(mode: Interpolation) -> i64 {
 fn filter(source: &Tensor, mode: Interpolation) -> (Tensor, Tensor) {
     let (source, offsets) = (source.unsqueeze(-1), Tensor::arange(1 - radius(mode), 1 + radius(mode), source.dtype()));
     let below = source.floor();
-    (&below + &offsets, weight(&(source - below - offsets), mode, CUBIC))
+    let fraction = source - &below;
+    // On a sample, a linear filter takes its slope from the stretch that follows.
+    let weights = if mode == Interpolation::Cubic {
+        weight(&(fraction - &offsets), mode, CUBIC)
+    } else {
+        offsets.eq(0).where_cond(1.0 - &fraction, fraction)
+    };
+    (below + offsets, weights)
 }
 
 /// The triangle, or Keys's cubic with `slope` at 1.

@@ -7,6 +7,7 @@ use super::operand::{Input, Kind, Operand};
 use super::options::Reduction;
 use crate::base::{DType, Result, ensure, inverse_order};
 use crate::graph::{BinaryOp, Op, ReduceOp, infer};
+use crate::tensor::tape::any_linked;
 use crate::tensor::trace::is_compiling;
 use crate::tensor::{Ambient, Axis, Dim, Tensor, apply, op};
 
@@ -77,7 +78,7 @@ impl Tensor {
     pub fn index_copy_(&mut self, axis: impl Axis, index: &Tensor, source: &Tensor) {
         let base = std::mem::replace(self, source.clone());
         *self = op("index_copy_", || {
-            if is_compiling() || base.rank() == 0 || source.rank() == 0 {
+            if is_compiling() || base.rank() == 0 || source.rank() == 0 || any_linked([&base, source]) {
                 return Ok(base.index_copy(axis, index, source));
             }
             let (axis, index) = base.slice_positions(axis, index, source)?;

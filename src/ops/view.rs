@@ -153,7 +153,7 @@ impl Tensor {
         self.along_axis(axis, &Tensor::positions(self.size(axis)))
     }
 
-    pub(super) fn reshape_to(&self, shape: Shape) -> Result<Tensor> {
+    pub(crate) fn reshape_to(&self, shape: Shape) -> Result<Tensor> {
         if self.ty()?.shape == shape { Ok(self.clone()) } else { apply(Op::Reshape(shape), &[self]) }
     }
 

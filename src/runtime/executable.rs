@@ -3,19 +3,22 @@
 use std::borrow::Cow;
 use std::sync::Arc;
 
+use super::backward::Differentiable;
 use super::engine::{CompiledGraph, Engine};
 use super::guards::{self, Mismatch, SizeValues};
 use super::native::Held;
 use crate::base::{Array, Error, Expr, Result, error, inverse_order};
 use crate::graph::{Signature, TensorSpec, Token, tree_length};
 use crate::tensor::tree::{Arguments, Flat, Leaves, Parts, Snapshot, Tree};
-use crate::tensor::{Bindings, Dim, Tensor, Value};
+use crate::tensor::{Bindings, Dim, Tensor, Value, attempt};
 
 pub(crate) struct Executable {
     pub compiled: CompiledGraph,
     pub globals: Bindings,
     /// The inputs that belong to `&mut` arguments, if the code could update them in place.
-    reusable: Vec<usize>,
+    pub(super) reusable: Vec<usize>,
+    /// Set if a result requires gradients.
+    pub(super) differentiable: Option<Box<Differentiable>>,
 }
 
 /// What checking a call has found out.
@@ -24,6 +27,13 @@ pub(crate) struct Accepted {
     sizes: SizeValues,
     /// The values that were checked, which another thread may have replaced since.
     globals: Vec<Arc<Snapshot>>,
+}
+
+impl Accepted {
+    #[inline]
+    fn hidden(&self) -> impl Iterator<Item = &Tensor> {
+        self.globals.iter().flat_map(|global| &global.leaves.tensors)
+    }
 }
 
 /// A call that no longer borrows its arguments.
@@ -50,7 +60,7 @@ impl Executable {
         if !matches!(&compiled.engine, Engine::Native(native) if native.may_reuse_inputs()) {
             reusable.clear();
         }
-        Executable { compiled, globals, reusable }
+        Executable { compiled, globals, reusable, differentiable: None }
     }
 
     #[inline]
@@ -107,7 +117,14 @@ impl Executable {
     #[inline]
     pub unsafe fn run(&self, call: &Flat<'_>, accepted: &Accepted) -> Result<Leaves> {
         // SAFETY: the caller's promise.
-        unsafe { self.execute(&mut self.inputs(&call.tensors, accepted)?, &accepted.sizes) }
+        let mut results = unsafe { self.execute(&mut self.inputs(&call.tensors, accepted)?, &accepted.sizes)? };
+        if self.differentiable.is_some() {
+            let inputs: Vec<&Tensor> = call.tensors.iter().copied().chain(accepted.hidden()).collect();
+            attempt("call", || {
+                self.link_results(&inputs, accepted.sizes.iter().map(|&size| Dim::from(size)).collect(), &mut results)
+            })?;
+        }
+        Ok(results)
     }
 
     /// The first half of a call, after which `call` can be dropped.
@@ -186,9 +203,10 @@ impl Executable {
 
     #[inline]
     fn inputs<'a>(&self, arguments: &[&'a Tensor], accepted: &'a Accepted) -> Result<Held<'a>> {
-        let hidden = accepted.globals.iter().flat_map(|global| &global.leaves.tensors);
         let mut held = Held::new();
-        for (tensor, spec) in arguments.iter().copied().chain(hidden).zip(&self.signature().arguments.tensors) {
+        for (tensor, spec) in
+            arguments.iter().copied().chain(accepted.hidden()).zip(&self.signature().arguments.tensors)
+        {
             let Value::Real(array) = tensor.value() else { unreachable!("the guards accept only real tensors") };
             held.push(Some(in_traced_layout(array, spec)?));
         }

@@ -3,7 +3,7 @@
 use smallvec::SmallVec;
 
 use crate::base::{Error, Expr, List, Symbol, error};
-use crate::graph::{Pattern, Signature, Token, token_paths};
+use crate::graph::{Pattern, Signature, Token, Tracking, token_paths};
 use crate::tensor::tree::Flat;
 use crate::tensor::{Tensor, Value};
 
@@ -19,6 +19,8 @@ pub(crate) enum Mismatch {
     Token(usize),
     /// This tensor has no data, or another dtype or rank.
     Type(usize),
+    /// This tensor requires gradients, or does not.
+    Tracking(usize),
     Size {
         tensor: usize,
         axis: usize,
@@ -39,6 +41,9 @@ pub(crate) fn bind(signature: &Signature, call: &Flat<'_>, values: &mut SizeValu
             matches!(given.value(), Value::Real(a) if a.dtype() == spec.ty.dtype && a.shape().len() == spec.ty.rank());
         if !fits {
             return Err(Mismatch::Type(tensor));
+        }
+        if given.link().is_some() != (spec.tracking == Tracking::On) {
+            return Err(Mismatch::Tracking(tensor));
         }
     }
     values.clear();
@@ -129,6 +134,15 @@ impl Mismatch {
                 }
                 Err(error) => error,
             },
+            Mismatch::Tracking(tensor) => {
+                let (given, wanted) =
+                    if pattern.tensors[tensor].tracking == Tracking::On { ("no ", "does") } else { ("", "does not") };
+                error!(
+                    Guard,
+                    "{} requires {given}gradients, but the function was compiled for one that {wanted}",
+                    path(Token::Tensor, tensor)
+                )
+            }
             Mismatch::Size { tensor, axis } => {
                 let (path, shape) = (path(Token::Tensor, tensor), shape_of(call.tensors[tensor]));
                 let wanted = expected(&pattern.tensors[tensor].ty.shape[axis]);

@@ -1,5 +1,6 @@
 //! Runs a [`Program`] over plain buffers. Nothing here needs the compiler.
 
+mod backward;
 mod code;
 mod engine;
 mod executable;
@@ -15,6 +16,7 @@ mod target;
 mod team;
 mod workspace;
 
+pub(crate) use backward::InputGradients;
 pub(crate) use code::Code;
 pub(crate) use engine::Engine;
 pub use engine::{CompiledGraph, Inputs};

@@ -4,6 +4,7 @@ use std::cell::RefCell;
 
 use smallvec::SmallVec;
 
+use super::tape::{self, Rule};
 use super::{Tensor, Value, trace};
 use crate::base::{Atom, Condition, Expr, Origin, Result};
 use crate::eager;
@@ -62,8 +63,20 @@ pub(crate) fn on_own_lines<T>(callback: impl FnOnce() -> T) -> T {
     callback()
 }
 
-/// Records a primitive if this thread is tracing, and evaluates it if not.
+/// Applies a primitive, and puts it on the tape if an operand requires gradients.
 pub(crate) fn apply(op: Op, operands: &[&Tensor]) -> Result<Tensor> {
+    if !tape::any_linked(operands.iter().copied()) {
+        return trace_or_evaluate(op, operands);
+    }
+    let mut result = trace_or_evaluate(op.clone(), operands)?;
+    if result.dtype().is_float() {
+        tape::record(Rule::Primitive(op), operands, std::slice::from_mut(&mut result))?;
+    }
+    Ok(result)
+}
+
+/// Records a primitive if this thread is tracing, and evaluates it if not.
+fn trace_or_evaluate(op: Op, operands: &[&Tensor]) -> Result<Tensor> {
     let types = operands.iter().map(|operand| operand.ty()).collect::<Result<SmallVec<[Type; 3]>>>()?;
     let ty = infer(&op, &types.iter().collect::<SmallVec<[&Type; 3]>>(), &mut Ambient)?;
     if trace::is_compiling() {
@@ -105,8 +118,9 @@ impl Ambient {
         }
     }
 
-    /// Whether `size` is 1 in the example. It guards nothing: the caller goes on to require what it finds.
+    /// Whether `size` is 1 in the example, or with none, is never more. It guards nothing: the caller goes on to
+    /// require what it finds.
     pub fn looks_like_one(size: &Expr) -> bool {
-        size.as_const().or_else(|| trace::with_sizes(|sizes| sizes.example(size))?) == Some(1)
+        size.as_const().or_else(|| trace::with_sizes(|sizes| sizes.example(size))?).unwrap_or(size.range().1) == 1
     }
 }

@@ -7,6 +7,7 @@ mod display;
 mod files;
 mod global;
 mod shape;
+pub(crate) mod tape;
 pub(crate) mod trace;
 pub(crate) mod tree;
 
@@ -46,6 +47,8 @@ struct Inner {
     marks: Marks,
     /// Set if a trace is to take this tensor as a hidden input, not as a constant.
     external: Option<Arc<Cell>>,
+    /// Set if it requires gradients.
+    link: Option<tape::Link>,
 }
 
 /// What the user has said of each axis, a bit for each.
@@ -55,6 +58,7 @@ struct Marks {
     fixed: u16,
 }
 
+#[derive(Clone)]
 pub(crate) enum Value {
     Real(Array),
     /// A type with no data, to compile for.
@@ -176,7 +180,7 @@ impl Tensor {
             let array = self.array()?.into_owned();
             let value = Tensor::annotated(array.clone(), Marks { dynamic: 0, fixed: u16::MAX }, None);
             let cell = Cell::new(name.into(), Linkage::External, tree::Snapshot::of(&value));
-            Ok(Tensor::annotated(array, self.0.marks, Some(cell)))
+            Ok(Tensor::annotated(array, self.0.marks, Some(cell)).linked(self.0.link.clone()))
         })
     }
 
@@ -191,11 +195,24 @@ impl Tensor {
     fn marked(&self, axes: impl Axes, mark: impl FnOnce(Marks, u16) -> Marks) -> Result<Tensor> {
         let bits = resolve_axes(axes, self.ty()?.rank())?.iter().map(|axis| 1 << axis).sum();
         let Value::Real(array) = self.value() else { return Ok(self.clone()) };
-        Ok(Tensor::annotated(array.clone(), mark(self.0.marks, bits), self.0.external.clone()))
+        Ok(Tensor::annotated(array.clone(), mark(self.0.marks, bits), self.0.external.clone())
+            .linked(self.0.link.clone()))
     }
 
     fn annotated(array: Array, marks: Marks, external: Option<Arc<Cell>>) -> Tensor {
-        Tensor(Arc::new(Inner { value: Value::Real(array), dense: OnceLock::new(), marks, external }))
+        Tensor(Arc::new(Inner { value: Value::Real(array), dense: OnceLock::new(), marks, external, link: None }))
+    }
+
+    /// The same tensor, with another place on the tape.
+    pub(crate) fn linked(&self, link: Option<tape::Link>) -> Tensor {
+        let Inner { value, marks, external, .. } = &*self.0;
+        Tensor(Arc::new(Inner {
+            value: value.clone(),
+            dense: OnceLock::new(),
+            marks: *marks,
+            external: external.clone(),
+            link,
+        }))
     }
 
     pub(crate) fn failed(error: Error) -> Tensor {
@@ -213,7 +230,7 @@ impl Tensor {
 
     #[inline]
     pub(crate) fn new(value: Value) -> Tensor {
-        Tensor(Arc::new(Inner { value, dense: OnceLock::new(), marks: Marks::default(), external: None }))
+        Tensor(Arc::new(Inner { value, dense: OnceLock::new(), marks: Marks::default(), external: None, link: None }))
     }
 
     #[inline]

@@ -84,6 +84,34 @@ def answer(code: str, names: list[str], sample: list[Values]) -> list[Values] | 
     return [encode(tensor) for tensor in ([result] if isinstance(result, Tensor) else result)]
 
 
+def gradient(code: str, names: list[str], sample: list[Values], operand: int) -> Values:
+    """That of `loss` in gradients.rs. An empty bool tensor stands for none."""
+    inputs = [decode(values) for values in sample]
+    try:
+        leaf = inputs[operand].requires_grad_()
+        result = eval(code, SCOPE | {name: tensor.clone() for name, tensor in zip(names, inputs, strict=True)})
+        loss = torch.zeros((), dtype=torch.float64)
+        for number, output in enumerate([result] if isinstance(result, Tensor) else result):
+            if output.dtype in (torch.float32, torch.float64):
+                weights = ((torch.arange(output.numel()) * 7 + number) % 5 - 1.5) / 2
+                loss = loss + (output.flatten() * weights.to(output.dtype)).sum()
+        return encode(torch.autograd.grad(loss, leaf)[0])
+    except REFUSALS:
+        return encode(torch.zeros(0, dtype=torch.bool))
+
+
+def respond(question: dict[str, Any], sample: list[Values]) -> list[Values] | None:
+    code, names = question["code"], question["names"]
+    with torch.no_grad():
+        results = answer(code, names, sample)
+    if results is None or not question["gradients"]:
+        return results
+    # With no results there is nothing to differentiate, and for `pdist` PyTorch crashes on it.
+    if all(0 in shape for _, shape, _ in results):
+        return None
+    return [gradient(code, names, sample, operand) for operand in range(len(sample))]
+
+
 def core_aten() -> list[str]:
     names = set()
     for qualified in torch._C._dispatch_get_all_op_names():
@@ -107,7 +135,7 @@ def main() -> None:
     warnings.simplefilter("ignore")
     torch.manual_seed(0)
     results = {
-        key: [answer(question["code"], question["names"], sample) for sample in question["samples"]]
+        key: [respond(question, sample) for sample in question["samples"]]
         for key, question in questions().items()
     }
     answers = {"version": torch.__version__.partition("+")[0], "core_aten": core_aten(), "results": results}
@@ -115,5 +143,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    with torch.no_grad():
-        main()
+    main()

@@ -2,8 +2,10 @@
 
 #![cfg(unix)]
 
+mod answers;
 #[path = "../common/mod.rs"]
 mod common;
+mod gradients;
 mod manual;
 mod protected;
 mod pytorch;

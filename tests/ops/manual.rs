@@ -2,7 +2,7 @@
 
 use std::fmt::Write;
 
-use crate::pytorch::ANSWERS;
+use crate::answers::ANSWERS;
 use crate::table::{self, aten, differences};
 
 const INTRODUCTION: &str = "\

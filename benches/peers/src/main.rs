@@ -7,7 +7,7 @@ mod counting;
 
 use std::collections::BTreeMap;
 use std::path::Path;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::json;
@@ -15,6 +15,7 @@ use tracekiln::{AotFunction, Compiler, Target, Tensor};
 use tracekiln_models::bert::Bert;
 use tracekiln_models::checkpoint::Checkpoint;
 use tracekiln_models::resnet::ResNet;
+use tracekiln_peers::{memory, take_turns};
 
 type Forward = Box<dyn Fn(&[Tensor]) -> Tensor + Send + Sync>;
 
@@ -54,13 +55,6 @@ fn numbered(tensors: &BTreeMap<String, Tensor>, name: &str) -> Vec<Tensor> {
     (0..).map_while(|number| tensors.get(&format!("{name}.{number}"))).map(copy).collect()
 }
 
-fn peak_memory() -> Option<usize> {
-    let status = std::fs::read_to_string("/proc/self/status").ok()?;
-    let kibibytes =
-        status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.trim().strip_suffix(" kB")?.parse::<usize>().ok());
-    Some(kibibytes? * 1024)
-}
-
 fn main() -> Result<()> {
     let arguments: Vec<String> = std::env::args().skip(1).collect();
     let [workload, folder, flags @ ..] = &arguments[..] else {
@@ -87,7 +81,7 @@ fn main() -> Result<()> {
 
     let before = counting::allocated();
     let output_bytes = function.call::<_, Tensor>(&inputs)?.numel().get()? * output.dtype().size_in_bytes();
-    let (extra_bytes, peak) = (counting::allocated() - before - output_bytes, peak_memory());
+    let (extra_bytes, peak) = (counting::allocated() - before - output_bytes, memory("VmHWM"));
     let error: f32 =
         (output - tensors.get("expected").context("the data has no expected result")?).abs().amax(..).item()?;
     ensure!(error <= 1e-4, "{workload} is {error} away from PyTorch");
@@ -99,15 +93,5 @@ fn main() -> Result<()> {
         json!({"first": first.as_secs_f64(), "error": error, "extra_bytes": extra_bytes, "peak_bytes": peak})
     );
 
-    for line in std::io::stdin().lines() {
-        let (deadline, mut samples) = (Instant::now() + Duration::from_secs_f64(line?.parse()?), Vec::new());
-        while Instant::now() < deadline || samples.len() < 3 {
-            let started = Instant::now();
-            std::hint::black_box(function.call::<_, Tensor>(&inputs)?);
-            samples.push(started.elapsed());
-        }
-        samples.sort();
-        println!("{}", samples[samples.len() / 2].as_secs_f64());
-    }
-    Ok(())
+    take_turns(|| function.call::<_, Tensor>(&inputs))
 }

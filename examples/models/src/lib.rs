@@ -8,3 +8,4 @@ pub mod llama;
 pub mod resnet;
 #[cfg(feature = "cli")]
 pub mod source;
+pub mod training;

@@ -11,14 +11,18 @@ use crate::graph::Graph;
 /// Folds constants, merges common subexpressions, cancels permutes, packs weights and drops what is left unused.
 pub(crate) fn optimize(graph: &Graph) -> Result<Graph> {
     let mut graph = graph.clone();
-    simplify::simplify(&mut graph);
-    dead_code::remove(&mut graph);
+    tidy(&mut graph);
     if layout::sink_permutes(&mut graph) | pack::pack_weights(&mut graph)? {
-        simplify::simplify(&mut graph);
-        dead_code::remove(&mut graph);
+        tidy(&mut graph);
     }
     if cfg!(debug_assertions) {
         graph.verify()?;
     }
     Ok(graph)
+}
+
+/// Simplifies, and drops what is left unused.
+pub(super) fn tidy(graph: &mut Graph) {
+    simplify::simplify(graph);
+    dead_code::remove(graph);
 }

@@ -10,10 +10,11 @@ use std::sync::{Arc, Weak};
 
 use super::session::{Segment, describe_results};
 use super::{Suspension, TRACE, Trace, defer, in_trace, inputs};
-use crate::base::{Array, Expr, Origin, Result, bail, error};
+use crate::base::{Array, Expr, Origin, Result, bail, ensure, error};
 use crate::eager::Interpreter;
-use crate::graph::{NodeId, Op, Pattern, TensorSpec, Token};
+use crate::graph::{NodeId, Op, Pattern, Token};
 use crate::tensor::apply::{OriginScope, current_origin};
+use crate::tensor::tape::{self, Recording};
 use crate::tensor::tree::Snapshot;
 use crate::tensor::{Tensor, Value};
 
@@ -104,6 +105,15 @@ fn cross(operand: &Snapshot, then: Break, act: &str, way_out: &str) -> Result<Sn
             (true, 1..) => bail!(GraphBreak, "{act} would break the graph inside a branch or a loop; {way_out}"),
             (true, 0) => {}
         }
+        // A function has one backward half, which cannot reach across a break.
+        let crosses_a_tape = in_trace(|trace| !trace.tracked_inputs.is_empty())
+            || matches!(then, Break::Call(..)) && tape::any_linked(&operand.leaves.tensors);
+        ensure!(
+            !crosses_a_tape,
+            GraphBreak,
+            "{act} would break the graph between a tensor and its gradient; {way_out}"
+        );
+        let _as_in_a_warm_call = Recording::set(in_trace(|trace| trace.caller_records));
         let (pattern, nodes) = describe_results(operand)?;
         let segment = in_trace(|trace| trace.cut(pattern, nodes));
         let (mut suspended, _scope) = (Suspension(TRACE.take()), OriginScope::set(None));
@@ -122,21 +132,9 @@ impl Trace {
             .filter_map(Weak::upgrade)
             .for_each(|handle| held.entry(NodeId(handle.load(Relaxed))).or_default().push(handle));
 
-        let symbols = (0..).zip(&self.sizes.symbols).map(|(id, symbol)| Expr::size(id, symbol.min, symbol.max));
-        let list = |token: Token<'static>, len: usize| [vec![Token::List(len)], vec![token; len]].concat();
-        let carried = Pattern {
-            tokens: [
-                vec![Token::Tuple(2)],
-                list(Token::Tensor, held.len()),
-                list(Token::Dim, self.sizes.symbols.len()),
-            ]
-            .concat(),
-            tensors: held
-                .keys()
-                .map(|&node| TensorSpec { ty: self.frames[0].block[node].ty.clone(), order: None })
-                .collect(),
-            dims: symbols.collect(),
-        };
+        let mut carried = Pattern { tokens: vec![Token::Tuple(2)], ..Pattern::default() };
+        carried.push_tensors(held.keys().map(|&node| self.frames[0].block[node].ty.clone()));
+        carried.push_symbols(&self.sizes.symbols);
         let results = Pattern {
             tokens: [carried.tokens.clone(), operand.tokens].concat(),
             tensors: [carried.tensors.clone(), operand.tensors].concat(),

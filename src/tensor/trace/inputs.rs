@@ -6,7 +6,7 @@ use rustc_hash::FxHashMap;
 
 use super::{Trace, in_trace};
 use crate::base::{Expr, MAX_ELEMENTS, Result, Symbol, bail, ensure};
-use crate::graph::{Op, Pattern, Shape, SizeSymbol, TensorSpec, Token, Type};
+use crate::graph::{Op, Pattern, Shape, SizeSymbol, TensorSpec, Token, Tracking, Type};
 use crate::tensor::tree::{Flat, Leaves, Snapshot};
 use crate::tensor::{Cell, Dim, Tensor, Value};
 
@@ -81,7 +81,14 @@ pub(super) fn enter_named(name: String, example: &Snapshot) -> Result<Snapshot> 
 
 /// Adds a tree to the graph's arguments, and returns the leaves that stand for its own.
 pub(super) fn enter(example: &Flat<'_>) -> Result<Leaves> {
-    let (tensors, dims) = in_trace(|trace| trace.enter(example))?;
+    let first = in_trace(|trace| trace.draft.arguments.tensors.len());
+    let (mut tensors, dims) = in_trace(|trace| trace.enter(example))?;
+    for (number, tensor) in (first..).zip(&mut tensors) {
+        if in_trace(|trace| trace.draft.arguments.tensors[number].tracking) == Tracking::On {
+            *tensor = tensor.requires_grad();
+            in_trace(|trace| trace.tracked_inputs.extend(tensor.own_link().map(|leaf| (number as u32, leaf.clone()))));
+        }
+    }
     Ok(Leaves { tensors: tensors.into(), dims: dims.into_iter().map(Dim::of).collect() })
 }
 
@@ -165,7 +172,8 @@ impl Trace {
             }
             Value::Failed(error) => return Err(error.clone()),
         };
-        Ok(TensorSpec { ty: Type { dtype, shape }, order })
+        let tracking = if self.caller_records && example.own_link().is_some() { Tracking::On } else { Tracking::Off };
+        Ok(TensorSpec { ty: Type { dtype, shape }, order, tracking })
     }
 
     fn fresh_symbol(&mut self, name: String, example: i64) -> Expr {

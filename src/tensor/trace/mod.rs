@@ -16,12 +16,13 @@ pub(crate) use breaks::{Break, Runner, UntracedCall, call_between_graphs, call_u
 pub(crate) use inputs::SizeHistory;
 pub(super) use inputs::undoing_writes_on_error;
 pub(crate) use inputs::{read_global, write_global};
-pub(crate) use nested::{Captures, Nested, record_several};
+pub(crate) use nested::{Captures, Nested, Routine, record_several};
 use rustc_hash::FxHashMap;
-pub(crate) use session::{Segment, Session};
+pub(crate) use session::{Joint, Segment, Session};
 use sizes::TraceSizes;
 
 use super::apply::current_origin;
+use super::tape::Link;
 use super::{Cell, Tensor, Value};
 use crate::base::{Array, Error, Origin, Result, ensure, inverse_order};
 use crate::graph::{Block, ConstantId, MAX_NODES, Node, NodeId, Op, Pattern, TensorSpec, Type};
@@ -30,6 +31,7 @@ use crate::graph::{Block, ConstantId, MAX_NODES, Node, NodeId, Op, Pattern, Tens
 pub(crate) struct TraceId(u64);
 
 /// A node of a trace, as a tensor holds it.
+#[derive(Clone)]
 pub(crate) struct Traced {
     trace: TraceId,
     frame: FrameId,
@@ -61,7 +63,7 @@ impl Traced {
 struct FrameId(u32);
 
 /// A block that is being recorded.
-#[derive(Default)]
+#[derive(Clone, Default)]
 struct Frame {
     id: FrameId,
     block: Block,
@@ -98,6 +100,10 @@ struct Trace {
     handles: Vec<Weak<AtomicU32>>,
     /// The first mistake that had no tensor to travel in.
     deferred: Option<Error>,
+    /// Whether the call was made outside `no_grad`. The closure always is.
+    caller_records: bool,
+    /// The number and the leaf of each input that requires gradients.
+    tracked_inputs: Vec<(u32, Link)>,
 }
 
 thread_local! {
@@ -205,6 +211,6 @@ impl Trace {
         let frame = self.frames.last_mut().expect("the function has a block");
         let node = frame.constants.get(&id).copied().unwrap_or_else(|| frame.push(Op::Constant(id), &[], ty));
         frame.constants.insert(id, node);
-        Ok(frame.restore_order(node, &TensorSpec { ty: Type::of(array), order }))
+        Ok(frame.restore_order(node, &TensorSpec { order, ..TensorSpec::plain(Type::of(array)) }))
     }
 }

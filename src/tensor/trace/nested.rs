@@ -1,7 +1,7 @@
 //! Blocks within blocks: the branches of a `cond`, and the body of a loop.
 
 use super::{Frame, FrameId, Trace, in_trace, with_trace};
-use crate::base::{Result, ensure};
+use crate::base::{Array, Result, ensure};
 use crate::graph::{Block, MAX_NESTING, NodeId, Op, Type, infer};
 use crate::tensor::{Ambient, Tensor};
 
@@ -11,6 +11,14 @@ pub(crate) struct Captures(Vec<NodeId>);
 
 /// A nested block, for as long as it is being recorded.
 pub(crate) struct Nested(FrameId);
+
+/// A block that is no part of the graph, but can be replayed into it.
+pub(crate) struct Routine {
+    pub block: Block,
+    /// Its inputs after the parameters.
+    pub captures: Vec<Tensor>,
+    pub constants: Vec<Array>,
+}
 
 impl Nested {
     /// Opens a block whose captures begin with those of a sibling.
@@ -35,18 +43,35 @@ impl Nested {
     }
 
     pub fn exit(self, outputs: &[Tensor]) -> Result<(Block, Captures)> {
-        outputs.iter().try_for_each(|output| output.ty().map(drop))?;
+        close(outputs)
+    }
+
+    /// A copy of the block so far, with what `more` adds to it and returns. The block itself stays as it was.
+    pub fn fork(&self, more: impl FnOnce() -> Vec<Tensor>) -> Result<Routine> {
+        let (depth, original) = in_trace(|trace| (trace.depth(), trace.frames[trace.depth()].clone()));
+        let closed = close(&more());
         in_trace(|trace| {
-            let outputs = outputs.iter().map(|output| trace.node_of(output)).collect::<Result<_>>()?;
-            let Frame { mut block, parameters, captures, lifted, .. } = trace.frames.pop().expect("the block is open");
-            for (position, outer) in captures.iter().enumerate() {
-                if let Some(input) = lifted.get(outer) {
-                    block.nodes[input.index()].op = Op::Input((parameters.len() + position) as u32);
-                }
-            }
-            Ok((Block { outputs, ..block }, Captures(captures)))
+            trace.frames.truncate(depth);
+            trace.frames.push(original);
+            let (block, Captures(nodes)) = closed?;
+            let captures = nodes.into_iter().map(|node| trace.tensor_of(depth - 1, node)).collect();
+            Ok(Routine { block, captures, constants: trace.draft.constants.clone() })
         })
     }
+}
+
+fn close(outputs: &[Tensor]) -> Result<(Block, Captures)> {
+    outputs.iter().try_for_each(|output| output.ty().map(drop))?;
+    in_trace(|trace| {
+        let outputs = outputs.iter().map(|output| trace.node_of(output)).collect::<Result<_>>()?;
+        let Frame { mut block, parameters, captures, lifted, .. } = trace.frames.pop().expect("the block is open");
+        for (position, outer) in captures.iter().enumerate() {
+            if let Some(input) = lifted.get(outer) {
+                block.nodes[input.index()].op = Op::Input((parameters.len() + position) as u32);
+            }
+        }
+        Ok((Block { outputs, ..block }, Captures(captures)))
+    })
 }
 
 impl Drop for Nested {

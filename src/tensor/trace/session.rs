@@ -6,20 +6,38 @@ use super::breaks::Runner;
 use super::sizes::TraceSizes;
 use super::{Frame, SizeHistory, Suspension, TRACE, Trace, TraceId, in_trace, inputs, unify};
 use crate::base::{Origin, Result};
-use crate::graph::{Block, Graph, NodeId, Pattern, Signature};
-use crate::tensor::Bindings;
+use crate::graph::{Block, Graph, NodeId, Op, Pattern, Signature, Type};
 use crate::tensor::apply::OriginScope;
+use crate::tensor::tape::{Link, Recording, next_serial};
 use crate::tensor::tree::{Flat, Leaves, Snapshot};
+use crate::tensor::{Bindings, Tensor};
 
 /// A graph with its globals: a whole function, or the part of one between two graph breaks.
 pub(crate) struct Segment {
     pub graph: Graph,
     pub globals: Bindings,
+    /// Set if the graph goes on to compute gradients.
+    pub joint: Option<Joint>,
+    /// The tensors that require gradients, but that the closure captured as constants.
+    pub captured: Vec<Link>,
+}
+
+/// A graph whose last argument is a list with the gradient of each tracked result, and whose last result is a tree
+/// with those of its inputs.
+#[derive(Clone, Copy)]
+pub(crate) struct Joint {
+    pub seeds: usize,
+    /// The tokens and the tensors in that last result.
+    pub tokens: usize,
+    pub gradients: usize,
 }
 
 /// This thread's trace, for as long as it lasts. One that was in progress carries on afterwards.
 pub(crate) struct Session {
     origin: Origin,
+    /// Steps of the tape with a lower serial were made before the trace.
+    pub first_serial: u64,
+    _recording: Recording,
     _outer: Suspension,
     _scope: OriginScope,
 }
@@ -34,11 +52,28 @@ impl Session {
     ) -> Result<(Session, Leaves)> {
         static NEXT: AtomicU64 = AtomicU64::new(0);
         let id = TraceId(NEXT.fetch_add(1, Relaxed));
-        let (frames_made, draft, globals, handles, deferred) = Default::default();
+        let (frames_made, draft, globals, handles, deferred, tracked_inputs) = Default::default();
+        let recording = Recording::set(true);
+        let caller_records = recording.before;
         let (sizes, frames) = (TraceSizes::new(id), vec![Frame::default()]);
-        let trace = Trace { id, sizes, history, frames, frames_made, draft, globals, runner, handles, deferred };
+        let trace = Trace {
+            id,
+            sizes,
+            history,
+            frames,
+            frames_made,
+            draft,
+            globals,
+            runner,
+            handles,
+            deferred,
+            caller_records,
+            tracked_inputs,
+        };
         let session = Session {
             origin: origin.clone(),
+            first_serial: next_serial(),
+            _recording: recording,
             _outer: Suspension(TRACE.replace(Some(Box::new(trace)))),
             _scope: OriginScope::set(None),
         };
@@ -51,19 +86,41 @@ impl Session {
         in_trace(|trace| trace.deferred.clone()).map_or(Ok(()), Err)
     }
 
-    /// Ends the trace with `results`, and the globals that it set, as the graph's.
-    pub fn finish(self, mut results: Snapshot) -> Result<(Segment, SizeHistory)> {
+    /// Adds the globals that the closure has set to its `results`.
+    pub fn gather(&self, mut results: Snapshot) -> Snapshot {
+        for global in in_trace(|trace| trace.globals.clone()).into_iter().filter(|global| global.written) {
+            results.append(global.value.named(global.cell.label.clone()));
+        }
+        results
+    }
+
+    /// The number and the leaf of each input that requires gradients.
+    pub fn tracked_inputs(&self) -> Vec<(u32, Link)> {
+        in_trace(|trace| trace.tracked_inputs.clone())
+    }
+
+    /// Adds a last argument: a list of tensors.
+    pub fn more_inputs(&self, types: Vec<Type>) -> Vec<Tensor> {
+        in_trace(|trace| {
+            let first = trace.draft.arguments.tensors.len() as u32;
+            trace.draft.arguments.push_tensors(types.iter().cloned());
+            let input = |(number, ty)| {
+                let node = trace.frames[0].push(Op::Input(number), &[], ty);
+                trace.tensor_of(0, node)
+            };
+            (first..).zip(types).map(input).collect()
+        })
+    }
+
+    /// Ends the trace with what was [gathered](Session::gather) as the graph's results.
+    pub fn finish(self, results: &Snapshot) -> Result<(Segment, SizeHistory)> {
         self.deferred()?;
         let _scope = OriginScope::set(Some(self.origin.clone()));
-        let mut writes = Vec::new();
-        for global in in_trace(|trace| std::mem::take(&mut trace.globals)).into_iter().filter(|global| global.written) {
-            results.append(global.value.named(global.cell.label.clone()));
-            writes.push(global.cell);
-        }
-        let (pattern, outputs) = describe_results(&results)?;
+        let (pattern, outputs) = describe_results(results)?;
         in_trace(|trace| {
             let mut segment = trace.seal(pattern, outputs);
-            segment.globals.writes = writes;
+            segment.globals.writes =
+                trace.globals.iter().filter(|global| global.written).map(|global| global.cell.clone()).collect();
             Ok((segment, std::mem::take(&mut trace.history)))
         })
     }
@@ -85,6 +142,11 @@ impl Trace {
         let signature = Signature { symbols, arguments: draft.arguments, guards, results };
         let mut graph = Graph { signature, body: Block { outputs, ..block }, constants: draft.constants };
         unify::unify_sizes(&mut graph);
-        Segment { graph, globals: Bindings { reads: draft.globals_read, writes: Vec::new() } }
+        Segment {
+            graph,
+            globals: Bindings { reads: draft.globals_read, writes: Vec::new() },
+            joint: None,
+            captured: Vec::new(),
+        }
     }
 }

@@ -29,6 +29,22 @@ pub trait Tree: Sized {
 
     #[doc(hidden)]
     fn rebuild(parts: &mut Parts<'_>) -> Result<Self>;
+
+    /// The same tree, in which each float tensor [`requires_grad`](Tensor::requires_grad).
+    #[track_caller]
+    fn requires_grad(&self) -> Self {
+        let (tree, mut tensors) = (Snapshot::of(self), Vec::new());
+        for tensor in &tree.leaves.tensors {
+            tensors.push(if tensor.dtype().is_float() { tensor.requires_grad() } else { tensor.clone() });
+        }
+        tree.restore_with(tensors)
+    }
+
+    /// The same tree, with each tensor [`detach`](Tensor::detach)ed.
+    fn detach(&self) -> Self {
+        let tree = Snapshot::of(self);
+        tree.restore_with(tree.leaves.tensors.iter().map(Tensor::detach))
+    }
 }
 
 /// Makes a struct, or an enum with no fields, a [`Tree`]. List every field or variant.

@@ -91,7 +91,7 @@ impl Snapshot {
 
     /// The tokens, with the type of each tensor and the value of each `Dim`.
     pub fn pattern(&self) -> Result<Pattern> {
-        let tensors = self.types()?.into_iter().map(|ty| TensorSpec { ty, order: None }).collect();
+        let tensors = self.types()?.into_iter().map(TensorSpec::plain).collect();
         let dims = self.leaves.dims.iter().map(|dim| dim.expr()).collect::<Result<_>>()?;
         Ok(Pattern { tokens: self.tokens.clone(), tensors, dims })
     }

@@ -51,5 +51,6 @@ pub fn step(rng: &mut SmallRng, number: usize, family: Family, sources: [&Tensor
     };
     let operands: Vec<Tensor> = sample.inputs.iter().enumerate().map(operand).collect();
     let (outputs, which) = ((row.call)(&operands)?, rng.random_range(0..60));
+    outputs.iter().try_for_each(Tensor::check)?;
     Ok(outputs.get(which % outputs.len().max(1)).unwrap_or(&operands[0]).clone())
 }

@@ -12,6 +12,7 @@ use generate::{Family, Program};
 use tracekiln::Target;
 use tracekiln::prelude::*;
 
+use crate::gradients::loss;
 use crate::protected::protected;
 
 /// The bits of each element, with every NaN alike.
@@ -76,8 +77,38 @@ fn check(
     Ok(took_all)
 }
 
+/// The gradients of a smooth program, from one artifact for all its cases, and from a step that computes them itself.
+fn check_gradients(
+    program: &Program,
+    cases: &[(Vec<Tensor>, Vec<Tensor>)],
+) -> Result<(), Box<dyn std::error::Error + Send + Sync>> {
+    let of = |outputs: Vec<Tensor>, inputs: &Vec<Tensor>| {
+        // Every input counts a little, so that each has a gradient.
+        let gradients = loss(&[outputs, inputs.clone()].concat()).backward()?.wrt(inputs);
+        gradients.iter().try_for_each(Tensor::check).map(|()| gradients)
+    };
+    let eagerly = |inputs: &[Tensor]| {
+        let tracked = inputs.to_vec().requires_grad();
+        of(program.run(&tracked)?, &tracked)
+    };
+    let halves =
+        compile(|inputs: &[Tensor]| program.run(inputs)).aot_compile(&program.fake_inputs().requires_grad())?;
+    for (number, (inputs, _)) in cases.iter().enumerate() {
+        let (tracked, expected) = (inputs.requires_grad(), eagerly(inputs)?);
+        let mut forms = vec![protected(|| of(halves.call(&tracked)?, &tracked))?];
+        forms.extend((number == 1).then(|| compile(eagerly).call(inputs)).transpose()?);
+        for (got, expected) in forms.iter().flat_map(|form| form.iter().zip(&expected)) {
+            let scale = expected.flatten(0, -1).abs().pad([1, 0], 1).amax(0).cast(DType::F64).item::<f64>()?;
+            if scale < 1e3 && !got.allclose(expected, 0.0, 1e-3 * scale)? {
+                return Err(format!("at {:?}, a gradient is\n{got}\nand not\n{expected}", program.cases[number]).into());
+            }
+        }
+    }
+    Ok(())
+}
+
 /// Returns how often each row of the table was used. Unless it is `thorough`, the seeds take turns at the targets, and
-/// at the cases that are also compiled for their own sizes.
+/// at the cases that are also compiled for their own sizes, and at gradients.
 fn sweep(seeds: std::ops::Range<u64>, thorough: bool) -> Vec<usize> {
     let (folder, targets) = (tempfile::tempdir().unwrap(), Target::supported());
     // An odd number of threads, whatever the machine has, makes the splits uneven.
@@ -102,6 +133,13 @@ fn sweep(seeds: std::ops::Range<u64>, thorough: bool) -> Vec<usize> {
                 std::panic::catch_unwind(std::panic::AssertUnwindSafe(check)).unwrap_or(Err("it panics".into()));
             refused.extend(matches!(outcome, Ok(false)).then_some(seed));
             outcome.err().map(|why| format!("seed {seed} on {target}: {why}"))
+        });
+        let has_gradients =
+            program.family == Family::Smooth && !refused.contains(&seed) && (thorough || turn / 4 % 4 == 0);
+        let failure = failure.or_else(|| {
+            has_gradients.then(|| {
+                pool.install(|| check_gradients(&program, &expected)).err().map(|why| format!("seed {seed}: {why}"))
+            })?
         });
         if let Some(failure) = failure {
             let graph = compile(|inputs: &[Tensor]| program.run(inputs)).trace(&program.fake_inputs());

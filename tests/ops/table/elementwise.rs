@@ -2,9 +2,9 @@ use tracekiln::prelude::*;
 
 use super::Row;
 
-pub const ONE: &str = "T[12]!; f32[]; f32[0,3]; f32[1]; ^f32[3,7]; f32[37]";
+pub const ONE: &str = "T[12]!; f32[]; f32[0,3]; f32[1]; ^f32[3,7]; f32[37]; f64[9]=0,1,-1,2,3,-3,6,0.5,-0.5";
 const TWO: &str = "T[12,1]! T[12]!; f32[] f32[]; f32[0,1] f32[3]; ^f32[3,7] f32[1]+; f32[2] f32[3]; i32[5] f16[5]+; \
-    f16[5] f64[]+; u8[5] i64[]+; bool[5] i8[5]+; f16[5] bf16[5]+";
+    f16[5] f64[]+; u8[5] i64[]+; bool[5] i8[5]+; f16[5] bf16[5]+; f64[4,1]=0,1,-2,2 f64[4]=0,1,2,0.5";
 /// No divisor is zero, no quotient overflows, and none is so large that its remainder is noise.
 const DIVISIONS: &str = "T[9,1] T[4]=1,2,3,7; i32[9,1] i32[3]=-2,-3,5; F[9,1]! F[9]!; i64[12]! i64[]=7; \
     i32[2] i32[2]=1,0; f32[] f32[]+; f32[0] f32[1]; ^f32[3,7] f32[7]+; f32[2] f32[3]";
@@ -46,9 +46,9 @@ pub fn arithmetic() -> Vec<Vec<Row>> {
         Exact { |x, y| x << y => "x << y", "T[12,1]! T[12]!; i32[] i64[3]+"; }
         Exact { |x, y| x >> y => "x >> y", "T[12,1]! T[12]!; i32[] i64[3]+"; }
         Tied {
-            |x| x.clamp(-1, 2) => "x.clamp(-1, 2)", "F[12]!; i8[12]!; i64[12]!; f32[]; f32[0]";
+            |x| x.clamp(-1, 2) => "x.clamp(-1, 2)", "f32[5]=-2,-1,0,2,3; F[12]!; i8[12]!; i64[12]!; f32[]; f32[0]";
             |x| x.clamp(0.5, 0.25) => "x.clamp(0.5, 0.25)", "T[5]";
-            |x, a, b| x.clamp(a, b) => "x.clamp(a, b)", "f32[12,1]! f32[7]! f32[7]; i32[5] i32[5] i64[5]";
+            |x, a, b| x.clamp(a, b) => "x.clamp(a, b)", "f32[5]=0,1,2,3,4 f32[1]=1 f32[1]=3; f32[3,1] f32[4] f32[4]; f32[12,1]! f32[7]! f32[7]; i32[5] i32[5] i64[5]";
         }
         Tied { |x| x.clamp_min(1) => "x.clamp_min(1)", ONE; }
         Tied {
@@ -74,7 +74,8 @@ pub fn arithmetic() -> Vec<Vec<Row>> {
         alike!(Tied "torch" |x, y| TWO => minimum maximum fmin fmax),
         alike!(Exact "torch" |x, y| TWO => bitwise_and bitwise_or bitwise_xor copysign),
         alike!(Exact "torch" |x| ONE => bitwise_not),
-        alike!(Close "torch" |x, y| TWO => atan2 hypot logaddexp xlogy),
+        alike!(Close "torch" |x, y| TWO => atan2 hypot logaddexp),
+        alike!(Close "torch" |x, y| "T[12,1]! T[12]!; f32[] i64[3]+; f32[0,1] f32[3]; f64[5]=0,0,0,1,2 f64[5]=0,-1,2,0,3" => xlogy),
     ]
     .concat()
 }
@@ -101,14 +102,15 @@ pub fn functions() -> Vec<Vec<Row>> {
         alike!(Exact "torch" |x| ONE => abs sign floor ceil trunc round frac square sqrt rsqrt reciprocal),
         alike!(Close "torch" |x| ONE => exp exp2 expm1 log log2 log10 log1p logit sigmoid),
         alike!(Close "torch" |x| ONE => sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh),
-        alike!(Close "torch" |x| ONE => erf erfc erfinv lgamma digamma),
+        alike!(Close "torch" |x| ONE => erf erfc erfinv lgamma),
+        alike!(Close "torch" |x| "T[12]!; f32[]+; f32[0,3]; ^f32[3,7]+; f64[5]=-2.5,-0.3,0,7,40" => digamma),
         rows! { Exact { |x| x.nan_to_num(0.0) => "x.nan_to_num(0.0)", ONE; } },
     ]
     .concat()
 }
 
 pub fn activations() -> Vec<Vec<Row>> {
-    const FINITE: &str = "T[9]; F[7]=nan,-0,0.1,-20,37.3,-100,1e4; f32[]; f32[0,3]; ^f32[3,7]";
+    const FINITE: &str = "T[9]; F[7]=nan,-0,0.1,-20,37.3,-100,1e4; f32[4]=0,-200,200,20; f32[]; f32[0,3]; ^f32[3,7]";
     const LANES: &str = "T[2,5]; F[4,3]!; f32[2,2]=-inf; f32[]; f32[3,0]; f32[0,3]; f32[3,1]; ^f32[3,37]";
     let others = rows! {
         Close { |x| x.gelu() => "F.gelu(x)", FINITE; }
@@ -124,7 +126,11 @@ pub fn activations() -> Vec<Vec<Row>> {
             |x| x.celu(1.5) => "F.celu(x, 1.5)", ONE;
             |x| x.celu(0.0) => "F.celu(x, 0.0)", "f32[3]";
         }
-        Close { |x| x.softplus(2.0) => "F.softplus(x, 2.0)", ONE; }
+        Close {
+            |x| x.softplus(2.0) => "F.softplus(x, 2.0)", ONE;
+            |x| [x.softplus(1.0), x.silu(), x.mish(), x.logsigmoid(), x.elu(1.0)]
+                => "F.softplus(x), F.silu(x), F.mish(x), F.logsigmoid(x), F.elu(x)", "f32[3]=-200,200,19";
+        }
         Close { |x| x.glu(-1) => "F.glu(x, -1)", "T[2,4]; f32[3]; f32[]; f32[0,2]; ^f32[3,18]"; }
         Close {
             |x| x.softmax(-1) => "x.softmax(-1)", LANES;

@@ -50,6 +50,21 @@ pub fn all() -> Vec<Vec<Row>> {
         Close { |x, w, b| x.group_norm(2, w, b, 1e-5) => "F.group_norm(x, 2, w, b, 1e-5)", CHANNELS, "f32[2,3,2] f32[3] f32[3]"; }
         Close { |x, w, b| x.instance_norm(w, b, 1e-5) => "F.instance_norm(x, weight=w, bias=b, eps=1e-5)",
                 "f64[2,4,3] f64[4] f64[4]; ^f32[2,4,3,5] f32[4] f32[4]; f32[2,2,1] f32[2] f32[2]; f32[3,2] f32[2] f32[2]"; }
+        Close {
+            |x, t| x.cross_entropy(t, LossReduction::Mean) => "F.cross_entropy(x, t)",
+                "f32[4,5] i64[4]<5; f64[4,5] i64[4]=1,-100; ^f32[2,3,4] i64[2,4]<3; f32[5] i64[]=2; f32[2,3] f32[2,3]+",
+                "f32[0,3] i64[0]; f32[1,3] i64[1]=3; f32[1,3] i64[1]=-1; f32[2,3] i64[1]=0; i32[2,3] i64[2]<3";
+            |x, t| [LossReduction::Sum, LossReduction::None, LossReduction::Mean]
+                .map(|how| x.cross_entropy(t, CrossEntropyOptions::new(how).label_smoothing(0.1).ignore_index(1)))
+                => "[F.cross_entropy(x, t, reduction=r, label_smoothing=0.1, ignore_index=1) for r in ('sum', 'none', 'mean')]",
+                "f32[4,5] i64[4]=0,1,4";
+            |x, t| x.cross_entropy(t, CrossEntropyOptions::new(LossReduction::Sum).label_smoothing(0.2))
+                => "F.cross_entropy(x, t, reduction='sum', label_smoothing=0.2)", "f32[2,3] f32[2,3]+; f64[2,3,2] f64[2,3,2]+";
+        }
+        Close {
+            |x, y| x.mse_loss(y, LossReduction::Mean) => "F.mse_loss(x, y)", "f32[2,5] f32[2,5]; f64[2,5] f64[5]; f32[] f32[]; f32[2] f32[3]";
+            |x, y| x.mse_loss(y, LossReduction::None) => "F.mse_loss(x, y, reduction='none')", "T[5] T[5]";
+        }
     }
 }
 
@@ -84,13 +99,13 @@ pub fn modules() -> Vec<Vec<Row>> {
                 => "F.batch_norm(F.conv2d(x, k, w), mean, var, w, b)", "f32[2,3,2,2] f32[3] f32[3] f32[3] f32[3]+ f32[3,3,2,1]";
             |q, k, w, b, keys, pairs| attention(w, b, true).map(|layer| layer.forward(q, k, k, Some(keys), Some(pairs)))
                 => "attention(w, b, True)(q, k, k, keys, False, pairs)[0]",
-                "f32[2,3,4]+ f32[2,5,4]+ f32[12,4] f32[12] bool[2,5]=0,1,0 bool[3,5]=0,0,0,1",
-                "f32[2,3,4]+ f32[2,5,4]+ f32[12,4] f32[12] f32[2,5] f32[4,3,5]",
-                "f32[3,4]+ f32[5,4]+ f32[12,4] f32[12] f32[5] f32[2,3,5]",
+                "f32[2,3,4]+ f32[2,5,4]+ f32[12,4]=0.5,-0.25,0.75,0.125,-1,0.25,-0.5 f32[12] bool[2,5]=0,1,0 bool[3,5]=0,0,0,1",
+                "f32[2,3,4]+ f32[2,5,4]+ f32[12,4]=0.5,-0.25,0.75,0.125,-1,0.25,-0.5 f32[12] f32[2,5] f32[4,3,5]",
+                "f32[3,4]+ f32[5,4]+ f32[12,4]=0.5,-0.25,0.75,0.125,-1,0.25,-0.5 f32[12] f32[5] f32[2,3,5]",
                 "f32[2,3,4] f32[2,5,4] f32[12,4] f32[12] i64[2,5]<2 f32[3,5]; f32[2,3,4] f32[2,5,4] f32[12,4] f32[12] f32[2,5] f32[2,3,5]",
                 "f32[2,3,4] f32[2,5,4] f32[12,4] f32[12] f32[2,1] f32[3,5]; f32[2,3,4] f32[1,5,4] f32[12,4] f32[12] f32[2,5] f32[3,5]";
             |q, k, w, b| attention(w, b, false).map(|layer| layer.forward(q, k, k, None, None))
-                => "attention(w, b, False)(q, k, k)[0]", "f32[3,2,4]+ f32[5,2,4]+ f32[12,4] f32[12]; f32[3,2,4] f32[5,4] f32[12,4] f32[12]";
+                => "attention(w, b, False)(q, k, k)[0]", "f32[3,2,4]+ f32[5,2,4]+ f32[12,4]=0.5,-0.25,0.75,0.125,-1,0.25,-0.5 f32[12]; f32[3,2,4] f32[5,4] f32[12,4] f32[12]";
         }
     }
 }

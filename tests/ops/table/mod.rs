@@ -123,7 +123,7 @@ pub fn sections() -> Vec<(&'static str, Vec<Vec<Row>>)> {
         ("Indexing and masks", indexing::all()),
         ("Products and attention", products::all()),
         ("Convolution, pooling and resampling", images::all()),
-        ("Norms", layers::all()),
+        ("Norms and losses", layers::all()),
     ]
 }
 

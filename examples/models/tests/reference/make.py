@@ -10,6 +10,7 @@ import timm
 import torch
 from PIL import Image
 from safetensors.torch import save_file
+from transformer import Transformer, stepper
 from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 
 HERE = Path(__file__).parent
@@ -70,9 +71,21 @@ def resnets() -> None:
     save_file(tensors, HERE / "resnet.safetensors")
 
 
+def training() -> None:
+    torch.manual_seed(0)
+    model = Transformer(context=12, width=16, heads=2, layers=2)
+    tensors = {name: weight.clone() for name, weight in model.state_dict().items()}
+    # Each row counts on by its own stride, so that there is something to learn.
+    batches = (torch.randint(20, (50, 4, 1)) + torch.randint(1, 3, (50, 4, 1)) * torch.arange(13)) % 20
+    step = stepper(model, 1e-2)
+    tensors |= {"batches": batches.byte(), "losses": torch.stack([step(batch) for batch in batches])}
+    save_file(tensors, HERE / "training.safetensors")
+
+
 if __name__ == "__main__":
     torch.manual_seed(0)
     with torch.no_grad():
         minilm()
         greedy()
         resnets()
+    training()

@@ -1,16 +1,20 @@
 //! Inlines a finished graph into the trace, by applying its nodes again.
 
-use super::builtin::call_custom;
-use super::control::{cond, while_loop};
+use super::{cond, while_loop};
 use crate::base::{Array, Condition, Expr, Result, Symbol, bail, ensure};
 use crate::eager::CustomOp;
 use crate::graph::{Block, Facts, Graph, Op, TensorSpec, token_paths};
+use crate::ops::call_custom;
+use crate::tensor::tape::no_grad;
+use crate::tensor::trace::Routine;
 use crate::tensor::tree::{Leaves, Snapshot};
 use crate::tensor::{Ambient, Dim, Tensor, apply};
 
-/// The graph's results for `call`, which has its arguments and its globals. Its guards become the trace's.
+/// The graph's results for `call`, which has its arguments and its globals, and the values of its symbols. Its guards
+/// become the trace's. Nothing goes on the tape, since a graph does not say what was detached.
+///
 /// Unless it `is_last_resort`, a guard chooses between variants, and so must be decided and not just required.
-pub(crate) fn inline(graph: &Graph, call: &Snapshot, is_last_resort: bool) -> Result<Snapshot> {
+pub(crate) fn inline(graph: &Graph, call: &Snapshot, is_last_resort: bool) -> Result<(Snapshot, Vec<Dim>)> {
     let (signature, pattern) = (&graph.signature, &graph.signature.arguments);
     let names = signature.symbol_names();
     if let Some(at) = pattern.tokens.iter().zip(&call.tokens).position(|(a, b)| a != b) {
@@ -61,9 +65,17 @@ pub(crate) fn inline(graph: &Graph, call: &Snapshot, is_last_resort: bool) -> Re
         input.reshape_to(spec.stored().shape.iter().map(|size| size.substitute(&value_of)).collect())
     };
     let inputs = inputs.iter().zip(&pattern.tensors).map(as_traced).collect::<Result<Vec<_>>>()?;
-    let tensors = Replay { constants: &graph.constants, value_of: &value_of }.block(&graph.body, &inputs);
+    let tensors = no_grad(|| Replay { constants: &graph.constants, value_of: &value_of }.block(&graph.body, &inputs));
+    let tensors = tensors.iter().map(Tensor::detach).collect();
+    let symbols = (0..names.len() as u32).filter_map(|id| value_of(Symbol::Size(id))).map(Dim::of).collect();
     let dims = signature.results.dims.iter().map(|dim| Dim::of(dim.substitute(&value_of))).collect();
-    Ok(Snapshot { tokens: signature.results.tokens.clone(), leaves: Leaves { tensors: tensors.into(), dims } })
+    Ok((Snapshot { tokens: signature.results.tokens.clone(), leaves: Leaves { tensors, dims } }, symbols))
+}
+
+/// The outputs of a routine of this trace.
+pub(super) fn replay(routine: &Routine, parameters: &[Tensor]) -> Vec<Tensor> {
+    Replay { constants: &routine.constants, value_of: &|_| None }
+        .block(&routine.block, &[parameters, &routine.captures].concat())
 }
 
 struct Replay<'a> {
@@ -74,7 +86,12 @@ struct Replay<'a> {
 impl Replay<'_> {
     fn block(&self, block: &Block, inputs: &[Tensor]) -> Vec<Tensor> {
         let mut values: Vec<Vec<Tensor>> = Vec::with_capacity(block.nodes.len());
-        for node in &block.nodes {
+        let needed = block.needed_by(&block.outputs);
+        for (node, needed) in block.nodes.iter().zip(needed) {
+            if !needed {
+                values.push(Vec::new());
+                continue;
+            }
             let operands: Vec<Tensor> = node.inputs.iter().flat_map(|id| values[id.index()].clone()).collect();
             let count = node.op.results().map_or(1, |results| results.len());
             values.push(

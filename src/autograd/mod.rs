@@ -1,0 +1,11 @@
+//! Reverse-mode derivatives. Each primitive's is written once, in public ops, so eager mode and the tracer share it.
+
+mod custom;
+mod elementwise;
+mod engine;
+mod gradients;
+mod structural;
+
+pub(crate) use engine::{Flow, propagate, sources};
+pub use gradients::Gradients;
+pub(crate) use gradients::is_absent;

@@ -1,0 +1,14 @@
+//! Branches and loops that stay in the graph.
+//!
+//! In eager mode each is the Rust that it looks like. In a trace each closure runs once, on stand-ins, and may
+//! capture any tensor. A mistake comes back inside every tensor of the result.
+
+mod branch;
+mod conform;
+mod derivative;
+mod replay;
+mod scan;
+
+pub use branch::{cond, while_loop};
+pub(crate) use replay::inline;
+pub use scan::{map, scan};

@@ -1,0 +1,228 @@
+//! The tape: how each tensor that requires gradients was made. It is the same in eager mode and in a trace, where
+//! the values that it keeps are traced ones.
+
+use std::cell::Cell;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use smallvec::{SmallVec, smallvec};
+
+use super::apply::current_origin;
+use super::{Tensor, op};
+use crate::base::{Error, Origin, Result, ensure};
+use crate::graph::{BinaryOp, Op, ReduceOp, Type, UnaryOp};
+
+/// One result of a step.
+#[derive(Clone)]
+pub(crate) struct Link {
+    pub step: Arc<Step>,
+    pub result: usize,
+}
+
+pub(crate) struct Step {
+    /// Greater than that of every step that it uses.
+    pub serial: u64,
+    pub rule: Rule,
+    pub operands: SmallVec<[Operand; 2]>,
+    pub results: SmallVec<[Kept; 1]>,
+    pub origin: Origin,
+}
+
+pub(crate) struct Operand {
+    /// Where its gradient goes, if it wants one.
+    pub link: Option<Link>,
+    pub kept: Kept,
+}
+
+/// A type, with the value if the step's derivative needs it. The value has no link, so only steps hold steps.
+pub(crate) struct Kept {
+    pub ty: Type,
+    pub value: Option<Tensor>,
+}
+
+/// From the gradient of each result to that of each operand. `None` is an operand that no result depends on.
+pub(crate) type Pullback = Box<dyn Fn(Vec<Tensor>) -> Result<Vec<Option<Tensor>>> + Send + Sync>;
+
+pub(crate) enum Rule {
+    /// A tensor whose gradient is wanted. It has an operand if it had a tape of its own.
+    Leaf,
+    Primitive(Op),
+    /// The custom op of this name.
+    Custom(String),
+    /// Code whose derivative was worked out beforehand. It has no second one.
+    Opaque(Pullback),
+}
+
+static SERIAL: AtomicU64 = AtomicU64::new(0);
+
+thread_local! {
+    static RECORDING: Cell<bool> = const { Cell::new(true) };
+}
+
+/// Steps that are made from now on have at least this serial.
+pub(crate) fn next_serial() -> u64 {
+    SERIAL.load(Relaxed)
+}
+
+pub(crate) fn is_recording() -> bool {
+    RECORDING.get()
+}
+
+/// Turns this thread's recording on or off, until it is dropped.
+pub(crate) struct Recording {
+    pub before: bool,
+}
+
+impl Recording {
+    pub fn set(on: bool) -> Recording {
+        Recording { before: RECORDING.replace(on) }
+    }
+}
+
+impl Drop for Recording {
+    fn drop(&mut self) {
+        RECORDING.set(self.before);
+    }
+}
+
+/// Runs `work` as if no tensor required gradients: `torch.no_grad`. It holds for this thread alone.
+pub fn no_grad<T>(work: impl FnOnce() -> T) -> T {
+    let _off = Recording::set(false);
+    work()
+}
+
+impl Link {
+    pub fn ty(&self) -> &Type {
+        &self.step.results[self.result].ty
+    }
+
+    pub fn key(&self) -> (u64, usize) {
+        (self.step.serial, self.result)
+    }
+}
+
+/// Gradients.
+impl Tensor {
+    /// The same values, as a tensor whose gradient [`backward`](Tensor::backward) finds. It must hold floats.
+    ///
+    /// If this tensor was itself made from one that requires gradients, they still flow on to that.
+    #[track_caller]
+    pub fn requires_grad(&self) -> Tensor {
+        op("requires_grad", || {
+            self.check()?;
+            let dtype = self.dtype();
+            ensure!(dtype.is_float(), Gradient, "{dtype} tensors have no gradient; cast to a float type first");
+            // A fake tensor has no type here, and only says that its argument will require gradients.
+            let kept = || Kept { ty: self.ty().unwrap_or(Type::scalar(dtype)), value: None };
+            let operands = self.link().map(|link| Operand { link: Some(link.clone()), kept: kept() });
+            Ok(self.linked(Some(Link {
+                step: Step::new(Rule::Leaf, operands.into_iter().collect(), smallvec![kept()]),
+                result: 0,
+            })))
+        })
+    }
+
+    /// The same values, through which no gradient flows.
+    pub fn detach(&self) -> Tensor {
+        if self.0.link.is_some() { self.linked(None) } else { self.clone() }
+    }
+
+    /// Where its gradient would go. Under `no_grad` that is nowhere.
+    #[inline]
+    pub(crate) fn link(&self) -> Option<&Link> {
+        self.0.link.as_ref().filter(|_| RECORDING.get())
+    }
+
+    /// The link, whether or not this thread is recording.
+    pub(crate) fn own_link(&self) -> Option<&Link> {
+        self.0.link.as_ref()
+    }
+
+    /// These values, with the derivative of `formula`, which is the same function written another way. It serves
+    /// where the best formula for a value has the wrong slope at a tie, or one that overflows.
+    pub(crate) fn differentiated_as(self, formula: impl FnOnce() -> Tensor) -> Tensor {
+        if self.link().is_none() {
+            return self;
+        }
+        let other = formula();
+        if other.check().is_ok() { self.linked(other.link().cloned()) } else { other }
+    }
+}
+
+impl Step {
+    fn new(rule: Rule, operands: SmallVec<[Operand; 2]>, results: SmallVec<[Kept; 1]>) -> Arc<Step> {
+        Arc::new(Step { serial: SERIAL.fetch_add(1, Relaxed), rule, operands, results, origin: current_origin() })
+    }
+}
+
+/// A long tape is taken apart in a loop, since dropping each step from the next would overflow the stack.
+impl Drop for Step {
+    fn drop(&mut self) {
+        let mut pending: Vec<Link> = self.operands.drain(..).filter_map(|operand| operand.link).collect();
+        while let Some(link) = pending.pop() {
+            if let Some(mut step) = Arc::into_inner(link.step) {
+                pending.extend(step.operands.drain(..).filter_map(|operand| operand.link));
+            }
+        }
+    }
+}
+
+/// Whether a gradient would flow to any of `tensors`.
+#[inline]
+pub(crate) fn any_linked<'a>(tensors: impl IntoIterator<Item = &'a Tensor>) -> bool {
+    tensors.into_iter().any(|tensor| tensor.link().is_some())
+}
+
+/// Puts an op on the tape, and links its float results to it.
+pub(crate) fn record(rule: Rule, operands: &[&Tensor], results: &mut [Tensor]) -> Result<()> {
+    let (keeps_operand, keeps_result) = match &rule {
+        Rule::Primitive(op) => needs(op),
+        _ => (ALL, true),
+    };
+    let kept = |tensor: &Tensor, keeps: bool| Ok(Kept { ty: tensor.ty()?, value: keeps.then(|| tensor.detach()) });
+    let operand =
+        |(number, x): (usize, &&Tensor)| Ok(Operand { link: x.link().cloned(), kept: kept(x, keeps_operand(number))? });
+    let operands = operands.iter().enumerate().map(operand).collect::<Result<_>>()?;
+    let kept = results.iter().map(|result| kept(result, keeps_result)).collect::<Result<_>>()?;
+    link_floats(Step::new(rule, operands, kept), results);
+    Ok(())
+}
+
+/// Links the floats among `results` to a step whose gradients `pullback` finds, one for each of `links`.
+pub(crate) fn record_opaque(links: Vec<Link>, results: &mut [Tensor], pullback: Pullback) -> Result<()> {
+    if !links.is_empty() {
+        let operands = links
+            .into_iter()
+            .map(|link| Operand { kept: Kept { ty: link.ty().clone(), value: None }, link: Some(link) });
+        let kept = results.iter().map(|result| Ok(Kept { ty: result.ty()?, value: None })).collect::<Result<_>>()?;
+        link_floats(Step::new(Rule::Opaque(pullback), operands.collect(), kept), results);
+    }
+    Ok(())
+}
+
+/// Makes each gradient that would flow from `results` to `links` carry `error`.
+pub(crate) fn record_refusal(links: Vec<Link>, results: &mut [Tensor], error: Error) -> Result<()> {
+    record_opaque(links, results, Box::new(move |_| Err(error.clone())))
+}
+
+fn link_floats(step: Arc<Step>, results: &mut [Tensor]) {
+    for (result, tensor) in results.iter_mut().enumerate().filter(|(_, tensor)| tensor.dtype().is_float()) {
+        *tensor = tensor.linked(Some(Link { step: step.clone(), result }));
+    }
+}
+
+const ALL: fn(usize) -> bool = |_| true;
+
+/// Which operands a primitive's derivative reads, and whether it reads the result. The rest can be freed.
+fn needs(op: &Op) -> (fn(usize) -> bool, bool) {
+    match op {
+        Op::Select => (|operand| operand == 0, false),
+        Op::Gather { .. } | Op::Scatter { combine: None | Some(BinaryOp::Add), .. } => (|operand| operand == 1, false),
+        Op::Contract | Op::Binary(BinaryOp::Mul) => (ALL, false),
+        Op::Unary(UnaryOp::Exp | UnaryOp::Tanh | UnaryOp::Sigmoid | UnaryOp::Sqrt) => (|_| false, true),
+        Op::Unary(UnaryOp::Neg) | Op::Binary(BinaryOp::Add | BinaryOp::Sub) | Op::Cast(_) => (|_| false, false),
+        Op::Reduce { op: ReduceOp::Sum, .. } | Op::Scan { op: BinaryOp::Add, .. } => (|_| false, false),
+        _ if op.is_view() || matches!(op, Op::Pad { .. } | Op::Concat { .. }) => (|_| false, false),
+        _ => (ALL, true),
+    }
+}
