@@ -104,5 +104,6 @@ pub mod __private {
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]
 #[doc = include_str!("../docs/guide.md")]
+#[doc = include_str!("../docs/training.md")]
 #[doc = include_str!("../docs/deploying.md")]
 struct Manual;

@@ -12,7 +12,8 @@ const INTRODUCTION: &str = "\
 
 Ops have PyTorch's names, meanings, broadcasting and promotion. Each is tested against PyTorch VERSION in value, shape,
 dtype and in whether it is an error, at the default tolerances of `torch.testing.assert_close`: eagerly, compiled, and
-loaded with dynamic sizes, at each vector width of the machine. `cargo doc` describes each op, and the layers in `nn`.
+loaded with dynamic sizes, at each vector width of the machine. So is its gradient, which is also held to finite
+differences. `cargo doc` describes each op, and the layers in `nn`.
 
 - Rust has no keyword or default arguments. An op takes its usual ones in order, or an options value such as
   `ConvOptions`. `keepdim=True` is the `_keepdim` twin of a reduction, and `..` is every axis.

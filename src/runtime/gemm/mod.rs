@@ -2,7 +2,7 @@
 //!
 //! The right-hand matrix is read as panels of [`PANEL`] columns: one layout for every target, in which the
 //! compiler stores constant weights. Panels of bf16 are widened in registers. Any other right-hand matrix is
-//! packed here, a tile at a time. The left-hand matrix is read where it lies.
+//! packed here, a tile at a time. The left-hand matrix is read where it lies, unless it is transposed.
 //!
 //! Each element of the product is a sum in order of depth, restarted every [`DEPTH_BLOCK`] terms. So its
 //! bits do not depend on how rows and columns are tiled, or shared among threads.
@@ -30,8 +30,10 @@ pub(crate) const PANEL: usize = 16;
 pub(super) const COLUMN_UNIT: usize = 3 * PANEL;
 /// At this depth a block of the left matrix and a tile of the right one fit in L2 together.
 const DEPTH_BLOCK: usize = 512;
-/// Room for one tile of the right matrix.
-pub(super) const PACK_BYTES: usize = DEPTH_BLOCK * COLUMN_UNIT * size_of::<f32>();
+/// Room for one tile of the right matrix, in elements.
+const RIGHT_PACK: usize = DEPTH_BLOCK * COLUMN_UNIT;
+/// That, and then room for a block of the left one.
+pub(super) const PACK_BYTES: usize = (RIGHT_PACK + left::PACK) * size_of::<f32>();
 
 pub(super) type Function = unsafe fn(&Gemm<'_>);
 
@@ -72,13 +74,23 @@ pub(super) fn for_target(target: Target) -> Function {
 /// # Safety
 /// The machine must have `S`, and the task's pointers must be valid for its sizes.
 unsafe fn multiply<S: Simd>(task: &Gemm<'_>) {
-    let mut rows = SmallVec::<[isize; 256]>::new();
+    let mut rows = left::Offsets::new();
     left::offsets(task.left.rows, task.rows.clone()).for_each(|offset| rows.push(offset));
     // An empty depth still takes one block, which writes the zeros.
     let block = task.depth.div_ceil(task.depth.div_ceil(DEPTH_BLOCK).max(1)).max(1);
     for first in (0..task.depth.max(1)).step_by(block) {
         let depth = first..task.depth.min(first + block);
         let runs: SmallVec<[Run; 32]> = left::runs(task.left.depth, depth.clone()).collect();
+        let mut block =
+            left::Block { start: task.left.start, rows: &rows, runs: &runs, step: left::step(task.left.depth) };
+        let (packed_rows, whole);
+        if block.is_worth_packing(task.columns.len()) {
+            let out = task.pack.wrapping_add(RIGHT_PACK);
+            // SAFETY: the caller's promise, and the block fits in the buffer.
+            packed_rows = unsafe { block.pack::<S>(out) };
+            whole = [Run { offset: 0, len: depth.len() }];
+            block = left::Block { start: out, rows: &packed_rows, runs: &whole, step: S::ROWS as isize };
+        }
         let mut column = task.columns.start;
         while column < task.columns.end {
             let columns = column..column + tile_width::<S>(task.columns.end - column);
@@ -86,7 +98,7 @@ unsafe fn multiply<S: Simd>(task: &Gemm<'_>) {
             // What the next pass of this loop will read, to be fetched during this one.
             let next = if column < task.columns.end { (first, column) } else { (depth.end, task.columns.start) };
             // SAFETY: the caller's promise, and both ranges are inside the task's.
-            unsafe { multiply_columns::<S>(task, (&rows, &runs), depth.clone(), columns, next) };
+            unsafe { multiply_columns::<S>(task, block, depth.clone(), columns, next) };
         }
     }
 }
@@ -103,36 +115,44 @@ fn tile_width<S: Simd>(columns_left: usize) -> usize {
 /// As for `multiply`.
 unsafe fn multiply_columns<S: Simd>(
     task: &Gemm<'_>,
-    (row_offsets, runs): (&[isize], &[Run]),
+    left: left::Block<'_>,
     depth: Range<usize>,
     columns: Range<usize>,
     next: (usize, usize),
 ) {
+    // `upcoming` is where the next tile's first panel starts, and the bytes from one of its rows to the next and from one
+    // panel to the next.
     let (right, dtype, panel_stride, upcoming) = match task.right {
         Right { start, dtype: dtype @ (DType::F32 | DType::BF16), layout: RightLayout::Panels { stride } } => {
+            let width = dtype.size_in_bytes() as isize;
             let at = |(row, column): (usize, usize)| {
-                let offset = (column / PANEL) as isize * stride + (row * PANEL + column % PANEL) as isize;
-                start.wrapping_offset(offset * dtype.size_in_bytes() as isize)
+                start.wrapping_offset(
+                    ((column / PANEL) as isize * stride + (row * PANEL + column % PANEL) as isize) * width,
+                )
             };
-            (at((depth.start, columns.start)), dtype, stride, at(next))
+            (at((depth.start, columns.start)), dtype, stride, Some((at(next), PANEL as isize * width, stride * width)))
         }
         right => {
             // SAFETY: the tile is inside the matrix, and no larger than the buffer.
             unsafe { S::pack(right, depth.clone(), columns.clone(), task.pack) };
-            let packed = task.pack.cast_const().cast();
-            (packed, DType::F32, (depth.len() * PANEL) as isize, packed)
+            let width = right.dtype.size_in_bytes() as isize;
+            let upcoming = match right.layout {
+                RightLayout::Strided { row, column: 1 } => Some((
+                    right.start.wrapping_offset((next.0 as isize * row + next.1 as isize) * width),
+                    row * width,
+                    PANEL as isize * width,
+                )),
+                _ => None,
+            };
+            (task.pack.cast_const().cast(), DType::F32, (depth.len() * PANEL) as isize, upcoming)
         }
     };
-    let panel_bytes = panel_stride * dtype.size_in_bytes() as isize;
-
-    let (row_tiles, panels) = (row_offsets.len().div_ceil(S::ROWS), (S::VECTORS * S::LANES).div_ceil(PANEL));
-    for number in 0..row_tiles {
-        let rows = row_offsets.len() * number / row_tiles..row_offsets.len() * (number + 1) / row_tiles;
+    let panels = (S::VECTORS * S::LANES).div_ceil(PANEL);
+    for (number, rows) in left::tiles::<S>(left.rows.len()).enumerate() {
+        // The first tiles of rows each fetch one panel of the next tile of columns.
+        let fetched = upcoming.filter(|_| number < panels);
         let tile = Tile {
-            left: task.left.start,
-            rows: &row_offsets[rows.clone()],
-            runs,
-            step: left::step(task.left.depth),
+            left: left::Block { rows: &left.rows[rows.clone()], ..left },
             right,
             is_bf16: dtype == DType::BF16,
             panel_stride,
@@ -140,8 +160,8 @@ unsafe fn multiply_columns<S: Simd>(
             product_stride: task.product_stride,
             columns: columns.len(),
             accumulate: depth.start > 0,
-            // The first tiles of rows each fetch one panel of the next tile of columns.
-            prefetch: if number < panels { upcoming.wrapping_offset(number as isize * panel_bytes) } else { right },
+            prefetch: fetched
+                .map_or((right, 0), |(start, row, panel)| (start.wrapping_offset(number as isize * panel), row)),
         };
         // SAFETY: the tile is inside the task, and panels are whole even where the columns end.
         unsafe { S::multiply(&tile) };

@@ -48,7 +48,7 @@ macro_rules! entry_points {
             }
             let by_shape: &[&[unsafe fn(&Tile<'_>)]] = &[$(entry_points!(@row $rows $vectors)),*];
             // SAFETY: the trait's contract, and this is the function for the tile's shape.
-            unsafe { by_shape[tile.rows.len() - 1][tile.columns.div_ceil(Self::LANES) - 1](tile) }
+            unsafe { by_shape[tile.left.rows.len() - 1][tile.columns.div_ceil(Self::LANES) - 1](tile) }
         }
 
         $(#[$features])?

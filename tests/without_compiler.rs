@@ -1,0 +1,23 @@
+//! Backward through a loaded function. With the compiler, this test writes the artifact and then uses it. Run again
+//! with `--no-default-features`, it uses the same file in a build that could not have made it.
+
+use tracekiln::prelude::*;
+
+fn model(x: &Tensor, weight: &Tensor) -> Tensor {
+    x.linear(weight, None).gelu().softmax(-1).square()
+}
+
+#[test]
+fn backward_needs_no_compiler() -> Result<()> {
+    let path = concat!(env!("CARGO_TARGET_TMPDIR"), "/differentiable.kiln");
+    let (x, weight) = (Tensor::randn([5, 8], DType::F32, 0), Tensor::randn([4, 8], DType::F32, 1).requires_grad());
+    #[cfg(feature = "compiler")]
+    compile(model).aot_compile((&Tensor::fake((Dim::dynamic("batch", 1..), 8), DType::F32), &weight))?.save(path)?;
+
+    // SAFETY: this test wrote the file.
+    let loaded = unsafe { tracekiln::load(path) }?;
+    let gradient = |y: Tensor| y.sum(..).backward().map(|gradients| gradients.wrt(&weight));
+    assert!(loaded.target().is_some());
+    assert!(gradient(loaded.call((&x, &weight))?)?.allclose(&gradient(model(&x, &weight))?, 1e-4, 1e-5)?);
+    Ok(())
+}
