@@ -196,7 +196,7 @@ fn state_globals_and_graph_breaks_keep_the_tape_whole() -> Result<()> {
     let (x, scale) = (vector(&[1f32, -2.0]).requires_grad(), Tensor::scalar(3f32).requires_grad());
     let global = Global::new("scale", scale.clone());
     let step = compile(|kept: &mut Tensor, total: &mut Tensor| *total = &*total + &*kept * global.get());
-    let (mut kept, mut total) = (x.clone(), &x * 0);
+    let (mut kept, mut total) = (x.clone(), &x - &x);
     (0..3).try_for_each(|_| step.call((&mut kept, &mut total)))?;
     let (of_x, of_scale) = total.sum(..).backward()?.wrt(&(kept, scale));
     assert_eq!((of_x.to_vec::<f32>()?, of_scale.item::<f32>()?, step.stats().compiles), (vec![9.0; 2], -3.0, 1));
@@ -268,5 +268,75 @@ fn optimizers_follow_their_formulas_and_skip_what_has_no_gradient() -> Result<()
         &["parameters.1.bias"],
     );
     assert!(model.0.weight.allclose(&before, 0.0, 0.0)? && state.step.item::<i64>()? == 1);
+    Ok(())
+}
+
+#[test]
+fn a_global_that_is_first_read_in_a_block_or_loaded_from_a_file_has_its_gradient() -> Result<()> {
+    let (weight, x) = (Tensor::scalar(3f32).requires_grad(), vector(&[1f32, 2.0]));
+    let global = Global::new("weight", weight.clone());
+    let branch = compile(|x: &Tensor| cond(&x.any(..), || x * global.get(), || x.clone()) + global.get());
+    let looped = compile(|x: &Tensor| map(x, |x| x * global.get()) + global.get());
+    for function in [&branch, &looped] {
+        assert_eq!(function.call(&x)?.sum(..).backward()?.wrt(&weight).item::<f32>()?, 5.0);
+    }
+    assert_eq!(reloaded(&branch.aot_compile(&x)?)?.call::<_, Tensor>(&x)?.to_vec::<f32>()?, [6.0, 9.0]);
+    Ok(())
+}
+
+#[test]
+fn backward_inside_a_function_does_not_miss_a_tape_that_goes_on_outside() -> Result<()> {
+    let weight = vector(&[1f32, 2.0]).requires_grad();
+    let of_first = compile(|a: &Tensor, b: &Tensor| Ok((a * b).sum(..).backward()?.wrt(a)));
+    assert_eq!(of_first.call((&weight, &(&weight * 2)))?.to_vec::<f32>()?, [4.0, 8.0]);
+    refused(of_first.aot_compile((&weight, &weight)), ErrorKind::GraphBreak, &["call requires_grad"]);
+
+    let slopes = |x: &Tensor| {
+        let x = x.requires_grad();
+        scan(x.clone(), &Tensor::zeros([2], DType::I8), |power, _| {
+            (&power * &x, (&power * &x).backward().unwrap().wrt(&x))
+        })
+        .1
+    };
+    assert_eq!(compile(slopes).call(&Tensor::scalar(3f32))?.to_vec::<f32>()?, [6.0, 27.0]);
+    Ok(())
+}
+
+#[test]
+fn no_grad_reaches_an_untraced_function_and_leaves_state_tracked() -> Result<()> {
+    let (weight, x) = (Tensor::scalar(3f32).requires_grad(), vector(&[1f32, 2.0]));
+    let captured = weight.clone();
+    let scale = tracekiln::untraced(move |x: &Tensor| x * &captured);
+    let scaled = compile(|x: &Tensor| Ok(no_grad(|| scale.call(x))? * 2)).call(&x)?;
+    refused(scaled.sum(..).backward(), ErrorKind::Gradient, &["requires gradients"]);
+
+    let evaluate = compile(|_: &mut Tensor, detached: &mut Tensor| *detached = detached.detach());
+    let (mut kept, mut detached) = (weight.clone(), weight.clone());
+    no_grad(|| evaluate.call((&mut kept, &mut detached)))?;
+    assert_eq!((kept * 2 + detached).backward()?.wrt(&weight).item::<f32>()?, 2.0);
+    Ok(())
+}
+
+#[test]
+fn a_leaf_that_is_made_during_the_trace_and_outlives_it_is_captured() -> Result<()> {
+    let weight = std::sync::LazyLock::new(|| Tensor::scalar(3f32).requires_grad());
+    let y = compile(|x: &Tensor| x * &*weight).call(&Tensor::scalar(2f32))? + &*weight;
+    refused(y.backward()?.wrt(&*weight).check(), ErrorKind::Gradient, &["captured"]);
+    Ok(())
+}
+
+#[test]
+fn slices_in_any_order_and_scans_cost_one_pass_on_the_way_back() -> Result<()> {
+    let count = |graph: &tracekiln::Graph, op: &str| graph.nodes().filter(|node| node.op() == op).count();
+    let backwards = compile(|x: &Tensor| {
+        let x = x.requires_grad();
+        let total = (0..9).rev().fold(Tensor::scalar(0f32), |total, at| total * x.select(0, at) + x.select(0, at));
+        Ok(total.backward()?.wrt(&x))
+    });
+    assert_eq!(count(&backwards.trace(&random(&[9], 0))?, "concat"), 1);
+
+    // The state before each step is saved, so the loop need not run again.
+    let product = compile(|x: &Tensor| scan(Tensor::scalar(1f32), x, |product, x| (product * x, ())).0);
+    assert_eq!(count(product.aot_compile(&random(&[9], 0).requires_grad())?.graph(), "result"), 2);
     Ok(())
 }

@@ -5,6 +5,7 @@
 mod common;
 
 use common::*;
+use tracekiln::optim::{AdamWOptions, AdamWState, adamw};
 use tracekiln::prelude::*;
 
 fn status(field: &str) -> usize {
@@ -58,4 +59,27 @@ fn a_chain_of_100_000_ops_compiles_on_a_small_stack() {
         std::thread::Builder::new().stack_size(2 << 20).spawn(work).unwrap().join().unwrap().unwrap(),
         [3.0, -1.0]
     );
+}
+
+#[test]
+fn training_keeps_no_tape_from_step_to_step() -> Result<()> {
+    if is_alone("training_keeps_no_tape_from_step_to_step") {
+        let advance = compile(|state: &mut Tensor, weight: &Tensor| *state = (state.detach() * weight).tanh());
+        let (mut weight, mut state) = (random(&[2000], 0), random(&[2000], 1));
+        let mut moments = AdamWState::new(&weight);
+        let update = compile(|weight: &mut Tensor, gradient: &Tensor, moments: &mut AdamWState| {
+            adamw(weight, gradient, moments, 1e-3, AdamWOptions::new())
+        });
+        let mut after = |steps: usize| {
+            for _ in 0..steps {
+                let tracked = weight.requires_grad();
+                advance.call((&mut state, &tracked))?;
+                update.call((&mut weight, &state.sum(..).backward()?.wrt(&tracked), &mut moments))?;
+            }
+            Ok::<_, Error>(status("VmRSS:"))
+        };
+        let (early, late) = (after(50)?, after(1000)?);
+        assert!(late <= early + 512, "{early} kB grew to {late}");
+    }
+    Ok(())
 }

@@ -9,7 +9,7 @@ use super::Loader;
 use super::manifest::HiddenInputEntry;
 use crate::base::{Array, Result, ensure, error};
 use crate::eager::Builtin;
-use crate::graph::{Graph, Pattern, Token, Type, tree_length};
+use crate::graph::{Graph, Pattern, TensorSpec, Token, Tracking, Type, tree_length};
 use crate::tensor::tree::{Leaves, Snapshot, Tree};
 use crate::tensor::{Bindings, Cell, Dim, Tensor};
 
@@ -77,6 +77,7 @@ impl<'a> Linker<'a> {
         for name in graph.builtins().into_iter().filter(|name| Builtin::named(name).is_err()) {
             self.problems.insert(format!("custom op {name:?} is not registered"));
         }
+        reads.iter().filter_map(|&number| self.cells.get(number)).for_each(|cell| self.track_as_compiled(cell, graph));
         let cells = |numbers: &[usize], pattern: &Pattern| {
             let cells: Option<Vec<Arc<Cell>>> = numbers.iter().map(|&number| self.cells.get(number).cloned()).collect();
             let named = pattern.tokens.iter().filter(|token| matches!(token, Token::Named(_))).cloned();
@@ -88,6 +89,23 @@ impl<'a> Linker<'a> {
             reads: cells(reads, &graph.signature.arguments)?,
             writes: cells(writes, &graph.signature.results)?,
         })
+    }
+
+    /// A file holds no tape, so a stored value requires gradients again where the graph expects it to.
+    fn track_as_compiled(&self, cell: &Arc<Cell>, graph: &Graph) {
+        let is_stored = || self.supplied.iter().all(|supplied| !Arc::ptr_eq(&supplied.cell, cell));
+        let (arguments, value) = (&graph.signature.arguments, cell.load());
+        let is_tracked = |spec: &TensorSpec| spec.tracking == Tracking::On;
+        if arguments.tensors.iter().any(is_tracked)
+            && is_stored()
+            && let Some(wanted) =
+                named_tree(arguments, &cell.label).filter(|wanted| wanted.tensors.len() == value.leaves.tensors.len())
+        {
+            let tracked = |(tensor, spec): (&Tensor, &TensorSpec)| {
+                if is_tracked(spec) && tensor.own_link().is_none() { tensor.requires_grad() } else { tensor.clone() }
+            };
+            cell.store(value.with_tensors(value.leaves.tensors.iter().zip(&wanted.tensors).map(tracked)));
+        }
     }
 
     /// Notes each supplied value whose structure or tensors fit none of the graphs that read it. Plain values are

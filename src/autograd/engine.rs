@@ -24,7 +24,7 @@ pub(crate) fn propagate(seeds: Vec<Flow>, floor: u64, keeps_tape: bool) -> Vec<F
     while let Some((_, (step, sums))) = pending.0.pop_last() {
         let gradients: Vec<Option<Tensor>> =
             sums.into_iter().zip(&step.results).map(|(sum, result)| sum.total(&result.ty)).collect();
-        if step.serial < floor || matches!(step.rule, Rule::Leaf) {
+        if step.serial < floor || step.is_leaf() {
             let flow = |(result, gradient): (usize, &Option<Tensor>)| {
                 Some((Link { step: step.clone(), result }, gradient.clone()?))
             };
@@ -43,7 +43,7 @@ pub(crate) fn sources<'a>(tensors: impl IntoIterator<Item = &'a Tensor>, floor: 
     let (mut seen, mut found) = (FxHashSet::default(), Vec::new());
     while let Some(link) = pending.pop() {
         if seen.insert(link.key()) {
-            found.extend((link.step.serial < floor || matches!(link.step.rule, Rule::Leaf)).then(|| link.clone()));
+            found.extend((link.step.serial < floor || link.step.is_leaf()).then(|| link.clone()));
             pending.extend(
                 link.step
                     .operands
@@ -93,7 +93,7 @@ fn pull_back(step: &Arc<Step>, gradients: Vec<Tensor>, keeps_tape: bool) -> Resu
     gradients.iter().try_for_each(Tensor::check)?;
     let view = StepView(step);
     match &step.rule {
-        Rule::Leaf => Ok(gradients.into_iter().map(Some).collect()),
+        Rule::Leaf | Rule::StandIn { .. } => Ok(gradients.into_iter().map(Some).collect()),
         Rule::Primitive(op) => structural::derivative(op, view, &gradients[0]),
         Rule::Custom(name) => custom::derivative(name, view, &gradients),
         Rule::Opaque(pullback) => {
@@ -191,16 +191,23 @@ impl Sum {
         self.whole = Some(self.whole.take().map_or(gradient.clone(), |whole| whole + gradient));
     }
 
-    /// Pieces that follow each other are joined first.
+    /// Pieces that follow each other are joined first, from those that follow none.
     fn total(mut self, ty: &Type) -> Option<Tensor> {
-        let mut pieces: Vec<Option<Piece>> = std::mem::take(&mut self.pieces).into_iter().rev().map(Some).collect();
-        let by_start: FxHashMap<(usize, Expr), usize> = pieces
-            .iter()
-            .flatten()
-            .enumerate()
-            .map(|(number, piece)| ((piece.axis, piece.start.clone()), number))
-            .collect();
-        for first in 0..pieces.len() {
+        let (mut pieces, mut by_start) = (Vec::<Option<Piece>>::new(), FxHashMap::default());
+        for piece in std::mem::take(&mut self.pieces) {
+            let number = *by_start.entry((piece.axis, piece.start.clone())).or_insert(pieces.len());
+            match pieces.get_mut(number) {
+                Some(Some(same)) if same.len == piece.len => same.gradient += piece.gradient,
+                _ => pieces.push(Some(piece)),
+            }
+        }
+        let ends: FxHashSet<(usize, Expr)> =
+            pieces.iter().flatten().map(|piece| (piece.axis, &piece.start + &piece.len)).collect();
+        let mut order: Vec<usize> = (0..pieces.len()).collect();
+        order.sort_by_key(|&number| {
+            pieces[number].as_ref().is_some_and(|piece| ends.contains(&(piece.axis, piece.start.clone())))
+        });
+        for first in order {
             let Some(Piece { axis, start, len, gradient }) = pieces[first].take() else { continue };
             let (mut end, mut parts) = (&start + len, vec![gradient]);
             while let Some(next) = by_start.get(&(axis, end.clone())).and_then(|&number| pieces[number].take()) {

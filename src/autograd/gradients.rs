@@ -4,18 +4,20 @@ use std::fmt;
 
 use rustc_hash::FxHashMap;
 
-use super::propagate;
+use super::{Flow, propagate};
 use crate::base::{Condition, Error, Expr, Result, ensure, error};
 use crate::graph::Facts;
 use crate::tensor::tape::Rule;
 use crate::tensor::tree::{Snapshot, Tree};
-use crate::tensor::{Ambient, Tensor, attempt};
+use crate::tensor::{Ambient, Tensor, attempt, trace};
 
 /// The gradient of one number, for each tensor that it depends on and that [`requires_grad`](Tensor::requires_grad).
 #[derive(Clone)]
 pub struct Gradients {
     /// By the serial of each leaf.
     leaves: FxHashMap<u64, Tensor>,
+    /// Leaves below this serial may have more of a gradient, by a tape that the trace cannot see.
+    unseen_below: u64,
 }
 
 /// Gradients.
@@ -49,7 +51,11 @@ impl Tensor {
             error!(Gradient, "nothing that it was made from requires gradients, outside no_grad and before any detach or cast to integers")
         })?;
         let flows = propagate(vec![(link.clone(), self.ones_like())], 0, keeps_tape);
-        Ok(Gradients { leaves: flows.into_iter().map(|(leaf, gradient)| (leaf.step.serial, gradient)).collect() })
+        let floor = |(leaf, _): &Flow| if let Rule::StandIn { floor } = leaf.step.rule { floor } else { 0 };
+        Ok(Gradients {
+            unseen_below: flows.iter().map(floor).max().unwrap_or(0),
+            leaves: flows.into_iter().map(|(leaf, gradient)| (leaf.step.serial, gradient)).collect(),
+        })
     }
 }
 
@@ -78,7 +84,15 @@ impl Gradients {
     fn of(&self, tensor: &Tensor) -> Result<Option<Tensor>> {
         tensor.check()?;
         let Some(link) = tensor.own_link() else { return Ok(None) };
-        let is_leaf = matches!(link.step.rule, Rule::Leaf);
+        if link.step.serial < self.unseen_below || matches!(link.step.rule, Rule::StandIn { .. }) {
+            let error = error!(
+                GraphBreak,
+                "the gradient may pass through the caller's tape, or through earlier steps of a loop; call requires_grad in this closure, and ask for that tensor's"
+            );
+            trace::defer(error.clone());
+            return Err(error);
+        }
+        let is_leaf = link.step.is_leaf();
         ensure!(
             is_leaf,
             Gradient,

@@ -99,7 +99,8 @@ fn scan(op: BinaryOp, step: StepView<'_>, g: &Tensor, axis: usize) -> Result<Ten
     let sum_from_here = |x: Tensor| x.flip(axis).cumsum(axis).flip(axis);
     Ok(match op {
         BinaryOp::Add => sum_from_here(g.clone()),
-        // Dividing serves up to the first zero. That one is left out of the products, and what follows it has no effect.
+        // Dividing serves up to the first zero. That one is left out of the products, and what follows it has no
+        // effect.
         BinaryOp::Mul => {
             let x = step.operand(0);
             let zeros_so_far = x.eq(0).cumsum(axis);

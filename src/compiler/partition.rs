@@ -70,6 +70,8 @@ fn choose_saved(body: &Block, results: &[NodeId], gradients: &[NodeId], inputs: 
         plans.push(match node.op {
             // The caller keeps its arguments anyway.
             Op::Input(number) => (0.0, (number as usize) < inputs),
+            // The loop or the call has run anyway.
+            Op::Result(_) if in_forward[node.inputs[0].index()] => (own, true),
             _ if !in_forward[id.index()] || node.op.is_view() || node.op.has_several_results() => (of_operands, false),
             _ if is_cheap(&node.op) && of_operands <= own.max(0.0) => (of_operands, false),
             _ => (own, true),

@@ -119,10 +119,10 @@ impl Scan {
         let (floor, nested) = (next_serial(), Nested::enter(Captures::default())?);
         let position = nested.parameter(Type::scalar(DType::I64));
         // Any float of the state may come to depend on a tensor that requires gradients.
-        let current = types.iter().map(|ty| nested.parameter(ty.clone())).collect::<Vec<_>>().requires_grad();
+        let current = types.iter().map(|ty| nested.parameter(ty.clone()).as_stand_in(floor, false)).collect::<Vec<_>>();
         let item = self.item(|whole| {
             let item = whole.detach().index_select(0, &position).squeeze(0);
-            if whole.link().is_some() { item.requires_grad() } else { item }
+            if whole.link().is_some() { item.as_stand_in(floor, false) } else { item }
         });
         let (state, output) = step(self.start.with_tensors(current.clone()), item.clone());
         let output_count = self.output.insert(output.clone()).types()?.len();

@@ -1,5 +1,6 @@
 //! Each primitive, evaluated plainly. This is the reference that generated code is tested against, so
-//! it shares nothing with it but the library's functions of f64 and the sort, and prefers being obviously right to being fast.
+//! it shares nothing with it but the library's functions of f64 and the sort, and prefers being obviously right to
+//! being fast.
 
 mod builtin;
 mod elementwise;

@@ -218,7 +218,7 @@ impl Pattern {
             let text = match token {
                 Token::Tensor => tensors
                     .next()
-                    .map(|spec| spec.ty.show(names) + if spec.tracking == Tracking::Off { "" } else { " with grad" }),
+                    .map(|spec| spec.ty.show(names) + if spec.tracking == Tracking::On { " with grad" } else { "" }),
                 _ => dims.next().map(|dim| dim.show(names)),
             };
             text.unwrap_or_default()

@@ -1,5 +1,7 @@
 //! Traces the way back, for a function whose results require gradients.
 
+use rustc_hash::FxHashMap;
+
 use crate::autograd::{propagate, sources};
 use crate::base::Result;
 use crate::graph::Tracking;
@@ -11,25 +13,33 @@ use crate::tensor::{Tensor, attempt};
 
 /// Ends the trace. If a result depends on an input that requires gradients, the graph goes on to compute them.
 pub(super) fn finish(session: Session, results: Snapshot) -> Result<(Segment, SizeHistory)> {
-    let (mut results, inputs, floor) = (session.gather(results), session.tracked_inputs(), session.first_serial);
+    let (mut results, inputs, floor) = (session.gather(results), session.tracked_inputs(), session.floor());
     results.check()?;
-    let input_of = |key| inputs.iter().find(|(_, leaf)| leaf.key() == key).map(|(number, _)| *number);
-    let tracking = |result: &Tensor| {
-        result.link().map_or(Tracking::Off, |link| input_of(link.key()).map_or(Tracking::On, Tracking::AsInput))
+    let leaves: FxHashMap<_, u32> = inputs.iter().map(|(number, leaf)| (leaf.key(), *number)).collect();
+    let tracking = |(result, unchanged): (&Tensor, Option<u32>)| match (unchanged, result.link()) {
+        (Some(number), _) => Tracking::AsInput(number),
+        (None, Some(link)) => leaves.get(&link.key()).map_or(Tracking::On, |&number| Tracking::AsInput(number)),
+        (None, None) => Tracking::Off,
     };
-    let mut trackings: Vec<Tracking> = results.leaves.tensors.iter().map(tracking).collect();
-    let tracked: Vec<Tensor> =
-        results.leaves.tensors.iter().filter(|result| tracking(result) == Tracking::On).cloned().collect();
+    let tensors = &results.leaves.tensors;
+    let mut trackings: Vec<Tracking> = tensors.iter().zip(session.unchanged_inputs(tensors)).map(tracking).collect();
+    let tracked: Vec<Tensor> = tensors
+        .iter()
+        .zip(&trackings)
+        .filter(|(_, own)| **own == Tracking::On)
+        .map(|(result, _)| result.clone())
+        .collect();
 
-    let (captured, own): (Vec<_>, Vec<_>) =
-        sources(&tracked, floor).into_iter().partition(|link| link.step.serial < floor);
+    let outside = sources(&tracked, floor).into_iter().filter(|link| link.step.serial < floor);
+    let (reached, captured): (Vec<_>, Vec<_>) = outside.partition(|link| leaves.contains_key(&link.key()));
     let mut joint = None;
-    if own.iter().any(|leaf| input_of(leaf.key()).is_some()) {
+    if !reached.is_empty() {
         let seeds = session.more_inputs(tracked.iter().map(Tensor::ty).collect::<Result<_>>()?);
         let seeds = tracked.iter().filter_map(|result| result.link().cloned()).zip(seeds).collect();
         let flows = attempt("backward", || Ok(propagate(seeds, floor, false)))?;
-        let of_input = |(_, leaf): &(u32, Link)| match flows.iter().find(|(link, _)| link.key() == leaf.key()) {
-            Some((_, gradient)) => gradient
+        let flows: FxHashMap<_, Tensor> = flows.into_iter().map(|(link, gradient)| (link.key(), gradient)).collect();
+        let of_input = |(_, leaf): &(u32, Link)| match flows.get(&leaf.key()) {
+            Some(gradient) => gradient
                 .check()
                 .map_or_else(|error| (None, Some(error.to_string())), |()| (Some(gradient.clone()), None)),
             None => (None, None),

@@ -173,7 +173,8 @@ impl Tensor {
         self.floats_only()?.in_working_precision(|x| Ok(f(x)))
     }
 
-    /// Each element less the greatest along `axis`, so that `exp` cannot overflow. The shift cancels, and so needs no gradient.
+    /// Each element less the greatest along `axis`, so that `exp` cannot overflow. The shift cancels, and so needs no
+    /// gradient.
     fn below_peak(&self, axis: impl Axis) -> Result<Tensor> {
         Ok(self - self.detach().fold(ReduceOp::Max, axis)?)
     }

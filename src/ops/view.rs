@@ -1,5 +1,5 @@
-//! Ops that change a shape, or the order of its axes. In eager mode most share their tensor's memory, and in compiled code
-//! they become index arithmetic.
+//! Ops that change a shape, or the order of its axes. In eager mode most share their tensor's memory, and in compiled
+//! code they become index arithmetic.
 
 use super::operand::broadcast_to;
 use crate::base::{Condition, Expr, MAX_RANK, Result, bail, ensure};

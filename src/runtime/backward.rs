@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::{Accepted, CompiledGraph, Executable};
 use crate::base::{Error, ErrorKind, Result, ensure, error};
 use crate::control::inline;
-use crate::graph::{Token, Tracking};
+use crate::graph::{Pattern, Signature, Tracking, tree_length};
 use crate::tensor::tape::{self, Link};
 use crate::tensor::trace::is_compiling;
 use crate::tensor::tree::{Leaves, Parts, Snapshot, Tree};
@@ -15,11 +15,16 @@ use crate::tensor::{Bindings, Dim, Tensor};
 /// One that no result depends on has neither.
 pub(crate) type InputGradients = Vec<(Option<Tensor>, Option<String>)>;
 
-/// What a function needs whose results require gradients.
+/// What it takes: the saved tensors, the value of each symbol, and the gradient of each tracked result.
+type BackwardCall = (Vec<Tensor>, Vec<Dim>, Vec<Tensor>);
+
+/// What a function needs whose arguments or results require gradients.
 pub(crate) struct Differentiable {
     backward: Option<Arc<Executable>>,
     /// How many of the last results are saved for it.
     saved: usize,
+    /// For each input that requires gradients, whether any result depends on it.
+    reached: Vec<bool>,
     /// The tensors that require gradients, but that the closure captured as constants.
     captured: Vec<Link>,
 }
@@ -27,19 +32,22 @@ pub(crate) struct Differentiable {
 impl Executable {
     /// Adds the backward half, if there is one.
     pub fn with_gradients(mut self, backward: Option<CompiledGraph>, captured: Vec<Link>) -> Result<Executable> {
-        let results = &self.signature().results.tensors;
-        let saved = match backward.as_ref().map(|half| &half.graph.signature.arguments.tokens[..]) {
-            None => 0,
-            Some([Token::Tuple(3), Token::List(saved), ..]) => *saved,
-            Some(_) => usize::MAX,
-        };
-        let trailer = self.signature().results.tokens.len().checked_sub(saved.saturating_add(1));
-        let fits =
-            backward.is_none() || trailer.is_some_and(|at| self.signature().results.tokens[at] == Token::List(saved));
-        ensure!(fits && saved <= results.len(), Format, "a backward half does not fit its function");
-        if backward.is_some() || results.iter().any(|spec| spec.tracking != Tracking::Off) {
+        let Signature { arguments, results, .. } = self.signature();
+        let tracked = |pattern: &Pattern| pattern.tensors.iter().filter(|spec| spec.tracking == Tracking::On).count();
+        let (mut saved, mut reached) = (0, vec![false; tracked(arguments)]);
+        if let Some(half) = backward.as_ref().map(|half| &half.graph.signature) {
+            let (given, _, seeds): BackwardCall = Tree::rebuild(&mut Snapshot::stand_in(&half.arguments).parts())?;
+            let gradients = InputGradients::rebuild(&mut Snapshot::stand_in(&half.results).parts())?;
+            let fits = results.tokens.ends_with(&Snapshot::of(&given).tokens)
+                && tree_length(&half.arguments.tokens) == half.arguments.tokens.len()
+                && (seeds.len(), gradients.len()) == (tracked(results), reached.len());
+            ensure!(fits, Format, "a backward half does not fit its function");
+            (saved, reached) =
+                (given.len(), gradients.iter().map(|(gradient, why)| gradient.is_some() || why.is_some()).collect());
+        }
+        if backward.is_some() || tracked(arguments) + tracked(results) > 0 {
             let backward = backward.map(|half| Arc::new(Executable::new(half, Bindings::default())));
-            self.differentiable = Some(Box::new(Differentiable { backward, saved, captured }));
+            self.differentiable = Some(Box::new(Differentiable { backward, saved, reached, captured }));
             self.reusable.clear();
         }
         Ok(self)
@@ -71,10 +79,14 @@ impl Executable {
             } else {
                 Source::Untracked
             };
-            links.extend(input.link().cloned());
-            sources.extend(input.link().map(|_| source));
+            // A link that no gradient will follow would only keep its tape alive.
+            let is_dead_end = matches!((source, own), (Source::Input(number), Some(own)) if !own.reached[number]);
+            let link = input.link().filter(|_| !is_dead_end);
+            links.extend(link.cloned());
+            sources.extend(link.map(|_| source));
         }
-        // Only in a trace may a call have inputs that the function does not track, and then any result may depend on them.
+        // Only in a trace may a call have inputs that the function does not track, and then any result may depend on
+        // them.
         let has_untracked = sources.contains(&Source::Untracked);
         if tape::is_recording() {
             links.extend(own.iter().flat_map(|own| own.captured.clone()));
@@ -98,7 +110,8 @@ impl Executable {
         numbers.into_iter().zip(linked).for_each(|(number, tensor)| results.tensors[number] = tensor);
         for (result, spec) in results.tensors.iter_mut().zip(specs) {
             if let Tracking::AsInput(number) = spec.tracking {
-                *result = result.linked(inputs.get(number as usize).and_then(|input| input.link().cloned()));
+                let input = inputs.get(number as usize).filter(|input| input.dtype() == result.dtype());
+                *result = result.linked(input.and_then(|input| input.own_link().cloned()));
             }
         }
         Ok(())

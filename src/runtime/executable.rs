@@ -17,7 +17,7 @@ pub(crate) struct Executable {
     pub globals: Bindings,
     /// The inputs that belong to `&mut` arguments, if the code could update them in place.
     pub(super) reusable: Vec<usize>,
-    /// Set if a result requires gradients.
+    /// Set if an argument or a result requires gradients.
     pub(super) differentiable: Option<Box<Differentiable>>,
 }
 
@@ -118,7 +118,7 @@ impl Executable {
     pub unsafe fn run(&self, call: &Flat<'_>, accepted: &Accepted) -> Result<Leaves> {
         // SAFETY: the caller's promise.
         let mut results = unsafe { self.execute(&mut self.inputs(&call.tensors, accepted)?, &accepted.sizes)? };
-        if self.differentiable.is_some() {
+        if self.differentiable.is_some() || has_idle_link(call) {
             let inputs: Vec<&Tensor> = call.tensors.iter().copied().chain(accepted.hidden()).collect();
             attempt("call", || {
                 self.link_results(&inputs, accepted.sizes.iter().map(|&size| Dim::from(size)).collect(), &mut results)
@@ -133,7 +133,7 @@ impl Executable {
     /// As for [`Executable::run`].
     #[inline]
     pub unsafe fn begin(&self, call: &Flat<'_>, accepted: &Accepted) -> Result<Begun> {
-        if self.reusable.is_empty() {
+        if self.reusable.is_empty() || has_idle_link(call) {
             // SAFETY: the caller's promise.
             return unsafe { self.run(call, accepted) }.map(Begun::Finished);
         }
@@ -226,6 +226,12 @@ impl Executable {
         unsafe { self.compiled.execute(held, sizes, &mut |array| leaves.tensors.push(Tensor::real(array)))? };
         Ok(leaves)
     }
+}
+
+/// Under `no_grad`, an argument that comes back unchanged must still keep its place on the tape.
+#[inline]
+fn has_idle_link(call: &Flat<'_>) -> bool {
+    call.tensors.iter().any(|tensor| tensor.own_link().is_some())
 }
 
 /// The guard on layout. An argument that fails it is copied, so layout never refuses a call or compiles a variant.

@@ -152,7 +152,8 @@ impl Call<'_> {
                 Step::Allocate { held: id, dtype, shape } => {
                     let shape = self.shape(shape);
                     let bytes = shape.iter().product::<usize>() * dtype.size_in_bytes();
-                    // SAFETY: a later kernel writes every element. If the call fails first, the tensor is dropped unread.
+                    // SAFETY: a later kernel writes every element. If the call fails first, the tensor is dropped
+                    // unread.
                     held[id.index()] =
                         Some(Cow::Owned(unsafe { Array::from_buffer(*dtype, shape, Buffer::uninit(bytes)?) }));
                 }

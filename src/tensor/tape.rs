@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use smallvec::{SmallVec, smallvec};
 
 use super::apply::current_origin;
-use super::{Tensor, op};
+use super::{Tensor, Value, op};
 use crate::base::{Error, Origin, Result, ensure};
 use crate::graph::{BinaryOp, Op, ReduceOp, Type, UnaryOp};
 
@@ -46,6 +46,11 @@ pub(crate) type Pullback = Box<dyn Fn(Vec<Tensor>) -> Result<Vec<Option<Tensor>>
 pub(crate) enum Rule {
     /// A tensor whose gradient is wanted. It has an operand if it had a tape of its own.
     Leaf,
+    /// A leaf that stands for an argument, or for a loop's state or item, whose own tape a trace cannot see. That tape
+    /// may lead to any step below `floor`.
+    StandIn {
+        floor: u64,
+    },
     Primitive(Op),
     /// The custom op of this name.
     Custom(String),
@@ -53,7 +58,9 @@ pub(crate) enum Rule {
     Opaque(Pullback),
 }
 
-static SERIAL: AtomicU64 = AtomicU64::new(0);
+static SERIAL: AtomicU64 = AtomicU64::new(1 << 62);
+/// For leaves that belong to no trace and no block, whenever they are made: real tensors, and a function's inputs.
+static OUTER_SERIAL: AtomicU64 = AtomicU64::new(0);
 
 thread_local! {
     static RECORDING: Cell<bool> = const { Cell::new(true) };
@@ -115,16 +122,29 @@ impl Tensor {
             // A fake tensor has no type here, and only says that its argument will require gradients.
             let kept = || Kept { ty: self.ty().unwrap_or(Type::scalar(dtype)), value: None };
             let operands = self.link().map(|link| Operand { link: Some(link.clone()), kept: kept() });
-            Ok(self.linked(Some(Link {
-                step: Step::new(Rule::Leaf, operands.into_iter().collect(), smallvec![kept()]),
-                result: 0,
-            })))
+            let is_outer = operands.is_none() && matches!(self.value(), Value::Real(_));
+            let step = Step::new(
+                if is_outer { &OUTER_SERIAL } else { &SERIAL },
+                Rule::Leaf,
+                operands.into_iter().collect(),
+                smallvec![kept()],
+            );
+            Ok(self.linked(Some(Link { step, result: 0 })))
         })
+    }
+
+    /// A traced float, as a leaf with [`Rule::StandIn`]. One that `is_input` lies outside every block.
+    pub(crate) fn as_stand_in(&self, floor: u64, is_input: bool) -> Tensor {
+        let Some(ty) = self.ty().ok().filter(|ty| ty.dtype.is_float()) else { return self.clone() };
+        let serials = if is_input { &OUTER_SERIAL } else { &SERIAL };
+        let step = Step::new(serials, Rule::StandIn { floor }, SmallVec::new(), smallvec![Kept { ty, value: None }]);
+        self.linked(Some(Link { step, result: 0 }))
     }
 
     /// The same values, through which no gradient flows.
     pub fn detach(&self) -> Tensor {
-        if self.0.link.is_some() { self.linked(None) } else { self.clone() }
+        // A trace knows an argument that is returned as it came by its address, so there it must be another.
+        if self.0.link.is_some() || matches!(self.value(), Value::Traced(_)) { self.linked(None) } else { self.clone() }
     }
 
     /// Where its gradient would go. Under `no_grad` that is nowhere.
@@ -150,8 +170,17 @@ impl Tensor {
 }
 
 impl Step {
-    fn new(rule: Rule, operands: SmallVec<[Operand; 2]>, results: SmallVec<[Kept; 1]>) -> Arc<Step> {
-        Arc::new(Step { serial: SERIAL.fetch_add(1, Relaxed), rule, operands, results, origin: current_origin() })
+    pub fn is_leaf(&self) -> bool {
+        matches!(self.rule, Rule::Leaf | Rule::StandIn { .. })
+    }
+
+    fn new(
+        serials: &AtomicU64,
+        rule: Rule,
+        operands: SmallVec<[Operand; 2]>,
+        results: SmallVec<[Kept; 1]>,
+    ) -> Arc<Step> {
+        Arc::new(Step { serial: serials.fetch_add(1, Relaxed), rule, operands, results, origin: current_origin() })
     }
 }
 
@@ -184,7 +213,7 @@ pub(crate) fn record(rule: Rule, operands: &[&Tensor], results: &mut [Tensor]) -
         |(number, x): (usize, &&Tensor)| Ok(Operand { link: x.link().cloned(), kept: kept(x, keeps_operand(number))? });
     let operands = operands.iter().enumerate().map(operand).collect::<Result<_>>()?;
     let kept = results.iter().map(|result| kept(result, keeps_result)).collect::<Result<_>>()?;
-    link_floats(Step::new(rule, operands, kept), results);
+    link_floats(Step::new(&SERIAL, rule, operands, kept), results);
     Ok(())
 }
 
@@ -195,7 +224,7 @@ pub(crate) fn record_opaque(links: Vec<Link>, results: &mut [Tensor], pullback: 
             .into_iter()
             .map(|link| Operand { kept: Kept { ty: link.ty().clone(), value: None }, link: Some(link) });
         let kept = results.iter().map(|result| Ok(Kept { ty: result.ty()?, value: None })).collect::<Result<_>>()?;
-        link_floats(Step::new(Rule::Opaque(pullback), operands.collect(), kept), results);
+        link_floats(Step::new(&SERIAL, Rule::Opaque(pullback), operands.collect(), kept), results);
     }
     Ok(())
 }

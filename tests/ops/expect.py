@@ -135,8 +135,7 @@ def main() -> None:
     warnings.simplefilter("ignore")
     torch.manual_seed(0)
     results = {
-        key: [respond(question, sample) for sample in question["samples"]]
-        for key, question in questions().items()
+        key: [respond(question, sample) for sample in question["samples"]] for key, question in questions().items()
     }
     answers = {"version": torch.__version__.partition("+")[0], "core_aten": core_aten(), "results": results}
     (HERE / "expected.json.zlib").write_bytes(zlib.compress(json.dumps(answers, separators=(",", ":")).encode(), 9))

@@ -363,7 +363,8 @@ impl<'a, 'f> Emitter<'a, 'f> {
                 let halves = widen(bytes);
                 widen(halves)
             }
-            // Cranelift would fold a load of floats into `cmpps`, which faults unless it is aligned. A bitcast stops that.
+            // Cranelift would fold a load of floats into `cmpps`, which faults unless it is aligned. A bitcast stops
+            // that.
             (_, Lanes::Four) => {
                 let bits = ins.load(I32X4, flags, address, 0);
                 self.bitcast(bits, lanes.of(ty))

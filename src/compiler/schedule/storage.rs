@@ -81,7 +81,8 @@ impl Storage {
                 storage.matrices.insert(id, matrices);
                 continue;
             }
-            // Control steps pass whole tensors. So does a scatter's base, and its source is stored before the base changes.
+            // Control steps pass whole tensors. So does a scatter's base, and its source is stored before the base
+            // changes.
             let (whole, stepwise) = match node.op {
                 Op::Scatter { .. } => (&node.inputs[..1], &node.inputs[2..]),
                 _ if is_control(&node.op) => (&node.inputs[..], &[][..]),

@@ -46,7 +46,8 @@ impl Block<'_> {
         self.step.unsigned_abs() >= PANEL && columns >= 2 * PANEL && self.rows.len() <= MOST_PACKED_ROWS
     }
 
-    /// Copies each tile so that its rows are neighbours and its depth steps by `S::ROWS`. Returns where each row starts.
+    /// Copies each tile so that its rows are neighbours and its depth steps by `S::ROWS`. Returns where each row
+    /// starts.
     ///
     /// # Safety
     /// The block must be valid and [worth packing](Block::is_worth_packing), and `out` have room for [`PACK`].

@@ -120,8 +120,8 @@ unsafe fn multiply_columns<S: Simd>(
     columns: Range<usize>,
     next: (usize, usize),
 ) {
-    // `upcoming` is where the next tile's first panel starts, and the bytes from one of its rows to the next and from one
-    // panel to the next.
+    // `upcoming` is where the next tile's first panel starts, and the bytes from one of its rows to the next and from
+    // one panel to the next.
     let (right, dtype, panel_stride, upcoming) = match task.right {
         Right { start, dtype: dtype @ (DType::F32 | DType::BF16), layout: RightLayout::Panels { stride } } => {
             let width = dtype.size_in_bytes() as isize;

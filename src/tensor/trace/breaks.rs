@@ -95,7 +95,12 @@ pub(crate) fn call_between_graphs(
 ) -> Result<Snapshot> {
     let name = format!("the result of {}", current_origin());
     let results = cross(arguments, Break::Call(function, name.clone()), act, way_out)?;
-    inputs::enter_named(name, &results)
+    let results = inputs::enter_named(name, &results)?;
+    Ok(if tape::is_recording() {
+        results
+    } else {
+        results.with_tensors(results.leaves.tensors.iter().map(Tensor::detach))
+    })
 }
 
 fn cross(operand: &Snapshot, then: Break, act: &str, way_out: &str) -> Result<Snapshot> {

@@ -85,9 +85,10 @@ pub(super) fn enter(example: &Flat<'_>) -> Result<Leaves> {
     let (mut tensors, dims) = in_trace(|trace| trace.enter(example))?;
     for (number, tensor) in (first..).zip(&mut tensors) {
         if in_trace(|trace| trace.draft.arguments.tensors[number].tracking) == Tracking::On {
-            *tensor = tensor.requires_grad();
+            *tensor = tensor.as_stand_in(in_trace(|trace| trace.floor), true);
             in_trace(|trace| trace.tracked_inputs.extend(tensor.own_link().map(|leaf| (number as u32, leaf.clone()))));
         }
+        in_trace(|trace| trace.given.push((number as u32, Arc::downgrade(&tensor.0))));
     }
     Ok(Leaves { tensors: tensors.into(), dims: dims.into_iter().map(Dim::of).collect() })
 }

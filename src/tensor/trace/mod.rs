@@ -23,7 +23,7 @@ use sizes::TraceSizes;
 
 use super::apply::current_origin;
 use super::tape::Link;
-use super::{Cell, Tensor, Value};
+use super::{Cell, Inner, Tensor, Value};
 use crate::base::{Array, Error, Origin, Result, ensure, inverse_order};
 use crate::graph::{Block, ConstantId, MAX_NODES, Node, NodeId, Op, Pattern, TensorSpec, Type};
 
@@ -104,6 +104,10 @@ struct Trace {
     caller_records: bool,
     /// The number and the leaf of each input that requires gradients.
     tracked_inputs: Vec<(u32, Link)>,
+    /// The tensor that the closure got for each input of the graph in hand.
+    given: Vec<(u32, Weak<Inner>)>,
+    /// Steps of the tape with a lower serial lie outside the trace.
+    floor: u64,
 }
 
 thread_local! {

@@ -1,6 +1,9 @@
 //! The start and the end of a trace.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use rustc_hash::FxHashMap;
 
 use super::breaks::Runner;
 use super::sizes::TraceSizes;
@@ -35,8 +38,7 @@ pub(crate) struct Joint {
 /// This thread's trace, for as long as it lasts. One that was in progress carries on afterwards.
 pub(crate) struct Session {
     origin: Origin,
-    /// Steps of the tape with a lower serial were made before the trace.
-    pub first_serial: u64,
+
     _recording: Recording,
     _outer: Suspension,
     _scope: OriginScope,
@@ -52,7 +54,7 @@ impl Session {
     ) -> Result<(Session, Leaves)> {
         static NEXT: AtomicU64 = AtomicU64::new(0);
         let id = TraceId(NEXT.fetch_add(1, Relaxed));
-        let (frames_made, draft, globals, handles, deferred, tracked_inputs) = Default::default();
+        let (frames_made, draft, globals, handles, deferred, tracked_inputs, given) = Default::default();
         let recording = Recording::set(true);
         let caller_records = recording.before;
         let (sizes, frames) = (TraceSizes::new(id), vec![Frame::default()]);
@@ -69,10 +71,12 @@ impl Session {
             deferred,
             caller_records,
             tracked_inputs,
+            given,
+            floor: next_serial(),
         };
         let session = Session {
             origin: origin.clone(),
-            first_serial: next_serial(),
+
             _recording: recording,
             _outer: Suspension(TRACE.replace(Some(Box::new(trace)))),
             _scope: OriginScope::set(None),
@@ -97,6 +101,18 @@ impl Session {
     /// The number and the leaf of each input that requires gradients.
     pub fn tracked_inputs(&self) -> Vec<(u32, Link)> {
         in_trace(|trace| trace.tracked_inputs.clone())
+    }
+
+    /// Steps of the tape with a lower serial lie outside the trace, or are the leaves of its inputs.
+    pub fn floor(&self) -> u64 {
+        in_trace(|trace| trace.floor)
+    }
+
+    /// For each of `results` that is an input just as the closure got it, that input's number.
+    pub fn unchanged_inputs(&self, results: &[Tensor]) -> Vec<Option<u32>> {
+        let numbers: FxHashMap<_, u32> =
+            in_trace(|trace| trace.given.iter().map(|(number, tensor)| (tensor.as_ptr(), *number)).collect());
+        results.iter().map(|result| numbers.get(&Arc::as_ptr(&result.0)).copied()).collect()
     }
 
     /// Adds a last argument: a list of tensors.
@@ -138,6 +154,7 @@ impl Trace {
     /// Takes what has been recorded as a graph. The symbols and their guards stay, for the next.
     pub(super) fn seal(&mut self, results: Pattern, outputs: Vec<NodeId>) -> Segment {
         let (draft, Frame { block, .. }) = (std::mem::take(&mut self.draft), std::mem::take(&mut self.frames[0]));
+        self.given.clear();
         let (symbols, guards) = (self.sizes.symbols.clone(), self.sizes.guards.clone());
         let signature = Signature { symbols, arguments: draft.arguments, guards, results };
         let mut graph = Graph { signature, body: Block { outputs, ..block }, constants: draft.constants };

@@ -21,7 +21,7 @@ impl Tree for Tensor {
     #[inline]
     fn rebuild(parts: &mut Parts<'_>) -> Result<Self> {
         parts.take("Tensor", |token| matches!(token, Token::Tensor).then_some(()))?;
-        Ok(parts.tensors.next().expect("each tensor token has its tensor"))
+        parts.tensors.next().ok_or_else(|| super::mismatch(None, "Tensor"))
     }
 }
 
