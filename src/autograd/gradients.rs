@@ -48,7 +48,10 @@ impl Tensor {
         ensure!(ty.dtype.is_float(), Gradient, "{} tensors have no gradient", ty.dtype);
         ensure!(Ambient.equal(&ty.count(), &Expr::ONE), Shape, "{} is not one number; sum it first", self.shown());
         let link = self.own_link().ok_or_else(|| {
-            error!(Gradient, "nothing that it was made from requires gradients, outside no_grad and before any detach or cast to integers")
+            error!(
+                Gradient,
+                "nothing behind it requires gradients, or only behind no_grad, a detach or a cast to integers"
+            )
         })?;
         let flows = propagate(vec![(link.clone(), self.ones_like())], 0, keeps_tape);
         let floor = |(leaf, _): &Flow| if let Rule::StandIn { floor } = leaf.step.rule { floor } else { 0 };
@@ -87,7 +90,8 @@ impl Gradients {
         if link.step.serial < self.unseen_below || matches!(link.step.rule, Rule::StandIn { .. }) {
             let error = error!(
                 GraphBreak,
-                "the gradient may pass through the caller's tape, or through earlier steps of a loop; call requires_grad in this closure, and ask for that tensor's"
+                "the gradient may pass through the caller's tape, or through earlier steps of a loop; call \
+                 requires_grad in this closure, and ask for that tensor's"
             );
             trace::defer(error.clone());
             return Err(error);

@@ -12,7 +12,9 @@ macro_rules! pools {
         /// The greatest element of each window. NaN wins.
         #[track_caller]
         pub fn $max(&self, options: impl Into<PoolOptions>) -> Tensor {
-            op(stringify!($max), || self.pool($spatial, &options.into(), |x, slides| Ok(lowest_around(x, slides)?.first_max(-2))))
+            op(stringify!($max), || {
+                self.pool($spatial, &options.into(), |x, slides| Ok(lowest_around(x, slides)?.first_max(-2)))
+            })
         }
 
         /// The greatest element of each window, and its position in its channel in row-major order.

@@ -40,7 +40,7 @@ impl Tensor {
         /// The square root of [`var`](Tensor::var).
         std std_keepdim(axes: Axes, correction: usize) = deviation;
         /// The sum of what is not NaN.
-        nansum nansum_keepdim(axes: Axes) = |x: &Tensor, axes| accumulate(ReduceOp::Sum, &x.isnan().where_cond(false, x), axes);
+        nansum nansum_keepdim(axes: Axes) = |x: &Tensor, axes| Ok(x.isnan().where_cond(false, x).sum_keepdim(axes));
         /// `sum(|x|^p)^(1/p)`, as `linalg.vector_norm`. `p` may be 0, which counts what is not zero, or infinite.
         norm norm_keepdim(axes: Axes, p: f64) = norm;
         /// `log(sum(exp(x)))`, without overflow on the way.

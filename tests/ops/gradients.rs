@@ -92,7 +92,7 @@ fn against_differences(row: &Row, inputs: &[Tensor], expected: &[Values]) -> Res
         for (order, got, measured) in [(1, number(&slope), first), (2, curvature, second)] {
             if first.is_finite() && measured.is_finite() {
                 compared += 1;
-                if !((got - measured).abs() <= 1e-5 * (1.0 + measured.abs() + first.abs())) {
+                if got.is_nan() || (got - measured).abs() > 1e-5 * (1.0 + measured.abs() + first.abs()) {
                     return Err(format!(
                         "derivative {order} for operand {operand} is {got}, but differences give {measured}"
                     ));
@@ -104,7 +104,10 @@ fn against_differences(row: &Row, inputs: &[Tensor], expected: &[Values]) -> Res
 }
 
 /// `OPS=conv` checks only the rows whose call has that text.
-fn for_each_sample<T: Send>(check: fn(&Row, &[Tensor], &[Values]) -> Result<T, String>, skipped: &[&str]) -> Vec<T> {
+fn for_each_sample<T: Send>(
+    check: impl Fn(&Row, &[Tensor], &[Values]) -> Result<T, String> + Sync,
+    skipped: &[&str],
+) -> Vec<T> {
     let mut rows = table::rows();
     rows.retain(|row| {
         row.rust.contains(&std::env::var("OPS").unwrap_or_default())

@@ -163,7 +163,8 @@ fn tangles(op: &Op, index: &Index) -> bool {
 /// Whether it is a permute, after which neighbours in the last long axis are not neighbours in memory.
 fn moves_last_axis(block: &Block, node: &Node) -> bool {
     let last_long_axis = |node: &Node| node.ty.shape.iter().rposition(|size| *size != Expr::ONE);
-    matches!(&node.op, Op::Permute(order) if last_long_axis(node).map(|axis| order[axis]) != last_long_axis(&block[node.inputs[0]]))
+    let Op::Permute(order) = &node.op else { return false };
+    last_long_axis(node).map(|axis| order[axis]) != last_long_axis(&block[node.inputs[0]])
 }
 
 /// A reshape of a stored value is the same bytes.

@@ -135,7 +135,7 @@ fn sweep(seeds: std::ops::Range<u64>, thorough: bool) -> Vec<usize> {
             outcome.err().map(|why| format!("seed {seed} on {target}: {why}"))
         });
         let has_gradients =
-            program.family == Family::Smooth && !refused.contains(&seed) && (thorough || turn / 4 % 4 == 0);
+            program.family == Family::Smooth && !refused.contains(&seed) && (thorough || (turn / 4).is_multiple_of(4));
         let failure = failure.or_else(|| {
             has_gradients.then(|| {
                 pool.install(|| check_gradients(&program, &expected)).err().map(|why| format!("seed {seed}: {why}"))

@@ -38,7 +38,8 @@ pub fn all() -> Vec<Difference> {
         "`chunk` gives an array, so it is an error where PyTorch would give fewer parts.":
             |x| x.chunk::<3>(0) => "x.chunk(3)" but "refused()", "f32[4]";
         "An index tensor of rank 0 counts as a tensor, as in NumPy. PyTorch's brackets take it as a number.":
-            |x, i, j| x.index([Some(i), None, Some(j)]) => "x[i, :, j]" but "aten.index(x, [i, None, j])", "f32[3,2,4] i64[]=1 i64[3]<4";
+            |x, i, j| x.index([Some(i), None, Some(j)]) => "x[i, :, j]" but "aten.index(x, [i, None, j])",
+                "f32[3,2,4] i64[]=1 i64[3]<4";
         "`as_strided` counts through the elements in row-major order, since a tensor shows no storage.":
             |x| x.transpose(0, 1).as_strided([3], [1], 0) => "x.T.as_strided([3], [1], 0)"
             but "x.T.contiguous().as_strided([3], [1], 0)", "f32[2,3]~";
@@ -49,18 +50,22 @@ pub fn all() -> Vec<Difference> {
         "The operands of `einsum` share one dtype even where nothing is summed.":
             |x, y| Tensor::einsum("i,j", &[x, y]) => "torch.einsum('i,j', x, y)" but "refused()", "f32[2] f64[2]";
         "`grid_sample` takes a point with a NaN coordinate as outside the image.":
-            |x, g| x.grid_sample(g, Interpolation::Linear, 0, false) => "F.grid_sample(x, g)" but "x * 0", "f32[1,1,1,1]+ f32[1,1,1,2]=nan";
+            |x, g| x.grid_sample(g, Interpolation::Linear, 0, false) => "F.grid_sample(x, g)" but "x * 0",
+                "f32[1,1,1,1]+ f32[1,1,1,2]=nan";
         "Every norm works halves in `f32`. PyTorch's `instance_norm` rounds its statistics.":
             |x, w, b| x.instance_norm(w, b, 1e-5) => "F.instance_norm(x, weight=w, bias=b)"
             but "F.instance_norm(x.float(), weight=w.float(), bias=b.float()).half()", "f16[2,4,3] f16[4] f16[4]";
         "`instance_norm` takes an empty batch.":
             |x, w| x.instance_norm(w, None, 1e-5) => "F.instance_norm(x, weight=w)" but "x", "f32[0,2,2] f32[2]";
         "A norm's parameters, and a float mask of attention, may have any float dtype.":
-            |x, w| x.layer_norm(w, None, 1e-5) => "F.layer_norm(x, [3], w)" but "F.layer_norm(x, [3], w.float())", "f32[2,3] bf16[3]";
+            |x, w| x.layer_norm(w, None, 1e-5) => "F.layer_norm(x, [3], w)" but "F.layer_norm(x, [3], w.float())",
+                "f32[2,3] bf16[3]";
         "Every padding mode works on any number of axes, with no need of a batch or channels.":
-            |x| x.pad([1, 1], PadMode::Reflect) => "F.pad(x, [1, 1], 'reflect')" but "F.pad(x[None], [1, 1], 'reflect')[0]", "f32[3]";
+            |x| x.pad([1, 1], PadMode::Reflect) => "F.pad(x, [1, 1], 'reflect')"
+                but "F.pad(x[None], [1, 1], 'reflect')[0]", "f32[3]";
         "A range of integers with a fractional start, end or step is an error. PyTorch truncates them.":
-            |x| Tensor::arange_step(0.0, 5.0, 1.5, x.dtype()) => "torch.arange(0, 5, 1.5, dtype=x.dtype)" but "refused()", "i64[]";
+            |x| Tensor::arange_step(0.0, 5.0, 1.5, x.dtype()) => "torch.arange(0, 5, 1.5, dtype=x.dtype)"
+                but "refused()", "i64[]";
         "`one_hot` needs its number of classes.":
             |x| x.one_hot(-1) => "F.one_hot(x, -1)" but "refused()", "i64[2]<3";
         "The weight of `linear` is always a matrix.":
@@ -68,13 +73,15 @@ pub fn all() -> Vec<Difference> {
         "A bool index needs an axis.":
             |x, m| x.index([m]) => "x[m]" but "refused()", "f32[3] bool[]=1";
         "A linear or cubic resize takes floats only. Cast a `u8` image first.":
-            |x| x.interpolate(Resize::size([3, 3]).mode(Interpolation::Linear)) => "F.interpolate(x, 3, mode='bilinear')"
+            |x| x.interpolate(Resize::size([3, 3]).mode(Interpolation::Linear))
+                => "F.interpolate(x, 3, mode='bilinear')"
             but "refused()", "u8[1,1,2,2]";
         "In a resize, a sample with no weight adds nothing even if it is infinite. PyTorch may give NaN.":
             |x| x.interpolate(Resize::size([4]).mode(Interpolation::Linear)).select(2, 0)
             => "F.interpolate(x, 4, mode='linear')[..., 0]" but "x[..., 0]", "f32[1,1,2]=1,inf";
         "`grid_sample` is for images, not volumes.":
-            |x, g| x.grid_sample(g, Interpolation::Linear, 0, false) => "F.grid_sample(x, g)" but "refused()", "f32[1,1,2,2,2] f32[1,1,1,1,3]";
+            |x, g| x.grid_sample(g, Interpolation::Linear, 0, false) => "F.grid_sample(x, g)" but "refused()",
+                "f32[1,1,2,2,2] f32[1,1,1,1,3]";
         "A bound of `clamp` that is too large for a half is infinite, and no error.":
             |x| x.clamp_max(1e9) => "x.clamp_max(1e9)" but "x", "f16[3]";
         "An integer's exponent need not fit in its dtype.":
@@ -84,7 +91,9 @@ pub fn all() -> Vec<Difference> {
             but "F.avg_pool3d(F.pad(x, [1] * 6), 2)", "f32[1,1,1,1]+";
         "Every op that takes indices takes `i32` as well as `i64`.":
             |x| x.one_hot(3) => "F.one_hot(x, 3)" but "F.one_hot(x.long(), 3)", "i32[2]<3";
-        "Some dtypes work for which PyTorch has no CPU kernel, such as halves in `cdist` and integers in a nearest resize.":
-            |x| x.cdist(x, 1.0) => "torch.cdist(x, x, 1.0)" but "torch.cdist(x.float(), x.float(), 1.0).half()", "f16[2,3]";
+        "Some dtypes work for which PyTorch has no CPU kernel, such as halves in `cdist` and integers in a nearest \
+         resize.":
+            |x| x.cdist(x, 1.0) => "torch.cdist(x, x, 1.0)" but "torch.cdist(x.float(), x.float(), 1.0).half()",
+                "f16[2,3]";
     }
 }

@@ -48,7 +48,9 @@ pub fn arithmetic() -> Vec<Vec<Row>> {
         Tied {
             |x| x.clamp(-1, 2) => "x.clamp(-1, 2)", "f32[5]=-2,-1,0,2,3; F[12]!; i8[12]!; i64[12]!; f32[]; f32[0]";
             |x| x.clamp(0.5, 0.25) => "x.clamp(0.5, 0.25)", "T[5]";
-            |x, a, b| x.clamp(a, b) => "x.clamp(a, b)", "f32[5]=0,1,2,3,4 f32[1]=1 f32[1]=3; f32[3,1] f32[4] f32[4]; f32[12,1]! f32[7]! f32[7]; i32[5] i32[5] i64[5]";
+            |x, a, b| x.clamp(a, b) => "x.clamp(a, b)",
+                "f32[5]=0,1,2,3,4 f32[1]=1 f32[1]=3; f32[3,1] f32[4] f32[4]; f32[12,1]! f32[7]! f32[7]; \
+                 i32[5] i32[5] i64[5]";
         }
         Tied { |x| x.clamp_min(1) => "x.clamp_min(1)", ONE; }
         Tied {
@@ -57,7 +59,8 @@ pub fn arithmetic() -> Vec<Vec<Row>> {
             |x| x.clamp_max(-300) => "x.clamp_max(-300)", "u8[2]=3,200";
         }
         Tied {
-            |x, y, w| x.lerp(y, w) => "x.lerp(y, w)", "T[9] T[9] T[9]; f32[3,1] f32[4] f32[]; f32[2] f64[2] f32[2]", "f32[2] f32[2] i32[2]";
+            |x, y, w| x.lerp(y, w) => "x.lerp(y, w)", "T[9] T[9] T[9]; f32[3,1] f32[4] f32[]; f32[2] f64[2] f32[2]",
+                "f32[2] f32[2] i32[2]";
             |x, y| x.lerp(y, 0.25) => "x.lerp(y, 0.25)", "F[9] F[9]";
         }
         Exact {
@@ -75,7 +78,8 @@ pub fn arithmetic() -> Vec<Vec<Row>> {
         alike!(Exact "torch" |x, y| TWO => bitwise_and bitwise_or bitwise_xor copysign),
         alike!(Exact "torch" |x| ONE => bitwise_not),
         alike!(Close "torch" |x, y| TWO => atan2 hypot logaddexp),
-        alike!(Close "torch" |x, y| "T[12,1]! T[12]!; f32[] i64[3]+; f32[0,1] f32[3]; f64[5]=0,0,0,1,2 f64[5]=0,-1,2,0,3" => xlogy),
+        alike!(Close "torch" |x, y| "T[12,1]! T[12]!; f32[] i64[3]+; f32[0,1] f32[3]; \
+        f64[5]=0,0,0,1,2 f64[5]=0,-1,2,0,3" => xlogy),
     ]
     .concat()
 }
@@ -87,7 +91,9 @@ pub fn logic() -> Vec<Vec<Row>> {
             |x| x.eq(1) => "x == 1", "T[12]!";
         }
         Exact { |x, y| x.isin(y) => "torch.isin(x, y)", "T[2,5] T[4]; f32[12]! f32[6]!; f32[] i64[0]"; }
-        Exact { |x, y| x.isclose(y, 0.1, 0.2) => "x.isclose(y, 0.1, 0.2)", "T[12,1]! T[12]!; f32[2] f64[2]; f32[0] f32[]"; }
+        Exact {
+            |x, y| x.isclose(y, 0.1, 0.2) => "x.isclose(y, 0.1, 0.2)", "T[12,1]! T[12]!; f32[2] f64[2]; f32[0] f32[]";
+        }
     };
     [
         alike!(Exact "torch" |x, y| TWO => eq ne lt le gt ge logical_and logical_or logical_xor),

@@ -14,33 +14,44 @@ pub fn all() -> Vec<Vec<Row>> {
 fn convolutions() -> Vec<Vec<Row>> {
     rows! {
         Close {
-            |x, w| x.conv1d(w, None, ConvOptions::new().stride(2).dilation(2)) => "F.conv1d(x, w, stride=2, dilation=2)",
+            |x, w| x.conv1d(w, None, ConvOptions::new().stride(2).dilation(2))
+                => "F.conv1d(x, w, stride=2, dilation=2)",
                 "F[2,3,9] F[4,3,2]; f32[1,5] f32[1,1,3]; f32[1,4] f32[1,1,3]";
-            |x, w| x.conv1d(w, None, ConvOptions::new().same_padding().dilation(3)) => "F.conv1d(x, w, padding='same', dilation=3)",
+            |x, w| x.conv1d(w, None, ConvOptions::new().same_padding().dilation(3))
+                => "F.conv1d(x, w, padding='same', dilation=3)",
                 "f32[1,2,7] f32[3,2,2]; f32[1,2,7] f32[3,2,3]";
-            |x, w| x.conv1d(w, None, ConvOptions::new().same_padding().stride(2)) => "F.conv1d(x, w, padding='same', stride=2)",
+            |x, w| x.conv1d(w, None, ConvOptions::new().same_padding().stride(2))
+                => "F.conv1d(x, w, padding='same', stride=2)",
                 "f32[1,2,7] f32[3,2,2]";
-            |x, w| x.conv1d(w, None, ConvOptions::new().stride(0)) => "F.conv1d(x, w, stride=0)", "f32[1,2,7] f32[3,2,2]";
+            |x, w| x.conv1d(w, None, ConvOptions::new().stride(0)) => "F.conv1d(x, w, stride=0)",
+                "f32[1,2,7] f32[3,2,2]";
         }
         Close {
-            |x, w, b| x.conv2d(w, b, ConvOptions::new().stride(2).padding(1)) => "F.conv2d(x, w, b, stride=2, padding=1)",
+            |x, w, b| x.conv2d(w, b, ConvOptions::new().stride(2).padding(1))
+                => "F.conv2d(x, w, b, stride=2, padding=1)",
                 "T[1,2,5,4] T[3,2,3,3] T[3]; ^f32[2,9,6,7] f32[19,9,3,2] f32[19]; f32[2,3,3] f32[1,2,1,1] f32[1]",
-                "f32[0,2,3,3] f32[2,2,3,3] f32[2]; f32[1,1,1,1] f32[1,1,3,3] f32[1]; f32[1,1,3,3]! f32[1,1,2,2]+ f32[1]",
+                "f32[0,2,3,3] f32[2,2,3,3] f32[2]; f32[1,1,1,1] f32[1,1,3,3] f32[1]; \
+                 f32[1,1,3,3]! f32[1,1,2,2]+ f32[1]",
                 "f32[1,1,1,1] f32[1,1,4,4] f32[1]; f32[1,2,3,3] f32[1,3,1,1] f32[1]; f32[1,1,3,3] f32[2,1,1,1] f32[1]",
                 "f32[1,1,3,3] f64[1,1,1,1] f64[1]; f32[3,3] f32[1,1,1,1] f32[1]; f32[1,1,0,3] f32[1,1,1,1] f32[1]";
-            |x, w| x.conv2d(w, None, ConvOptions::new()) => "F.conv2d(x, w)", "f32[2,5,3,3] f32[17,5,1,1]; f32[1,3,4,4] f32[2,3,4,4]";
+            |x, w| x.conv2d(w, None, ConvOptions::new()) => "F.conv2d(x, w)",
+                "f32[2,5,3,3] f32[17,5,1,1]; f32[1,3,4,4] f32[2,3,4,4]";
             |x, w, b| x.conv2d(w, b, ConvOptions::new().groups(2).padding([0, 2]).dilation([2, 1]).stride([1, 3]))
                 => "F.conv2d(x, w, b, (1, 3), (0, 2), (2, 1), 2)",
                 "f32[2,4,5,5] f32[6,2,2,3] f32[6]; f32[1,2,5,5] f32[4,1,2,2] f32[4]; f32[1,4,5,5] f32[3,2,2,2] f32[3]";
             |x, w| x.conv2d(w, None, ConvOptions::new().groups(9).padding(1)) => "F.conv2d(x, w, padding=1, groups=9)",
                 "F[2,9,3,4] F[9,1,3,3]; f32[1,9,6,6] f32[9,1,7,7]";
         }
-        Close { |x, w| x.conv3d(w, None, ConvOptions::new().padding(1)) => "F.conv3d(x, w, padding=1)", "f32[1,2,2,3,2] f32[2,2,3,2,3]"; }
+        Close {
+            |x, w| x.conv3d(w, None, ConvOptions::new().padding(1)) => "F.conv3d(x, w, padding=1)",
+                "f32[1,2,2,3,2] f32[2,2,3,2,3]";
+        }
         Close {
             |x, w| x.conv_transpose1d(w, None, ConvOptions::new().stride(3)) => "F.conv_transpose1d(x, w, stride=3)",
                 "F[2,3,4] F[3,2,2]; f32[1,1] f32[1,1,1]; f32[1,2,4] f32[3,2,2]";
             |x, w| x.conv_transpose1d(w, None, ConvOptions::new().dilation(3).output_padding(2).padding(2))
-                => "F.conv_transpose1d(x, w, dilation=3, output_padding=2, padding=2)", "f32[1,2,4] f32[2,2,3]; f32[1,1,1] f32[1,1,1]";
+                => "F.conv_transpose1d(x, w, dilation=3, output_padding=2, padding=2)",
+                "f32[1,2,4] f32[2,2,3]; f32[1,1,1] f32[1,1,1]";
             |x, w| x.conv_transpose1d(w, None, ConvOptions::new().output_padding(1))
                 => "F.conv_transpose1d(x, w, output_padding=1)", "f32[1,2,4] f32[2,2,3]";
         }
@@ -72,15 +83,18 @@ fn pools() -> Vec<Vec<Row>> {
         Close {
             |x| x.max_pool2d(PoolOptions::new(3).stride(2).padding(1)) => "F.max_pool2d(x, 3, 2, 1)", IMAGES;
             |x| x.max_pool2d(PoolOptions::new([2, 3]).dilation([2, 1]).ceil_mode(true))
-                => "F.max_pool2d(x, (2, 3), dilation=(2, 1), ceil_mode=True)", "f32[1,2,6,7]; f32[1,2,2,2]; f32[1,1,1,3]";
-            |x| x.max_pool2d(PoolOptions::new(2).padding(1).ceil_mode(true)) => "F.max_pool2d(x, 2, padding=1, ceil_mode=True)", "f32[1,1,3,4]";
+                => "F.max_pool2d(x, (2, 3), dilation=(2, 1), ceil_mode=True)",
+                "f32[1,2,6,7]; f32[1,2,2,2]; f32[1,1,1,3]";
+            |x| x.max_pool2d(PoolOptions::new(2).padding(1).ceil_mode(true))
+                => "F.max_pool2d(x, 2, padding=1, ceil_mode=True)", "f32[1,1,3,4]";
             |x| x.max_pool2d(PoolOptions::new(2).padding(2)) => "F.max_pool2d(x, 2, padding=2)", "f32[1,1,3,4]";
             |x| x.max_pool2d(6) => "F.max_pool2d(x, 6)", "f32[1,5,6,13]";
         }
         Close { |x| x.max_pool3d(2) => "F.max_pool3d(x, 2)", "f32[1,2,4,3,5]"; }
         Close { |x| x.max_pool1d_with_indices(2) => "F.max_pool1d_with_indices(x, 2)", "f32[2,3,7]"; }
         Close {
-            |x| x.max_pool2d_with_indices(PoolOptions::new(3).padding(1)) => "F.max_pool2d_with_indices(x, 3, padding=1)",
+            |x| x.max_pool2d_with_indices(PoolOptions::new(3).padding(1))
+                => "F.max_pool2d_with_indices(x, 3, padding=1)",
                 IMAGES, "f32[1,1,4,4]=-inf; f32[1,1,4,4]=nan,1,2";
         }
         Close { |x| x.max_pool3d_with_indices(2) => "F.max_pool3d_with_indices(x, 2)", "f32[1,2,4,3,5]"; }
@@ -88,7 +102,8 @@ fn pools() -> Vec<Vec<Row>> {
         Close {
             |x| x.avg_pool2d(PoolOptions::new(3).stride(2).padding(1)) => "F.avg_pool2d(x, 3, 2, 1)", IMAGES;
             |x| [true, false].map(|all| x.avg_pool2d(PoolOptions::new(3).padding(1).ceil_mode(true).count_include_pad(all)))
-                => "[F.avg_pool2d(x, 3, padding=1, ceil_mode=True, count_include_pad=c) for c in (True, False)]", "f32[1,2,5,6]; f32[1,1,1,2]";
+                => "[F.avg_pool2d(x, 3, padding=1, ceil_mode=True, count_include_pad=c) for c in (True, False)]",
+                "f32[1,2,5,6]; f32[1,1,1,2]";
         }
         Close { |x| x.avg_pool3d(2) => "F.avg_pool3d(x, 2)", "f32[1,2,4,3,5]"; }
         Close { |x| x.adaptive_avg_pool1d([3]) => "F.adaptive_avg_pool1d(x, 3)", "f32[2,2,7]; f32[1,2]"; }
@@ -112,18 +127,25 @@ fn resampling() -> Vec<Vec<Row>> {
                 "F[1,2,2,3]; u8[1,1,2,2]; ^f32[2,9,3]; f32[1,1,2,2,2]; f32[0,1,2,2]; f32[1,1,0,2]; f32[2,2]";
             |x| x.interpolate(Resize::size([7, 4])) => "F.interpolate(x, (7, 4))", WIDE, "f32[1,1,3]";
             |x| x.interpolate(Resize::scale_factors([1.7, 0.6])) => "F.interpolate(x, scale_factor=(1.7, 0.6))", WIDE;
-            |x| x.interpolate(Resize::scale_factor(1.1)) => "F.interpolate(x, scale_factor=1.1)", WIDE, "f32[1,1,7]; f32[1,1,3,3,3]";
-            |x| x.interpolate(Resize::scale_factor(2.1)) => "F.interpolate(x, scale_factor=2.1)", "f32[1,1,5,2]; f32[1,1,7]";
-            |x| x.interpolate(Resize::size([7, 4]).mode(NearestExact)) => "F.interpolate(x, (7, 4), mode='nearest-exact')", WIDE;
-            |x| x.interpolate(Resize::size([3]).align_corners(true)) => "F.interpolate(x, 3, align_corners=True)", "f32[1,1,2]";
+            |x| x.interpolate(Resize::scale_factor(1.1)) => "F.interpolate(x, scale_factor=1.1)", WIDE,
+                "f32[1,1,7]; f32[1,1,3,3,3]";
+            |x| x.interpolate(Resize::scale_factor(2.1)) => "F.interpolate(x, scale_factor=2.1)",
+                "f32[1,1,5,2]; f32[1,1,7]";
+            |x| x.interpolate(Resize::size([7, 4]).mode(NearestExact))
+                => "F.interpolate(x, (7, 4), mode='nearest-exact')", WIDE;
+            |x| x.interpolate(Resize::size([3]).align_corners(true)) => "F.interpolate(x, 3, align_corners=True)",
+                "f32[1,1,2]";
         }
         Close {
             |x| x.interpolate(Resize::size([7, 4]).mode(Linear)) => "F.interpolate(x, (7, 4), mode='bilinear')", FLOATS;
             |x| x.interpolate(Resize::size([7, 1]).mode(Linear).align_corners(true))
                 => "F.interpolate(x, (7, 1), mode='bilinear', align_corners=True)", WIDE;
-            |x| x.interpolate(Resize::scale_factor(1.5).mode(Linear)) => "F.interpolate(x, scale_factor=1.5, mode='linear')", "f32[2,2,5]";
-            |x| x.interpolate(Resize::scale_factor(1.1).mode(Linear)) => "F.interpolate(x, scale_factor=1.1, mode='bilinear')", WIDE;
-            |x| x.interpolate(Resize::size([3, 2, 3]).mode(Linear)) => "F.interpolate(x, (3, 2, 3), mode='trilinear')", "f32[1,2,2,3,2]";
+            |x| x.interpolate(Resize::scale_factor(1.5).mode(Linear))
+                => "F.interpolate(x, scale_factor=1.5, mode='linear')", "f32[2,2,5]";
+            |x| x.interpolate(Resize::scale_factor(1.1).mode(Linear))
+                => "F.interpolate(x, scale_factor=1.1, mode='bilinear')", WIDE;
+            |x| x.interpolate(Resize::size([3, 2, 3]).mode(Linear))
+                => "F.interpolate(x, (3, 2, 3), mode='trilinear')", "f32[1,2,2,3,2]";
             |x| x.interpolate(Resize::size([3, 7]).mode(Linear).antialias(true))
                 => "F.interpolate(x, (3, 7), mode='bilinear', antialias=True)", WIDE;
         }
@@ -134,7 +156,8 @@ fn resampling() -> Vec<Vec<Row>> {
                 => "F.interpolate(x, (3, 7), mode='bicubic', antialias=True, align_corners=True)", WIDE;
             |x| [true, false].map(|aligned| x.interpolate(Resize::size([7, 4]).mode(Cubic).align_corners(aligned)))
                 => "[F.interpolate(x, (7, 4), mode='bicubic', align_corners=a) for a in (True, False)]", WIDE;
-            |x| x.interpolate(Resize::scale_factor(1.1).mode(Cubic)) => "F.interpolate(x, scale_factor=1.1, mode='bicubic')", WIDE;
+            |x| x.interpolate(Resize::scale_factor(1.1).mode(Cubic))
+                => "F.interpolate(x, scale_factor=1.1, mode='bicubic')", WIDE;
             |x| [Linear, Cubic].map(|mode| x.interpolate(Resize::scale_factor(1.1).mode(mode).antialias(true)))
                 => "[F.interpolate(x, scale_factor=1.1, mode=m, antialias=True) for m in ('bilinear', 'bicubic')]", WIDE;
             |x| x.interpolate(Resize::size([1, 4]).mode(Linear).antialias(true))
@@ -143,7 +166,8 @@ fn resampling() -> Vec<Vec<Row>> {
         }
         Close {
             |x, g| x.grid_sample(g, Linear, 0, false) => "F.grid_sample(x, g, 'bilinear', 'zeros', False)", POINTS,
-                "f32[0,1,2,2] f32[0,1,1,2]; f32[1,1,2,2] f32[2,1,1,2]; f32[1,1,2,2] f32[1,1,1,3]; f32[1,1,2,2] f64[1,1,1,2]";
+                "f32[0,1,2,2] f32[0,1,1,2]; f32[1,1,2,2] f32[2,1,1,2]; f32[1,1,2,2] f32[1,1,1,3]; \
+                 f32[1,1,2,2] f64[1,1,1,2]";
             |x, g| [Nearest, Linear, Cubic].map(|mode| x.grid_sample(g, mode, PadMode::Replicate, true))
                 => "[F.grid_sample(x, g, m, 'border', True) for m in ('nearest', 'bilinear', 'bicubic')]", POINTS;
             |x, g| [Nearest, Linear, Cubic].map(|mode| x.grid_sample(g, mode, PadMode::Reflect, false))

@@ -16,14 +16,16 @@ pub fn creation() -> Vec<Vec<Row>> {
             |x| Tensor::full([2], -1, x.dtype()) => "torch.full([2], -1, dtype=x.dtype)", "T[]";
             |x| Tensor::full([2], -1e9, x.dtype()) => "torch.full([2], -1e9, dtype=x.dtype)", "T[]";
             |x| Tensor::full([2], f64::INFINITY, x.dtype()) => "torch.full([2], inf, dtype=x.dtype)", "T[]";
-            |x| Tensor::full([2], x.size(0), x.dtype()) => "torch.full([2], len(x), dtype=x.dtype)", "u8[255]=0; u8[300]=0";
+            |x| Tensor::full([2], x.size(0), x.dtype()) => "torch.full([2], len(x), dtype=x.dtype)",
+                "u8[255]=0; u8[300]=0";
             |x| Tensor::full([-1], 0, x.dtype()) => "torch.full([-1], 0, dtype=x.dtype)", "f32[]";
         }
         Exact { |x| x.zeros_like() => "torch.zeros_like(x)", LIKE; }
         Exact { |x| x.ones_like() => "torch.ones_like(x)", LIKE; }
         Exact { |x| x.full_like(7) => "torch.full_like(x, 7)", LIKE; }
         Exact {
-            |x| Tensor::arange(2, x.size(0), x.dtype()) => "torch.arange(2, len(x), dtype=x.dtype)", "T[9]; f32[2]; f32[1]";
+            |x| Tensor::arange(2, x.size(0), x.dtype()) => "torch.arange(2, len(x), dtype=x.dtype)",
+                "T[9]; f32[2]; f32[1]";
         }
         Exact {
             |x| Tensor::arange_step(0.0, 1.0, 0.3, x.dtype()) => "torch.arange(0.0, 1.0, 0.3, dtype=x.dtype)", "F[]";
@@ -37,10 +39,15 @@ pub fn creation() -> Vec<Vec<Row>> {
             |x| Tensor::linspace(0.9, 4.9, 4, x.dtype()) => "torch.linspace(0.9, 4.9, 4, dtype=x.dtype)", "i64[]";
         }
         Exact { |x| Tensor::eye(x.size(0), 4, x.dtype()) => "torch.eye(len(x), 4, dtype=x.dtype)", "T[3]; f32[0]"; }
-        Exact { |x, y| Tensor::meshgrid([x, y]) => "torch.meshgrid(x, y, indexing='ij')", "f32[2] f32[3]; i64[] i64[0]; f32[2] f64[2]"; }
+        Exact {
+            |x, y| Tensor::meshgrid([x, y]) => "torch.meshgrid(x, y, indexing='ij')",
+                "f32[2] f32[3]; i64[] i64[0]; f32[2] f64[2]";
+        }
         Exact { |x| x.contiguous() => "x.contiguous()", CUBES; }
         Random { |x| Tensor::rand(x.shape(), x.dtype(), 7) => "torch.rand(x.shape, dtype=x.dtype)", LIKE; }
-        Random { |x| Tensor::randn(x.shape(), x.dtype(), 7) => "torch.randn(x.shape, dtype=x.dtype)", LIKE, "f64[999]"; }
+        Random {
+            |x| Tensor::randn(x.shape(), x.dtype(), 7) => "torch.randn(x.shape, dtype=x.dtype)", LIKE, "f64[999]";
+        }
         Random {
             |x| Tensor::randint(0, 9, x.shape(), x.dtype(), 7) => "torch.randint(0, 9, x.shape, dtype=x.dtype)", LIKE;
             |x| Tensor::randint(0, 99999, [2], x.dtype(), 7) => "torch.randint(0, 99999, [2], dtype=x.dtype)", "T[]";
@@ -55,7 +62,8 @@ pub fn creation() -> Vec<Vec<Row>> {
             |x| x.dropout(1.5, 7) => "F.dropout(x, 1.5)", "f32[3]";
         }
         Random {
-            |x| x.multinomial(3, false, 7) => "x.multinomial(3, False)", "T[2,5]+; f32[2]+; f32[4]=0; f32[4]=1,-1; f32[1,1,4]+";
+            |x| x.multinomial(3, false, 7) => "x.multinomial(3, False)",
+                "T[2,5]+; f32[2]+; f32[4]=0; f32[4]=1,-1; f32[1,1,4]+";
             |x| x.multinomial(3, true, 7) => "x.multinomial(3, True)", "f32[2]+; f32[3,4]+; f32[2]=1,nan";
         }
     }
@@ -122,7 +130,10 @@ pub fn joins() -> Vec<Vec<Row>> {
                 "T[2,3] T[2,1]; ^f32[2,3] i64[2,0]; f32[0] f16[2,2]; f32[2,3] f32[3,3]; f32[] f32[]; f32[2] f32[1,2]";
             |x| Tensor::cat(&[x; 0], 0) => "torch.cat([], 0)", "f32[]";
         }
-        Exact { |x, y| Tensor::stack(&[x, y], -1) => "torch.stack([x, y], -1)", "f32[2,3] i8[2,3]; f32[] f32[]; f32[2] f32[3]"; }
+        Exact {
+            |x, y| Tensor::stack(&[x, y], -1) => "torch.stack([x, y], -1)",
+                "f32[2,3] i8[2,3]; f32[] f32[]; f32[2] f32[3]";
+        }
         Exact {
             |x| x.repeat([2, 1, 3]) => "x.repeat(2, 1, 3)", CUBES, "f32[1,1,1,1]";
             |x| x.repeat([0]) => "x.repeat(0)", "f32[2]";
