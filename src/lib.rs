@@ -58,14 +58,16 @@ mod artifact;
 #[cfg(feature = "compiler")]
 mod jit;
 
+pub mod debug;
+
 pub use artifact::{AotFunction, Artifact, Loader, Manifest, Source, load};
 pub use autograd::Gradients;
 pub use base::{DType, Element, Error, ErrorKind, Result};
 pub use control::{cond, map, scan, while_loop};
 pub use eager::Builtin;
-pub use graph::Graph;
+pub use graph::{Graph, Precision};
 #[cfg(feature = "compiler")]
-pub use jit::{Compiled, Compiler, Stats, Untraced, compile, untraced};
+pub use jit::{Autotune, Compiled, Compiler, Stats, TuningProgress, Untraced, compile, untraced};
 pub use ops::{TensorType, options};
 pub use runtime::Target;
 pub use tensor::tape::no_grad;

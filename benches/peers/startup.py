@@ -10,41 +10,23 @@ import sys
 import tempfile
 from pathlib import Path
 
-import workloads
-from huggingface_hub import hf_hub_download
-from run import HERE, build
+from run import HERE, build, output_of, prepare, program
 
 ROUNDS = 9
 WORKLOAD = "minilm-1x16"
-ORT = """
-import sys, time, numpy, onnxruntime
-ids = numpy.full((1, 16), 1996)
-started = time.perf_counter()
-session = onnxruntime.InferenceSession(sys.argv[1])
-session.run(None, {"input_ids": ids, "attention_mask": ids * 0 + 1, "token_type_ids": ids * 0})
-print(time.perf_counter() - started)
-"""
-
-
-def output_of(command: list[str]) -> str:
-    return subprocess.run(command, input="", capture_output=True, text=True, check=True).stdout
 
 
 def time_loading(folder: Path) -> None:
-    ours = [build("--bin", "tracekiln-peers"), WORKLOAD, str(folder)]
-    output_of([sys.executable, str(HERE / "worker.py"), WORKLOAD, str(folder), "data"])
-    output_of(ours)
-    output_of([*ours, "--save-encoder"])
-    onnx = hf_hub_download(*workloads.MINILM_ONNX)
-    peers = {
-        "ONNX Runtime": [sys.executable, "-c", ORT, onnx],
-        "rten": [build("--bin", "rten", "--features", "rten"), onnx],
+    prepare(WORKLOAD, folder, ["ort"])
+    ours = [program("tracekiln-peers"), WORKLOAD, str(folder)]
+    output_of([*ours, "compile", "plain"])
+    output_of([*ours, "save-encoder", "plain"])
+    commands = {
+        "tracekiln": [*ours, "run", "plain"],
+        "ONNX Runtime": [sys.executable, str(HERE / "worker.py"), WORKLOAD, str(folder), "ort"],
+        "rten": [program("rten"), WORKLOAD, str(folder)],
     }
-    rounds = [
-        {"tracekiln": json.loads(output_of([*ours, "--loaded"]))["first"]}
-        | {name: float(output_of(command)) for name, command in peers.items()}
-        for _ in range(ROUNDS)
-    ]
+    rounds = [{name: json.loads(output_of(each))["first"] for name, each in commands.items()} for _ in range(ROUNDS)]
     for name in rounds[0]:
         ratio = statistics.median(turn[name] / turn["tracekiln"] for turn in rounds)
         print(f"{name}: {statistics.median(turn[name] for turn in rounds) * 1e3:.0f} ms, {ratio:.1f} times ours")

@@ -55,8 +55,8 @@ def compare(options: argparse.Namespace) -> None:
         model, text = example(options)
         save_file(model.state_dict() | {"text": text}, folder / "data.safetensors")
         ours = [build("--bin", "training"), str(folder / "data.safetensors"), str(options.heads), str(options.layers)]
-        workers = {OURS: Worker(ours, folder, stack)}
-        workers |= {peer: Worker([sys.executable, *sys.argv, "--peer", peer], folder, stack) for peer in PEERS}
+        workers = {OURS: Worker(ours, stack)}
+        workers |= {peer: Worker([sys.executable, *sys.argv, "--peer", peer], stack) for peer in PEERS}
         if any(abs(worker.report["loss"] - workers[OURS].report["loss"]) > 1e-4 for worker in workers.values()):
             raise SystemExit("the first losses differ")
         times = [{name: worker.time(1) for name, worker in workers.items()} for _ in range(options.rounds + 1)][1:]

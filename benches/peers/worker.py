@@ -3,10 +3,11 @@
 usage: worker.py WORKLOAD FOLDER PEER
 
 A worker prints one JSON line once it has a first, checked result. Then, for each line of input, it calls
-the function for that many seconds and prints the median time. The peer `data` instead writes the inputs,
-the weights and PyTorch's result into FOLDER, for tracekiln's worker.
+the function for that many seconds and prints the median time. The peers `data`, `onnx` and `package`
+instead write what others need into FOLDER: the tensors and the least work, the ONNX file, and AOTInductor's.
 """
 
+import importlib
 import json
 import os
 import statistics
@@ -20,53 +21,82 @@ import numpy
 import torch
 import workloads
 from huggingface_hub import hf_hub_download
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
 
 Run = Callable[[], Any]
 
 
-def write_data(name: str, workload: workloads.Workload, folder: Path) -> None:
-    tensors = {"expected": workload.module(*workload.inputs).contiguous()}
-    tensors |= {f"input.{number}": tensor for number, tensor in enumerate(workload.inputs)}
-    if name.startswith(("minilm", "resnet")):
-        model = workloads.MINILM if name.startswith("minilm") else f"timm/{name}.a1_in1k"
-        hf_hub_download(model, "config.json")
-        weights = Path(hf_hub_download(model, "model.safetensors"))
-        (folder / "checkpoint.txt").write_text(str(weights.parent))
-    else:
-        tensors |= {f"weight.{number}": tensor.data for number, tensor in enumerate(workload.module.parameters())}
-    save_file(tensors, folder / "data.safetensors")
+def write_checkpoint(model: str, folder: Path) -> Path:
+    hf_hub_download(model, "config.json")
+    weights = Path(hf_hub_download(model, "model.safetensors"))
+    (folder / "checkpoint.txt").write_text(str(weights.parent))
+    return weights
 
 
-def onnx_model(name: str, workload: workloads.Workload, folder: Path) -> tuple[str, list[Any]]:
-    inputs = [tensor.numpy() for tensor in workload.inputs]
-    if name.startswith("minilm"):
-        return hf_hub_download(*workloads.MINILM_ONNX), [*inputs, numpy.zeros_like(inputs[0])]
-    path = folder / "model.onnx"
-    torch.onnx.export(workload.module, workload.inputs, path, opset_version=20, external_data=False, verbose=False)
-    return str(path), inputs
-
-
-def prepare(peer: str, name: str, workload: workloads.Workload, folder: Path) -> Callable[[], Run]:
-    """Does what is not timed, and returns what is: compiling or loading the model."""
+def write_data(name: str, folder: Path) -> None:
+    """The least work is that of the matrix products, and touching each input, weight and result once."""
+    model = workloads.MODELS.get(name.partition("-")[0])
+    checkpoint = write_checkpoint(model, folder) if model else None
+    if name == "decode" and checkpoint:
+        size = checkpoint.stat().st_size
+        (folder / "work.json").write_text(json.dumps({"flops": size, "bytes": size}))
+        return
+    workload = workloads.build(name)
     module, inputs = workload.module, workload.inputs
+    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+        expected = module.requires_grad_(False)(*inputs).contiguous()
+    layers = (layer for layer in module.modules() if not isinstance(layer, torch.nn.Embedding))
+    touched = [expected, *inputs, *(weight for layer in layers for weight in layer.parameters(recurse=False))]
+    tensors = {"expected": expected} | {f"input.{number}": tensor for number, tensor in enumerate(inputs)}
+    if not model:
+        tensors |= {f"weight.{number}": tensor.data for number, tensor in enumerate(module.parameters())}
+    save_file(tensors, folder / "data.safetensors")
+    work = {"flops": counter.get_total_flops(), "bytes": sum(tensor.nbytes for tensor in touched)}
+    (folder / "work.json").write_text(json.dumps(work))
 
-    def eager() -> Run:
-        return lambda: module(*inputs)
 
-    def inductor() -> Run:
-        compiled = torch.compile(module, fullgraph=True)
-        return lambda: compiled(*inputs)
+def write_onnx(name: str, folder: Path) -> None:
+    path = folder / "model.onnx"
+    if name.startswith("minilm"):
+        path.symlink_to(hf_hub_download(*workloads.MINILM_ONNX))
+        return
+    workload = workloads.build(name)
+    torch.onnx.export(workload.module, workload.inputs, path, opset_version=20, external_data=False, verbose=False)
+
+
+def write_package(name: str, folder: Path) -> None:
+    workload = workloads.build(name)
+    exported = torch.export.export(workload.module, workload.inputs)
+    torch._inductor.aoti_compile_and_package(exported, package_path=str(folder / "model.pt2"))
+
+
+def prepare(peer: str, name: str, inputs: list[torch.Tensor], folder: Path) -> Callable[[], Run]:
+    """Does what is not timed, and returns what is: compiling or loading the model."""
+    if peer in ("eager", "inductor"):
+        module = workloads.build(name).module
+        function = module if peer == "eager" else torch.compile(module, fullgraph=True)
+        return lambda: lambda: function(*inputs)
 
     def aoti() -> Run:
-        package = torch._inductor.aoti_compile_and_package(torch.export.export(module, inputs))
-        loader = torch._C._aoti.AOTIModelPackageLoader(package, "model", False, 1, -1)
-        return lambda: loader.run(list(inputs))[0]
+        loader = torch._C._aoti.AOTIModelPackageLoader(str(folder / "model.pt2"), "model", False, 1, -1)
+        return lambda: loader.run(inputs)[0]
 
-    if peer in ("eager", "inductor", "aoti"):
-        return {"eager": eager, "inductor": inductor, "aoti": aoti}[peer]
+    if peer == "aoti":
+        importlib.import_module("torch._inductor.codecache")
+        return aoti
 
-    path, arrays = onnx_model(name, workload, folder)
+    path, arrays = str(folder / "model.onnx"), [tensor.numpy() for tensor in inputs]
+    if peer == "jax":
+        import jax
+
+        weights = [weight.detach().numpy() for weight in workloads.build(name).module.parameters()]
+        jitted, operands = jax.jit(workloads.in_jax(name)), [jax.numpy.asarray(array) for array in arrays + weights]
+        return lambda: lambda: jitted(*operands).block_until_ready()
+
+    if name.startswith("minilm"):
+        arrays.append(numpy.zeros_like(arrays[0]))
     if peer == "ort":
         import onnxruntime
 
@@ -103,12 +133,13 @@ def main(name: str, folder: Path, peer: str) -> None:
     # Libraries print as they please, so the protocol gets a stream of its own.
     replies = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
-    workload = workloads.build(name)
-    if peer == "data":
-        write_data(name, workload, folder)
+    writers = {"data": write_data, "onnx": write_onnx, "package": write_package}
+    if peer in writers:
+        writers[peer](name, folder)
         return
-    expected = workload.module(*workload.inputs).numpy()
-    start = prepare(peer, name, workload, folder)
+    tensors = load_file(folder / "data.safetensors")
+    expected = tensors["expected"].numpy()
+    start = prepare(peer, name, [tensors[key].clone() for key in sorted(tensors) if key.startswith("input")], folder)
 
     started = time.perf_counter()
     run = start()

@@ -19,7 +19,7 @@ pub(super) fn derivative(op: &Op, step: StepView<'_>, g: &Tensor) -> Result<Vec<
             }));
         }
         Op::Concat { axis } => return Ok(concat(step, g, *axis)),
-        Op::Contract => return Ok(step.each(|operand| contract(step, g, operand))),
+        Op::Contract(_) => return Ok(step.each(|operand| contract(step, g, operand))),
         Op::Scatter { axis, combine } => return scatter(step, g, *axis, *combine),
 
         Op::Unary(op) => elementwise::unary(*op, step, g)?,

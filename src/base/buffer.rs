@@ -8,7 +8,7 @@ use std::sync::Arc;
 use super::{Element, Result, error};
 
 /// A cache line, and the widest vector.
-const LINE: usize = 64;
+pub(crate) const LINE: usize = 64;
 /// Below this size, alignment costs more in the allocator than it saves in the kernel.
 const ALIGN_FROM: usize = 1024;
 const HUGE_PAGE: usize = 2 << 20;
@@ -106,9 +106,10 @@ impl Buffer {
 
     /// A part of this buffer that keeps the whole alive. Panics if `range` is not inside it.
     pub fn part(&self, range: Range<usize>) -> Buffer {
-        let bytes = &self.bytes()[range];
+        assert!(range.start <= range.end && range.end <= self.len(), "a part is inside its buffer");
         let owner = Owner::Other { writable: false, _kept_alive: Box::new(self.clone()) };
-        Buffer(Arc::new(Storage { start: NonNull::from(bytes).cast(), len: bytes.len(), owner }))
+        // SAFETY: the range is inside the buffer.
+        Buffer(Arc::new(Storage { start: unsafe { self.0.start.add(range.start) }, len: range.len(), owner }))
     }
 
     /// Whether the bytes may be written: they are ordinary memory, and nothing else holds them.

@@ -12,7 +12,7 @@ mod site;
 pub(crate) mod special;
 
 pub(crate) use array::{Array, MAX_ELEMENTS, MAX_RANK, Sizes, element_count, inverse_order, reserve};
-pub(crate) use buffer::Buffer;
+pub(crate) use buffer::{Buffer, LINE};
 pub(crate) use dtype::{Category, with_element};
 pub use dtype::{DType, Element};
 pub use error::{Error, ErrorKind, Result};

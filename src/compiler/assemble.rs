@@ -77,6 +77,8 @@ impl Assembly {
                 period: self.sizes.id(kernel.period.as_ref().unwrap_or(&kernel.rows)),
                 scratch: memory.scratch[number].clone(),
                 stages: self.stages(&schedule, &memory, kernel)?,
+                traffic: memory.traffic(&schedule, kernel),
+                tunings: Vec::new(),
             }));
         }
 
@@ -160,6 +162,7 @@ impl Assembly {
             }
             previous = Some(stage);
         }
+        join_products(&mut stages);
         Ok(stages)
     }
 
@@ -191,6 +194,7 @@ impl Assembly {
     fn matmul(&mut self, schedule: &Schedule, memory: &Memory, product: &Product) -> Matmul {
         let block = &schedule.block;
         let right = &block[block[product.node].inputs[1]].ty.shape;
+        let Op::Contract(precision) = block[product.node].op else { unreachable!("a product is a contraction") };
         let Operands { left, right: right_matrix } = &product.operands;
         let left = placed(block, memory, left, left.layout.map(|size| self.sizes.id(size)));
         let right_matrix = placed(block, memory, right_matrix, right_matrix.layout.map(|size| self.sizes.id(size)));
@@ -200,9 +204,39 @@ impl Assembly {
             depth: self.sizes.id(&right[right.len() - 2]),
             left,
             right: right_matrix,
+            precision,
             product: memory.places[&product.node],
+            joined: false,
             epilogue: None,
         }
+    }
+}
+
+/// Marks the products that have only their left matrix in common with those just before them, as attention's three
+/// projections do. Threads need not meet between them.
+fn join_products(stages: &mut [Stage]) {
+    let region = |place: Place| match place {
+        Place::Scratch { slot, .. } => Place::Scratch { slot, row_bytes: SizeId(0) },
+        _ => place,
+    };
+    let (mut shared, mut touched) = (None, Vec::new());
+    for stage in stages {
+        let Stage::Matmul(matmul) = stage else {
+            shared = None;
+            continue;
+        };
+        let operands = matmul.epilogue.iter().flat_map(|epilogue| &epilogue.operands).copied();
+        let places = operands.chain([matmul.product, matmul.right.place]).map(region);
+        let own: Vec<Place> = places.filter(|place| !matches!(place, Place::Constant(_))).collect();
+        let left = region(matmul.left.place);
+        let apart =
+            own.iter().all(|place| !touched.contains(place)) && !own.iter().chain(&touched).any(|&place| place == left);
+        matmul.joined = shared == Some(matmul.left.place) && apart;
+        if !matmul.joined {
+            touched.clear();
+        }
+        touched.extend(own);
+        shared = Some(matmul.left.place);
     }
 }
 

@@ -24,6 +24,26 @@ pub(super) struct Memory {
     pub scratch: Vec<Vec<Vec<SizeId>>>,
 }
 
+impl Memory {
+    /// The bytes that the kernel reads and writes outside its scratch, with each counted once.
+    pub fn traffic(&self, schedule: &Schedule, kernel: &Kernel) -> Expr {
+        let mut seen = FxHashSet::default();
+        let mut total = Expr::ZERO;
+        for stage in &kernel.stages {
+            // A loop may touch only some of a value, as a gather does.
+            let most = if let Stage::Nest(nest) = stage { Some(Expr::product(&nest.sweeps[0].shape)) } else { None };
+            for id in stage.reads().into_iter().chain(stage.writes()).filter(|&id| seen.insert(id)) {
+                if self.places.get(&id).is_some_and(|place| !matches!(place, Place::Scratch { .. })) {
+                    let ty = &schedule.block[id].ty;
+                    let count = most.iter().fold(ty.count(), |count, most| count.lesser(most));
+                    total = total + count * ty.dtype.size_in_bytes() as i64;
+                }
+            }
+        }
+        total
+    }
+}
+
 #[derive(Clone, Copy)]
 struct Life {
     birth: Time,

@@ -16,4 +16,4 @@ mod sizes;
 pub(crate) use assemble::compile;
 pub(crate) use codegen::place;
 pub(crate) use partition::partition;
-pub(crate) use passes::optimize;
+pub(crate) use passes::{multiply_in_bf16, optimize};

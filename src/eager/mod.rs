@@ -58,7 +58,7 @@ pub(crate) fn evaluate(op: &Op, operands: &[&Array], ty: &Type, sizes: &[i64]) -
         Op::Reduce { op, axis } => reduce::reduce(*op, operands[0], *axis, &shape),
         Op::Scan { op, axis } => reduce::scan(*op, operands[0], *axis),
         Op::Sort { count, descending } => sort(operands[0], value(count)? as usize, *descending),
-        Op::Contract => reduce::contract(operands[0], operands[1], &shape),
+        Op::Contract(precision) => reduce::contract(*precision, operands[0], operands[1], &shape),
         Op::Gather { axis } => select::gather(operands[0], operands[1], *axis),
         Op::Scatter { axis, combine } => scatter(operands[0].clone(), operands[1], operands[2], *axis, *combine),
     }

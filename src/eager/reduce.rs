@@ -7,7 +7,7 @@ use ndarray::{ArrayView1, ArrayView2, Axis, LinalgScalar};
 use super::convert;
 use super::elementwise::{combined, float_binary, integer_binary};
 use crate::base::{Array, DType, Element, Result, with_element};
-use crate::graph::{BinaryOp, ReduceOp};
+use crate::graph::{BinaryOp, Precision, ReduceOp};
 
 /// Sums are added up in blocks of this many, so that even an f64 sum's error grows slowly.
 const BLOCK: usize = 1024;
@@ -45,8 +45,12 @@ pub(super) fn scan(op: BinaryOp, x: &Array, axis: usize) -> Result<Array> {
     Ok(result)
 }
 
-pub(super) fn contract(a: &Array, b: &Array, shape: &[usize]) -> Result<Array> {
+pub(super) fn contract(precision: Precision, a: &Array, b: &Array, shape: &[usize]) -> Result<Array> {
     match a.dtype() {
+        DType::F32 if precision == Precision::Bf16 => multiply_each::<f32>(a, b, shape, |a, b| {
+            let round = |x: f32| half::bf16::from_f32(x).to_f32();
+            multiply(a.mapv(round).view(), b.mapv(round).view())
+        }),
         DType::F32 => multiply_each::<f32>(a, b, shape, multiply),
         DType::F64 => multiply_each::<f64>(a, b, shape, multiply),
         dtype => with_element!(dtype, T => multiply_each::<T>(a, b, shape, |a, b| {

@@ -128,7 +128,7 @@ pub(crate) fn infer(op: &Op, operands: &[&Type], facts: &mut dyn Facts) -> Resul
             ensure!(fits, Argument, "cannot take {} of {} elements", facts.show(count), facts.show(size));
             Type { dtype: DType::I64, ..resized(x, axis, count.clone()) }
         }
-        (Op::Contract, [a, b]) => contraction(a, b, facts)?,
+        (Op::Contract(_), [a, b]) => contraction(a, b, facts)?,
         (Op::Gather { axis }, [source, index]) => {
             ensure!(index.dtype == DType::I64, DType, "indices must be i64, not {}", index.dtype);
             size_of_axis(source, *axis)?;

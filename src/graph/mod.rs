@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
 pub(crate) use infer::{Facts, infer};
+pub use op::Precision;
 pub(crate) use op::{BinaryOp, CompareOp, Op, ReduceOp, UnaryOp};
 pub(crate) use signature::{
     Guard, Pattern, Signature, SizeSymbol, TensorSpec, Token, Tracking, token_paths, tree_length,

@@ -74,7 +74,7 @@ pub(crate) enum Op {
         descending: bool,
     },
     /// `[.., m, k]` times `[.., k, n]`.
-    Contract,
+    Contract(Precision),
     /// The first operand, at the positions along `axis` that the second (i64) holds. Their other axes agree.
     Gather {
         axis: usize,
@@ -164,12 +164,24 @@ impl Op {
             | Op::Pad { before: a, after: b, .. } => [a, b].into_iter().for_each(replace),
             Op::Input(_) | Op::Constant(_) | Op::Literal(..) | Op::Permute(_) => {}
             Op::Unary(_) | Op::Binary(_) | Op::Compare(_) | Op::Select | Op::Cast(_) => {}
-            Op::Concat { .. } | Op::Reduce { .. } | Op::Contract | Op::Gather { .. } => {}
+            Op::Concat { .. } | Op::Reduce { .. } | Op::Contract(_) | Op::Gather { .. } => {}
             Op::Scan { .. } | Op::Scatter { .. } | Op::Result(_) => {}
             Op::Cond(_) | Op::While(_) => self.blocks_mut().for_each(|block| block.substitute(replacement)),
             Op::Call { results, .. } => results.iter_mut().for_each(|ty| ty.substitute(replacement)),
         }
     }
+}
+
+/// What matrix products and convolutions of `f32` multiply. They always sum in `f32`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum Precision {
+    /// The operands as they are.
+    #[default]
+    Full,
+    /// The operands rounded to `bf16`, each with a relative error of at most 2^-8. CPUs with AVX-512 BF16 multiply
+    /// these twice as fast, and count subnormal numbers as zero.
+    Bf16,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::{Block, Graph, Node, Op, Token, UnaryOp};
+use super::{Block, Graph, Node, Op, Precision, Token, UnaryOp};
 use crate::base::{Expr, List};
 
 impl fmt::Display for Graph {
@@ -82,11 +82,16 @@ impl Printer<'_, '_> {
             Op::Concat { axis } | Op::Reduce { axis, .. } | Op::Gather { axis } | Op::Scatter { axis, .. } => {
                 Some(format!("axis={axis}"))
             }
+            Op::Contract(Precision::Bf16) => Some("precision=bf16".into()),
             // The node's type says the rest.
             Op::Iota(_) | Op::Cast(_) | Op::Reshape(_) | Op::Broadcast(_) => None,
-            Op::Unary(_) | Op::Binary(_) | Op::Compare(_) | Op::Select | Op::Contract | Op::Cond(_) | Op::While(_) => {
-                None
-            }
+            Op::Unary(_)
+            | Op::Binary(_)
+            | Op::Compare(_)
+            | Op::Select
+            | Op::Contract(_)
+            | Op::Cond(_)
+            | Op::While(_) => None,
         };
         let arguments: Vec<String> = node.inputs.iter().map(|id| format!("%{}", id.0)).chain(attribute).collect();
         format!("{}({})", node.op.name(), arguments.join(", "))

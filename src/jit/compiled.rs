@@ -11,7 +11,7 @@ use super::record::{self, Path, Recorded};
 use super::variants::{Link, Variants, Walk};
 use super::{Compiler, Function, Signature};
 use crate::artifact::AotFunction;
-use crate::base::{Origin, Result, bail};
+use crate::base::{Error, Origin, Result, bail, ensure};
 use crate::graph::{Graph, Token, Type};
 use crate::runtime::{Accepted, Executable};
 use crate::tensor::tape::any_linked;
@@ -126,11 +126,15 @@ impl<'f, S: Signature> Compiled<'f, S> {
     #[track_caller]
     pub fn aot_compile(&self, example: S::Arguments<'_>) -> Result<AotFunction> {
         let origin = Origin::here("aot_compile");
-        let executable =
-            self.trace_example(&example, &origin).and_then(|segment| self.compiler.build(segment, Purpose::Save));
-        executable
-            .map(|executable| AotFunction::new(executable, self.compiler.backend_name()))
-            .map_err(|error| error.at(&origin))
+        let build = || {
+            let mut executable = self.compiler.build(self.trace_example(&example, &origin)?, Purpose::Save)?;
+            if let Some(settings) = &self.compiler.autotune {
+                ensure!(!is_compiling(), Trace, "autotuning runs the function, which cannot be done inside a trace");
+                settings.tune(&mut executable, &Snapshot::of_arguments(&example))?;
+            }
+            Ok(AotFunction::new(executable, self.compiler.backend_name()))
+        };
+        build().map_err(|error: Error| error.at(&origin))
     }
 
     /// The graph that the closure records for arguments like `example`, before any pass. If its results require

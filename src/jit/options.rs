@@ -4,11 +4,11 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::{Compiled, Function, Signature};
+use super::{Autotune, Compiled, Function, Signature};
 use crate::backend::{Backend, DiskCache, Native};
 use crate::base::{Result, ensure};
-use crate::compiler::partition;
-use crate::graph::Graph;
+use crate::compiler::{multiply_in_bf16, partition};
+use crate::graph::{Graph, Precision};
 use crate::runtime::CompiledGraph;
 use crate::runtime::{Executable, Target};
 use crate::tensor::trace::Segment;
@@ -35,6 +35,8 @@ pub struct Compiler {
     cache_dir: Option<PathBuf>,
     cache_limit: u64,
     backend: Option<Arc<dyn Backend>>,
+    precision: Precision,
+    pub(super) autotune: Option<Autotune>,
     pub(super) recompile_limit: usize,
     pub(super) fail_on_recompile_limit: bool,
     pub(super) fullgraph: bool,
@@ -49,12 +51,14 @@ pub(super) enum Purpose {
 
 impl Default for Compiler {
     fn default() -> Compiler {
-        let (targets, cache_dir, backend) = Default::default();
+        let (targets, cache_dir, backend, precision, autotune) = Default::default();
         Compiler {
             targets,
             cache_dir,
             cache_limit: 256 << 20,
             backend,
+            precision,
+            autotune,
             recompile_limit: 8,
             fail_on_recompile_limit: false,
             fullgraph: false,
@@ -115,6 +119,21 @@ impl Compiler {
         self
     }
 
+    /// What matrix products and convolutions of `f32` multiply: [`Precision::Full`] by default. With
+    /// [`Precision::Bf16`], constant weights are also stored in half the room. Eager mode is always exact.
+    pub fn matmul_precision(mut self, precision: Precision) -> Compiler {
+        self.precision = precision;
+        self
+    }
+
+    /// Makes [`aot_compile`](Compiled::aot_compile) time other tiles and other ways to share work, and store the
+    /// fastest for each kernel. No choice changes a result. They serve calls with the same number of threads and about
+    /// the same sizes, on the target that runs here. Trials call custom ops, but change no argument and no global.
+    pub fn autotune(mut self, settings: Autotune) -> Compiler {
+        self.autotune = Some(settings);
+        self
+    }
+
     /// Like [`compile`], with these settings.
     pub fn compile<'f, S: Signature>(&self, function: impl Function<S> + 'f) -> Compiled<'f, S> {
         Compiled::new(Box::new(function), self.clone())
@@ -124,7 +143,10 @@ impl Compiler {
         self.backend.as_ref().map_or("native", |backend| backend.name())
     }
 
-    pub(super) fn build(&self, segment: Segment, purpose: Purpose) -> Result<Executable> {
+    pub(super) fn build(&self, mut segment: Segment, purpose: Purpose) -> Result<Executable> {
+        if self.precision == Precision::Bf16 {
+            multiply_in_bf16(&mut segment.graph);
+        }
         let (forward, backward) = match segment.joint {
             Some(joint) => partition(segment.graph, joint).map(|(forward, backward)| (forward, Some(backward)))?,
             None => (segment.graph, None),

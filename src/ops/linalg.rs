@@ -3,7 +3,7 @@
 use super::check::{equal, shared_dtype};
 use super::operand::{broadcast_shapes, broadcast_to};
 use crate::base::{DType, Expr, Result, ensure, error};
-use crate::graph::{Facts, Op, Shape};
+use crate::graph::{Facts, Op, Precision, Shape};
 use crate::tensor::{Ambient, Tensor, apply, op};
 
 /// Matrix products. Halves are multiplied and summed in `f32`, and rounded once.
@@ -131,12 +131,12 @@ pub(super) fn wide_product(a: &Tensor, b: &Tensor) -> Result<Tensor> {
     // With one matrix on the right, all the rows on the left are one matrix too.
     if right_batch.is_empty() {
         let a = a.reshape_to(shape(&[&[Expr::product(rows), depth.clone()]]))?;
-        let product = apply(Op::Contract, &[&a, &b.reshape_to(shape(&[&right_matrix]))?])?;
+        let product = apply(Op::Contract(Precision::Full), &[&a, &b.reshape_to(shape(&[&right_matrix]))?])?;
         return product.reshape_to(shape(&[rows, columns.as_slice()]));
     }
     let (left_batch, row) = rows.split_at(rows.len().saturating_sub(1));
     let batch = broadcast_shapes(left_batch, right_batch).map_err(|_| misfit())?;
     let a = broadcast_to(&a, &shape(&[&batch, &[Expr::product(row), depth.clone()]]))?;
     let b = broadcast_to(&b, &shape(&[&batch, &right_matrix]))?;
-    apply(Op::Contract, &[&a, &b])?.reshape_to(shape(&[&batch, row, columns.as_slice()]))
+    apply(Op::Contract(Precision::Full), &[&a, &b])?.reshape_to(shape(&[&batch, row, columns.as_slice()]))
 }

@@ -1,6 +1,8 @@
 //! Runs a [`Program`] over plain buffers. Nothing here needs the compiler.
 
 mod backward;
+mod block;
+mod caches;
 mod code;
 mod engine;
 mod executable;
@@ -10,6 +12,7 @@ mod imports;
 mod launch;
 mod native;
 mod print;
+pub(crate) mod probe;
 pub(crate) mod program;
 mod split;
 mod target;
@@ -22,7 +25,7 @@ pub(crate) use engine::Engine;
 pub use engine::{CompiledGraph, Inputs};
 pub(crate) use executable::{Accepted, Executable};
 #[cfg(feature = "compiler")]
-pub(crate) use gemm::PANEL;
+pub(crate) use gemm::{MOST_PANELS, PANEL};
 
 pub(crate) use imports::Import;
 pub(crate) use native::Native;

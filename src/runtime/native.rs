@@ -8,9 +8,9 @@ use smallvec::SmallVec;
 use super::launch::Launcher;
 use super::program::{Control, ControlKind, Output, Place, Plan, SizeId, Step};
 use super::team::Team;
-use super::workspace::{LINE, Pool};
+use super::workspace::Pool;
 use super::{Code, Program, imports};
-use crate::base::{Array, Buffer, Expr, MAX_ELEMENTS, Result, Sizes, ensure, error};
+use crate::base::{Array, Buffer, Expr, LINE, MAX_ELEMENTS, Result, Sizes, ensure, error};
 use crate::eager::{CustomOp, sort};
 
 /// The tensors that a plan holds, by `HeldId`.

@@ -1,34 +1,50 @@
 //! A program's kernels as text.
 
-use std::fmt::Write;
+use std::fmt;
 
-use super::program::{Kernel, Program, RightLayout, SizeId, Stage};
+use super::gemm::PANEL;
+use super::program::{Choice, Kernel, Program, RightLayout, Sharing, SizeId, Stage, Tuning};
+use crate::graph::Precision;
 
 impl Program {
     /// One paragraph for each kernel, with size `i` called `names[i]`.
     pub fn show_kernels(&self, names: &[String]) -> Vec<String> {
-        let size = |id: SizeId| self.sizes[id.index()].show(names);
-        let show = |kernel: &Kernel| {
-            let mut text = format!("for each of {} rows:", size(kernel.rows));
-            for stage in &kernel.stages {
-                let line = match stage {
-                    Stage::Loop(stage) => format!("loop over {}: {}", size(stage.columns), stage.label),
-                    Stage::Matmul(stage) => {
-                        let packed =
-                            if matches!(stage.right.layout, RightLayout::Panels { .. }) { "packed " } else { "" };
-                        let epilogue = stage.epilogue.as_ref().map(|epilogue| format!(", then {}", epilogue.label));
-                        let (depth, columns) = (size(stage.depth), size(stage.columns));
-                        format!(
-                            "matmul by {packed}{}[{depth}, {columns}]{}",
-                            stage.right.dtype,
-                            epilogue.unwrap_or_default()
-                        )
-                    }
-                };
-                write!(text, "\n  {line}").expect("a String takes any text");
+        self.plan.kernels().into_iter().map(|kernel| kernel.show(&|id| self.sizes[id.index()].show(names))).collect()
+    }
+}
+
+impl Kernel {
+    /// A line for its rows, then one for each stage and each tuning.
+    pub fn show(&self, size: &dyn Fn(SizeId) -> String) -> String {
+        let stages = self.stages.iter().map(|stage| match stage {
+            Stage::Loop(stage) => format!("loop over {}: {}", size(stage.columns), stage.label),
+            Stage::Matmul(stage) => {
+                let rounded = if stage.precision == Precision::Bf16 { " in bf16" } else { "" };
+                let packed = if matches!(stage.right.layout, RightLayout::Strided { .. }) { "" } else { "packed " };
+                let epilogue =
+                    stage.epilogue.as_ref().map_or(String::new(), |epilogue| format!(", then {}", epilogue.label));
+                let (dtype, depth, columns) = (stage.right.dtype, size(stage.depth), size(stage.columns));
+                format!("matmul{rounded} by {packed}{dtype}[{depth}, {columns}]{epilogue}")
             }
-            text
-        };
-        self.plan.kernels().into_iter().map(show).collect()
+        });
+        let tuned =
+            |Tuning { rows, threads, choice }: &Tuning| format!("tuned for {rows} rows on {threads} threads: {choice}");
+        let lines = [format!("for each of {} rows:", size(self.rows))].into_iter().chain(stages);
+        lines.chain(self.tunings.iter().map(tuned)).collect::<Vec<_>>().join("\n  ")
+    }
+}
+
+impl fmt::Display for Choice {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let sharing = self.sharing.map(|sharing| match sharing {
+            Sharing::Alone => "one thread".to_string(),
+            Sharing::ByBlocks => "shared by blocks".to_string(),
+            Sharing::ByStage => "shared by stage".to_string(),
+        });
+        let blocks =
+            (self.doublings != 0).then(|| format!("blocks of {} times the rows", f64::from(self.doublings).exp2()));
+        let tiles = self.panels.map(|panels| format!("tiles of {} columns", usize::from(panels) * PANEL));
+        let parts: Vec<String> = [sharing, blocks, tiles].into_iter().flatten().collect();
+        if parts.is_empty() { f.write_str("no change") } else { f.write_str(&parts.join(", ")) }
     }
 }

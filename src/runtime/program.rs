@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Target;
 use crate::base::{DType, Expr, Origin, id_type};
-use crate::graph::ConstantId;
+use crate::graph::{ConstantId, Precision};
 
 /// Numbers the contract between stored programs and the runtime: the types in this file, and the imports.
 pub(crate) const ABI: u32 = 1;
@@ -138,6 +138,38 @@ pub(crate) struct Kernel {
     /// Like the workspace's slots, in bytes for each row.
     pub scratch: Vec<Vec<SizeId>>,
     pub stages: Vec<Stage>,
+    /// The bytes that it reads and writes outside its scratch, for a profile.
+    pub traffic: Expr,
+    pub tunings: Vec<Tuning>,
+}
+
+/// What autotuning found fastest for calls with about this many rows, on this many threads.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Tuning {
+    pub rows: usize,
+    pub threads: usize,
+    pub choice: Choice,
+}
+
+/// Departures from the rules by which a kernel is cut up. None changes a result.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Choice {
+    /// How often the rows of a block are doubled, or if negative, halved.
+    pub doublings: i8,
+    pub sharing: Option<Sharing>,
+    /// The width of the GEMM's tiles.
+    pub panels: Option<u8>,
+}
+
+/// How threads share a kernel.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Sharing {
+    /// The caller does it all.
+    Alone,
+    /// Each takes blocks of rows through every stage.
+    ByBlocks,
+    /// They share each stage, by columns too, and meet after it.
+    ByStage,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -184,7 +216,10 @@ pub(crate) struct Matmul {
     pub depth: SizeId,
     pub left: Matrix<LeftLayout<SizeId>>,
     pub right: Matrix<RightLayout<SizeId>>,
+    pub precision: Precision,
     pub product: Place,
+    /// Whether it may run while the stages before it do, back to the last one that is not joined.
+    pub joined: bool,
     /// A divisible loop over the product, run on each block while it is in cache.
     pub epilogue: Option<Loop>,
 }
@@ -223,6 +258,10 @@ pub(crate) enum RightLayout<Size> {
     Panels {
         stride: Size,
     },
+    /// The same with an even depth, and each two rows interleaved.
+    Pairs {
+        stride: Size,
+    },
 }
 
 impl<Size> LeftLayout<Size> {
@@ -243,6 +282,7 @@ impl<Size> RightLayout<Size> {
         match self {
             RightLayout::Strided { row, column } => RightLayout::Strided { row: f(row), column: f(column) },
             RightLayout::Panels { stride } => RightLayout::Panels { stride: f(stride) },
+            RightLayout::Pairs { stride } => RightLayout::Pairs { stride: f(stride) },
         }
     }
 }
@@ -276,5 +316,20 @@ impl Plan {
             Step::Allocate { .. } => Vec::new(),
         });
         kernels.collect()
+    }
+
+    /// Visits the kernels in the order of [`Plan::kernels`].
+    pub fn change_each_kernel(&mut self, change: &mut dyn FnMut(&mut Kernel)) {
+        for step in &mut self.steps {
+            match step {
+                Step::Launch(kernel) => change(kernel),
+                Step::Control(control) => match &mut control.kind {
+                    ControlKind::Cond(branches) => branches.iter_mut().for_each(|plan| plan.change_each_kernel(change)),
+                    ControlKind::While(body) => body.change_each_kernel(change),
+                    ControlKind::TakeOver | ControlKind::Sort { .. } | ControlKind::Call { .. } => {}
+                },
+                Step::Allocate { .. } => {}
+            }
+        }
     }
 }

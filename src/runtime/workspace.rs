@@ -4,9 +4,6 @@ use crossbeam_queue::ArrayQueue;
 
 use crate::base::{Buffer, Result};
 
-/// A cache line. Regions that start on one never share it with a neighbour.
-pub(super) const LINE: usize = 64;
-
 /// How many workspaces a function keeps. Calls beyond that many at once make their own.
 const KEPT: usize = 64;
 

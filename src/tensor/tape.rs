@@ -247,7 +247,7 @@ fn needs(op: &Op) -> (fn(usize) -> bool, bool) {
     match op {
         Op::Select => (|operand| operand == 0, false),
         Op::Gather { .. } | Op::Scatter { combine: None | Some(BinaryOp::Add), .. } => (|operand| operand == 1, false),
-        Op::Contract | Op::Binary(BinaryOp::Mul) => (ALL, false),
+        Op::Contract(_) | Op::Binary(BinaryOp::Mul) => (ALL, false),
         Op::Unary(UnaryOp::Exp | UnaryOp::Tanh | UnaryOp::Sigmoid | UnaryOp::Sqrt) => (|_| false, true),
         Op::Unary(UnaryOp::Neg) | Op::Binary(BinaryOp::Add | BinaryOp::Sub) | Op::Cast(_) => (|_| false, false),
         Op::Reduce { op: ReduceOp::Sum, .. } | Op::Scan { op: BinaryOp::Add, .. } => (|_| false, false),

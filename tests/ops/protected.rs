@@ -12,6 +12,8 @@ const SLOT: usize = 32 << 20;
 const USABLE: usize = SLOT - (64 << 10);
 /// What fresh memory holds. As floats it is NaN, and as indices negative.
 const POISON: u8 = 0xff;
+/// A request for more fails. A random step that multiplies two large shapes is then an error, and is passed over.
+const MOST_BYTES: usize = 1 << 30;
 
 #[global_allocator]
 static ALLOCATOR: Protected = Protected { start: AtomicUsize::new(0), free: Mutex::new(([0; SLOTS], 0, 0)) };
@@ -60,6 +62,9 @@ impl Protected {
 unsafe impl GlobalAlloc for Protected {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         let size = layout.pad_to_align().size();
+        if size > MOST_BYTES {
+            return std::ptr::null_mut();
+        }
         // Packed weights are made while compiling, and are known by their alignment.
         if !(ON.get() || layout.align() == 64) || size > USABLE {
             // SAFETY: the caller's promise.

@@ -1,8 +1,8 @@
 //! What tracekiln's workers share.
 
-use std::time::{Duration, Instant};
+mod turns;
 
-use anyhow::Result;
+pub use turns::take_turns;
 
 /// A field of `/proc/self/status`, such as `VmHWM`, in bytes.
 pub fn memory(field: &str) -> Option<usize> {
@@ -12,17 +12,3 @@ pub fn memory(field: &str) -> Option<usize> {
     Some(status.lines().find_map(kibibytes)? * 1024)
 }
 
-/// For each line of input, calls `run` for that many seconds and prints the median time.
-pub fn take_turns<T>(mut run: impl FnMut() -> tracekiln::Result<T>) -> Result<()> {
-    for line in std::io::stdin().lines() {
-        let (deadline, mut samples) = (Instant::now() + Duration::from_secs_f64(line?.parse()?), Vec::new());
-        while Instant::now() < deadline || samples.len() < 3 {
-            let started = Instant::now();
-            std::hint::black_box(run()?);
-            samples.push(started.elapsed());
-        }
-        samples.sort();
-        println!("{}", samples[samples.len() / 2].as_secs_f64());
-    }
-    Ok(())
-}

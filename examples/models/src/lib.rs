@@ -9,3 +9,4 @@ pub mod resnet;
 #[cfg(feature = "cli")]
 pub mod source;
 pub mod training;
+pub mod vit;

@@ -1,9 +1,12 @@
-//! Rewrites of the graph. None changes a result by a bit, and each is one sweep with no recursion.
+//! Rewrites of the graph. Those that always run change no result by a bit. Each is one sweep with no recursion.
 
 mod dead_code;
 mod layout;
 mod pack;
+mod precision;
 mod simplify;
+
+pub(crate) use precision::multiply_in_bf16;
 
 use crate::base::Result;
 use crate::graph::Graph;

@@ -10,6 +10,7 @@ const BATCH: Symbol = Symbol::Loop(0);
 const DOWN: Symbol = Symbol::Loop(1);
 const ACROSS: Symbol = Symbol::Loop(2);
 const WITHIN_PANEL: Symbol = Symbol::Loop(3);
+const WITHIN_PAIR: Symbol = Symbol::Loop(4);
 
 /// An operand behind more views than this is copied.
 const MOST_VIEWS: usize = 16;
@@ -105,33 +106,37 @@ fn joined(axes: &[Steps<Expr>]) -> Vec<Steps<Expr>> {
 
 fn right(block: &Block, operand: NodeId) -> Matrix<RightLayout<Expr>> {
     let (position, batch, matrix) = parts(block, operand);
-    let locate = |column: Expr| {
+    let locate = |row: Expr, column: Expr| {
         let mut index = unflatten(&position, batch);
-        index.extend([Expr::index(DOWN, &matrix[0]), column]);
+        index.extend([row, column]);
         let (value, offset) = behind_views(block, operand, index, true)?;
-        let (offset, row) = stride_of(&offset, DOWN)?;
+        let (offset, down) = stride_of(&offset, DOWN)?;
         let (offset, across) = stride_of(&offset, ACROSS)?;
-        Some((value, offset, row, across))
+        Some((value, offset, down, across))
     };
     let strided = || {
-        let (value, offset, row, column) = locate(Expr::index(ACROSS, &matrix[1]))?;
+        let (value, offset, row, column) = locate(Expr::index(DOWN, &matrix[0]), Expr::index(ACROSS, &matrix[1]))?;
         Some(Matrix { value, offset, layout: RightLayout::Strided { row, column } })
     };
-    let packed = || {
+    // In panels whose rows are interleaved so many at a time.
+    let packed = |together: i64| {
         let (panels, width) = ((&matrix[1] + (PANEL as i64 - 1)).div_floor(&PANEL.into()), Expr::from(PANEL));
-        let (value, offset, row, stride) =
-            locate(Expr::index(ACROSS, &panels) * &width + Expr::index(WITHIN_PANEL, &width))?;
+        let groups = matrix[0].div_exact(&Expr::Const(together))?;
+        let (value, offset, down, stride) = locate(
+            Expr::index(DOWN, &groups) * together + Expr::index(WITHIN_PAIR, &Expr::Const(together)),
+            Expr::index(ACROSS, &panels) * &width + Expr::index(WITHIN_PANEL, &width),
+        )?;
         let (offset, column) = stride_of(&offset, WITHIN_PANEL)?;
+        let (offset, within) = stride_of(&offset, WITHIN_PAIR)?;
         // The GEMM reads the last panel whole, so it must be there.
         let end = &offset + (panels - 1) * &stride + &matrix[0] * &width;
         let whole = stride.is_non_negative() && (block[value].ty.count() - end).is_non_negative();
-        (row == width && column == Expr::ONE && whole).then_some(Matrix {
-            value,
-            offset,
-            layout: RightLayout::Panels { stride },
-        })
+        let in_order = (groups == Expr::ONE || down == width * together)
+            && (column, within) == (Expr::Const(together), Expr::Const(together - 1));
+        let layout = if together == 1 { RightLayout::Panels { stride } } else { RightLayout::Pairs { stride } };
+        (in_order && whole).then_some(Matrix { value, offset, layout })
     };
-    packed().or_else(strided).unwrap_or_else(|| Matrix {
+    packed(1).or_else(|| packed(2)).or_else(strided).unwrap_or_else(|| Matrix {
         value: operand,
         offset: &position * Expr::product(matrix),
         layout: RightLayout::Strided { row: matrix[1].clone(), column: Expr::ONE },

@@ -88,7 +88,7 @@ impl Stage {
 
 pub(super) fn schedule(block: &Block) -> Schedule {
     let block = block.rewrite(|block, _, node| {
-        Some(if node.op == Op::Contract && node.ty.dtype != DType::F32 {
+        Some(if matches!(node.op, Op::Contract(_)) && node.ty.dtype != DType::F32 {
             sum_of_products(block, node)
         } else {
             block.push(node)

@@ -75,7 +75,7 @@ impl Storage {
                     _ => !maps_indices(&node.op) || repeats[id.index()] >= MOST_REPEATED,
                 };
             storage.stored[id.index()] = stored;
-            if node.op == Op::Contract {
+            if matches!(node.op, Op::Contract(_)) {
                 let matrices = Operands::of(block, node);
                 matrices.values().iter().for_each(|value| storage.stored[value.index()] = true);
                 storage.matrices.insert(id, matrices);
@@ -178,7 +178,7 @@ pub(crate) fn behind_reshapes(block: &Block, mut id: NodeId) -> NodeId {
 /// Whether the op's result exists only in memory.
 fn is_anchor(op: &Op) -> bool {
     match op {
-        Op::Input(_) | Op::Constant(_) | Op::Concat { .. } | Op::Reduce { .. } | Op::Contract => true,
+        Op::Input(_) | Op::Constant(_) | Op::Concat { .. } | Op::Reduce { .. } | Op::Contract(_) => true,
         Op::Scan { .. } | Op::Sort { .. } | Op::Scatter { .. } => true,
         Op::Cond(_) | Op::While(_) | Op::Call { .. } | Op::Result(_) => true,
         Op::Literal(..) | Op::Size(_) | Op::Iota(_) | Op::Gather { .. } => false,

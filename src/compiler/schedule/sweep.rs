@@ -64,7 +64,7 @@ impl Sweep {
         let node = &block[id];
         let over = |value: NodeId, action| Sweep { node: id, value, shape: block[value].ty.shape.clone(), action };
         match node.op {
-            Op::Input(_) | Op::Constant(_) | Op::Contract | Op::Result(_) => Vec::new(),
+            Op::Input(_) | Op::Constant(_) | Op::Contract(_) | Op::Result(_) => Vec::new(),
             Op::Scatter { axis, combine } => {
                 vec![over(node.inputs[2], Action::Scatter { axis, positions: node.inputs[1], combine })]
             }

@@ -5,13 +5,15 @@ use std::ops::Range;
 use smallvec::SmallVec;
 
 use super::simd::Simd;
-use super::{DEPTH_BLOCK, PANEL};
+use super::{DEPTH_BLOCK, Operands, PANEL, even_parts, paired, rounded_bits};
 use crate::runtime::program::Steps;
 
-/// The most rows that are packed, which is more than a block has.
-const MOST_PACKED_ROWS: usize = 144;
-/// Room for them, in elements. Each tile has a spare cache line, so that they do not all start in one set of the cache.
-pub(super) const PACK: usize = (MOST_PACKED_ROWS + 8) * (DEPTH_BLOCK + PANEL);
+/// The most rows that are copied at once.
+pub(super) const MOST_ROWS: usize = 144;
+/// A row of the copy has a spare cache line, so that they do not all start in one set of the cache.
+const ROW_STRIDE: usize = DEPTH_BLOCK + PANEL;
+/// Room for the copy, in elements. Its last tile may be partly empty.
+pub(super) const PACK: usize = (MOST_ROWS + 8) * ROW_STRIDE;
 
 pub(super) type Offsets = SmallVec<[isize; 256]>;
 
@@ -40,20 +42,52 @@ pub(super) struct Block<'a> {
     pub step: isize,
 }
 
-impl Block<'_> {
+/// A block in the packing buffer.
+pub(super) struct Copied {
+    start: *const f32,
+    rows: Offsets,
+    depth: [Run; 1],
+    step: isize,
+}
+
+impl Copied {
+    pub fn block(&self) -> Block<'_> {
+        Block { start: self.start, rows: &self.rows, runs: &self.depth, step: self.step }
+    }
+}
+
+impl Left<'_> {
     /// Each step along a transposed row is another cache line, and each tile of columns would fetch them all again.
-    pub fn is_worth_packing(&self, columns: usize) -> bool {
-        self.step.unsigned_abs() >= PANEL && columns >= 2 * PANEL && self.rows.len() <= MOST_PACKED_ROWS
+    pub(super) fn needs_copy(&self, operands: Operands, columns: usize) -> bool {
+        operands != Operands::Exact || step(self.depth).unsigned_abs() >= PANEL && columns >= 2 * PANEL
+    }
+}
+
+impl Block<'_> {
+    /// # Safety
+    /// The block must be valid and have at most [`MOST_ROWS`], and `out` must have room for [`PACK`].
+    #[inline(always)]
+    pub unsafe fn copy<S: Simd>(&self, operands: Operands, out: *mut f32) -> Copied {
+        let depth = self.runs.iter().map(|run| run.len).sum();
+        // SAFETY: the caller's promise.
+        unsafe {
+            if operands == Operands::Exact {
+                self.by_tiles::<S>(depth, out)
+            } else {
+                self.rounded(operands, depth, out)
+            }
+        }
     }
 
-    /// Copies each tile so that its rows are neighbours and its depth steps by `S::ROWS`. Returns where each row
-    /// starts.
+    /// Copies each tile so that its rows are neighbours, and its depth steps by the tile's height.
     ///
     /// # Safety
-    /// The block must be valid and [worth packing](Block::is_worth_packing), and `out` have room for [`PACK`].
-    pub unsafe fn pack<S: Simd>(&self, out: *mut f32) -> Offsets {
-        let tile_size = self.runs.iter().map(|run| run.len).sum::<usize>() * S::ROWS + PANEL;
-        let tiles: SmallVec<[Range<usize>; 32]> = tiles::<S>(self.rows.len()).collect();
+    /// As for `copy`.
+    #[inline(always)]
+    unsafe fn by_tiles<S: Simd>(&self, depth: usize, out: *mut f32) -> Copied {
+        let height = S::HEIGHTS[0];
+        let tile_size = depth * height + PANEL;
+        let tiles: SmallVec<[Range<usize>; 32]> = even_parts(self.rows.len(), height).collect();
         let adjacent = self.rows.windows(2).all(|pair| pair[1] - pair[0] == 1);
         let steps =
             self.runs.iter().flat_map(|run| (0..run.len as isize).map(|number| run.offset + number * self.step));
@@ -62,34 +96,64 @@ impl Block<'_> {
             for (number, rows) in tiles.iter().enumerate() {
                 // SAFETY: the caller's promise. A whole tile's worth is copied only where the block has that many rows.
                 unsafe {
-                    let target = out.add(number * tile_size + k * S::ROWS);
-                    if adjacent && rows.start + S::ROWS <= self.rows.len() {
+                    let target = out.add(number * tile_size + k * height);
+                    if adjacent && rows.start + height <= self.rows.len() {
                         let source = source.wrapping_offset(self.rows[rows.start]);
-                        S::prefetch(source.wrapping_offset(self.step.wrapping_mul(8)));
-                        target.copy_from_nonoverlapping(source, S::ROWS);
+                        S::prefetch(source.wrapping_offset(self.step.wrapping_mul(8)).cast());
+                        target.copy_from_nonoverlapping(source, height);
                     } else {
-                        self.rows[rows.clone()]
-                            .iter()
-                            .enumerate()
-                            .for_each(|(row, &at)| *target.add(row) = *source.wrapping_offset(at));
+                        for (row, &at) in self.rows[rows.clone()].iter().enumerate() {
+                            *target.add(row) = *source.wrapping_offset(at);
+                        }
                     }
                 }
             }
         }
-        tiles
-            .iter()
-            .enumerate()
-            .flat_map(|(number, rows)| (0..rows.len()).map(move |row| (number * tile_size + row) as isize))
-            .collect()
+        let starts = |(number, rows): (usize, &Range<usize>)| {
+            (0..rows.len()).map(move |row| (number * tile_size + row) as isize)
+        };
+        let rows = tiles.iter().enumerate().flat_map(starts).collect();
+        Copied { start: out, rows, depth: [Run { offset: 0, len: depth }], step: height as isize }
     }
-}
 
-/// The fewest tiles that hold `rows`, of nearly one height.
-pub(super) fn tiles<S: Simd>(rows: usize) -> impl Iterator<Item = Range<usize>> {
-    let count = rows.div_ceil(S::ROWS).max(1);
-    let (height, taller) = (rows / count, rows % count);
-    let edge = move |number: usize| number * height + number.min(taller);
-    (0..rows.div_ceil(S::ROWS)).map(move |number| edge(number)..edge(number + 1))
+    /// Copies each row, rounded to bf16.
+    ///
+    /// # Safety
+    /// As for `copy`.
+    #[inline(always)]
+    unsafe fn rounded(&self, operands: Operands, depth: usize, out: *mut f32) -> Copied {
+        let len = if operands == Operands::Paired { depth.div_ceil(2) } else { depth };
+        // An odd depth ends in a pair with this zero.
+        let mut gathered = [0.0; DEPTH_BLOCK];
+        for (number, &row) in self.rows.iter().enumerate() {
+            let source = |run: &Run| self.start.wrapping_offset(row + run.offset);
+            // SAFETY: the caller's promise.
+            let (values, target) = unsafe {
+                let values = match self.runs {
+                    [run] if self.step == 1 && depth.is_multiple_of(2) => {
+                        std::slice::from_raw_parts(source(run), depth)
+                    }
+                    runs => {
+                        let each = runs.iter().flat_map(|run| (0..run.len as isize).map(move |k| (run, k)));
+                        each.zip(&mut gathered)
+                            .for_each(|((run, k), value)| *value = *source(run).offset(k * self.step));
+                        &gathered
+                    }
+                };
+                (values, out.add(number * ROW_STRIDE))
+            };
+            // SAFETY: the row has room for `len`.
+            let write = |(k, value): (usize, f32)| unsafe { target.add(k).write(value) };
+            match operands {
+                Operands::Paired => {
+                    values[..2 * len].chunks_exact(2).map(|x| paired(x[0], x[1])).enumerate().for_each(write)
+                }
+                _ => values[..len].iter().map(|&x| f32::from_bits(rounded_bits(x))).enumerate().for_each(write),
+            }
+        }
+        let rows = (0..self.rows.len()).map(|number| (number * ROW_STRIDE) as isize).collect();
+        Copied { start: out, rows, depth: [Run { offset: 0, len }], step: 1 }
+    }
 }
 
 /// The stride within a run of `axes`.

@@ -1,43 +1,48 @@
-//! The f32 matrix product.
+//! The matrix product, summed in f32.
 //!
 //! The right-hand matrix is read as panels of [`PANEL`] columns: one layout for every target, in which the
-//! compiler stores constant weights. Panels of bf16 are widened in registers. Any other right-hand matrix is
-//! packed here, a tile at a time. The left-hand matrix is read where it lies, unless it is transposed.
+//! compiler stores constant weights. Panels of halves are widened in registers. Any other right-hand matrix is
+//! packed here, a tile at a time. The left-hand matrix is read where it lies, unless it is transposed or rounded.
 //!
-//! Each element of the product is a sum in order of depth, restarted every [`DEPTH_BLOCK`] terms. So its
-//! bits do not depend on how rows and columns are tiled, or shared among threads.
+//! Each element of the product is a sum in order of depth, restarted after each block of at most [`DEPTH_BLOCK`]
+//! terms. So its bits do not depend on how rows and columns are tiled, or shared among threads.
 
 mod left;
-mod pack;
+mod right;
 mod simd;
+#[cfg(test)]
+mod tests;
 mod tile;
+#[cfg(target_arch = "x86_64")]
+mod x86;
 
 use std::ops::Range;
 
 pub(super) use left::Left;
 use left::Run;
+pub(super) use right::Right;
 use simd::Simd;
 use smallvec::SmallVec;
-use tile::Tile;
+use tile::Tiles;
 
 use super::Target;
-use super::program::RightLayout;
-use crate::base::DType;
+use crate::graph::Precision;
 
 /// Columns in a panel: a cache line of f32, and a whole number of vectors on every target.
 pub(crate) const PANEL: usize = 16;
-/// Ranges of columns that start at a multiple of this are whole tiles on every target.
-pub(super) const COLUMN_UNIT: usize = 3 * PANEL;
+/// The panels in the widest tile.
+pub(crate) const MOST_PANELS: usize = 3;
 /// At this depth a block of the left matrix and a tile of the right one fit in L2 together.
 const DEPTH_BLOCK: usize = 512;
 /// Room for one tile of the right matrix, in elements.
-const RIGHT_PACK: usize = DEPTH_BLOCK * COLUMN_UNIT;
+const RIGHT_PACK: usize = DEPTH_BLOCK * MOST_PANELS * PANEL;
 /// That, and then room for a block of the left one.
 pub(super) const PACK_BYTES: usize = (RIGHT_PACK + left::PACK) * size_of::<f32>();
 
 pub(super) type Function = unsafe fn(&Gemm<'_>);
 
 /// Some rows and columns of `product = left * right`. Pointers are to column 0, and strides count elements.
+#[derive(Clone)]
 pub(super) struct Gemm<'a> {
     pub rows: Range<usize>,
     /// Starts at a multiple of `PANEL`.
@@ -45,125 +50,159 @@ pub(super) struct Gemm<'a> {
     pub depth: usize,
     pub left: Left<'a>,
     pub right: Right,
+    pub precision: Precision,
     /// The first of `rows`.
     pub product: *mut f32,
     pub product_stride: usize,
     /// `PACK_BYTES` to work in.
     pub pack: *mut f32,
-}
-
-#[derive(Clone, Copy)]
-pub(super) struct Right {
-    pub start: *const u8,
-    /// f32, f16 or bf16.
-    pub dtype: DType,
-    pub layout: RightLayout<isize>,
+    /// Room for the whole right matrix as panels of f32, where what is packed stays. The precision must be full.
+    pub keep: Option<*mut f32>,
+    /// The width of a tile, in place of the one that suits the rows.
+    pub panels: Option<usize>,
 }
 
 /// The function needs a machine that runs `target`, and a task whose pointers are valid.
 pub(super) fn for_target(target: Target) -> Function {
     match target {
         #[cfg(target_arch = "x86_64")]
-        Target::X86_64V4 => multiply::<simd::Avx512>,
+        Target::X86_64V4 if std::is_x86_feature_detected!("avx512bf16") => multiply::<x86::Avx512, true>,
         #[cfg(target_arch = "x86_64")]
-        Target::X86_64V3 => multiply::<simd::Avx2>,
-        _ => multiply::<simd::Portable>,
+        Target::X86_64V4 => multiply::<x86::Avx512, false>,
+        #[cfg(target_arch = "x86_64")]
+        Target::X86_64V3 => multiply::<x86::Avx2, false>,
+        _ => multiply::<simd::Portable, false>,
+    }
+}
+
+/// The form in which tiles get their operands.
+#[derive(Clone, Copy, PartialEq)]
+enum Operands {
+    Exact,
+    /// f32 that has been rounded to bf16.
+    Rounded,
+    /// Two depths of bf16 in the room of one f32, for the instruction that multiplies both.
+    Paired,
+}
+
+/// # Safety
+/// The machine must have `S`, and with `DOT` its [`Simd::dot_pairs`]. The task's pointers must be valid for its sizes.
+unsafe fn multiply<S: Simd, const DOT: bool>(task: &Gemm<'_>) {
+    let operands = match task.precision {
+        Precision::Full => Operands::Exact,
+        Precision::Bf16 if DOT => Operands::Paired,
+        Precision::Bf16 => Operands::Rounded,
+    };
+    let most_rows = if task.left.needs_copy(operands, task.columns.len()) { left::MOST_ROWS } else { usize::MAX };
+    for rows in even_parts(task.rows.len(), most_rows) {
+        let product = task.product.wrapping_add(rows.start * task.product_stride);
+        let rows = task.rows.start + rows.start..task.rows.start + rows.end;
+        // SAFETY: the caller's promise, and these rows are among the task's.
+        unsafe { multiply_rows::<S>(&Gemm { rows, product, ..task.clone() }, operands) };
     }
 }
 
 /// # Safety
-/// The machine must have `S`, and the task's pointers must be valid for its sizes.
-unsafe fn multiply<S: Simd>(task: &Gemm<'_>) {
+/// As for `multiply`. If the left matrix needs a copy, the task must have no more rows than there is room for.
+unsafe fn multiply_rows<S: Simd>(task: &Gemm<'_>, operands: Operands) {
     let mut rows = left::Offsets::new();
     left::offsets(task.left.rows, task.rows.clone()).for_each(|offset| rows.push(offset));
-    // An empty depth still takes one block, which writes the zeros.
-    let block = task.depth.div_ceil(task.depth.div_ceil(DEPTH_BLOCK).max(1)).max(1);
+    // With few rows, a tile needs more columns to keep the multipliers busy.
+    let widest = S::HEIGHTS.iter().rposition(|&height| height >= rows.len()).map_or(0, |last| last + 1);
+    let panels = task.panels.unwrap_or(widest.max(S::PANELS)).clamp(1, S::HEIGHTS.len());
+    // Blocks are even, so that none splits a pair. An empty depth still takes one, which writes the zeros.
+    let block = task.depth.div_ceil(task.depth.div_ceil(DEPTH_BLOCK).max(1)).max(1).next_multiple_of(2);
     for first in (0..task.depth.max(1)).step_by(block) {
         let depth = first..task.depth.min(first + block);
         let runs: SmallVec<[Run; 32]> = left::runs(task.left.depth, depth.clone()).collect();
-        let mut block =
+        let mut left =
             left::Block { start: task.left.start, rows: &rows, runs: &runs, step: left::step(task.left.depth) };
-        let (packed_rows, whole);
-        if block.is_worth_packing(task.columns.len()) {
-            let out = task.pack.wrapping_add(RIGHT_PACK);
-            // SAFETY: the caller's promise, and the block fits in the buffer.
-            packed_rows = unsafe { block.pack::<S>(out) };
-            whole = [Run { offset: 0, len: depth.len() }];
-            block = left::Block { start: out, rows: &packed_rows, runs: &whole, step: S::ROWS as isize };
+        let copy;
+        if task.left.needs_copy(operands, task.columns.len()) {
+            // SAFETY: the caller's promise.
+            copy = unsafe { S::copy_left(left, operands, task.pack.wrapping_add(RIGHT_PACK)) };
+            left = copy.block();
         }
         let mut column = task.columns.start;
         while column < task.columns.end {
-            let columns = column..column + tile_width::<S>(task.columns.end - column);
+            let columns = column..column + tile_width(panels, task.columns.end - column);
             column = columns.end;
-            // What the next pass of this loop will read, to be fetched during this one.
-            let next = if column < task.columns.end { (first, column) } else { (depth.end, task.columns.start) };
+            // After its last tile, this thread's next task is most likely the columns that follow, or the
+            // first ones again.
+            let next = match (column < task.columns.end, depth.end < task.depth) {
+                (true, _) => (first, column),
+                (false, true) => (depth.end, task.columns.start),
+                (false, false) => (0, if column < task.product_stride { column } else { 0 }),
+            };
             // SAFETY: the caller's promise, and both ranges are inside the task's.
-            unsafe { multiply_columns::<S>(task, block, depth.clone(), columns, next) };
+            unsafe { multiply_columns::<S>(task, left, operands, (depth.clone(), columns), next) };
         }
     }
 }
 
-/// Two tiles of two vectors keep more multipliers busy than one of three and one of one.
-fn tile_width<S: Simd>(columns_left: usize) -> usize {
-    let vectors = if S::VECTORS == 3 && columns_left.div_ceil(S::LANES) == 4 { 2 } else { S::VECTORS };
-    columns_left.min(vectors * S::LANES)
+/// Two tiles of two panels keep more multipliers busy than one of three and one of one.
+fn tile_width(panels: usize, columns_left: usize) -> usize {
+    columns_left.min(PANEL * if panels == 3 && columns_left.div_ceil(PANEL) == 4 { 2 } else { panels })
 }
 
-/// Multiplies every row by one tile of the right matrix.
+/// Multiplies every row by one tile of the right matrix, and meanwhile fetches the tile that starts at `next`.
 ///
 /// # Safety
 /// As for `multiply`.
 unsafe fn multiply_columns<S: Simd>(
     task: &Gemm<'_>,
     left: left::Block<'_>,
-    depth: Range<usize>,
-    columns: Range<usize>,
+    operands: Operands,
+    (depth, columns): (Range<usize>, Range<usize>),
     next: (usize, usize),
 ) {
-    // `upcoming` is where the next tile's first panel starts, and the bytes from one of its rows to the next and from
-    // one panel to the next.
-    let (right, dtype, panel_stride, upcoming) = match task.right {
-        Right { start, dtype: dtype @ (DType::F32 | DType::BF16), layout: RightLayout::Panels { stride } } => {
-            let width = dtype.size_in_bytes() as isize;
-            let at = |(row, column): (usize, usize)| {
-                start.wrapping_offset(
-                    ((column / PANEL) as isize * stride + (row * PANEL + column % PANEL) as isize) * width,
-                )
-            };
-            (at((depth.start, columns.start)), dtype, stride, Some((at(next), PANEL as isize * width, stride * width)))
-        }
-        right => {
-            // SAFETY: the tile is inside the matrix, and no larger than the buffer.
-            unsafe { S::pack(right, depth.clone(), columns.clone(), task.pack) };
-            let width = right.dtype.size_in_bytes() as isize;
-            let upcoming = match right.layout {
-                RightLayout::Strided { row, column: 1 } => Some((
-                    right.start.wrapping_offset((next.0 as isize * row + next.1 as isize) * width),
-                    row * width,
-                    PANEL as isize * width,
-                )),
-                _ => None,
-            };
-            (task.pack.cast_const().cast(), DType::F32, (depth.len() * PANEL) as isize, upcoming)
-        }
-    };
-    let panels = (S::VECTORS * S::LANES).div_ceil(PANEL);
-    for (number, rows) in left::tiles::<S>(left.rows.len()).enumerate() {
-        // The first tiles of rows each fetch one panel of the next tile of columns.
-        let fetched = upcoming.filter(|_| number < panels);
-        let tile = Tile {
+    let in_pairs = left.runs.iter().all(|run| run.len.is_multiple_of(2));
+    let right = task.right.in_place::<S>(operands, in_pairs, (depth.start, columns.start)).unwrap_or_else(|| {
+        let out = match task.keep {
+            Some(whole) => (whole.wrapping_add(columns.start * task.depth + depth.start * PANEL), task.depth),
+            None => (task.pack, depth.len()),
+        };
+        // SAFETY: the tile is inside the matrix, and there is room for it.
+        unsafe { S::copy_right(task.right, operands, depth.clone(), columns.clone(), out) }
+    });
+    // Tiles are of nearly one height, the taller ones first.
+    let count = left.rows.len().div_ceil(S::HEIGHTS[columns.len().div_ceil(PANEL) - 1]);
+    let (height, taller) = (left.rows.len() / count, left.rows.len() % count);
+    let mut lookahead = task.right.lookahead(right, next, operands, count);
+    for (rows, height) in [(0..taller * (height + 1), height + 1), (taller * (height + 1)..left.rows.len(), height)] {
+        let tiles = Tiles {
             left: left::Block { rows: &left.rows[rows.clone()], ..left },
+            height,
             right,
-            is_bf16: dtype == DType::BF16,
-            panel_stride,
             product: task.product.wrapping_add(rows.start * task.product_stride + columns.start),
             product_stride: task.product_stride,
             columns: columns.len(),
             accumulate: depth.start > 0,
-            prefetch: fetched
-                .map_or((right, 0), |(start, row, panel)| (start.wrapping_offset(number as isize * panel), row)),
         };
-        // SAFETY: the tile is inside the task, and panels are whole even where the columns end.
-        unsafe { S::multiply(&tile) };
+        if !rows.is_empty() {
+            // SAFETY: the tiles are inside the task, and panels are whole even where the columns end.
+            unsafe { S::multiply(&tiles, &mut lookahead) };
+        }
     }
+}
+
+/// The fewest parts of `0..len` that have at most `most` each, all of nearly one size.
+fn even_parts(len: usize, most: usize) -> impl ExactSizeIterator<Item = Range<usize>> {
+    let count = len.div_ceil(most);
+    let (size, larger) = (len / count.max(1), len % count.max(1));
+    let edge = move |number: usize| number * size + number.min(larger);
+    (0..count).map(move |number| edge(number)..edge(number + 1))
+}
+
+/// The nearest bf16, ties to even, in the high half. NaN stays NaN.
+#[inline(always)]
+fn rounded_bits(x: f32) -> u32 {
+    let bits = x.to_bits();
+    (if x.is_nan() { bits | 0x40_0000 } else { bits.wrapping_add(0x7fff + (bits >> 16 & 1)) }) & 0xffff_0000
+}
+
+/// Both as bf16, in the order of memory.
+#[inline(always)]
+fn paired(first: f32, second: f32) -> f32 {
+    f32::from_bits(rounded_bits(first) >> 16 | rounded_bits(second))
 }

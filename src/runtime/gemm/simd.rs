@@ -1,63 +1,94 @@
-//! The few vector operations that the product needs, for each instruction set.
+//! The few vector operations that the product needs of an instruction set.
 
 use std::ops::Range;
 
-use super::tile::{self, Tile};
-use super::{PANEL, Right, pack};
+use super::left::{Block, Copied};
+use super::tile::{self, Format, Lookahead, Panels, Tiles};
+use super::{Operands, PANEL, Right};
 
 /// An instruction set. Every function needs a machine that has it, and pointers that are valid for the
 /// elements it touches.
 pub(super) trait Simd {
-    type Vector: Copy;
-    const LANES: usize;
-    /// The largest tile that fits in the registers is `ROWS` by `VECTORS`.
-    const ROWS: usize;
-    const VECTORS: usize;
+    /// One row of a panel, in as many registers as that takes.
+    type Line: Copy;
+    /// The most rows that fit in the registers, in a tile of one panel, of two, and so on.
+    const HEIGHTS: &[usize];
+    /// The panels of the tile that is fastest for many rows.
+    const PANELS: usize;
     /// The side of the square that `transpose` moves.
     const SQUARE: usize;
+    /// Whether it has `load_f16`.
+    const WIDENS_F16: bool;
 
-    unsafe fn splat(value: f32) -> Self::Vector;
-    unsafe fn load(at: *const f32) -> Self::Vector;
-    unsafe fn load_bf16(at: *const u16) -> Self::Vector;
-    unsafe fn load_first(at: *const f32, lanes: usize) -> Self::Vector;
-    unsafe fn store_first(at: *mut f32, lanes: usize, value: Self::Vector);
-    unsafe fn add(a: Self::Vector, b: Self::Vector) -> Self::Vector;
-    unsafe fn mul_add(a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector;
-    unsafe fn prefetch(at: *const f32);
+    unsafe fn splat(value: f32) -> Self::Line;
+    unsafe fn load(at: *const f32) -> Self::Line;
+    unsafe fn load_first(at: *const f32, lanes: usize) -> Self::Line;
+    unsafe fn load_f16(_at: *const u16) -> Self::Line {
+        unreachable!("this set does not widen f16")
+    }
+    /// The first or the `second` bf16 of each pair.
+    unsafe fn widen_bf16(pairs: Self::Line, second: bool) -> Self::Line;
+    unsafe fn store(at: *mut f32, value: Self::Line);
+    unsafe fn store_first(at: *mut f32, lanes: usize, value: Self::Line);
+    unsafe fn add(a: Self::Line, b: Self::Line) -> Self::Line;
+    unsafe fn mul_add(a: Self::Line, b: Self::Line, c: Self::Line) -> Self::Line;
+    /// `c`, plus the products of both bf16 in each lane of `a` and `b`. It may need more than the set's features.
+    unsafe fn dot_pairs(_a: Self::Line, _b: Self::Line, _c: Self::Line) -> Self::Line {
+        unreachable!("this set does not multiply pairs")
+    }
+    unsafe fn prefetch(at: *const u8);
     /// Writes the square's contiguous runs, `stride` apart, as columns of a panel.
     unsafe fn transpose(source: *const f32, stride: isize, out: *mut f32);
 
-    unsafe fn multiply(tile: &Tile<'_>);
-    unsafe fn pack(right: Right, depth: Range<usize>, columns: Range<usize>, out: *mut f32);
+    unsafe fn multiply(tiles: &Tiles<'_>, lookahead: &mut Lookahead);
+    unsafe fn copy_left(block: Block<'_>, operands: Operands, out: *mut f32) -> Copied;
+    unsafe fn copy_right(
+        right: Right,
+        operands: Operands,
+        depth: Range<usize>,
+        columns: Range<usize>,
+        out: (*mut f32, usize),
+    ) -> Panels;
 }
 
-/// Compiles the generic loops with the set's features enabled, once for each shape of tile.
+/// Compiles the generic loops with the set's features enabled: a tile for each format, width and height.
 macro_rules! entry_points {
-    ($set:ident, $(#[$features:meta])? rows: $($rows:literal)*, vectors: $vectors:tt) => {
-        unsafe fn multiply(tile: &Tile<'_>) {
-            $(#[$features])?
-            #[inline(never)]
-            unsafe fn shaped<const ROWS: usize, const VECTORS: usize>(tile: &Tile<'_>) {
-                // SAFETY: the trait's contract.
-                unsafe {
-                    match tile.is_bf16 {
-                        true => tile::multiply::<$set, ROWS, VECTORS, true>(tile),
-                        false => tile::multiply::<$set, ROWS, VECTORS, false>(tile),
+    ($set:ident, $(#[$features:meta])? formats: $($(#[$own_features:meta])? $format:ident)*, heights: $heights:tt) => {
+        const HEIGHTS: &[usize] = entry_points!(@tallest $heights);
+
+        unsafe fn multiply(tiles: &Tiles<'_>, lookahead: &mut Lookahead) {
+            type Shaped = unsafe fn(&Tiles<'_>, &mut Lookahead);
+            let by_shape: &[&[Shaped]] = match tiles.right.format {
+                $(Format::$format => {
+                    $(#[$own_features])?
+                    #[inline(never)]
+                    unsafe fn shaped<const ROWS: usize, const PANELS: usize>(tiles: &Tiles<'_>, lookahead: &mut Lookahead) {
+                        // SAFETY: the trait's contract.
+                        unsafe { tile::multiply::<$set, ROWS, PANELS, { Format::$format as usize }>(tiles, lookahead) }
                     }
-                }
-            }
-            let by_shape: &[&[unsafe fn(&Tile<'_>)]] = &[$(entry_points!(@row $rows $vectors)),*];
+                    entry_points!(@table $heights)
+                })*
+                #[allow(unreachable_patterns)]
+                _ => unreachable!("a set is given only its own formats"),
+            };
             // SAFETY: the trait's contract, and this is the function for the tile's shape.
-            unsafe { by_shape[tile.left.rows.len() - 1][tile.columns.div_ceil(Self::LANES) - 1](tile) }
+            unsafe { by_shape[tiles.columns.div_ceil(PANEL) - 1][tiles.height - 1](tiles, lookahead) }
         }
 
         $(#[$features])?
-        unsafe fn pack(right: Right, depth: Range<usize>, columns: Range<usize>, out: *mut f32) {
+        unsafe fn copy_left(block: Block<'_>, operands: Operands, out: *mut f32) -> Copied {
             // SAFETY: the trait's contract.
-            unsafe { pack::pack::<$set>(right, depth, columns, out) }
+            unsafe { block.copy::<$set>(operands, out) }
+        }
+
+        $(#[$features])?
+        unsafe fn copy_right(right: Right, operands: Operands, depth: Range<usize>, columns: Range<usize>, out: (*mut f32, usize)) -> Panels {
+            // SAFETY: the trait's contract.
+            unsafe { right.copy::<$set>(operands, depth, columns, out) }
         }
     };
-    (@row $rows:literal [$($vectors:literal)*]) => { &[$(shaped::<$rows, $vectors>),*] };
+    (@tallest { $($panels:literal: [$($rows:literal)*]),* }) => { &[$([$($rows),*].len()),*] };
+    (@table { $($panels:literal: [$($rows:literal)*]),* }) => { &[$(&[$(shaped::<$rows, $panels>),*]),*] };
 }
 
 /// Defines the small functions of a set, whose bodies all rest on the trait's contract.
@@ -72,119 +103,52 @@ macro_rules! operations {
     )*};
 }
 
-/// Arrays of four, which the compiler turns into SSE or NEON.
+/// The operations of a set whose lines are arrays, which the compiler turns into SSE or NEON.
+macro_rules! array_operations {
+    () => {
+        type Line = [f32; PANEL];
+        const SQUARE: usize = 1;
+
+        operations! {
+            fn splat(value: f32) -> Self::Line { [value; PANEL] }
+            fn load(at: *const f32) -> Self::Line { at.cast::<Self::Line>().read() }
+            fn load_first(at: *const f32, lanes: usize) -> Self::Line {
+                let mut line = [0.0; PANEL];
+                at.copy_to_nonoverlapping(line.as_mut_ptr(), lanes);
+                line
+            }
+            fn widen_bf16(pairs: Self::Line, second: bool) -> Self::Line {
+                let half = |bits: u32| if second { bits & 0xffff_0000 } else { bits << 16 };
+                std::array::from_fn(|lane| f32::from_bits(half(pairs[lane].to_bits())))
+            }
+            fn store(at: *mut f32, value: Self::Line) { at.cast::<Self::Line>().write(value) }
+            fn store_first(at: *mut f32, lanes: usize, value: Self::Line) { at.copy_from_nonoverlapping(value.as_ptr(), lanes) }
+            fn add(a: Self::Line, b: Self::Line) -> Self::Line { std::array::from_fn(|lane| a[lane] + b[lane]) }
+            fn mul_add(a: Self::Line, b: Self::Line, c: Self::Line) -> Self::Line {
+                let fused = cfg!(target_arch = "aarch64");
+                std::array::from_fn(|lane| if fused { a[lane].mul_add(b[lane], c[lane]) } else { a[lane] * b[lane] + c[lane] })
+            }
+            fn prefetch(_at: *const u8) {}
+            fn transpose(source: *const f32, _stride: isize, out: *mut f32) { *out = *source }
+        }
+    };
+}
+
+#[cfg(test)]
+pub(super) use array_operations;
+#[cfg(any(test, target_arch = "x86_64"))]
+pub(super) use {entry_points, operations};
+
 pub(super) struct Portable;
 
 impl Simd for Portable {
-    type Vector = [f32; 4];
-    const LANES: usize = 4;
-    const ROWS: usize = if cfg!(target_arch = "aarch64") { 6 } else { 2 };
-    const VECTORS: usize = 4;
-    const SQUARE: usize = 1;
+    const PANELS: usize = 1;
+    const WIDENS_F16: bool = false;
 
-    operations! {
-        fn splat(value: f32) -> [f32; 4] { [value; 4] }
-        fn load(at: *const f32) -> [f32; 4] { at.cast::<[f32; 4]>().read() }
-        fn load_bf16(at: *const u16) -> [f32; 4] { at.cast::<[u16; 4]>().read().map(|bits| f32::from_bits(u32::from(bits) << 16)) }
-        fn load_first(at: *const f32, lanes: usize) -> [f32; 4] {
-            std::array::from_fn(|lane| if lane < lanes { *at.add(lane) } else { 0.0 })
-        }
-        fn store_first(at: *mut f32, lanes: usize, value: [f32; 4]) { at.copy_from_nonoverlapping(value.as_ptr(), lanes) }
-        fn add(a: [f32; 4], b: [f32; 4]) -> [f32; 4] { std::array::from_fn(|lane| a[lane] + b[lane]) }
-        fn mul_add(a: [f32; 4], b: [f32; 4], c: [f32; 4]) -> [f32; 4] {
-            let fused = cfg!(target_arch = "aarch64");
-            std::array::from_fn(|lane| if fused { a[lane].mul_add(b[lane], c[lane]) } else { a[lane] * b[lane] + c[lane] })
-        }
-        fn prefetch(_at: *const f32) {}
-        fn transpose(source: *const f32, _stride: isize, out: *mut f32) { *out = *source }
-    }
+    array_operations!();
 
-    entry_points!(Portable, rows: 1 2 3 4 5 6, vectors: [1 2 3 4]);
-}
-
-#[cfg(target_arch = "x86_64")]
-pub(super) use x86::{Avx2, Avx512};
-
-#[cfg(target_arch = "x86_64")]
-mod x86 {
-    use std::arch::x86_64::*;
-
-    use super::*;
-
-    pub struct Avx2;
-
-    impl Avx2 {
-        operations! {
-            fn first_lanes(lanes: usize) -> __m256i {
-                _mm256_cmpgt_epi32(_mm256_set1_epi32(lanes as i32), _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7))
-            }
-        }
-    }
-
-    impl Simd for Avx2 {
-        type Vector = __m256;
-        const LANES: usize = 8;
-        const ROWS: usize = 6;
-        const VECTORS: usize = 2;
-        const SQUARE: usize = 8;
-
-        operations! {
-            fn splat(value: f32) -> __m256 { _mm256_set1_ps(value) }
-            fn load(at: *const f32) -> __m256 { _mm256_loadu_ps(at) }
-            fn load_bf16(at: *const u16) -> __m256 {
-                _mm256_castsi256_ps(_mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(_mm_loadu_si128(at.cast()))))
-            }
-            fn load_first(at: *const f32, lanes: usize) -> __m256 { _mm256_maskload_ps(at, Self::first_lanes(lanes)) }
-            fn store_first(at: *mut f32, lanes: usize, value: __m256) {
-                // A masked store is slow on AMD.
-                if lanes == 8 { _mm256_storeu_ps(at, value) } else { _mm256_maskstore_ps(at, Self::first_lanes(lanes), value) }
-            }
-            fn add(a: __m256, b: __m256) -> __m256 { _mm256_add_ps(a, b) }
-            fn mul_add(a: __m256, b: __m256, c: __m256) -> __m256 { _mm256_fmadd_ps(a, b, c) }
-            fn prefetch(at: *const f32) { _mm_prefetch::<_MM_HINT_T1>(at.cast()) }
-            fn transpose(source: *const f32, stride: isize, out: *mut f32) {
-                // Runs `r` and `r + 4` share a vector, which leaves a 4 by 4 transpose in each half.
-                for half in [0, 4] {
-                    let mut runs = [_mm256_setzero_ps(); 4];
-                    for (r, pair) in (0..).zip(&mut runs) {
-                        *pair = _mm256_loadu2_m128(source.offset((r + 4) * stride).add(half), source.offset(r * stride).add(half));
-                    }
-                    let (low01, high01) = (_mm256_unpacklo_ps(runs[0], runs[1]), _mm256_unpackhi_ps(runs[0], runs[1]));
-                    let (low23, high23) = (_mm256_unpacklo_ps(runs[2], runs[3]), _mm256_unpackhi_ps(runs[2], runs[3]));
-                    _mm256_storeu_ps(out.add(half * PANEL), _mm256_shuffle_ps::<0x44>(low01, low23));
-                    _mm256_storeu_ps(out.add((half + 1) * PANEL), _mm256_shuffle_ps::<0xee>(low01, low23));
-                    _mm256_storeu_ps(out.add((half + 2) * PANEL), _mm256_shuffle_ps::<0x44>(high01, high23));
-                    _mm256_storeu_ps(out.add((half + 3) * PANEL), _mm256_shuffle_ps::<0xee>(high01, high23));
-                }
-            }
-        }
-
-        entry_points!(Avx2, #[target_feature(enable = "avx2,fma")] rows: 1 2 3 4 5 6, vectors: [1 2]);
-    }
-
-    pub struct Avx512;
-
-    impl Simd for Avx512 {
-        type Vector = __m512;
-        const LANES: usize = 16;
-        const ROWS: usize = 8;
-        const VECTORS: usize = 3;
-        const SQUARE: usize = Avx2::SQUARE;
-
-        operations! {
-            fn splat(value: f32) -> __m512 { _mm512_set1_ps(value) }
-            fn load(at: *const f32) -> __m512 { _mm512_loadu_ps(at) }
-            fn load_bf16(at: *const u16) -> __m512 {
-                _mm512_castsi512_ps(_mm512_slli_epi32::<16>(_mm512_cvtepu16_epi32(_mm256_loadu_si256(at.cast()))))
-            }
-            fn load_first(at: *const f32, lanes: usize) -> __m512 { _mm512_maskz_loadu_ps(u16::MAX >> (16 - lanes), at) }
-            fn store_first(at: *mut f32, lanes: usize, value: __m512) { _mm512_mask_storeu_ps(at, u16::MAX >> (16 - lanes), value) }
-            fn add(a: __m512, b: __m512) -> __m512 { _mm512_add_ps(a, b) }
-            fn mul_add(a: __m512, b: __m512, c: __m512) -> __m512 { _mm512_fmadd_ps(a, b, c) }
-            fn prefetch(at: *const f32) { Avx2::prefetch(at) }
-            fn transpose(source: *const f32, stride: isize, out: *mut f32) { Avx2::transpose(source, stride, out) }
-        }
-
-        entry_points!(Avx512, #[target_feature(enable = "avx512f")] rows: 1 2 3 4 5 6 7 8, vectors: [1 2 3]);
-    }
+    #[cfg(target_arch = "aarch64")]
+    entry_points!(Portable, formats: F32 Bf16Pairs, heights: { 1: [1 2 3 4 5 6], 2: [1 2], 3: [1] });
+    #[cfg(not(target_arch = "aarch64"))]
+    entry_points!(Portable, formats: F32 Bf16Pairs, heights: { 1: [1 2], 2: [1] });
 }

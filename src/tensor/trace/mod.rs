@@ -115,7 +115,7 @@ thread_local! {
 }
 
 fn with_trace<T>(f: impl FnOnce(&mut Trace) -> T) -> Option<T> {
-    TRACE.with_borrow_mut(|trace| trace.as_deref_mut().map(f))
+    if cfg!(feature = "compiler") { TRACE.with_borrow_mut(|trace| trace.as_deref_mut().map(f)) } else { None }
 }
 
 /// For callers that have checked that there is a trace.
@@ -136,7 +136,8 @@ impl Drop for Suspension {
 /// body, in an [`untraced`](crate::untraced) function, and past the recompile limit.
 #[inline]
 pub fn is_compiling() -> bool {
-    TRACE.with_borrow(Option::is_some)
+    // Without the compiler no trace ever starts, and saying so lets the linker drop all that only a trace needs.
+    cfg!(feature = "compiler") && TRACE.with_borrow(Option::is_some)
 }
 
 pub(super) fn with_sizes<T>(f: impl FnOnce(&mut TraceSizes) -> T) -> Option<T> {

@@ -23,7 +23,7 @@ fn main() -> Result<()> {
     let mut run = || step.call((&mut trainer, &text, &rate));
     if flags != ["--memory"] {
         println!("{}", json!({"loss": run()?.item::<f32>()?}));
-        return take_turns(run);
+        return take_turns(|| Ok(run()?));
     }
     // All that the process has gained counts, the compiler's own memory too.
     let mut peak_after = |steps: usize| {

@@ -1,0 +1,79 @@
+//! Timing each kernel that this thread launches. A call that is not probed pays for one look at a thread-local.
+
+use std::cell::RefCell;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::native::Call;
+use super::program::{Choice, Kernel, Program, Stage};
+
+thread_local! {
+    static PROBE: RefCell<Option<Probe>> = const { RefCell::new(None) };
+}
+
+struct Probe {
+    trial: Option<Choice>,
+    timings: Vec<Timing>,
+}
+
+/// One launch of a kernel.
+pub(crate) struct Timing {
+    pub program: Arc<Program>,
+    /// The kernel's address, which `program` keeps taken.
+    pub kernel: usize,
+    /// The values of the graph's symbols.
+    pub symbols: Vec<i64>,
+    pub rows: usize,
+
+    pub duration: Duration,
+    /// Two for each multiplication in its matrix products.
+    pub flops: f64,
+}
+
+impl Kernel {
+    /// What tells it from the other kernels in [`Timing`]s.
+    pub fn address(&self) -> usize {
+        std::ptr::from_ref(self).addr()
+    }
+}
+
+/// Runs `work`, and times its kernels. With a `trial`, each kernel takes that choice and not its own.
+pub(crate) fn probe<T>(trial: Option<Choice>, work: impl FnOnce() -> T) -> (T, Vec<Timing>) {
+    struct Restore(Option<Probe>);
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            PROBE.set(self.0.take());
+        }
+    }
+    let _outer = Restore(PROBE.replace(Some(Probe { trial, timings: Vec::new() })));
+    let result = work();
+    (result, PROBE.take().map_or(Vec::new(), |probe| probe.timings))
+}
+
+#[inline]
+pub(super) fn is_on() -> bool {
+    PROBE.with_borrow(Option::is_some)
+}
+
+/// Times `launch`, and gives it the choice that is on trial.
+#[cold]
+pub(super) fn time<T>(kernel: &Kernel, call: &Call<'_>, launch: &mut dyn FnMut(Option<Choice>) -> T) -> T {
+    let trial = PROBE.with_borrow(|probe| probe.as_ref()?.trial);
+    let started = Instant::now();
+    let result = launch(trial);
+    let (duration, rows) = (started.elapsed(), call.size(kernel.rows));
+    let flops = kernel.stages.iter().map(|stage| match stage {
+        Stage::Matmul(matmul) => 2.0 * rows as f64 * call.size(matmul.depth) as f64 * call.size(matmul.columns) as f64,
+        Stage::Loop(_) => 0.0,
+    });
+    let timing = Timing {
+        program: call.native.program.clone(),
+        kernel: kernel.address(),
+        symbols: call.symbols.to_vec(),
+        rows,
+        duration,
+        flops: flops.fold(0.0, |total, flops| total + flops),
+    };
+    PROBE.with_borrow_mut(|probe| probe.as_mut().map(|probe| probe.timings.push(timing)));
+    result
+}
