@@ -8,14 +8,13 @@ import itertools
 import json
 import os
 import statistics
-import subprocess
 import sys
 import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
 import torch
-from run import HERE, OURS, Worker, build, show
+from run import HERE, OURS, Worker, build, output_of, show
 from safetensors.torch import save_file
 from worker import median_time
 
@@ -65,8 +64,9 @@ def compare(options: argparse.Namespace) -> None:
             ratio = statistics.median(turn[peer] / turn[OURS] for turn in times)
             print(f"{peer}: {ratio:.2f} times as long; its tensors peak at {workers[peer].report['peak'] / 1e6:.0f} MB")
         sys.stdout.flush()
-        peaks = json.loads(subprocess.run([*ours, "--memory"], check=True, stdout=subprocess.PIPE).stdout)
-        print(f"tracekiln's process gains {peaks['early'] / 1e6:.1f} MB by step 50, {peaks['late'] / 1e6:.1f} by 1,000")
+        output_of([*ours, "--save"])
+        early, late = (json.loads(line) for line in output_of([*ours, "--memory"]).splitlines())
+        print(f"tracekiln's process gains {early['early'] / 1e6:.1f} MB by step 50, {late['late'] / 1e6:.1f} by 1,000")
 
 
 def main() -> None:

@@ -160,6 +160,11 @@ impl Array {
         with_element!(self.dtype, T => Array::from_vec(self.values::<T>()?.into_owned(), &self.shape))
     }
 
+    /// Whether it is dense, fills its memory, and is that memory's only holder.
+    pub fn is_exclusive(&mut self) -> bool {
+        self.is_dense() && self.bytes().len() == self.buffer.len() && self.buffer.is_exclusive()
+    }
+
     /// The same elements, dense, in memory that nothing else holds. They are copied only if they must be.
     pub fn into_exclusive(mut self) -> Result<Array> {
         if !self.is_dense() {

@@ -60,6 +60,7 @@ impl Assembly {
 
         let mut steps = Vec::new();
         for (number, kernel) in schedule.kernels.iter().enumerate() {
+            steps.extend(memory.releases[number].iter().copied().map(Step::Release));
             for &id in &memory.allocations[number] {
                 let held = held(&memory, id);
                 steps.push(Step::Allocate {

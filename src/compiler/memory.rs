@@ -1,13 +1,18 @@
 //! The memory plan: where each stored value lives, and which values take turns in one slot.
 
+use std::collections::BTreeSet;
+
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::schedule::index::{COLUMN, ROW};
 use super::schedule::{Action, Kernel, Schedule, Stage, behind_reshapes};
-use super::sizes::SizeTable;
+use super::sizes::{SizeTable, typical};
 use crate::base::{DType, Expr};
 use crate::graph::{NodeId, Op};
 use crate::runtime::program::{HeldId, Place, SizeId, SlotId};
+
+/// A value takes a slot of at most this many times its size.
+const MOST_WASTE: u64 = 4;
 
 /// A moment in the schedule: a kernel, and a stage of it.
 type Time = (usize, usize);
@@ -20,6 +25,8 @@ pub(super) struct Memory {
     pub last_readers: FxHashMap<NodeId, usize>,
     /// For each kernel, the values that are allocated just before it.
     pub allocations: Vec<Vec<NodeId>>,
+    /// For each kernel, the tensors that are released before those allocations.
+    pub releases: Vec<Vec<HeldId>>,
     /// For each kernel, the slots of its scratch.
     pub scratch: Vec<Vec<Vec<SizeId>>>,
 }
@@ -79,6 +86,7 @@ pub(super) fn plan(
         held: inputs,
         last_readers,
         allocations: vec![Vec::new(); kernels],
+        releases: vec![Vec::new(); kernels],
         scratch: Vec::new(),
     };
     let (mut shared, mut scratch) = (Slots::default(), (0..kernels).map(|_| Slots::default()).collect::<Vec<_>>());
@@ -90,11 +98,12 @@ pub(super) fn plan(
             Place::Held(HeldId::new(memory.held - 1))
         } else if death.0 != birth.0 {
             // Threads are at different stages at once, so the workspace changes hands only between kernels.
-            let slot = shared.assign(birth.0, death.0, sizes.id(&bytes));
+            let slot = shared.assign(birth.0, death.0, &bytes, sizes);
             Place::Workspace(SlotId::new(workspace.len() + slot))
         } else if death != birth {
-            let row_bytes = sizes.id(&(&schedule.row_lengths[&id] * block[id].ty.dtype.size_in_bytes() as i64));
-            Place::Scratch { slot: SlotId::new(scratch[birth.0].assign(birth.1, death.1, row_bytes)), row_bytes }
+            let row_bytes = &schedule.row_lengths[&id] * block[id].ty.dtype.size_in_bytes() as i64;
+            let slot = scratch[birth.0].assign(birth.1, death.1, &row_bytes, sizes);
+            Place::Scratch { slot: SlotId::new(slot), row_bytes: sizes.id(&row_bytes) }
         } else {
             continue;
         };
@@ -108,9 +117,29 @@ pub(super) fn plan(
         Op::Constant(constant) => Some((id, Place::Constant(constant))),
         _ => None,
     }));
+    plan_releases(schedule, &mut memory);
     workspace.extend(shared.tenants);
     memory.scratch = scratch.into_iter().map(|slots| slots.tenants).collect();
     memory
+}
+
+/// A tensor is released after its last use, if anything is allocated later. So new state takes the place of the old.
+/// None goes before the last step that can fail on its data, which leaves a caller's state as it was.
+fn plan_releases(schedule: &Schedule, memory: &mut Memory) {
+    let can_fail = |stage: &Stage| match stage {
+        Stage::Nest(nest) => matches!(nest.sweeps[0].action, Action::CheckIndex { .. } | Action::CheckDivisor),
+        Stage::Control(_) => true,
+        Stage::Product(_) => false,
+    };
+    let last_failure = schedule.kernels.iter().rposition(|kernel| kernel.stages.iter().any(can_fail)).unwrap_or(0);
+    let last_allocation = memory.allocations.iter().rposition(|values| !values.is_empty()).unwrap_or(0);
+    for (id, _) in schedule.block.iter() {
+        if let (Some(&Place::Held(held)), Some(&last_use)) = (memory.places.get(&id), memory.last_readers.get(&id))
+            && last_use.max(last_failure) < last_allocation
+        {
+            memory.releases[last_use.max(last_failure) + 1].push(held);
+        }
+    }
 }
 
 /// The values that stages write, in order, and when each is first written and last read.
@@ -163,26 +192,30 @@ fn products_overwritten_in_place(
 #[derive(Default)]
 struct Slots {
     tenants: Vec<Vec<SizeId>>,
-    free: Vec<usize>,
-    /// Occupied slots, by the last moment at which their tenant is read.
-    busy: std::collections::BTreeSet<(usize, usize)>,
+    /// Free slots, by their typical size.
+    free: BTreeSet<(u64, usize)>,
+    /// Occupied slots with their typical sizes, by the last moment at which their tenant is read.
+    busy: BTreeSet<(usize, u64, usize)>,
 }
 
 impl Slots {
-    /// Values must come in order of birth. A slot that has had a tenant of the same size need not grow.
-    fn assign(&mut self, birth: usize, death: usize, size: SizeId) -> usize {
-        while let Some(&(_, slot)) = self.busy.first().filter(|(until, _)| *until < birth) {
+    /// Values must come in order of birth. Each takes the smallest free slot that holds it, or else grows the largest.
+    /// It leaves a slot that it would mostly waste to a larger value.
+    fn assign(&mut self, birth: usize, death: usize, bytes: &Expr, sizes: &mut SizeTable) -> usize {
+        while let Some(&(_, room, slot)) = self.busy.first().filter(|(until, ..)| *until < birth) {
             self.busy.pop_first();
-            self.free.push(slot);
+            self.free.insert((room, slot));
         }
-        let fitting = self.free.iter().rposition(|&slot| self.tenants[slot].contains(&size));
-        let slot =
-            fitting.map(|position| self.free.remove(position)).or_else(|| self.free.pop()).unwrap_or_else(|| {
+        let wanted = typical(bytes) as u64;
+        let larger = self.free.range((wanted, 0)..).next().filter(|(room, _)| room / MOST_WASTE <= wanted);
+        let (room, slot) =
+            larger.or_else(|| self.free.range(..(wanted, 0)).next_back()).copied().unwrap_or_else(|| {
                 self.tenants.push(Vec::new());
-                self.tenants.len() - 1
+                (0, self.tenants.len() - 1)
             });
-        crate::base::intern(&mut self.tenants[slot], size);
-        self.busy.insert((death, slot));
+        self.free.remove(&(room, slot));
+        crate::base::intern(&mut self.tenants[slot], sizes.id(bytes));
+        self.busy.insert((death, room.max(wanted), slot));
         slot
     }
 }

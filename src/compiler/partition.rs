@@ -1,17 +1,13 @@
 //! Cuts a graph that computes results and their gradients into a forward and a backward half.
 //!
-//! The backward half recomputes what is cheap, and the forward half saves the rest for it. A value is cheap if it is
-//! a view or simple arithmetic, and what it is made of takes no more room than it does.
+//! The backward half recomputes what is cheap, and the forward half saves the rest for it.
 
 use smallvec::SmallVec;
 
-use super::passes::tidy;
+use super::passes::{Cut, tidy};
 use crate::base::{Result, ensure};
-use crate::graph::{BinaryOp, Block, Graph, Node, NodeId, Op, Pattern, Signature, Token, UnaryOp};
+use crate::graph::{Block, Graph, Node, NodeId, Op, Pattern, Signature, Token};
 use crate::tensor::trace::Joint;
-
-/// What a dynamic size counts as, when the room that values take is compared.
-const TYPICAL_SIZE: i64 = 64;
 
 /// The forward half ends its results with a list of what it saves. The backward half takes that list, the values
 /// of the symbols, and the gradient of each tracked result.
@@ -26,7 +22,7 @@ pub(crate) fn partition(mut graph: Graph, joint: Joint) -> Result<(Graph, Graph)
     );
     let gradients = split_off(&mut forward.results, joint.tokens, joint.gradients);
     let (results, gradient_nodes) = body.outputs.split_at(forward.results.tensors.len());
-    let (saved, in_backward) = choose_saved(&body, results, gradient_nodes, forward.arguments.tensors.len());
+    let Cut { saved, is_needed: in_backward } = cut(&body, results, gradient_nodes, forward.arguments.tensors.len());
 
     let saved_types = || saved.iter().map(|&id| body[id].ty.clone());
     let mut arguments = Pattern { tokens: vec![Token::Tuple(3)], ..Pattern::default() };
@@ -58,45 +54,19 @@ fn split_off(pattern: &mut Pattern, tokens: usize, tensors: usize) -> Pattern {
     Pattern { tokens: pattern.tokens.split_off(tokens), tensors: pattern.tensors.split_off(tensors), dims: Vec::new() }
 }
 
-/// The nodes to save, in order, and whether the backward half has each node.
-fn choose_saved(body: &Block, results: &[NodeId], gradients: &[NodeId], inputs: usize) -> (Vec<NodeId>, Vec<bool>) {
-    let in_forward = body.needed_by(results);
-    // For each node, the bytes that having it on the way back would keep alive, and whether they are its own.
-    let mut plans: Vec<(f64, bool)> = Vec::with_capacity(body.nodes.len());
+fn cut(body: &Block, results: &[NodeId], gradients: &[NodeId], inputs: usize) -> Cut {
+    let mut in_forward = body.needed_by(results);
     for (id, node) in body.iter() {
-        let own = node.ty.bytes().evaluate(&|_| Some(TYPICAL_SIZE)).map_or(f64::INFINITY, |bytes| bytes as f64);
-        let distinct = node.inputs.iter().enumerate().filter(|(at, input)| node.inputs[..*at].last() != Some(input));
-        let of_operands: f64 = distinct.map(|(_, input)| plans[input.index()].0).sum();
-        plans.push(match node.op {
-            // The caller keeps its arguments anyway.
-            Op::Input(number) => (0.0, (number as usize) < inputs),
+        match node.op {
             // The loop or the call has run anyway.
-            Op::Result(_) if in_forward[node.inputs[0].index()] => (own, true),
-            _ if !in_forward[id.index()] || node.op.is_view() || node.op.has_several_results() => (of_operands, false),
-            _ if is_cheap(&node.op) && of_operands <= own.max(0.0) => (of_operands, false),
-            _ => (own, true),
-        });
-    }
-    let mut needed = vec![false; body.nodes.len()];
-    gradients.iter().for_each(|id| needed[id.index()] = true);
-    for (id, node) in body.iter().rev() {
-        if needed[id.index()] && !plans[id.index()].1 {
-            node.inputs.iter().for_each(|input| needed[input.index()] = true);
+            Op::Result(_) => in_forward[id.index()] = in_forward[node.inputs[0].index()],
+            Op::Input(number) => in_forward[id.index()] = (number as usize) < inputs,
+            _ => {}
         }
     }
-    (body.iter().map(|(id, _)| id).filter(|id| needed[id.index()] && plans[id.index()].1).collect(), needed)
-}
-
-/// Whether computing it again costs about as little as reading it.
-fn is_cheap(op: &Op) -> bool {
-    match op {
-        Op::Unary(UnaryOp::Library(_))
-        | Op::Binary(BinaryOp::Pow | BinaryOp::Atan2 | BinaryOp::Hypot | BinaryOp::LogAddExp) => false,
-        _ => {
-            op.is_elementwise()
-                || matches!(op, Op::Constant(_) | Op::Literal(..) | Op::Size(_) | Op::Iota(_) | Op::Pad { .. })
-        }
-    }
+    // The caller keeps its arguments anyway.
+    let is_argument = |node: &Node| matches!(node.op, Op::Input(number) if (number as usize) < inputs);
+    Cut::choose(body, &in_forward, &body.nodes.iter().map(is_argument).collect::<Vec<_>>(), gradients)
 }
 
 /// The nodes that are `kept`. Those for which `as_input` has a number become that input.

@@ -5,6 +5,14 @@ use rustc_hash::FxHashMap;
 use crate::base::Expr;
 use crate::runtime::program::SizeId;
 
+/// What a dynamic size counts as, when the room that values take is compared.
+const TYPICAL_SIZE: i64 = 64;
+
+/// A number to compare `size` by.
+pub(super) fn typical(size: &Expr) -> f64 {
+    size.evaluate(&|_| Some(TYPICAL_SIZE)).unwrap_or(i64::MAX).max(0) as f64
+}
+
 #[derive(Default)]
 pub(super) struct SizeTable {
     pub sizes: Vec<Expr>,

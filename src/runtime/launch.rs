@@ -4,6 +4,7 @@ use smallvec::SmallVec;
 
 use super::block::{Bench, Block, Kept};
 use super::native::{Call, Holding, lay_out};
+use super::outputs::Spares;
 use super::program::{Check, Choice, Fault, Kernel, Stage};
 use super::split::{SHARED_FROM, Split, TASKS_PER_THREAD, Tasks, columns_of, part, tuned_choice};
 use super::team::Team;
@@ -16,6 +17,7 @@ use crate::eager::index_error;
 pub(super) struct Launcher<'a> {
     pub team: Team,
     pub scratch: &'a mut Arena,
+    pub spares: &'a mut Spares,
 }
 
 impl Launcher<'_> {

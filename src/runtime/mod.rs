@@ -11,6 +11,7 @@ mod guards;
 mod imports;
 mod launch;
 mod native;
+mod outputs;
 mod print;
 pub(crate) mod probe;
 pub(crate) mod program;

@@ -6,11 +6,12 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use super::launch::Launcher;
+
 use super::program::{Control, ControlKind, Output, Place, Plan, SizeId, Step};
 use super::team::Team;
 use super::workspace::Pool;
 use super::{Code, Program, imports};
-use crate::base::{Array, Buffer, Expr, LINE, MAX_ELEMENTS, Result, Sizes, ensure, error};
+use crate::base::{Array, Expr, LINE, MAX_ELEMENTS, Result, Sizes, ensure, error};
 use crate::eager::{CustomOp, sort};
 
 /// The tensors that a plan holds, by `HeldId`.
@@ -39,9 +40,9 @@ impl Native {
         Ok(Native { program, code, imports, custom_ops, fixed_sizes, workspaces: Pool::new() })
     }
 
-    /// Whether a step could write into an input that nothing else holds.
+    /// Whether a step could use the memory of an input that nothing else holds.
     pub(super) fn may_reuse_inputs(&self) -> bool {
-        self.program.plan.steps.iter().any(|step| matches!(step, Step::Control(_)))
+        self.program.plan.steps.iter().any(|step| matches!(step, Step::Control(_) | Step::Release(_)))
     }
 
     /// Runs the program on the inputs in `held`, and gives each output to `emit`.
@@ -67,7 +68,8 @@ impl Native {
             let (starts, total) = lay_out(&self.program.slots, |id| sizes[id.index()] as usize);
             let start = workspace.slots.reserve(total)?;
             let call = Call { native: self, constants, symbols, sizes, workspace: start, slot_starts: &starts };
-            let mut launcher = Launcher { team: Team::default(), scratch: &mut workspace.scratch };
+            let mut launcher =
+                Launcher { team: Team::default(), scratch: &mut workspace.scratch, spares: &mut workspace.spares };
             // SAFETY: the caller's promise, and the workspace has every slot.
             unsafe { call.run(&self.program.plan, held, &mut launcher, emit) }
         })
@@ -147,15 +149,19 @@ impl Call<'_> {
         emit: &mut dyn FnMut(Array),
     ) -> Result<()> {
         held.resize(plan.held, None);
+
         for step in &plan.steps {
             match step {
                 Step::Allocate { held: id, dtype, shape } => {
-                    let shape = self.shape(shape);
-                    let bytes = shape.iter().product::<usize>() * dtype.size_in_bytes();
                     // SAFETY: a later kernel writes every element. If the call fails first, the tensor is dropped
                     // unread.
                     held[id.index()] =
-                        Some(Cow::Owned(unsafe { Array::from_buffer(*dtype, shape, Buffer::uninit(bytes)?) }));
+                        Some(Cow::Owned(unsafe { launcher.spares.allocate(*dtype, self.shape(shape))? }));
+                }
+                Step::Release(id) => {
+                    if let Some(Cow::Owned(array)) = held[id.index()].take() {
+                        launcher.spares.release(array);
+                    }
                 }
                 // SAFETY: the plan has put each of the kernel's operands in its place.
                 Step::Launch(kernel) => unsafe { launcher.launch(kernel, self, held)? },

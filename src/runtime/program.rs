@@ -81,7 +81,13 @@ pub(crate) struct Output {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Step {
-    Allocate { held: HeldId, dtype: DType, shape: Vec<SizeId> },
+    Allocate {
+        held: HeldId,
+        dtype: DType,
+        shape: Vec<SizeId>,
+    },
+    /// Lets go of a tensor that is not needed again, so that a later one can have its memory.
+    Release(HeldId),
     Launch(Kernel),
     Control(Box<Control>),
 }
@@ -313,7 +319,7 @@ impl Plan {
                 ControlKind::While(body) => body.kernels(),
                 ControlKind::TakeOver | ControlKind::Sort { .. } | ControlKind::Call { .. } => Vec::new(),
             },
-            Step::Allocate { .. } => Vec::new(),
+            Step::Allocate { .. } | Step::Release(_) => Vec::new(),
         });
         kernels.collect()
     }
@@ -328,7 +334,7 @@ impl Plan {
                     ControlKind::While(body) => body.change_each_kernel(change),
                     ControlKind::TakeOver | ControlKind::Sort { .. } | ControlKind::Call { .. } => {}
                 },
-                Step::Allocate { .. } => {}
+                Step::Allocate { .. } | Step::Release(_) => {}
             }
         }
     }

@@ -2,6 +2,7 @@
 
 use crossbeam_queue::ArrayQueue;
 
+use super::outputs::Spares;
 use crate::base::{Buffer, Result};
 
 /// How many workspaces a function keeps. Calls beyond that many at once make their own.
@@ -34,6 +35,7 @@ pub(super) struct Workspace {
     pub slots: Arena,
     /// Values that stay inside a kernel.
     pub scratch: Arena,
+    pub spares: Spares,
 }
 
 /// Idle workspaces. Taking one needs no lock.
@@ -49,7 +51,7 @@ impl Pool {
         // Most small functions never need one, and `pop` costs a fence even when it finds nothing.
         let mut workspace = if self.0.is_empty() { Workspace::default() } else { self.0.pop().unwrap_or_default() };
         let result = work(&mut workspace);
-        if workspace.slots.0.is_some() || workspace.scratch.0.is_some() {
+        if workspace.spares.trim() || workspace.slots.0.is_some() || workspace.scratch.0.is_some() {
             drop(self.0.push(workspace));
         }
         result

@@ -283,7 +283,9 @@ impl<'a, 'f> Emitter<'a, 'f> {
 
     fn binary(&mut self, op: Binary, ty: Ty, a: ir::Value, b: ir::Value) -> ir::Value {
         if ty.is_float() && matches!(op, Binary::Min | Binary::Max) {
-            let holds = self.compare(if op == Binary::Min { CompareOp::Lt } else { CompareOp::Gt }, ty, a, b);
+            // Cranelift knows this form as one instruction.
+            let (lesser, greater) = if op == Binary::Min { (a, b) } else { (b, a) };
+            let holds = self.compare(CompareOp::Lt, ty, lesser, greater);
             return self.select(holds, a, b);
         }
         let ins = self.builder.ins();

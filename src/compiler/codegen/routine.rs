@@ -215,8 +215,33 @@ impl<'a> Routine<'a, '_> {
         self.emit.builder.switch_to_block(after);
     }
 
+    /// Folds the lanes `from..to`, which are at most one block and not none.
+    fn fold_block(&mut self, folds: &[Fold<'_>], from: ir::Value, to: ir::Value) -> Vec<ir::Value> {
+        // The wide loop starts its own partial results.
+        for fold in folds.iter().filter(|_| self.wide.is_none()) {
+            self.emit.clear_partials(fold.number, fold.op, fold.ty);
+        }
+        self.strip(from, to);
+        let is_combined = self.wide.is_some_and(|wide| wide.only_whole_vectors_of.is_none());
+        let result = |fold: &Fold<'_>| match is_combined {
+            true => self.emit.builder.ins().load(
+                clif_type(fold.ty),
+                MemFlagsData::trusted(),
+                self.emit.partials[fold.number],
+                0,
+            ),
+            false => self.emit.combine_partials(fold.number, fold.op, fold.ty),
+        };
+        folds.iter().map(result).collect()
+    }
+
     fn fold_along(&mut self, from: ir::Value, to: ir::Value) {
         let folds = self.folds();
+        // Adding a lone block to an empty total would change no bit of it.
+        if let (1.., ..=LANE_BLOCK) = self.strip.nest.lanes.range() {
+            let results = self.fold_block(&folds, from, to);
+            return folds.iter().zip(results).for_each(|(fold, result)| self.store_result(fold, result));
+        }
         let totals: Vec<_> =
             folds.iter().map(|fold| self.emit.builder.declare_var(clif_type(fold.total_type()))).collect();
         for (fold, &total) in folds.iter().zip(&totals) {
@@ -224,17 +249,9 @@ impl<'a> Routine<'a, '_> {
             self.emit.builder.def_var(total, identity);
         }
         self.in_blocks(from, to, LANE_BLOCK, |this, from, to| {
-            // The wide loop starts its own partial results.
-            for fold in folds.iter().filter(|_| this.wide.is_none()) {
-                this.emit.clear_partials(fold.number, fold.op, fold.ty);
-            }
-            this.strip(from, to);
-            for (fold, &total) in folds.iter().zip(&totals) {
-                let block = this.emit.combine_partials(fold.number, fold.op, fold.ty);
-                let (so_far, block) = (
-                    this.emit.builder.use_var(total),
-                    this.emit.convert(block, fold.ty, fold.total_type(), Lanes::One),
-                );
+            for ((fold, &total), block) in folds.iter().zip(&totals).zip(this.fold_block(&folds, from, to)) {
+                let so_far = this.emit.builder.use_var(total);
+                let block = this.emit.convert(block, fold.ty, fold.total_type(), Lanes::One);
                 let next = this.emit.combine(fold.op, fold.total_type(), block, so_far);
                 this.emit.builder.def_var(total, next);
             }
@@ -283,6 +300,10 @@ impl<'a> Routine<'a, '_> {
 
     fn finish_fold(&mut self, fold: &Fold<'_>, total: ir::Value) {
         let result = self.emit.convert(total, fold.total_type(), fold.ty, Lanes::One);
+        self.store_result(fold, result);
+    }
+
+    fn store_result(&mut self, fold: &Fold<'_>, result: ir::Value) {
         let address = self.emit.locate(fold.result, &fold.result.offset);
         self.emit.builder.ins().store(MemFlagsData::trusted(), result, address, 0);
     }

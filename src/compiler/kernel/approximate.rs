@@ -27,6 +27,8 @@ const LOG2_ERFC: [f64; 6] = [-0.0038544764, -1.6121229, -0.944228, -0.12787211, 
 
 /// Adding this rounds a small number to a whole one, and leaves that in the sum's low bits.
 const ROUNDER: f64 = (3 << 22) as f64;
+/// What the exponent field of 1 holds.
+const BIAS: f64 = 127.0;
 /// The leading bits of ln 2: few enough that their product with any exponent is exact.
 const LN_2_HIGH: f64 = 355.0 / 512.0;
 
@@ -34,16 +36,17 @@ impl Builder {
     pub fn exp(&mut self, x: Value) -> Value {
         // The lower limit is far enough below the last subnormal that no slow underflow is taken.
         let x = self.clamp(x, -120.0, 89.0);
-        let (rounded, exponent, r) = self.reduce_by_ln_2(x);
+        let (rounded, exponent, r) = self.reduce_by_ln_2(x, 2.0 * BIAS);
         let slope = self.polynomial(r, &EXP);
         let value = self.mul_add(slope, r, 1.0);
 
-        // In two steps, since the whole power of two may not be a normal number.
+        // In two steps, since the whole power of two may not be a normal number. Each half gets one bias.
         let whole = self.bitcast(rounded, Ty::I32);
         let half = self.shift(Shift::Arithmetic, whole, 1);
         let rest = self.sub(whole, half);
-        let spelled_out = [half, rest].into_iter().fold(value, |value, low_bits| {
-            let power = self.times_power_of_two(1.0, low_bits);
+        let spelled_out = [half, rest].into_iter().fold(value, |value, field| {
+            let bits = self.shift(Shift::Left, field, 23);
+            let power = self.bitcast(bits, Ty::F32);
             self.mul(value, power)
         });
         self.push(Ty::F32, Inst::Scale { value, exponent, spelled_out })
@@ -51,7 +54,7 @@ impl Builder {
 
     pub fn expm1(&mut self, x: Value) -> Value {
         let limited = self.clamp(x, -20.0, 89.0);
-        let (rounded, _, r) = self.reduce_by_ln_2(limited);
+        let (rounded, _, r) = self.reduce_by_ln_2(limited, 0.0);
         let (curve, square) = (self.polynomial(r, &EXP[1..]), self.mul(r, r));
         let growth = self.mul_add(curve, square, r);
         // With half of the power of two, since the whole may overflow where the result does not.
@@ -63,10 +66,10 @@ impl Builder {
         self.when((size, Lt, f64::from(f32::EPSILON) / 4.0), x, whole)
     }
 
-    /// Writes `x` as `n * ln 2 + r`. Returns `n + ROUNDER`, `n` and `r`.
-    fn reduce_by_ln_2(&mut self, x: Value) -> (Value, Value, Value) {
-        let rounded = self.mul_add(x, LOG2_E, ROUNDER);
-        let exponent = self.sub(rounded, ROUNDER);
+    /// Writes `x` as `n * ln 2 + r`. Returns `n + ROUNDER + bias`, `n` and `r`.
+    fn reduce_by_ln_2(&mut self, x: Value, bias: f64) -> (Value, Value, Value) {
+        let rounded = self.mul_add(x, LOG2_E, ROUNDER + bias);
+        let exponent = self.sub(rounded, ROUNDER + bias);
         let r = self.mul_add(exponent, -LN_2_HIGH, x);
         (rounded, exponent, self.mul_add(exponent, LN_2_HIGH - LN_2, r))
     }

@@ -4,19 +4,25 @@ mod dead_code;
 mod layout;
 mod pack;
 mod precision;
+mod recompute;
 mod simplify;
 
 pub(crate) use precision::multiply_in_bf16;
+pub(super) use recompute::Cut;
 
 use crate::base::Result;
 use crate::graph::Graph;
 
-/// Folds constants, merges common subexpressions, cancels permutes, packs weights and drops what is left unused.
+/// Folds constants, merges common subexpressions, cancels permutes, packs weights, recomputes what is not worth
+/// holding, and drops what is left unused.
 pub(crate) fn optimize(graph: &Graph) -> Result<Graph> {
     let mut graph = graph.clone();
     tidy(&mut graph);
     if layout::sink_permutes(&mut graph) | pack::pack_weights(&mut graph)? {
         tidy(&mut graph);
+    }
+    if recompute::recompute(&mut graph) {
+        dead_code::remove(&mut graph);
     }
     if cfg!(debug_assertions) {
         graph.verify()?;

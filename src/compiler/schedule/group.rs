@@ -19,6 +19,9 @@ const LONGEST_ADOPTED_ROW: i64 = 1 << 15;
 const MOST_STAGES: usize = 64;
 /// Each fold keeps its partial results in registers.
 const MOST_FOLDS: usize = 2;
+/// A value joins no kernel that this many have been opened after. Either it would wait long for its use, or the kernel
+/// would be put off, and all that it reads be held until then.
+const LONG_AGO: usize = 8;
 
 /// Returns the kernels in order, and the length of each stored value's rows.
 pub(super) fn group(block: &Block, storage: &Storage) -> (Vec<Kernel>, FxHashMap<NodeId, Expr>) {
@@ -183,7 +186,8 @@ impl Grouper<'_> {
         kernels.retain(|&kernel| {
             let draft = &self.drafts[kernel];
             let in_time = !draft.awaited || awaits.iter().all(|&other| self.drafts[other].time <= draft.time);
-            in_time && !draft.sealed && draft.kernel.stages.len() < MOST_STAGES
+            let is_recent = self.drafts.len() - kernel <= LONG_AGO;
+            in_time && is_recent && !draft.sealed && draft.kernel.stages.len() < MOST_STAGES
         });
         kernels
     }

@@ -103,6 +103,25 @@ impl Assembler {
         }
     }
 
+    /// Exchanges each lane with the one `distance` away, which is a power of two.
+    pub fn swap(&mut self, out: Vector, a: Vector, distance: usize) -> Encoded {
+        // Four fields of two bits each name a source: 1, 0, 3, 2, and 2, 3, 0, 1.
+        const NEIGHBOURS: i32 = 0xb1;
+        const HALVES: i32 = 0x4e;
+        let (out, a, order) =
+            (self.full(out), self.full(a), if matches!(distance, 1 | 4) { NEIGHBOURS } else { HALVES });
+        self.emit(match (distance, self.width) {
+            (1 | 2, _) => {
+                let code = code!(self, VEX_Vpermilps_ymm_ymmm256_imm8, EVEX_Vpermilps_zmm_k1z_zmmm512b32_imm8);
+                Instruction::with3(code, out, a, order)
+            }
+            (_, Width::Avx2) => Instruction::with4(Code::VEX_Vperm2f128_ymm_ymm_ymmm256_imm8, out, a, a, 1),
+            (_, Width::Avx512) => {
+                Instruction::with4(Code::EVEX_Vshuff32x4_zmm_k1z_zmm_zmmm512b32_imm8, out, a, a, order)
+            }
+        })
+    }
+
     pub fn broadcast(&mut self, out: Vector, from: MemoryOperand) -> Encoded {
         let code = code!(self, VEX_Vbroadcastss_ymm_m32, EVEX_Vbroadcastss_zmm_k1z_xmmm32);
         self.emit(Instruction::with2(code, self.full(out), from))

@@ -13,7 +13,8 @@ use registers::{Name, Registers};
 
 use super::strip::{PARTIALS, Stream, Strip, identity_bits};
 use crate::base::{DType, Result, error, intern};
-use crate::compiler::kernel::{Effect, Form, Inst, Nest, Value};
+use crate::compiler::kernel::{Binary, Effect, Form, Inst, Nest, Ty, Value};
+use crate::graph::{CompareOp, ReduceOp};
 use crate::runtime::Target;
 
 const ARGUMENTS: Register = RDI;
@@ -59,7 +60,8 @@ pub(super) struct Rendered<'a> {
     pub entry: usize,
     pub streams: Vec<Stream<'a>>,
     pub inputs: Vec<Value>,
-    /// Set to the width if the count must be a multiple of it, since AVX2 cannot mask narrow elements.
+    /// Set to the width if the count must be a multiple of it, since AVX2 cannot mask narrow elements. Otherwise
+    /// the loop finishes a fold along the lanes, and leaves its result as the first partial one.
     pub only_whole_vectors_of: Option<usize>,
 }
 
@@ -88,7 +90,12 @@ pub(super) fn render(nest: &Nest, width: Width) -> Result<Rendered<'_>> {
         if let Effect::Fold { op, next, .. } = effect {
             let vectors = (registers - PARTIALS / width.lanes()..registers).map(Vector).collect::<Vec<_>>();
             registers -= vectors.len();
-            accumulators.push(Accumulator { vectors, identity: pooled(identity_bits(*op, nest.ty(*next))) });
+            accumulators.push(Accumulator {
+                vectors,
+                op: *op,
+                ty: nest.ty(*next),
+                identity: pooled(identity_bits(*op, nest.ty(*next))),
+            });
         }
     }
 
@@ -113,8 +120,11 @@ fn argument(number: usize) -> MemoryOperand {
     MemoryOperand::with_base_displ(ARGUMENTS, (number * size_of::<u64>()) as i64)
 }
 
+#[derive(Clone)]
 struct Accumulator {
     vectors: Vec<Vector>,
+    op: ReduceOp,
+    ty: Ty,
     identity: MemoryOperand,
 }
 
@@ -162,7 +172,10 @@ impl<'a> Renderer<'a> {
             this.body(1, Mask::Tail(mask)).and_then(|()| this.turn_accumulators())
         })?;
 
-        for (number, accumulator) in self.accumulators.iter().enumerate() {
+        for (number, mut accumulator) in self.accumulators.clone().into_iter().enumerate() {
+            if masks_tail {
+                self.combine_partials(&mut accumulator)?;
+            }
             self.asm.emit(Instruction::with2(
                 Code::Mov_r64_rm64,
                 RCX,
@@ -223,6 +236,34 @@ impl<'a> Renderer<'a> {
         for accumulator in &self.accumulators {
             let ring: Vec<Vector> = [spare].iter().chain(&accumulator.vectors).chain([&spare]).copied().collect();
             ring.windows(2).try_for_each(|pair| self.asm.copy(pair[0], pair[1], Mask::All))?;
+        }
+        Ok(())
+    }
+
+    /// Combines them in halves, down to one vector that has the result in its first lane.
+    fn combine_partials(&mut self, Accumulator { vectors, op, ty, .. }: &mut Accumulator) -> Encoded {
+        let (asm, [swapped, is_nan, picked]) = (&mut self.asm, [0, 1, 2].map(Vector));
+        let combine = |asm: &mut Assembler, a: Vector, b: Vector| {
+            let extreme = match op {
+                ReduceOp::Sum => return asm.binary(Binary::Add, *ty, a, a, b),
+                ReduceOp::Prod => return asm.binary(Binary::Mul, *ty, a, a, b),
+                ReduceOp::Min => Binary::Min,
+                ReduceOp::Max => Binary::Max,
+            };
+            if !ty.is_float() {
+                return asm.binary(extreme, *ty, a, a, b);
+            }
+            asm.compare(CompareOp::Ne, *ty, is_nan, a, a)?;
+            asm.binary(extreme, *ty, picked, a, b)?;
+            asm.select(a, is_nan, a, picked)
+        };
+        while vectors.len() > 1 {
+            let upper = vectors.split_off(vectors.len() / 2);
+            vectors.iter().zip(upper).try_for_each(|(&a, b)| combine(asm, a, b))?;
+        }
+        for distance in (0..asm.width.lanes().ilog2()).rev().map(|power| 1 << power) {
+            asm.swap(swapped, vectors[0], distance)?;
+            combine(asm, vectors[0], swapped)?;
         }
         Ok(())
     }
