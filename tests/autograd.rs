@@ -171,7 +171,7 @@ fn a_gradient_that_cannot_be_had_is_an_error_and_never_zero() -> Result<()> {
 
 #[test]
 fn requiring_gradients_is_guarded_and_inference_pays_nothing() -> Result<()> {
-    let function = compile(|x: &Tensor, weight: &Tensor| x.matmul(weight).tanh().matmul(weight).sum(..));
+    let function = compile(|x: &Tensor, weight: &Tensor| x.matmul(weight).gelu().matmul(weight).sum(..));
     let (x, weight) = (random(&[4, 8], 0), random(&[8, 8], 1));
     let tracked = weight.requires_grad();
     refused(function.call((&x, &weight))?.backward(), ErrorKind::Gradient, &["requires gradients"]);
@@ -180,7 +180,7 @@ fn requiring_gradients_is_guarded_and_inference_pays_nothing() -> Result<()> {
     function.call((&x, &tracked))?.backward()?.wrt(&tracked).check()?;
     assert!(function.recompile_reasons()[0].contains("args.1 requires gradients"));
 
-    // The arguments and one product are saved. The tanh of that is computed again.
+    // The arguments and one product are saved. The GELU of that is computed again.
     assert_eq!(function.aot_compile((&x, &weight))?.graph().outputs().len(), 1);
     let forward = function.aot_compile((&x, &tracked))?;
     let ops: Vec<String> = forward.graph().nodes().map(|node| node.op()).collect();

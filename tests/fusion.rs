@@ -190,3 +190,14 @@ fn a_depthwise_convolution_gives_the_same_bits_with_a_dynamic_weight() -> Result
     assert_eq!(fixed?.to_vec::<f32>()?, dynamic?.to_vec::<f32>()?);
     Ok(())
 }
+
+#[test]
+fn an_output_that_overwrites_its_product_outlives_it() {
+    let both = |x: &Tensor| {
+        let first = x.matmul(x).tanh();
+        (first.clone(), x.matmul(&first.transpose(0, 1)).sum(0))
+    };
+    let x = random(&[8, 8], 0);
+    let (got, expected) = (compile(both).call(&x).unwrap(), both(&x));
+    assert!(got.0.allclose(&expected.0, 1e-5, 1e-5).unwrap() && got.1.allclose(&expected.1, 1e-5, 1e-5).unwrap());
+}

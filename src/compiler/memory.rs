@@ -133,11 +133,17 @@ fn plan_releases(schedule: &Schedule, memory: &mut Memory) {
     };
     let last_failure = schedule.kernels.iter().rposition(|kernel| kernel.stages.iter().any(can_fail)).unwrap_or(0);
     let last_allocation = memory.allocations.iter().rposition(|values| !values.is_empty()).unwrap_or(0);
-    for (id, _) in schedule.block.iter() {
-        if let (Some(&Place::Held(held)), Some(&last_use)) = (memory.places.get(&id), memory.last_readers.get(&id))
-            && last_use.max(last_failure) < last_allocation
-        {
-            memory.releases[last_use.max(last_failure) + 1].push(held);
+    // A product shares its place with what overwrites it, so the last use is that of the place.
+    let mut last_uses = vec![None; memory.held];
+    for (id, place) in &memory.places {
+        if let Place::Held(held) = place {
+            let last_use = memory.last_readers.get(id).copied().unwrap_or(usize::MAX);
+            last_uses[held.index()] = last_uses[held.index()].max(Some(last_use.max(last_failure)));
+        }
+    }
+    for (held, last_use) in last_uses.into_iter().enumerate() {
+        if let Some(last_use) = last_use.filter(|&last_use| last_use < last_allocation) {
+            memory.releases[last_use + 1].push(HeldId::new(held));
         }
     }
 }

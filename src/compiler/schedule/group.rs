@@ -54,8 +54,10 @@ pub(super) fn group(block: &Block, storage: &Storage) -> (Vec<Kernel>, FxHashMap
 
 struct Draft {
     kernel: Kernel,
-    /// Kernels run in this order.
+    /// Kernels run in this order. Each new time leaves a gap before it, into which a kernel that it waits for can move.
     time: usize,
+    /// No kernel that it waits for is later than this.
+    ready_after: usize,
     /// Whether another kernel waits for this one. Until one does, it can be put off.
     awaited: bool,
     /// A check or a control step, which nothing joins.
@@ -185,7 +187,10 @@ impl Grouper<'_> {
         kernels.extend(reads.first().and_then(|id| self.readers.get(id)?.last()).filter(|&&k| !self.drafts[k].awaited));
         kernels.retain(|&kernel| {
             let draft = &self.drafts[kernel];
-            let in_time = !draft.awaited || awaits.iter().all(|&other| self.drafts[other].time <= draft.time);
+            let can_precede =
+                |other: &Draft| other.time < draft.time || !other.sealed && other.ready_after + 1 < draft.time;
+            let in_time =
+                !draft.awaited || awaits.iter().all(|&other| other == kernel || can_precede(&self.drafts[other]));
             let is_recent = self.drafts.len() - kernel <= LONG_AGO;
             in_time && is_recent && !draft.sealed && draft.kernel.stages.len() < MOST_STAGES
         });
@@ -207,6 +212,7 @@ impl Grouper<'_> {
         self.drafts.push(Draft {
             kernel: Kernel { rows, period: None, stages: Vec::new() },
             time: 0,
+            ready_after: 0,
             awaited: false,
             sealed: false,
         });
@@ -215,10 +221,16 @@ impl Grouper<'_> {
 
     fn order(&mut self, kernel: usize, awaits: &[usize], reads: &[NodeId]) {
         if !self.drafts[kernel].awaited {
-            self.clock += 1;
+            self.clock += 2;
             self.drafts[kernel].time = self.clock;
         }
-        awaits.iter().filter(|&&other| other != kernel).for_each(|&other| self.drafts[other].awaited = true);
+        let time = self.drafts[kernel].time;
+        for &other in awaits.iter().filter(|&&other| other != kernel) {
+            let other = &mut self.drafts[other];
+            (other.awaited, other.time) = (true, other.time.min(time - 1));
+            let before = other.time;
+            self.drafts[kernel].ready_after = self.drafts[kernel].ready_after.max(before);
+        }
         reads.iter().for_each(|&id| self.readers.entry(id).or_default().push(kernel));
     }
 }

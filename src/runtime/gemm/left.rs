@@ -13,7 +13,11 @@ pub(super) const MOST_ROWS: usize = 144;
 /// A row of the copy has a spare cache line, so that they do not all start in one set of the cache.
 const ROW_STRIDE: usize = DEPTH_BLOCK + PANEL;
 /// Room for the copy, in elements. Its last tile may be partly empty.
-pub(super) const PACK: usize = (MOST_ROWS + 8) * ROW_STRIDE;
+pub(super) const PACK: usize = (MOST_ROWS + TALLEST) * (ROW_STRIDE + PANEL);
+/// The rows of the tallest tile on any target.
+const TALLEST: usize = 8;
+/// A transposed matrix is copied by this many steps of its depth, whose lines stay in L1 even if they share one set.
+const STEPS_AT_ONCE: usize = 8;
 
 pub(super) type Offsets = SmallVec<[isize; 256]>;
 
@@ -89,24 +93,36 @@ impl Block<'_> {
         let tile_size = depth * height + PANEL;
         let tiles: SmallVec<[Range<usize>; 32]> = even_parts(self.rows.len(), height).collect();
         let adjacent = self.rows.windows(2).all(|pair| pair[1] - pair[0] == 1);
-        let steps =
-            self.runs.iter().flat_map(|run| (0..run.len as isize).map(|number| run.offset + number * self.step));
-        for (k, along) in steps.enumerate() {
-            let source = self.start.wrapping_offset(along);
-            for (number, rows) in tiles.iter().enumerate() {
-                // SAFETY: the caller's promise. A whole tile's worth is copied only where the block has that many rows.
-                unsafe {
-                    let target = out.add(number * tile_size + k * height);
-                    if adjacent && rows.start + height <= self.rows.len() {
-                        let source = source.wrapping_offset(self.rows[rows.start]);
-                        S::prefetch(source.wrapping_offset(self.step.wrapping_mul(8)).cast());
-                        target.copy_from_nonoverlapping(source, height);
-                    } else {
-                        for (row, &at) in self.rows[rows.clone()].iter().enumerate() {
-                            *target.add(row) = *source.wrapping_offset(at);
+        let mut done = 0;
+        for run in self.runs {
+            for first in (0..run.len).step_by(STEPS_AT_ONCE) {
+                let (source, steps) = (
+                    self.start.wrapping_offset(run.offset + first as isize * self.step),
+                    STEPS_AT_ONCE.min(run.len - first),
+                );
+                for (number, rows) in tiles.iter().enumerate() {
+                    let at = |k: usize, row: usize| source.wrapping_offset(k as isize * self.step + self.rows[row]);
+                    let target = |k: usize| out.wrapping_add(number * tile_size + (done + k) * height);
+                    // SAFETY: the caller's promise. A whole vector is copied only where the block has that many rows, and
+                    // what it has too many lands on the next step or on the tile's spare line.
+                    unsafe {
+                        if adjacent && rows.start + TALLEST <= self.rows.len() {
+                            let start = at(0, rows.start);
+                            for k in 0..steps {
+                                let source = start.wrapping_offset(k as isize * self.step);
+                                S::prefetch(
+                                    source.wrapping_offset(self.step.wrapping_mul(STEPS_AT_ONCE as isize)).cast(),
+                                );
+                                target(k).copy_from_nonoverlapping(source, TALLEST);
+                            }
+                        } else {
+                            for row in rows.clone() {
+                                (0..steps).for_each(|k| *target(k).add(row - rows.start) = *at(k, row));
+                            }
                         }
                     }
                 }
+                done += steps;
             }
         }
         let starts = |(number, rows): (usize, &Range<usize>)| {

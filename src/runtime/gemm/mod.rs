@@ -2,7 +2,7 @@
 //!
 //! The right-hand matrix is read as panels of [`PANEL`] columns: one layout for every target, in which the
 //! compiler stores constant weights. Panels of halves are widened in registers. Any other right-hand matrix is
-//! packed here, a tile at a time. The left-hand matrix is read where it lies, unless it is transposed or rounded.
+//! packed here, a slab at a time. The left-hand matrix is read where it lies, unless it is transposed or rounded.
 //!
 //! Each element of the product is a sum in order of depth, restarted after each block of at most [`DEPTH_BLOCK`]
 //! terms. So its bits do not depend on how rows and columns are tiled, or shared among threads.
@@ -23,7 +23,7 @@ use left::Run;
 pub(super) use right::Right;
 use simd::Simd;
 use smallvec::SmallVec;
-use tile::Tiles;
+use tile::{Lookahead, Panels, Tiles};
 
 use super::Target;
 use crate::graph::Precision;
@@ -34,8 +34,10 @@ pub(crate) const PANEL: usize = 16;
 pub(crate) const MOST_PANELS: usize = 3;
 /// At this depth a block of the left matrix and a tile of the right one fit in L2 together.
 const DEPTH_BLOCK: usize = 512;
-/// Room for one tile of the right matrix, in elements.
-const RIGHT_PACK: usize = DEPTH_BLOCK * MOST_PANELS * PANEL;
+/// The columns of the right matrix that are packed at once: whole tiles, and enough of each row for memory to stream.
+const SLAB: usize = 2 * MOST_PANELS * PANEL;
+/// Room for them, in elements. Each panel has a spare line, so that they do not all start in one set of the cache.
+const RIGHT_PACK: usize = (DEPTH_BLOCK + 1) * SLAB;
 /// That, and then room for a block of the left one.
 pub(super) const PACK_BYTES: usize = (RIGHT_PACK + left::PACK) * size_of::<f32>();
 
@@ -123,19 +125,27 @@ unsafe fn multiply_rows<S: Simd>(task: &Gemm<'_>, operands: Operands) {
             copy = unsafe { S::copy_left(left, operands, task.pack.wrapping_add(RIGHT_PACK)) };
             left = copy.block();
         }
-        let mut column = task.columns.start;
-        while column < task.columns.end {
-            let columns = column..column + tile_width(panels, task.columns.end - column);
-            column = columns.end;
-            // After its last tile, this thread's next task is most likely the columns that follow, or the
-            // first ones again.
-            let next = match (column < task.columns.end, depth.end < task.depth) {
-                (true, _) => (first, column),
-                (false, true) => (depth.end, task.columns.start),
-                (false, false) => (0, if column < task.product_stride { column } else { 0 }),
+        let in_pairs = left.runs.iter().all(|run| run.len.is_multiple_of(2));
+        if let Some(right) = task.right.in_place::<S>(operands, in_pairs, (first, task.columns.start)) {
+            // After the last block, this thread's next task is most likely the columns that follow, or the first ones again.
+            let following = if task.columns.end < task.product_stride { task.columns.end } else { 0 };
+            let next =
+                task.right.at(if depth.end < task.depth { (depth.end, task.columns.start) } else { (0, following) });
+            // SAFETY: the caller's promise.
+            unsafe { multiply_panels::<S>(task, (left, right), (first, task.columns.clone()), panels, next) };
+            continue;
+        }
+        for start in task.columns.clone().step_by(SLAB) {
+            let columns = start..task.columns.end.min(start + SLAB);
+            let out = match task.keep {
+                Some(whole) => (whole.wrapping_add(start * task.depth + first * PANEL), task.depth),
+                None => (task.pack, depth.len() + 1),
             };
-            // SAFETY: the caller's promise, and both ranges are inside the task's.
-            unsafe { multiply_columns::<S>(task, left, operands, (depth.clone(), columns), next) };
+            // SAFETY: the caller's promise. The slab is inside the matrix, and there is room for it.
+            unsafe {
+                let right = S::copy_right(task.right, operands, depth.clone(), columns.clone(), out);
+                multiply_panels::<S>(task, (left, right), (first, columns), panels, right.start);
+            }
         }
     }
 }
@@ -145,44 +155,42 @@ fn tile_width(panels: usize, columns_left: usize) -> usize {
     columns_left.min(PANEL * if panels == 3 && columns_left.div_ceil(PANEL) == 4 { 2 } else { panels })
 }
 
-/// Multiplies every row by one tile of the right matrix, and meanwhile fetches the tile that starts at `next`.
+/// Multiplies every row by `columns`, for the block of the depth that starts at `first`, in tiles so many `panels` wide.
+/// Each tile of columns fetches the next, and the last one the panels at `then`.
 ///
 /// # Safety
-/// As for `multiply`.
-unsafe fn multiply_columns<S: Simd>(
+/// As for `multiply`. `right` must start at the first of the columns.
+unsafe fn multiply_panels<S: Simd>(
     task: &Gemm<'_>,
-    left: left::Block<'_>,
-    operands: Operands,
-    (depth, columns): (Range<usize>, Range<usize>),
-    next: (usize, usize),
+    (left, mut right): (left::Block<'_>, Panels),
+    (first, mut columns): (usize, Range<usize>),
+    panels: usize,
+    then: *const u8,
 ) {
-    let in_pairs = left.runs.iter().all(|run| run.len.is_multiple_of(2));
-    let right = task.right.in_place::<S>(operands, in_pairs, (depth.start, columns.start)).unwrap_or_else(|| {
-        let out = match task.keep {
-            Some(whole) => (whole.wrapping_add(columns.start * task.depth + depth.start * PANEL), task.depth),
-            None => (task.pack, depth.len()),
-        };
-        // SAFETY: the tile is inside the matrix, and there is room for it.
-        unsafe { S::copy_right(task.right, operands, depth.clone(), columns.clone(), out) }
-    });
-    // Tiles are of nearly one height, the taller ones first.
-    let count = left.rows.len().div_ceil(S::HEIGHTS[columns.len().div_ceil(PANEL) - 1]);
-    let (height, taller) = (left.rows.len() / count, left.rows.len() % count);
-    let mut lookahead = task.right.lookahead(right, next, operands, count);
-    for (rows, height) in [(0..taller * (height + 1), height + 1), (taller * (height + 1)..left.rows.len(), height)] {
-        let tiles = Tiles {
-            left: left::Block { rows: &left.rows[rows.clone()], ..left },
-            height,
-            right,
-            product: task.product.wrapping_add(rows.start * task.product_stride + columns.start),
-            product_stride: task.product_stride,
-            columns: columns.len(),
-            accumulate: depth.start > 0,
-        };
-        if !rows.is_empty() {
-            // SAFETY: the tiles are inside the task, and panels are whole even where the columns end.
-            unsafe { S::multiply(&tiles, &mut lookahead) };
+    while !columns.is_empty() {
+        let width = tile_width(panels, columns.len());
+        let next = right.start.wrapping_offset(width.div_ceil(PANEL) as isize * right.stride);
+        // Tiles are of nearly one height, the taller ones first.
+        let count = left.rows.len().div_ceil(S::HEIGHTS[width.div_ceil(PANEL) - 1]);
+        let (height, taller) = (left.rows.len() / count, left.rows.len() % count);
+        let mut lookahead = Lookahead::new(right, if width < columns.len() { next } else { then }, count);
+        for (rows, height) in [(0..taller * (height + 1), height + 1), (taller * (height + 1)..left.rows.len(), height)]
+        {
+            let tiles = Tiles {
+                left: left::Block { rows: &left.rows[rows.clone()], ..left },
+                height,
+                right,
+                product: task.product.wrapping_add(rows.start * task.product_stride + columns.start),
+                product_stride: task.product_stride,
+                columns: width,
+                accumulate: first > 0,
+            };
+            if !rows.is_empty() {
+                // SAFETY: the tiles are inside the task, and panels are whole even where the columns end.
+                unsafe { S::multiply(&tiles, &mut lookahead) };
+            }
         }
+        (columns.start, right.start) = (columns.start + width, next);
     }
 }
 

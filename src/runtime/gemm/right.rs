@@ -1,17 +1,17 @@
-//! The right-hand matrix: its panels where they lie, or a copy of one tile as panels.
+//! The right-hand matrix: its panels where they lie, or a copy of some columns as panels.
 
 use std::ops::Range;
 
 use half::{bf16, f16};
 
 use super::simd::Simd;
-use super::tile::{Format, Lookahead, Panels};
+use super::tile::{Format, Panels};
 use super::{Operands, PANEL, paired, rounded_bits};
 use crate::base::DType;
 use crate::runtime::program::RightLayout;
 
-/// How far ahead of a matrix-vector product its panels are fetched, in bytes.
-const STREAMING_LEAD: usize = 512;
+/// How many rows ahead a copy asks for its lines.
+const ROWS_AHEAD: isize = 8;
 
 #[derive(Clone, Copy)]
 pub(in crate::runtime) struct Right {
@@ -23,7 +23,7 @@ pub(in crate::runtime) struct Right {
 
 impl Right {
     /// The address of an element. In panels, it must be in the first column of one.
-    fn at(&self, (row, column): (usize, usize)) -> *const u8 {
+    pub(super) fn at(&self, (row, column): (usize, usize)) -> *const u8 {
         let offset = match self.layout {
             RightLayout::Strided { row: down, column: across } => row as isize * down + column as isize * across,
             RightLayout::Panels { stride } | RightLayout::Pairs { stride } => {
@@ -50,36 +50,10 @@ impl Right {
         Some(Panels { start: self.at(corner), format, stride: stride * self.dtype.size_in_bytes() as isize })
     }
 
-    /// What to fetch while `tiles` tiles of rows are multiplied by `own`, if the next panels start at `corner`.
-    pub(super) fn lookahead(&self, own: Panels, corner: (usize, usize), operands: Operands, tiles: usize) -> Lookahead {
-        let (start, width) = (self.at(corner), self.dtype.size_in_bytes());
-        let rows_in_a_step = if operands == Operands::Paired { 4 } else { 2 };
-        match self.layout {
-            // A lone tile goes as fast as memory does, and only needs its own lines asked for in good time. Several share
-            // the next panels evenly, so that their requests never fill the queues.
-            RightLayout::Panels { stride } | RightLayout::Pairs { stride } => {
-                let start = if tiles == 1 && own.stride == stride * width as isize {
-                    own.start.wrapping_add(STREAMING_LEAD)
-                } else {
-                    start
-                };
-                let step = (rows_in_a_step * PANEL * width).div_ceil(tiles) as isize;
-                Lookahead { start, step, panel_stride: stride * width as isize, tiles }
-            }
-            RightLayout::Strided { row, column: 1 } => Lookahead {
-                start,
-                step: row * width as isize,
-                panel_stride: (PANEL * width) as isize,
-                tiles: rows_in_a_step,
-            },
-            RightLayout::Strided { .. } => Lookahead { start: own.start, step: 0, panel_stride: 0, tiles: 0 },
-        }
-    }
-
-    /// Writes the tile to `out` as panels that start `rows_apart`, with zeros after the last column.
+    /// Writes a part of the matrix to `out` as panels that start `rows_apart`, with zeros after the last column.
     ///
     /// # Safety
-    /// The machine must have `S`, the tile must be inside the matrix, and `out` must have room for it.
+    /// The machine must have `S`, the part must be inside the matrix, and `out` must have room for it.
     #[inline(always)]
     pub(super) unsafe fn copy<S: Simd>(
         &self,
@@ -94,6 +68,20 @@ impl Right {
             RightLayout::Pairs { .. } => (2 * PANEL as isize, 1, 2),
         };
         let rows = depth.len();
+        // Whole panels of plain f32 go a row at a time, in the order of memory.
+        let is_plain = matches!((self.dtype, self.layout), (DType::F32, RightLayout::Strided { column: 1, .. }));
+        let (by_rows, corner) =
+            (if is_plain { columns.len() / PANEL } else { 0 }, self.at((depth.start, columns.start)).cast::<f32>());
+        for row in (0..rows).filter(|_| by_rows > 0) {
+            for number in 0..by_rows {
+                let source = corner.wrapping_offset(row as isize * row_stride).wrapping_add(number * PANEL);
+                // SAFETY: the caller's promise.
+                unsafe {
+                    S::prefetch(source.wrapping_offset(row_stride.wrapping_mul(ROWS_AHEAD)).cast());
+                    S::store(out.add((number * rows_apart + row) * PANEL), S::load(source));
+                }
+            }
+        }
         for (number, first) in columns.clone().step_by(PANEL).enumerate() {
             let (start, out) = (self.at((depth.start, first)), out.wrapping_add(number * rows_apart * PANEL).cast());
             let columns = PANEL.min(columns.end - first);
@@ -101,6 +89,7 @@ impl Right {
             // SAFETY: the caller's promise.
             unsafe {
                 match self.dtype {
+                    _ if number < by_rows => {}
                     DType::F16 => panel.copy(0, |x: f16| x.to_f32_const()),
                     DType::BF16 => panel.copy(0, |x: bf16| f32::from_bits(u32::from(x.to_bits()) << 16)),
                     _ if (pair_stride, row_stride, columns) == (2, 1, PANEL) => panel.transpose::<S>(),

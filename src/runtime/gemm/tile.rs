@@ -45,14 +45,22 @@ impl Format {
     }
 }
 
-/// A line of each panel to bring into cache, at each step of two depths. Strides count bytes.
-#[derive(Clone, Copy)]
+/// How far ahead of a matrix-vector product its panels are fetched, in bytes.
+const STREAMING_LEAD: usize = 512;
+
+/// What to bring into cache: at each step of two depths, the line at `start` in each panel, which then moves on.
 pub(super) struct Lookahead {
-    pub start: *const u8,
-    pub step: isize,
-    pub panel_stride: isize,
-    /// The tiles that go on with it. Later ones ask for lines that they have, which costs next to nothing.
-    pub tiles: usize,
+    start: *const u8,
+    step: usize,
+}
+
+impl Lookahead {
+    /// For so many `tiles` that multiply by `own`. A lone one goes as fast as memory does, and only needs its own lines
+    /// asked for in good time. Several share the `next` panels evenly, so that their requests never fill the queues.
+    pub fn new(own: Panels, next: *const u8, tiles: usize) -> Lookahead {
+        let start = if tiles == 1 { own.start.wrapping_add(STREAMING_LEAD) } else { next };
+        Lookahead { start, step: (2 * own.format.row_bytes()).div_ceil(tiles) }
+    }
 }
 
 /// # Safety
@@ -68,8 +76,7 @@ pub(super) unsafe fn multiply<S: Simd, const ROWS: usize, const PANELS: usize, c
     let (step, stride, mut product) = (tiles.left.step, tiles.right.stride, tiles.product);
     for offsets in tiles.left.rows.as_chunks::<ROWS>().0 {
         let rows: [*const f32; ROWS] = std::array::from_fn(|row| tiles.left.start.wrapping_offset(offsets[row]));
-        let (mut right, apart) = (tiles.right.start, lookahead.panel_stride);
-        let (mut upcoming, ahead) = if lookahead.tiles > 0 { (lookahead.start, lookahead.step) } else { (right, 0) };
+        let (mut right, mut upcoming, ahead) = (tiles.right.start, lookahead.start, lookahead.step);
         // SAFETY: the caller's promise. Whole lines are read from the right matrix only, whose panels are whole.
         unsafe {
             let mut sums = [[S::splat(0.0); PANELS]; ROWS];
@@ -82,19 +89,19 @@ pub(super) unsafe fn multiply<S: Simd, const ROWS: usize, const PANELS: usize, c
             for run in tiles.left.runs {
                 let (mut along, end) = (run.offset, right.wrapping_add(run.len / 2 * 2 * format.row_bytes()));
                 while right != end {
-                    (0..PANELS).for_each(|panel| S::prefetch(upcoming.wrapping_offset(panel as isize * apart)));
+                    (0..PANELS).for_each(|panel| S::prefetch(upcoming.wrapping_offset(panel as isize * stride)));
                     for second in [false, true] {
                         add_depth::<S, ROWS, PANELS>(&mut sums, (&rows, along), (right, stride), format, second);
                         along = opaque(along.wrapping_add(step));
                     }
-                    (right, upcoming) = (right.wrapping_add(2 * format.row_bytes()), upcoming.wrapping_offset(ahead));
+                    (right, upcoming) = (right.wrapping_add(2 * format.row_bytes()), upcoming.wrapping_add(ahead));
                 }
                 if format != Format::Bf16Pairs && !run.len.is_multiple_of(2) {
                     add_depth::<S, ROWS, PANELS>(&mut sums, (&rows, along), (right, stride), format, false);
                     right = right.wrapping_add(format.row_bytes());
                 }
             }
-            (lookahead.start, lookahead.tiles) = (upcoming, lookahead.tiles.saturating_sub(1));
+            lookahead.start = upcoming;
 
             let last_lanes = tiles.columns - (PANELS - 1) * PANEL;
             for row in 0..ROWS {

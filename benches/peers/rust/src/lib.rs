@@ -43,7 +43,9 @@ impl Workload {
         let mut inputs = Vec::new();
         while let Ok(tensor) = tensors.tensor(&format!("input.{}", inputs.len())) {
             let values = match tensor.dtype() {
-                Dtype::I64 => Input::Integers(tensor.data().as_chunks().0.iter().map(|&bytes| i64::from_le_bytes(bytes)).collect()),
+                Dtype::I64 => Input::Integers(
+                    tensor.data().as_chunks().0.iter().map(|&bytes| i64::from_le_bytes(bytes)).collect(),
+                ),
                 _ => Input::Floats(floats(tensor.data())),
             };
             inputs.push((tensor.shape().to_vec(), values));
@@ -59,7 +61,10 @@ impl Workload {
         let output = run()?;
         let first = started.elapsed().as_secs_f64();
         let errors = || output.iter().zip(&self.expected).map(|(got, expected)| (got - expected).abs());
-        ensure!(output.len() == self.expected.len() && errors().all(|error| error < 2e-3), "the result is not PyTorch's");
+        ensure!(
+            output.len() == self.expected.len() && errors().all(|error| error < 2e-3),
+            "the result is not PyTorch's"
+        );
         println!("{}", serde_json::json!({"first": first, "error": errors().fold(0.0, f32::max)}));
         turns::take_turns(run)
     }

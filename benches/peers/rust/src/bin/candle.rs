@@ -16,7 +16,8 @@ fn main() -> Result<()> {
     let checkpoint = PathBuf::from(std::fs::read_to_string(workload.folder.join("checkpoint.txt"))?);
     let config = std::fs::read_to_string(checkpoint.join("config.json"))?;
     // Old checkpoints call a norm's parameters gamma and beta.
-    let renamed = |(name, tensor): (String, Tensor)| (name.replace(".gamma", ".weight").replace(".beta", ".bias"), tensor);
+    let renamed =
+        |(name, tensor): (String, Tensor)| (name.replace(".gamma", ".weight").replace(".beta", ".bias"), tensor);
     let tensors = candle_core::safetensors::load(checkpoint.join("model.safetensors"), &device)?;
     let weights = VarBuilder::from_tensors(tensors.into_iter().map(renamed).collect(), DType::F32, &device);
     let tensor = |(shape, input): &(Vec<usize>, Input)| match input {
@@ -24,10 +25,13 @@ fn main() -> Result<()> {
         Input::Integers(values) => Tensor::from_slice(values, &shape[..], &device),
     };
     let x = workload.inputs.iter().map(tensor).collect::<Result<Vec<_>, _>>()?;
-    let serve = |forward: &dyn Fn() -> candle_core::Result<Tensor>| workload.serve(started, || Ok(forward()?.flatten_all()?.to_vec1()?));
+    let serve = |forward: &dyn Fn() -> candle_core::Result<Tensor>| {
+        workload.serve(started, || Ok(forward()?.flatten_all()?.to_vec1()?))
+    };
     match &workload.name[..] {
         "resnet18" | "resnet50" => {
-            let model = if workload.name == "resnet18" { resnet::resnet18 } else { resnet::resnet50 }(CLASSES, weights)?;
+            let model =
+                if workload.name == "resnet18" { resnet::resnet18 } else { resnet::resnet50 }(CLASSES, weights)?;
             serve(&|| model.forward(&x[0]))
         }
         "vit" => {

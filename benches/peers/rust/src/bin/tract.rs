@@ -10,7 +10,10 @@ use tract_onnx::prelude::*;
 fn main() -> Result<()> {
     set_default_executor(Executor::multithread(std::thread::available_parallelism()?.get()));
     let (workload, started) = (Workload::from_arguments()?, Instant::now());
-    let mut model = tract_onnx::onnx().with_ignore_output_shapes(true).with_ignore_value_info(true).model_for_path(workload.folder.join("model.onnx"))?;
+    let mut model = tract_onnx::onnx()
+        .with_ignore_output_shapes(true)
+        .with_ignore_value_info(true)
+        .model_for_path(workload.folder.join("model.onnx"))?;
     let mut inputs = TVec::<TValue>::new();
     for (number, (shape, input)) in workload.inputs.iter().enumerate().take(model.inputs.len()) {
         let tensor = match input {
