@@ -60,6 +60,9 @@ mod jit;
 
 pub mod debug;
 
+#[cfg(feature = "cli")]
+mod cli;
+
 pub use artifact::{AotFunction, Artifact, Loader, Manifest, Source, load};
 pub use autograd::Gradients;
 pub use base::{DType, Element, Error, ErrorKind, Result};
@@ -99,6 +102,8 @@ pub mod prelude {
 
 #[doc(hidden)]
 pub mod __private {
+    #[cfg(feature = "cli")]
+    pub use crate::cli::command_line;
     pub use crate::tensor::tree::{Flat, Parts};
 }
 

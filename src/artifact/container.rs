@@ -29,7 +29,7 @@ const ALIGNMENT: usize = 64;
 
 /// A run of bytes, counted from the start of the sections.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub(super) struct Section {
+pub(crate) struct Section {
     pub offset: usize,
     pub length: usize,
     /// In hexadecimal, since JSON readers often keep only 53 bits of a number.

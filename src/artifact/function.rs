@@ -98,17 +98,29 @@ impl AotFunction {
         }
     }
 
+    /// Each variant, in the order in which calls try them.
+    pub(crate) fn executables(&self) -> impl Iterator<Item = &Executable> {
+        self.variants.iter().map(|variant| &variant.executable)
+    }
+
+    /// The variant that takes `call`.
+    pub(crate) fn executable_for(&self, call: &Snapshot) -> Result<&Executable> {
+        let call = call.flat();
+        let found = self.executables().find(|executable| executable.accepts(&call, &mut Accepted::default()));
+        found.ok_or_else(|| refusal(self.executables().filter_map(|executable| executable.refusal(&call))))
+    }
+
     #[inline]
     fn run<R: Tree>(&self, arguments: &mut impl Arguments) -> Result<R> {
         let (mut call, mut accepted) = (Flat::default(), Accepted::default());
         arguments.flatten_arguments(&mut call);
-        let mut executables = self.variants.iter().map(|variant| &variant.executable);
+        let mut executables = self.executables();
         let found = match self.checks_guards {
             true => executables.find(|executable| executable.accepts(&call, &mut accepted)),
             false => executables.next().inspect(|executable| executable.assume(&call, &mut accepted)),
         };
-        let executable = found
-            .ok_or_else(|| refusal(self.variants.iter().filter_map(|variant| variant.executable.refusal(&call))))?;
+        let executable =
+            found.ok_or_else(|| refusal(self.executables().filter_map(|executable| executable.refusal(&call))))?;
         // SAFETY: the variant has just accepted the call, or the user has promised that it would.
         let begun = unsafe { executable.begin(&call, &accepted)? };
         drop(call);
@@ -119,7 +131,7 @@ impl AotFunction {
     fn call_in_trace<R: Tree>(&self, arguments: &mut impl Arguments) -> Result<R> {
         let mut refusals = Vec::new();
         let mut candidates = Vec::new();
-        for Variant { executable, .. } in self.variants.iter().map(|variant| &**variant) {
+        for executable in self.executables() {
             let mut call = Snapshot::of_arguments(arguments);
             for cell in &executable.globals.reads {
                 call.append(read_global(cell)?.named(cell.label.clone()));
@@ -167,10 +179,7 @@ fn refusal(reasons: impl Iterator<Item = Error>) -> Error {
 
 impl fmt::Debug for AotFunction {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let show = |variant: &Arc<Variant>| {
-            let (signature, names) = (variant.executable.signature(), variant.executable.signature().symbol_names());
-            format!("{} -> {}", signature.arguments.show(&names), signature.results.show(&names))
-        };
+        let show = |variant: &Arc<Variant>| variant.executable.signature().show();
         write!(f, "AotFunction{}", self.variants.iter().map(show).collect::<Vec<_>>().join(" or "))
     }
 }

@@ -4,12 +4,13 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 
-use super::container::Reader;
+use super::contents::Contents;
 use super::link::{Linker, Supplied};
 use super::manifest::{Manifest, VariantEntry};
 use super::{AotFunction, Artifact, Source};
 use crate::backend::{self, Backend, CompiledGraph};
-use crate::base::{Array, Buffer, Result, codec, ensure, error};
+use crate::base::observe::{log, stage};
+use crate::base::{Buffer, Result, codec, ensure, error};
 use crate::graph::Graph;
 use crate::runtime::program::ABI;
 use crate::runtime::{Code, Engine, Executable, Native, Program, Target};
@@ -136,23 +137,14 @@ impl Loader {
     /// # Safety
     /// With `Trust::Code`, the programs in `file` must be the compiler's, for the graphs beside them.
     unsafe fn decode(&self, file: &Buffer, trust: Trust) -> Result<Artifact> {
-        let (manifest, mut reader) = (Manifest::parse(file.bytes())?, Reader::new(file)?);
-        let weights = manifest
-            .weights
-            .iter()
-            .map(|entry| Array::from_bytes(entry.dtype, &entry.shape, reader.section(&entry.section)?));
-        let weights = weights.collect::<Result<Vec<Array>>>()?;
-        let pick = |numbers: &[usize]| {
-            let picked: Option<Vec<Array>> = numbers.iter().map(|&number| weights.get(number).cloned()).collect();
-            picked.ok_or_else(|| error!(Format, "it refers to a weight that it does not have"))
-        };
-
+        let _stage = stage!("load");
+        let (manifest, mut contents) = Contents::open(file)?;
         let mut linker = Linker::new(self);
         for entry in &manifest.hidden_inputs {
             let stored = entry
                 .value
                 .as_ref()
-                .map(|value| Ok((codec::decode(reader.section(value)?.bytes())?, pick(&entry.tensors)?)));
+                .map(|value| Ok((codec::decode(contents.section(value)?.bytes())?, contents.weights(&entry.tensors)?)));
             linker.add(entry, stored.transpose()?)?;
         }
         let mut variants = Vec::new();
@@ -160,9 +152,7 @@ impl Loader {
             manifest.functions.iter().flat_map(|function| function.variants.iter().map(move |entry| (function, entry)))
         {
             let mut read = |entry: &VariantEntry| {
-                let mut graph: Graph = codec::decode(reader.section(&entry.graph)?.bytes())?;
-                graph.constants = pick(&entry.constants)?;
-                graph.verify()?;
+                let graph = contents.graph(entry)?;
                 if entry.backend != "native" && self.backend_named(&entry.backend).is_none() {
                     linker.problems.insert(format!("back end {:?} was not supplied", entry.backend));
                 }
@@ -183,7 +173,7 @@ impl Loader {
         {
             Some(backend) => backend.compile(&graph),
             // SAFETY: the caller's promise.
-            None => unsafe { self.native(&manifest, entry, graph, &mut reader, trust) },
+            None => unsafe { self.native(&manifest, entry, graph, &mut contents, trust) },
         };
         for (name, entry, globals, backward, graph) in variants {
             let executable = Executable::new(ready(entry, graph)?, globals);
@@ -206,7 +196,7 @@ impl Loader {
         manifest: &Manifest,
         entry: &VariantEntry,
         graph: Graph,
-        reader: &mut Reader<'_>,
+        contents: &mut Contents<'_>,
         trust: Trust,
     ) -> Result<CompiledGraph> {
         let usable = || {
@@ -225,21 +215,23 @@ impl Loader {
             Err(why) => return self.without_stored_code(&graph, why),
         };
         let programs =
-            entry.programs.iter().map(|entry| codec::decode(reader.section(&entry.section)?.bytes()).map(Arc::new));
+            entry.programs.iter().map(|entry| codec::decode(contents.section(&entry.section)?.bytes()).map(Arc::new));
         let programs = programs.collect::<Result<Vec<Arc<Program>>>>()?;
         let program = programs
             .iter()
             .find(|program| program.target == best)
             .ok_or_else(|| error!(Format, "it has no code for {best}"))?;
+        let graph = Arc::new(graph);
         // SAFETY: the caller's promise.
-        let native = unsafe { Native::link(program.clone(), Code::map(&program.code)?)? };
-        Ok(CompiledGraph::with_engine(Arc::new(graph), Engine::Native(Box::new(native)), programs))
+        let native = unsafe { Native::link(graph.clone(), program.clone(), Code::map(&program.code)?)? };
+        log!(Load, DEBUG, "taking the code for {best}");
+        Ok(CompiledGraph::with_engine(graph, Engine::Native(Box::new(native)), programs))
     }
 
     #[cfg(feature = "compiler")]
     fn without_stored_code(&self, graph: &Graph, why: crate::base::Error) -> Result<CompiledGraph> {
-        tracing::info!(target: "tracekiln::load", "compiling from the graph, since {why}");
-        match backend::Native::default().compile(graph) {
+        log!(Load, INFO, "compiling from the graph, since {why}");
+        match backend::dump::compile_observed(&backend::Native::default(), graph) {
             Err(error) if error.kind() == crate::base::ErrorKind::Target && self.may_interpret => {
                 backend::Eager.compile(graph)
             }

@@ -19,24 +19,24 @@ const MOST_HIDDEN_INPUTS: usize = 1 << 14;
 /// What an artifact holds. Reading it runs none of the file's code. It prints as the JSON in the file.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Manifest {
-    pub(super) producer: String,
-    pub(super) abi: u32,
-    pub(super) targets: Vec<Target>,
-    pub(super) builtins: Vec<String>,
-    pub(super) functions: Vec<FunctionEntry>,
-    pub(super) hidden_inputs: Vec<HiddenInputEntry>,
-    pub(super) weights: Vec<WeightEntry>,
+    pub(crate) producer: String,
+    pub(crate) abi: u32,
+    pub(crate) targets: Vec<Target>,
+    pub(crate) builtins: Vec<String>,
+    pub(crate) functions: Vec<FunctionEntry>,
+    pub(crate) hidden_inputs: Vec<HiddenInputEntry>,
+    pub(crate) weights: Vec<WeightEntry>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(super) struct FunctionEntry {
+pub(crate) struct FunctionEntry {
     pub name: String,
     pub variants: Vec<VariantEntry>,
 }
 
 /// The first three fields are for people. The loader takes the signature from the graph.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(super) struct VariantEntry {
+pub(crate) struct VariantEntry {
     pub arguments: String,
     pub results: String,
     pub guards: Vec<String>,
@@ -55,7 +55,7 @@ pub(super) struct VariantEntry {
 
 /// A global, or an external tensor.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(super) struct HiddenInputEntry {
+pub(crate) struct HiddenInputEntry {
     pub name: String,
     pub linkage: Linkage,
     /// For people.
@@ -66,13 +66,13 @@ pub(super) struct HiddenInputEntry {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(super) struct ProgramEntry {
+pub(crate) struct ProgramEntry {
     pub target: Target,
     pub section: Section,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(super) struct WeightEntry {
+pub(crate) struct WeightEntry {
     pub dtype: DType,
     pub shape: Vec<usize>,
     pub section: Section,
@@ -128,14 +128,9 @@ impl Manifest {
     }
 
     pub(super) fn within_limits(self) -> Result<Manifest> {
-        let (variants, hidden) = (
-            self.functions
-                .iter()
-                .flat_map(|function| &function.variants)
-                .map(|variant| 1 + usize::from(variant.backward.is_some()))
-                .sum::<usize>(),
-            self.hidden_inputs.len(),
-        );
+        let variants =
+            self.functions.iter().flat_map(|function| &function.variants).flat_map(VariantEntry::halves).count();
+        let hidden = self.hidden_inputs.len();
         ensure!(variants <= MOST_VARIANTS, Limit, "an artifact has at most {MOST_VARIANTS} variants, not {variants}");
         ensure!(
             hidden <= MOST_HIDDEN_INPUTS,
@@ -143,6 +138,13 @@ impl Manifest {
             "an artifact has at most {MOST_HIDDEN_INPUTS} globals and externals, not {hidden}"
         );
         Ok(self)
+    }
+}
+
+impl VariantEntry {
+    /// It, then its backward half if it has one.
+    pub fn halves(&self) -> impl Iterator<Item = &VariantEntry> {
+        [self].into_iter().chain(self.backward.as_deref())
     }
 }
 

@@ -2,10 +2,13 @@
 
 mod collection;
 mod container;
+pub(crate) mod contents;
 mod function;
 mod link;
 mod load;
-mod manifest;
+pub(crate) mod manifest;
+#[cfg(feature = "cli")]
+pub(crate) mod retarget;
 mod save;
 mod source;
 

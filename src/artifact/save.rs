@@ -16,6 +16,8 @@ use crate::runtime::Executable;
 use crate::runtime::program::ABI;
 use crate::tensor::{Cell, Linkage};
 
+pub(super) const PRODUCER: &str = concat!("tracekiln ", env!("CARGO_PKG_VERSION"));
+
 /// Gives `write` the file, which borrows the weights instead of copying them.
 pub(super) fn encode(artifact: &Artifact, write: impl FnOnce(File<'_>) -> Result<()>) -> Result<()> {
     ensure!(!artifact.functions.is_empty(), Argument, "the artifact has no function");
@@ -23,12 +25,7 @@ pub(super) fn encode(artifact: &Artifact, write: impl FnOnce(File<'_>) -> Result
     let hidden =
         hidden_inputs(variants().flat_map(|v| v.executable.globals.reads.iter().chain(&v.executable.globals.writes)))?;
 
-    let mut encoder = Encoder {
-        writer: Writer::default(),
-        weights: Vec::new(),
-        weight_numbers: FxHashMap::default(),
-        hidden: &hidden,
-    };
+    let mut encoder = Encoder { hidden: &hidden, ..Encoder::default() };
     let mut functions = Vec::new();
     for (name, function) in &artifact.functions {
         let variants = function
@@ -49,7 +46,7 @@ pub(super) fn encode(artifact: &Artifact, write: impl FnOnce(File<'_>) -> Result
         .flat_map(builtins)
         .collect();
     let manifest = Manifest {
-        producer: concat!("tracekiln ", env!("CARGO_PKG_VERSION")).into(),
+        producer: PRODUCER.into(),
         abi: ABI,
         targets: targets.into_iter().collect(),
         builtins: builtins.into_iter().collect(),
@@ -102,16 +99,17 @@ fn hidden_inputs<'a>(cells: impl Iterator<Item = &'a Arc<Cell>>) -> Result<Vec<H
     Ok(inputs)
 }
 
-struct Encoder<'a> {
-    writer: Writer<'a>,
-    weights: Vec<WeightEntry>,
+#[derive(Default)]
+pub(super) struct Encoder<'a> {
+    pub writer: Writer<'a>,
+    pub weights: Vec<WeightEntry>,
     /// Each weight by its section's offset, its dtype and its shape.
     weight_numbers: FxHashMap<(usize, DType, Vec<usize>), usize>,
     hidden: &'a [HiddenInput],
 }
 
 impl<'a> Encoder<'a> {
-    fn weight(&mut self, array: &'a Array) -> usize {
+    pub fn weight(&mut self, array: &'a Array) -> usize {
         let entry = WeightEntry {
             dtype: array.dtype(),
             shape: array.shape().to_vec(),
@@ -129,13 +127,6 @@ impl<'a> Encoder<'a> {
         // What loading would refuse is refused now.
         graph.verify()?;
         let names = signature.symbol_names();
-        let ranges = signature
-            .symbols
-            .iter()
-            .zip(&names)
-            .map(|(symbol, name)| format!("{name} in {}..={}", symbol.min, symbol.max));
-        let conditions =
-            signature.guards.iter().map(|guard| format!("{}, for {}", guard.condition.show(&names), guard.origin));
         let number = |cell: &Arc<Cell>| {
             self.hidden.iter().position(|input| Arc::ptr_eq(&input.cell, cell)).expect("all were gathered")
         };
@@ -148,7 +139,7 @@ impl<'a> Encoder<'a> {
         Ok(VariantEntry {
             arguments: signature.arguments.show(&names),
             results: signature.results.show(&names),
-            guards: ranges.chain(conditions).collect(),
+            guards: signature.show_guards(),
             // A back end that ends in native code is not needed again.
             backend: if programs.is_empty() { backend } else { "native" }.into(),
             graph: self.writer.add(codec::encode(graph)?),

@@ -31,7 +31,7 @@ impl<'a> Source<'a> {
     }
 
     /// A private copy of the bytes.
-    pub(super) fn read(self) -> Result<Buffer> {
+    pub(crate) fn read(self) -> Result<Buffer> {
         let name = PathBuf::from(self.to_string());
         let failed = |cause| Error::io("read", &name, cause);
         let mut reader: Box<dyn Read> = match self.0 {

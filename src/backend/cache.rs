@@ -11,6 +11,7 @@ use std::time::SystemTime;
 use xxhash_rust::xxh3::{xxh3_128, xxh3_128_with_seed};
 
 use crate::base::codec;
+use crate::base::observe::log;
 use crate::graph::Graph;
 use crate::runtime::program::ABI;
 use crate::runtime::{Program, Target};
@@ -89,10 +90,12 @@ impl Entry<'_> {
             let _ = file.set_modified(SystemTime::now());
             Ok(program)
         };
-        match File::open(&self.path) {
+        let program = match File::open(&self.path) {
             Err(error) if error.kind() == ErrorKind::NotFound => None,
             opened => bypass("read", &self.path, opened.and_then(read)),
-        }
+        };
+        log!(Cache, DEBUG, "{}: {}", if program.is_some() { "hit" } else { "miss" }, self.path.display());
+        program
     }
 
     pub fn write(&self, program: &Program) {
@@ -115,16 +118,16 @@ impl Entry<'_> {
 }
 
 fn bypass<T>(action: &str, path: &Path, result: io::Result<T>) -> Option<T> {
-    result
-        .map_err(|cause| tracing::warn!(target: "tracekiln::cache", "cannot {action} {}: {cause}", path.display()))
-        .ok()
+    result.map_err(|cause| log!(Cache, WARN, "cannot {action} {}: {cause}", path.display())).ok()
 }
 
 /// Whoever can write here can have their code run.
 #[cfg(unix)]
 fn check_private(file: &Metadata) -> io::Result<()> {
     use std::os::unix::fs::MetadataExt;
-    let private = file.uid() == rustix::process::geteuid().as_raw() && file.mode() & 0o022 == 0;
+    // SAFETY: it takes nothing, and cannot fail.
+    let user = unsafe { libc::geteuid() };
+    let private = file.uid() == user && file.mode() & 0o022 == 0;
     if private { Ok(()) } else { Err(io::Error::other("another user could write to it")) }
 }
 

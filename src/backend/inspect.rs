@@ -29,7 +29,7 @@ impl Graph {
 
     /// Computes the outputs in eager mode.
     pub fn run(&self, inputs: &Inputs<'_>) -> Result<Vec<Tensor>> {
-        let interpreter = Interpreter { constants: &self.constants, sizes: inputs.sizes() };
+        let interpreter = Interpreter::new(&self.constants, inputs.sizes());
         Ok(interpreter
             .run(&self.body, &inputs.arrays_for(self)?, &self.body.outputs)?
             .into_iter()
@@ -101,7 +101,7 @@ impl<'g> Node<'g> {
             .eq(arrays.iter().map(|array| (array.dtype(), Some(array.shape().into()))));
         ensure!(fits, Argument, "the operands of {self:?} are not of the types that the graph gives them");
 
-        let interpreter = Interpreter { constants: &self.graph.constants, sizes: inputs.sizes() };
+        let interpreter = Interpreter::new(&self.graph.constants, inputs.sizes());
         Ok(interpreter
             .node(self.node(), &inputs.arrays_for(self.graph)?, arrays)?
             .into_iter()

@@ -29,6 +29,8 @@
 
 #[cfg(feature = "compiler")]
 mod cache;
+#[cfg(feature = "compiler")]
+pub(crate) mod dump;
 mod inspect;
 #[cfg(feature = "compiler")]
 mod native;

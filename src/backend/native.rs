@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Backend, CompiledGraph, DiskCache};
+use super::{Backend, CompiledGraph, DiskCache, dump};
 use crate::base::Result;
 use crate::compiler;
 use crate::graph::Graph;
@@ -45,9 +45,11 @@ impl Backend for Native {
 
     fn compile(&self, graph: &Graph) -> Result<CompiledGraph> {
         let graph = Arc::new(graph.optimized()?);
+        dump::optimized(&graph);
         let (mut programs, mut from_disk_cache) = (Vec::new(), true);
         for target in if self.targets.is_empty() { vec![Target::host()?] } else { self.targets.clone() } {
             let (program, hit) = self.program(&graph, target)?;
+            dump::code(&graph, target)?;
             programs.push(Arc::new(program));
             from_disk_cache &= hit;
         }
@@ -56,7 +58,9 @@ impl Backend for Native {
                 let program =
                     programs.iter().find(|program| program.target == target).expect("each target has its program");
                 // SAFETY: the program is the compiler's, from just now or by way of the user's private cache.
-                Engine::Native(Box::new(unsafe { runtime::Native::link(program.clone(), compiler::place(program)?)? }))
+                Engine::Native(Box::new(unsafe {
+                    runtime::Native::link(graph.clone(), program.clone(), compiler::place(program)?)?
+                }))
             }
             Err(error) => Engine::Unavailable(error),
         };

@@ -47,6 +47,10 @@ pub enum ErrorKind {
     Link,
     /// Code cannot be built for, or run on, this machine.
     Target,
+    /// The [NaN check](crate::debug::check_nan) found one.
+    NotANumber,
+    /// Compiled code disagrees with eager mode.
+    Divergence,
 }
 
 /// An error that names its cause, the values involved and the caller's line. It is cheap to clone.
@@ -97,6 +101,11 @@ impl Error {
         self
     }
 
+    #[cfg(feature = "cli")]
+    pub(crate) fn message(&self) -> &str {
+        &self.0.message
+    }
+
     pub(crate) fn with_kind(mut self, kind: ErrorKind) -> Error {
         Arc::make_mut(&mut self.0).kind = kind;
         self
@@ -123,6 +132,12 @@ impl std::error::Error for Error {
     fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
         self.0.source.as_deref().map(|source| source as _)
     }
+}
+
+/// What a panic said.
+pub(crate) fn panic_message(payload: &(dyn std::any::Any + Send)) -> &str {
+    let text = payload.downcast_ref::<String>().map(String::as_str).or(payload.downcast_ref::<&str>().copied());
+    text.unwrap_or("with no message")
 }
 
 macro_rules! error {

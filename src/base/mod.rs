@@ -1,4 +1,4 @@
-//! What every stage stands on: errors, element types, memory and integer expressions.
+//! What every stage stands on: errors, logs, element types, memory and integer expressions.
 
 mod array;
 mod buffer;
@@ -7,6 +7,7 @@ mod dtype;
 mod error;
 mod expr;
 mod file;
+pub(crate) mod observe;
 mod scalar;
 mod site;
 pub(crate) mod special;
@@ -16,11 +17,11 @@ pub(crate) use buffer::{Buffer, LINE};
 pub(crate) use dtype::{Category, with_element};
 pub use dtype::{DType, Element};
 pub use error::{Error, ErrorKind, Result};
-pub(crate) use error::{bail, ensure, error};
+pub(crate) use error::{bail, ensure, error, panic_message};
 pub(crate) use expr::{Atom, Condition, Expr, List, Symbol};
 pub(crate) use file::write_atomically;
 pub(crate) use scalar::Scalar;
-pub(crate) use site::Origin;
+pub(crate) use site::{Origin, Site};
 pub(crate) use special::Function;
 
 /// Defines a `u32` index into one table, so that indices of different tables cannot be mixed up.

@@ -7,7 +7,7 @@ use std::panic::Location;
 use serde::{Deserialize, Serialize};
 
 /// A line of the user's source.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub(crate) struct Site {
     pub file: Cow<'static, str>,
     pub line: u32,
@@ -21,7 +21,7 @@ impl From<&'static Location<'static>> for Site {
 
 impl fmt::Display for Site {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}:{}", self.file, self.line)
+        write!(f, "{}:{}", plain(&self.file), self.line)
     }
 }
 
@@ -41,6 +41,11 @@ impl Origin {
 
 impl fmt::Display for Origin {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} at {}", self.op, self.site)
+        write!(f, "{} at {}", plain(&self.op), self.site)
     }
+}
+
+/// An origin may come from a file, and must stay on its line of a dump or in its comment.
+fn plain(text: &str) -> String {
+    super::observe::printable(text).replace('\n', "\\n")
 }

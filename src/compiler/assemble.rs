@@ -2,14 +2,18 @@
 
 use std::collections::BTreeSet;
 
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::Listing;
 use super::codegen::Codegen;
 use super::kernel::{self, Form};
 use super::memory::{self, Memory};
 use super::schedule::index::{COLUMN, ROW};
-use super::schedule::{self, Action, Nest, Operands, Product, Schedule, behind_reshapes};
+use super::schedule::{self, Action, Nest, Operands, Product, Schedule, Separation, behind_reshapes};
 use super::sizes::SizeTable;
+use crate::base::observe::{muted, stage};
 use crate::base::{Atom, Expr, Result};
-use crate::graph::{Block, Graph, NodeId, Op};
+use crate::graph::{Block, Graph, NodeId, NodeNumber, Op};
 use crate::runtime::program::{
     Check, Control, ControlKind, Fault, HeldId, Kernel, Loop, Matmul, Matrix, Output, Place, Plan, SizeId, Stage, Step,
 };
@@ -17,13 +21,27 @@ use crate::runtime::{Import, Program, Target};
 
 /// Compiles an optimized graph.
 pub(crate) fn compile(graph: &Graph, target: Target) -> Result<Program> {
-    let (sizes, slots, spans, divisors, custom_ops) = Default::default();
-    let mut assembly = Assembly { codegen: Codegen::new(target)?, sizes, slots, spans, divisors, custom_ops };
+    assemble(graph, Codegen::new(target)?).map(|listing| listing.program)
+}
+
+/// Compiles it, and keeps what is otherwise thrown away.
+pub(crate) fn list(graph: &Graph, target: Target) -> Result<Listing> {
+    muted(|| assemble(graph, Codegen::new(target)?.with_texts()))
+}
+
+fn assemble(graph: &Graph, codegen: Codegen) -> Result<Listing> {
+    let (mut first_numbers, mut count) = (FxHashMap::default(), 0);
+    graph.body.each_block(&mut |block| {
+        first_numbers.insert(std::ptr::from_ref(block), count);
+        count += block.nodes.len();
+    });
+    let (sizes, slots, spans, divisors, custom_ops, separations) = Default::default();
+    let mut assembly = Assembly { codegen, first_numbers, sizes, slots, spans, divisors, custom_ops, separations };
     graph.signature.guards.iter().for_each(|guard| assembly.note_divisors(guard.condition.expr()));
     let plan = assembly.plan(&graph.body, graph.signature.arguments.tensors.len())?;
-    let Assembly { codegen, sizes, slots, spans, divisors, custom_ops } = assembly;
-    Ok(Program {
-        target,
+    let Assembly { codegen, sizes, slots, spans, divisors, custom_ops, separations, .. } = assembly;
+    let program = Program {
+        target: codegen.target,
         sizes: sizes.sizes,
         spans: spans.into_iter().collect(),
         divisors: divisors.into_iter().collect(),
@@ -33,21 +51,29 @@ pub(crate) fn compile(graph: &Graph, target: Target) -> Result<Program> {
         routines: codegen.routines,
         slots,
         plan,
-    })
+    };
+    Ok(Listing { program, separations, routines: codegen.texts.unwrap_or_default() })
 }
 
 struct Assembly {
     codegen: Codegen,
+    /// The number of each block's first node, by the block's address.
+    first_numbers: FxHashMap<*const Block, usize>,
     sizes: SizeTable,
     slots: Vec<Vec<SizeId>>,
     spans: BTreeSet<SizeId>,
     divisors: BTreeSet<SizeId>,
     custom_ops: Vec<String>,
+    separations: Vec<Separation<NodeNumber>>,
 }
 
 impl Assembly {
     fn plan(&mut self, block: &Block, inputs: usize) -> Result<Plan> {
-        let schedule = schedule::schedule(block);
+        let (schedule, first) = (schedule::schedule(block), self.first_numbers[&std::ptr::from_ref(block)]);
+        let numbered = |id: NodeId| NodeNumber::new(first + schedule.originals[id.index()].index());
+        for &Separation { user, value, obstacle } in &schedule.separations {
+            self.separations.push(Separation { user: numbered(user), value: numbered(value), obstacle });
+        }
         let block = &schedule.block;
         for (_, node) in block.iter().filter(|(_, node)| node.ty.shape.iter().any(|size| size.as_const().is_none())) {
             let span = node.ty.shape.iter().fold(Expr::ONE, |span, size| span * size.greater(&Expr::ONE));
@@ -78,8 +104,8 @@ impl Assembly {
                 period: self.sizes.id(kernel.period.as_ref().unwrap_or(&kernel.rows)),
                 scratch: memory.scratch[number].clone(),
                 stages: self.stages(&schedule, &memory, kernel)?,
-                traffic: memory.traffic(&schedule, kernel),
                 tunings: Vec::new(),
+                notes: memory.notes(&schedule, kernel, numbered),
             }));
         }
 
@@ -94,7 +120,7 @@ impl Assembly {
         ids: &[NodeId],
         is_done_with: impl Fn(NodeId) -> bool,
     ) -> Vec<Output> {
-        let mut later = rustc_hash::FxHashSet::default();
+        let mut later = FxHashSet::default();
         let output = |&id: &NodeId| {
             let stored = behind_reshapes(block, id);
             let place = memory.places[&stored];
@@ -168,6 +194,7 @@ impl Assembly {
     }
 
     fn nest(&mut self, schedule: &Schedule, memory: &Memory, rows: &Expr, nest: &Nest) -> Result<Loop> {
+        let _stage = stage!("lower");
         let (lowered, operands) = kernel::lower(schedule, rows, &nest.sweeps, |id| memory.places.contains_key(&id))?;
         let depth = if let Form::FoldAcross { depth } = &lowered.form { depth.clone() } else { Expr::ONE };
         let elements = Expr::product(&lowered.middle) * depth * &lowered.lanes;

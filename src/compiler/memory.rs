@@ -7,9 +7,10 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::schedule::index::{COLUMN, ROW};
 use super::schedule::{Action, Kernel, Schedule, Stage, behind_reshapes};
 use super::sizes::{SizeTable, typical};
+use crate::base::observe::stage;
 use crate::base::{DType, Expr};
-use crate::graph::{NodeId, Op};
-use crate::runtime::program::{HeldId, Place, SizeId, SlotId};
+use crate::graph::{NodeId, NodeNumber, Op};
+use crate::runtime::program::{HeldId, Notes, Place, SizeId, SlotId};
 
 /// A value takes a slot of at most this many times its size.
 const MOST_WASTE: u64 = 4;
@@ -32,8 +33,22 @@ pub(super) struct Memory {
 }
 
 impl Memory {
+    /// `number` gives a node's number in the graph.
+    pub fn notes(&self, schedule: &Schedule, kernel: &Kernel, number: impl Fn(NodeId) -> NodeNumber) -> Notes {
+        let nodes: BTreeSet<NodeNumber> = kernel.stages.iter().flat_map(Stage::nodes).map(&number).collect();
+        let mut results: Vec<(NodeNumber, Place)> = Vec::new();
+        for id in kernel.stages.iter().flat_map(Stage::writes).filter(|&id| !schedule.is_helper(id)) {
+            if let Some(&place @ (Place::Held(_) | Place::Workspace(_))) = self.places.get(&id) {
+                // An epilogue may overwrite its product.
+                results.retain(|&(_, earlier)| earlier != place);
+                results.push((number(id), place));
+            }
+        }
+        Notes { traffic: self.traffic(schedule, kernel), nodes: nodes.into_iter().collect(), results }
+    }
+
     /// The bytes that the kernel reads and writes outside its scratch, with each counted once.
-    pub fn traffic(&self, schedule: &Schedule, kernel: &Kernel) -> Expr {
+    fn traffic(&self, schedule: &Schedule, kernel: &Kernel) -> Expr {
         let mut seen = FxHashSet::default();
         let mut total = Expr::ZERO;
         for stage in &kernel.stages {
@@ -63,6 +78,7 @@ pub(super) fn plan(
     sizes: &mut SizeTable,
     workspace: &mut Vec<Vec<SizeId>>,
 ) -> Memory {
+    let _stage = stage!("memory");
     let block = &schedule.block;
     let (mut born, mut lives) = lives(schedule);
     let mut last_readers: FxHashMap<NodeId, usize> =

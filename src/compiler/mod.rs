@@ -7,13 +7,15 @@
 mod assemble;
 mod codegen;
 mod kernel;
+mod listing;
 mod memory;
 mod partition;
 mod passes;
 mod schedule;
 mod sizes;
 
-pub(crate) use assemble::compile;
+pub(crate) use assemble::{compile, list};
 pub(crate) use codegen::place;
+pub(crate) use listing::{KernelListing, Listing};
 pub(crate) use partition::partition;
 pub(crate) use passes::{multiply_in_bf16, optimize};

@@ -1,12 +1,21 @@
 //! Where the time of compiled calls goes.
 
+use std::collections::BTreeSet;
 use std::fmt;
+use std::path::Path;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
+use serde::{Deserialize, Serialize};
 
+use crate::base::observe::folder;
+use crate::base::{Result, write_atomically};
 use crate::runtime::probe::{Timing, probe};
-use crate::runtime::program::Kernel;
+use crate::tensor::attempt;
+
+/// The latest profile's name in a debug folder.
+pub(crate) const PROFILE: &str = "profile.json";
 
 /// Runs `work`, and times each kernel of the compiled or loaded functions that it calls on this thread.
 ///
@@ -24,14 +33,45 @@ use crate::runtime::program::Kernel;
 pub fn profile<T>(work: impl FnOnce() -> T) -> (T, Profile) {
     let started = Instant::now();
     let (result, timings) = probe(None, work);
-    (result, Profile::new(started.elapsed(), &timings))
+    let profile = Profile::new(Trace::new(started, &timings));
+    folder::write_in_root(PROFILE, |path| profile.save_trace(path));
+    (result, profile)
 }
 
 /// What [`profile`] measured. It prints as a table.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct Profile {
-    elapsed: Duration,
+    trace: Trace,
     kernels: Vec<KernelProfile>,
+}
+
+/// Chrome's trace format. The first event spans the others, which are launches.
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Trace {
+    trace_events: Vec<Event>,
+}
+
+/// Its times are in microseconds.
+#[derive(Clone, Serialize, Deserialize)]
+struct Event {
+    name: Arc<str>,
+    ph: char,
+    pid: u32,
+    tid: u32,
+    ts: f64,
+    dur: f64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    args: Option<Arc<Launch>>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Launch {
+    kernel: usize,
+    description: String,
+    lines: Vec<String>,
+    flops: f64,
+    bytes: f64,
 }
 
 /// The totals of the kernels that have the same stages and sizes, as those of a model's layers do.
@@ -40,6 +80,10 @@ pub struct Profile {
 pub struct KernelProfile {
     /// A line for its rows, then one for each stage.
     pub description: String,
+    /// Their numbers, as `explain` gives them.
+    pub numbers: BTreeSet<usize>,
+    /// The lines of source that they compute, as `file:line`.
+    pub lines: Vec<String>,
     /// How often it ran.
     pub launches: usize,
     /// How long that took.
@@ -50,27 +94,87 @@ pub struct KernelProfile {
     pub bytes: f64,
 }
 
-impl Profile {
-    fn new(elapsed: Duration, timings: &[Timing]) -> Profile {
-        let mut by_address: FxHashMap<usize, &Kernel> = FxHashMap::default();
-        let mut totals: FxHashMap<String, KernelProfile> = FxHashMap::default();
-        for Timing { program, kernel, symbols, duration, flops, .. } in timings {
-            if !by_address.contains_key(kernel) {
-                by_address.extend(program.plan.kernels().into_iter().map(|kernel| (kernel.address(), kernel)));
-            }
-            let kernel = by_address[kernel];
-            let description =
-                kernel.show(&|id| program.sizes[id.index()].evaluate_at(symbols).unwrap_or(0).to_string());
-            let total = totals.entry(description).or_default();
-            total.launches += 1;
-            total.time += *duration;
-            total.flops += flops;
-            total.bytes += kernel.traffic.evaluate_at(symbols).unwrap_or(0) as f64;
+impl Trace {
+    fn new(started: Instant, timings: &[Timing]) -> Trace {
+        let event = |name, from: Instant, duration: Duration, args| {
+            let [ts, dur] = [from - started, duration].map(|time| time.as_nanos() as f64 / 1e3);
+            Event { name, ph: 'X', pid: std::process::id(), tid: 0, ts, dur, args }
+        };
+        let mut trace_events = vec![event("profile".into(), started, started.elapsed(), None)];
+        let (mut programs, mut launches) = (FxHashMap::default(), FxHashMap::default());
+        for timing @ Timing { program, graph, symbols, .. } in timings {
+            let (name, launch) = launches.entry((timing.kernel, symbols)).or_insert_with(|| {
+                let (nodes, kernels) = programs.entry(Arc::as_ptr(program)).or_insert_with(|| {
+                    let kernels = program.plan.kernels().into_iter().enumerate();
+                    (graph.every_node(), kernels.map(|own| (own.1.address(), own)).collect::<FxHashMap<_, _>>())
+                });
+                let (number, kernel) = kernels[&timing.kernel];
+                let launch = Launch {
+                    kernel: number,
+                    description: kernel
+                        .show(&|id| program.sizes[id.index()].evaluate_at(symbols).unwrap_or(0).to_string()),
+                    lines: distinct(kernel.origins(nodes).iter().map(|origin| origin.site.to_string())),
+                    flops: timing.flops,
+                    bytes: kernel.notes.traffic.evaluate_at(symbols).unwrap_or(0) as f64,
+                };
+                (Arc::<str>::from(kernel.name()), Arc::new(launch))
+            });
+            trace_events.push(event(name.clone(), timing.started, timing.duration, Some(launch.clone())));
         }
-        let mut kernels: Vec<_> =
-            totals.into_iter().map(|(description, total)| KernelProfile { description, ..total }).collect();
+        Trace { trace_events }
+    }
+}
+
+impl Event {
+    fn duration(&self) -> Duration {
+        // One that was read from a file may be anything.
+        Duration::from_nanos((self.dur * 1e3).round() as u64)
+    }
+}
+
+fn distinct(lines: impl IntoIterator<Item = String>) -> Vec<String> {
+    let mut seen = BTreeSet::new();
+    lines.into_iter().filter(|line| seen.insert(line.clone())).collect()
+}
+
+impl Profile {
+    fn new(trace: Trace) -> Profile {
+        let mut totals: FxHashMap<&str, KernelProfile> = FxHashMap::default();
+        for (event, launch) in trace.trace_events.iter().filter_map(|event| Some((event, event.args.as_ref()?))) {
+            let total = totals.entry(&launch.description).or_default();
+            if total.numbers.insert(launch.kernel) {
+                total.lines = distinct(total.lines.iter().chain(&launch.lines).cloned());
+            }
+            total.launches += 1;
+            total.time += event.duration();
+            total.flops += launch.flops;
+            total.bytes += launch.bytes;
+        }
+        let described = |(description, total): (&str, _)| KernelProfile { description: description.into(), ..total };
+        let mut kernels: Vec<KernelProfile> = totals.into_iter().map(described).collect();
         kernels.sort_by_key(|kernel| std::cmp::Reverse(kernel.time));
-        Profile { elapsed, kernels }
+        Profile { trace, kernels }
+    }
+
+    /// Reads what `save_trace` wrote.
+    #[cfg(feature = "cli")]
+    pub(crate) fn read(path: &Path) -> Result<Profile> {
+        let file = std::fs::File::open(path).map_err(|cause| crate::base::Error::io("read", path, cause))?;
+        let trace = serde_json::from_reader(std::io::BufReader::new(file));
+        trace
+            .map(Profile::new)
+            .map_err(|cause| crate::base::error!(Format, "{} is no profile: {cause}", path.display()))
+    }
+
+    /// Writes each launch in Chrome's trace format, which Perfetto and `tracekiln report` read too.
+    #[track_caller]
+    pub fn save_trace(&self, path: impl AsRef<Path>) -> Result<()> {
+        attempt("save_trace", || write_atomically(path.as_ref(), |out| Ok(serde_json::to_writer(out, &self.trace)?)))
+    }
+
+    /// How long the whole of the work took.
+    pub fn elapsed(&self) -> Duration {
+        self.trace.trace_events.first().map_or(Duration::ZERO, Event::duration)
     }
 
     /// The kernels that ran, the slowest first.
@@ -79,18 +183,32 @@ impl Profile {
     }
 }
 
+impl KernelProfile {
+    /// The time of one launch, its GFLOP/s and its GB/s.
+    pub(super) fn rates(&self) -> (Duration, f64, f64) {
+        let nanoseconds = self.time.as_nanos().max(1) as f64;
+        (self.time.div_f64(self.launches as f64), self.flops / nanoseconds, self.bytes / nanoseconds)
+    }
+}
+
 impl fmt::Display for Profile {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         const COLUMNS: usize = 44;
         let inside: Duration = self.kernels.iter().map(|kernel| kernel.time).sum();
-        writeln!(f, "{:.2?}, of which {inside:.2?} in kernels", self.elapsed)?;
+        writeln!(f, "{:.2?}, of which {inside:.2?} in kernels", self.elapsed())?;
         write!(f, "share  launches      each  GFLOP/s    GB/s  kernel")?;
-        for KernelProfile { description, launches, time, flops, bytes } in &self.kernels {
-            let (share, each) = (100.0 * time.div_duration_f64(self.elapsed), time.div_f64(*launches as f64));
-            let [flops, bytes] = [flops, bytes].map(|amount| amount / time.as_nanos().max(1) as f64);
-            let description = description.replace('\n', &format!("\n{:COLUMNS$}", ""));
-            write!(f, "\n{share:4.1}% {launches:9} {each:>9.1?} {flops:8.1} {bytes:7.1}  {description}")?;
+        for kernel @ KernelProfile { description, lines, launches, time, .. } in &self.kernels {
+            let (share, (each, flops, bytes)) = (100.0 * time.div_duration_f64(self.elapsed()), kernel.rates());
+            let text =
+                format!("{description}\n  from {}", lines.join(", ")).replace('\n', &format!("\n{:COLUMNS$}", ""));
+            write!(f, "\n{share:4.1}% {launches:9} {each:>9.1?} {flops:8.1} {bytes:7.1}  {text}")?;
         }
         Ok(())
+    }
+}
+
+impl fmt::Debug for Profile {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Profile").field("elapsed", &self.elapsed()).field("kernels", &self.kernels).finish()
     }
 }

@@ -5,7 +5,7 @@ use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{PoisonError, RwLock};
 
-use crate::base::{Array, DType, List, Result, Sizes, ensure, error};
+use crate::base::{Array, DType, List, Result, Sizes, ensure, error, panic_message};
 use crate::graph::Type;
 
 /// A function as a value, which can be [called](Builtin::call), and which a compiled function can take and
@@ -73,9 +73,7 @@ impl CustomOp {
     /// Turns a panic in the user's code into an error.
     pub fn guarded<T>(&self, part: &str, call: impl FnOnce() -> Result<T>) -> Result<T> {
         catch_unwind(AssertUnwindSafe(call)).unwrap_or_else(|payload| {
-            let message =
-                payload.downcast_ref::<String>().map(String::as_str).or(payload.downcast_ref::<&str>().copied());
-            Err(error!(CustomOp, "the {part} of {:?} panicked: {}", self.name, message.unwrap_or("with no message")))
+            Err(error!(CustomOp, "the {part} of {:?} panicked: {}", self.name, panic_message(&*payload)))
         })
     }
 }

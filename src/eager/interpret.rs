@@ -8,9 +8,17 @@ pub(crate) struct Interpreter<'a> {
     pub constants: &'a [Array],
     /// The value of each symbol.
     pub sizes: &'a [i64],
+    /// It is shown each node's results, in blocks within blocks too.
+    pub watch: Option<&'a Watch<'a>>,
 }
 
-impl Interpreter<'_> {
+type Watch<'a> = dyn Fn(&Node, &[Array]) + 'a;
+
+impl<'a> Interpreter<'a> {
+    pub fn new(constants: &'a [Array], sizes: &'a [i64]) -> Interpreter<'a> {
+        Interpreter { constants, sizes, watch: None }
+    }
+
     /// The values of the nodes `wanted`. Nodes that they do not need are skipped.
     pub fn run(&self, block: &Block, inputs: &[Array], wanted: &[NodeId]) -> Result<Vec<Array>> {
         let needed = block.needed_by(wanted);
@@ -27,6 +35,7 @@ impl Interpreter<'_> {
         for (id, node) in live() {
             let operands = node.inputs.iter().flat_map(|id| fetch(&mut values, id)).collect();
             values[id.index()] = self.node(node, inputs, operands)?;
+            self.watch.iter().for_each(|watch| watch(node, &values[id.index()]));
         }
         Ok(wanted.iter().flat_map(|id| fetch(&mut values, id)).collect())
     }

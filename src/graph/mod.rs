@@ -29,6 +29,11 @@ id_type! {
     ConstantId
 }
 
+id_type! {
+    /// A position in [`Graph::every_node`].
+    NodeNumber
+}
+
 /// The most nodes that one block may have.
 pub(crate) const MAX_NODES: usize = 1 << 22;
 /// How deep blocks may lie within blocks.
@@ -191,6 +196,16 @@ pub struct Graph {
 }
 
 impl Graph {
+    /// The nodes of the body, then those of each block within it, each with the number of its block's first.
+    pub(crate) fn every_node(&self) -> Vec<(usize, &Node)> {
+        let mut nodes = Vec::new();
+        self.body.each_block(&mut |block| {
+            let first = nodes.len();
+            nodes.extend(block.nodes.iter().map(|node| (first, node)));
+        });
+        nodes
+    }
+
     /// The names of the builtins that it takes or returns, and of the custom ops that it calls.
     pub(crate) fn builtins(&self) -> BTreeSet<&str> {
         let tokens = self.signature.arguments.tokens.iter().chain(&self.signature.results.tokens);

@@ -106,6 +106,11 @@ impl Op {
         matches!(self, Op::Unary(_) | Op::Binary(_) | Op::Compare(_) | Op::Select | Op::Cast(_))
     }
 
+    /// Whether the op has no operands.
+    pub fn is_source(&self) -> bool {
+        matches!(self, Op::Input(_) | Op::Constant(_) | Op::Literal(..) | Op::Size(_) | Op::Iota(_))
+    }
+
     /// Whether the op only maps indices, and computes nothing.
     pub fn is_view(&self) -> bool {
         matches!(self, Op::Reshape(_) | Op::Permute(_) | Op::Broadcast(_) | Op::Slice { .. } | Op::Window { .. })

@@ -10,7 +10,7 @@ impl fmt::Display for Graph {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let signature = &self.signature;
         let names = signature.symbol_names();
-        writeln!(f, "graph{} -> {} {{", signature.arguments.show(&names), signature.results.show(&names))?;
+        writeln!(f, "graph{} {{", signature.show())?;
         for (symbol, name) in signature.symbols.iter().zip(&names) {
             writeln!(f, "  size {name} in {}..={}", symbol.min, symbol.max)?;
         }
@@ -39,13 +39,9 @@ struct Printer<'a, 'f> {
 impl Printer<'_, '_> {
     fn block(&mut self, block: &Block, depth: usize) -> fmt::Result {
         for (id, node) in block.iter() {
-            let ty = match node.op.results() {
-                Some(results) => {
-                    format!("({})", results.iter().map(|ty| ty.show(self.names)).collect::<Vec<_>>().join(", "))
-                }
-                None => node.ty.show(self.names),
-            };
-            self.line(depth, format!("%{}: {ty} = {}", id.0, self.call(node, depth == 1)), &node.origin)?;
+            let inputs = if depth == 1 { self.inputs } else { &[] };
+            let call = node.show(0, self.names, inputs);
+            self.line(depth, format!("%{}: {} = {call}", id.0, node.show_type(self.names)), &node.origin)?;
             node.op.blocks().iter().try_for_each(|inner| self.block(inner, depth + 2))?;
         }
         let outputs: Vec<String> = block.outputs.iter().map(|id| format!("%{}", id.0)).collect();
@@ -57,15 +53,25 @@ impl Printer<'_, '_> {
         if self.f.alternate() {
             writeln!(self.f, "{indent}{text}")
         } else {
-            writeln!(self.f, "{indent}{text:<56} // {}", origin.to_string().escape_debug())
+            writeln!(self.f, "{indent}{text:<56} // {origin}")
+        }
+    }
+}
+
+impl Node {
+    pub fn show_type(&self, names: &[String]) -> String {
+        match self.op.results() {
+            Some(results) => format!("({})", results.iter().map(|ty| ty.show(names)).collect::<Vec<_>>().join(", ")),
+            None => self.ty.show(names),
         }
     }
 
-    fn call(&self, node: &Node, outermost: bool) -> String {
-        let show = |size: &Expr| size.show(self.names);
-        let attribute = match &node.op {
-            Op::Input(number) if outermost => self.inputs.get(*number as usize).cloned(),
-            Op::Input(number) | Op::Result(number) => Some(number.to_string()),
+    /// The op with its operands, which are counted from `first`. An input goes by its name, if `inputs` has one.
+    pub fn show(&self, first: usize, names: &[String], inputs: &[String]) -> String {
+        let show = |size: &Expr| size.show(names);
+        let attribute = match &self.op {
+            Op::Input(number) => Some(inputs.get(*number as usize).cloned().unwrap_or(number.to_string())),
+            Op::Result(number) => Some(number.to_string()),
             Op::Call { name, .. } => Some(format!("{name:?}")),
             Op::Constant(id) => Some(format!("#{}", id.0)),
             Op::Literal(_, value) => return value.to_string(),
@@ -93,8 +99,8 @@ impl Printer<'_, '_> {
             | Op::Cond(_)
             | Op::While(_) => None,
         };
-        let arguments: Vec<String> = node.inputs.iter().map(|id| format!("%{}", id.0)).chain(attribute).collect();
-        format!("{}({})", node.op.name(), arguments.join(", "))
+        let operands = self.inputs.iter().map(|id| format!("%{}", first + id.index()));
+        format!("{}({})", self.op.name(), operands.chain(attribute).collect::<Vec<_>>().join(", "))
     }
 }
 

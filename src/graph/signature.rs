@@ -273,6 +273,29 @@ pub(crate) struct Signature {
 }
 
 impl Signature {
+    /// The arguments' `tensors` as the graph's nodes take them.
+    #[cfg(feature = "cli")]
+    pub fn inputs_from(&self, tensors: &[crate::base::Array]) -> Result<Vec<crate::base::Array>> {
+        let specs = tensors.iter().zip(&self.arguments.tensors);
+        specs
+            .map(|(own, spec)| spec.order.as_ref().map_or(own.clone(), |order| own.permute(order)).to_dense())
+            .collect()
+    }
+
+    /// The range of each symbol, then each guard with the line that needed it.
+    pub fn show_guards(&self) -> Vec<String> {
+        let names = self.symbol_names();
+        let range = |(symbol, name): (&SizeSymbol, &String)| format!("{name} in {}..={}", symbol.min, symbol.max);
+        let condition = |guard: &Guard| format!("{}, for {}", guard.condition.show(&names), guard.origin);
+        self.symbols.iter().zip(&names).map(range).chain(self.guards.iter().map(condition)).collect()
+    }
+
+    /// The arguments and the results, as in `(f32[n]) -> f32[]`.
+    pub fn show(&self) -> String {
+        let names = self.symbol_names();
+        format!("{} -> {}", self.arguments.show(&names), self.results.show(&names))
+    }
+
     pub fn symbol_names(&self) -> Vec<String> {
         self.symbols.iter().map(|symbol| symbol.name.escape_debug().to_string()).collect()
     }

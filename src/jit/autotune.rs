@@ -8,12 +8,13 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use crate::base::{Expr, Result, bail, ensure, error};
+use crate::base::observe::{log, stage};
+use crate::base::{ErrorKind, Expr, Result, bail, ensure, error};
 use crate::compiler;
 use crate::graph::{Op, Signature, Tracking};
 use crate::runtime::probe::probe;
 use crate::runtime::program::{Choice, Sharing, Tuning};
-use crate::runtime::{Accepted, Engine, Executable, MOST_PANELS, Native, Program};
+use crate::runtime::{Engine, Executable, MOST_PANELS, Native, Program, Team, nan};
 use crate::tensor::tree::{Leaves, Snapshot};
 use crate::tensor::{Dim, Tensor, Value};
 
@@ -87,6 +88,7 @@ impl Autotune {
 
     /// Replaces the program that runs here by a tuned one.
     pub(super) fn tune(&self, executable: &mut Executable, example: &Snapshot) -> Result<()> {
+        let _stage = stage!("autotune");
         let untuned = match &executable.compiled.engine {
             Engine::Native(native) => native.program.clone(),
             Engine::Function(_) => bail!(Argument, "only the native back end can be autotuned"),
@@ -108,7 +110,8 @@ impl Autotune {
         let compiled = &mut executable.compiled;
         compiled.programs.iter_mut().filter(|own| own.target == tuned.target).for_each(|own| *own = tuned.clone());
         // SAFETY: the code is the compiler's, and no tuning changes what it may touch.
-        compiled.engine = Engine::Native(Box::new(unsafe { Native::link(tuned.clone(), compiler::place(&tuned)?)? }));
+        let native = unsafe { Native::link(compiled.graph.clone(), tuned.clone(), compiler::place(&tuned)?)? };
+        compiled.engine = Engine::Native(Box::new(native));
         Ok(())
     }
 }
@@ -165,7 +168,7 @@ struct Tuner<'a> {
 impl Tuner<'_> {
     /// Tries rounds until `deadline`, and returns a tuning for each kernel's address.
     fn search(&mut self, call: &Snapshot, deadline: Duration) -> Result<Vec<(usize, Tuning)>> {
-        let (candidates, threads, earlier) = (candidates(), rayon::current_num_threads(), self.progress.improved);
+        let (candidates, threads, earlier) = (candidates(), Team::size(), self.progress.improved);
         // By each kernel's address and rows.
         let mut times: BTreeMap<(usize, usize), Vec<Vec<f64>>> = BTreeMap::new();
         let mut found = Vec::new();
@@ -195,19 +198,19 @@ impl Tuner<'_> {
 
     fn report(&mut self, improved: usize) {
         (self.progress.elapsed, self.progress.improved) = (self.started.elapsed(), improved);
-        tracing::info!(target: "tracekiln::autotune", "{}", self.progress);
+        log!(Autotune, INFO, "{}", self.progress);
         self.settings.on_progress.iter().for_each(|report| report(self.progress));
     }
 
     /// Changes no argument and no global.
     fn run(&self, call: &Snapshot) -> Result<()> {
-        let (flat, mut accepted) = (call.flat(), Accepted::default());
-        if !self.executable.accepts(&flat, &mut accepted) {
-            let refusal = self.executable.refusal(&flat).unwrap_or_else(|| error!(Guard, "a global has changed"));
-            return Err(refusal.about("autotuning needs sizes that the function takes; give them with Autotune::at"));
-        }
-        // SAFETY: it has just accepted the call.
-        unsafe { self.executable.run(&flat, &accepted) }.map(drop)
+        // Made-up data may well give NaN.
+        nan::with_check(false, || self.executable.check_and_run(call)).map(drop).map_err(|error| match error.kind() {
+            ErrorKind::Guard => {
+                error.about("autotuning needs sizes that the function takes; give them with Autotune::at")
+            }
+            _ => error,
+        })
     }
 
     /// A call that works, with these sizes. It has the example's tensors where they fit, and made-up ones elsewhere.

@@ -5,13 +5,14 @@ use std::fmt;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, TryLockError};
 use std::time::{Duration, Instant};
 
-use super::function::invoke;
+use super::function::{invoke, invoke_with};
 use super::options::Purpose;
 use super::record::{self, Path, Recorded};
 use super::variants::{Link, Variants, Walk};
 use super::{Compiler, Function, Signature};
 use crate::artifact::AotFunction;
-use crate::base::{Error, Origin, Result, bail, ensure};
+use crate::base::observe::log;
+use crate::base::{Error, Origin, Result, bail, ensure, error, intern};
 use crate::graph::{Graph, Token, Type};
 use crate::runtime::{Accepted, Executable};
 use crate::tensor::tape::any_linked;
@@ -29,8 +30,8 @@ const POOL_THREAD_PATIENCE: Duration = Duration::from_secs(5);
 /// To keep one in a struct or a `static`, name it by its signature:
 /// `Compiled<'static, fn(&Tensor, &mut Cache) -> Tensor>`. It is `Send + Sync`.
 pub struct Compiled<'f, S: Signature> {
-    function: Box<dyn Function<S> + 'f>,
-    compiler: Compiler,
+    function: Arc<dyn Function<S> + 'f>,
+    pub(crate) compiler: Compiler,
     variants: Arc<Variants>,
     /// Held while tracing, so that racing calls compile once. Warm calls never take it.
     history: Mutex<History>,
@@ -69,7 +70,10 @@ type CallKind = (Vec<Token<'static>>, Vec<Type>, bool);
 #[derive(Default)]
 struct Log {
     stats: Stats,
-    reasons: Vec<String>,
+    /// Each call that traced again, and why.
+    recompiles: Vec<(Origin, String)>,
+    /// Why calls ran eagerly.
+    fallbacks: Vec<String>,
     warned: bool,
 }
 
@@ -101,7 +105,7 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 impl<'f, S: Signature> Compiled<'f, S> {
-    pub(super) fn new(function: Box<dyn Function<S> + 'f>, compiler: Compiler) -> Self {
+    pub(super) fn new(function: Arc<dyn Function<S> + 'f>, compiler: Compiler) -> Self {
         Compiled { function, compiler, variants: Arc::default(), history: Mutex::default(), log: Mutex::default() }
     }
 
@@ -152,7 +156,7 @@ impl<'f, S: Signature> Compiled<'f, S> {
 
     /// For each trace after the first, the guards that failed, with the expected and the actual values.
     pub fn recompile_reasons(&self) -> Vec<String> {
-        lock(&self.log).reasons.clone()
+        lock(&self.log).recompiles.iter().map(|(_, reason)| reason.clone()).collect()
     }
 
     fn trace_example(&self, example: &S::Arguments<'_>, origin: &Origin) -> Result<Segment> {
@@ -211,7 +215,7 @@ impl<'f, S: Signature> Compiled<'f, S> {
             return Ok(Route::Again);
         }
         let kind = (call.tokens.clone(), call.types()?, any_linked(&call.leaves.tensors));
-        if turn.0.untraceable.contains(&kind) || self.is_past_limit(call)? {
+        if turn.0.untraceable.contains(&kind) || self.is_past_limit(call, origin)? {
             return Ok(Route::Eager);
         }
         let sizes = turn.0.sizes.clone();
@@ -221,14 +225,17 @@ impl<'f, S: Signature> Compiled<'f, S> {
                 *path
             }
             Recorded::Interrupted => return Ok(Route::Eager),
-            Recorded::Untraceable => {
+            Recorded::Untraceable(why) => {
+                let fallbacks = &mut lock(&self.log).fallbacks;
+                intern(fallbacks, format!("{origin} runs eagerly: {why}"));
+                fallbacks.truncate(UNTRACEABLE_KEPT);
                 turn.0.untraceable.insert(0, kind);
                 turn.0.untraceable.truncate(UNTRACEABLE_KEPT);
                 return Ok(Route::Eager);
             }
         };
         let unbroken = path.parent.is_none() && path.new_links.len() == 1;
-        let (last, last_call) = self.adopt(path, call);
+        let (last, last_call) = self.adopt(path, call, origin);
         Ok(if unbroken { Route::Again } else { Route::Resume(self.variants.link(last), last_call) })
     }
 
@@ -251,7 +258,7 @@ impl<'f, S: Signature> Compiled<'f, S> {
         Some(Turn(history))
     }
 
-    fn is_past_limit(&self, call: &Snapshot) -> Result<bool> {
+    fn is_past_limit(&self, call: &Snapshot, origin: &Origin) -> Result<bool> {
         let (mut log, limit) = (lock(&self.log), self.compiler.recompile_limit);
         if log.stats.traces < limit {
             return Ok(false);
@@ -261,7 +268,10 @@ impl<'f, S: Signature> Compiled<'f, S> {
         }
         if !std::mem::replace(&mut log.warned, true) {
             let why = self.refusals(call);
-            tracing::warn!(target: "tracekiln::recompiles", "past the limit of {limit} traces, new kinds of call run eagerly: {why}");
+            let warning =
+                format!("past the limit of {limit} traces, new kinds of call run eagerly, from the {origin}: {why}");
+            log!(Recompiles, WARN, "{warning}");
+            log.fallbacks.insert(0, warning);
         }
         Ok(true)
     }
@@ -278,12 +288,12 @@ impl<'f, S: Signature> Compiled<'f, S> {
     }
 
     /// Adds a traced path. Returns its last graph, and what that is called with.
-    fn adopt(&self, path: Path, call: &Snapshot) -> (usize, Snapshot) {
+    fn adopt(&self, path: Path, call: &Snapshot, origin: &Origin) -> (usize, Snapshot) {
         let mut log = lock(&self.log);
         if log.stats.traces > 0 {
             let reason = path.diversion.clone().unwrap_or_else(|| self.refusals(call));
-            tracing::info!(target: "tracekiln::recompiles", "recompiled, since {reason}");
-            log.reasons.push(reason);
+            log!(Recompiles, INFO, "{origin}: {reason}");
+            log.recompiles.push((origin.clone(), reason));
         }
         log.stats.traces += 1;
         let last = path.new_links.into_iter().fold(path.parent, |parent, link| {
@@ -301,6 +311,39 @@ impl<'f, S: Signature> Compiled<'f, S> {
             results.check()?;
             results.parts().deliver(arguments)
         })
+    }
+}
+
+/// What the debugging tools need.
+impl<S: Signature> Compiled<'_, S> {
+    /// Each graph that has been compiled, with the break that ends it.
+    pub(crate) fn graphs(&self) -> impl Iterator<Item = (&Executable, Option<&Break>)> {
+        self.variants.all().map(|link| (&link.executable, link.then.as_ref().map(|(then, _)| then)))
+    }
+
+    /// A line for each recompile, and one for each reason why calls ran eagerly.
+    pub(crate) fn events(&self) -> (Vec<String>, Vec<String>) {
+        let log = lock(&self.log);
+        (log.recompiles.iter().map(|(origin, reason)| format!("{origin}: {reason}")).collect(), log.fallbacks.clone())
+    }
+
+    /// What the closure gives, eagerly or compiled afresh by `compiler` with the sizes that are dynamic by now: its
+    /// value, then its new state. It changes no argument and no global.
+    pub(crate) fn rehearse(&self, call: &Snapshot, compiler: Option<Compiler>) -> Result<Snapshot> {
+        let mut results = None;
+        let _ = undoing_globals_on_error::<()>(|| {
+            results = Some(match compiler {
+                None => on_own_lines(|| invoke(&*self.function, &call.tokens, call.leaves.clone())),
+                Some(compiler) => {
+                    let twin = Compiled::new(self.function.clone(), compiler);
+                    lock(&twin.history).sizes = lock(&self.history).sizes.clone();
+                    invoke_with::<S>(|arguments| twin.call(arguments), &call.tokens, call.leaves.clone())
+                }
+            });
+            Err(error!(Argument, "a rehearsal is undone"))
+        });
+        let results = results.expect("the work has run")?;
+        results.check().map(|()| results)
     }
 }
 

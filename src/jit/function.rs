@@ -40,8 +40,16 @@ pub(super) fn invoke<S: Signature>(
     tokens: &[Token<'_>],
     leaves: Leaves,
 ) -> Result<Snapshot> {
+    invoke_with::<S>(|arguments| function.invoke(arguments), tokens, leaves)
+}
+
+pub(super) fn invoke_with<S: Signature>(
+    function: impl FnOnce(S::Arguments<'_>) -> Result<S::Output>,
+    tokens: &[Token<'_>],
+    leaves: Leaves,
+) -> Result<Snapshot> {
     let mut owned = S::rebuild(&mut Parts::new(&tokens[1..], leaves))?;
-    let returned = function.invoke(S::lend(&mut owned))?;
+    let returned = function(S::lend(&mut owned))?;
     let (states, mut results) = (S::lend(&mut owned), Flat::default());
     returned.flatten(&mut results);
     states.flatten_states(&mut results);

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::{Autotune, Compiled, Function, Signature};
+use crate::backend::dump::compile_observed;
 use crate::backend::{Backend, DiskCache, Native};
 use crate::base::{Result, ensure};
 use crate::compiler::{multiply_in_bf16, partition};
@@ -31,11 +32,11 @@ pub fn compile<'f, S: Signature>(function: impl Function<S> + 'f) -> Compiled<'f
 /// Settings with which to compile functions.
 #[derive(Clone)]
 pub struct Compiler {
-    targets: Vec<Target>,
+    pub(crate) targets: Vec<Target>,
     cache_dir: Option<PathBuf>,
     cache_limit: u64,
     backend: Option<Arc<dyn Backend>>,
-    precision: Precision,
+    pub(crate) precision: Precision,
     pub(super) autotune: Option<Autotune>,
     pub(super) recompile_limit: usize,
     pub(super) fail_on_recompile_limit: bool,
@@ -136,10 +137,10 @@ impl Compiler {
 
     /// Like [`compile`], with these settings.
     pub fn compile<'f, S: Signature>(&self, function: impl Function<S> + 'f) -> Compiled<'f, S> {
-        Compiled::new(Box::new(function), self.clone())
+        Compiled::new(Arc::new(function), self.clone())
     }
 
-    pub(super) fn backend_name(&self) -> &str {
+    pub(crate) fn backend_name(&self) -> &str {
         self.backend.as_ref().map_or("native", |backend| backend.name())
     }
 
@@ -156,17 +157,26 @@ impl Compiler {
             .with_gradients(backward, segment.captured)
     }
 
+    fn chosen_backend(&self, purpose: Purpose) -> Result<Arc<dyn Backend>> {
+        let cache = self.cache_dir.clone().map(|folder| DiskCache { folder, limit: self.cache_limit });
+        let native = Native { targets: self.targets.clone(), cache };
+        Ok(match &self.backend {
+            Some(backend) => backend.clone(),
+            None if purpose == Purpose::Run => Arc::new(native.for_this_machine()?),
+            None => Arc::new(native),
+        })
+    }
+
+    /// The back end that calls use, with no disk cache for a tool's many graphs to flood.
+    pub(crate) fn backend_for_tools(&self) -> Result<Arc<dyn Backend>> {
+        Compiler { cache_dir: None, ..self.clone() }.chosen_backend(Purpose::Run)
+    }
+
     fn build_graph(&self, graph: &Graph, purpose: Purpose) -> Result<CompiledGraph> {
         if cfg!(debug_assertions) {
             graph.verify()?;
         }
-        let cache = self.cache_dir.clone().map(|folder| DiskCache { folder, limit: self.cache_limit });
-        let native = Native { targets: self.targets.clone(), cache };
-        let compiled = match &self.backend {
-            Some(backend) => backend.compile(graph)?,
-            None if purpose == Purpose::Run => native.for_this_machine()?.compile(graph)?,
-            None => native.compile(graph)?,
-        };
+        let compiled = compile_observed(&*self.chosen_backend(purpose)?, graph)?;
         let faithful = compiled.graph.signature == graph.signature;
         ensure!(faithful, Compile, "the back end {:?} compiled another graph than it was given", self.backend_name());
         Ok(compiled)

@@ -9,6 +9,7 @@ use super::function::invoke;
 use super::options::Purpose;
 use super::variants::{Link, Variants};
 use super::{Compiler, Function, Signature};
+use crate::base::observe::{log, stage};
 use crate::base::{Array, Error, ErrorKind, Origin, Result, error};
 use crate::tensor::Tensor;
 use crate::tensor::trace::{Break, Runner, Segment, Session, SizeHistory};
@@ -21,6 +22,7 @@ pub(super) fn trace<S: Signature>(
     runner: Option<Box<dyn Runner>>,
     origin: &Origin,
 ) -> Result<(Segment, SizeHistory)> {
+    let _stage = stage!("trace");
     let (session, leaves) = Session::begin(&call.flat(), history, runner, origin)?;
     // A closure may unwrap a read that fails only because it is being traced. The reason then counts, not the panic.
     let outcome = catch_unwind(AssertUnwindSafe(|| invoke(function, &call.tokens, leaves)));
@@ -51,8 +53,9 @@ pub(super) enum Recorded {
     /// This call must run eagerly, for the values that it has.
     Interrupted,
     /// The closure breaks the graph where no break can be.
-    Untraceable,
+    Untraceable(Error),
 }
+
 pub(super) fn record<S: Signature>(
     function: &dyn Function<S>,
     compiler: &Compiler,
@@ -83,8 +86,8 @@ pub(super) fn record<S: Signature>(
             Ok(Recorded::Path(Box::new(path), history))
         }
         Err(error) if path.interruption.is_some() || error.kind() == ErrorKind::GraphBreak && !compiler.fullgraph => {
-            tracing::debug!(target: "tracekiln::graph_breaks", "this call runs eagerly: {error}");
-            Ok(if path.interruption.is_some() { Recorded::Interrupted } else { Recorded::Untraceable })
+            log!(GraphBreaks, INFO, "{origin} runs eagerly: {error}");
+            Ok(if path.interruption.is_some() { Recorded::Interrupted } else { Recorded::Untraceable(error) })
         }
         Err(error) => Err(error),
     }
@@ -140,15 +143,14 @@ impl Runner for Rc<RefCell<Path>> {
         if let Some(error) = &path.interruption {
             return Err(error.clone());
         }
-        if let Break::Read(origin) = &then {
-            tracing::debug!(target: "tracekiln::graph_breaks", "{origin} reads a traced tensor");
-        }
+
         let link = match path.recognize(&segment, &then) {
             Some(known) => {
                 (path.parent, path.last_break) = (Some(known), Some(then));
                 path.variants.link(known)
             }
             None => {
+                log!(GraphBreaks, INFO, "{then}");
                 path.extend(segment, Some(then))?;
                 path.new_links.last().expect("it has just been added")
             }

@@ -59,6 +59,10 @@ impl Variants {
         parent.map_or(&self.roots, |parent| &self.links[parent].next).iter().map(|(_, &number)| number)
     }
 
+    pub fn all(&self) -> impl Iterator<Item = &Link> {
+        self.links.iter().map(|(_, link)| link)
+    }
+
     pub fn len(&self) -> usize {
         self.reachable.load(Ordering::Acquire)
     }

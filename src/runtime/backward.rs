@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Accepted, CompiledGraph, Executable};
+use super::{CompiledGraph, Executable};
 use crate::base::{Error, ErrorKind, Result, ensure, error};
 use crate::control::inline;
 use crate::graph::{Pattern, Signature, Tracking, tree_length};
@@ -57,6 +57,11 @@ impl Executable {
         self.differentiable.as_ref()?.backward.as_deref()
     }
 
+    /// How many of the graph's last outputs are only for the backward half.
+    pub fn saved_results(&self) -> usize {
+        self.differentiable.as_ref().map_or(0, |own| own.saved)
+    }
+
     /// Whether each of `inputs` requires gradients if, and only if, the function was compiled so.
     pub fn tracks_as(&self, inputs: &[Tensor]) -> bool {
         inputs
@@ -69,8 +74,7 @@ impl Executable {
     #[cold]
     pub fn link_results(&self, inputs: &[&Tensor], symbols: Vec<Dim>, results: &mut Leaves) -> Result<()> {
         let (signature, own) = (self.signature(), self.differentiable.as_deref());
-        let saved: Vec<Tensor> =
-            results.tensors.drain(results.tensors.len() - own.map_or(0, |own| own.saved)..).collect();
+        let saved: Vec<Tensor> = results.tensors.drain(results.tensors.len() - self.saved_results()..).collect();
         let (mut links, mut sources) = (Vec::new(), Vec::new());
         let mut tracked = 0..;
         for (input, spec) in inputs.iter().zip(&signature.arguments.tensors) {
@@ -119,15 +123,8 @@ impl Executable {
 
     /// Runs this backward half, or in a trace inlines it.
     fn input_gradients(&self, call: &Snapshot) -> Result<InputGradients> {
-        let (flat, mut accepted) = (call.flat(), Accepted::default());
-        let leaves = if is_compiling() {
-            inline(&self.compiled.graph, call, true)?.0.leaves
-        } else if self.accepts(&flat, &mut accepted) {
-            // SAFETY: it has just accepted the call.
-            unsafe { self.run(&flat, &accepted)? }
-        } else {
-            return Err(self.refusal(&flat).expect("it has no globals that could have changed"));
-        };
+        let leaves =
+            if is_compiling() { inline(&self.compiled.graph, call, true)?.0.leaves } else { self.check_and_run(call)? };
         Tree::rebuild(&mut Parts::new(&self.signature().results.tokens, leaves))
     }
 }

@@ -41,6 +41,10 @@ impl Code {
         Ok(unsafe { Code::placed(pages.as_ptr(), pages) })
     }
 
+    pub fn address(&self) -> usize {
+        self.start.addr()
+    }
+
     /// Runs a routine, and returns whether its checks passed.
     ///
     /// # Safety

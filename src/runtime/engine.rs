@@ -5,6 +5,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use super::Program;
+use super::nan::{self, Watch};
 use super::native::{Held, Native};
 use crate::base::{Array, Error, Result, ensure};
 use crate::graph::{Graph, Signature};
@@ -36,6 +37,11 @@ pub struct Inputs<'a> {
 }
 
 impl<'a> Inputs<'a> {
+    pub(super) fn new(signature: &'a Signature, held: &Held<'_>, sizes: &'a [i64]) -> Inputs<'a> {
+        let tensors = held.iter().flatten().map(|array| Tensor::real(Array::clone(array))).collect();
+        Inputs { signature, tensors, sizes }
+    }
+
     /// One dense tensor for each `input` node, in the order of their numbers.
     pub fn tensors(&self) -> &[Tensor] {
         &self.tensors
@@ -83,9 +89,29 @@ impl CompiledGraph {
     /// `held` must be dense inputs that pass the graph's guards, with `sizes` as their symbols' values.
     #[inline]
     pub(super) unsafe fn execute(&self, held: &mut Held<'_>, sizes: &[i64], emit: &mut dyn FnMut(Array)) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            if nan::is_checked() {
+                self.execute_checking(held, sizes, emit)
+            } else {
+                self.execute_watched(held, sizes, None, emit)
+            }
+        }
+    }
+
+    /// # Safety
+    /// As for `execute`.
+    #[inline]
+    pub(super) unsafe fn execute_watched(
+        &self,
+        held: &mut Held<'_>,
+        sizes: &[i64],
+        watch: Option<&Watch<'_>>,
+        emit: &mut dyn FnMut(Array),
+    ) -> Result<()> {
         match &self.engine {
             // SAFETY: the caller's promise.
-            Engine::Native(native) => unsafe { native.run(held, &self.graph.constants, sizes, emit) },
+            Engine::Native(native) => unsafe { native.run(held, sizes, watch, emit) },
             Engine::Function(function) => self.call(function, held, sizes, emit),
             Engine::Unavailable(error) => Err(error.clone()),
         }
@@ -93,8 +119,7 @@ impl CompiledGraph {
 
     fn call(&self, function: &Function, held: &Held<'_>, sizes: &[i64], emit: &mut dyn FnMut(Array)) -> Result<()> {
         let signature = &self.graph.signature;
-        let tensors = held.iter().flatten().map(|array| Tensor::real(Array::clone(array))).collect();
-        let (outputs, promised) = (function(&Inputs { signature, tensors, sizes })?, &signature.results.tensors);
+        let (outputs, promised) = (function(&Inputs::new(signature, held, sizes))?, &signature.results.tensors);
         ensure!(
             outputs.len() == promised.len(),
             Compile,

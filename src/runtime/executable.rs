@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::sync::Arc;
 
 use super::backward::Differentiable;
-use super::engine::{CompiledGraph, Engine};
+use super::engine::{CompiledGraph, Engine, Inputs};
 use super::guards::{self, Mismatch, SizeValues};
 use super::native::Held;
 use crate::base::{Array, Error, Expr, Result, error, inverse_order};
@@ -125,6 +125,29 @@ impl Executable {
             })?;
         }
         Ok(results)
+    }
+
+    /// Like [`Executable::run`], with the guards checked first.
+    pub fn check_and_run(&self, call: &Snapshot) -> Result<Leaves> {
+        let call = call.flat();
+        let accepted = self.check(&call)?;
+        // SAFETY: it has just accepted the call.
+        unsafe { self.run(&call, &accepted) }
+    }
+
+    /// Gives `work` what the graph would get for `call`, if the guards pass.
+    pub fn with_inputs<T>(&self, call: &Snapshot, work: impl FnOnce(&Inputs<'_>) -> Result<T>) -> Result<T> {
+        let call = call.flat();
+        let accepted = self.check(&call)?;
+        work(&Inputs::new(self.signature(), &self.inputs(&call.tensors, &accepted)?, &accepted.sizes))
+    }
+
+    fn check(&self, call: &Flat<'_>) -> Result<Accepted> {
+        let mut accepted = Accepted::default();
+        if self.accepts(call, &mut accepted) {
+            return Ok(accepted);
+        }
+        Err(self.refusal(call).unwrap_or_else(|| error!(Guard, "a global changed while the call was being checked")))
     }
 
     /// The first half of a call, after which `call` can be dropped.

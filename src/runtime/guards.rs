@@ -59,13 +59,10 @@ pub(crate) fn bind(signature: &Signature, call: &Flat<'_>, values: &mut SizeValu
         })?;
     }
     each_size(pattern, call, |size, actual| size.evaluate_at(values) == Some(actual))?;
-    let holds = |condition: &crate::base::Condition| {
-        condition.expr().evaluate_at(values).is_some_and(|v| condition.holds_for(v))
-    };
     signature
         .guards
         .iter()
-        .position(|guard| !holds(&guard.condition))
+        .position(|guard| !guard.condition.holds_at(values))
         .map_or(Ok(()), |failed| Err(Mismatch::Guard(failed)))
 }
 

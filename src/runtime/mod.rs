@@ -10,8 +10,10 @@ mod gemm;
 mod guards;
 mod imports;
 mod launch;
+pub(crate) mod nan;
 mod native;
 mod outputs;
+mod perf_map;
 mod print;
 pub(crate) mod probe;
 pub(crate) mod program;
@@ -32,3 +34,5 @@ pub(crate) use imports::Import;
 pub(crate) use native::Native;
 pub(crate) use program::Program;
 pub use target::Target;
+#[cfg(feature = "compiler")]
+pub(crate) use team::Team;

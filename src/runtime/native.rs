@@ -7,12 +7,15 @@ use smallvec::SmallVec;
 
 use super::launch::Launcher;
 
+use super::nan::Watch;
 use super::program::{Control, ControlKind, Output, Place, Plan, SizeId, Step};
 use super::team::Team;
 use super::workspace::Pool;
-use super::{Code, Program, imports};
+use super::{Code, Program, imports, perf_map};
+use crate::base::observe::switches;
 use crate::base::{Array, Expr, LINE, MAX_ELEMENTS, Result, Sizes, ensure, error};
 use crate::eager::{CustomOp, sort};
+use crate::graph::Graph;
 
 /// The tensors that a plan holds, by `HeldId`.
 pub(super) type Held<'a> = SmallVec<[Holding<'a>; 4]>;
@@ -21,6 +24,7 @@ pub(super) type Holding<'a> = Option<Cow<'a, Array>>;
 /// A program that is linked and placed in this process.
 pub(crate) struct Native {
     pub program: Arc<Program>,
+    pub graph: Arc<Graph>,
     pub(super) code: Code,
     pub(super) imports: Vec<usize>,
     custom_ops: Vec<&'static CustomOp>,
@@ -31,13 +35,16 @@ pub(crate) struct Native {
 
 impl Native {
     /// # Safety
-    /// `program` must be the compiler's output, and `code` its code.
-    pub unsafe fn link(program: Arc<Program>, code: Code) -> Result<Native> {
+    /// `program` must be what the compiler made of `graph`, and `code` its code.
+    pub unsafe fn link(graph: Arc<Graph>, program: Arc<Program>, code: Code) -> Result<Native> {
         program.target.check_supported()?;
         let imports = imports::link(&program.imports, program.target)?;
         let fixed_sizes = program.sizes.iter().map(Expr::as_const).collect();
         let custom_ops = program.custom_ops.iter().map(|name| CustomOp::find(name)).collect::<Result<_>>()?;
-        Ok(Native { program, code, imports, custom_ops, fixed_sizes, workspaces: Pool::new() })
+        if switches().perf_map {
+            perf_map::add(&graph, &program, &code);
+        }
+        Ok(Native { program, graph, code, imports, custom_ops, fixed_sizes, workspaces: Pool::new() })
     }
 
     /// Whether a step could use the memory of an input that nothing else holds.
@@ -48,12 +55,12 @@ impl Native {
     /// Runs the program on the inputs in `held`, and gives each output to `emit`.
     ///
     /// # Safety
-    /// The inputs must be dense, and with `constants` and `symbols` meet the signature of the compiled graph.
+    /// The inputs must be dense, and with `symbols` meet the signature of the compiled graph.
     pub(super) unsafe fn run(
         &self,
         held: &mut Held<'_>,
-        constants: &[Array],
         symbols: &[i64],
+        watch: Option<&Watch<'_>>,
         emit: &mut dyn FnMut(Array),
     ) -> Result<()> {
         let evaluated;
@@ -67,7 +74,7 @@ impl Native {
         self.workspaces.with(|workspace| {
             let (starts, total) = lay_out(&self.program.slots, |id| sizes[id.index()] as usize);
             let start = workspace.slots.reserve(total)?;
-            let call = Call { native: self, constants, symbols, sizes, workspace: start, slot_starts: &starts };
+            let call = Call { native: self, watch, symbols, sizes, workspace: start, slot_starts: &starts };
             let mut launcher =
                 Launcher { team: Team::default(), scratch: &mut workspace.scratch, spares: &mut workspace.spares };
             // SAFETY: the caller's promise, and the workspace has every slot.
@@ -100,14 +107,14 @@ pub(super) fn lay_out(slots: &[Vec<SizeId>], bytes: impl Fn(SizeId) -> usize) ->
 /// What stays the same through one call.
 pub(super) struct Call<'a> {
     pub native: &'a Native,
-    pub constants: &'a [Array],
+    watch: Option<&'a Watch<'a>>,
     pub symbols: &'a [i64],
     pub sizes: &'a [i64],
     workspace: *mut u8,
     slot_starts: &'a [usize],
 }
 
-// SAFETY: threads write to disjoint rows or columns of the workspace.
+// SAFETY: threads write to disjoint rows or columns of the workspace, and only the caller's uses the watch.
 unsafe impl Sync for Call<'_> {}
 
 impl Call<'_> {
@@ -129,7 +136,7 @@ impl Call<'_> {
     fn array<'a>(&'a self, place: Place, held: &'a [Holding<'_>]) -> &'a Array {
         match place {
             Place::Held(id) => held[id.index()].as_deref().expect("a plan fills a place before it reads it"),
-            Place::Constant(id) => &self.constants[id.index()],
+            Place::Constant(id) => &self.native.graph.constants[id.index()],
             Place::Workspace(_) | Place::Scratch { .. } => unreachable!("the value is not a tensor of its own"),
         }
     }
@@ -163,8 +170,13 @@ impl Call<'_> {
                         launcher.spares.release(array);
                     }
                 }
-                // SAFETY: the plan has put each of the kernel's operands in its place.
-                Step::Launch(kernel) => unsafe { launcher.launch(kernel, self, held)? },
+                // SAFETY: the plan has put each of the kernel's operands in its place, and the kernel writes its results.
+                Step::Launch(kernel) => unsafe {
+                    launcher.launch(kernel, self, held)?;
+                    if let Some(watch) = self.watch {
+                        watch.scan(kernel, self, held)?;
+                    }
+                },
                 Step::Control(control) => {
                     let operands =
                         control.operands.iter().map(|operand| self.take(operand, held)).collect::<Result<_>>()?;

@@ -2,9 +2,12 @@
 
 use std::fmt;
 
+use rustc_hash::FxHashSet;
+
 use super::gemm::PANEL;
 use super::program::{Choice, Kernel, Program, RightLayout, Sharing, SizeId, Stage, Tuning};
-use crate::graph::Precision;
+use crate::base::Origin;
+use crate::graph::{Node, Precision};
 
 impl Program {
     /// One paragraph for each kernel, with size `i` called `names[i]`.
@@ -14,6 +17,33 @@ impl Program {
 }
 
 impl Kernel {
+    /// Its ops, in a few words.
+    pub fn name(&self) -> String {
+        const MOST_WORDS: usize = 12;
+        let labels = self.stages.iter().flat_map(|stage| match stage {
+            Stage::Loop(stage) => [Some(&*stage.label), None],
+            Stage::Matmul(matmul) => [Some("matmul"), matmul.epilogue.as_ref().map(|epilogue| &*epilogue.label)],
+        });
+        let mut words: Vec<&str> = labels.flatten().flat_map(str::split_whitespace).collect();
+        if words.len() > MOST_WORDS {
+            words.splice(MOST_WORDS.., ["..."]);
+        }
+        words.join(" ")
+    }
+
+    /// The user's calls that it computes, each once. `nodes` is every node of its graph.
+    pub fn origins<'g>(&self, nodes: &[(usize, &'g Node)]) -> Vec<&'g Origin> {
+        let own = || self.notes.nodes.iter().map(|number| nodes[number.index()].1);
+        // A view or a number may be shared with a line that has nothing else to do with the kernel.
+        let computes = |node: &Node| !node.op.is_view() && !node.op.is_source();
+        let (only_copies, mut seen) = (!own().any(computes), FxHashSet::default());
+        own()
+            .filter(|node| only_copies || computes(node))
+            .map(|node| &node.origin)
+            .filter(|o| seen.insert(*o))
+            .collect()
+    }
+
     /// A line for its rows, then one for each stage and each tuning.
     pub fn show(&self, size: &dyn Fn(SizeId) -> String) -> String {
         let stages = self.stages.iter().map(|stage| match stage {

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use super::native::Call;
 use super::program::{Choice, Kernel, Program, Stage};
+use crate::graph::Graph;
 
 thread_local! {
     static PROBE: RefCell<Option<Probe>> = const { RefCell::new(None) };
@@ -19,12 +20,13 @@ struct Probe {
 /// One launch of a kernel.
 pub(crate) struct Timing {
     pub program: Arc<Program>,
+    pub graph: Arc<Graph>,
     /// The kernel's address, which `program` keeps taken.
     pub kernel: usize,
     /// The values of the graph's symbols.
     pub symbols: Vec<i64>,
     pub rows: usize,
-
+    pub started: Instant,
     pub duration: Duration,
     /// Two for each multiplication in its matrix products.
     pub flops: f64,
@@ -68,6 +70,8 @@ pub(super) fn time<T>(kernel: &Kernel, call: &Call<'_>, launch: &mut dyn FnMut(O
     });
     let timing = Timing {
         program: call.native.program.clone(),
+        graph: call.native.graph.clone(),
+        started,
         kernel: kernel.address(),
         symbols: call.symbols.to_vec(),
         rows,

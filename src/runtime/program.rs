@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Target;
 use crate::base::{DType, Expr, Origin, id_type};
-use crate::graph::{ConstantId, Precision};
+use crate::graph::{ConstantId, NodeNumber, Precision};
 
 /// Numbers the contract between stored programs and the runtime: the types in this file, and the imports.
 pub(crate) const ABI: u32 = 1;
@@ -144,9 +144,19 @@ pub(crate) struct Kernel {
     /// Like the workspace's slots, in bytes for each row.
     pub scratch: Vec<Vec<SizeId>>,
     pub stages: Vec<Stage>,
-    /// The bytes that it reads and writes outside its scratch, for a profile.
-    pub traffic: Expr,
     pub tunings: Vec<Tuning>,
+    pub notes: Notes,
+}
+
+/// What the debugging tools know of a kernel. A call does not read it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Notes {
+    /// The bytes that it reads and writes outside its scratch.
+    pub traffic: Expr,
+    /// The nodes that it computes, in order.
+    pub nodes: Vec<NodeNumber>,
+    /// Those that it leaves in memory, each with its place.
+    pub results: Vec<(NodeNumber, Place)>,
 }
 
 /// What autotuning found fastest for calls with about this many rows, on this many threads.
@@ -307,6 +317,16 @@ pub(crate) struct Frame {
     pub column_end: i64,
     /// Set to the value that failed a check.
     pub culprit: i64,
+}
+
+impl Kernel {
+    /// Its loops, epilogues among them.
+    pub fn loops(&self) -> impl Iterator<Item = &Loop> {
+        self.stages.iter().filter_map(|stage| match stage {
+            Stage::Loop(stage) => Some(stage),
+            Stage::Matmul(matmul) => matmul.epilogue.as_ref(),
+        })
+    }
 }
 
 impl Plan {

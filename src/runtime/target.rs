@@ -25,17 +25,17 @@ pub enum Target {
     Aarch64,
 }
 
-const ALL: [Target; 4] = [Target::X86_64V2, Target::X86_64V3, Target::X86_64V4, Target::Aarch64];
-
 impl Target {
+    pub(crate) const ALL: [Target; 4] = [Target::X86_64V2, Target::X86_64V3, Target::X86_64V4, Target::Aarch64];
+
     /// The best target that this machine runs.
     pub fn host() -> Result<Target> {
-        Target::best_of(ALL)
+        Target::best_of(Target::ALL)
     }
 
     /// Every target that this machine runs, the best last.
     pub fn supported() -> Vec<Target> {
-        ALL.into_iter().filter(|target| target.missing_features().is_empty()).collect()
+        Target::ALL.into_iter().filter(|target| target.missing_features().is_empty()).collect()
     }
 
     /// The best of `targets` that this machine runs. The error names what each one lacks.
@@ -100,7 +100,9 @@ impl FromStr for Target {
     type Err = Error;
 
     fn from_str(name: &str) -> Result<Target> {
-        let found = ALL.into_iter().find(|target| target.name() == name);
-        found.ok_or_else(|| error!(Target, "{name:?} is not one of the targets {}", ALL.map(Target::name).join(", ")))
+        let found = Target::ALL.into_iter().find(|target| target.name() == name);
+        found.ok_or_else(|| {
+            error!(Target, "{name:?} is not one of the targets {}", Target::ALL.map(Target::name).join(", "))
+        })
     }
 }

@@ -12,6 +12,8 @@ use std::time::{Duration, Instant};
 
 use crossbeam_utils::{Backoff, CachePadded};
 
+use crate::base::observe::switches;
+
 /// A helper with nothing to do for this long goes back to the pool.
 const PATIENCE: Duration = Duration::from_micros(500);
 
@@ -20,7 +22,7 @@ type Task<'a> = dyn Fn(usize, usize) + Sync + 'a;
 
 /// The caller, in seat 0, and whichever helpers have come.
 #[derive(Default)]
-pub(super) struct Team(Option<Arc<Board>>);
+pub(crate) struct Team(Option<Arc<Board>>);
 
 struct Board {
     /// The task function and the number of tasks. It is valid from when a task is claimed until it is finished.
@@ -46,7 +48,7 @@ unsafe impl Send for Board {}
 impl Team {
     /// The number of seats: that of threads in the caller's pool, or else in the global one.
     pub fn size() -> usize {
-        rayon::current_num_threads()
+        if switches().one_thread { 1 } else { rayon::current_num_threads() }
     }
 
     /// Runs tasks `0..count` on up to `threads` threads, which is 1 or [`Team::size`].

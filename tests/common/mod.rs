@@ -80,22 +80,33 @@ pub fn refused<T>(result: Result<T>, kind: ErrorKind, parts: &[&str]) {
 
 /// The warnings that `work` logs on this thread.
 pub fn warnings_of(work: impl FnOnce()) -> Vec<String> {
+    let events = traces_of(work).0.into_iter();
+    events.filter(|(_, level, _)| *level == tracing::Level::WARN).map(|(.., message)| message).collect()
+}
+
+/// The target, the level and the message of each event, then the name of each span.
+type Traces = (Vec<(&'static str, tracing::Level, String)>, Vec<&'static str>);
+
+/// What `work` gives to `tracing` on this thread.
+pub fn traces_of(work: impl FnOnce()) -> Traces {
     use std::sync::{Arc, Mutex};
 
-    use tracing::{Event, Level, Metadata, span};
+    use tracing::{Event, Metadata, span};
 
-    struct Collector(Arc<Mutex<Vec<String>>>);
+    struct Collector(Arc<Mutex<Traces>>);
 
     impl tracing::Subscriber for Collector {
-        fn enabled(&self, metadata: &Metadata<'_>) -> bool {
-            *metadata.level() == Level::WARN
+        fn enabled(&self, _: &Metadata<'_>) -> bool {
+            true
         }
         fn event(&self, event: &Event<'_>) {
+            let (target, level) = (event.metadata().target(), *event.metadata().level());
             event.record(&mut |_: &tracing::field::Field, value: &dyn std::fmt::Debug| {
-                self.0.lock().unwrap().push(format!("{value:?}"))
+                self.0.lock().unwrap().0.push((target, level, format!("{value:?}")))
             });
         }
-        fn new_span(&self, _: &span::Attributes<'_>) -> span::Id {
+        fn new_span(&self, span: &span::Attributes<'_>) -> span::Id {
+            self.0.lock().unwrap().1.push(span.metadata().name());
             span::Id::from_u64(1)
         }
         fn record(&self, _: &span::Id, _: &span::Record<'_>) {}
@@ -104,11 +115,11 @@ pub fn warnings_of(work: impl FnOnce()) -> Vec<String> {
         fn exit(&self, _: &span::Id) {}
     }
 
-    let warnings = Arc::default();
+    let traces = Arc::default();
     // With a second subscriber alive, `tracing` never caches one thread's lack of interest for all.
     let _other = tracing::Dispatch::new(Collector(Arc::default()));
-    tracing::subscriber::with_default(Collector(Arc::clone(&warnings)), work);
-    warnings.lock().unwrap().clone()
+    tracing::subscriber::with_default(Collector(Arc::clone(&traces)), work);
+    traces.lock().unwrap().clone()
 }
 
 /// This test binary again, to run only the test `name`, with `task` for [`child_task`].

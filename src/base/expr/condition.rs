@@ -58,6 +58,12 @@ impl Condition {
         }
     }
 
+    /// Whether it holds when size `i` is `sizes[i]`.
+    #[inline]
+    pub fn holds_at(&self, sizes: &[i64]) -> bool {
+        self.expr().evaluate_at(sizes).is_some_and(|value| self.holds_for(value))
+    }
+
     /// The truth of the condition when its expression has `value`.
     pub fn holds_for(&self, value: i64) -> bool {
         match self {

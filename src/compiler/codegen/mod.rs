@@ -20,6 +20,7 @@ use rustc_hash::FxHashMap;
 use strip::Strip;
 
 use super::kernel::Nest;
+use crate::base::observe::stage;
 use crate::base::{Result, ensure, error};
 use crate::runtime::program::{ImportId, Routine, RoutineId};
 use crate::runtime::{Import, Target};
@@ -29,7 +30,7 @@ const CODE_ALIGNMENT: usize = 64;
 
 /// The code of one program, as it grows.
 pub(super) struct Codegen {
-    target: Target,
+    pub target: Target,
     isa: OwnedTargetIsa,
     context: Context,
     builder_context: FunctionBuilderContext,
@@ -37,6 +38,15 @@ pub(super) struct Codegen {
     pub code: Vec<u8>,
     pub routines: Vec<Routine>,
     pub imports: Imports,
+    /// Each routine as text, if that is wanted.
+    pub texts: Option<Vec<RoutineText>>,
+}
+
+/// A routine at each step of its way.
+pub(crate) struct RoutineText {
+    pub kernel_ir: String,
+    pub cranelift_ir: String,
+    pub disassembly: String,
 }
 
 /// The runtime's functions that have been asked for. This is the only way to call one, so none can be
@@ -62,13 +72,19 @@ impl Codegen {
             code,
             routines,
             imports,
+            texts: None,
         })
+    }
+
+    pub fn with_texts(self) -> Codegen {
+        Codegen { texts: Some(Vec::new()), ..self }
     }
 
     pub fn routine(&mut self, nest: &Nest) -> Result<RoutineId> {
         if let Some(&id) = self.compiled.get(nest) {
             return Ok(id);
         }
+        let _stage = stage!("codegen");
         let strip = Strip::of(nest, false);
         let wide = wide::Width::of(self.target)
             .filter(|_| strip.is_vectorizable())
@@ -79,9 +95,16 @@ impl Codegen {
         self.context.clear();
         let builder = cranelift_frontend::FunctionBuilder::new(&mut self.context.func, &mut self.builder_context);
         routine::build(builder, &*self.isa, self.target, &strip, wide.as_ref(), &mut self.imports);
+        let cranelift_ir = self.texts.as_ref().map(|_| self.context.func.display().to_string());
+        self.context.set_disasm(self.texts.is_some());
         let compiled = self.context.compile(&*self.isa, &mut ControlPlane::default());
         let compiled = compiled.map_err(|failure| error!(Compile, "Cranelift refused a loop: {:?}", failure.inner))?;
         ensure!(compiled.buffer.relocs().is_empty(), Compile, "the code for {} would call by address", self.target);
+
+        if let (Some(texts), Some(cranelift_ir)) = (&mut self.texts, cranelift_ir) {
+            let parts = compiled.vcode.clone().into_iter().chain(wide.as_ref().map(wide::Rendered::disassemble));
+            texts.push(RoutineText { kernel_ir: nest.to_string(), cranelift_ir, disassembly: parts.collect() });
+        }
 
         let bytes = compiled.code_buffer().to_vec();
         let entry = self.append(&bytes);

@@ -4,6 +4,7 @@ use cranelift_jit::{JITBuilder, JITModule};
 use cranelift_module::{Module, ModuleError, default_libcall_names};
 
 use super::{CODE_ALIGNMENT, isa_of};
+use crate::base::observe::stage;
 use crate::base::{Result, error};
 use crate::runtime::{Code, Program};
 
@@ -24,6 +25,7 @@ pub(crate) fn place(program: &Program) -> Result<Code> {
         // SAFETY: there is no routine to run.
         return Ok(unsafe { Code::placed(std::ptr::null(), ()) });
     }
+    let _stage = stage!("place");
     let mut owner = Owner(None);
     let module = owner.0.insert(JITModule::new(JITBuilder::with_isa(isa_of(program.target)?, default_libcall_names())));
     let refused = |cause: ModuleError| error!(Limit, "cannot place {} bytes of code: {cause}", program.code.len());

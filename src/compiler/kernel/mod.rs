@@ -6,6 +6,7 @@ mod builder;
 mod loops;
 mod lower;
 mod numeric;
+mod print;
 
 pub(super) use lower::lower;
 use smallvec::{SmallVec, smallvec};

@@ -11,11 +11,13 @@ pub(crate) use precision::multiply_in_bf16;
 pub(super) use recompute::Cut;
 
 use crate::base::Result;
+use crate::base::observe::stage;
 use crate::graph::Graph;
 
 /// Folds constants, merges common subexpressions, cancels permutes, packs weights, recomputes what is not worth
 /// holding, and drops what is left unused.
 pub(crate) fn optimize(graph: &Graph) -> Result<Graph> {
+    let _stage = stage!("passes");
     let mut graph = graph.clone();
     tidy(&mut graph);
     if layout::sink_permutes(&mut graph) | pack::pack_weights(&mut graph)? {

@@ -4,9 +4,12 @@
 //! reads only the same row of that kernel's values. That one rule yields softmax, the norms, a matmul with
 //! its prologue and epilogue, and attention by blocks of queries.
 
+use std::collections::BTreeMap;
+
 use rustc_hash::FxHashMap;
 
 use super::index::{COLUMN, ROW};
+use super::obstacle::{Obstacle, Separation};
 use super::storage::{MOST_INLINED, Storage, is_control};
 use super::sweep::{Action, Footprint, Sweep};
 use super::{Control, Kernel, Nest, Product, Stage, behind_reshapes};
@@ -23,10 +26,13 @@ const MOST_FOLDS: usize = 2;
 /// would be put off, and all that it reads be held until then.
 const LONG_AGO: usize = 8;
 
-/// Returns the kernels in order, and the length of each stored value's rows.
-pub(super) fn group(block: &Block, storage: &Storage) -> (Vec<Kernel>, FxHashMap<NodeId, Expr>) {
-    let (drafts, homes, checks, readers) = Default::default();
-    let mut grouper = Grouper { block, storage, drafts, homes, checks, readers, clock: 0 };
+/// Returns the kernels in order, the length of each stored value's rows, and what kept kernels apart.
+pub(super) fn group(
+    block: &Block,
+    storage: &Storage,
+) -> (Vec<Kernel>, FxHashMap<NodeId, Expr>, Vec<Separation<NodeId>>) {
+    let (drafts, homes, checks, readers, separations) = Default::default();
+    let mut grouper = Grouper { block, storage, drafts, homes, checks, readers, separations, clock: 0 };
     let mut results: FxHashMap<NodeId, Vec<(usize, NodeId)>> = FxHashMap::default();
     for (id, node) in block.iter() {
         if let Op::Result(number) = node.op {
@@ -49,7 +55,7 @@ pub(super) fn group(block: &Block, storage: &Storage) -> (Vec<Kernel>, FxHashMap
     }
     grouper.drafts.sort_by_key(|draft| draft.time);
     let row_lengths = grouper.homes.into_iter().map(|(id, (_, columns))| (id, columns)).collect();
-    (grouper.drafts.into_iter().map(|draft| draft.kernel).collect(), row_lengths)
+    (grouper.drafts.into_iter().map(|draft| draft.kernel).collect(), row_lengths, grouper.separations)
 }
 
 struct Draft {
@@ -64,6 +70,16 @@ struct Draft {
     sealed: bool,
 }
 
+/// The kernel that a stage joins, if any, and why it joins none of those that were tried first.
+struct Search<T> {
+    joined: Option<(usize, T)>,
+    refusals: FxHashMap<usize, Obstacle>,
+}
+
+fn require(holds: bool, otherwise: Obstacle) -> Result<(), Obstacle> {
+    if holds { Ok(()) } else { Err(otherwise) }
+}
+
 struct Grouper<'a> {
     block: &'a Block,
     storage: &'a Storage,
@@ -73,6 +89,7 @@ struct Grouper<'a> {
     /// The kernel that checks each node that can fail.
     checks: FxHashMap<NodeId, usize>,
     readers: FxHashMap<NodeId, Vec<usize>>,
+    separations: Vec<Separation<NodeId>>,
     clock: usize,
 }
 
@@ -104,6 +121,7 @@ impl Grouper<'_> {
         awaits.extend(self.producers(&reads));
         awaits.extend(reads.iter().filter_map(|id| self.readers.remove(id)).flatten());
         let kernel = self.open(Expr::ONE);
+        self.note_separations(node, kernel, &reads, |_| Obstacle::WholeTensors);
         self.order(kernel, &awaits, &reads);
         self.homes.extend(results.iter().map(|&(_, id)| (id, (kernel, self.block[id].ty.count()))));
         self.drafts[kernel].sealed = true;
@@ -134,19 +152,20 @@ impl Grouper<'_> {
             alone.iter().flat_map(|own| &own.computed).filter_map(|id| self.checks.get(id).copied()).collect();
         let awaits = [self.producers(&reads), checks, Vec::from_iter(after)].concat();
 
-        let joined = self.candidates(&reads, &awaits).into_iter().filter(|_| may_join).find_map(|kernel| {
+        let search = self.search(&reads, &awaits, |kernel| {
+            require(may_join, Obstacle::RunsAlone)?;
             let rows = &self.drafts[kernel].kernel.rows;
-            let axes = sweeps[0].row_axes(rows)?;
+            let axes = sweeps[0].row_axes(rows).ok_or(Obstacle::OtherRows)?;
             let short = |sweep: &Sweep| sweep.columns(rows).range().1 <= LONGEST_ADOPTED_ROW;
-            let coarser = Some(axes) < sweeps[0].row_axes(&natural);
-            let footprints = (!coarser || sweeps.iter().all(short)).then(|| footprints(rows))?;
-            let local = footprints
-                .iter()
-                .flat_map(|own| &own.reads)
-                .all(|(id, offset)| self.reads_own_row(kernel, *id, offset));
-            local.then_some((kernel, footprints))
+            require(Some(axes) >= sweeps[0].row_axes(&natural) || sweeps.iter().all(short), Obstacle::LongRows)?;
+            let footprints = footprints(rows);
+            let mut reads = footprints.iter().flat_map(|own| &own.reads);
+            require(reads.all(|(id, offset)| self.reads_own_row(kernel, *id, offset)), Obstacle::ReadsOtherRows)?;
+            Ok(footprints)
         });
-        let (kernel, footprints) = joined.unwrap_or_else(|| (self.open(natural), alone));
+        let (kernel, footprints) = search.joined.unwrap_or_else(|| (self.open(natural), alone));
+        let obstacle = |home| search.refusals.get(&home).copied().unwrap_or(Obstacle::JoinedAnother);
+        self.note_separations(sweeps[0].node, kernel, &reads, obstacle);
         self.order(kernel, &awaits, &reads);
         for (sweep, footprint) in sweeps.into_iter().zip(footprints) {
             append(self.block, &mut self.drafts[kernel].kernel, sweep, footprint);
@@ -160,14 +179,15 @@ impl Grouper<'_> {
         let (left, reads) = (&product.operands.left, product.operands.values());
         let awaits = self.producers(&reads);
         let start = left.start_of(&Expr::index(ROW, &rows), &period);
-        let joined = self.candidates(&reads[..1], &awaits).into_iter().find(|&kernel| {
+        let search = self.search(&reads[..1], &awaits, |kernel| {
             let own = &self.drafts[kernel].kernel;
-            own.rows == rows
-                && own.period.as_ref().is_none_or(|own| *own == period)
-                && self.reads_own_row(kernel, left.value, &start)
-                && self.producers(&reads[1..]) != [kernel]
+            require(self.producers(&reads[1..]) != [kernel], Obstacle::RightMatrix)?;
+            require(own.rows == rows && own.period.as_ref().is_none_or(|own| *own == period), Obstacle::OtherRows)?;
+            require(self.reads_own_row(kernel, left.value, &start), Obstacle::ReadsOtherRows)
         });
-        let kernel = joined.unwrap_or_else(|| self.open(rows));
+        let kernel = search.joined.map_or_else(|| self.open(rows), |(kernel, ())| kernel);
+        let obstacle = |home| search.refusals.get(&home).copied().unwrap_or(Obstacle::RightMatrix);
+        self.note_separations(product.node, kernel, &reads, obstacle);
         self.order(kernel, &awaits, &reads);
         self.drafts[kernel].kernel.period = Some(period);
         self.drafts[kernel].kernel.stages.push(Stage::Product(product));
@@ -178,23 +198,39 @@ impl Grouper<'_> {
         reads.iter().filter_map(|id| self.homes.get(id)).map(|(kernel, _)| *kernel).collect()
     }
 
-    /// The kernels that a stage could join without a cycle, best first: those with a product, whose result
-    /// it would otherwise have to fetch, then the latest. Last come those that only share an input with it.
-    fn candidates(&self, reads: &[NodeId], awaits: &[usize]) -> Vec<usize> {
+    /// Tries the kernels that a stage could join, best first: those with a product, whose result it would otherwise
+    /// have to fetch, then the latest. Last comes one that only shares an input with it.
+    fn search<T>(&self, reads: &[NodeId], awaits: &[usize], fit: impl Fn(usize) -> Result<T, Obstacle>) -> Search<T> {
         let mut kernels = self.producers(reads);
         kernels.sort_by_key(|&k| std::cmp::Reverse((self.drafts[k].kernel.period.is_some(), self.drafts[k].time)));
         kernels.dedup();
         kernels.extend(reads.first().and_then(|id| self.readers.get(id)?.last()).filter(|&&k| !self.drafts[k].awaited));
-        kernels.retain(|&kernel| {
-            let draft = &self.drafts[kernel];
-            let can_precede =
-                |other: &Draft| other.time < draft.time || !other.sealed && other.ready_after + 1 < draft.time;
-            let in_time =
-                !draft.awaited || awaits.iter().all(|&other| other == kernel || can_precede(&self.drafts[other]));
-            let is_recent = self.drafts.len() - kernel <= LONG_AGO;
-            in_time && is_recent && !draft.sealed && draft.kernel.stages.len() < MOST_STAGES
+        let mut refusals = FxHashMap::default();
+        let joined = kernels.into_iter().find_map(|kernel| {
+            let outcome = self.admits(kernel, awaits).and_then(|()| fit(kernel));
+            outcome.map(|found| (kernel, found)).map_err(|obstacle| refusals.insert(kernel, obstacle)).ok()
         });
-        kernels
+        Search { joined, refusals }
+    }
+
+    /// Whether the kernel can take one more stage, which waits for the kernels `awaits`.
+    fn admits(&self, kernel: usize, awaits: &[usize]) -> Result<(), Obstacle> {
+        let draft = &self.drafts[kernel];
+        require(!draft.sealed, Obstacle::WholeTensors)?;
+        let can_precede =
+            |other: &Draft| other.time < draft.time || !other.sealed && other.ready_after + 1 < draft.time;
+        let in_time = !draft.awaited || awaits.iter().all(|&other| other == kernel || can_precede(&self.drafts[other]));
+        require(in_time, Obstacle::Cycle)?;
+        require(self.drafts.len() - kernel <= LONG_AGO, Obstacle::LongAgo)?;
+        require(draft.kernel.stages.len() < MOST_STAGES, Obstacle::Full)
+    }
+
+    /// Notes why `user`, in `kernel`, is not in each other kernel that it reads from.
+    fn note_separations(&mut self, user: NodeId, kernel: usize, reads: &[NodeId], why: impl Fn(usize) -> Obstacle) {
+        let homes: BTreeMap<usize, NodeId> =
+            reads.iter().filter_map(|&id| Some((self.homes.get(&id)?.0, id))).collect();
+        let others = homes.into_iter().filter(|&(home, value)| home != kernel && value != user);
+        self.separations.extend(others.map(|(home, value)| Separation { user, value, obstacle: why(home) }));
     }
 
     /// A read is in bounds for the first row and the last. So if its place in the row does not depend on

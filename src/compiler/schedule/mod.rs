@@ -3,26 +3,32 @@
 mod group;
 pub(super) mod index;
 mod matrix;
+mod obstacle;
 mod storage;
 mod sweep;
 
 pub(super) use matrix::{Matrix, Operands};
+pub(crate) use obstacle::Separation;
 use rustc_hash::FxHashMap;
 use smallvec::smallvec;
 pub(super) use storage::{Storage, behind_reshapes};
 pub(super) use sweep::{Action, Sweep};
 
+use crate::base::observe::stage;
 use crate::base::{DType, Expr};
 use crate::graph::{BinaryOp, Block, Node, NodeId, Op, ReduceOp, Shape, Type};
 
 pub(super) struct Schedule {
     /// The block that the kernels speak of.
     pub block: Block,
+    /// For each of its nodes, the one that it was made of in the block that was given.
+    pub originals: Vec<NodeId>,
     pub storage: Storage,
     /// In the order in which they run.
     pub kernels: Vec<Kernel>,
     /// The elements that each value has in a row of the kernel that stores it.
     pub row_lengths: FxHashMap<NodeId, Expr>,
+    pub separations: Vec<Separation<NodeId>>,
 }
 
 /// Stages over the same rows, each of which reads only its own row of the earlier ones.
@@ -65,12 +71,27 @@ pub(super) struct Product {
     pub operands: Operands,
 }
 
+impl Schedule {
+    /// Whether the node only helps to spell out a product, whose elements are those of the sum and the reshape after it.
+    pub fn is_helper(&self, id: NodeId) -> bool {
+        self.originals.get(id.index() + 2) == Some(&self.originals[id.index()])
+    }
+}
+
 impl Stage {
     pub fn reads(&self) -> Vec<NodeId> {
         match self {
             Stage::Nest(nest) => nest.reads.iter().map(|(id, _)| *id).collect(),
             Stage::Product(product) => product.operands.values().into(),
             Stage::Control(control) => control.reads.clone(),
+        }
+    }
+
+    /// The nodes that it computes or checks.
+    pub fn nodes(&self) -> Vec<NodeId> {
+        match self {
+            Stage::Nest(nest) => nest.computed.iter().copied().chain(nest.sweeps.iter().map(|s| s.node)).collect(),
+            Stage::Product(Product { node, .. }) | Stage::Control(Control { node, .. }) => vec![*node],
         }
     }
 
@@ -87,16 +108,17 @@ impl Stage {
 }
 
 pub(super) fn schedule(block: &Block) -> Schedule {
-    let block = block.rewrite(|block, _, node| {
-        Some(if matches!(node.op, Op::Contract(_)) && node.ty.dtype != DType::F32 {
-            sum_of_products(block, node)
-        } else {
-            block.push(node)
-        })
+    let _stage = stage!("schedule");
+    let mut originals = Vec::new();
+    let block = block.rewrite(|block, original, node| {
+        let is_reduction = matches!(node.op, Op::Contract(_)) && node.ty.dtype != DType::F32;
+        let id = if is_reduction { sum_of_products(block, node) } else { block.push(node) };
+        originals.resize(block.nodes.len(), original);
+        Some(id)
     });
     let storage = Storage::decide(&block);
-    let (kernels, row_lengths) = group::group(&block, &storage);
-    Schedule { block, storage, kernels, row_lengths }
+    let (kernels, row_lengths, separations) = group::group(&block, &storage);
+    Schedule { block, originals, storage, kernels, row_lengths, separations }
 }
 
 /// The GEMM is for f32. Any other contraction is a reduction over `[.., m, k, n]`.

@@ -91,6 +91,13 @@ pub(super) unsafe fn multiply<S: Simd, const ROWS: usize, const PANELS: usize, c
                 while right != end {
                     (0..PANELS).for_each(|panel| S::prefetch(upcoming.wrapping_offset(panel as isize * stride)));
                     for second in [false, true] {
+                        // A pair is loaded again for its second half, since there is no register to keep it in.
+                        let right = if format == Format::Bf16Pairs {
+                            right
+                                .map_addr(|at| opaque(at as isize + isize::from(second)) as usize - usize::from(second))
+                        } else {
+                            right
+                        };
                         add_depth::<S, ROWS, PANELS>(&mut sums, (&rows, along), (right, stride), format, second);
                         along = opaque(along.wrapping_add(step));
                     }

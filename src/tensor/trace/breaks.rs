@@ -40,6 +40,15 @@ impl Break {
     }
 }
 
+impl std::fmt::Display for Break {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Break::Read(origin) => write!(f, "{origin} reads a traced tensor"),
+            Break::Call(_, name) => write!(f, "{name} is worked out between two graphs"),
+        }
+    }
+}
+
 /// The JIT's side of a break.
 pub(crate) trait Runner {
     /// Compiles and runs the segment, and returns the value that was read or the function's results.
@@ -58,7 +67,7 @@ pub(in crate::tensor) fn read(tensor: &Tensor) -> Result<Array> {
                 || node.op.has_several_results()
                 || node.ty.shape.iter().chain(node.op.sizes()).any(symbolic)
         });
-        (!changes).then(|| Interpreter { constants: &trace.draft.constants, sizes: &[] }.run(block, &[], &[node]))
+        (!changes).then(|| Interpreter::new(&trace.draft.constants, &[]).run(block, &[], &[node]))
     });
     match constant {
         Some(values) => Ok(values?.remove(0)),

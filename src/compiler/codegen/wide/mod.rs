@@ -8,7 +8,7 @@ mod registers;
 
 use assembler::{Assembler, Encoded, Mask, Vector};
 use iced_x86::Register::{EAX, EDX, R8, R9, R10, R11, RAX, RBP, RCX, RDI, RDX, RIP, RSI, RSP};
-use iced_x86::{Code, Instruction, MemoryOperand, Register};
+use iced_x86::{Code, Decoder, DecoderOptions, FastFormatter, Instruction, MemoryOperand, Register};
 use registers::{Name, Registers};
 
 use super::strip::{PARTIALS, Stream, Strip, identity_bits};
@@ -63,6 +63,20 @@ pub(super) struct Rendered<'a> {
     /// Set to the width if the count must be a multiple of it, since AVX2 cannot mask narrow elements. Otherwise
     /// the loop finishes a fold along the lanes, and leaves its result as the first partial one.
     pub only_whole_vectors_of: Option<usize>,
+}
+
+impl Rendered<'_> {
+    pub fn disassemble(&self) -> String {
+        let (mut text, mut formatter) = (String::from("wide_loop:\n"), FastFormatter::new());
+        formatter.options_mut().set_space_after_operand_separator(true);
+        formatter.options_mut().set_use_hex_prefix(true);
+        for instruction in Decoder::with_ip(64, &self.code[self.entry..], self.entry as u64, DecoderOptions::NONE) {
+            text += &format!("  {:04X}  ", instruction.ip());
+            formatter.format(&instruction, &mut text);
+            text.push('\n');
+        }
+        text
+    }
 }
 
 /// The nest's strip must be vectorizable.

@@ -10,8 +10,9 @@ fn main() -> Result<()> {
     let (workload, started) = (Workload::from_arguments()?, Instant::now());
     let model = Model::load_file(workload.folder.join("model.onnx"))?;
     let value = |(shape, input): &(Vec<usize>, Input)| match input {
-        Input::Floats(values) => Value::from_shape(&shape[..], values.clone()),
-        Input::Integers(values) => Value::from_shape(&shape[..], values.iter().map(|&value| value as i32).collect()),
+        Input::Floats(values) => Value::from_shape(&shape[..], values.clone()).map_err(anyhow::Error::from),
+        Input::Integers(values) => Value::from_shape(&shape[..], values.iter().map(|&value| value as i32).collect())
+            .map_err(anyhow::Error::from),
     };
     let values = workload.inputs.iter().map(value).collect::<Result<Vec<_>, _>>()?;
     workload.serve(started, || {

@@ -1,0 +1,37 @@
+//! What a file holds, decoded and checked, but neither linked nor run. It is safe on any bytes.
+
+use super::container::{Reader, Section};
+use super::manifest::{Manifest, VariantEntry};
+use crate::base::{Array, Buffer, Result, codec, error};
+use crate::graph::Graph;
+
+pub(crate) struct Contents<'a> {
+    reader: Reader<'a>,
+    weights: Vec<Array>,
+}
+
+impl<'a> Contents<'a> {
+    pub fn open(file: &'a Buffer) -> Result<(Manifest, Contents<'a>)> {
+        let (manifest, mut reader) = (Manifest::parse(file.bytes())?, Reader::new(file)?);
+        let weights =
+            manifest.weights.iter().map(|w| Array::from_bytes(w.dtype, &w.shape, reader.section(&w.section)?));
+        let weights = weights.collect::<Result<_>>()?;
+        Ok((manifest, Contents { reader, weights }))
+    }
+
+    pub fn section(&mut self, section: &Section) -> Result<Buffer> {
+        self.reader.section(section)
+    }
+
+    pub fn weights(&self, numbers: &[usize]) -> Result<Vec<Array>> {
+        let picked: Option<Vec<Array>> = numbers.iter().map(|&number| self.weights.get(number).cloned()).collect();
+        picked.ok_or_else(|| error!(Format, "it refers to a weight that it does not have"))
+    }
+
+    /// The variant's graph with its constants, verified.
+    pub fn graph(&mut self, entry: &VariantEntry) -> Result<Graph> {
+        let mut graph: Graph = codec::decode(self.section(&entry.graph)?.bytes())?;
+        graph.constants = self.weights(&entry.constants)?;
+        graph.verify().map(|()| graph)
+    }
+}

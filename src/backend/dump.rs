@@ -1,0 +1,54 @@
+//! What compiling a graph writes to the logs and to the debug folder.
+
+use std::fs;
+
+use super::{Backend, CompiledGraph};
+use crate::base::observe::{folder, is_logged, log};
+use crate::base::{Error, Result, codec};
+use crate::compiler;
+use crate::graph::Graph;
+use crate::runtime::Target;
+use crate::tensor::{Tensor, save_safetensors};
+
+/// The graph as it was traced, and its constants by their numbers, for the tools to read.
+pub(crate) const GRAPH: &str = "graph.bin";
+pub(crate) const CONSTANTS: &str = "constants.safetensors";
+
+/// The graph is written before the back end sees it, so that it outlives a crash.
+pub(crate) fn compile_observed(backend: &dyn Backend, graph: &Graph) -> Result<CompiledGraph> {
+    folder::for_graph(|| {
+        let guards = || [vec![graph.signature.show()], graph.signature.show_guards()].concat().join("\n  ");
+        log!(Graph, DEBUG, "as traced:\n{graph}");
+        log!(Guards, DEBUG, "{}", guards());
+        folder::write_text("graph.txt", || format!("{graph}\n"));
+        folder::write_text("guards.txt", || guards() + "\n");
+        folder::write(GRAPH, |path| {
+            fs::write(path, codec::encode(graph)?).map_err(|cause| Error::io("write", path, cause))
+        });
+        folder::write(CONSTANTS, |path| {
+            let named = |(number, array)| (usize::to_string(&number), Tensor::real(array));
+            save_safetensors(path, graph.constants.iter().cloned().enumerate().map(named))
+        });
+        backend.compile(graph)
+    })
+}
+
+pub(super) fn optimized(graph: &Graph) {
+    log!(Graph, DEBUG, "after the passes:\n{graph}");
+    folder::write_text("optimized.txt", || format!("{graph}\n"));
+}
+
+/// It compiles the graph again, so that an ordinary compile keeps nothing for it, and the disk cache hides nothing.
+pub(super) fn code(graph: &Graph, target: Target) -> Result<()> {
+    if folder::is_open() || is_logged!(Schedule) || is_logged!(OutputCode) {
+        let listing = compiler::list(graph, target)?;
+        let disassembly = || listing.show_routines(|routine| &routine.disassembly);
+        log!(Schedule, DEBUG, "for {target}:\n{}", listing.show_schedule(graph));
+        log!(OutputCode, DEBUG, "for {target}:\n{}", disassembly());
+        folder::write_text("schedule.txt", || listing.show_schedule(graph));
+        folder::write_text("kernels.ir", || listing.show_routines(|routine| &routine.kernel_ir));
+        folder::write_text(&format!("{target}.clif"), || listing.show_routines(|routine| &routine.cranelift_ir));
+        folder::write_text(&format!("{target}.s"), disassembly);
+    }
+    Ok(())
+}

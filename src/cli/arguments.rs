@@ -1,0 +1,164 @@
+//! From the files and sizes on the command line to the arguments of a graph.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+
+use super::options::Given;
+use super::{made_up, npy};
+use crate::base::{Array, Error, Expr, List, Result, Symbol, bail, ensure, error};
+use crate::graph::{Graph, Signature, Token, Tracking, Type};
+use crate::runtime::Executable;
+use crate::tensor::tree::{Leaves, Snapshot};
+use crate::tensor::{Dim, Tensor, load_safetensors};
+
+/// What the user has given.
+pub(super) struct Supplied {
+    /// Each tensor, with its name if its file has names, and where it came from.
+    tensors: Vec<(Option<String>, Array, String)>,
+    sizes: BTreeMap<String, i64>,
+}
+
+/// What to do for a tensor or a size that was not given.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Missing {
+    Refuse,
+    MakeUp,
+}
+
+/// A tensor for each of a graph's arguments and globals, and a value for each of its symbols.
+pub(super) struct Bound {
+    pub tensors: Vec<Array>,
+    pub sizes: Vec<i64>,
+}
+
+impl Supplied {
+    pub fn read(given: &Given) -> Result<Supplied> {
+        let mut tensors = Vec::new();
+        for path in &given.inputs {
+            tensors
+                .extend(read_tensors(path)?.into_iter().map(|(name, array)| (name, array, path.display().to_string())));
+        }
+        Ok(Supplied { tensors, sizes: given.sizes.iter().cloned().collect() })
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.tensors.is_empty() && self.sizes.is_empty()
+    }
+
+    /// `hidden` is the tensors of the graph's globals, if they are known. They come last.
+    pub fn bind(&self, graph: &Graph, hidden: Vec<Array>, missing: Missing) -> Result<Bound> {
+        let (signature, names) = (&graph.signature, graph.signature.arguments.paths_of("args", &Token::Tensor));
+        let mut tensors = self.in_order(&names[..names.len().saturating_sub(hidden.len())])?;
+        tensors.extend(hidden.into_iter().map(Some));
+        let mut sizes = self.named_sizes(signature)?;
+        for ((spec, name), given) in signature.arguments.tensors.iter().zip(&names).zip(&tensors) {
+            let wanted = spec.ty.show(&signature.symbol_names());
+            let Some(given) = given else {
+                ensure!(missing == Missing::MakeUp, Argument, "no input was given for {name}, which is {wanted}");
+                continue;
+            };
+            let mut fits = (given.dtype(), given.shape().len()) == (spec.ty.dtype, spec.ty.rank());
+            for (size, &actual) in spec.ty.shape.iter().zip(given.shape()) {
+                fits &= match size.as_symbol() {
+                    Some(Symbol::Size(id)) => *sizes[id as usize].get_or_insert(actual as i64) == actual as i64,
+                    _ => size.as_const().is_none_or(|size| size == actual as i64),
+                };
+            }
+            let settled = signature
+                .symbols
+                .iter()
+                .zip(&sizes)
+                .filter_map(|(own, value)| Some(format!("{} = {}", own.name, (*value)?)));
+            let settled: String = settled.map(|size| format!(", {size}")).collect();
+            ensure!(fits, Guard, "{name} is {}, but the function takes {wanted}{settled}", Type::of(given).show(&[]));
+        }
+        for (symbol, value) in signature.symbols.iter().zip(&sizes) {
+            let (name, range) = (&symbol.name, symbol.min..=symbol.max);
+            match value {
+                Some(value) if !range.contains(value) => bail!(Guard, "{name} is {value}, which is outside {range:?}"),
+                None if missing == Missing::Refuse => bail!(Argument, "no input gives the size {name}; pass --size"),
+                _ => {}
+            }
+        }
+        let sizes = made_up::sizes(signature, &sizes, &tensors)?;
+        Ok(Bound { tensors: made_up::tensors(graph, tensors, &sizes)?, sizes })
+    }
+
+    /// A name matches an argument's whole path or its end. Tensors with no name fill the gaps in turn.
+    fn in_order(&self, names: &[String]) -> Result<Vec<Option<Array>>> {
+        let (mut placed, mut unnamed) = (vec![None; names.len()], Vec::new());
+        for (name, array, file) in &self.tensors {
+            let is_called =
+                |own: &String| name.as_ref().is_some_and(|name| own == name || own.ends_with(&format!(".{name}")));
+            let matches: Vec<usize> = (0..names.len()).filter(|&number| is_called(&names[number])).collect();
+            let is_alone = self.tensors.iter().filter(|(.., other)| other == file).count() == 1;
+            match (name, &matches[..]) {
+                (_, &[number]) => {
+                    ensure!(
+                        placed[number].replace(array.clone()).is_none(),
+                        Argument,
+                        "{} is given twice",
+                        names[number]
+                    );
+                }
+                (None, _) => unnamed.push((array, file)),
+                (Some(_), []) if is_alone => unnamed.push((array, file)),
+                (Some(name), _) => bail!(Argument, "{file} has {name:?}, which is not one of {}", List(names)),
+            }
+        }
+        let mut gaps = placed.iter_mut().filter(|tensor| tensor.is_none());
+        for (array, file) in unnamed {
+            let too_many = || error!(Argument, "{file} is one input too many for {}", List(names));
+            *gaps.next().ok_or_else(too_many)? = Some(array.clone());
+        }
+        Ok(placed)
+    }
+
+    fn named_sizes(&self, signature: &Signature) -> Result<Vec<Option<i64>>> {
+        if let Some(unknown) = self.sizes.keys().find(|&name| signature.symbols.iter().all(|own| own.name != *name)) {
+            bail!(Argument, "--size names {unknown:?}, but the dynamic sizes are {}", List(signature.symbol_names()));
+        }
+        Ok(signature.symbols.iter().map(|symbol| self.sizes.get(&symbol.name).copied()).collect())
+    }
+
+    /// A call of the variant, and the values of its symbols.
+    pub fn call_of(&self, executable: &Executable, missing: Missing) -> Result<(Snapshot, Vec<i64>)> {
+        let globals = executable.globals.reads.iter().flat_map(|cell| cell.load().leaves.tensors.clone());
+        let hidden = globals.map(Tensor::into_array).collect::<Result<_>>()?;
+        let Bound { tensors, sizes } = self.bind(&executable.compiled.graph, hidden, missing)?;
+        let pattern = &executable.signature().arguments;
+        let tokens: Vec<_> =
+            pattern.tokens.iter().take_while(|token| !matches!(token, Token::Named(_))).cloned().collect();
+        let count = |kind: Token<'_>| tokens.iter().filter(|token| **token == kind).count();
+        let tensors = tensors.into_iter().map(Tensor::real).zip(&pattern.tensors).take(count(Token::Tensor));
+        let tensors = tensors.map(|(own, spec)| if spec.tracking == Tracking::On { own.requires_grad() } else { own });
+        let dim =
+            |size: &Expr| size.evaluate_at(&sizes).map(Dim::from).ok_or_else(|| error!(Limit, "a size overflows"));
+        let dims = pattern.dims[..count(Token::Dim)].iter().map(dim).collect::<Result<_>>()?;
+        let leaves = Leaves { tensors: tensors.collect(), dims };
+        Ok((Snapshot { tokens, leaves }, sizes))
+    }
+}
+
+/// A file's first bytes tell its format, whatever it is called.
+fn read_tensors(path: &Path) -> Result<Vec<(Option<String>, Array)>> {
+    let (failed, mut front) = (|cause| Error::io("read", path, cause), Vec::new());
+    let mut file = File::open(path).map_err(failed)?;
+    file.by_ref().take(npy::MAGIC.len() as u64).read_to_end(&mut front).map_err(failed)?;
+    if front == npy::MAGIC {
+        return Ok(vec![(None, npy::read(file).map_err(|error| error.about(path.display()))?)]);
+    }
+    ensure!(!front.starts_with(b"PK"), Format, "{} is a zip file, as .npz is; unzip it", path.display());
+    // A safetensors file has the length of its header, then a brace.
+    file.take(3).read_to_end(&mut front).map_err(failed)?;
+    let shown = front.escape_ascii();
+    ensure!(
+        front.get(8) == Some(&b'{'),
+        Format,
+        "{} is neither .npy nor safetensors: it starts with \"{shown}\"",
+        path.display()
+    );
+    load_safetensors(path)?.into_iter().map(|(name, tensor)| Ok((Some(name), tensor.into_array()?))).collect()
+}

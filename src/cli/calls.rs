@@ -1,0 +1,170 @@
+//! The commands that call a function: `run`, `bench` and `verify`.
+
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use super::arguments::{Missing, Supplied};
+use super::options::Call;
+use super::{describe, npy, print};
+use crate::artifact::{AotFunction, Artifact, Loader};
+use crate::base::observe::{muted, say};
+use crate::base::{Error, ErrorKind, List, Result, bail, ensure, error};
+use crate::debug::{self, fault};
+use crate::graph::{Signature, Token, token_paths, tree_length};
+use crate::runtime::{Executable, nan};
+use crate::tensor::tree::{Leaves, Snapshot};
+use crate::tensor::{Tensor, load_safetensors, save_safetensors};
+
+/// A profile ends after this many calls, so that its trace stays small enough to open.
+const MOST_PROFILED_CALLS: usize = 100;
+const MOST_TIMED_CALLS: usize = 1 << 24;
+
+/// The functions that were asked for: one by name, or all.
+fn load(call: &Call) -> Result<Vec<(String, AotFunction)>> {
+    let externals = call.externals.as_ref().map(load_safetensors).transpose()?.unwrap_or_default();
+    let loader = externals.into_iter().fold(Loader::new(), |loader, (name, tensor)| loader.external(name, tensor));
+    // SAFETY: the help says that these commands run the file's code.
+    let loaded = if call.recompile { loader.recompile_all(&call.file) } else { unsafe { loader.load_all(&call.file) } };
+    let artifact: Artifact = loaded.map_err(|error| match error.kind() {
+        ErrorKind::Link if error.message().contains("external") => {
+            error!(Link, "{}; pass --externals", error.message())
+        }
+        _ => error,
+    })?;
+    let names: Vec<&str> = call.function.as_deref().map_or_else(|| artifact.names().collect(), |name| vec![name]);
+    names.into_iter().map(|name| Ok((name.into(), artifact.function(name)?))).collect()
+}
+
+fn load_one(call: &Call) -> Result<AotFunction> {
+    let mut functions = load(call)?;
+    let names = List(functions.iter().map(|(name, _)| format!("{name:?}")).collect::<Vec<_>>());
+    ensure!(
+        functions.len() == 1,
+        Argument,
+        "{} has the functions {names}; choose with --function",
+        call.file.display()
+    );
+    Ok(functions.remove(0).1)
+}
+
+/// The first variant that takes what was given, with its call and its sizes.
+fn choose<'f>(
+    function: &'f AotFunction,
+    supplied: &Supplied,
+    missing: Missing,
+) -> Result<(&'f Executable, Snapshot, Vec<i64>)> {
+    let mut refusals = Vec::new();
+    for executable in function.executables() {
+        match supplied.call_of(executable, missing) {
+            Ok((call, sizes)) => return Ok((executable, call, sizes)),
+            Err(error) => refusals.push(error),
+        }
+    }
+    Err(joined(refusals))
+}
+
+pub(super) fn joined(mut refusals: Vec<Error>) -> Error {
+    match refusals.len() {
+        1 => refusals.remove(0),
+        _ => error!(
+            Guard,
+            "no graph takes these inputs: {}",
+            refusals.iter().map(describe).collect::<Vec<_>>().join("; ")
+        ),
+    }
+}
+
+fn at_sizes(executable: &Executable, sizes: &[i64]) -> String {
+    let named = executable.signature().symbol_names().into_iter().zip(sizes);
+    named.map(|(name, value)| format!(", {name} = {value}")).collect()
+}
+
+pub(super) fn run(call: &Call, output: Option<&Path>) -> Result<()> {
+    let format = output.map(|path| (path, path.extension().unwrap_or_default().to_ascii_lowercase()));
+    if let Some((path, _)) = format.as_ref().filter(|(_, format)| format != "npy" && format != "safetensors") {
+        bail!(Argument, "{} ends in neither .npy nor .safetensors", path.display());
+    }
+    let function = load_one(call)?;
+    let (executable, arguments, _) = choose(&function, &Supplied::read(&call.given)?, Missing::Refuse)?;
+    let results = named_results(executable.signature(), executable.check_and_run(&arguments)?);
+    match (format, &results[..]) {
+        (None, _) => results.iter().try_for_each(|(name, tensor)| print(format_args!("{name} = {tensor}"))),
+        (Some((path, format)), _) if format == "safetensors" => save_safetensors(path, results),
+        (Some((path, _)), [(_, only)]) => npy::write(path, &*only.array()?),
+        _ => {
+            let names = List(results.iter().map(|(name, _)| name));
+            bail!(Argument, "a .npy file holds one tensor, and the results are {names}; write a .safetensors file")
+        }
+    }
+}
+
+/// What is returned is `result`, and new state goes by the name of its argument or its global. A `Dim` is an `i64`.
+fn named_results(signature: &Signature, leaves: Leaves) -> Vec<(String, Tensor)> {
+    let mut roots = ["result".to_string()].into_iter().chain(signature.arguments.paths_of("args", &Token::Mutable));
+    let (mut tensors, mut dims, mut named) = (leaves.tensors.into_iter(), leaves.dims.into_iter(), Vec::new());
+    let mut rest = &signature.results.tokens[..];
+    while !rest.is_empty() {
+        let tree = rest.split_off(..tree_length(rest)).expect("a tree lies within its tokens");
+        for (path, token) in token_paths(&roots.next().unwrap_or_default(), tree).into_iter().zip(tree) {
+            let value = match token {
+                Token::Tensor => tensors.next(),
+                Token::Dim => dims.next().and_then(|dim| dim.known()).map(Tensor::scalar),
+                _ => None,
+            };
+            named.extend(value.map(|value| (path, value)));
+        }
+    }
+    named
+}
+
+pub(super) fn bench(call: &Call, duration: Duration, trace: Option<&Path>) -> Result<()> {
+    let started = Instant::now();
+    let (function, loading) = (load_one(call)?, started.elapsed());
+    let (executable, arguments, sizes) = choose(&function, &Supplied::read(&call.given)?, Missing::MakeUp)?;
+    let time = || {
+        let started = Instant::now();
+        executable.check_and_run(&arguments).map(|_| started.elapsed())
+    };
+    let first = time()?;
+    say(format_args!("timing for {duration:?}{}", at_sizes(executable, &sizes)));
+    let (started, mut times) = (Instant::now(), Vec::new());
+    while times.is_empty() || started.elapsed() < duration && times.len() < MOST_TIMED_CALLS {
+        times.push(time()?);
+    }
+    times.sort();
+    let [fast, median, slow] = [1, 5, 9].map(|tenths| times[times.len() * tenths / 10]);
+    let (outcome, profile) =
+        debug::profile(|| (0..times.len().div_ceil(4).min(MOST_PROFILED_CALLS)).try_for_each(|_| time().map(drop)));
+    outcome?;
+    trace.iter().try_for_each(|path| profile.save_trace(path))?;
+    print(format_args!("loading took {loading:.2?}, and the first call {first:.2?}"))?;
+    print(format_args!(
+        "the median of {} calls is {median:.2?}, and 8 in 10 take {fast:.2?} to {slow:.2?}",
+        times.len()
+    ))?;
+    print(format_args!("\n{profile}"))
+}
+
+/// With nothing given, every variant of every function is tried.
+pub(super) fn verify(call: &Call) -> Result<()> {
+    let supplied = Supplied::read(&call.given)?;
+    let check = |name: String, (executable, arguments, sizes): (&Executable, Snapshot, Vec<i64>)| {
+        let name = format!("{name}{}", at_sizes(executable, &sizes));
+        say(format_args!("verifying {name}"));
+        let verified = muted(|| nan::with_check(false, || fault::verify_stored(executable, &arguments)));
+        print(format_args!("{name}: {}", verified.map_err(|error| error.about(&name))?))
+    };
+    if !supplied.is_empty() {
+        let name = call.function.clone().unwrap_or("the function".into());
+        return check(name, choose(&load_one(call)?, &supplied, Missing::MakeUp)?);
+    }
+    for (name, function) in load(call)? {
+        for (number, executable) in function.executables().enumerate() {
+            let name = if number == 0 { name.clone() } else { format!("{name}, variant {number}") };
+            let (arguments, sizes) =
+                supplied.call_of(executable, Missing::MakeUp).map_err(|error| error.about(&name))?;
+            check(name, (executable, arguments, sizes))?;
+        }
+    }
+    Ok(())
+}

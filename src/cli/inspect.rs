@@ -1,0 +1,186 @@
+//! `inspect`: what an artifact holds, as text or as JSON. It reads the graphs, so a manifest cannot mislead it.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+use std::path::Path;
+
+use serde::Serialize;
+
+use super::print;
+use crate::artifact::Source;
+use crate::artifact::contents::Contents;
+use crate::artifact::manifest::{Manifest, VariantEntry};
+use crate::base::{Buffer, DType, List, Result, error};
+use crate::graph::Token;
+use crate::runtime::Target;
+use crate::tensor::Linkage;
+
+#[derive(Serialize)]
+struct Summary {
+    producer: String,
+    targets: Vec<Target>,
+    functions: BTreeMap<String, Vec<Variant>>,
+    /// What each holds, by name.
+    globals: BTreeMap<String, String>,
+    externals: BTreeMap<String, String>,
+    builtins: Vec<String>,
+    bytes: Bytes,
+}
+
+#[derive(Serialize)]
+struct Variant {
+    arguments: String,
+    results: String,
+    inputs: Vec<Input>,
+    dynamic_sizes: Vec<Size>,
+    guards: Vec<String>,
+    backend: String,
+    targets: Vec<Target>,
+    nodes: usize,
+    has_backward: bool,
+}
+
+#[derive(Serialize)]
+struct Input {
+    name: String,
+    dtype: DType,
+    shape: Vec<String>,
+}
+
+#[derive(Serialize)]
+struct Size {
+    name: String,
+    min: i64,
+    max: i64,
+}
+
+#[derive(Default, Serialize)]
+struct Bytes {
+    file: usize,
+    weights: usize,
+    graphs: usize,
+    code: usize,
+}
+
+pub(super) fn inspect(path: &Path, as_json: bool) -> Result<()> {
+    let summary = Summary::of(&Source::from(path).read()?).map_err(|error| error.about(path.display()))?;
+    if !as_json {
+        return print(summary);
+    }
+    // JSON leaves these control characters as they are, and `print` would escape them as Rust does.
+    let json = serde_json::to_string_pretty(&summary).map_err(|cause| error!(Format, "{cause}"))?;
+    let escaped =
+        |c: char| if ('\x7f'..='\u{9f}').contains(&c) { format!("\\u{:04x}", u32::from(c)) } else { c.into() };
+    print(json.chars().map(escaped).collect::<String>())
+}
+
+impl Summary {
+    fn of(file: &Buffer) -> Result<Summary> {
+        let (manifest, mut contents) = Contents::open(file)?;
+        let mut functions: BTreeMap<String, Vec<Variant>> = BTreeMap::new();
+        for function in &manifest.functions {
+            for entry in &function.variants {
+                functions.entry(function.name.clone()).or_default().push(Variant::of(entry, &mut contents)?);
+            }
+        }
+        let hidden = |linkage: Linkage| {
+            let own = manifest.hidden_inputs.iter().filter(|input| input.linkage == linkage);
+            own.map(|input| (input.name.clone(), input.holds.clone())).collect()
+        };
+        let (globals, externals) = (hidden(Linkage::Global), hidden(Linkage::External));
+        let bytes = Bytes::of(file, &manifest, &mut contents)?;
+        let Manifest { producer, targets, builtins, .. } = manifest;
+        Ok(Summary { producer, targets, functions, globals, externals, builtins, bytes })
+    }
+}
+
+impl Bytes {
+    /// It reads each section, and so finds any damage.
+    fn of(file: &Buffer, manifest: &Manifest, contents: &mut Contents<'_>) -> Result<Bytes> {
+        let halves =
+            || manifest.functions.iter().flat_map(|function| &function.variants).flat_map(VariantEntry::halves);
+        let (mut bytes, mut counted) = (Bytes { file: file.len(), ..Bytes::default() }, BTreeSet::new());
+        let kinds = [
+            (&mut bytes.weights, manifest.weights.iter().map(|weight| &weight.section).collect::<Vec<_>>()),
+            (
+                &mut bytes.graphs,
+                halves()
+                    .map(|half| &half.graph)
+                    .chain(manifest.hidden_inputs.iter().flat_map(|own| &own.value))
+                    .collect(),
+            ),
+            (&mut bytes.code, halves().flat_map(|half| &half.programs).map(|program| &program.section).collect()),
+        ];
+        for (total, sections) in kinds {
+            for section in sections.into_iter().filter(|section| counted.insert((section.offset, section.length))) {
+                *total += contents.section(section)?.len();
+            }
+        }
+        Ok(bytes)
+    }
+}
+
+impl Variant {
+    fn of(entry: &VariantEntry, contents: &mut Contents<'_>) -> Result<Variant> {
+        let graph = contents.graph(entry)?;
+        let (signature, names) = (&graph.signature, graph.signature.symbol_names());
+        let paths = signature.arguments.paths_of("args", &Token::Tensor).into_iter().zip(&signature.arguments.tensors);
+        let inputs = paths.filter(|(name, _)| name.starts_with("args")).map(|(name, spec)| Input {
+            name,
+            dtype: spec.ty.dtype,
+            shape: spec.ty.shape.iter().map(|size| size.show(&names)).collect(),
+        });
+        Ok(Variant {
+            arguments: signature.arguments.show(&names),
+            results: signature.results.show(&names),
+            inputs: inputs.collect(),
+            dynamic_sizes: signature
+                .symbols
+                .iter()
+                .map(|own| Size { name: own.name.clone(), min: own.min, max: own.max })
+                .collect(),
+            guards: signature.show_guards().split_off(names.len()),
+            backend: entry.backend.clone(),
+            targets: entry.programs.iter().map(|program| program.target).collect(),
+            nodes: graph.every_node().len(),
+            has_backward: entry.backward.is_some(),
+        })
+    }
+}
+
+fn amount(bytes: usize) -> String {
+    let units = [(1e9, "GB"), (1e6, "MB"), (1e3, "kB")];
+    let unit = units.into_iter().find(|(size, _)| bytes as f64 >= *size);
+    unit.map_or(format!("{bytes} bytes"), |(size, name)| format!("{:.1} {name}", bytes as f64 / size))
+}
+
+impl fmt::Display for Summary {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Bytes { file, weights, graphs, code } = self.bytes;
+        let [file, weights, graphs, code] = [file, weights, graphs, code].map(amount);
+        writeln!(f, "producer  {}\ntargets   {}", self.producer.escape_debug(), List(&self.targets))?;
+        writeln!(f, "size      {file}: weights {weights}, graphs {graphs}, code {code}")?;
+        write!(f, "builtins  {}", List(self.builtins.iter().map(|name| name.escape_debug())))?;
+        for (kind, inputs) in [("global  ", &self.globals), ("external", &self.externals)] {
+            inputs
+                .iter()
+                .try_for_each(|(name, holds)| write!(f, "\n{kind}  {name:?}: {}", holds.replace('\n', " ")))?;
+        }
+        for (name, variant) in
+            self.functions.iter().flat_map(|(name, variants)| variants.iter().map(move |own| (name, own)))
+        {
+            let Variant { arguments, results, inputs, dynamic_sizes, guards, backend, nodes, .. } = variant;
+            let backward = if variant.has_backward { ", with a backward half" } else { "" };
+            write!(f, "\n\nfunction {name:?}: {arguments} -> {results}")?;
+            write!(f, "\n  {nodes} nodes, for the back end {backend:?}{backward}")?;
+            inputs
+                .iter()
+                .try_for_each(|Input { name, dtype, shape }| write!(f, "\n  input {name}: {dtype}{}", List(shape)))?;
+            for Size { name, min, max } in dynamic_sizes {
+                write!(f, "\n  size  {} in {min}..={max}", name.escape_debug())?;
+            }
+            guards.iter().try_for_each(|guard| write!(f, "\n  guard {guard}"))?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,129 @@
+//! The commands and their flags. The doc comments are the help.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::{Args, Parser, Subcommand};
+
+use crate::runtime::Target;
+
+const TRUST: &str = "\
+`run`, `bench` and `verify` run the machine code in the file, so give them only files that
+you trust, or pass --recompile. The other commands run none of it.
+
+The exit code is 0 for success, 1 for a failure, and 2 for a wrong command line.";
+
+/// Looks into, runs and debugs tracekiln's artifacts
+#[derive(Parser)]
+#[command(name = "tracekiln", version, verbatim_doc_comment, after_help = TRUST)]
+pub(super) struct Options {
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Subcommand)]
+pub(super) enum Command {
+    /// Lists what an artifact holds. Runs none of its code
+    Inspect {
+        /// The artifact
+        file: PathBuf,
+        /// Prints JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Calls a function on tensors from files. Runs the file's code
+    Run {
+        #[command(flatten)]
+        call: Call,
+        /// A .safetensors file for the results, or a .npy file for one. Without it they are printed
+        #[arg(short, long, value_name = "FILE")]
+        output: Option<PathBuf>,
+    },
+    /// Times a function and each of its kernels, on made-up inputs if none are given. Runs the file's code
+    Bench {
+        #[command(flatten)]
+        call: Call,
+        /// How long to time it for
+        #[arg(long, default_value = "2", value_parser = duration)]
+        seconds: Duration,
+        /// Writes the profile as a Chrome trace
+        #[arg(long, value_name = "FILE")]
+        trace: Option<PathBuf>,
+    },
+    /// Compares each function with eager mode and f64, on made-up inputs if none are given. Runs the file's code
+    Verify {
+        #[command(flatten)]
+        call: Call,
+    },
+    /// Writes an artifact again, with code for other targets. Runs none of its code
+    Retarget {
+        /// The artifact
+        file: PathBuf,
+        /// Any of x86-64-v2, x86-64-v3, x86-64-v4 and aarch64, with commas between them
+        #[arg(long, required = true, value_delimiter = ',')]
+        targets: Vec<Target>,
+        /// The new artifact, which may replace the old
+        #[arg(short, long, value_name = "FILE")]
+        output: PathBuf,
+    },
+    /// Shrinks a graph that compiles wrongly, and writes a Rust test. Runs only code that it compiles itself
+    Minify {
+        /// An artifact, or a debug folder
+        file: PathBuf,
+        #[command(flatten)]
+        given: Given,
+        /// The target to compile for [default: the best that runs here]
+        #[arg(long)]
+        target: Option<Target>,
+        /// The test
+        #[arg(short, long, value_name = "FILE", default_value = "reproduction.rs")]
+        output: PathBuf,
+    },
+    /// Writes one HTML page of the graphs, kernels, guards, recompiles and profile. Runs none of the file's code
+    Report {
+        /// An artifact, or a debug folder
+        file: PathBuf,
+        /// A trace from `bench --trace` [default: the debug folder's, if it has one]
+        #[arg(long, value_name = "FILE")]
+        profile: Option<PathBuf>,
+        /// The page
+        #[arg(short, long, value_name = "FILE", default_value = "report.html")]
+        output: PathBuf,
+    },
+}
+
+#[derive(Args)]
+pub(super) struct Call {
+    /// The artifact
+    pub file: PathBuf,
+    #[command(flatten)]
+    pub given: Given,
+    /// The function, if the artifact has several
+    #[arg(short, long, value_name = "NAME")]
+    pub function: Option<String>,
+    /// A .safetensors file with the external tensors, by name
+    #[arg(long, value_name = "FILE")]
+    pub externals: Option<PathBuf>,
+    /// Compiles the graph afresh, and runs none of the file's code
+    #[arg(long)]
+    pub recompile: bool,
+}
+
+#[derive(Args)]
+pub(super) struct Given {
+    /// .npy files in the order of the arguments, or .safetensors files whose tensors have the names that `inspect` lists
+    pub inputs: Vec<PathBuf>,
+    /// The value of a dynamic size that no input gives
+    #[arg(long = "size", value_name = "NAME=VALUE", value_parser = named_size)]
+    pub sizes: Vec<(String, i64)>,
+}
+
+fn duration(text: &str) -> Result<Duration, &'static str> {
+    let seconds = text.parse().ok().filter(|&seconds: &f64| seconds > 0.0);
+    seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok()).ok_or("it is no positive number of seconds")
+}
+
+fn named_size(text: &str) -> Result<(String, i64), &'static str> {
+    let parts = text.rsplit_once('=').and_then(|(name, value)| Some((name.into(), value.parse().ok()?)));
+    parts.ok_or("write a name and a whole number, as in batch=8")
+}
