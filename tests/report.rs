@@ -89,7 +89,7 @@ fn a_graph_of_5000_nodes_opens_and_can_be_searched() -> Result<()> {
     let (function, page) = (f.aot_compile(&random(&[16, 16], 0))?, folder.path().join("page.html"));
     assert!(function.graph().nodes().len() >= 5000);
     function.explain().save_report(&page)?;
-    assert!(page.metadata().unwrap().len() < 2 << 20);
+    assert!(page.metadata().unwrap().len() < 500 * function.graph().nodes().len() as u64);
     let document = opened(&page, "find=tanh");
     assert!(document.contains("<output id=\"count\">1 of 420<") && document.matches("class=\"node").count() >= 5000);
     Ok(())

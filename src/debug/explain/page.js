@@ -1,6 +1,6 @@
 // Marks the nodes that match the search. Enter goes to the next, and #find=text searches on loading.
 const [find, count] = ["find", "count"].map((id) => document.getElementById(id));
-const nodes = [...document.querySelectorAll(".node")].map((row) => [row, row.textContent.toLowerCase()]);
+const nodes = [...document.querySelectorAll(".node")].map((row) => [row, [...row.children].map((cell) => cell.textContent).join(" ").toLowerCase()]);
 let found = [];
 let shown = -1;
 
