@@ -63,10 +63,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let function = compile(|x: &Tensor| block.forward(x)).aot_compile(&example)?;
     let compile_time = started.elapsed();
 
-    println!("{}\n", function.graph());
-    for (number, kernel) in function.kernels().iter().enumerate() {
-        println!("kernel {number}, {kernel}");
-    }
+    println!("{}", function.explain());
 
     let x = input();
     let (compiled, eager): (Tensor, Tensor) = (function.call(&x)?, block.forward(&x));

@@ -27,6 +27,9 @@
 // What only the compiler calls stays beside the types that it belongs to.
 #![cfg_attr(not(feature = "compiler"), allow(dead_code, unused_imports, rustdoc::broken_intra_doc_links))]
 
+#[cfg(not(all(target_pointer_width = "64", target_endian = "little")))]
+compile_error!("tracekiln needs a 64-bit little-endian system. It generates code for x86-64 and aarch64.");
+
 // The stages, in order. Each imports only from those above it.
 mod base;
 
@@ -64,7 +67,7 @@ pub mod debug;
 mod cli;
 
 pub use artifact::{AotFunction, Artifact, Loader, Manifest, Source, load};
-pub use autograd::Gradients;
+pub use autograd::{Backward, Gradients};
 pub use base::{DType, Element, Error, ErrorKind, Result};
 pub use control::{cond, map, scan, while_loop};
 pub use eager::Builtin;
@@ -79,11 +82,11 @@ pub use tensor::tree::Tree;
 pub use tensor::{Dim, Global, Tensor, load_safetensors, save_safetensors};
 pub use {half, ndarray};
 
-/// The traits that say what a function accepts. They are implemented here, and rarely need naming.
+/// The traits that say what a function accepts. They are sealed, and rarely need naming.
 pub mod traits {
     #[cfg(feature = "compiler")]
     pub use crate::jit::{Function, Returned, Signature};
-    pub use crate::ops::Operand;
+    pub use crate::ops::{Operand, PerAxis};
     pub use crate::tensor::tree::{Argument, Arguments, Referent};
     pub use crate::tensor::{Axes, Axis, IntoShape};
 }

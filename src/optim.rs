@@ -25,7 +25,7 @@
 //! # Ok::<(), Error>(())
 //! ```
 
-use crate::autograd::is_absent;
+pub use crate::autograd::is_absent;
 use crate::base::{DType, Result, ensure};
 use crate::graph::{Token, token_paths};
 use crate::nn::shaped;
@@ -74,6 +74,18 @@ impl SgdState {
 }
 
 /// One step of `torch.optim.SGD`. If it fails, it changes nothing.
+///
+/// ```
+/// use tracekiln::prelude::*;
+///
+/// use tracekiln::optim::{SgdOptions, SgdState, sgd};
+///
+/// let mut weight = Tensor::scalar(3f32);
+/// let (tracked, mut state) = (weight.requires_grad(), SgdState::new(&weight));
+/// sgd(&mut weight, &tracked.square().backward()?.wrt(&tracked), &mut state, 0.25, SgdOptions::new())?;
+/// assert_eq!(weight.item::<f32>()?, 1.5);
+/// # Ok::<(), Error>(())
+/// ```
 #[track_caller]
 pub fn sgd<T: Tree>(
     parameters: &mut T,

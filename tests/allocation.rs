@@ -21,6 +21,17 @@ fn a_warm_call_allocates_only_its_outputs() -> Result<()> {
         f.call(&x)?;
         let besides_output = counting::allocated() - before - 100 * 64 * 4;
         assert!(f.stats().kernels > 4 && besides_output < 1024, "{besides_output} bytes");
-        Ok(())
+        a_long_loop_holds_no_more_than_a_short_one()
     })
+}
+
+/// It is no test of its own, since the count is of the whole process.
+fn a_long_loop_holds_no_more_than_a_short_one() -> Result<()> {
+    let step = |(x, left): (Tensor, Tensor)| (x.gather(0, &x.argsort(0, true)).cumsum(0).flip(0).sin(), left - 1);
+    let f = compile(|x: &Tensor, steps: &Tensor| while_loop((x.clone(), steps.clone()), |(_, left)| left.gt(0), step));
+    let x = Tensor::randn([1000], DType::F32, 0);
+    let [_, short, long] =
+        [1i64, 4, 400].map(|steps| counting::peak_of(|| drop(f.call((&x, &Tensor::scalar(steps))).unwrap())));
+    assert!(long < 2 * short, "{long} bytes, and {short} for a short loop");
+    Ok(())
 }

@@ -119,8 +119,9 @@ fn second_derivatives_work_eagerly_and_in_a_trace() -> Result<()> {
 #[test]
 fn a_custom_op_has_its_rule_or_is_named() -> Result<()> {
     let register = |name| Builtin::register(name, |operands| Ok(operands[..1].to_vec()), |x| Ok(vec![&x[0] * &x[1]]));
-    let ruled = register("ruled")?.with_derivative(|x, _, g| Ok(vec![Some(&x[1] * &g[0]), Some(&x[0] * &g[0])]))?;
-    let misshapen = register("misshapen")?.with_derivative(|_, _, g| Ok(vec![Some(g[0].sum(..)), None]))?;
+    let ruled = register("ruled")?
+        .register_derivative(|op| Ok(op.operands.iter().rev().map(|other| Some(other * &op.gradients[0])).collect()))?;
+    let misshapen = register("misshapen")?.register_derivative(|op| Ok(vec![Some(op.gradients[0].sum(..)), None]))?;
     let inputs = [vector(&[2f32, 3.0]), vector(&[5f32, 7.0])];
     assert_eq!(gradients(&|x| ruled.call::<Tensor>(x).unwrap() * 2, &inputs), [[10.0, 14.0], [4.0, 6.0]]);
     for (op, cause) in

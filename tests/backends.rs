@@ -66,7 +66,7 @@ fn every_back_end_runs_saves_and_loads() -> Result<()> {
         y
     };
     let wrapper = Closure(|graph| {
-        let native = backend::Native::default().compile(graph)?;
+        let native = backend::native().compile(graph)?;
         Ok(CompiledGraph::new(graph.clone(), move |_, inputs| native.run(inputs)))
     });
     let base = Compiler::new;
@@ -81,8 +81,7 @@ fn every_back_end_runs_saves_and_loads() -> Result<()> {
         let (f, mut total) = (compiler.compile(body), Tensor::scalar(0i64));
         let ahead = f.aot_compile((&Tensor::fake((Dim::dynamic("n", 1..), 4), DType::F32), &mut total))?;
         assert_eq!(ahead.graph().nodes().any(|node| node.op() == "sin"), keeps_dead_code);
-        let loader =
-            Loader::new().backend(OwnExp(1.0)).backend(Closure(|graph| backend::Native::default().compile(graph)));
+        let loader = Loader::new().backend(OwnExp(1.0)).backend(Closure(|graph| backend::native().compile(graph)));
         // SAFETY: this test wrote the bytes.
         let loaded = unsafe { loader.load_bytes(&bytes_of(ahead)?) }?;
         for rows in [1, 3] {

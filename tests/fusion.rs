@@ -18,7 +18,7 @@ fn kernels(function: impl Fn(&[Tensor]) -> Tensor + Sync, shapes: &[&[usize]]) -
     };
     let compiled = compile(&function);
     compiled.call(&inputs).unwrap();
-    let dynamic = compiled.aot_compile(&shapes.iter().map(fake).collect::<Vec<_>>()).unwrap().kernels();
+    let dynamic = compiled.aot_compile(&shapes.iter().map(fake).collect::<Vec<_>>()).unwrap().explain().kernels();
     assert_eq!(compiled.stats().kernels, dynamic.len(), "{dynamic:#?}");
     dynamic.len()
 }
@@ -57,7 +57,7 @@ fn views_cost_no_kernel() {
 fn a_gather_is_fused_behind_its_check() -> Result<()> {
     let table = random(&[10, 16], 0);
     let f = compile(|ids: &Tensor| (ids.embedding(&table) * 2.0).layer_norm(None, None, 1e-5));
-    insta::assert_snapshot!(f.aot_compile(&Tensor::fake([3], DType::I64))?.kernels().join("\n"), @"
+    insta::assert_snapshot!(f.aot_compile(&Tensor::fake([3], DType::I64))?.explain().kernels().join("\n"), @"
     for each of 1 rows:
       loop over 3: check for gather
     for each of 3 rows:
@@ -173,7 +173,7 @@ fn convolutions_keep_their_channels_last_and_copy_no_windows() -> Result<()> {
     // A block pads its input, convolves, and does the last two convolutions and the residual by rows.
     let shape: &[usize] = &[2, 16, 12, 14];
     assert_eq!(kernels(network(3), &[shape]) - kernels(network(2), &[shape]), 3);
-    let described = compile(network(2)).aot_compile(&[random(shape, 0)][..])?.kernels().join("\n");
+    let described = compile(network(2)).aot_compile(&[random(shape, 0)][..])?.explain().kernels().join("\n");
     assert!(
         described.matches("matmul by packed").count() == 4 && described.matches("copy").count() <= 2,
         "{described}"

@@ -101,7 +101,7 @@ fn one_error_lists_all_that_is_missing_or_does_not_fit() -> Result<()> {
     let manifest = Manifest::read(file.path())?;
     assert_eq!(
         (manifest.externals(), manifest.globals(), manifest.builtins()),
-        (vec!["a", "b"], vec!["g"], &["same".to_string()][..])
+        (vec!["a", "b"], vec!["g"], vec!["same"])
     );
     assert!(std::fs::metadata(file.path()).unwrap().len() < 20_000);
     let output = child(NAME, file.path()).output().unwrap();

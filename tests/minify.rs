@@ -92,7 +92,7 @@ fn each_fault_shrinks_to_its_two_ops_and_a_test_that_fails_for_it() -> Result<()
         let reproduction = shrunk(*fault)?;
         let last = reproduction.graph().nodes().last().unwrap();
         assert_eq!(
-            (reproduction.ops(), last.op(), last.location()),
+            (reproduction.op_count(), last.op(), last.location()),
             (2, "erf".into(), (file!(), PLANTED_LINE)),
             "{reproduction}"
         );
@@ -130,10 +130,10 @@ fn a_fault_is_found_in_a_branch_after_a_break_and_in_a_backward_half() -> Result
     let (compiler, x) = (Compiler::new().backend(Faulty::WrongOp), random(&[9], 0));
     let broken = compiler.compile(|x: &Tensor| Ok(if x.abs().sum(..).gt(0.0).item()? { x.sin().erf() } else { -x }));
     refused(broken.verify(&x), ErrorKind::Divergence, &["`erf`"]);
-    assert_eq!(broken.minify(&x)?.unwrap().ops(), 2);
+    assert_eq!(broken.minify(&x)?.unwrap().op_count(), 2);
 
     let identity = Builtin::register("identity", |types| Ok(types.to_vec()), |operands| Ok(operands.to_vec()))?;
-    let identity = identity.with_derivative(|_, _, gradients| Ok(vec![Some(gradients[0].sin().erf())]))?;
+    let identity = identity.register_derivative(|op| Ok(vec![Some(op.gradients[0].sin().erf())]))?;
     let tracked = compiler.compile(|x: &Tensor| identity.call::<Tensor>(&[x]));
     assert_eq!(tracked.verify(&x)?.graphs, 1);
     refused(tracked.verify(&x.requires_grad()), ErrorKind::Divergence, &["`erf`"]);
@@ -141,7 +141,7 @@ fn a_fault_is_found_in_a_branch_after_a_break_and_in_a_backward_half() -> Result
     let branch = Compiler::new()
         .backend(Digest(&["erf"]))
         .compile(|x: &Tensor| cond(&x.sum(..).gt(0.0), || x.exp().erf(), || -x));
-    assert_eq!(branch.minify(&x)?.unwrap().ops(), 1);
+    assert_eq!(branch.minify(&x)?.unwrap().op_count(), 1);
     Ok(())
 }
 

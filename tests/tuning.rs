@@ -33,8 +33,8 @@ fn tuning_reports_its_progress_changes_no_bit_and_is_saved() -> Result<()> {
     assert!(last.finished && earlier.len() > 2 && earlier.iter().all(|progress| !progress.finished));
     assert!(earlier.is_sorted_by(|a, b| a.trials < b.trials));
     let loaded = reloaded(&tuned)?;
-    assert_eq!(loaded.kernels(), tuned.kernels());
-    assert_eq!(loaded.kernels().concat().contains("tuned for"), last.improved > 0);
+    assert_eq!(loaded.explain().kernels(), tuned.explain().kernels());
+    assert_eq!(loaded.explain().kernels().concat().contains("tuned for"), last.improved > 0);
     for rows in [1, 3, 40, 77] {
         let x = random(&[rows, 24], 1);
         assert_eq!(loaded.call::<_, Tensor>(&x)?.to_vec::<f32>()?, compile(model).call(&x)?.to_vec::<f32>()?);
@@ -99,5 +99,14 @@ fn a_training_step_computes_cheap_values_again_and_agrees_with_eager_mode() -> R
         assert_eq!(kept.to_vec::<f32>()?, copy);
     }
     assert!(Tensor::stack(&weights, 0).allclose(&Tensor::stack(&expected, 0), 1e-4, 1e-4)?);
+    Ok(())
+}
+
+#[test]
+fn a_weight_that_many_products_use_is_rounded_once() -> Result<()> {
+    let weight = random(&[32, 32], 0);
+    let unrolled = |x: &Tensor| (0..5).fold(x.clone(), |x, _| x.linear(&weight, None).tanh());
+    let function = Compiler::new().matmul_precision(Precision::Bf16).compile(unrolled).aot_compile(&rows_of(32))?;
+    assert_eq!(function.graph().nodes().filter(|node| node.op() == "constant").count(), 1);
     Ok(())
 }

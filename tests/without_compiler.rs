@@ -21,3 +21,8 @@ fn backward_needs_no_compiler() -> Result<()> {
     assert!(gradient(loaded.call((&x, &weight))?)?.allclose(&gradient(model(&x, &weight))?, 1e-4, 1e-5)?);
     Ok(())
 }
+
+#[test]
+fn a_map_over_nothing_needs_no_tracer() {
+    assert_eq!(map(&Tensor::zeros([0, 3], DType::F32), |row| row.outer(&row)).dims(), [0, 3, 3]);
+}

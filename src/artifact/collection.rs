@@ -5,7 +5,7 @@ use std::io::Write;
 use std::path::Path;
 
 use super::{AotFunction, save};
-use crate::base::{Error, List, Result, ensure, error, write_atomically};
+use crate::base::{Error, Result, ensure, error, write_atomically};
 use crate::tensor::attempt;
 
 /// Named functions that are saved and loaded together. Weights and globals that they share are stored once.
@@ -38,6 +38,7 @@ impl Artifact {
     }
 
     /// Adds a function. If there is one of this name already, its variants come [first](AotFunction::or).
+    #[must_use]
     pub fn with(mut self, name: impl Into<String>, function: AotFunction) -> Artifact {
         let name = name.into();
         let earlier = self.functions.remove(&name);
@@ -48,13 +49,13 @@ impl Artifact {
     /// The function called `name`.
     #[track_caller]
     pub fn function(&self, name: &str) -> Result<AotFunction> {
-        let missing = || error!(Link, "there is no function {name:?}, only {:?}", self.names().collect::<Vec<_>>());
+        let missing = || error!(Link, "there is no function {name:?}, only {:?}", self.functions());
         attempt("function", || self.functions.get(name).cloned().ok_or_else(missing))
     }
 
     /// The names of the functions, sorted.
-    pub fn names(&self) -> impl Iterator<Item = &str> {
-        self.functions.keys().map(String::as_str)
+    pub fn functions(&self) -> Vec<&str> {
+        self.functions.keys().map(String::as_str).collect()
     }
 
     /// Writes each function's graphs, guards and code, with the captured tensors and the globals' present values.
@@ -77,8 +78,8 @@ impl Artifact {
     }
 
     pub(super) fn into_only(mut self) -> Result<AotFunction> {
-        let names = List(self.names().map(|name| format!("{name:?}")).collect::<Vec<_>>());
-        ensure!(self.functions.len() == 1, Link, "the artifact has the functions {names}; take one from `load_all`");
+        let names = self.functions();
+        ensure!(names.len() == 1, Link, "the artifact has the functions {names:?}; take one from `load_all`");
         Ok(self.functions.pop_first().expect("there is one").1)
     }
 }

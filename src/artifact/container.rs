@@ -1,14 +1,5 @@
 //! The file's frame: a header, the manifest, and aligned sections with checksums.
-//!
-//! | bytes | |
-//! |---|---|
-//! | 0..8 | the magic number |
-//! | 8..12 | the format's version |
-//! | 12..16 | the manifest's length |
-//! | 16..24 | the checksum of the manifest |
-//! | 24.. | the manifest, then the sections from the next multiple of 64 |
-//!
-//! Integers are little-endian, padding is zeros, and checksums are 64-bit XXH3.
+//! docs/format.md specifies it.
 
 use std::borrow::Cow;
 use std::collections::HashMap;

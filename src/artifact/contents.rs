@@ -1,8 +1,8 @@
 //! What a file holds, decoded and checked, but neither linked nor run. It is safe on any bytes.
 
 use super::container::{Reader, Section};
-use super::manifest::{Manifest, VariantEntry};
-use crate::base::{Array, Buffer, Result, codec, error};
+use super::manifest::{Index, VariantEntry};
+use crate::base::{Array, Buffer, Result, error};
 use crate::graph::Graph;
 
 pub(crate) struct Contents<'a> {
@@ -11,8 +11,8 @@ pub(crate) struct Contents<'a> {
 }
 
 impl<'a> Contents<'a> {
-    pub fn open(file: &'a Buffer) -> Result<(Manifest, Contents<'a>)> {
-        let (manifest, mut reader) = (Manifest::parse(file.bytes())?, Reader::new(file)?);
+    pub fn open(file: &'a Buffer) -> Result<(Index, Contents<'a>)> {
+        let (manifest, mut reader) = (Index::parse(file.bytes())?, Reader::new(file)?);
         let weights =
             manifest.weights.iter().map(|w| Array::from_bytes(w.dtype, &w.shape, reader.section(&w.section)?));
         let weights = weights.collect::<Result<_>>()?;
@@ -30,8 +30,6 @@ impl<'a> Contents<'a> {
 
     /// The variant's graph with its constants, verified.
     pub fn graph(&mut self, entry: &VariantEntry) -> Result<Graph> {
-        let mut graph: Graph = codec::decode(self.section(&entry.graph)?.bytes())?;
-        graph.constants = self.weights(&entry.constants)?;
-        graph.verify().map(|()| graph)
+        Graph::decode(self.section(&entry.graph)?.bytes(), self.weights(&entry.constants)?)
     }
 }

@@ -39,12 +39,17 @@ impl AotFunction {
     }
 
     /// A function with this one's variants, then `other`'s for the calls that those refuse.
+    #[must_use]
     pub fn or(self, other: AotFunction) -> AotFunction {
         AotFunction { variants: self.variants.iter().chain(&*other.variants).cloned().collect(), checks_guards: true }
     }
 
     /// Calls the function with `&x`, or a tuple such as `(&x, &mut state)`. `R` is what the closure returned.
     /// Inside a trace, its graph is inlined.
+    ///
+    /// # Errors
+    /// A mistake that an argument carries or an op makes, such as an `Index` out of range. `Guard` if no variant
+    /// accepts the arguments, and `Argument` if `R` is not what the function returns.
     ///
     /// A call that is refused changes nothing. After a failure in mid-run, each tensor of a `&mut` argument is
     /// as it was or carries the error.
@@ -81,12 +86,6 @@ impl AotFunction {
     /// The first variant's graph, as its back end left it.
     pub fn graph(&self) -> &Graph {
         &self.variants[0].executable.compiled.graph
-    }
-
-    /// A description of each of the first variant's kernels.
-    pub fn kernels(&self) -> Vec<String> {
-        let programs = &self.variants[0].executable.compiled.programs;
-        programs.first().map_or(Vec::new(), |program| program.show_kernels(&self.graph().signature.symbol_names()))
     }
 
     /// The instruction set of the code that the first variant runs here, if it runs native code.

@@ -6,14 +6,14 @@ use std::sync::Arc;
 
 use super::contents::Contents;
 use super::link::{Linker, Supplied};
-use super::manifest::{Manifest, VariantEntry};
+use super::manifest::{Index, VariantEntry};
 use super::{AotFunction, Artifact, Source};
 use crate::backend::{self, Backend, CompiledGraph};
 use crate::base::observe::{log, stage};
 use crate::base::{Buffer, Result, codec, ensure, error};
 use crate::graph::Graph;
 use crate::runtime::program::ABI;
-use crate::runtime::{Code, Engine, Executable, Native, Program, Target};
+use crate::runtime::{Code, Engine, Executable, Linked, Program, Target};
 use crate::tensor::tree::{Snapshot, Tree};
 use crate::tensor::{Cell, Global, Linkage, Tensor, attempt};
 
@@ -21,6 +21,18 @@ use crate::tensor::{Cell, Global, Linkage, Tensor, attempt};
 ///
 /// # Safety
 /// As for [`Loader::load`].
+///
+/// ```
+/// use tracekiln::prelude::*;
+///
+/// # let folder = tempfile::tempdir().unwrap();
+/// # let path = folder.path().join("model.kiln");
+/// compile(|x: &Tensor| x + 1).aot_compile(&Tensor::scalar(0i64))?.save(&path)?;
+/// // SAFETY: this program wrote the file.
+/// let f = unsafe { tracekiln::load(&path) }?;
+/// assert_eq!(f.call::<_, Tensor>(&Tensor::scalar(1i64))?.item::<i64>()?, 2);
+/// # Ok::<(), Error>(())
+/// ```
 #[track_caller]
 pub unsafe fn load<'a>(source: impl Into<Source<'a>>) -> Result<AotFunction> {
     // SAFETY: the caller's promise.
@@ -29,7 +41,22 @@ pub unsafe fn load<'a>(source: impl Into<Source<'a>>) -> Result<AotFunction> {
 
 /// Loads artifacts, and supplies what they name but do not hold. Custom ops are found among those
 /// [registered](crate::Builtin::register). One error lists everything that is missing or does not fit.
+///
+/// ```
+/// use tracekiln::prelude::*;
+///
+/// # let folder = tempfile::tempdir().unwrap();
+/// # let path = folder.path().join("model.kiln");
+/// let (scale, x) = (Tensor::scalar(0f32).external("scale"), Tensor::scalar(2f32));
+/// compile(|x: &Tensor| x * &scale).aot_compile(&x)?.save(&path)?;
+///
+/// let loader = tracekiln::Loader::new().external("scale", Tensor::scalar(3f32));
+/// // SAFETY: this program wrote the file.
+/// assert_eq!(unsafe { loader.load(&path) }?.call::<_, Tensor>(&x)?.item::<f32>()?, 6.0);
+/// # Ok::<(), Error>(())
+/// ```
 #[derive(Clone, Default)]
+#[must_use]
 pub struct Loader {
     pub(super) supplied: BTreeMap<(Linkage, String), Supplied>,
     backends: Vec<Arc<dyn Backend>>,
@@ -78,6 +105,10 @@ impl Loader {
 
     /// Loads an artifact that has one function. It takes the best code that this machine runs, compiles nothing
     /// unless there is none, and maps a file's weights with no copy.
+    ///
+    /// # Errors
+    /// `Io` or `Format` for a file that cannot be read or is not whole, `Link` for what was not supplied, and `Target`
+    /// if it has no code for this machine and none can be made.
     ///
     /// # Safety
     /// Calls run the machine code in the artifact, so it must have been saved by a program that you trust.
@@ -193,7 +224,7 @@ impl Loader {
     /// As for `decode`.
     unsafe fn native(
         &self,
-        manifest: &Manifest,
+        manifest: &Index,
         entry: &VariantEntry,
         graph: Graph,
         contents: &mut Contents<'_>,
@@ -223,7 +254,7 @@ impl Loader {
             .ok_or_else(|| error!(Format, "it has no code for {best}"))?;
         let graph = Arc::new(graph);
         // SAFETY: the caller's promise.
-        let native = unsafe { Native::link(graph.clone(), program.clone(), Code::map(&program.code)?)? };
+        let native = unsafe { Linked::link(graph.clone(), program.clone(), Code::map(&program.code)?)? };
         log!(Load, DEBUG, "taking the code for {best}");
         Ok(CompiledGraph::with_engine(graph, Engine::Native(Box::new(native)), programs))
     }
@@ -231,7 +262,7 @@ impl Loader {
     #[cfg(feature = "compiler")]
     fn without_stored_code(&self, graph: &Graph, why: crate::base::Error) -> Result<CompiledGraph> {
         log!(Load, INFO, "compiling from the graph, since {why}");
-        match backend::dump::compile_observed(&backend::Native::default(), graph) {
+        match backend::dump::compile_observed(&backend::native(), graph) {
             Err(error) if error.kind() == crate::base::ErrorKind::Target && self.may_interpret => {
                 backend::Eager.compile(graph)
             }

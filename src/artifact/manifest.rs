@@ -17,15 +17,31 @@ const MOST_VARIANTS: usize = 1024;
 const MOST_HIDDEN_INPUTS: usize = 1 << 14;
 
 /// What an artifact holds. Reading it runs none of the file's code. It prints as the JSON in the file.
+///
+/// ```
+/// use tracekiln::prelude::*;
+///
+/// # let folder = tempfile::tempdir().unwrap();
+/// # let path = folder.path().join("model.kiln");
+/// let scale = Tensor::scalar(2f32).external("scale");
+/// compile(|x: &Tensor| x * &scale).aot_compile(&Tensor::scalar(1f32))?.save(&path)?;
+/// let manifest = tracekiln::Manifest::read(&path)?;
+/// assert_eq!((manifest.functions(), manifest.externals()), (vec!["main"], vec!["scale"]));
+/// # Ok::<(), Error>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct Manifest(Index);
+
+/// The JSON itself.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Manifest {
-    pub(crate) producer: String,
-    pub(crate) abi: u32,
-    pub(crate) targets: Vec<Target>,
-    pub(crate) builtins: Vec<String>,
-    pub(crate) functions: Vec<FunctionEntry>,
-    pub(crate) hidden_inputs: Vec<HiddenInputEntry>,
-    pub(crate) weights: Vec<WeightEntry>,
+pub(crate) struct Index {
+    pub producer: String,
+    pub abi: u32,
+    pub targets: Vec<Target>,
+    pub builtins: Vec<String>,
+    pub functions: Vec<FunctionEntry>,
+    pub hidden_inputs: Vec<HiddenInputEntry>,
+    pub weights: Vec<WeightEntry>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -89,18 +105,18 @@ impl Manifest {
             (&file).take(container::HEADER_BYTES as u64).read_to_end(&mut front).map_err(failed)?;
             let rest = container::front_length(&front).map_err(|error| error.about(path.display()))? - front.len();
             (&file).take(rest as u64).read_to_end(&mut front).map_err(failed)?;
-            Manifest::parse(&front).map_err(|error| error.about(path.display()))
+            Index::parse(&front).map(Manifest).map_err(|error| error.about(path.display()))
         })
     }
 
     /// The instruction sets for which the file has code.
     pub fn targets(&self) -> &[Target] {
-        &self.targets
+        &self.0.targets
     }
 
     /// The names of its functions.
     pub fn functions(&self) -> Vec<&str> {
-        self.functions.iter().map(|function| &*function.name).collect()
+        self.0.functions.iter().map(|function| &*function.name).collect()
     }
 
     /// The names of its globals, which a loader may bind to live ones.
@@ -114,20 +130,22 @@ impl Manifest {
     }
 
     /// Every builtin that its functions take, return or call: custom ops and the code's imports among them.
-    pub fn builtins(&self) -> &[String] {
-        &self.builtins
+    pub fn builtins(&self) -> Vec<&str> {
+        self.0.builtins.iter().map(String::as_str).collect()
     }
 
     fn hidden(&self, linkage: Linkage) -> Vec<&str> {
-        self.hidden_inputs.iter().filter(|input| input.linkage == linkage).map(|input| &*input.name).collect()
+        self.0.hidden_inputs.iter().filter(|input| input.linkage == linkage).map(|input| &*input.name).collect()
     }
+}
 
-    pub(super) fn parse(file: &[u8]) -> Result<Manifest> {
+impl Index {
+    pub(super) fn parse(file: &[u8]) -> Result<Index> {
         let parsed = serde_json::from_slice(container::manifest_of(file)?);
-        parsed.map_err(|cause| error!(Format, "the manifest is not valid: {cause}")).and_then(Manifest::within_limits)
+        parsed.map_err(|cause| error!(Format, "the manifest is not valid: {cause}")).and_then(Index::within_limits)
     }
 
-    pub(super) fn within_limits(self) -> Result<Manifest> {
+    pub(super) fn within_limits(self) -> Result<Index> {
         let variants =
             self.functions.iter().flat_map(|function| &function.variants).flat_map(VariantEntry::halves).count();
         let hidden = self.hidden_inputs.len();
@@ -149,6 +167,12 @@ impl VariantEntry {
 }
 
 impl fmt::Display for Manifest {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+impl fmt::Display for Index {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&serde_json::to_string_pretty(self).map_err(|_| fmt::Error)?)
     }

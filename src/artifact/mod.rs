@@ -3,6 +3,8 @@
 mod collection;
 mod container;
 pub(crate) mod contents;
+#[cfg(test)]
+mod format_tests;
 mod function;
 mod link;
 mod load;

@@ -4,9 +4,9 @@ use std::collections::BTreeSet;
 use std::path::Path;
 
 use super::contents::Contents;
-use super::manifest::{Manifest, ProgramEntry, VariantEntry};
+use super::manifest::{Index, VariantEntry};
 use super::save::{Encoder, PRODUCER};
-use crate::base::{Buffer, Result, codec, write_atomically};
+use crate::base::{Buffer, Result, write_atomically};
 use crate::compiler;
 use crate::graph::Graph;
 use crate::runtime::Target;
@@ -39,11 +39,11 @@ pub(crate) fn retarget(
         for &target in targets.iter().filter(|_| entry.backend == "native") {
             starting(name, target);
             let program = compiler::compile(graph, target)?;
-            entry.programs.push(ProgramEntry { target, section: encoder.writer.add(codec::encode(&program)?) });
+            entry.programs.push(encoder.program(&program)?);
             builtins.extend(program.imports);
             built.insert(target);
         }
-        entry.graph = encoder.writer.add(codec::encode(graph)?);
+        entry.graph = encoder.writer.add(graph.encode()?);
         entry.constants = graph.constants.iter().map(|constant| encoder.weight(constant)).collect();
         Ok(())
     };
@@ -57,7 +57,7 @@ pub(crate) fn retarget(
         entry.value = value.as_ref().map(|value| encoder.writer.add(value.bytes()));
         entry.tensors = tensors.iter().map(|tensor| encoder.weight(tensor)).collect();
     }
-    let manifest = Manifest {
+    let manifest = Index {
         producer: PRODUCER.into(),
         abi: ABI,
         targets: built.into_iter().collect(),

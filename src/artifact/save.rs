@@ -9,11 +9,11 @@ use super::Artifact;
 use super::container::{File, Writer};
 
 use super::link::StoredValue;
-use super::manifest::{FunctionEntry, HiddenInputEntry, Manifest, ProgramEntry, VariantEntry, WeightEntry};
+use super::manifest::{FunctionEntry, HiddenInputEntry, Index, ProgramEntry, VariantEntry, WeightEntry};
 use crate::base::{Array, DType, Expr, Result, codec, ensure, error};
-use crate::graph::{Pattern, TensorSpec, Token, Type};
-use crate::runtime::Executable;
+use crate::graph::{Graph, Pattern, TensorSpec, Token, Type};
 use crate::runtime::program::ABI;
+use crate::runtime::{Executable, Program};
 use crate::tensor::{Cell, Linkage};
 
 pub(super) const PRODUCER: &str = concat!("tracekiln ", env!("CARGO_PKG_VERSION"));
@@ -45,7 +45,7 @@ pub(super) fn encode(artifact: &Artifact, write: impl FnOnce(File<'_>) -> Result
         .flat_map(|variant| std::iter::once(&variant.executable).chain(variant.executable.backward()))
         .flat_map(builtins)
         .collect();
-    let manifest = Manifest {
+    let manifest = Index {
         producer: PRODUCER.into(),
         abi: ABI,
         targets: targets.into_iter().collect(),
@@ -121,11 +121,19 @@ impl<'a> Encoder<'a> {
         })
     }
 
+    pub fn program(&mut self, program: &Program) -> Result<ProgramEntry> {
+        let encoded = codec::encode(program)?;
+        // Some limits show only in decoding.
+        codec::decode::<Program>(&encoded)?;
+        Ok(ProgramEntry { target: program.target, section: self.writer.add(encoded) })
+    }
+
     fn variant(&mut self, executable: &'a Executable, backend: &str) -> Result<VariantEntry> {
         let (compiled, globals) = (&executable.compiled, &executable.globals);
         let (graph, signature) = (&*compiled.graph, executable.signature());
         // What loading would refuse is refused now.
-        graph.verify()?;
+        let encoded = graph.encode()?;
+        Graph::decode(&encoded, graph.constants.clone())?;
         let names = signature.symbol_names();
         let number = |cell: &Arc<Cell>| {
             self.hidden.iter().position(|input| Arc::ptr_eq(&input.cell, cell)).expect("all were gathered")
@@ -133,8 +141,7 @@ impl<'a> Encoder<'a> {
         let (reads, writes) = (globals.reads.iter().map(number).collect(), globals.writes.iter().map(number).collect());
         let mut programs = Vec::new();
         for program in &compiled.programs {
-            programs
-                .push(ProgramEntry { target: program.target, section: self.writer.add(codec::encode(&**program)?) });
+            programs.push(self.program(program)?);
         }
         Ok(VariantEntry {
             arguments: signature.arguments.show(&names),
@@ -142,7 +149,7 @@ impl<'a> Encoder<'a> {
             guards: signature.show_guards(),
             // A back end that ends in native code is not needed again.
             backend: if programs.is_empty() { backend } else { "native" }.into(),
-            graph: self.writer.add(codec::encode(graph)?),
+            graph: self.writer.add(encoded),
             constants: graph.constants.iter().map(|constant| self.weight(constant)).collect(),
             reads,
             writes,

@@ -8,30 +8,42 @@ use crate::base::{Result, bail, ensure, error};
 use crate::eager::{Builtin, BuiltinKind, CustomOp};
 use crate::tensor::{Tensor, attempt, on_own_lines};
 
-type Derivative = dyn Fn(&[Tensor], &[Tensor], &[Tensor]) -> Result<Vec<Option<Tensor>>> + Send + Sync;
+type Derivative = dyn Fn(&Backward<'_>) -> Result<Vec<Option<Tensor>>> + Send + Sync;
+
+/// One use of a custom op, as its [derivative](Builtin::register_derivative) sees it.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Backward<'a> {
+    /// What the op was given.
+    pub operands: &'a [Tensor],
+    /// What it gave.
+    pub results: &'a [Tensor],
+    /// The gradient of each result.
+    pub gradients: &'a [Tensor],
+}
 
 static DERIVATIVES: RwLock<BTreeMap<&str, Arc<Derivative>>> = RwLock::new(BTreeMap::new());
 
 impl Builtin {
-    /// Gives a custom op its derivative, once. `rule` takes the operands, the results and the gradient of each result,
-    /// and returns the gradient of each operand, or `None` for one that has none. It is written in ordinary ops, so
-    /// it compiles, and an artifact needs no rule when it is loaded.
+    /// Gives a custom op its derivative, once for the whole process. `rule` returns the gradient of each operand, or
+    /// `None` for one that has none. It is written in ordinary ops, so it compiles, and an artifact needs no rule when
+    /// it is loaded.
     ///
     /// ```
     /// use tracekiln::prelude::*;
     ///
     /// let cube = Builtin::register("cube", |operands| Ok(operands.to_vec()), |x| Ok(vec![x[0].pow(3)]))?
-    ///     .with_derivative(|x, _, gradients| Ok(vec![Some(3.0 * x[0].square() * &gradients[0])]))?;
+    ///     .register_derivative(|op| Ok(vec![Some(3.0 * op.operands[0].square() * &op.gradients[0])]))?;
     /// let x = Tensor::scalar(2f32).requires_grad();
     /// assert_eq!(cube.call::<Tensor>(&[&x])?.backward()?.wrt(&x).item::<f32>()?, 12.0);
     /// # Ok::<(), Error>(())
     /// ```
     #[track_caller]
-    pub fn with_derivative(
+    pub fn register_derivative(
         self,
-        rule: impl Fn(&[Tensor], &[Tensor], &[Tensor]) -> Result<Vec<Option<Tensor>>> + Send + Sync + 'static,
+        rule: impl Fn(&Backward<'_>) -> Result<Vec<Option<Tensor>>> + Send + Sync + 'static,
     ) -> Result<Builtin> {
-        attempt("with_derivative", || {
+        attempt("register_derivative", || {
             let BuiltinKind::Custom(op) = self.0 else { bail!(Argument, "{:?} is not a custom op", self.name()) };
             let mut derivatives = DERIVATIVES.write().unwrap_or_else(PoisonError::into_inner);
             ensure!(!derivatives.contains_key(&*op.name), Argument, "{:?} has a derivative already", op.name);
@@ -44,12 +56,13 @@ impl Builtin {
 pub(super) fn derivative(name: &str, step: StepView<'_>, gradients: &[Tensor]) -> Result<Vec<Option<Tensor>>> {
     let rule = DERIVATIVES.read().unwrap_or_else(PoisonError::into_inner).get(name).cloned();
     let rule = rule.ok_or_else(|| {
-        error!(Gradient, "the custom op {name:?} has no derivative; give it one with Builtin::with_derivative")
+        error!(Gradient, "the custom op {name:?} has no derivative; give it one with Builtin::register_derivative")
     })?;
     let operands: Vec<Tensor> = (0..step.0.operands.len()).map(|number| step.operand(number)).collect();
     let results: Vec<Tensor> = (0..gradients.len()).map(|number| step.result(number)).collect();
-    let passed =
-        CustomOp::find(name)?.guarded("derivative", || on_own_lines(|| rule(&operands, &results, gradients)))?;
+    let passed = CustomOp::find(name)?.guarded("derivative", || {
+        on_own_lines(|| rule(&Backward { operands: &operands, results: &results, gradients }))
+    })?;
     ensure!(
         passed.len() == operands.len(),
         CustomOp,

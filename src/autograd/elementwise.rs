@@ -3,7 +3,7 @@
 use std::f64::consts::{FRAC_2_SQRT_PI, LN_2, LN_10};
 
 use super::engine::StepView;
-use crate::base::{Function, Result, bail};
+use crate::base::{LibraryFn, Result, bail};
 use crate::graph::{BinaryOp, Op, UnaryOp};
 use crate::tensor::{Tensor, apply};
 
@@ -28,25 +28,25 @@ pub(super) fn unary(op: UnaryOp, step: StepView<'_>, gradient: &Tensor) -> Resul
         UnaryOp::Sigmoid => g * (1.0 - y()) * y(),
         UnaryOp::Erf => g * (-x().square()).exp() * FRAC_2_SQRT_PI,
         UnaryOp::Library(function) => match function {
-            Function::Sin => g * x().cos(),
-            Function::Cos => -g * x().sin(),
-            Function::Tan => g * (y().square() + 1.0),
-            Function::Asin => g * one_less_square(x()).rsqrt(),
-            Function::Acos => -g * one_less_square(x()).rsqrt(),
-            Function::Atan => g / (x().square() + 1.0),
-            Function::Sinh => g * x().cosh(),
-            Function::Cosh => g * x().sinh(),
-            Function::Asinh => g * (x().square() + 1.0).rsqrt(),
-            Function::Acosh => g * (x().square() - 1.0).rsqrt(),
-            Function::Atanh => g / one_less_square(x()),
-            Function::Exp2 => g * y() * LN_2,
-            Function::Log2 => g / (x() * LN_2),
-            Function::Log10 => g / (x() * LN_10),
-            Function::Erfc => g * (-x().square()).exp() * -FRAC_2_SQRT_PI,
-            Function::Erfinv => g * y().square().exp() / FRAC_2_SQRT_PI,
-            Function::Lgamma => g * x().digamma(),
-            Function::Digamma => g * apply(Op::Unary(UnaryOp::Library(Function::Trigamma)), &[&x()])?,
-            Function::Trigamma => bail!(Gradient, "digamma has no second derivative"),
+            LibraryFn::Sin => g * x().cos(),
+            LibraryFn::Cos => -g * x().sin(),
+            LibraryFn::Tan => g * (y().square() + 1.0),
+            LibraryFn::Asin => g * one_less_square(x()).rsqrt(),
+            LibraryFn::Acos => -g * one_less_square(x()).rsqrt(),
+            LibraryFn::Atan => g / (x().square() + 1.0),
+            LibraryFn::Sinh => g * x().cosh(),
+            LibraryFn::Cosh => g * x().sinh(),
+            LibraryFn::Asinh => g * (x().square() + 1.0).rsqrt(),
+            LibraryFn::Acosh => g * (x().square() - 1.0).rsqrt(),
+            LibraryFn::Atanh => g / one_less_square(x()),
+            LibraryFn::Exp2 => g * y() * LN_2,
+            LibraryFn::Log2 => g / (x() * LN_2),
+            LibraryFn::Log10 => g / (x() * LN_10),
+            LibraryFn::Erfc => g * (-x().square()).exp() * -FRAC_2_SQRT_PI,
+            LibraryFn::Erfinv => g * y().square().exp() / FRAC_2_SQRT_PI,
+            LibraryFn::Lgamma => g * x().digamma(),
+            LibraryFn::Digamma => g * apply(Op::Unary(UnaryOp::Library(LibraryFn::Trigamma)), &[&x()])?,
+            LibraryFn::Trigamma => bail!(Gradient, "digamma has no second derivative"),
         },
         UnaryOp::Not => unreachable!("it gives no floats"),
     };

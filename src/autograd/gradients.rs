@@ -120,10 +120,13 @@ fn why_absent(tensor: &Tensor) -> Error {
     }
 }
 
-/// Whether this is what [`Gradients::wrt`] gives for a tensor that has no gradient.
-pub(crate) fn is_absent(gradient: &Tensor) -> Result<bool> {
-    let shape = gradient.ty()?.shape;
-    Ok(shape.len() == 1 && Ambient::decide(Condition::equal(&shape[0], &Expr::ZERO))?)
+/// Whether this is what [`Gradients::wrt`] gives for a tensor that has no gradient. An optimizer skips those.
+#[track_caller]
+pub fn is_absent(gradient: &Tensor) -> Result<bool> {
+    attempt("is_absent", || {
+        let shape = gradient.ty()?.shape;
+        Ok(shape.len() == 1 && Ambient::decide(Condition::equal(&shape[0], &Expr::ZERO))?)
+    })
 }
 
 impl fmt::Debug for Gradients {

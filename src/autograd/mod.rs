@@ -6,6 +6,7 @@ mod engine;
 mod gradients;
 mod structural;
 
+pub use custom::Backward;
 pub(crate) use engine::{Flow, propagate, sources};
 pub use gradients::Gradients;
-pub(crate) use gradients::is_absent;
+pub use gradients::is_absent;

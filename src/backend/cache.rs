@@ -38,7 +38,7 @@ impl DiskCache {
         let key = xxh3_128(&bypass(
             "name an entry in",
             &self.folder,
-            codec::encode(&(compiler, graph)).map_err(io::Error::other),
+            graph.encode().and_then(|graph| codec::encode(&(compiler, graph))).map_err(io::Error::other),
         )?);
         bypass("use", &self.folder, self.prepare())?;
         Some(Entry { cache: self, key, path: self.folder.join(format!("{key:032x}.{EXTENSION}")) })

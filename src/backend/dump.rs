@@ -4,7 +4,7 @@ use std::fs;
 
 use super::{Backend, CompiledGraph};
 use crate::base::observe::{folder, is_logged, log};
-use crate::base::{Error, Result, codec};
+use crate::base::{Error, Result};
 use crate::compiler;
 use crate::graph::Graph;
 use crate::runtime::Target;
@@ -22,9 +22,7 @@ pub(crate) fn compile_observed(backend: &dyn Backend, graph: &Graph) -> Result<C
         log!(Guards, DEBUG, "{}", guards());
         folder::write_text("graph.txt", || format!("{graph}\n"));
         folder::write_text("guards.txt", || guards() + "\n");
-        folder::write(GRAPH, |path| {
-            fs::write(path, codec::encode(graph)?).map_err(|cause| Error::io("write", path, cause))
-        });
+        folder::write(GRAPH, |path| fs::write(path, graph.encode()?).map_err(|cause| Error::io("write", path, cause)));
         folder::write(CONSTANTS, |path| {
             let named = |(number, array)| (usize::to_string(&number), Tensor::real(array));
             save_safetensors(path, graph.constants.iter().cloned().enumerate().map(named))

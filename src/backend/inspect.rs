@@ -45,7 +45,8 @@ impl Graph {
 }
 
 impl<'g> Node<'g> {
-    /// The primitive, as the graph prints it: `add`, `contract`, `sum` and so on.
+    /// The primitive, as the graph prints it: `add`, `contract`, `sum` and so on. Later versions may have more, and
+    /// may make an op of other primitives, so leave what you do not know to [`run`](Node::run).
     pub fn op(&self) -> String {
         self.node().op.name()
     }
@@ -71,13 +72,14 @@ impl<'g> Node<'g> {
         }
     }
 
-    /// The dtype of its result.
-    pub fn dtype(&self) -> DType {
-        self.node().ty.dtype
+    /// The dtype of its result, unless it has several.
+    pub fn dtype(&self) -> Option<DType> {
+        (!self.node().op.has_several_results()).then_some(self.node().ty.dtype)
     }
 
-    /// The shape of its result in one call.
+    /// The shape of its result in one call. It is an error if it has several.
     pub fn dims(&self, inputs: &Inputs<'_>) -> Result<Vec<usize>> {
+        ensure!(!self.node().op.has_several_results(), Argument, "{self:?} has several results");
         self.node()
             .ty
             .sizes_at(inputs.sizes())

@@ -39,7 +39,7 @@ mod native;
 pub(crate) use cache::DiskCache;
 pub use inspect::Node;
 #[cfg(feature = "compiler")]
-pub use native::Native;
+pub use native::{Native, native};
 
 use crate::base::Result;
 use crate::graph::Graph;
@@ -56,12 +56,12 @@ pub trait Backend: Send + Sync {
 }
 
 /// Replays the graph as it was traced.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct Eager;
 
 /// Replays the graph after the compiler's passes.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct AotEager;
 

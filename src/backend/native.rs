@@ -8,12 +8,17 @@ use crate::compiler;
 use crate::graph::Graph;
 use crate::runtime::{self, Engine, Program, Target};
 
-/// Fuses the graph and compiles it to machine code. The default is for this machine, with no disk cache.
-#[derive(Clone, Debug, Default)]
+/// Fuses the graph and compiles it to machine code. A [`Compiler`](crate::Compiler) uses it unless it is given another.
+#[derive(Clone, Debug)]
 pub struct Native {
     /// Empty for the host.
     pub(crate) targets: Vec<Target>,
     pub(crate) cache: Option<DiskCache>,
+}
+
+/// The [`Native`] back end, for this machine and with no disk cache, for a back end of your own to wrap.
+pub fn native() -> Native {
+    Native { targets: Vec::new(), cache: None }
 }
 
 impl Native {
@@ -59,7 +64,7 @@ impl Backend for Native {
                     programs.iter().find(|program| program.target == target).expect("each target has its program");
                 // SAFETY: the program is the compiler's, from just now or by way of the user's private cache.
                 Engine::Native(Box::new(unsafe {
-                    runtime::Native::link(graph.clone(), program.clone(), compiler::place(program)?)?
+                    runtime::Linked::link(graph.clone(), program.clone(), compiler::place(program)?)?
                 }))
             }
             Err(error) => Engine::Unavailable(error),

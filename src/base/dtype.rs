@@ -112,6 +112,10 @@ impl fmt::Display for DType {
 }
 
 /// A Rust type that a tensor can hold. There is one for each [`DType`].
+#[diagnostic::on_unimplemented(
+    message = "a tensor cannot hold `{Self}`",
+    note = "the elements are `bool`, `u8`, `i8`, `i32`, `i64`, `f16`, `bf16`, `f32` and `f64`; indices and token ids are `i64`"
+)]
 pub trait Element: sealed::Convert + Copy + PartialOrd + fmt::Debug + Send + Sync + 'static {
     /// The dtype of a tensor of this type.
     const DTYPE: DType;

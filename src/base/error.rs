@@ -51,6 +51,8 @@ pub enum ErrorKind {
     NotANumber,
     /// Compiled code disagrees with eager mode.
     Divergence,
+    /// An error of the user's own, from [`Error::other`].
+    Other,
 }
 
 /// An error that names its cause, the values involved and the caller's line. It is cheap to clone.
@@ -62,13 +64,25 @@ struct Details {
     kind: ErrorKind,
     message: String,
     origin: Option<Origin>,
-    source: Option<Arc<io::Error>>,
+    source: Option<Arc<dyn std::error::Error + Send + Sync>>,
 }
 
 impl Error {
     /// An error of one's own, to return from a traced closure.
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Error {
         Error(Arc::new(Details { kind, message: message.into(), origin: None, source: None }))
+    }
+
+    /// Wraps any other error, which becomes the [`source`](std::error::Error::source), for a closure or a custom op
+    /// to return.
+    pub fn other(source: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> Error {
+        let source = source.into();
+        Error(Arc::new(Details {
+            kind: ErrorKind::Other,
+            message: source.to_string(),
+            origin: None,
+            source: Some(source.into()),
+        }))
     }
 
     /// What went wrong.

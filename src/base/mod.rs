@@ -22,7 +22,7 @@ pub(crate) use expr::{Atom, Condition, Expr, List, Symbol};
 pub(crate) use file::write_atomically;
 pub(crate) use scalar::Scalar;
 pub(crate) use site::{Origin, Site};
-pub(crate) use special::Function;
+pub(crate) use special::LibraryFn;
 
 /// Defines a `u32` index into one table, so that indices of different tables cannot be mixed up.
 macro_rules! id_type {
@@ -51,3 +51,6 @@ pub(crate) fn intern<T: PartialEq>(table: &mut Vec<T>, item: T) -> usize {
         table.len() - 1
     })
 }
+
+/// No other crate can name this, and so none can implement a trait that mentions it.
+pub struct Seal;

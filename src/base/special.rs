@@ -9,23 +9,23 @@ macro_rules! functions {
     ($($variant:ident $name:literal $function:path;)*) => {
         /// A function of one number. Artifacts store them by position, so they are only ever added at the end.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-        pub(crate) enum Function {
+        pub(crate) enum LibraryFn {
             $($variant),*
         }
 
-        impl Function {
-            pub const ALL: &[Function] = &[$(Function::$variant),*];
+        impl LibraryFn {
+            pub const ALL: &[LibraryFn] = &[$(LibraryFn::$variant),*];
 
             pub fn name(self) -> &'static str {
                 match self {
-                    $(Function::$variant => $name),*
+                    $(LibraryFn::$variant => $name),*
                 }
             }
 
             /// The function, as generated code can call it.
             pub fn pointer(self) -> code_abi!([fn(f64) -> f64]) {
                 match self {
-                    $(Function::$variant => {
+                    $(LibraryFn::$variant => {
                         code_abi!([fn call(x: f64) -> f64 { $function(x) }]);
                         call
                     })*

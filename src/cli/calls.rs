@@ -31,7 +31,7 @@ fn load(call: &Call) -> Result<Vec<(String, AotFunction)>> {
         }
         _ => error,
     })?;
-    let names: Vec<&str> = call.function.as_deref().map_or_else(|| artifact.names().collect(), |name| vec![name]);
+    let names: Vec<&str> = call.function.as_deref().map_or_else(|| artifact.functions(), |name| vec![name]);
     names.into_iter().map(|name| Ok((name.into(), artifact.function(name)?))).collect()
 }
 

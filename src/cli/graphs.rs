@@ -12,7 +12,7 @@ use crate::artifact::Source;
 use crate::artifact::contents::Contents;
 use crate::backend::dump::{CONSTANTS, GRAPH};
 use crate::base::observe::{Topic, folder, say};
-use crate::base::{Error, Result, codec, ensure, error};
+use crate::base::{Error, Result, ensure, error};
 use crate::debug::explain::{Explanation, Part};
 use crate::debug::fault::{self, Case, Subject};
 use crate::debug::{PROFILE, Profile};
@@ -69,11 +69,10 @@ fn in_artifact(path: &Path) -> Result<Vec<Found>> {
 
 fn in_folder(folder: &Path) -> Result<Found> {
     let path = folder.join(GRAPH);
-    let mut graph: Graph = codec::decode(&fs::read(&path).map_err(|cause| Error::io("read", &path, cause))?)?;
+    let bytes = fs::read(&path).map_err(|cause| Error::io("read", &path, cause))?;
     let mut constants = load_safetensors(folder.join(CONSTANTS))?;
     let constant = |number: usize| constants.remove(&number.to_string()).map(|tensor| tensor.into_array());
-    graph.constants = (0..).map_while(constant).collect::<Result<_>>()?;
-    graph.verify()?;
+    let graph = Graph::decode(&bytes, (0..).map_while(constant).collect::<Result<_>>()?)?;
     let title = folder.file_name().unwrap_or_default().to_string_lossy().into();
     // The target whose code was written there, or else the one that the compiler would have failed on.
     let mut targets: Vec<Target> =

@@ -9,7 +9,7 @@ use serde::Serialize;
 use super::print;
 use crate::artifact::Source;
 use crate::artifact::contents::Contents;
-use crate::artifact::manifest::{Manifest, VariantEntry};
+use crate::artifact::manifest::{Index, VariantEntry};
 use crate::base::{Buffer, DType, List, Result, error};
 use crate::graph::Token;
 use crate::runtime::Target;
@@ -89,14 +89,14 @@ impl Summary {
         };
         let (globals, externals) = (hidden(Linkage::Global), hidden(Linkage::External));
         let bytes = Bytes::of(file, &manifest, &mut contents)?;
-        let Manifest { producer, targets, builtins, .. } = manifest;
+        let Index { producer, targets, builtins, .. } = manifest;
         Ok(Summary { producer, targets, functions, globals, externals, builtins, bytes })
     }
 }
 
 impl Bytes {
     /// It reads each section, and so finds any damage.
-    fn of(file: &Buffer, manifest: &Manifest, contents: &mut Contents<'_>) -> Result<Bytes> {
+    fn of(file: &Buffer, manifest: &Index, contents: &mut Contents<'_>) -> Result<Bytes> {
         let halves =
             || manifest.functions.iter().flat_map(|function| &function.variants).flat_map(VariantEntry::halves);
         let (mut bytes, mut counted) = (Bytes { file: file.len(), ..Bytes::default() }, BTreeSet::new());

@@ -8,8 +8,8 @@ use super::Listing;
 use super::codegen::Codegen;
 use super::kernel::{self, Form};
 use super::memory::{self, Memory};
-use super::schedule::index::{COLUMN, ROW};
-use super::schedule::{self, Action, Nest, Operands, Product, Schedule, Separation, behind_reshapes};
+
+use super::schedule::{self, Action, Operands, Product, Schedule, Separation, Sweeps, behind_reshapes};
 use super::sizes::SizeTable;
 use crate::base::observe::{muted, stage};
 use crate::base::{Atom, Expr, Result};
@@ -175,7 +175,7 @@ impl Assembly {
                     stages.push(Stage::Matmul(Box::new(self.matmul(schedule, memory, product))))
                 }
                 schedule::Stage::Control(_) => unreachable!("it is alone in its kernel"),
-                schedule::Stage::Nest(nest) => {
+                schedule::Stage::Sweeps(nest) => {
                     let compiled = self.nest(schedule, memory, &kernel.rows, nest)?;
                     match (stages.last_mut(), previous) {
                         (Some(Stage::Matmul(matmul)), Some(schedule::Stage::Product(product)))
@@ -193,7 +193,7 @@ impl Assembly {
         Ok(stages)
     }
 
-    fn nest(&mut self, schedule: &Schedule, memory: &Memory, rows: &Expr, nest: &Nest) -> Result<Loop> {
+    fn nest(&mut self, schedule: &Schedule, memory: &Memory, rows: &Expr, nest: &Sweeps) -> Result<Loop> {
         let _stage = stage!("lower");
         let (lowered, operands) = kernel::lower(schedule, rows, &nest.sweeps, |id| memory.places.contains_key(&id))?;
         let depth = if let Form::FoldAcross { depth } = &lowered.form { depth.clone() } else { Expr::ONE };
@@ -288,15 +288,15 @@ fn held(memory: &Memory, id: NodeId) -> HeldId {
 }
 
 /// Whether the nest can run on some columns of the product before the others exist.
-fn is_epilogue(schedule: &Schedule, rows: &Expr, product: &Product, nest: &Nest) -> bool {
+fn is_epilogue(schedule: &Schedule, rows: &Expr, product: &Product, nest: &Sweeps) -> bool {
     let columns = &schedule.row_lengths[&product.node];
-    let same_place = Expr::index(ROW, rows) * columns + Expr::index(COLUMN, columns);
+
     nest.sweeps.iter().all(|sweep| sweep.action == Action::Store && sweep.columns(rows) == *columns)
-        && nest.reads.iter().all(|(id, offset)| *id != product.node || *offset == same_place)
+        && nest.read_in_place(product.node, rows, columns)
 }
 
 /// The ops of the nest, in the graph's order.
-fn label(block: &Block, nest: &Nest) -> String {
+fn label(block: &Block, nest: &Sweeps) -> String {
     let nodes: BTreeSet<_> = nest.computed.iter().copied().chain(nest.sweeps.iter().map(|sweep| sweep.node)).collect();
     let ops = nodes
         .into_iter()

@@ -4,13 +4,12 @@ use std::collections::BTreeSet;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::schedule::index::{COLUMN, ROW};
 use super::schedule::{Action, Kernel, Schedule, Stage, behind_reshapes};
 use super::sizes::{SizeTable, typical};
 use crate::base::observe::stage;
 use crate::base::{DType, Expr};
-use crate::graph::{NodeId, NodeNumber, Op};
-use crate::runtime::program::{HeldId, Notes, Place, SizeId, SlotId};
+use crate::graph::{NodeId, Op};
+use crate::runtime::program::{HeldId, Place, SizeId, SlotId};
 
 /// A value takes a slot of at most this many times its size.
 const MOST_WASTE: u64 = 4;
@@ -30,40 +29,6 @@ pub(super) struct Memory {
     pub releases: Vec<Vec<HeldId>>,
     /// For each kernel, the slots of its scratch.
     pub scratch: Vec<Vec<Vec<SizeId>>>,
-}
-
-impl Memory {
-    /// `number` gives a node's number in the graph.
-    pub fn notes(&self, schedule: &Schedule, kernel: &Kernel, number: impl Fn(NodeId) -> NodeNumber) -> Notes {
-        let nodes: BTreeSet<NodeNumber> = kernel.stages.iter().flat_map(Stage::nodes).map(&number).collect();
-        let mut results: Vec<(NodeNumber, Place)> = Vec::new();
-        for id in kernel.stages.iter().flat_map(Stage::writes).filter(|&id| !schedule.is_helper(id)) {
-            if let Some(&place @ (Place::Held(_) | Place::Workspace(_))) = self.places.get(&id) {
-                // An epilogue may overwrite its product.
-                results.retain(|&(_, earlier)| earlier != place);
-                results.push((number(id), place));
-            }
-        }
-        Notes { traffic: self.traffic(schedule, kernel), nodes: nodes.into_iter().collect(), results }
-    }
-
-    /// The bytes that the kernel reads and writes outside its scratch, with each counted once.
-    fn traffic(&self, schedule: &Schedule, kernel: &Kernel) -> Expr {
-        let mut seen = FxHashSet::default();
-        let mut total = Expr::ZERO;
-        for stage in &kernel.stages {
-            // A loop may touch only some of a value, as a gather does.
-            let most = if let Stage::Nest(nest) = stage { Some(Expr::product(&nest.sweeps[0].shape)) } else { None };
-            for id in stage.reads().into_iter().chain(stage.writes()).filter(|&id| seen.insert(id)) {
-                if self.places.get(&id).is_some_and(|place| !matches!(place, Place::Scratch { .. })) {
-                    let ty = &schedule.block[id].ty;
-                    let count = most.iter().fold(ty.count(), |count, most| count.lesser(most));
-                    total = total + count * ty.dtype.size_in_bytes() as i64;
-                }
-            }
-        }
-        total
-    }
 }
 
 #[derive(Clone, Copy)]
@@ -143,7 +108,7 @@ pub(super) fn plan(
 /// None goes before the last step that can fail on its data, which leaves a caller's state as it was.
 fn plan_releases(schedule: &Schedule, memory: &mut Memory) {
     let can_fail = |stage: &Stage| match stage {
-        Stage::Nest(nest) => matches!(nest.sweeps[0].action, Action::CheckIndex { .. } | Action::CheckDivisor),
+        Stage::Sweeps(nest) => nest.sweeps[0].action.is_check(),
         Stage::Control(_) => true,
         Stage::Product(_) => false,
     };
@@ -196,11 +161,13 @@ fn products_overwritten_in_place(
     is_held: impl Fn(NodeId) -> bool,
 ) -> FxHashMap<NodeId, NodeId> {
     let replacement = |((k, s), kernel, stage): (Time, &Kernel, &Stage)| {
-        let (Stage::Product(product), Some(Stage::Nest(nest))) = (stage, kernel.stages.get(s + 1)) else { return None };
+        let (Stage::Product(product), Some(Stage::Sweeps(nest))) = (stage, kernel.stages.get(s + 1)) else {
+            return None;
+        };
         let columns = &schedule.row_lengths[&product.node];
-        let same_place = Expr::index(ROW, &kernel.rows) * columns + Expr::index(COLUMN, columns);
+
         let only_here = lives[&product.node].death == (k, s + 1) && !is_held(product.node);
-        let in_step = nest.reads.iter().all(|(id, offset)| *id != product.node || *offset == same_place);
+        let in_step = nest.read_in_place(product.node, &kernel.rows, columns);
         let mut results = nest.sweeps.iter().filter(|sweep| sweep.action == Action::Store).map(|sweep| sweep.node);
         let result = results.find(|&id| {
             let kept = is_held(id) || lives[&id].death != (k, s + 1);

@@ -9,6 +9,7 @@ mod codegen;
 mod kernel;
 mod listing;
 mod memory;
+mod notes;
 mod partition;
 mod passes;
 mod schedule;

@@ -9,7 +9,7 @@ use crate::autograd::{Flow, propagate, sources};
 use crate::base::{Error, Result};
 use crate::graph::Type;
 use crate::tensor::tape::{self, Link};
-use crate::tensor::trace::{Nested, Routine};
+use crate::tensor::trace::{Nested, Subgraph};
 use crate::tensor::{Dim, Tensor};
 
 /// A closure's derivative, and the tensors from outside that its results depend on.
@@ -21,7 +21,7 @@ pub(super) struct Body {
 /// From a closure's parameters and the gradients of its results, to those of its leaves and of what is outside.
 /// It holds no link, so that it can be part of a step.
 struct Derivative {
-    routine: Routine,
+    subgraph: Subgraph,
     /// The key of the tensor that each of its outputs is the gradient of.
     outputs: Vec<Key>,
     /// The gradients that cannot be had.
@@ -44,7 +44,7 @@ impl Body {
         outside.retain(|link| link.step.serial < floor);
         let types = results.iter().map(Tensor::ty).collect::<Result<Vec<_>>>()?;
         let (mut outputs, mut refused) = (Vec::new(), Vec::new());
-        let routine = nested.fork(|| {
+        let subgraph = nested.fork(|| {
             let seeds = results.iter().zip(types).map(|(result, ty)| (result.link().cloned(), nested.parameter(ty)));
             let seeds: Vec<Flow> = seeds.filter_map(|(link, seed)| Some((link?, seed))).collect();
             let mut gradients = Vec::new();
@@ -57,14 +57,14 @@ impl Body {
             }
             gradients
         })?;
-        Ok(Some(Body { derivative: Derivative { routine, outputs, refused, leaves }, outside }))
+        Ok(Some(Body { derivative: Derivative { subgraph, outputs, refused, leaves }, outside }))
     }
 }
 
 impl Derivative {
     /// The gradient of each of `wanted`, or zeros for one that it does not give.
     fn call(&self, parameters: &[Tensor], wanted: &[(Option<Key>, Type)]) -> Vec<Tensor> {
-        let given = replay(&self.routine, parameters);
+        let given = replay(&self.subgraph, parameters);
         let gradient = |(key, ty): &(Option<Key>, Type)| {
             self.outputs
                 .iter()

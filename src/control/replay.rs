@@ -6,7 +6,7 @@ use crate::eager::CustomOp;
 use crate::graph::{Block, Facts, Graph, Op, TensorSpec, token_paths};
 use crate::ops::call_custom;
 use crate::tensor::tape::no_grad;
-use crate::tensor::trace::Routine;
+use crate::tensor::trace::Subgraph;
 use crate::tensor::tree::{Leaves, Snapshot};
 use crate::tensor::{Ambient, Dim, Tensor, apply};
 
@@ -72,10 +72,10 @@ pub(crate) fn inline(graph: &Graph, call: &Snapshot, is_last_resort: bool) -> Re
     Ok((Snapshot { tokens: signature.results.tokens.clone(), leaves: Leaves { tensors, dims } }, symbols))
 }
 
-/// The outputs of a routine of this trace.
-pub(super) fn replay(routine: &Routine, parameters: &[Tensor]) -> Vec<Tensor> {
-    Replay { constants: &routine.constants, value_of: &|_| None }
-        .block(&routine.block, &[parameters, &routine.captures].concat())
+/// The outputs of a subgraph of this trace.
+pub(super) fn replay(subgraph: &Subgraph, parameters: &[Tensor]) -> Vec<Tensor> {
+    Replay { constants: &subgraph.constants, value_of: &|_| None }
+        .block(&subgraph.block, &[parameters, &subgraph.captures].concat())
 }
 
 struct Replay<'a> {

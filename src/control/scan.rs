@@ -10,7 +10,7 @@ use crate::graph::{Facts, Op, Type};
 use crate::tensor::tape::{self, next_serial};
 use crate::tensor::trace::{Captures, Nested, Session, SizeHistory, is_compiling, record_several};
 use crate::tensor::tree::{Parts, Snapshot, Tree};
-use crate::tensor::{Ambient, Dim, Tensor, attempt, on_own_lines};
+use crate::tensor::{Ambient, Dim, Tensor, attempt, on_own_lines, undoing_globals};
 
 /// Folds `step` over the first axis of every tensor in `items`, and returns the last state with the outputs
 /// stacked along a new first axis. The length may be dynamic.
@@ -29,6 +29,14 @@ pub fn scan<S: Tree, X: Tree, Y: Tree>(state: S, items: &X, step: impl FnMut(S, 
 }
 
 /// Applies `f` along the first axis of every tensor in `items`, and stacks the outputs along a new first axis.
+///
+/// ```
+/// use tracekiln::prelude::*;
+///
+/// let rows = Tensor::arange(0, 6, DType::F32).reshape([3, 2]);
+/// assert_eq!(map(&rows, |row| row.sum(..)).to_vec::<f32>()?, [1.0, 5.0, 9.0]);
+/// # Ok::<(), Error>(())
+/// ```
 #[track_caller]
 pub fn map<X: Tree, Y: Tree>(items: &X, mut f: impl FnMut(X) -> Y) -> Y {
     scan_as("map", (), items, |(), item| ((), f(item))).1
@@ -99,17 +107,20 @@ impl Scan {
         Ok((state, first.with_tensors((0..first.leaves.tensors.len()).map(stacked))))
     }
 
-    /// With nothing to step over, only a trace can tell the output's shapes.
+    /// With nothing to step over, a trace tells the output's shapes. A build with no tracer takes a step on zeros.
     fn empty_output(&mut self, step: Step<'_>, origin: &Origin) -> Result<Snapshot> {
-        let mut example = self.start.clone();
-        example.append(self.item(|item| Tensor::fake(&item.shape()[1..], item.dtype())));
-        let (session, leaves) = Session::begin(&example.flat(), SizeHistory::default(), None, origin)?;
-        let mut parts = Parts::new(&example.tokens, leaves);
-        let (state, item) = (parts.snapshot(), parts.snapshot());
-        let (_, output) =
-            step(self.start.with_tensors(state.leaves.tensors), self.items.with_tensors(item.leaves.tensors));
-        let types = self.output.insert(output.clone()).types()?;
-        drop(session);
+        let types = if cfg!(feature = "compiler") {
+            let mut example = self.start.clone();
+            example.append(self.item(|item| Tensor::fake(&item.shape()[1..], item.dtype())));
+            let (_session, leaves) = Session::begin(&example.flat(), SizeHistory::default(), None, origin)?;
+            let mut parts = Parts::new(&example.tokens, leaves);
+            let (state, item) = (parts.snapshot().leaves.tensors, parts.snapshot().leaves.tensors);
+            self.output.insert(step(self.start.with_tensors(state), self.items.with_tensors(item)).1).types()?
+        } else {
+            let item = self.item(|item| Tensor::zeros(&item.shape()[1..], item.dtype()));
+            self.output.insert(undoing_globals(|| step(self.start.clone(), item)).1).types()?
+        };
+        let output = self.output.as_ref().expect("a step has run");
         Ok(output.with_tensors(types.iter().map(|ty| stacked_zeros(Dim::from(0), ty))))
     }
 

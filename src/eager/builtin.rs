@@ -31,12 +31,16 @@ pub(crate) struct CustomOp {
     pub body: Function<Array>,
 }
 
+/// Any builtin that the library gains has this prefix, so that it takes no name from a user.
+const RESERVED: &str = "tracekiln::";
+
 /// Ops are never removed, so that a name means one thing for the life of the process.
 static REGISTRY: RwLock<BTreeMap<&str, &CustomOp>> = RwLock::new(BTreeMap::new());
 
 impl CustomOp {
     pub fn register(self) -> Result<Builtin> {
         let mut registry = REGISTRY.write().unwrap_or_else(PoisonError::into_inner);
+        ensure!(!self.name.starts_with(RESERVED), Argument, "names that start with {RESERVED:?} are the library's");
         let taken = Builtin::own(&self.name).is_some() || registry.contains_key(&*self.name);
         ensure!(!taken, Argument, "there is already a builtin called {:?}", self.name);
         let op: &'static CustomOp = Box::leak(Box::new(self));

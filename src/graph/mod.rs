@@ -18,7 +18,7 @@ pub(crate) use signature::{
     Guard, Pattern, Signature, SizeSymbol, TensorSpec, Token, Tracking, token_paths, tree_length,
 };
 
-use crate::base::{Array, DType, Expr, List, Origin, Sizes, Symbol, id_type};
+use crate::base::{Array, DType, Expr, List, Origin, Result, Sizes, Symbol, codec, id_type};
 
 id_type! {
     /// A node's position in its [`Block`].
@@ -185,17 +185,28 @@ impl std::ops::Index<NodeId> for Block {
 
 /// A traced function: typed nodes in order, and the guards under which they stand for the closure.
 ///
-/// It prints as one line for each node, with the line of source that made it.
-#[derive(Clone, Serialize, Deserialize)]
+/// It prints as one line for each node, with the line of source that made it. That text is for people, and may change.
+#[derive(Clone)]
 pub struct Graph {
     pub(crate) signature: Signature,
     pub(crate) body: Block,
     /// Captured tensors, all dense. An artifact stores them apart from the graph, so that it can map them.
-    #[serde(skip)]
     pub(crate) constants: Vec<Array>,
 }
 
 impl Graph {
+    /// All but the constants.
+    pub(crate) fn encode(&self) -> Result<Vec<u8>> {
+        codec::encode(&(&self.signature, &self.body))
+    }
+
+    /// The one way to a graph that was not traced here, so it verifies.
+    pub(crate) fn decode(bytes: &[u8], constants: Vec<Array>) -> Result<Graph> {
+        let (signature, body) = codec::decode(bytes)?;
+        let graph = Graph { signature, body, constants };
+        graph.verify().map(|()| graph)
+    }
+
     /// The nodes of the body, then those of each block within it, each with the number of its block's first.
     pub(crate) fn every_node(&self) -> Vec<(usize, &Node)> {
         let mut nodes = Vec::new();

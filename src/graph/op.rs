@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use smallvec::{SmallVec, smallvec};
 
 use super::{Block, ConstantId, Shape, Type};
-use crate::base::{DType, Expr, Function, Scalar, Symbol};
+use crate::base::{DType, Expr, LibraryFn, Scalar, Symbol};
 
 /// A primitive. Operands have one dtype and one shape unless a variant says otherwise: the API layer
 /// has already turned promotion and broadcasting into nodes.
@@ -185,7 +185,8 @@ pub enum Precision {
     #[default]
     Full,
     /// The operands rounded to `bf16`, each with a relative error of at most 2^-8. CPUs with AVX-512 BF16 multiply
-    /// these twice as fast, and count subnormal numbers as zero.
+    /// these twice as fast. They add in another order and count subnormal numbers as zero, so their last bits differ from
+    /// those of other CPUs of the same target. Those gain no speed.
     Bf16,
 }
 
@@ -209,7 +210,7 @@ pub(crate) enum UnaryOp {
     Expm1,
     Log1p,
     /// One of the library's functions, worked in f64.
-    Library(Function),
+    Library(LibraryFn),
 }
 
 impl UnaryOp {

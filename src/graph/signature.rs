@@ -212,6 +212,7 @@ impl Pattern {
         );
         Ok(())
     }
+
     pub fn show(&self, names: &[String]) -> String {
         let (mut tensors, mut dims) = (self.tensors.iter(), self.dims.iter());
         describe_tokens(&self.tokens, |token| {

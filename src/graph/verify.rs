@@ -18,7 +18,7 @@ use super::{Block, Facts, Graph, MAX_NESTING, MAX_NODES, Node, Op, Pattern, Type
 use crate::base::{Atom, Condition, DType, ErrorKind, Expr, MAX_ELEMENTS, Result, Symbol, ensure, error};
 
 impl Graph {
-    /// Checks that the graph is well formed and well typed.
+    /// Checks that the graph is well formed and well typed. Every graph that a user can get hold of should pass.
     pub fn verify(&self) -> Result<()> {
         let signature = &self.signature;
         let guards = signature.guards.iter().map(|guard| &guard.condition).collect();

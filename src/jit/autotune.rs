@@ -14,7 +14,7 @@ use crate::compiler;
 use crate::graph::{Op, Signature, Tracking};
 use crate::runtime::probe::probe;
 use crate::runtime::program::{Choice, Sharing, Tuning};
-use crate::runtime::{Engine, Executable, MOST_PANELS, Native, Program, Team, nan};
+use crate::runtime::{Engine, Executable, Linked, MOST_PANELS, Program, Team, nan};
 use crate::tensor::tree::{Leaves, Snapshot};
 use crate::tensor::{Dim, Tensor, Value};
 
@@ -43,6 +43,7 @@ const WORTHWHILE: f64 = 0.99;
 /// # Ok::<(), Error>(())
 /// ```
 #[derive(Clone)]
+#[must_use]
 pub struct Autotune {
     budget: Duration,
     points: Vec<BTreeMap<String, usize>>,
@@ -110,7 +111,7 @@ impl Autotune {
         let compiled = &mut executable.compiled;
         compiled.programs.iter_mut().filter(|own| own.target == tuned.target).for_each(|own| *own = tuned.clone());
         // SAFETY: the code is the compiler's, and no tuning changes what it may touch.
-        let native = unsafe { Native::link(compiled.graph.clone(), tuned.clone(), compiler::place(&tuned)?)? };
+        let native = unsafe { Linked::link(compiled.graph.clone(), tuned.clone(), compiler::place(&tuned)?)? };
         compiled.engine = Engine::Native(Box::new(native));
         Ok(())
     }

@@ -5,20 +5,20 @@ use std::fmt;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, TryLockError};
 use std::time::{Duration, Instant};
 
+use super::compiler::Purpose;
 use super::function::{invoke, invoke_with};
-use super::options::Purpose;
 use super::record::{self, Path, Recorded};
-use super::variants::{Link, Variants, Walk};
+use super::variants::{Leg, Variants, Walk};
 use super::{Compiler, Function, Signature};
 use crate::artifact::AotFunction;
 use crate::base::observe::log;
-use crate::base::{Error, Origin, Result, bail, ensure, error, intern};
+use crate::base::{Error, Origin, Result, bail, ensure, intern};
 use crate::graph::{Graph, Token, Type};
 use crate::runtime::{Accepted, Executable};
 use crate::tensor::tape::any_linked;
 use crate::tensor::trace::{Break, Segment, SizeHistory, is_compiling};
 use crate::tensor::tree::{Arguments, Flat, Snapshot};
-use crate::tensor::{attempt, on_own_lines, undoing_globals_on_error};
+use crate::tensor::{attempt, on_own_lines, undoing_globals, undoing_globals_on_error};
 
 const UNTRACEABLE_KEPT: usize = 16;
 /// A closure that uses rayon may be waiting for the very pool thread that waits for its trace. So such a thread
@@ -29,6 +29,7 @@ const POOL_THREAD_PATIENCE: Duration = Duration::from_secs(5);
 ///
 /// To keep one in a struct or a `static`, name it by its signature:
 /// `Compiled<'static, fn(&Tensor, &mut Cache) -> Tensor>`. It is `Send + Sync`.
+#[must_use]
 pub struct Compiled<'f, S: Signature> {
     function: Arc<dyn Function<S> + 'f>,
     pub(crate) compiler: Compiler,
@@ -83,7 +84,7 @@ enum Route<'a> {
     /// The variants have changed, so it looks again.
     Again,
     /// Tracing has run every graph of a new path but this last one.
-    Resume(&'a Link, Snapshot),
+    Resume(&'a Leg, Snapshot),
 }
 
 thread_local! {
@@ -112,6 +113,9 @@ impl<'f, S: Signature> Compiled<'f, S> {
     /// Calls the function with `&x`, or a tuple such as `(&x, &mut state)`. It compiles first if no variant's
     /// guards accept the arguments. Inside another trace, the closure is inlined.
     ///
+    /// # Errors
+    /// A mistake that an argument carries or an op makes, such as an `Index` out of range, or the closure's own error.
+    ///
     /// A call that is refused changes nothing. After a failure in mid-run, each tensor of a `&mut` argument is
     /// as it was or carries the error.
     #[track_caller]
@@ -126,7 +130,20 @@ impl<'f, S: Signature> Compiled<'f, S> {
 
     /// Compiles for arguments like `example`, into a function that can be saved. The example's tensors may be
     /// [fake](crate::Tensor::fake), with dynamic sizes. A real tensor fixes the sizes that it has not
-    /// [marked](crate::Tensor::mark_dynamic). A graph break is an error.
+    /// [marked](crate::Tensor::mark_dynamic).
+    ///
+    /// # Errors
+    /// The first mistake that the closure makes, with its line. `GraphBreak` if it reads a traced tensor, and `Guard`
+    /// if it fixes a dynamic size or branches on one.
+    ///
+    /// ```
+    /// use tracekiln::prelude::*;
+    ///
+    /// let f = compile(|x: &Tensor| x.softmax(-1)).aot_compile(&Tensor::fake((Dim::dynamic("n", 1..), 4), DType::F32))?;
+    /// let y: Tensor = f.call(&Tensor::zeros([1, 4], DType::F32))?;
+    /// assert_eq!(y.to_vec::<f32>()?, [0.25; 4]);
+    /// # Ok::<(), Error>(())
+    /// ```
     #[track_caller]
     pub fn aot_compile(&self, example: S::Arguments<'_>) -> Result<AotFunction> {
         let origin = Origin::here("aot_compile");
@@ -191,9 +208,9 @@ impl<'f, S: Signature> Compiled<'f, S> {
                     lock(&self.log).stats.eager_calls += 1;
                     return self.call_closure(call, arguments);
                 }
-                Route::Resume(link, next_call) => {
-                    if let Some(results) = link.run(&next_call) {
-                        return link.executable.deliver(results?, arguments);
+                Route::Resume(leg, next_call) => {
+                    if let Some(results) = leg.run(&next_call) {
+                        return leg.executable.deliver(results?, arguments);
                     }
                 }
                 Route::Again => {
@@ -234,9 +251,9 @@ impl<'f, S: Signature> Compiled<'f, S> {
                 return Ok(Route::Eager);
             }
         };
-        let unbroken = path.parent.is_none() && path.new_links.len() == 1;
+        let unbroken = path.parent.is_none() && path.new_legs.len() == 1;
         let (last, last_call) = self.adopt(path, call, origin);
-        Ok(if unbroken { Route::Again } else { Route::Resume(self.variants.link(last), last_call) })
+        Ok(if unbroken { Route::Again } else { Route::Resume(self.variants.leg(last), last_call) })
     }
 
     /// `None` if waiting for it might never end.
@@ -278,13 +295,13 @@ impl<'f, S: Signature> Compiled<'f, S> {
 
     /// Why each variant does not serve the call.
     fn refusals(&self, call: &Snapshot) -> String {
-        let refusal = |link: &Link| match (link.executable.refusal(&call.flat()), &link.then) {
+        let refusal = |leg: &Leg| match (leg.executable.refusal(&call.flat()), &leg.then) {
             (Some(refusal), _) => refusal.to_string(),
             (None, Some((Break::Read(origin), _))) => format!("the call takes a new path from {origin}"),
             (None, Some((Break::Call(_, name), _))) => format!("the call takes a new path from {name}"),
             (None, None) => "a global has changed back".to_string(),
         };
-        self.variants.following(None).map(|number| refusal(self.variants.link(number))).collect::<Vec<_>>().join("; ")
+        self.variants.following(None).map(|number| refusal(self.variants.leg(number))).collect::<Vec<_>>().join("; ")
     }
 
     /// Adds a traced path. Returns its last graph, and what that is called with.
@@ -296,9 +313,9 @@ impl<'f, S: Signature> Compiled<'f, S> {
             log.recompiles.push((origin.clone(), reason));
         }
         log.stats.traces += 1;
-        let last = path.new_links.into_iter().fold(path.parent, |parent, link| {
-            log.stats.count(&link.executable, link.then.is_some());
-            Some(self.variants.add(parent, link))
+        let last = path.new_legs.into_iter().fold(path.parent, |parent, leg| {
+            log.stats.count(&leg.executable, leg.then.is_some());
+            Some(self.variants.add(parent, leg))
         });
         (last.expect("a path has a graph"), path.call)
     }
@@ -318,7 +335,7 @@ impl<'f, S: Signature> Compiled<'f, S> {
 impl<S: Signature> Compiled<'_, S> {
     /// Each graph that has been compiled, with the break that ends it.
     pub(crate) fn graphs(&self) -> impl Iterator<Item = (&Executable, Option<&Break>)> {
-        self.variants.all().map(|link| (&link.executable, link.then.as_ref().map(|(then, _)| then)))
+        self.variants.all().map(|leg| (&leg.executable, leg.then.as_ref().map(|(then, _)| then)))
     }
 
     /// A line for each recompile, and one for each reason why calls ran eagerly.
@@ -330,19 +347,14 @@ impl<S: Signature> Compiled<'_, S> {
     /// What the closure gives, eagerly or compiled afresh by `compiler` with the sizes that are dynamic by now: its
     /// value, then its new state. It changes no argument and no global.
     pub(crate) fn rehearse(&self, call: &Snapshot, compiler: Option<Compiler>) -> Result<Snapshot> {
-        let mut results = None;
-        let _ = undoing_globals_on_error::<()>(|| {
-            results = Some(match compiler {
-                None => on_own_lines(|| invoke(&*self.function, &call.tokens, call.leaves.clone())),
-                Some(compiler) => {
-                    let twin = Compiled::new(self.function.clone(), compiler);
-                    lock(&twin.history).sizes = lock(&self.history).sizes.clone();
-                    invoke_with::<S>(|arguments| twin.call(arguments), &call.tokens, call.leaves.clone())
-                }
-            });
-            Err(error!(Argument, "a rehearsal is undone"))
-        });
-        let results = results.expect("the work has run")?;
+        let results = undoing_globals(|| match compiler {
+            None => on_own_lines(|| invoke(&*self.function, &call.tokens, call.leaves.clone())),
+            Some(compiler) => {
+                let twin = Compiled::new(self.function.clone(), compiler);
+                lock(&twin.history).sizes = lock(&self.history).sizes.clone();
+                invoke_with::<S>(|arguments| twin.call(arguments), &call.tokens, call.leaves.clone())
+            }
+        })?;
         results.check().map(|()| results)
     }
 }

@@ -2,12 +2,19 @@
 
 use std::borrow::Borrow;
 
-use crate::base::Result;
+use crate::base::{Result, Seal};
 use crate::graph::Token;
 use crate::tensor::tree::{Arguments, Flat, Leaves, Parts, Referent, Snapshot, Tree};
 
 /// The type of a compiled function, written as a function pointer: `fn(&Tensor, &mut Cache) -> Tensor`.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is not the signature of a compiled function",
+    note = "write it with up to six references to trees, as in `fn(&Tensor, &mut Cache) -> Tensor`"
+)]
 pub trait Signature: 'static {
+    #[doc(hidden)]
+    const SEAL: Seal;
+
     /// What [`call`](super::Compiled::call) takes: one reference, or a tuple of them.
     type Arguments<'a>: Arguments;
     /// What it returns.
@@ -27,11 +34,12 @@ pub trait Signature: 'static {
 #[diagnostic::on_unimplemented(
     message = "`{Self}` cannot be compiled",
     note = "write each parameter's type as a reference, as in `|x: &Tensor, state: &mut Tensor|`",
-    note = "return a tree of tensors, or a `tracekiln::Result` of one"
+    note = "return a tree of tensors, or a `tracekiln::Result` of one",
+    note = "a struct of your own is a tree once `tracekiln::impl_tree!` lists its fields"
 )]
 pub trait Function<S: Signature>: Send + Sync {
     #[doc(hidden)]
-    fn invoke(&self, arguments: S::Arguments<'_>) -> Result<S::Output>;
+    fn invoke(&self, _: Seal, arguments: S::Arguments<'_>) -> Result<S::Output>;
 }
 
 /// Calls `function` on trees rebuilt from a flat call. Returns its value, then the new `&mut` arguments.
@@ -40,7 +48,7 @@ pub(super) fn invoke<S: Signature>(
     tokens: &[Token<'_>],
     leaves: Leaves,
 ) -> Result<Snapshot> {
-    invoke_with::<S>(|arguments| function.invoke(arguments), tokens, leaves)
+    invoke_with::<S>(|arguments| function.invoke(Seal, arguments), tokens, leaves)
 }
 
 pub(super) fn invoke_with<S: Signature>(
@@ -51,7 +59,7 @@ pub(super) fn invoke_with<S: Signature>(
     let mut owned = S::rebuild(&mut Parts::new(&tokens[1..], leaves))?;
     let returned = function(S::lend(&mut owned))?;
     let (states, mut results) = (S::lend(&mut owned), Flat::default());
-    returned.flatten(&mut results);
+    returned.flatten_tree(&mut results);
     states.flatten_states(&mut results);
     let snapshot = Snapshot::from(&results);
     drop(results);
@@ -64,6 +72,9 @@ pub(super) fn invoke_with<S: Signature>(
     note = "for a type of your own, list its fields in `tracekiln::impl_tree!`"
 )]
 pub trait Returned {
+    #[doc(hidden)]
+    const SEAL: Seal;
+
     /// The tree.
     type Value: Tree + 'static;
 
@@ -72,6 +83,8 @@ pub trait Returned {
 }
 
 impl<T: Tree + 'static> Returned for T {
+    const SEAL: Seal = Seal;
+
     type Value = T;
 
     fn into_result(self) -> Result<T> {
@@ -80,6 +93,8 @@ impl<T: Tree + 'static> Returned for T {
 }
 
 impl<T: Tree + 'static> Returned for Result<T> {
+    const SEAL: Seal = Seal;
+
     type Value = T;
 
     fn into_result(self) -> Result<T> {
@@ -99,6 +114,8 @@ macro_rules! signatures {
         #[doc(hidden)]
         #[allow(non_snake_case, unused_parens, unused_variables, clippy::unused_unit, clippy::double_parens)]
         impl<R: Tree + 'static, $($name: $($bound)* + 'static),*> Signature for fn($(&$($mutable)? $name),*) -> R {
+            const SEAL: Seal = Seal;
+
             type Arguments<'a> = ($(&'a $($mutable)? $name),*);
             type Output = R;
             type Owned = ($($owner,)*);
@@ -118,7 +135,7 @@ macro_rules! signatures {
         where
             Body: Fn($(&$($mutable)? $name),*) -> R + Send + Sync,
         {
-            fn invoke(&self, ($($name),*): ($(&$($mutable)? $name),*)) -> Result<R::Value> {
+            fn invoke(&self, _: Seal, ($($name),*): ($(&$($mutable)? $name),*)) -> Result<R::Value> {
                 self($($name),*).into_result()
             }
         }

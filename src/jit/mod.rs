@@ -2,15 +2,15 @@
 
 mod autotune;
 mod compiled;
+mod compiler;
 mod function;
 mod joint;
-mod options;
 mod record;
 mod untraced;
 mod variants;
 
 pub use autotune::{Autotune, TuningProgress};
 pub use compiled::{Compiled, Stats};
+pub use compiler::{Compiler, compile};
 pub use function::{Function, Returned, Signature};
-pub use options::{Compiler, compile};
 pub use untraced::{Untraced, untraced};

@@ -5,9 +5,9 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::rc::Rc;
 use std::sync::Arc;
 
+use super::compiler::Purpose;
 use super::function::invoke;
-use super::options::Purpose;
-use super::variants::{Link, Variants};
+use super::variants::{Leg, Variants};
 use super::{Compiler, Function, Signature};
 use crate::base::observe::{log, stage};
 use crate::base::{Array, Error, ErrorKind, Origin, Result, error};
@@ -36,7 +36,7 @@ pub(super) struct Path {
     compiler: Compiler,
     /// The last of the known graphs that the trace has repeated.
     pub parent: Option<usize>,
-    pub new_links: Vec<Link>,
+    pub new_legs: Vec<Leg>,
     read: Option<Array>,
     /// The last break that the trace has crossed on known ground.
     last_break: Option<Break>,
@@ -64,12 +64,12 @@ pub(super) fn record<S: Signature>(
     history: SizeHistory,
     origin: &Origin,
 ) -> Result<Recorded> {
-    let (parent, new_links, read, last_break, diversion, interruption) = Default::default();
+    let (parent, new_legs, read, last_break, diversion, interruption) = Default::default();
     let path = Path {
         variants: variants.clone(),
         compiler: compiler.clone(),
         parent,
-        new_links,
+        new_legs,
         read,
         last_break,
         diversion,
@@ -95,45 +95,45 @@ pub(super) fn record<S: Signature>(
 
 impl Path {
     fn extend(&mut self, segment: Segment, then: Option<Break>) -> Result<()> {
-        if self.new_links.is_empty() && self.parent.is_some() {
+        if self.new_legs.is_empty() && self.parent.is_some() {
             self.diversion = Some(self.explain_diversion());
         }
         let then = then.map(|then| (then, segment.graph.clone()));
         let executable = self.compiler.build(segment, Purpose::Run)?;
-        self.new_links.push(Link { executable, after: self.read.take(), then, next: Default::default() });
+        self.new_legs.push(Leg { executable, after: self.read.take(), then, next: Default::default() });
         Ok(())
     }
 
     fn explain_diversion(&self) -> String {
         let show = |value: &Array| Tensor::real(value.clone()).to_string();
-        let refusal = |link: &Link| match (&self.last_break, &self.read, &link.after) {
-            (Some(Break::Read(origin)), Some(read), Some(after)) if !link.follows(Some(read)) => {
+        let refusal = |leg: &Leg| match (&self.last_break, &self.read, &leg.after) {
+            (Some(Break::Read(origin)), Some(read), Some(after)) if !leg.follows(Some(read)) => {
                 format!("{origin} read {}, but what follows was compiled for {}", show(read), show(after))
             }
-            _ => link
+            _ => leg
                 .executable
                 .refusal(&self.call.flat())
                 .map_or("the closure did something new".into(), |error| error.to_string()),
         };
         self.variants
             .following(self.parent)
-            .map(|number| refusal(self.variants.link(number)))
+            .map(|number| refusal(self.variants.leg(number)))
             .collect::<Vec<_>>()
             .join("; ")
     }
 
     /// The known graph that `segment` repeats, if the trace has done nothing new so far.
     fn recognize(&self, segment: &Segment, then: &Break) -> Option<usize> {
-        let repeats = |link: &Link| {
-            let (old, new) = (&link.executable.globals.reads, &segment.globals.reads);
+        let repeats = |leg: &Leg| {
+            let (old, new) = (&leg.executable.globals.reads, &segment.globals.reads);
             let same_globals = old.len() == new.len() && old.iter().zip(new).all(|(a, b)| Arc::ptr_eq(a, b));
             let same_graph =
-                link.then.as_ref().is_some_and(|(own, graph)| own.is_same(then) && graph.is_identical(&segment.graph));
-            same_globals && same_graph && link.follows(self.read.as_ref())
+                leg.then.as_ref().is_some_and(|(own, graph)| own.is_same(then) && graph.is_identical(&segment.graph));
+            same_globals && same_graph && leg.follows(self.read.as_ref())
         };
         self.variants
             .following(self.parent)
-            .find(|&number| self.new_links.is_empty() && repeats(self.variants.link(number)))
+            .find(|&number| self.new_legs.is_empty() && repeats(self.variants.leg(number)))
     }
 }
 
@@ -144,20 +144,20 @@ impl Runner for Rc<RefCell<Path>> {
             return Err(error.clone());
         }
 
-        let link = match path.recognize(&segment, &then) {
+        let leg = match path.recognize(&segment, &then) {
             Some(known) => {
                 (path.parent, path.last_break) = (Some(known), Some(then));
-                path.variants.link(known)
+                path.variants.leg(known)
             }
             None => {
                 log!(GraphBreaks, INFO, "{then}");
                 path.extend(segment, Some(then))?;
-                path.new_links.last().expect("it has just been added")
+                path.new_legs.last().expect("it has just been added")
             }
         };
-        let outcome = link.run(&path.call).unwrap_or_else(|| Err(error!(Guard, "a global changed during the trace")));
+        let outcome = leg.run(&path.call).unwrap_or_else(|| Err(error!(Guard, "a global changed during the trace")));
         let crossing = outcome
-            .and_then(|results| link.cross(results))
+            .and_then(|results| leg.cross(results))
             .inspect_err(|error| path.interruption = Some(error.clone()))?;
         (path.read, path.call) = (crossing.read, crossing.next_call);
         Ok(crossing.answer)

@@ -65,6 +65,12 @@ impl<S: Signature> Untraced<S> {
     }
 }
 
+impl<S: Signature> Clone for Untraced<S> {
+    fn clone(&self) -> Self {
+        Untraced { function: self.function.clone(), signature: PhantomData }
+    }
+}
+
 impl<S: Signature> fmt::Debug for Untraced<S> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Untraced").finish_non_exhaustive()

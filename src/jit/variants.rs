@@ -14,14 +14,14 @@ use crate::tensor::tree::{Flat, Leaves, Parts, Snapshot};
 /// It only grows, so calls read it with no lock.
 #[derive(Default)]
 pub(super) struct Variants {
-    links: boxcar::Vec<Link>,
+    legs: boxcar::Vec<Leg>,
     roots: boxcar::Vec<usize>,
-    /// How many links can be reached.
+    /// How many legs can be reached.
     reachable: AtomicUsize,
 }
 
 /// One graph of a path.
-pub(super) struct Link {
+pub(super) struct Leg {
     pub executable: Executable,
     /// The value that the break before this graph must have read.
     pub after: Option<Array>,
@@ -49,27 +49,27 @@ pub(super) enum Walk<'a> {
 
 impl Variants {
     #[inline]
-    pub fn link(&self, number: usize) -> &Link {
-        &self.links[number]
+    pub fn leg(&self, number: usize) -> &Leg {
+        &self.legs[number]
     }
 
     /// The graphs that can follow `parent`, or begin a call, oldest first.
     #[inline]
     pub fn following(&self, parent: Option<usize>) -> impl Iterator<Item = usize> {
-        parent.map_or(&self.roots, |parent| &self.links[parent].next).iter().map(|(_, &number)| number)
+        parent.map_or(&self.roots, |parent| &self.legs[parent].next).iter().map(|(_, &number)| number)
     }
 
-    pub fn all(&self) -> impl Iterator<Item = &Link> {
-        self.links.iter().map(|(_, link)| link)
+    pub fn all(&self) -> impl Iterator<Item = &Leg> {
+        self.legs.iter().map(|(_, leg)| leg)
     }
 
     pub fn len(&self) -> usize {
         self.reachable.load(Ordering::Acquire)
     }
 
-    pub fn add(&self, parent: Option<usize>, link: Link) -> usize {
-        let number = self.links.push(link);
-        parent.map_or(&self.roots, |parent| &self.links[parent].next).push(number);
+    pub fn add(&self, parent: Option<usize>, leg: Leg) -> usize {
+        let number = self.legs.push(leg);
+        parent.map_or(&self.roots, |parent| &self.legs[parent].next).push(number);
         self.reachable.fetch_add(1, Ordering::Release);
         number
     }
@@ -77,36 +77,36 @@ impl Variants {
     /// The variant with no break that accepts the call.
     #[inline]
     pub fn whole(&self, call: &Flat<'_>, accepted: &mut Accepted) -> Option<&Executable> {
-        let unbroken = self.following(None).map(|number| self.link(number)).filter(|link| link.then.is_none());
-        unbroken.map(|link| &link.executable).find(|executable| executable.accepts(call, accepted))
+        let unbroken = self.following(None).map(|number| self.leg(number)).filter(|leg| leg.then.is_none());
+        unbroken.map(|leg| &leg.executable).find(|executable| executable.accepts(call, accepted))
     }
 
     /// Follows the paths that have breaks. Nothing is changed on the way, so a dead end can be left for another.
     pub fn walk(&self, call: &Snapshot) -> Result<Walk<'_>> {
         let call = Rc::new(call.clone());
-        let broken = self.following(None).filter(|&number| self.link(number).then.is_some());
+        let broken = self.following(None).filter(|&number| self.leg(number).then.is_some());
         // The newest comes first: it is the most general.
         let mut pending: Vec<(usize, Rc<Snapshot>)> = broken.map(|number| (number, call.clone())).collect();
         while let Some((number, call)) = pending.pop() {
-            let link = self.link(number);
-            let Some(outcome) = link.run(&call) else { continue };
-            if link.then.is_none() {
-                return Ok(Walk::Finished(&link.executable, outcome?));
+            let leg = self.leg(number);
+            let Some(outcome) = leg.run(&call) else { continue };
+            if leg.then.is_none() {
+                return Ok(Walk::Finished(&leg.executable, outcome?));
             }
-            let Ok(crossing) = outcome.and_then(|leaves| link.cross(leaves)) else { return Ok(Walk::Interrupted) };
+            let Ok(crossing) = outcome.and_then(|leaves| leg.cross(leaves)) else { return Ok(Walk::Interrupted) };
             if crossing.read.is_none() {
                 // Another path would run the untraced function again.
                 pending.clear();
             }
             let next_call = Rc::new(crossing.next_call);
-            let fitting = self.following(Some(number)).filter(|&next| self.link(next).follows(crossing.read.as_ref()));
+            let fitting = self.following(Some(number)).filter(|&next| self.leg(next).follows(crossing.read.as_ref()));
             pending.extend(fitting.map(|next| (next, next_call.clone())));
         }
         Ok(Walk::Unknown)
     }
 }
 
-impl Link {
+impl Leg {
     /// `None` if the guards refuse the call.
     pub fn run(&self, call: &Snapshot) -> Option<Result<Leaves>> {
         let (call, mut accepted) = (call.flat(), Accepted::default());

@@ -6,6 +6,16 @@ use crate::base::{DType, Result, ensure};
 use crate::tensor::{Dim, Tensor, attempt, op};
 
 /// `torch.nn.MultiheadAttention`, with one width for queries, keys and values.
+///
+/// ```
+/// use tracekiln::prelude::*;
+///
+/// use tracekiln::nn::{MultiheadAttention, Weights};
+///
+/// let (layer, x) = (MultiheadAttention::new(&Weights::random(0), 8, 2, true)?, Tensor::ones([1, 5, 8], DType::F32));
+/// assert_eq!(layer.forward(&x, &x, &x, None, None).dims(), [1, 5, 8]);
+/// # Ok::<(), Error>(())
+/// ```
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct MultiheadAttention {
@@ -45,6 +55,7 @@ impl MultiheadAttention {
     /// `key_padding_mask` is `[batch, keys]`. `attn_mask` is `[queries, keys]` or `[batch * heads, queries, keys]`.
     /// A float mask is added to the scores. As in PyTorch's layer, a bool one is true where a query may *not* attend,
     /// which is the opposite of [`Tensor::scaled_dot_product_attention`].
+    #[must_use]
     #[track_caller]
     pub fn forward(
         &self,

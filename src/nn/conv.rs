@@ -46,6 +46,7 @@ macro_rules! layers {
             }
 
             #[doc = concat!("[`Tensor::", stringify!($two), "`], or its like for the kernel's axes.")]
+            #[must_use]
             #[track_caller]
             pub fn forward(&self, x: &Tensor) -> Tensor {
                 match self.weight.rank() {

@@ -29,6 +29,7 @@ impl Linear {
     }
 
     /// [`Tensor::linear`].
+    #[must_use]
     #[track_caller]
     pub fn forward(&self, x: &Tensor) -> Tensor {
         x.linear(&self.weight, &self.bias)
@@ -63,6 +64,7 @@ impl Embedding {
     }
 
     /// [`Tensor::embedding`].
+    #[must_use]
     #[track_caller]
     pub fn forward(&self, ids: &Tensor) -> Tensor {
         ids.embedding(&self.weight)

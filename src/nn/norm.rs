@@ -28,6 +28,7 @@ impl LayerNorm {
     }
 
     /// [`Tensor::layer_norm`].
+    #[must_use]
     #[track_caller]
     pub fn forward(&self, x: &Tensor) -> Tensor {
         x.layer_norm(&self.weight, &self.bias, self.eps)
@@ -64,6 +65,7 @@ impl RmsNorm {
     }
 
     /// [`Tensor::rms_norm`].
+    #[must_use]
     #[track_caller]
     pub fn forward(&self, x: &Tensor) -> Tensor {
         x.rms_norm(&self.weight, self.eps)
@@ -96,6 +98,7 @@ impl GroupNorm {
     }
 
     /// [`Tensor::group_norm`].
+    #[must_use]
     #[track_caller]
     pub fn forward(&self, x: &Tensor) -> Tensor {
         x.group_norm(self.groups, &self.weight, &self.bias, self.eps)
@@ -137,6 +140,7 @@ impl BatchNorm {
     }
 
     /// [`Tensor::batch_norm`] with the running statistics, as after `eval()`.
+    #[must_use]
     #[track_caller]
     pub fn forward(&self, x: &Tensor) -> Tensor {
         x.batch_norm(Some((&self.running_mean, &self.running_var)), &self.weight, &self.bias, self.eps)

@@ -10,18 +10,21 @@ use crate::tensor::{Ambient, Axis, Tensor, op};
 /// Activations. Halves are worked in `f32` and rounded once.
 impl Tensor {
     /// `max(x, 0)`.
+    #[must_use]
     #[track_caller]
     pub fn relu(&self) -> Tensor {
         op("relu", || Ok(self.numbers_only()?.maximum(0).differentiated_as(|| self.le(0).where_cond(0, self))))
     }
 
     /// `min(max(x, 0), 6)`.
+    #[must_use]
     #[track_caller]
     pub fn relu6(&self) -> Tensor {
         op("relu6", || Ok(self.hardtanh(0.0, 6.0)))
     }
 
     /// Each element limited to `min..=max`, in its own dtype.
+    #[must_use]
     #[track_caller]
     pub fn hardtanh(&self, min: f64, max: f64) -> Tensor {
         op("hardtanh", || {
@@ -35,12 +38,14 @@ impl Tensor {
     }
 
     /// `x` where it is positive, else `x * slope`.
+    #[must_use]
     #[track_caller]
     pub fn leaky_relu(&self, slope: f64) -> Tensor {
         op("leaky_relu", || self.activation(|x| x.gt(0).where_cond(&x, &x * slope)))
     }
 
     /// [`leaky_relu`](Tensor::leaky_relu) with one slope, or one for each position of axis 1.
+    #[must_use]
     #[track_caller]
     pub fn prelu(&self, slopes: &Tensor) -> Tensor {
         op("prelu", || {
@@ -54,12 +59,14 @@ impl Tensor {
     }
 
     /// `x` where it is positive, else `alpha * (exp(x) - 1)`.
+    #[must_use]
     #[track_caller]
     pub fn elu(&self, alpha: f64) -> Tensor {
         op("elu", || self.activation(|x| x.gt(0).where_cond(&x, x.gt(0).where_cond(0, &x).expm1() * alpha)))
     }
 
     /// `x` where it is positive, else `alpha * (exp(x / alpha) - 1)`.
+    #[must_use]
     #[track_caller]
     pub fn celu(&self, alpha: f64) -> Tensor {
         op("celu", || {
@@ -69,12 +76,14 @@ impl Tensor {
     }
 
     /// [`elu`](Tensor::elu), with the two constants that keep a mean of 0 and a variance of 1.
+    #[must_use]
     #[track_caller]
     pub fn selu(&self) -> Tensor {
         op("selu", || self.activation(|x| x.elu(1.673_263_242_354_377_2) * 1.050_700_987_355_480_5))
     }
 
     /// `log(1 + exp(beta * x)) / beta`, and `x` itself where `beta * x` is above 20. PyTorch's default `beta` is 1.
+    #[must_use]
     #[track_caller]
     pub fn softplus(&self, beta: f64) -> Tensor {
         op("softplus", || {
@@ -86,24 +95,28 @@ impl Tensor {
     }
 
     /// `x * tanh(softplus(x))`.
+    #[must_use]
     #[track_caller]
     pub fn mish(&self) -> Tensor {
         op("mish", || self.activation(|x| x.softplus(1.0).tanh() * x))
     }
 
     /// `relu6(x + 3) / 6`.
+    #[must_use]
     #[track_caller]
     pub fn hardsigmoid(&self) -> Tensor {
         op("hardsigmoid", || self.activation(|x| (x + 3.0).relu6() / 6.0))
     }
 
     /// `x * hardsigmoid(x)`.
+    #[must_use]
     #[track_caller]
     pub fn hardswish(&self) -> Tensor {
         op("hardswish", || self.activation(|x| (&x + 3.0).relu6() * x / 6.0))
     }
 
     /// The logarithm of [`sigmoid`](Tensor::sigmoid), without its underflow.
+    #[must_use]
     #[track_caller]
     pub fn logsigmoid(&self) -> Tensor {
         op("logsigmoid", || {
@@ -112,12 +125,14 @@ impl Tensor {
     }
 
     /// `x / (1 + |x|)`.
+    #[must_use]
     #[track_caller]
     pub fn softsign(&self) -> Tensor {
         op("softsign", || Ok(self / (self.abs() + 1)))
     }
 
     /// The first half of `axis`, times the sigmoid of the second.
+    #[must_use]
     #[track_caller]
     pub fn glu(&self, axis: impl Axis) -> Tensor {
         op("glu", || {
@@ -128,12 +143,14 @@ impl Tensor {
     }
 
     /// The exact GELU, `x * (1 + erf(x / sqrt(2))) / 2`.
+    #[must_use]
     #[track_caller]
     pub fn gelu(&self) -> Tensor {
         op("gelu", || self.activation(|x| &x * 0.5 * ((x * FRAC_1_SQRT_2).erf() + 1.0)))
     }
 
     /// GELU approximated with tanh, as `gelu(approximate="tanh")`.
+    #[must_use]
     #[track_caller]
     pub fn gelu_tanh(&self) -> Tensor {
         // (1 + tanh(u)) / 2 is sigmoid(2u), which is cheaper and does not cancel for negative u.
@@ -142,12 +159,14 @@ impl Tensor {
     }
 
     /// `x * sigmoid(x)`.
+    #[must_use]
     #[track_caller]
     pub fn silu(&self) -> Tensor {
         op("silu", || self.activation(|x| (&x / ((-&x).exp() + 1.0)).differentiated_as(|| x.sigmoid() * &x)))
     }
 
     /// `exp(x)`, scaled so that it sums to 1 along `axis`.
+    #[must_use]
     #[track_caller]
     pub fn softmax(&self, axis: impl Axis) -> Tensor {
         op("softmax", || {
@@ -159,6 +178,7 @@ impl Tensor {
     }
 
     /// The logarithm of [`softmax`](Tensor::softmax), without its underflow.
+    #[must_use]
     #[track_caller]
     pub fn log_softmax(&self, axis: impl Axis) -> Tensor {
         op("log_softmax", || {

@@ -104,6 +104,7 @@ unary_operators! {
 macro_rules! methods {
     ($function:ident $kinds:ident: $($(#[$doc:meta])* $name:ident $kind:ident;)*) => {$(
         $(#[$doc])*
+        #[must_use]
         #[track_caller]
         pub fn $name(&self, other: impl Operand) -> Tensor {
             op(stringify!($name), || $function($kinds::$kind, self, other))
@@ -136,12 +137,14 @@ impl Tensor {
     }
 
     /// The same as `!`.
+    #[must_use]
     #[track_caller]
     pub fn bitwise_not(&self) -> Tensor {
         op("bitwise_not", || Ok(!self))
     }
 
     /// The remainder with the sign of the dividend, as Rust's `%`. An integer zero divisor is an error.
+    #[must_use]
     #[track_caller]
     pub fn fmod(&self, other: impl Operand) -> Tensor {
         op("fmod", || {
@@ -155,6 +158,7 @@ impl Tensor {
     }
 
     /// Division rounded towards zero: `div(rounding_mode="trunc")`. An integer zero divisor is an error.
+    #[must_use]
     #[track_caller]
     pub fn trunc_divide(&self, other: impl Operand) -> Tensor {
         op("trunc_divide", || {
@@ -168,6 +172,7 @@ impl Tensor {
     }
 
     /// Division rounded down. An integer zero divisor is an error.
+    #[must_use]
     #[track_caller]
     pub fn floor_divide(&self, other: impl Operand) -> Tensor {
         op("floor_divide", || {
@@ -188,6 +193,7 @@ impl Tensor {
 
     /// Each element to the power `exponent`. For an integer tensor, a bare negative integer is an error. In a
     /// trace, a [`Dim`](crate::Dim) as the exponent is fixed. For a number to a power, start from [`Tensor::scalar`].
+    #[must_use]
     #[track_caller]
     pub fn pow(&self, exponent: impl Operand) -> Tensor {
         op("pow", || {
@@ -214,36 +220,42 @@ impl Tensor {
     }
 
     /// Each element limited to `min..=max`. NaN stays NaN.
+    #[must_use]
     #[track_caller]
     pub fn clamp(&self, min: impl Operand, max: impl Operand) -> Tensor {
         op("clamp", || Ok(self.clamp_min(min).clamp_max(max)))
     }
 
     /// Each element raised to at least `min`.
+    #[must_use]
     #[track_caller]
     pub fn clamp_min(&self, min: impl Operand) -> Tensor {
         op("clamp_min", || limited(BinaryOp::Maximum, self, min.into_input()))
     }
 
     /// Each element lowered to at most `max`.
+    #[must_use]
     #[track_caller]
     pub fn clamp_max(&self, max: impl Operand) -> Tensor {
         op("clamp_max", || limited(BinaryOp::Minimum, self, max.into_input()))
     }
 
     /// The lesser of each pair. NaN loses.
+    #[must_use]
     #[track_caller]
-    pub fn fmin(&self, other: &Tensor) -> Tensor {
+    pub fn fmin(&self, other: impl Operand) -> Tensor {
         op("fmin", || ignoring_nan(BinaryOp::Minimum, self, other))
     }
 
     /// The greater of each pair. NaN loses.
+    #[must_use]
     #[track_caller]
-    pub fn fmax(&self, other: &Tensor) -> Tensor {
+    pub fn fmax(&self, other: impl Operand) -> Tensor {
         op("fmax", || ignoring_nan(BinaryOp::Maximum, self, other))
     }
 
     /// This tensor's magnitudes, with the signs of `other`.
+    #[must_use]
     #[track_caller]
     pub fn copysign(&self, other: impl Operand) -> Tensor {
         op("copysign", || {
@@ -253,6 +265,7 @@ impl Tensor {
     }
 
     /// `self * log(other)`, and 0 where this tensor is 0 and `other` is not NaN.
+    #[must_use]
     #[track_caller]
     pub fn xlogy(&self, other: impl Operand) -> Tensor {
         op("xlogy", || {
@@ -263,6 +276,7 @@ impl Tensor {
     }
 
     /// `self + weight * (end - self)`, exact at both ends.
+    #[must_use]
     #[track_caller]
     pub fn lerp(&self, end: &Tensor, weight: impl Operand) -> Tensor {
         op("lerp", || {
@@ -278,7 +292,7 @@ impl Tensor {
     }
 }
 
-fn ignoring_nan(kind: BinaryOp, a: &Tensor, b: &Tensor) -> Result<Tensor> {
+fn ignoring_nan(kind: BinaryOp, a: &Tensor, b: impl Operand) -> Result<Tensor> {
     let (a, b) = promoted(a, b, identity)?;
     binary(kind, a.isnan().where_cond(&b, &a), b.isnan().where_cond(&a, &b))
 }

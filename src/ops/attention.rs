@@ -18,9 +18,10 @@ impl Tensor {
     /// use tracekiln::prelude::*;
     ///
     /// let (q, kv) = (Tensor::randn([8, 5, 16], DType::F32, 0), Tensor::randn([2, 5, 16], DType::F32, 1));
-    /// let context = q.scaled_dot_product_attention(&kv, &kv, AttentionOptions::new().causal().grouped());
+    /// let context = q.scaled_dot_product_attention(&kv, &kv, AttentionOptions::new().causal(true).grouped(true));
     /// assert_eq!(context.dims(), [8, 5, 16]);
     /// ```
+    #[must_use]
     #[track_caller]
     pub fn scaled_dot_product_attention(
         &self,

@@ -68,7 +68,7 @@ impl Builtin {
         attempt("register", || CustomOp { name: name.into(), rule, body }.register())
     }
 
-    /// Applies the builtin. A custom op gives a `Tensor` if it has one result, and otherwise a `Vec` or an array.
+    /// Applies the builtin. A custom op gives a `Vec` or an array of its results, or a `Tensor` if it has one.
     #[track_caller]
     pub fn call<R: Tree>(&self, operands: &[impl Borrow<Tensor>]) -> Result<R> {
         attempt(self.name(), || {
@@ -76,10 +76,12 @@ impl Builtin {
             let result = match (self.0, &operands[..]) {
                 (BuiltinKind::TypeOf, [x]) => Snapshot::of(&x.ty()?.dtype),
                 (BuiltinKind::Len, [x]) => Snapshot::of(&Dim::of(x.axis_and_size(0)?.1)),
-                (BuiltinKind::Custom(op), _) => match &call_custom(op, &operands)?[..] {
-                    [only] => Snapshot::of(only),
-                    several => Snapshot::of(&several.to_vec()),
-                },
+                (BuiltinKind::Custom(op), _) => {
+                    let results = call_custom(op, &operands)?;
+                    let alone =
+                        if let [only] = &results[..] { R::rebuild(&mut Snapshot::of(only).parts()).ok() } else { None };
+                    return alone.map_or_else(|| R::rebuild(&mut Snapshot::of(&results).parts()), Ok);
+                }
                 _ => bail!(Argument, "it takes one tensor, not {}", operands.len()),
             };
             R::rebuild(&mut result.parts())

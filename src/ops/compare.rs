@@ -50,42 +50,49 @@ impl Tensor {
     }
 
     /// Whether each element is zero.
+    #[must_use]
     #[track_caller]
     pub fn logical_not(&self) -> Tensor {
         op("logical_not", || Ok(!self.cast(DType::Bool)))
     }
 
     /// Whether each element is NaN.
+    #[must_use]
     #[track_caller]
     pub fn isnan(&self) -> Tensor {
         op("isnan", || Ok(self.ne(self)))
     }
 
     /// Whether each element is infinite.
+    #[must_use]
     #[track_caller]
     pub fn isinf(&self) -> Tensor {
         op("isinf", || Ok(self.cast(floating(self.dtype())).abs().eq(f64::INFINITY)))
     }
 
     /// Whether each element is neither NaN nor infinite.
+    #[must_use]
     #[track_caller]
     pub fn isfinite(&self) -> Tensor {
         op("isfinite", || Ok(self.cast(floating(self.dtype())).abs().lt(f64::INFINITY)))
     }
 
     /// Whether each element is negative, or -0. A NaN has no sign.
+    #[must_use]
     #[track_caller]
     pub fn signbit(&self) -> Tensor {
         op("signbit", || Ok(self.lt(0) | self.reciprocal().lt(0)))
     }
 
     /// Whether each element is among those of `candidates`.
+    #[must_use]
     #[track_caller]
     pub fn isin(&self, candidates: &Tensor) -> Tensor {
         op("isin", || Ok(self.numbers_only()?.unsqueeze(-1).eq(candidates.flatten(0, -1)).any(-1)))
     }
 
     /// Whether each pair is within `atol + rtol * |other|`. NaN is close to nothing.
+    #[must_use]
     #[track_caller]
     pub fn isclose(&self, other: &Tensor, rtol: f64, atol: f64) -> Tensor {
         op("isclose", || {

@@ -10,6 +10,7 @@ use crate::tensor::{Dim, Tensor, op};
 macro_rules! convolutions {
     ($($(#[$doc:meta])* $name:ident $spatial:literal $direction:ident;)*) => {$(
         $(#[$doc])*
+        #[must_use]
         #[track_caller]
         pub fn $name<'a>(&self, weight: &Tensor, bias: impl Into<Option<&'a Tensor>>, options: ConvOptions) -> Tensor {
             op(stringify!($name), || self.convolve($spatial, weight, bias.into(), &options, $direction))

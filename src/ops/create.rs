@@ -9,36 +9,42 @@ use crate::tensor::{Ambient, Dim, IntoShape, Tensor, apply, op, resolve_shape};
 /// Creation. In a trace these are nodes, so their sizes may be symbolic.
 impl Tensor {
     /// Every element is `value`.
+    #[must_use]
     #[track_caller]
     pub fn full(shape: impl IntoShape, value: impl Operand, dtype: DType) -> Tensor {
         op("full", || broadcast_to(&value.into_input().to_element(dtype)?, &resolve_shape(shape)?)?.settled())
     }
 
     /// Every element is 0.
+    #[must_use]
     #[track_caller]
     pub fn zeros(shape: impl IntoShape, dtype: DType) -> Tensor {
         op("zeros", || Ok(Tensor::full(shape, 0, dtype)))
     }
 
     /// Every element is 1.
+    #[must_use]
     #[track_caller]
     pub fn ones(shape: impl IntoShape, dtype: DType) -> Tensor {
         op("ones", || Ok(Tensor::full(shape, 1, dtype)))
     }
 
     /// Zeros of this tensor's shape and dtype.
+    #[must_use]
     #[track_caller]
     pub fn zeros_like(&self) -> Tensor {
         op("zeros_like", || Ok(Tensor::zeros(self.shape(), self.ty()?.dtype)))
     }
 
     /// Ones of this tensor's shape and dtype.
+    #[must_use]
     #[track_caller]
     pub fn ones_like(&self) -> Tensor {
         op("ones_like", || Ok(Tensor::ones(self.shape(), self.ty()?.dtype)))
     }
 
     /// `value`, in this tensor's shape and dtype.
+    #[must_use]
     #[track_caller]
     #[doc(alias = "fill")]
     pub fn full_like(&self, value: impl Operand) -> Tensor {
@@ -46,6 +52,7 @@ impl Tensor {
     }
 
     /// The integers of `start..end`.
+    #[must_use]
     #[track_caller]
     pub fn arange(start: impl Into<Dim>, end: impl Into<Dim>, dtype: DType) -> Tensor {
         op("arange", || {
@@ -58,6 +65,7 @@ impl Tensor {
     }
 
     /// `start`, `start + step` and so on, up to but not including `end`.
+    #[must_use]
     #[track_caller]
     pub fn arange_step(start: f64, end: f64, step: f64, dtype: DType) -> Tensor {
         op("arange_step", || {
@@ -71,6 +79,7 @@ impl Tensor {
     }
 
     /// `count` evenly spaced numbers from `start` to `end`, both included.
+    #[must_use]
     #[track_caller]
     pub fn linspace(start: f64, end: f64, count: impl Into<Dim>, dtype: DType) -> Tensor {
         op("linspace", || {
@@ -85,6 +94,7 @@ impl Tensor {
     }
 
     /// Ones on the diagonal, and zeros elsewhere.
+    #[must_use]
     #[track_caller]
     pub fn eye(rows: impl Into<Dim>, columns: impl Into<Dim>, dtype: DType) -> Tensor {
         op("eye", || Ok(Tensor::positions(rows).unsqueeze(1).eq(Tensor::positions(columns)).cast(dtype)))
@@ -114,6 +124,7 @@ impl Tensor {
 
     /// The same values in row-major memory of their own, so that calls can pass them on with no copy.
     /// Compiled code chooses its own layouts, so in a trace this does nothing.
+    #[must_use]
     #[track_caller]
     pub fn contiguous(&self) -> Tensor {
         op("contiguous", || self.settled())

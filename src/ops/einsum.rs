@@ -26,6 +26,15 @@ struct Term {
 impl Tensor {
     /// The sum of products that `equation` describes, such as `"bhqd,bhkd->bhqk"`. It may have `...`, repeat a letter
     /// for a diagonal, and leave out `->`. Operands are multiplied from left to right.
+    ///
+    /// ```
+    /// use tracekiln::prelude::*;
+    ///
+    /// let x = Tensor::ones([2, 3], DType::F32);
+    /// assert_eq!(Tensor::einsum("ik,jk->ij", &[&x, &x]).to_vec::<f32>()?, [3.0; 4]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[must_use]
     #[track_caller]
     pub fn einsum(equation: &str, operands: &[impl Borrow<Tensor>]) -> Tensor {
         op("einsum", || {

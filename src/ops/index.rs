@@ -10,6 +10,7 @@ use crate::tensor::{Axis, Dim, Tensor, apply, op};
 /// Indexing. Indices are `i64` or `i32`, and one outside `0..n` is an error, even a negative one.
 impl Tensor {
     /// The elements at `index` along `axis`, in `index`'s shape: `out[i][j] = self[i][index[i][j]]` for axis 1.
+    #[must_use]
     #[track_caller]
     pub fn gather(&self, axis: impl Axis, index: &Tensor) -> Tensor {
         op("gather", || {
@@ -20,6 +21,7 @@ impl Tensor {
     }
 
     /// The slices of `axis` that the 1-d tensor `index` names.
+    #[must_use]
     #[track_caller]
     pub fn index_select(&self, axis: impl Axis, index: &Tensor) -> Tensor {
         op("index_select", || {
@@ -30,6 +32,7 @@ impl Tensor {
     }
 
     /// The elements at `index` in row-major order, in `index`'s shape.
+    #[must_use]
     #[track_caller]
     pub fn take(&self, index: &Tensor) -> Tensor {
         op("take", || self.flatten(0, -1).slices_at(0, index))
@@ -39,6 +42,7 @@ impl Tensor {
     ///
     /// The indices broadcast together. Their shape takes their place if they are neighbours, and otherwise comes
     /// first. A bool tensor stands for its [`nonzero`](Tensor::nonzero) positions, and so is a graph break.
+    #[must_use]
     #[track_caller]
     pub fn index<'a>(&self, indices: impl IntoIterator<Item = impl Into<Option<&'a Tensor>>>) -> Tensor {
         op("index", || {
@@ -48,6 +52,7 @@ impl Tensor {
     }
 
     /// The row of the matrix `table` for each id in this tensor.
+    #[must_use]
     #[track_caller]
     pub fn embedding(&self, table: &Tensor) -> Tensor {
         op("embedding", || {
@@ -59,6 +64,7 @@ impl Tensor {
 
     /// [`embedding`](Tensor::embedding) of a list of ids, reduced over each bag. `offsets` says where each bag starts.
     /// They start at 0 and never fall. An empty bag gives zeros.
+    #[must_use]
     #[track_caller]
     pub fn embedding_bag(&self, table: &Tensor, offsets: &Tensor, reduction: Reduction) -> Tensor {
         op("embedding_bag", || {
@@ -75,6 +81,7 @@ impl Tensor {
     }
 
     /// A new last axis of `classes`, with 1 at the position that each element names and 0 elsewhere, as `i64`.
+    #[must_use]
     #[track_caller]
     pub fn one_hot(&self, classes: impl Into<Dim>) -> Tensor {
         op("one_hot", || {
@@ -167,6 +174,7 @@ impl Selection {
         Ok(Selection { order, place, count: axes.len(), positions })
     }
 
+    #[must_use]
     pub fn joined(&self, x: &Tensor) -> Tensor {
         x.permute(&self.order).flatten(self.place, self.place + self.count - 1)
     }

@@ -10,6 +10,7 @@ use crate::tensor::{Ambient, Axis, Dim, IntoShape, Tensor, apply, op};
 /// Joining and repeating.
 impl Tensor {
     /// Joins tensors along an existing axis. As in PyTorch, one of shape `[0]` fits beside any other.
+    #[must_use]
     #[track_caller]
     pub fn cat(tensors: &[impl Borrow<Tensor>], axis: impl Axis) -> Tensor {
         op("cat", || {
@@ -28,6 +29,7 @@ impl Tensor {
     }
 
     /// Joins tensors of one shape along a new axis.
+    #[must_use]
     #[track_caller]
     pub fn stack(tensors: &[impl Borrow<Tensor>], axis: impl Axis) -> Tensor {
         op("stack", || {
@@ -36,6 +38,7 @@ impl Tensor {
     }
 
     /// The whole tensor, so many times along each axis. Counts beyond the rank add leading axes.
+    #[must_use]
     #[track_caller]
     pub fn repeat(&self, counts: impl IntoShape) -> Tensor {
         op("repeat", || {
@@ -47,6 +50,7 @@ impl Tensor {
     }
 
     /// [`repeat`](Tensor::repeat), once along the leading axes that have no count.
+    #[must_use]
     #[track_caller]
     pub fn tile(&self, counts: impl IntoShape) -> Tensor {
         op("tile", || {
@@ -56,6 +60,7 @@ impl Tensor {
     }
 
     /// Each position of `axis`, `count` times in a row.
+    #[must_use]
     #[track_caller]
     pub fn repeat_interleave(&self, count: impl Into<Dim>, axis: impl Axis) -> Tensor {
         op("repeat_interleave", || {
@@ -65,6 +70,7 @@ impl Tensor {
     }
 
     /// Moves each element `shift` further along `axis`. What leaves at one end comes in at the other.
+    #[must_use]
     #[track_caller]
     pub fn roll(&self, shift: impl Into<Dim>, axis: impl Axis) -> Tensor {
         op("roll", || {

@@ -9,6 +9,7 @@ use crate::tensor::{Ambient, Tensor, apply, op};
 /// Matrix products. Halves are multiplied and summed in `f32`, and rounded once.
 impl Tensor {
     /// The matrix product over the last two axes. Leading axes broadcast, and a 1-d operand is a vector.
+    #[must_use]
     #[track_caller]
     pub fn matmul(&self, other: &Tensor) -> Tensor {
         op("matmul", || {
@@ -18,6 +19,7 @@ impl Tensor {
     }
 
     /// `x @ weight.T + bias`, with `weight` of shape `[out, in]`.
+    #[must_use]
     #[track_caller]
     pub fn linear<'a>(&self, weight: &Tensor, bias: impl Into<Option<&'a Tensor>>) -> Tensor {
         op("linear", || {
@@ -36,12 +38,14 @@ impl Tensor {
     }
 
     /// [`matmul`](Tensor::matmul) of two matrices.
+    #[must_use]
     #[track_caller]
     pub fn mm(&self, other: &Tensor) -> Tensor {
         op("mm", || self.product_of_rank(2, other))
     }
 
     /// [`matmul`](Tensor::matmul) of two equally long batches of matrices.
+    #[must_use]
     #[track_caller]
     pub fn bmm(&self, other: &Tensor) -> Tensor {
         op("bmm", || {
@@ -58,12 +62,14 @@ impl Tensor {
     }
 
     /// [`matmul`](Tensor::matmul) of two vectors.
+    #[must_use]
     #[track_caller]
     pub fn dot(&self, other: &Tensor) -> Tensor {
         op("dot", || self.product_of_rank(1, other))
     }
 
     /// `self + a @ b`, for two matrices.
+    #[must_use]
     #[track_caller]
     pub fn addmm(&self, a: &Tensor, b: &Tensor) -> Tensor {
         op("addmm", || {
@@ -73,6 +79,7 @@ impl Tensor {
     }
 
     /// `self + a @ b`, for two batches of matrices.
+    #[must_use]
     #[track_caller]
     pub fn baddbmm(&self, a: &Tensor, b: &Tensor) -> Tensor {
         op("baddbmm", || {
@@ -82,6 +89,7 @@ impl Tensor {
     }
 
     /// The matrix of each element of this vector times each of `other`.
+    #[must_use]
     #[track_caller]
     pub fn outer(&self, other: &Tensor) -> Tensor {
         op("outer", || Ok(self.of_rank("the vector", 1..=1)?.unsqueeze(1) * other.of_rank("the vector", 1..=1)?))

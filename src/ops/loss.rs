@@ -11,6 +11,7 @@ impl Tensor {
     /// axis. `target` holds class numbers, in the shape of the other axes, or probabilities, in the same shape.
     ///
     /// `options` is a [`LossReduction`], or [`CrossEntropyOptions`].
+    #[must_use]
     #[track_caller]
     pub fn cross_entropy(&self, target: &Tensor, options: impl Into<CrossEntropyOptions>) -> Tensor {
         op("cross_entropy", || {
@@ -49,6 +50,7 @@ impl Tensor {
     }
 
     /// The squared difference from `target`, which broadcasts.
+    #[must_use]
     #[track_caller]
     pub fn mse_loss(&self, target: &Tensor, reduction: LossReduction) -> Tensor {
         op("mse_loss", || {

@@ -14,6 +14,7 @@ use crate::tensor::{Dim, Tensor, op};
 /// Masks. They are `bool` tensors, and broadcast.
 impl Tensor {
     /// `on_true` where this bool tensor is true, else `on_false`: `torch.where`.
+    #[must_use]
     #[track_caller]
     #[doc(alias = "where")]
     pub fn where_cond(&self, on_true: impl Operand, on_false: impl Operand) -> Tensor {
@@ -29,12 +30,14 @@ impl Tensor {
     }
 
     /// This tensor, with `value` where `mask` is true.
+    #[must_use]
     #[track_caller]
     pub fn masked_fill(&self, mask: &Tensor, value: impl Operand) -> Tensor {
         op("masked_fill", || Ok(mask.where_cond(value.into_input().to_element(self.ty()?.dtype)?, self)))
     }
 
     /// This tensor, with the elements of `source` in turn where `mask` is true. Too few of them is an error.
+    #[must_use]
     #[track_caller]
     pub fn masked_scatter(&self, mask: &Tensor, source: &Tensor) -> Tensor {
         op("masked_scatter", || {
@@ -47,12 +50,14 @@ impl Tensor {
     }
 
     /// Zeros above the diagonal of the last two axes, which is `offset` to the right of the main one.
+    #[must_use]
     #[track_caller]
     pub fn tril(&self, offset: impl Into<Dim>) -> Tensor {
         op("tril", || self.triangle(CompareOp::Le, offset.into()))
     }
 
     /// Zeros below the diagonal of the last two axes, which is `offset` to the right of the main one.
+    #[must_use]
     #[track_caller]
     pub fn triu(&self, offset: impl Into<Dim>) -> Tensor {
         op("triu", || self.triangle(CompareOp::Ge, offset.into()))
@@ -62,6 +67,7 @@ impl Tensor {
     ///
     /// The shape depends on the data, so in a trace this is a graph break, after which the count is a dynamic size.
     /// Where the graph must be whole, use [`nonzero_static`](Tensor::nonzero_static).
+    #[must_use]
     #[track_caller]
     pub fn nonzero(&self) -> Tensor {
         static BETWEEN_GRAPHS: LazyLock<UntracedCall> =
@@ -78,6 +84,7 @@ impl Tensor {
     }
 
     /// The first `count` rows of [`nonzero`](Tensor::nonzero), then rows of -1. It breaks no graph.
+    #[must_use]
     #[track_caller]
     pub fn nonzero_static(&self, count: impl Into<Dim>) -> Tensor {
         op("nonzero_static", || {
@@ -96,6 +103,7 @@ impl Tensor {
     }
 
     /// The elements where `mask` is true, as a list. Like [`nonzero`](Tensor::nonzero), it is a graph break.
+    #[must_use]
     #[track_caller]
     pub fn masked_select(&self, mask: &Tensor) -> Tensor {
         op("masked_select", || {

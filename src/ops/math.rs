@@ -1,16 +1,17 @@
 //! Elementwise functions of one tensor.
 
 use super::operand::floating;
-use crate::base::{DType, Function, Result};
+use crate::base::{DType, LibraryFn, Result};
 use crate::graph::{Op, UnaryOp};
 use crate::tensor::{Tensor, apply, op};
 
 macro_rules! methods {
     ($function:ident: $($(#[$doc:meta])* $name:ident $kind:ident$(($library:ident))?;)*) => {$(
         $(#[$doc])*
+        #[must_use]
         #[track_caller]
         pub fn $name(&self) -> Tensor {
-            op(stringify!($name), || $function(UnaryOp::$kind$((Function::$library))?, self))
+            op(stringify!($name), || $function(UnaryOp::$kind$((LibraryFn::$library))?, self))
         }
     )*};
 }
@@ -92,36 +93,42 @@ impl Tensor {
     }
 
     /// Converts each element. Integers wrap, and a float saturates on its way to an integer, as with `as`.
+    #[must_use]
     #[track_caller]
     pub fn cast(&self, dtype: DType) -> Tensor {
         op("cast", || if self.ty()?.dtype == dtype { Ok(self.clone()) } else { apply(Op::Cast(dtype), &[self]) })
     }
 
     /// The absolute value.
+    #[must_use]
     #[track_caller]
     pub fn abs(&self) -> Tensor {
         op("abs", || apply(Op::Unary(UnaryOp::Abs), &[self]))
     }
 
     /// `x * x`.
+    #[must_use]
     #[track_caller]
     pub fn square(&self) -> Tensor {
         op("square", || Ok(if self.dtype() == DType::Bool { self.cast(DType::I64) } else { self * self }))
     }
 
     /// `1 / x`.
+    #[must_use]
     #[track_caller]
     pub fn reciprocal(&self) -> Tensor {
         op("reciprocal", || Ok(1.0 / self))
     }
 
     /// `1 / sqrt(x)`.
+    #[must_use]
     #[track_caller]
     pub fn rsqrt(&self) -> Tensor {
         op("rsqrt", || self.in_working_precision(|x| Ok(x.sqrt().reciprocal())))
     }
 
     /// -1, 0 or 1. NaN gives 0.
+    #[must_use]
     #[track_caller]
     pub fn sign(&self) -> Tensor {
         op("sign", || {
@@ -133,12 +140,14 @@ impl Tensor {
     }
 
     /// What [`trunc`](Tensor::trunc) drops.
+    #[must_use]
     #[track_caller]
     pub fn frac(&self) -> Tensor {
         op("frac", || Ok(self - self.floats_only()?.trunc()))
     }
 
     /// `log(x / (1 - x))`, the inverse of [`sigmoid`](Tensor::sigmoid).
+    #[must_use]
     #[track_caller]
     pub fn logit(&self) -> Tensor {
         op("logit", || {
@@ -150,6 +159,7 @@ impl Tensor {
     }
 
     /// NaN becomes `nan`, and each infinity the greatest finite number of its sign.
+    #[must_use]
     #[track_caller]
     pub fn nan_to_num(&self, nan: f64) -> Tensor {
         op("nan_to_num", || {

@@ -8,6 +8,7 @@ use crate::tensor::{Ambient, Dim, Tensor, op};
 /// Norms. The first two work over as many trailing axes as their weight has, or over the last axis if there is none.
 impl Tensor {
     /// `(x - mean) / sqrt(variance + eps) * weight + bias`.
+    #[must_use]
     #[track_caller]
     pub fn layer_norm<'a>(
         &self,
@@ -19,6 +20,7 @@ impl Tensor {
     }
 
     /// `x / sqrt(mean(x * x) + eps) * weight`.
+    #[must_use]
     #[track_caller]
     pub fn rms_norm<'a>(&self, weight: impl Into<Option<&'a Tensor>>, eps: f64) -> Tensor {
         op("rms_norm", || self.over_last_axes(weight.into(), None, |x, axes| unit_rms(x, axes, eps)))
@@ -26,6 +28,7 @@ impl Tensor {
 
     /// Standardizes each channel of `[batch, channels, ..]`, then scales and shifts it. With `running`, a mean and a
     /// variance for each channel, it uses those. With `None` it uses the batch's own, as in training.
+    #[must_use]
     #[track_caller]
     pub fn batch_norm<'a>(
         &self,
@@ -48,6 +51,7 @@ impl Tensor {
 
     /// Standardizes each of `groups` runs of channels in each sample of `[batch, channels, ..]`, then scales and
     /// shifts each channel.
+    #[must_use]
     #[track_caller]
     pub fn group_norm<'a>(
         &self,
@@ -68,6 +72,7 @@ impl Tensor {
     }
 
     /// [`group_norm`](Tensor::group_norm) with each channel a group.
+    #[must_use]
     #[track_caller]
     pub fn instance_norm<'a>(
         &self,

@@ -8,38 +8,8 @@
 //! assert_eq!(features.max_pool2d(PoolOptions::new(3).stride([2, 1])).dims(), [1, 8, 7, 14]);
 //! ```
 
+use super::PerAxis;
 use crate::tensor::{Dim, IntoShape, Tensor};
-
-/// One number for every spatial axis, or an array, slice or `Vec` with one for each.
-#[diagnostic::on_unimplemented(note = "write `2`, or `[2, 1]` with one number for each spatial axis")]
-pub trait PerAxis {
-    /// The numbers as they were written.
-    fn numbers(self) -> Vec<usize>;
-}
-
-impl PerAxis for usize {
-    fn numbers(self) -> Vec<usize> {
-        vec![self]
-    }
-}
-
-impl<const N: usize> PerAxis for [usize; N] {
-    fn numbers(self) -> Vec<usize> {
-        self.into()
-    }
-}
-
-impl PerAxis for &[usize] {
-    fn numbers(self) -> Vec<usize> {
-        self.into()
-    }
-}
-
-impl PerAxis for Vec<usize> {
-    fn numbers(self) -> Vec<usize> {
-        self
-    }
-}
 
 /// Defines methods that each set one field.
 macro_rules! setters {
@@ -56,7 +26,7 @@ macro_rules! setters {
 pub(crate) use setters;
 
 /// How a convolution's kernel moves.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct ConvOptions {
     pub(crate) stride: Vec<usize>,
     /// `None` keeps the size.
@@ -96,7 +66,7 @@ impl Default for ConvOptions {
 }
 
 /// A pool's window, and how it moves. A bare kernel size converts to one.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct PoolOptions {
     pub(super) kernel: Vec<usize>,
     pub(super) stride: Vec<usize>,
@@ -160,9 +130,9 @@ impl AttentionOptions {
         /// A mask that broadcasts to `[.., queries, keys]`.
         mask(mask: &Tensor) => mask = Some(mask.clone());
         /// Query `i` sees only the keys up to `i`: `is_causal`.
-        causal() => causal = true;
+        causal(causal: bool) => causal = causal;
         /// Keys and values may have fewer heads, on axis -3, each shared by a run of the queries': `enable_gqa`.
-        grouped() => grouped = true;
+        grouped(grouped: bool) => grouped = grouped;
         /// What the scores are multiplied by, in place of `1 / sqrt(d)`.
         scale(scale: f64) => scale = Some(scale);
     }
@@ -226,7 +196,7 @@ impl Resize {
 }
 
 /// How a value between samples is found.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Interpolation {
     /// PyTorch's `"nearest"`, which in a resize rounds down.
@@ -277,7 +247,7 @@ macro_rules! constant_modes {
 constant_modes!(i32, i64, u32, usize, f32, f64);
 
 /// How values that meet at one position become one.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Reduction {
     /// Their sum.
@@ -302,10 +272,11 @@ crate::impl_tree!(
 );
 
 /// What becomes of the loss of each sample.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum LossReduction {
     /// Their mean, which is PyTorch's default.
+    #[default]
     Mean,
     /// Their sum.
     Sum,
@@ -313,8 +284,16 @@ pub enum LossReduction {
     None,
 }
 
+crate::impl_tree!(
+    enum LossReduction {
+        Mean,
+        Sum,
+        None,
+    }
+);
+
 /// How [`cross_entropy`](Tensor::cross_entropy) counts. A [`LossReduction`] converts to one.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Debug)]
 pub struct CrossEntropyOptions {
     pub(super) reduction: LossReduction,
     pub(super) label_smoothing: f64,

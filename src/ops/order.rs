@@ -7,48 +7,56 @@ use crate::tensor::{Axis, Dim, Tensor, apply, op, op_with_pair, resolve_axis};
 /// Running totals and sorting. Positions are `i64`.
 impl Tensor {
     /// The running sum. Integers and bools sum as `i64`.
+    #[must_use]
     #[track_caller]
     pub fn cumsum(&self, axis: impl Axis) -> Tensor {
         op("cumsum", || self.accumulated(BinaryOp::Add, axis))
     }
 
     /// The running product. Integers and bools multiply as `i64`.
+    #[must_use]
     #[track_caller]
     pub fn cumprod(&self, axis: impl Axis) -> Tensor {
         op("cumprod", || self.accumulated(BinaryOp::Mul, axis))
     }
 
     /// The running [`logsumexp`](Tensor::logsumexp).
+    #[must_use]
     #[track_caller]
     pub fn logcumsumexp(&self, axis: impl Axis) -> Tensor {
         op("logcumsumexp", || self.floats_only()?.accumulated(BinaryOp::LogAddExp, axis))
     }
 
     /// The greatest element so far, and the last position that held it. NaN wins.
+    #[must_use]
     #[track_caller]
     pub fn cummax(&self, axis: impl Axis) -> (Tensor, Tensor) {
         op_with_pair("cummax", || self.running_extreme(BinaryOp::Maximum, axis))
     }
 
     /// The least element so far, and the last position that held it. NaN wins.
+    #[must_use]
     #[track_caller]
     pub fn cummin(&self, axis: impl Axis) -> (Tensor, Tensor) {
         op_with_pair("cummin", || self.running_extreme(BinaryOp::Minimum, axis))
     }
 
     /// The elements in order along `axis`, and where each came from. The sort is stable, and NaN is the greatest.
+    #[must_use]
     #[track_caller]
     pub fn sort(&self, axis: impl Axis, descending: bool) -> (Tensor, Tensor) {
         op_with_pair("sort", || Ok(self.topk(self.at_least_1d().size(axis), axis, descending)))
     }
 
     /// The positions that [`sort`](Tensor::sort) gives.
+    #[must_use]
     #[track_caller]
     pub fn argsort(&self, axis: impl Axis, descending: bool) -> Tensor {
         op("argsort", || Ok(self.sort(axis, descending).1))
     }
 
     /// The `count` largest or smallest elements in order, and their positions. Of equal ones, the first come first.
+    #[must_use]
     #[track_caller]
     pub fn topk(&self, count: impl Into<Dim>, axis: impl Axis, largest: bool) -> (Tensor, Tensor) {
         op_with_pair("topk", || {
@@ -60,6 +68,7 @@ impl Tensor {
     }
 
     /// Each element less the one before it along `axis`. For bools, whether they differ.
+    #[must_use]
     #[track_caller]
     pub fn diff(&self, axis: impl Axis) -> Tensor {
         op("diff", || {
@@ -69,6 +78,7 @@ impl Tensor {
     }
 
     /// How many of the ascending `boundaries` lie below each element. With `right`, equal ones count too.
+    #[must_use]
     #[track_caller]
     pub fn bucketize(&self, boundaries: &Tensor, right: bool) -> Tensor {
         op("bucketize", || {

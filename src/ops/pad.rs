@@ -19,6 +19,7 @@ impl Tensor {
     /// assert_eq!(x.pad([2, 1], PadMode::Reflect).to_vec::<i64>()?, [3, 2, 1, 2, 3, 2]);
     /// # Ok::<(), Error>(())
     /// ```
+    #[must_use]
     #[track_caller]
     pub fn pad(&self, widths: impl IntoShape, mode: impl Into<PadMode>) -> Tensor {
         op("pad", || {

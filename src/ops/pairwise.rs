@@ -7,12 +7,14 @@ use crate::tensor::{Axis, Tensor, op};
 /// Distances. `p` is as for [`norm`](Tensor::norm).
 impl Tensor {
     /// Each vector along `axis`, divided by its norm or by `eps` if that is more.
+    #[must_use]
     #[track_caller]
     pub fn normalize(&self, axis: impl Axis, p: f64, eps: f64) -> Tensor {
         op("normalize", || Ok(self / self.norm_keepdim(axis, p).clamp_min(eps)))
     }
 
     /// The cosine of the angle between each pair of vectors along `axis`. No length counts as less than `eps`.
+    #[must_use]
     #[track_caller]
     pub fn cosine_similarity(&self, other: &Tensor, axis: impl Axis, eps: f64) -> Tensor {
         op("cosine_similarity", || {
@@ -24,6 +26,7 @@ impl Tensor {
     }
 
     /// The distance from each row of `[.., m, d]` to each row of `[.., n, d]`, as `[.., m, n]`.
+    #[must_use]
     #[track_caller]
     pub fn cdist(&self, other: &Tensor, p: f64) -> Tensor {
         op("cdist", || {
@@ -41,6 +44,7 @@ impl Tensor {
     }
 
     /// The distance from each row of a matrix to each later one, as a list.
+    #[must_use]
     #[track_caller]
     pub fn pdist(&self, p: f64) -> Tensor {
         op("pdist", || {

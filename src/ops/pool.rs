@@ -10,6 +10,7 @@ use crate::tensor::{Dim, IntoShape, Tensor, op, op_with_pair};
 macro_rules! pools {
     ($($spatial:literal $max:ident $with_indices:ident $average:ident $adaptive_max:ident $adaptive_average:ident;)*) => {$(
         /// The greatest element of each window. NaN wins.
+        #[must_use]
         #[track_caller]
         pub fn $max(&self, options: impl Into<PoolOptions>) -> Tensor {
             op(stringify!($max), || {
@@ -18,6 +19,7 @@ macro_rules! pools {
         }
 
         /// The greatest element of each window, and its position in its channel in row-major order.
+        #[must_use]
         #[track_caller]
         pub fn $with_indices(&self, options: impl Into<PoolOptions>) -> (Tensor, Tensor) {
             op_with_pair(stringify!($with_indices), || {
@@ -27,6 +29,7 @@ macro_rules! pools {
         }
 
         /// The mean of each window.
+        #[must_use]
         #[track_caller]
         pub fn $average(&self, options: impl Into<PoolOptions>) -> Tensor {
             op(stringify!($average), || {
@@ -36,12 +39,14 @@ macro_rules! pools {
         }
 
         /// The greatest element of each of `size` windows that cover the input.
+        #[must_use]
         #[track_caller]
         pub fn $adaptive_max(&self, size: impl IntoShape) -> Tensor {
             op(stringify!($adaptive_max), || self.adaptive_pool($spatial, &size.into_dims(), ReduceOp::Max))
         }
 
         /// The mean of each of `size` windows that cover the input.
+        #[must_use]
         #[track_caller]
         pub fn $adaptive_average(&self, size: impl IntoShape) -> Tensor {
             op(stringify!($adaptive_average), || self.adaptive_pool($spatial, &size.into_dims(), ReduceOp::Sum))

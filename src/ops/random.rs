@@ -13,6 +13,7 @@ use crate::tensor::{Dim, IntoShape, Tensor, apply, op, resolve_shape};
 /// [`Dim`] may change from call to call with no new compile.
 impl Tensor {
     /// Uniform random numbers in `[0, 1)`.
+    #[must_use]
     #[track_caller]
     pub fn rand(shape: impl IntoShape, dtype: DType, seed: impl Operand) -> Tensor {
         op("rand", || {
@@ -28,6 +29,7 @@ impl Tensor {
     }
 
     /// Standard normal random numbers.
+    #[must_use]
     #[track_caller]
     pub fn randn(shape: impl IntoShape, dtype: DType, seed: impl Operand) -> Tensor {
         op("randn", || {
@@ -41,18 +43,21 @@ impl Tensor {
     }
 
     /// [`rand`](Tensor::rand), in this tensor's shape and dtype.
+    #[must_use]
     #[track_caller]
     pub fn rand_like(&self, seed: impl Operand) -> Tensor {
         op("rand_like", || Ok(Tensor::rand(self.shape(), self.ty()?.dtype, seed)))
     }
 
     /// [`randn`](Tensor::randn), in this tensor's shape and dtype.
+    #[must_use]
     #[track_caller]
     pub fn randn_like(&self, seed: impl Operand) -> Tensor {
         op("randn_like", || Ok(Tensor::randn(self.shape(), self.ty()?.dtype, seed)))
     }
 
     /// Uniform random integers in `low..high`.
+    #[must_use]
     #[track_caller]
     pub fn randint(low: i64, high: i64, shape: impl IntoShape, dtype: DType, seed: impl Operand) -> Tensor {
         op("randint", || {
@@ -64,18 +69,21 @@ impl Tensor {
     }
 
     /// `0..count` in a random order, as `i64`.
+    #[must_use]
     #[track_caller]
     pub fn randperm(count: impl Into<Dim>, seed: impl Operand) -> Tensor {
         op("randperm", || Ok(random_bits(resolve_shape([count.into()])?, seed)?.argsort(0, false)))
     }
 
     /// 1 with the probability that each element gives, else 0.
+    #[must_use]
     #[track_caller]
     pub fn bernoulli(&self, seed: impl Operand) -> Tensor {
         op("bernoulli", || Ok(self.uniform_like(seed)?.lt(self).cast(self.dtype())))
     }
 
     /// Zeroes each element with probability `p`, and scales the rest by `1 / (1 - p)`.
+    #[must_use]
     #[track_caller]
     pub fn dropout(&self, p: f64, seed: impl Operand) -> Tensor {
         op("dropout", || {
@@ -87,6 +95,7 @@ impl Tensor {
 
     /// `count` positions of the last axis for each row, each drawn in proportion to its weight. A row with a negative
     /// or non-finite weight, or with none above 0, is an error.
+    #[must_use]
     #[track_caller]
     pub fn multinomial(&self, count: impl Into<Dim>, replacement: bool, seed: impl Operand) -> Tensor {
         op("multinomial", || {

@@ -8,6 +8,7 @@ use crate::tensor::{Ambient, Axes, Axis, Dim, Tensor, apply, op, op_with_pair, r
 macro_rules! reductions {
     ($($(#[$doc:meta])* $name:ident $keepdim:ident($axes:ident: $kind:ident $(, $extra:ident: $type:ty)*) = $function:expr;)*) => {$(
         $(#[$doc])*
+        #[must_use]
         #[track_caller]
         pub fn $name(&self, $axes: impl $kind $(, $extra: $type)*) -> Tensor {
             op(stringify!($name), || {
@@ -19,6 +20,7 @@ macro_rules! reductions {
         }
 
         #[doc = concat!("[`", stringify!($name), "`](Tensor::", stringify!($name), "), keeping each reduced axis with size 1.")]
+        #[must_use]
         #[track_caller]
         pub fn $keepdim(&self, $axes: impl $kind $(, $extra: $type)*) -> Tensor {
             op(stringify!($keepdim), || $function(self, &resolve_axes($axes, self.ty()?.rank())? $(, $extra)*))
@@ -62,18 +64,38 @@ impl Tensor {
     }
 
     /// [`amax`](Tensor::amax) and [`argmax`](Tensor::argmax) along one axis.
+    #[must_use]
     #[track_caller]
     pub fn max(&self, axis: impl Axis) -> (Tensor, Tensor) {
         op_with_pair("max", || Ok((self.first_max(axis), self.orderable().argmax(axis))))
     }
 
     /// [`amin`](Tensor::amin) and [`argmin`](Tensor::argmin) along one axis.
+    #[must_use]
     #[track_caller]
     pub fn min(&self, axis: impl Axis) -> (Tensor, Tensor) {
         op_with_pair("min", || {
             let positions = self.orderable().argmin(axis);
             Ok((self.amin(axis).differentiated_as(|| self.at(axis, &positions)), positions))
         })
+    }
+
+    /// [`max`](Tensor::max), with the axis kept at size 1.
+    #[must_use]
+    #[track_caller]
+    pub fn max_keepdim(&self, axis: impl Axis) -> (Tensor, Tensor) {
+        op_with_pair("max_keepdim", || Ok(self.with_axis_back(axis, self.max(axis))))
+    }
+
+    /// [`min`](Tensor::min), with the axis kept at size 1.
+    #[must_use]
+    #[track_caller]
+    pub fn min_keepdim(&self, axis: impl Axis) -> (Tensor, Tensor) {
+        op_with_pair("min_keepdim", || Ok(self.with_axis_back(axis, self.min(axis))))
+    }
+
+    fn with_axis_back(&self, axis: impl Axis, (values, positions): (Tensor, Tensor)) -> (Tensor, Tensor) {
+        if self.rank() == 0 { (values, positions) } else { (values.unsqueeze(axis), positions.unsqueeze(axis)) }
     }
 
     /// [`amax`](Tensor::amax), with all of the gradient for the first of equal elements.

@@ -22,6 +22,7 @@ impl Tensor {
     /// assert_eq!(y.to_vec::<f32>()?, [0.0, 1.0, 3.0, 4.0]);
     /// # Ok::<(), Error>(())
     /// ```
+    #[must_use]
     #[track_caller]
     pub fn interpolate(&self, resize: Resize) -> Tensor {
         op("interpolate", || {
@@ -51,6 +52,7 @@ impl Tensor {
     /// The values of `[batch, channels, height, width]` at the points of `grid`, which is `[batch, rows, columns, 2]`.
     /// A point is `(x, y)`, each from -1 to 1 across the image. `outside` is `0`, [`PadMode::Replicate`] or
     /// [`PadMode::Reflect`], for PyTorch's `"zeros"`, `"border"` and `"reflection"`.
+    #[must_use]
     #[track_caller]
     pub fn grid_sample(
         &self,

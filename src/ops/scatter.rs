@@ -15,6 +15,7 @@ use crate::tensor::{Ambient, Axis, Dim, Tensor, apply, op};
 impl Tensor {
     /// This tensor with `source` written at `index` along `axis`: `out[i][index[i][j]] = source[i][j]` for axis 1.
     /// `source` may be one number.
+    #[must_use]
     #[track_caller]
     pub fn scatter(&self, axis: impl Axis, index: &Tensor, source: impl Operand) -> Tensor {
         op("scatter", || {
@@ -27,6 +28,7 @@ impl Tensor {
     }
 
     /// [`scatter`](Tensor::scatter), adding to what is there.
+    #[must_use]
     #[track_caller]
     pub fn scatter_add(&self, axis: impl Axis, index: &Tensor, source: &Tensor) -> Tensor {
         op("scatter_add", || Ok(self.scatter_reduce(axis, index, source, Reduction::Sum, true)))
@@ -34,6 +36,7 @@ impl Tensor {
 
     /// [`scatter`](Tensor::scatter), reducing all that meets at a position. If `include_self` is false, what was
     /// there stays only where nothing is written.
+    #[must_use]
     #[track_caller]
     pub fn scatter_reduce(
         &self,
@@ -68,6 +71,7 @@ impl Tensor {
     ///
     /// In compiled code, `*state = state.index_copy(..)` on a `&mut` argument writes in place, unless
     /// something else holds the tensor's memory.
+    #[must_use]
     #[track_caller]
     pub fn index_copy(&self, axis: impl Axis, index: &Tensor, source: &Tensor) -> Tensor {
         op("index_copy", || self.slices_written(axis, index, source, None))
@@ -88,12 +92,14 @@ impl Tensor {
     }
 
     /// [`index_copy`](Tensor::index_copy), adding to what is there.
+    #[must_use]
     #[track_caller]
     pub fn index_add(&self, axis: impl Axis, index: &Tensor, source: &Tensor) -> Tensor {
         op("index_add", || self.slices_written(axis, index, source, Some(ReduceOp::Sum)))
     }
 
     /// This tensor, with `value` in the slices of `axis` that the 1-d tensor `index` names.
+    #[must_use]
     #[track_caller]
     pub fn index_fill(&self, axis: impl Axis, index: &Tensor, value: impl Operand) -> Tensor {
         op("index_fill", || {
@@ -105,6 +111,7 @@ impl Tensor {
 
     /// This tensor, with `values` at `indices`. With `accumulate` they are added, once for each repeat. The indices are
     /// as for [`index`](Tensor::index), and `values` broadcasts to what that gives.
+    #[must_use]
     #[track_caller]
     pub fn index_put<'a>(
         &self,
@@ -129,6 +136,7 @@ impl Tensor {
     }
 
     /// This tensor, with `source` in place of its [`slice`](Tensor::slice).
+    #[must_use]
     #[track_caller]
     pub fn slice_scatter(
         &self,
@@ -148,6 +156,7 @@ impl Tensor {
     }
 
     /// This tensor, with `source` in place of what [`select`](Tensor::select) gives.
+    #[must_use]
     #[track_caller]
     pub fn select_scatter(&self, source: &Tensor, axis: impl Axis, index: impl Into<Dim>) -> Tensor {
         op("select_scatter", || {

@@ -8,6 +8,7 @@ use crate::tensor::{Ambient, Axes, Axis, Dim, IntoShape, Tensor, apply, attempt,
 /// Slices. A negative position counts from the end.
 impl Tensor {
     /// `len` positions of `axis`, from `start`.
+    #[must_use]
     #[track_caller]
     pub fn narrow(&self, axis: impl Axis, start: impl Into<Dim>, len: impl Into<Dim>) -> Tensor {
         op("narrow", || {
@@ -27,6 +28,7 @@ impl Tensor {
     }
 
     /// Python's `start:end:step` along `axis`. As there, an end past the axis stops at its edge.
+    #[must_use]
     #[track_caller]
     pub fn slice(&self, axis: impl Axis, start: impl Into<Dim>, end: impl Into<Dim>, step: usize) -> Tensor {
         op("slice", || {
@@ -44,12 +46,14 @@ impl Tensor {
     }
 
     /// The position `index` of `axis`, with that axis removed.
+    #[must_use]
     #[track_caller]
     pub fn select(&self, axis: impl Axis, index: impl Into<Dim>) -> Tensor {
         op("select", || Ok(self.narrow(axis, index, 1).squeeze(axis)))
     }
 
     /// Reverses the order along each of `axes`.
+    #[must_use]
     #[track_caller]
     pub fn flip(&self, axes: impl Axes) -> Tensor {
         op("flip", || {
@@ -60,6 +64,7 @@ impl Tensor {
     }
 
     /// Cuts `axis` into `N` parts, of which the last may be shorter. Where PyTorch would give fewer, it is an error.
+    #[must_use]
     #[track_caller]
     pub fn chunk<const N: usize>(&self, axis: impl Axis) -> [Tensor; N] {
         let lens = attempt("chunk", || {
@@ -97,6 +102,7 @@ impl Tensor {
     }
 
     /// Every window of `size` along `axis`, `step` apart. The positions in a window are a new last axis.
+    #[must_use]
     #[track_caller]
     pub fn unfold(&self, axis: impl Axis, size: impl Into<Dim>, step: usize) -> Tensor {
         op("unfold", || {
@@ -112,6 +118,7 @@ impl Tensor {
     }
 
     /// The elements whose position on axis `b` is `offset` more than that on axis `a`, as a new last axis.
+    #[must_use]
     #[track_caller]
     pub fn diagonal(&self, offset: impl Into<Dim>, a: impl Axis, b: impl Axis) -> Tensor {
         op("diagonal", || {
@@ -127,6 +134,7 @@ impl Tensor {
     }
 
     /// The tensor of `shape` that finds its elements by `strides` and `offset` among this one's, in row-major order.
+    #[must_use]
     #[track_caller]
     pub fn as_strided(&self, shape: impl IntoShape, strides: impl IntoShape, offset: impl Into<Dim>) -> Tensor {
         op("as_strided", || {

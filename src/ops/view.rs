@@ -10,6 +10,7 @@ use crate::tensor::{resolve_axes, resolve_axis, resolve_shape};
 /// Shapes and views.
 impl Tensor {
     /// The same elements in another shape. One size may be `-1`, which stands for the rest.
+    #[must_use]
     #[track_caller]
     #[doc(alias = "view")]
     pub fn reshape(&self, shape: impl IntoShape) -> Tensor {
@@ -17,6 +18,7 @@ impl Tensor {
     }
 
     /// Joins the axes from `first` to `last`, both included.
+    #[must_use]
     #[track_caller]
     pub fn flatten(&self, first: impl Axis, last: impl Axis) -> Tensor {
         op("flatten", || {
@@ -29,6 +31,7 @@ impl Tensor {
     }
 
     /// Adds an axis of size 1, which becomes `axis` of the result.
+    #[must_use]
     #[track_caller]
     pub fn unsqueeze(&self, axis: impl Axis) -> Tensor {
         op("unsqueeze", || {
@@ -39,6 +42,7 @@ impl Tensor {
     }
 
     /// Removes those of `axes` that have size 1.
+    #[must_use]
     #[track_caller]
     pub fn squeeze(&self, axes: impl Axes) -> Tensor {
         op("squeeze", || {
@@ -55,12 +59,14 @@ impl Tensor {
     }
 
     /// Reorders the axes: axis `i` of the result is axis `order[i]` of this tensor.
+    #[must_use]
     #[track_caller]
     pub fn permute(&self, order: impl Axes) -> Tensor {
         op("permute", || self.permute_to(resolve_axes(order, self.ty()?.rank())?))
     }
 
     /// Swaps two axes.
+    #[must_use]
     #[track_caller]
     pub fn transpose(&self, a: impl Axis, b: impl Axis) -> Tensor {
         op("transpose", || {
@@ -75,12 +81,14 @@ impl Tensor {
     }
 
     /// A matrix's transpose. A tensor with fewer axes stays as it is.
+    #[must_use]
     #[track_caller]
     pub fn t(&self) -> Tensor {
         op("t", || Ok(self.of_rank("the matrix", 0..=2)?.transpose(0, -1)))
     }
 
     /// Repeats axes of size 1, and adds leading axes, to reach `shape`. A size of `-1` keeps the axis as it is.
+    #[must_use]
     #[track_caller]
     pub fn expand(&self, shape: impl IntoShape) -> Tensor {
         op("expand", || {
@@ -95,6 +103,7 @@ impl Tensor {
     }
 
     /// Splits `axis` into several. One size may be `-1`, which stands for the rest.
+    #[must_use]
     #[track_caller]
     pub fn unflatten(&self, axis: impl Axis, sizes: impl IntoShape) -> Tensor {
         op("unflatten", || {
@@ -107,6 +116,7 @@ impl Tensor {
     }
 
     /// Moves the axis `from` to the position `to`, and keeps the others in order.
+    #[must_use]
     #[track_caller]
     pub fn movedim(&self, from: impl Axis, to: impl Axis) -> Tensor {
         op("movedim", || {
@@ -119,6 +129,7 @@ impl Tensor {
     }
 
     /// Turns each `factor * factor` channels of `[.., channels, height, width]` into a square of pixels.
+    #[must_use]
     #[track_caller]
     pub fn pixel_shuffle(&self, factor: usize) -> Tensor {
         op("pixel_shuffle", || {
@@ -128,6 +139,7 @@ impl Tensor {
     }
 
     /// Undoes [`pixel_shuffle`](Tensor::pixel_shuffle).
+    #[must_use]
     #[track_caller]
     pub fn pixel_unshuffle(&self, factor: usize) -> Tensor {
         op("pixel_unshuffle", || {

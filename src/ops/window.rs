@@ -3,8 +3,9 @@
 //! They work with the channels last, so that the innermost loop is over channels whatever the stride, and a row of a
 //! window is one run in memory. The compiler cancels the permutes between one such op and the next.
 
+use super::PerAxis;
 use super::check::{at_most, equal};
-use super::options::{ConvOptions, PerAxis};
+use super::options::ConvOptions;
 use crate::base::{DType, Result, Scalar, bail, ensure};
 use crate::graph::Op;
 use crate::tensor::{Dim, IntoShape, Tensor, apply, op};
@@ -82,6 +83,7 @@ impl Tensor {
     /// Each window of `[batch, channels, height, width]` as a column: `functional.unfold`. The result is
     /// `[batch, channels * kernel elements, windows]`.
     #[track_caller]
+    #[must_use]
     pub fn im2col(&self, kernel: impl PerAxis, options: ConvOptions) -> Tensor {
         op("im2col", || {
             let windows = self.channels_last(2)?.windows(&planar_slides(kernel, &options)?, Scalar::Int(0))?;
@@ -91,6 +93,7 @@ impl Tensor {
 
     /// Adds each column of [`im2col`](Tensor::im2col)'s shape to its window in an image of `size`: `functional.fold`.
     #[track_caller]
+    #[must_use]
     pub fn col2im(&self, size: impl IntoShape, kernel: impl PerAxis, options: ConvOptions) -> Tensor {
         op("col2im", || {
             let (size, slides) = (size.into_dims(), planar_slides(kernel, &options)?);

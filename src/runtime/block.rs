@@ -5,7 +5,7 @@ use std::ops::Range;
 use smallvec::SmallVec;
 
 use super::gemm::{self, Gemm, Left, PANEL, Right};
-use super::native::{Call, Holding};
+use super::linked::{Call, Holding};
 use super::program::{Frame, Loop, Matmul, Matrix, Place, RightLayout, SizeId, Stage, Steps};
 use super::split::cached_columns;
 use crate::base::{DType, LINE, Result, Symbol};
@@ -48,7 +48,7 @@ impl Kept {
 }
 
 /// Where values lie for one block of rows.
-pub(super) struct Block<'a> {
+pub(super) struct RowBlock<'a> {
     pub call: &'a Call<'a>,
     pub held: &'a [Holding<'a>],
     pub scratch: *mut u8,
@@ -57,7 +57,7 @@ pub(super) struct Block<'a> {
     pub first_row: usize,
 }
 
-impl Block<'_> {
+impl RowBlock<'_> {
     #[inline]
     fn address(&self, place: Place) -> *mut u8 {
         match place {
@@ -98,13 +98,13 @@ impl Block<'_> {
     /// As for `run`.
     #[inline]
     pub unsafe fn run_loop(&self, stage: &Loop, rows: Range<usize>, columns: Range<usize>) -> Result<(), i64> {
-        let native = self.call.native;
+        let linked = self.call.linked;
         let mut operands = SmallVec::<[*mut u8; 16]>::new();
         stage.operands.iter().for_each(|&place| operands.push(self.address(place)));
         let mut frame = Frame {
             operands: operands.as_ptr(),
             symbols: self.call.symbols.as_ptr(),
-            imports: native.imports.as_ptr(),
+            imports: linked.imports.as_ptr(),
             strip: std::ptr::null(),
             row_start: rows.start as i64,
             row_end: rows.end as i64,
@@ -113,7 +113,7 @@ impl Block<'_> {
             culprit: 0,
         };
         // SAFETY: the frame has the routine's operands, and a tile inside its rows and columns.
-        let passed = unsafe { native.code.run(native.program.routines[stage.routine.index()], &mut frame) };
+        let passed = unsafe { linked.code.run(linked.program.routines[stage.routine.index()], &mut frame) };
         if passed { Ok(()) } else { Err(frame.culprit) }
     }
 
@@ -158,7 +158,7 @@ impl Block<'_> {
             task.columns = start..columns.end.min(start + step);
             // SAFETY: the import is the GEMM of a supported target, and the task describes the stage's operands.
             unsafe {
-                std::mem::transmute::<usize, gemm::Function>(call.native.imports[matmul.gemm.index()])(&task);
+                std::mem::transmute::<usize, gemm::GemmFn>(call.linked.imports[matmul.gemm.index()])(&task);
                 if let Some(epilogue) = &matmul.epilogue {
                     self.run_loop(epilogue, rows.clone(), task.columns.clone()).expect("an epilogue checks nothing");
                 }

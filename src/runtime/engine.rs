@@ -5,8 +5,8 @@ use std::fmt;
 use std::sync::Arc;
 
 use super::Program;
+use super::linked::{Held, Linked};
 use super::nan::{self, Watch};
-use super::native::{Held, Native};
 use crate::base::{Array, Error, Result, ensure};
 use crate::graph::{Graph, Signature};
 use crate::tensor::Tensor;
@@ -23,7 +23,7 @@ pub struct CompiledGraph {
 type Function = dyn Fn(&Inputs<'_>) -> Result<Vec<Tensor>> + Send + Sync;
 
 pub(crate) enum Engine {
-    Native(Box<Native>),
+    Native(Box<Linked>),
     Function(Box<Function>),
     /// This machine runs none of the programs.
     Unavailable(Error),
@@ -131,7 +131,6 @@ impl CompiledGraph {
             let array = output.into_array()?;
             let fits = array.dtype() == spec.ty.dtype
                 && spec.ty.sizes_at(sizes).is_some_and(|shape| shape[..] == *array.shape());
-
             ensure!(
                 fits,
                 Compile,

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::backward::Differentiable;
 use super::engine::{CompiledGraph, Engine, Inputs};
 use super::guards::{self, Mismatch, SizeValues};
-use super::native::Held;
+use super::linked::Held;
 use crate::base::{Array, Error, Expr, Result, error, inverse_order};
 use crate::graph::{Signature, TensorSpec, Token, tree_length};
 use crate::tensor::tree::{Arguments, Flat, Leaves, Parts, Snapshot, Tree};

@@ -2,7 +2,7 @@
 
 use super::{Target, gemm};
 use crate::base::special::{self, code_abi};
-use crate::base::{Function, Result, error};
+use crate::base::{LibraryFn, Result, error};
 
 macro_rules! imports {
     ($($variant:ident $library:ident::$name:ident($($argument:ident),+): $type:ty;)*) => {
@@ -10,13 +10,13 @@ macro_rules! imports {
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
         pub(crate) enum Import {
             Gemm,
-            Library(Function),
+            Library(LibraryFn),
             $($variant),*
         }
 
         impl Import {
             fn all() -> impl Iterator<Item = Import> {
-                [Import::Gemm, $(Import::$variant),*].into_iter().chain(Function::ALL.iter().copied().map(Import::Library))
+                [Import::Gemm, $(Import::$variant),*].into_iter().chain(LibraryFn::ALL.iter().copied().map(Import::Library))
             }
 
             pub fn name(self) -> &'static str {

@@ -2,10 +2,10 @@
 
 use smallvec::SmallVec;
 
-use super::block::{Bench, Block, Kept};
-use super::native::{Call, Holding, lay_out};
-use super::outputs::Spares;
+use super::block::{Bench, Kept, RowBlock};
+use super::linked::{Call, Holding, lay_out};
 use super::program::{Check, Choice, Fault, Kernel, Stage};
+use super::spares::Spares;
 use super::split::{SHARED_FROM, Split, TASKS_PER_THREAD, Tasks, columns_of, part, tuned_choice};
 use super::team::Team;
 use super::workspace::Arena;
@@ -47,7 +47,7 @@ impl Launcher<'_> {
             [Stage::Loop(stage)]
                 if stage.check.is_some() || rows.saturating_mul(call.size(stage.work)) < SHARED_FROM =>
             {
-                let block = Block { call, held, scratch: std::ptr::null_mut(), starts: &[], first_row: 0 };
+                let block = RowBlock { call, held, scratch: std::ptr::null_mut(), starts: &[], first_row: 0 };
                 // SAFETY: the caller's promise. A lone stage has no scratch.
                 let outcome = unsafe { block.run_loop(stage, 0..rows, 0..call.size(stage.columns)) };
                 outcome.map_err(|culprit| fault(stage.check.as_ref().expect("only a check fails"), culprit, call))
@@ -93,7 +93,7 @@ impl Launcher<'_> {
         };
         let block = |copy: usize, first_row: usize| {
             let scratch = arena.at(threads * seat_bytes + copy * scratch_bytes);
-            Block { call, held, scratch, starts: &starts, first_row }
+            RowBlock { call, held, scratch, starts: &starts, first_row }
         };
 
         if !by_stage {

@@ -10,13 +10,13 @@ mod gemm;
 mod guards;
 mod imports;
 mod launch;
+mod linked;
 pub(crate) mod nan;
-mod native;
-mod outputs;
 mod perf_map;
 mod print;
 pub(crate) mod probe;
 pub(crate) mod program;
+mod spares;
 mod split;
 mod target;
 mod team;
@@ -29,9 +29,8 @@ pub use engine::{CompiledGraph, Inputs};
 pub(crate) use executable::{Accepted, Executable};
 #[cfg(feature = "compiler")]
 pub(crate) use gemm::{MOST_PANELS, PANEL};
-
 pub(crate) use imports::Import;
-pub(crate) use native::Native;
+pub(crate) use linked::Linked;
 pub(crate) use program::Program;
 pub use target::Target;
 #[cfg(feature = "compiler")]

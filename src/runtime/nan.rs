@@ -5,7 +5,7 @@ use std::cell::{Cell, RefCell};
 use rustc_hash::FxHashSet;
 
 use super::engine::{CompiledGraph, Engine};
-use super::native::{Call, Held, Holding};
+use super::linked::{Call, Held, Holding};
 use super::program::Kernel;
 use crate::base::observe::switches;
 use crate::base::{Array, Element, Error, Result, Scalar, error, with_element};

@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::native::Call;
+use super::linked::Call;
 use super::program::{Choice, Kernel, Program, Stage};
 use crate::graph::Graph;
 
@@ -69,8 +69,8 @@ pub(super) fn time<T>(kernel: &Kernel, call: &Call<'_>, launch: &mut dyn FnMut(O
         Stage::Loop(_) => 0.0,
     });
     let timing = Timing {
-        program: call.native.program.clone(),
-        graph: call.native.graph.clone(),
+        program: call.linked.program.clone(),
+        graph: call.linked.graph.clone(),
         started,
         kernel: kernel.address(),
         symbols: call.symbols.to_vec(),

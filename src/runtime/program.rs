@@ -8,6 +8,7 @@ use crate::base::{DType, Expr, Origin, id_type};
 use crate::graph::{ConstantId, NodeNumber, Precision};
 
 /// Numbers the contract between stored programs and the runtime: the types in this file, and the imports.
+/// A build without the compiler must go on running the programs of each earlier one.
 pub(crate) const ABI: u32 = 1;
 
 id_type! {

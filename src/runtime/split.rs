@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::block::Kept;
 use super::caches::L2;
 use super::gemm::{MOST_PANELS, PANEL};
-use super::native::Call;
+use super::linked::Call;
 use super::program::{Choice, Kernel, RightLayout, Sharing, Stage};
 use super::team::Team;
 use crate::base::LINE;

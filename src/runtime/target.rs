@@ -8,6 +8,8 @@ use serde::{Deserialize, Serialize};
 use crate::base::{Error, Result, ensure, error};
 
 /// An instruction set. It parses from, and prints as, `x86-64-v2`, `x86-64-v3`, `x86-64-v4` or `aarch64`.
+///
+/// Of two targets of one architecture, the greater is the faster. Otherwise their order means nothing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum Target {

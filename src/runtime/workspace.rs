@@ -2,7 +2,7 @@
 
 use crossbeam_queue::ArrayQueue;
 
-use super::outputs::Spares;
+use super::spares::Spares;
 use crate::base::{Buffer, Result};
 
 /// How many workspaces a function keeps. Calls beyond that many at once make their own.

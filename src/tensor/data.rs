@@ -9,6 +9,7 @@ use crate::base::{Array, Element, Result, ensure};
 
 impl Tensor {
     /// Takes over `values`, in row-major order, with no copy.
+    #[must_use]
     #[track_caller]
     pub fn from_vec<T: Element>(values: Vec<T>, shape: impl IntoShape) -> Tensor {
         op("from_vec", || {
@@ -18,6 +19,7 @@ impl Tensor {
     }
 
     /// A tensor of rank 0.
+    #[must_use]
     #[track_caller]
     pub fn scalar<T: Element>(value: T) -> Tensor {
         Tensor::from_vec(vec![value], ())

@@ -56,6 +56,17 @@ pub(super) fn declaration(id: u32) -> SizeSymbol {
 impl Dim {
     /// Declares a size that may take any value in `range`, for [`Tensor::fake`](super::Tensor::fake).
     /// Wherever one declaration is used twice, a call must have equal sizes.
+    ///
+    /// ```
+    /// use tracekiln::prelude::*;
+    ///
+    /// let example = Tensor::fake((Dim::dynamic("batch", 1..=8), 2), DType::F32);
+    /// let f = compile(|x: &Tensor| x.sum(0)).aot_compile(&example)?;
+    /// assert!(f.call::<_, Tensor>(&Tensor::ones([8, 2], DType::F32)).is_ok());
+    /// assert!(f.call::<_, Tensor>(&Tensor::ones([9, 2], DType::F32)).is_err());
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[must_use]
     #[track_caller]
     pub fn dynamic(name: &str, range: impl RangeBounds<usize>) -> Dim {
         let limited = |size: usize| size.min(MAX_ELEMENTS as usize) as i64;
@@ -91,12 +102,14 @@ impl Dim {
     }
 
     /// The lesser of the two, with no guard.
+    #[must_use]
     #[track_caller]
     pub fn min(self, other: impl Into<Dim>) -> Dim {
         self.combine("min", other.into(), |a, b| Ok(a.lesser(&b)))
     }
 
     /// The greater of the two, with no guard.
+    #[must_use]
     #[track_caller]
     pub fn max(self, other: impl Into<Dim>) -> Dim {
         self.combine("max", other.into(), |a, b| Ok(a.greater(&b)))

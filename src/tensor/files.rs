@@ -24,6 +24,16 @@ const DTYPES: [(DType, Dtype); 9] = [
 ];
 
 /// Reads every tensor of a safetensors file, by name. They share one allocation.
+///
+/// ```
+/// use tracekiln::prelude::*;
+///
+/// # let folder = tempfile::tempdir().unwrap();
+/// # let path = folder.path().join("model.safetensors");
+/// tracekiln::save_safetensors(&path, [("bias", Tensor::ones([3], DType::F32))])?;
+/// assert_eq!(tracekiln::load_safetensors(&path)?["bias"].dims(), [3]);
+/// # Ok::<(), Error>(())
+/// ```
 #[track_caller]
 pub fn load_safetensors(path: impl AsRef<Path>) -> Result<BTreeMap<String, Tensor>> {
     let path = path.as_ref();

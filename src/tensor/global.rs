@@ -7,7 +7,7 @@ use std::sync::{Arc, PoisonError, RwLock};
 
 use super::tree::{Snapshot, Tree};
 use super::{attempt, trace};
-use crate::base::Result;
+use crate::base::{Result, error};
 
 /// A named value that a compiled function reads afresh at every call.
 ///
@@ -79,6 +79,16 @@ pub(crate) fn undoing_globals_on_error<T>(work: impl FnOnce() -> Result<T>) -> R
     work().inspect(|_| attempt.0 = true)
 }
 
+/// Runs a closure, and puts back the globals that it sets.
+pub(crate) fn undoing_globals<T>(work: impl FnOnce() -> T) -> T {
+    let mut outcome = None;
+    let _ = undoing_globals_on_error::<()>(|| {
+        outcome = Some(work());
+        Err(error!(Argument, "this is always undone"))
+    });
+    outcome.expect("the work has run")
+}
+
 impl Cell {
     pub fn new(name: String, linkage: Linkage, value: Snapshot) -> Arc<Cell> {
         Arc::new(Cell { label: linkage.label(&name), name, linkage, value: RwLock::new(Arc::new(value)) })
@@ -103,6 +113,7 @@ impl Cell {
 }
 
 impl Linkage {
+    /// Signatures store this, so its wording is part of the format.
     pub fn label(self, name: &str) -> String {
         format!("{} `{name}`", if self == Linkage::Global { "global" } else { "external" })
     }

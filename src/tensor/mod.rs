@@ -17,7 +17,7 @@ pub(crate) use apply::{Ambient, apply, attempt, on_own_lines, op, op_with_pair};
 pub use dim::Dim;
 pub use files::{load_safetensors, save_safetensors};
 pub use global::Global;
-pub(crate) use global::{Bindings, Cell, Linkage, undoing_globals_on_error};
+pub(crate) use global::{Bindings, Cell, Linkage, undoing_globals, undoing_globals_on_error};
 pub use shape::{Axes, Axis, IntoShape};
 pub(crate) use shape::{resolve_axes, resolve_axis, resolve_shape};
 
@@ -73,6 +73,7 @@ pub(crate) enum Value {
 impl Tensor {
     /// A tensor with a dtype and a shape but no data, as an example for
     /// [`aot_compile`](crate::Compiled::aot_compile). Its sizes may be [`Dim::dynamic`].
+    #[must_use]
     #[track_caller]
     pub fn fake(shape: impl IntoShape, dtype: DType) -> Tensor {
         op("fake", || {
@@ -109,6 +110,7 @@ impl Tensor {
     }
 
     /// The size of one axis. In a trace it stays symbolic, so one compiled function serves every size.
+    #[must_use]
     #[track_caller]
     pub fn size(&self, axis: impl Axis) -> Dim {
         let size = attempt("size", || {
@@ -134,6 +136,7 @@ impl Tensor {
     }
 
     /// The number of elements. In a trace it stays symbolic.
+    #[must_use]
     #[track_caller]
     pub fn numel(&self) -> Dim {
         self.check()
@@ -156,6 +159,7 @@ impl Tensor {
 
     /// The same tensor, with a request that `axes` be symbolic from the first compile on. It is dropped for an
     /// axis whose size the function fixes.
+    #[must_use]
     #[track_caller]
     pub fn mark_dynamic(&self, axes: impl Axes) -> Tensor {
         op("mark_dynamic", || {
@@ -164,6 +168,7 @@ impl Tensor {
     }
 
     /// The same tensor, with a request that `axes` stay fixed however they change, at a variant for each size.
+    #[must_use]
     #[track_caller]
     pub fn mark_static(&self, axes: impl Axes) -> Tensor {
         op("mark_static", || {
@@ -174,6 +179,7 @@ impl Tensor {
     /// The same tensor, marked so that an artifact which captures it stores only its name and type. Whoever
     /// loads the artifact supplies it, with [`Loader::external`](crate::Loader::external). The mark is on this
     /// tensor alone, not on what is computed from it outside the closure.
+    #[must_use]
     #[track_caller]
     pub fn external(&self, name: impl Into<String>) -> Tensor {
         op("external", || {

@@ -3,17 +3,25 @@
 use std::ops::RangeFull;
 
 use super::Dim;
-use crate::base::{Result, ensure};
+use crate::base::{Result, Seal, ensure};
 use crate::graph::Shape;
 
 /// A shape: an array, slice or `Vec` of integers or [`Dim`]s, or a tuple that mixes them. `()` is rank 0.
-#[diagnostic::on_unimplemented(note = "write a shape as `[2, 3]`, `(batch, 3)`, `&sizes` or `()`")]
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is not a shape",
+    note = "write a shape as `[2, 3]`, `(batch, 3)`, `&sizes` or `()`"
+)]
 pub trait IntoShape {
-    /// The size of each axis.
+    #[doc(hidden)]
+    const SEAL: Seal;
+
+    #[doc(hidden)]
     fn into_dims(self) -> Vec<Dim>;
 }
 
 impl<T: Into<Dim> + Copy> IntoShape for &[T] {
+    const SEAL: Seal = Seal;
+
     fn into_dims(self) -> Vec<Dim> {
         self.iter().map(|&size| size.into()).collect()
     }
@@ -22,6 +30,8 @@ impl<T: Into<Dim> + Copy> IntoShape for &[T] {
 macro_rules! slice_shapes {
     ($([$($generics:tt)*] $type:ty),*) => {$(
         impl<T: Into<Dim> + Copy, $($generics)*> IntoShape for $type {
+            const SEAL: Seal = Seal;
+
             fn into_dims(self) -> Vec<Dim> {
                 self[..].into_dims()
             }
@@ -33,6 +43,8 @@ slice_shapes!([const N: usize] [T; N], [const N: usize] &[T; N], [] Vec<T>, [] &
 macro_rules! tuple_shapes {
     ($(($($name:ident)*))*) => {$(
         impl<$($name: Into<Dim>),*> IntoShape for ($($name,)*) {
+            const SEAL: Seal = Seal;
+
             #[allow(non_snake_case)]
             fn into_dims(self) -> Vec<Dim> {
                 let ($($name,)*) = self;
@@ -44,21 +56,33 @@ macro_rules! tuple_shapes {
 tuple_shapes!(() (A) (A B) (A B C) (A B C D) (A B C D E) (A B C D E F) (A B C D E F G) (A B C D E F G H));
 
 /// An axis: any integer. A negative one counts from the end.
+#[diagnostic::on_unimplemented(message = "`{Self}` is not an axis", note = "write one axis as `0` or `-1`")]
 pub trait Axis: Copy {
-    /// The axis as it was written.
+    #[doc(hidden)]
+    const SEAL: Seal;
+
+    #[doc(hidden)]
     fn position(self) -> i64;
 }
 
 /// A set of axes: one [`Axis`], an array, slice or `Vec` of them, or `..` for all.
-#[diagnostic::on_unimplemented(note = "write axes as `-1`, `[0, 1]` or `..`")]
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is not a set of axes",
+    note = "write axes as `-1`, `[0, 1]` or `..`"
+)]
 pub trait Axes {
-    /// The axes as they were written, for a tensor of `rank` axes.
+    #[doc(hidden)]
+    const SEAL: Seal;
+
+    #[doc(hidden)]
     fn positions(self, rank: usize) -> Vec<i64>;
 }
 
 macro_rules! integer_axes {
     ($($type:ty),*) => {$(
         impl Axis for $type {
+            const SEAL: Seal = Seal;
+
             fn position(self) -> i64 {
                 Dim::from(self).known().expect("an integer is a known size")
             }
@@ -68,12 +92,16 @@ macro_rules! integer_axes {
 integer_axes!(i32, i64, isize, u32, usize);
 
 impl<T: Axis> Axes for T {
+    const SEAL: Seal = Seal;
+
     fn positions(self, _: usize) -> Vec<i64> {
         vec![self.position()]
     }
 }
 
 impl Axes for RangeFull {
+    const SEAL: Seal = Seal;
+
     fn positions(self, rank: usize) -> Vec<i64> {
         (0..rank as i64).collect()
     }
@@ -82,6 +110,8 @@ impl Axes for RangeFull {
 macro_rules! slice_axes {
     ($([$($generics:tt)*] $type:ty),*) => {$(
         impl<T: Axis, $($generics)*> Axes for $type {
+            const SEAL: Seal = Seal;
+
             fn positions(self, _: usize) -> Vec<i64> {
                 self.iter().map(|axis| axis.position()).collect()
             }

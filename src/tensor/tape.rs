@@ -93,6 +93,14 @@ impl Drop for Recording {
 }
 
 /// Runs `work` as if no tensor required gradients: `torch.no_grad`. It holds for this thread alone.
+///
+/// ```
+/// use tracekiln::prelude::*;
+///
+/// let x = Tensor::scalar(2f32).requires_grad();
+/// assert!(no_grad(|| x.square()).backward().is_err());
+/// # Ok::<(), Error>(())
+/// ```
 pub fn no_grad<T>(work: impl FnOnce() -> T) -> T {
     let _off = Recording::set(false);
     work()
@@ -113,6 +121,7 @@ impl Tensor {
     /// The same values, as a tensor whose gradient [`backward`](Tensor::backward) finds. It must hold floats.
     ///
     /// If this tensor was itself made from one that requires gradients, they still flow on to that.
+    #[must_use]
     #[track_caller]
     pub fn requires_grad(&self) -> Tensor {
         op("requires_grad", || {
@@ -142,6 +151,7 @@ impl Tensor {
     }
 
     /// The same values, through which no gradient flows.
+    #[must_use]
     pub fn detach(&self) -> Tensor {
         // A trace knows an argument that is returned as it came by its address, so there it must be another.
         if self.0.link.is_some() || matches!(self.value(), Value::Traced(_)) { self.linked(None) } else { self.clone() }

@@ -85,7 +85,7 @@ impl Block {
     fn attend(&self, x: &Tensor) -> Tensor {
         let parts = self.qkv.forward(&self.attention_norm.forward(x)).chunk(-1);
         let [q, k, v] = parts.map(|part| part.unflatten(-1, (self.heads, -1)).transpose(1, 2));
-        let context = q.scaled_dot_product_attention(&k, &v, AttentionOptions::new().causal());
+        let context = q.scaled_dot_product_attention(&k, &v, AttentionOptions::new().causal(true));
         self.projection.forward(&context.transpose(1, 2).flatten(2, 3))
     }
 }

@@ -102,10 +102,7 @@ struct Lowering<'a> {
 
 impl Lowering<'_> {
     fn access(&mut self, id: NodeId, index: &[Expr]) -> Access {
-        let operand = self.operands.iter().position(|&known| known == id).unwrap_or_else(|| {
-            self.operands.push(id);
-            self.operands.len() - 1
-        });
+        let operand = crate::base::intern(&mut self.operands, id);
         let ty = &self.schedule.block[id].ty;
         Access { operand, dtype: ty.dtype, offset: flatten(index, &ty.shape) }
     }

@@ -1,4 +1,4 @@
-//! Rewrites of the graph. Those that always run change no result by a bit. Each is one sweep with no recursion.
+//! Rewrites of the graph. Those that always run change no result by a bit. Each takes linear time, with no recursion.
 
 mod dead_code;
 mod layout;

@@ -21,6 +21,12 @@ fn simplify_block(original: &mut Block, constants: &mut Vec<Array>) {
         if changes_nothing(block, &node) {
             return Some(node.inputs[0]);
         }
+        // Folding it again would make a second constant, which nothing could tell from the first.
+        let unfolded = (node.op.clone(), node.inputs.clone());
+        if let Some(&same) = seen.get(&unfolded) {
+            return Some(same);
+        }
+        let mut id = None;
         if let Some(value) = fold(block, &node, constants) {
             node.inputs.clear();
             node.op = if node.ty.rank() == 0 {
@@ -29,8 +35,9 @@ fn simplify_block(original: &mut Block, constants: &mut Vec<Array>) {
                 constants.push(value);
                 Op::Constant(ConstantId::new(constants.len() - 1))
             };
+            id = Some(*seen.entry((node.op.clone(), SmallVec::new())).or_insert_with(|| block.push(node.clone())));
         }
-        Some(*seen.entry((node.op.clone(), node.inputs.clone())).or_insert_with(|| block.push(node)))
+        Some(*seen.entry(unfolded).or_insert_with(|| id.unwrap_or_else(|| block.push(node))))
     });
 }
 

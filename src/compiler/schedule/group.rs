@@ -8,11 +8,11 @@ use std::collections::BTreeMap;
 
 use rustc_hash::FxHashMap;
 
-use super::index::{COLUMN, ROW};
+use super::index::{ROW, same_place};
 use super::obstacle::{Obstacle, Separation};
 use super::storage::{MOST_INLINED, Storage, is_control};
 use super::sweep::{Action, Footprint, Sweep};
-use super::{Control, Kernel, Nest, Product, Stage, behind_reshapes};
+use super::{Control, Kernel, Product, Stage, Sweeps, behind_reshapes};
 use crate::base::Expr;
 use crate::graph::{Block, NodeId, Op};
 
@@ -279,21 +279,21 @@ fn append(block: &Block, kernel: &mut Kernel, sweep: Sweep, footprint: Footprint
             && node.ty.rank() > 0
             && block[node.inputs[0]].ty.dtype.size_in_bytes().max(node.ty.dtype.size_in_bytes()) == 8
     });
-    let next = Nest { sweeps: vec![sweep], reads: footprint.reads, computed: footprint.computed, scalar };
+    let next = Sweeps { sweeps: vec![sweep], reads: footprint.reads, computed: footprint.computed, scalar };
     match kernel.stages.last_mut() {
-        Some(Stage::Nest(nest)) if can_share_loop(nest, &next, &kernel.rows) => {
+        Some(Stage::Sweeps(nest)) if can_share_loop(nest, &next, &kernel.rows) => {
             nest.sweeps.extend(next.sweeps);
             nest.reads.extend(next.reads);
             nest.computed.extend(next.computed);
         }
-        _ => kernel.stages.push(Stage::Nest(next)),
+        _ => kernel.stages.push(Stage::Sweeps(next)),
     }
 }
 
-fn can_share_loop(nest: &Nest, next: &Nest, rows: &Expr) -> bool {
+fn can_share_loop(nest: &Sweeps, next: &Sweeps, rows: &Expr) -> bool {
     let sweeps = || nest.sweeps.iter().chain(&next.sweeps);
     let columns = nest.sweeps[0].columns(rows);
-    let same_place = Expr::index(ROW, rows) * &columns + Expr::index(COLUMN, &columns);
+    let same_place = same_place(rows, &columns);
     // Any other action than storing or folding along the row keeps a loop to itself.
     let folds: Vec<&Sweep> = sweeps().filter(|sweep| sweep.action != Action::Store).collect();
     let along_the_row = |fold: &&Sweep| {

@@ -82,3 +82,8 @@ fn through_reshape(index: &[Expr], shape: &[Expr], source: &[Expr]) -> Index {
 pub(crate) fn maps_indices(op: &Op) -> bool {
     op.is_view() || matches!(op, Op::Pad { .. })
 }
+
+/// The offset of the element at [`ROW`] and [`COLUMN`].
+pub(crate) fn same_place(rows: &Expr, columns: &Expr) -> Expr {
+    Expr::index(ROW, rows) * columns + Expr::index(COLUMN, columns)
+}

@@ -40,7 +40,7 @@ pub(super) struct Kernel {
 }
 
 pub(super) enum Stage {
-    Nest(Nest),
+    Sweeps(Sweeps),
     Product(Product),
     /// A kernel's only stage, which is no code but a step of the plan.
     Control(Control),
@@ -57,7 +57,7 @@ pub(super) struct Control {
 }
 
 /// Sweeps that share one loop nest.
-pub(super) struct Nest {
+pub(super) struct Sweeps {
     pub sweeps: Vec<Sweep>,
     /// The stored values that they read, at offsets in terms of `ROW` and `COLUMN`.
     pub reads: Vec<(NodeId, Expr)>,
@@ -78,10 +78,18 @@ impl Schedule {
     }
 }
 
+impl Sweeps {
+    /// Whether they read `value`, which has these rows and columns, only at the element in hand.
+    pub fn read_in_place(&self, value: NodeId, rows: &Expr, columns: &Expr) -> bool {
+        let here = index::same_place(rows, columns);
+        self.reads.iter().all(|(id, offset)| *id != value || *offset == here)
+    }
+}
+
 impl Stage {
     pub fn reads(&self) -> Vec<NodeId> {
         match self {
-            Stage::Nest(nest) => nest.reads.iter().map(|(id, _)| *id).collect(),
+            Stage::Sweeps(nest) => nest.reads.iter().map(|(id, _)| *id).collect(),
             Stage::Product(product) => product.operands.values().into(),
             Stage::Control(control) => control.reads.clone(),
         }
@@ -90,16 +98,15 @@ impl Stage {
     /// The nodes that it computes or checks.
     pub fn nodes(&self) -> Vec<NodeId> {
         match self {
-            Stage::Nest(nest) => nest.computed.iter().copied().chain(nest.sweeps.iter().map(|s| s.node)).collect(),
+            Stage::Sweeps(nest) => nest.computed.iter().copied().chain(nest.sweeps.iter().map(|s| s.node)).collect(),
             Stage::Product(Product { node, .. }) | Stage::Control(Control { node, .. }) => vec![*node],
         }
     }
 
     pub fn writes(&self) -> Vec<NodeId> {
         match self {
-            Stage::Nest(nest) => {
-                let stores = |sweep: &&Sweep| !matches!(sweep.action, Action::CheckIndex { .. } | Action::CheckDivisor);
-                nest.sweeps.iter().filter(stores).map(|sweep| sweep.node).collect()
+            Stage::Sweeps(nest) => {
+                nest.sweeps.iter().filter(|sweep| !sweep.action.is_check()).map(|sweep| sweep.node).collect()
             }
             Stage::Product(product) => vec![product.node],
             Stage::Control(control) => control.results.iter().map(|(_, id)| *id).collect(),

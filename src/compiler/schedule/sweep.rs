@@ -49,6 +49,12 @@ pub(crate) enum Action {
     CheckDivisor,
 }
 
+impl Action {
+    pub fn is_check(&self) -> bool {
+        matches!(self, Action::CheckIndex { .. } | Action::CheckDivisor)
+    }
+}
+
 /// What a sweep touches.
 #[derive(Default)]
 pub(super) struct Footprint {

@@ -13,7 +13,7 @@ use crate::base::{Result, write_atomically};
 use crate::compiler::{self, KernelListing, Listing};
 use crate::graph::Graph;
 use crate::jit::{Compiled, Signature};
-use crate::runtime::{Engine, Executable, Target};
+use crate::runtime::{Engine, Executable, Program, Target};
 use crate::tensor::attempt;
 
 /// A function's graphs, breaks, guards, recompiles and kernels, each with its line of source, and why ops were not
@@ -47,7 +47,15 @@ impl Part {
         let backward = executable.backward().map(|half| (format!("{title}, backward"), half));
         [(title, executable)].into_iter().chain(backward).map(|(title, Executable { compiled, .. })| {
             let running = if let Engine::Native(native) = &compiled.engine { Some(&native.program) } else { None };
-            Part::new(title, compiled.graph.clone(), running.or(compiled.programs.first()).map(|own| own.target))
+            let program = running.or(compiled.programs.first());
+            let mut part = Part::new(title, compiled.graph.clone(), program.map(|own| own.target));
+            // The function's own program has the tunings, if this version compiles the same code.
+            if let (Some(Ok(listing)), Some(own)) = (&mut part.listing, program)
+                && (&listing.program.code, &listing.program.routines) == (&own.code, &own.routines)
+            {
+                listing.program = Program::clone(own);
+            }
+            part
         })
     }
 
@@ -109,7 +117,13 @@ impl AotFunction {
 }
 
 impl Explanation {
+    /// For each kernel of each graph, a line for its rows, then one for each stage. The text may change between versions.
+    pub fn kernels(&self) -> Vec<String> {
+        self.parts.iter().flat_map(Part::kernels).map(|kernel| kernel.description).collect()
+    }
+
     /// Adds a profile to the report.
+    #[must_use]
     pub fn with_profile(self, profile: Profile) -> Explanation {
         Explanation { profile: Some(profile), ..self }
     }

@@ -138,9 +138,10 @@ impl<'a> View<'a> {
                     call.replace_range(start..start + name.len(), &link);
                     done = start + link.len();
                 }
-                let (ty, op, site) = (Text(node.show_type(&names)), Text(&node.origin.op), self.site(&node.origin.site));
+                let (ty, op, site) =
+                    (Text(node.show_type(&names)), Text(&node.origin.op), self.site(&node.origin.site));
                 write!(f, "<p class=node id=g{id}n{number}><i>%{number}</i><span>{call}</span><span>{ty}</span>")?;
-writeln!(f, "<i>{op}</i>{site}</p>")?;
+                writeln!(f, "<i>{op}</i>{site}</p>")?;
             }
             writeln!(f, "</div>")?;
         }
@@ -174,7 +175,9 @@ writeln!(f, "<i>{op}</i>{site}</p>")?;
             write!(f, "<pre>{}</pre><p>", Text(description))?;
             let sites: BTreeSet<&Site> = origins.iter().map(|origin| &origin.site).collect();
             sites.into_iter().try_for_each(|site| write!(f, "{} ", self.site(site)))?;
-            routines.iter().try_for_each(|routine| write!(f, "&middot; <a href=#g{id}r{routine}>routine {routine}</a> "))?;
+            routines
+                .iter()
+                .try_for_each(|routine| write!(f, "&middot; <a href=#g{id}r{routine}>routine {routine}</a> "))?;
             write!(f, "</p>")?;
             list(f, "", unfused)?;
             writeln!(f, "</div>")?;

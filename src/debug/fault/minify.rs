@@ -282,12 +282,13 @@ impl Reproduction {
     }
 
     /// How many of the graph's nodes compute or view something.
-    pub fn ops(&self) -> usize {
+    pub fn op_count(&self) -> usize {
         self.case.ops()
     }
 
     /// Gives the test the Rust expression for its [`Compiler`](crate::Compiler). Only a back end of your own needs it:
     /// otherwise the test calls a function `backend` for you to add.
+    #[must_use]
     pub fn with_compiler(self, expression: impl Into<String>) -> Reproduction {
         Reproduction { compiler: expression.into(), ..self }
     }

@@ -249,9 +249,8 @@ fn call(node: &Node, operands: &[String]) -> String {
             };
             format!("{a}.scatter_reduce({axis}, &{b}, &{c}, Reduction::{reduction}, true)")
         }
-        Op::Call { name, results } => {
-            let call = |tree| format!("Builtin::named({name:?}).and_then(|op| op.call::<{tree}>(&{all})).unwrap()");
-            if results.len() == 1 { format!("[{}]", call("Tensor")) } else { call("Vec<Tensor>") }
+        Op::Call { name, .. } => {
+            format!("Builtin::named({name:?}).and_then(|op| op.call::<Vec<Tensor>>(&{all})).unwrap()")
         }
         Op::Input(_) | Op::Constant(_) | Op::Result(_) | Op::Cond(_) | Op::While(_) => unreachable!("they are no call"),
     }

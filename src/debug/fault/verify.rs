@@ -20,7 +20,7 @@ use crate::tensor::tree::{Arguments, Snapshot};
 ///
 /// An error is the greatest, over all elements, of the distance from the result in `f64`, over the element's own
 /// magnitude plus its tensor's median one.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct Verified {
     /// The graphs that were compared: one more for each break, and for a backward half.

@@ -5,7 +5,7 @@ use std::ops::Range;
 use smallvec::SmallVec;
 
 use super::simd::Simd;
-use super::{DEPTH_BLOCK, Operands, PANEL, even_parts, paired, rounded_bits};
+use super::{DEPTH_BLOCK, PANEL, Rounding, even_parts, paired, rounded_bits};
 use crate::runtime::program::Steps;
 
 /// The most rows that are copied at once.
@@ -37,7 +37,7 @@ pub(super) struct Run {
 
 /// Some rows, for some of the depth.
 #[derive(Clone, Copy)]
-pub(super) struct Block<'a> {
+pub(super) struct LeftPart<'a> {
     pub start: *const f32,
     /// Where each row starts.
     pub rows: &'a [isize],
@@ -55,30 +55,30 @@ pub(super) struct Copied {
 }
 
 impl Copied {
-    pub fn block(&self) -> Block<'_> {
-        Block { start: self.start, rows: &self.rows, runs: &self.depth, step: self.step }
+    pub fn block(&self) -> LeftPart<'_> {
+        LeftPart { start: self.start, rows: &self.rows, runs: &self.depth, step: self.step }
     }
 }
 
 impl Left<'_> {
     /// Each step along a transposed row is another cache line, and each tile of columns would fetch them all again.
-    pub(super) fn needs_copy(&self, operands: Operands, columns: usize) -> bool {
-        operands != Operands::Exact || step(self.depth).unsigned_abs() >= PANEL && columns >= 2 * PANEL
+    pub(super) fn needs_copy(&self, rounding: Rounding, columns: usize) -> bool {
+        rounding != Rounding::Exact || step(self.depth).unsigned_abs() >= PANEL && columns >= 2 * PANEL
     }
 }
 
-impl Block<'_> {
+impl LeftPart<'_> {
     /// # Safety
     /// The block must be valid and have at most [`MOST_ROWS`], and `out` must have room for [`PACK`].
     #[inline(always)]
-    pub unsafe fn copy<S: Simd>(&self, operands: Operands, out: *mut f32) -> Copied {
+    pub unsafe fn copy<S: Simd>(&self, rounding: Rounding, out: *mut f32) -> Copied {
         let depth = self.runs.iter().map(|run| run.len).sum();
         // SAFETY: the caller's promise.
         unsafe {
-            if operands == Operands::Exact {
+            if rounding == Rounding::Exact {
                 self.by_tiles::<S>(depth, out)
             } else {
-                self.rounded(operands, depth, out)
+                self.rounded(rounding, depth, out)
             }
         }
     }
@@ -137,8 +137,8 @@ impl Block<'_> {
     /// # Safety
     /// As for `copy`.
     #[inline(always)]
-    unsafe fn rounded(&self, operands: Operands, depth: usize, out: *mut f32) -> Copied {
-        let len = if operands == Operands::Paired { depth.div_ceil(2) } else { depth };
+    unsafe fn rounded(&self, rounding: Rounding, depth: usize, out: *mut f32) -> Copied {
+        let len = if rounding == Rounding::Paired { depth.div_ceil(2) } else { depth };
         // An odd depth ends in a pair with this zero.
         let mut gathered = [0.0; DEPTH_BLOCK];
         for (number, &row) in self.rows.iter().enumerate() {
@@ -160,8 +160,8 @@ impl Block<'_> {
             };
             // SAFETY: the row has room for `len`.
             let write = |(k, value): (usize, f32)| unsafe { target.add(k).write(value) };
-            match operands {
-                Operands::Paired => {
+            match rounding {
+                Rounding::Paired => {
                     values[..2 * len].chunks_exact(2).map(|x| paired(x[0], x[1])).enumerate().for_each(write)
                 }
                 _ => values[..len].iter().map(|&x| f32::from_bits(rounded_bits(x))).enumerate().for_each(write),

@@ -5,7 +5,7 @@
 //! packed here, a slab at a time. The left-hand matrix is read where it lies, unless it is transposed or rounded.
 //!
 //! Each element of the product is a sum in order of depth, restarted after each block of at most [`DEPTH_BLOCK`]
-//! terms. So its bits do not depend on how rows and columns are tiled, or shared among threads.
+//! terms, but for the instruction that adds two products of bf16 at once. So its bits do not depend on how rows and columns are tiled, or shared among threads.
 
 mod left;
 mod right;
@@ -26,6 +26,7 @@ use smallvec::SmallVec;
 use tile::{Lookahead, Panels, Tiles};
 
 use super::Target;
+use super::split::part;
 use crate::graph::Precision;
 
 /// Columns in a panel: a cache line of f32, and a whole number of vectors on every target.
@@ -41,7 +42,7 @@ const RIGHT_PACK: usize = (DEPTH_BLOCK + 1) * SLAB;
 /// That, and then room for a block of the left one.
 pub(super) const PACK_BYTES: usize = (RIGHT_PACK + left::PACK) * size_of::<f32>();
 
-pub(super) type Function = unsafe fn(&Gemm<'_>);
+pub(super) type GemmFn = unsafe fn(&Gemm<'_>);
 
 /// Some rows and columns of `product = left * right`. Pointers are to column 0, and strides count elements.
 #[derive(Clone)]
@@ -65,7 +66,7 @@ pub(super) struct Gemm<'a> {
 }
 
 /// The function needs a machine that runs `target`, and a task whose pointers are valid.
-pub(super) fn for_target(target: Target) -> Function {
+pub(super) fn for_target(target: Target) -> GemmFn {
     match target {
         #[cfg(target_arch = "x86_64")]
         Target::X86_64V4 if std::is_x86_feature_detected!("avx512bf16") => multiply::<x86::Avx512, true>,
@@ -79,7 +80,7 @@ pub(super) fn for_target(target: Target) -> Function {
 
 /// The form in which tiles get their operands.
 #[derive(Clone, Copy, PartialEq)]
-enum Operands {
+enum Rounding {
     Exact,
     /// f32 that has been rounded to bf16.
     Rounded,
@@ -90,23 +91,23 @@ enum Operands {
 /// # Safety
 /// The machine must have `S`, and with `DOT` its [`Simd::dot_pairs`]. The task's pointers must be valid for its sizes.
 unsafe fn multiply<S: Simd, const DOT: bool>(task: &Gemm<'_>) {
-    let operands = match task.precision {
-        Precision::Full => Operands::Exact,
-        Precision::Bf16 if DOT => Operands::Paired,
-        Precision::Bf16 => Operands::Rounded,
+    let rounding = match task.precision {
+        Precision::Full => Rounding::Exact,
+        Precision::Bf16 if DOT => Rounding::Paired,
+        Precision::Bf16 => Rounding::Rounded,
     };
-    let most_rows = if task.left.needs_copy(operands, task.columns.len()) { left::MOST_ROWS } else { usize::MAX };
+    let most_rows = if task.left.needs_copy(rounding, task.columns.len()) { left::MOST_ROWS } else { usize::MAX };
     for rows in even_parts(task.rows.len(), most_rows) {
         let product = task.product.wrapping_add(rows.start * task.product_stride);
         let rows = task.rows.start + rows.start..task.rows.start + rows.end;
         // SAFETY: the caller's promise, and these rows are among the task's.
-        unsafe { multiply_rows::<S>(&Gemm { rows, product, ..task.clone() }, operands) };
+        unsafe { multiply_rows::<S>(&Gemm { rows, product, ..task.clone() }, rounding) };
     }
 }
 
 /// # Safety
 /// As for `multiply`. If the left matrix needs a copy, the task must have no more rows than there is room for.
-unsafe fn multiply_rows<S: Simd>(task: &Gemm<'_>, operands: Operands) {
+unsafe fn multiply_rows<S: Simd>(task: &Gemm<'_>, rounding: Rounding) {
     let mut rows = left::Offsets::new();
     left::offsets(task.left.rows, task.rows.clone()).for_each(|offset| rows.push(offset));
     // With few rows, a tile needs more columns to keep the multipliers busy.
@@ -118,15 +119,15 @@ unsafe fn multiply_rows<S: Simd>(task: &Gemm<'_>, operands: Operands) {
         let depth = first..task.depth.min(first + block);
         let runs: SmallVec<[Run; 32]> = left::runs(task.left.depth, depth.clone()).collect();
         let mut left =
-            left::Block { start: task.left.start, rows: &rows, runs: &runs, step: left::step(task.left.depth) };
+            left::LeftPart { start: task.left.start, rows: &rows, runs: &runs, step: left::step(task.left.depth) };
         let copy;
-        if task.left.needs_copy(operands, task.columns.len()) {
+        if task.left.needs_copy(rounding, task.columns.len()) {
             // SAFETY: the caller's promise.
-            copy = unsafe { S::copy_left(left, operands, task.pack.wrapping_add(RIGHT_PACK)) };
+            copy = unsafe { S::copy_left(left, rounding, task.pack.wrapping_add(RIGHT_PACK)) };
             left = copy.block();
         }
         let in_pairs = left.runs.iter().all(|run| run.len.is_multiple_of(2));
-        if let Some(right) = task.right.in_place::<S>(operands, in_pairs, (first, task.columns.start)) {
+        if let Some(right) = task.right.in_place::<S>(rounding, in_pairs, (first, task.columns.start)) {
             // After the last block, this thread's next task is most likely the columns that follow, or the first ones again.
             let following = if task.columns.end < task.product_stride { task.columns.end } else { 0 };
             let next =
@@ -143,7 +144,7 @@ unsafe fn multiply_rows<S: Simd>(task: &Gemm<'_>, operands: Operands) {
             };
             // SAFETY: the caller's promise. The slab is inside the matrix, and there is room for it.
             unsafe {
-                let right = S::copy_right(task.right, operands, depth.clone(), columns.clone(), out);
+                let right = S::copy_right(task.right, rounding, depth.clone(), columns.clone(), out);
                 multiply_panels::<S>(task, (left, right), (first, columns), panels, right.start);
             }
         }
@@ -162,7 +163,7 @@ fn tile_width(panels: usize, columns_left: usize) -> usize {
 /// As for `multiply`. `right` must start at the first of the columns.
 unsafe fn multiply_panels<S: Simd>(
     task: &Gemm<'_>,
-    (left, mut right): (left::Block<'_>, Panels),
+    (left, mut right): (left::LeftPart<'_>, Panels),
     (first, mut columns): (usize, Range<usize>),
     panels: usize,
     then: *const u8,
@@ -177,7 +178,7 @@ unsafe fn multiply_panels<S: Simd>(
         for (rows, height) in [(0..taller * (height + 1), height + 1), (taller * (height + 1)..left.rows.len(), height)]
         {
             let tiles = Tiles {
-                left: left::Block { rows: &left.rows[rows.clone()], ..left },
+                left: left::LeftPart { rows: &left.rows[rows.clone()], ..left },
                 height,
                 right,
                 product: task.product.wrapping_add(rows.start * task.product_stride + columns.start),
@@ -197,9 +198,7 @@ unsafe fn multiply_panels<S: Simd>(
 /// The fewest parts of `0..len` that have at most `most` each, all of nearly one size.
 fn even_parts(len: usize, most: usize) -> impl ExactSizeIterator<Item = Range<usize>> {
     let count = len.div_ceil(most);
-    let (size, larger) = (len / count.max(1), len % count.max(1));
-    let edge = move |number: usize| number * size + number.min(larger);
-    (0..count).map(move |number| edge(number)..edge(number + 1))
+    (0..count).map(move |number| part(len, count, number, 1))
 }
 
 /// The nearest bf16, ties to even, in the high half. NaN stays NaN.

@@ -6,7 +6,7 @@ use half::{bf16, f16};
 
 use super::simd::Simd;
 use super::tile::{Format, Panels};
-use super::{Operands, PANEL, paired, rounded_bits};
+use super::{PANEL, Rounding, paired, rounded_bits};
 use crate::base::DType;
 use crate::runtime::program::RightLayout;
 
@@ -36,15 +36,15 @@ impl Right {
     /// The panels from `corner` on, if a tile can read them as they are. Pairs need a left matrix that comes `in_pairs`.
     pub(super) fn in_place<S: Simd>(
         &self,
-        operands: Operands,
+        rounding: Rounding,
         in_pairs: bool,
         corner: (usize, usize),
     ) -> Option<Panels> {
-        let (format, stride) = match (self.layout, self.dtype, operands) {
-            (RightLayout::Pairs { stride }, DType::BF16, Operands::Paired) => (Format::DotPairs, stride),
+        let (format, stride) = match (self.layout, self.dtype, rounding) {
+            (RightLayout::Pairs { stride }, DType::BF16, Rounding::Paired) => (Format::DotPairs, stride),
             (RightLayout::Pairs { stride }, DType::BF16, _) if in_pairs => (Format::Bf16Pairs, stride),
-            (RightLayout::Panels { stride }, DType::F32, Operands::Exact) => (Format::F32, stride),
-            (RightLayout::Panels { stride }, DType::F16, Operands::Exact) if S::WIDENS_F16 => (Format::F16, stride),
+            (RightLayout::Panels { stride }, DType::F32, Rounding::Exact) => (Format::F32, stride),
+            (RightLayout::Panels { stride }, DType::F16, Rounding::Exact) if S::WIDENS_F16 => (Format::F16, stride),
             _ => return None,
         };
         Some(Panels { start: self.at(corner), format, stride: stride * self.dtype.size_in_bytes() as isize })
@@ -57,7 +57,7 @@ impl Right {
     #[inline(always)]
     pub(super) unsafe fn copy<S: Simd>(
         &self,
-        operands: Operands,
+        rounding: Rounding,
         depth: Range<usize>,
         columns: Range<usize>,
         (out, rows_apart): (*mut f32, usize),
@@ -95,21 +95,21 @@ impl Right {
                     _ if (pair_stride, row_stride, columns) == (2, 1, PANEL) => panel.transpose::<S>(),
                     _ => panel.copy(0, |x: f32| x),
                 }
-                round(operands, std::slice::from_raw_parts_mut(out, rows));
+                round(rounding, std::slice::from_raw_parts_mut(out, rows));
             }
         }
-        let format = if operands == Operands::Paired { Format::DotPairs } else { Format::F32 };
+        let format = if rounding == Rounding::Paired { Format::DotPairs } else { Format::F32 };
         Panels { start: out.cast_const().cast(), format, stride: (rows_apart * size_of::<[f32; PANEL]>()) as isize }
     }
 }
 
-/// Brings a panel of f32 into the form of `operands`.
+/// Brings a panel of f32 into the form of `rounding`.
 #[inline(always)]
-fn round(operands: Operands, panel: &mut [[f32; PANEL]]) {
-    match operands {
-        Operands::Exact => {}
-        Operands::Rounded => panel.as_flattened_mut().iter_mut().for_each(|x| *x = f32::from_bits(rounded_bits(*x))),
-        Operands::Paired => {
+fn round(rounding: Rounding, panel: &mut [[f32; PANEL]]) {
+    match rounding {
+        Rounding::Exact => {}
+        Rounding::Rounded => panel.as_flattened_mut().iter_mut().for_each(|x| *x = f32::from_bits(rounded_bits(*x))),
+        Rounding::Paired => {
             for pair in 0..panel.len().div_ceil(2) {
                 let (first, second) = (panel[2 * pair], panel.get(2 * pair + 1).copied().unwrap_or_default());
                 (0..PANEL).for_each(|column| panel[pair][column] = paired(first[column], second[column]));

@@ -2,9 +2,9 @@
 
 use std::ops::Range;
 
-use super::left::{Block, Copied};
+use super::left::{Copied, LeftPart};
 use super::tile::{self, Format, Lookahead, Panels, Tiles};
-use super::{Operands, PANEL, Right};
+use super::{PANEL, Right, Rounding};
 
 /// An instruction set. Every function needs a machine that has it, and pointers that are valid for the
 /// elements it touches.
@@ -41,10 +41,10 @@ pub(super) trait Simd {
     unsafe fn transpose(source: *const f32, stride: isize, out: *mut f32);
 
     unsafe fn multiply(tiles: &Tiles<'_>, lookahead: &mut Lookahead);
-    unsafe fn copy_left(block: Block<'_>, operands: Operands, out: *mut f32) -> Copied;
+    unsafe fn copy_left(block: LeftPart<'_>, rounding: Rounding, out: *mut f32) -> Copied;
     unsafe fn copy_right(
         right: Right,
-        operands: Operands,
+        rounding: Rounding,
         depth: Range<usize>,
         columns: Range<usize>,
         out: (*mut f32, usize),
@@ -76,15 +76,15 @@ macro_rules! entry_points {
         }
 
         $(#[$features])?
-        unsafe fn copy_left(block: Block<'_>, operands: Operands, out: *mut f32) -> Copied {
+        unsafe fn copy_left(block: LeftPart<'_>, rounding: Rounding, out: *mut f32) -> Copied {
             // SAFETY: the trait's contract.
-            unsafe { block.copy::<$set>(operands, out) }
+            unsafe { block.copy::<$set>(rounding, out) }
         }
 
         $(#[$features])?
-        unsafe fn copy_right(right: Right, operands: Operands, depth: Range<usize>, columns: Range<usize>, out: (*mut f32, usize)) -> Panels {
+        unsafe fn copy_right(right: Right, rounding: Rounding, depth: Range<usize>, columns: Range<usize>, out: (*mut f32, usize)) -> Panels {
             // SAFETY: the trait's contract.
-            unsafe { right.copy::<$set>(operands, depth, columns, out) }
+            unsafe { right.copy::<$set>(rounding, depth, columns, out) }
         }
     };
     (@tallest { $($panels:literal: [$($rows:literal)*]),* }) => { &[$([$($rows),*].len()),*] };

@@ -7,7 +7,7 @@ use rand::rngs::SmallRng;
 use rand::seq::IndexedRandom;
 use rand::{RngExt, SeedableRng};
 
-use super::left::{Block, Copied};
+use super::left::{Copied, LeftPart};
 use super::simd::{Simd, array_operations, entry_points, operations};
 use super::tile::{self, Format, Lookahead, Panels, Tiles};
 use super::*;
@@ -42,7 +42,7 @@ fn number(rng: &mut SmallRng) -> f32 {
     if rng.random_ratio(1, 40) { rng.random_range(257..400) as f32 } else { rng.random_range(-4..=4) as f32 }
 }
 
-fn check(function: Function, seed: u64) {
+fn check(function: GemmFn, seed: u64) {
     let rng = &mut SmallRng::seed_from_u64(seed);
     let mut pick = |sizes: &[usize]| *sizes.choose(rng).unwrap();
     let (rows, columns) = (pick(&[1, 2, 3, 4, 5, 7, 8, 9, 13, 150]), pick(&[1, 7, 8, 9, 16, 31, 48, 50, 64, 67]));
@@ -112,7 +112,7 @@ fn check(function: Function, seed: u64) {
 
 #[test]
 fn every_layout_and_format_gives_the_plain_sum() {
-    let stand_ins: [Function; 2] = [multiply::<Widest, true>, multiply::<Widest, false>];
+    let stand_ins: [GemmFn; 2] = [multiply::<Widest, true>, multiply::<Widest, false>];
     for function in Target::supported().into_iter().map(for_target).chain(stand_ins) {
         (0..600).for_each(|seed| check(function, seed));
     }

@@ -1,12 +1,12 @@
 //! The innermost loops: tiles of the product, each held in registers.
 
 use super::PANEL;
-use super::left::Block;
+use super::left::LeftPart;
 use super::simd::Simd;
 
 /// Tiles of one height, one below the other.
 pub(super) struct Tiles<'a> {
-    pub left: Block<'a>,
+    pub left: LeftPart<'a>,
     pub height: usize,
     pub right: Panels,
     pub product: *mut f32,

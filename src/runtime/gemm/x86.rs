@@ -4,10 +4,10 @@ use std::arch::x86_64::*;
 use std::mem::transmute;
 use std::ops::Range;
 
-use super::left::{Block, Copied};
+use super::left::{Copied, LeftPart};
 use super::simd::{Simd, entry_points, operations};
 use super::tile::{self, Format, Lookahead, Panels, Tiles};
-use super::{Operands, PANEL, Right};
+use super::{PANEL, Right, Rounding};
 
 const HIGH_HALF: i32 = -1 << 16;
 

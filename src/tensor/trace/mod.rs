@@ -16,7 +16,7 @@ pub(crate) use breaks::{Break, Runner, UntracedCall, call_between_graphs, call_u
 pub(crate) use inputs::SizeHistory;
 pub(super) use inputs::undoing_writes_on_error;
 pub(crate) use inputs::{read_global, write_global};
-pub(crate) use nested::{Captures, Nested, Routine, record_several};
+pub(crate) use nested::{Captures, Nested, Subgraph, record_several};
 use rustc_hash::FxHashMap;
 pub(crate) use session::{Joint, Segment, Session};
 use sizes::TraceSizes;
@@ -198,7 +198,6 @@ impl Trace {
                 Ok((home + 1..self.frames.len())
                     .fold(NodeId(traced.node.load(Relaxed)), |node, depth| self.lift(node, depth)))
             }
-
             Value::Real(array) => self.capture(array),
             Value::Fake { .. } | Value::Failed(_) => unreachable!("they have no type"),
         }

@@ -13,7 +13,7 @@ pub(crate) struct Captures(Vec<NodeId>);
 pub(crate) struct Nested(FrameId);
 
 /// A block that is no part of the graph, but can be replayed into it.
-pub(crate) struct Routine {
+pub(crate) struct Subgraph {
     pub block: Block,
     /// Its inputs after the parameters.
     pub captures: Vec<Tensor>,
@@ -47,7 +47,7 @@ impl Nested {
     }
 
     /// A copy of the block so far, with what `more` adds to it and returns. The block itself stays as it was.
-    pub fn fork(&self, more: impl FnOnce() -> Vec<Tensor>) -> Result<Routine> {
+    pub fn fork(&self, more: impl FnOnce() -> Vec<Tensor>) -> Result<Subgraph> {
         let (depth, original) = in_trace(|trace| (trace.depth(), trace.frames[trace.depth()].clone()));
         let closed = close(&more());
         in_trace(|trace| {
@@ -55,7 +55,7 @@ impl Nested {
             trace.frames.push(original);
             let (block, Captures(nodes)) = closed?;
             let captures = nodes.into_iter().map(|node| trace.tensor_of(depth - 1, node)).collect();
-            Ok(Routine { block, captures, constants: trace.draft.constants.clone() })
+            Ok(Subgraph { block, captures, constants: trace.draft.constants.clone() })
         })
     }
 }

@@ -38,7 +38,6 @@ pub(crate) struct Joint {
 /// This thread's trace, for as long as it lasts. One that was in progress carries on afterwards.
 pub(crate) struct Session {
     origin: Origin,
-
     _recording: Recording,
     _outer: Suspension,
     _scope: OriginScope,
@@ -76,7 +75,6 @@ impl Session {
         };
         let session = Session {
             origin: origin.clone(),
-
             _recording: recording,
             _outer: Suspension(TRACE.replace(Some(Box::new(trace)))),
             _scope: OriginScope::set(None),

@@ -4,7 +4,7 @@ use std::borrow::Borrow;
 
 use super::impls::flatten_list;
 use super::{Flat, Parts, Tree};
-use crate::base::Result;
+use crate::base::{Result, Seal};
 use crate::graph::Token;
 
 /// What a `&` argument may point to: a [`Tree`], a slice of trees, or a `str`.
@@ -14,6 +14,9 @@ use crate::graph::Token;
 )]
 pub trait Referent {
     #[doc(hidden)]
+    const SEAL: Seal;
+
+    #[doc(hidden)]
     type Owned: Tree + Borrow<Self>;
 
     #[doc(hidden)]
@@ -21,15 +24,19 @@ pub trait Referent {
 }
 
 impl<T: Tree> Referent for T {
+    const SEAL: Seal = Seal;
+
     type Owned = T;
 
     #[inline]
     fn flatten_referent<'a>(&'a self, flat: &mut Flat<'a>) {
-        self.flatten(flat);
+        self.flatten_tree(flat);
     }
 }
 
 impl<T: Tree> Referent for [T] {
+    const SEAL: Seal = Seal;
+
     type Owned = Vec<T>;
 
     fn flatten_referent<'a>(&'a self, flat: &mut Flat<'a>) {
@@ -38,6 +45,8 @@ impl<T: Tree> Referent for [T] {
 }
 
 impl Referent for str {
+    const SEAL: Seal = Seal;
+
     type Owned = String;
 
     fn flatten_referent<'a>(&'a self, flat: &mut Flat<'a>) {
@@ -52,6 +61,9 @@ impl Referent for str {
 )]
 pub trait Argument {
     #[doc(hidden)]
+    const SEAL: Seal;
+
+    #[doc(hidden)]
     fn flatten_argument<'a>(&'a self, flat: &mut Flat<'a>);
 
     #[doc(hidden)]
@@ -64,6 +76,8 @@ pub trait Argument {
 }
 
 impl<T: Referent + ?Sized> Argument for &T {
+    const SEAL: Seal = Seal;
+
     #[inline]
     fn flatten_argument<'a>(&'a self, flat: &mut Flat<'a>) {
         T::flatten_referent(self, flat);
@@ -71,13 +85,15 @@ impl<T: Referent + ?Sized> Argument for &T {
 }
 
 impl<T: Tree> Argument for &mut T {
+    const SEAL: Seal = Seal;
+
     fn flatten_argument<'a>(&'a self, flat: &mut Flat<'a>) {
         flat.tokens.push(Token::Mutable);
-        T::flatten(self, flat);
+        T::flatten_tree(self, flat);
     }
 
     fn flatten_state<'a>(&'a self, flat: &mut Flat<'a>) {
-        T::flatten(self, flat);
+        T::flatten_tree(self, flat);
     }
 
     fn update(&mut self, parts: &mut Parts<'_>) -> Result<()> {
@@ -93,6 +109,9 @@ impl<T: Tree> Argument for &mut T {
 )]
 pub trait Arguments {
     #[doc(hidden)]
+    const SEAL: Seal;
+
+    #[doc(hidden)]
     fn flatten_arguments<'a>(&'a self, flat: &mut Flat<'a>);
 
     #[doc(hidden)]
@@ -106,6 +125,8 @@ macro_rules! arguments {
     ([$($generics:tt)*] $type:ty, $len:literal, $pattern:pat => $($name:ident)*) => {
         #[allow(non_snake_case, unused_variables)]
         impl<$($generics)*> Arguments for $type {
+            const SEAL: Seal = Seal;
+
             #[inline]
             fn flatten_arguments<'a>(&'a self, flat: &mut Flat<'a>) {
                 let $pattern = self;

@@ -13,7 +13,7 @@ use crate::tensor::{Dim, Tensor};
 
 impl Tree for Tensor {
     #[inline]
-    fn flatten<'a>(&'a self, flat: &mut Flat<'a>) {
+    fn flatten_tree<'a>(&'a self, flat: &mut Flat<'a>) {
         flat.tokens.push(Token::Tensor);
         flat.tensors.push(self);
     }
@@ -26,7 +26,7 @@ impl Tree for Tensor {
 }
 
 impl Tree for Dim {
-    fn flatten<'a>(&'a self, flat: &mut Flat<'a>) {
+    fn flatten_tree<'a>(&'a self, flat: &mut Flat<'a>) {
         flat.tokens.push(Token::Dim);
         flat.dims.push(*self);
     }
@@ -38,7 +38,7 @@ impl Tree for Dim {
 }
 
 impl Tree for Builtin {
-    fn flatten<'a>(&'a self, flat: &mut Flat<'a>) {
+    fn flatten_tree<'a>(&'a self, flat: &mut Flat<'a>) {
         flat.tokens.push(Token::Builtin(self.name().into()));
     }
 
@@ -48,7 +48,7 @@ impl Tree for Builtin {
 }
 
 impl Tree for String {
-    fn flatten<'a>(&'a self, flat: &mut Flat<'a>) {
+    fn flatten_tree<'a>(&'a self, flat: &mut Flat<'a>) {
         flat.text(self);
     }
 
@@ -75,7 +75,7 @@ macro_rules! numbers {
     ($($type:ty),*: $variant:ident, $write:expr, $read:expr) => {$(
         #[allow(clippy::unnecessary_cast, clippy::useless_conversion)] // for one of the types, each is the identity
         impl Tree for $type {
-            fn flatten<'a>(&'a self, flat: &mut Flat<'a>) {
+            fn flatten_tree<'a>(&'a self, flat: &mut Flat<'a>) {
                 flat.tokens.push(Token::Number(Scalar::$variant($write(*self))));
             }
 
@@ -94,9 +94,9 @@ numbers!(i64, u64, usize: Int, |value| value as i64, |value| Some(value as Self)
 numbers!(f32, f64: Float, |value| f64::from(value).to_bits(), |bits| Some(f64::from_bits(bits) as Self));
 
 impl<T: Tree> Tree for Option<T> {
-    fn flatten<'a>(&'a self, flat: &mut Flat<'a>) {
+    fn flatten_tree<'a>(&'a self, flat: &mut Flat<'a>) {
         flat.tokens.push(if self.is_some() { Token::Some } else { Token::None });
-        self.iter().for_each(|value| value.flatten(flat));
+        self.iter().for_each(|value| value.flatten_tree(flat));
     }
 
     fn rebuild(parts: &mut Parts<'_>) -> Result<Self> {
@@ -109,8 +109,8 @@ impl<T: Tree> Tree for Option<T> {
 macro_rules! pointers {
     ($($pointer:ident),*) => {$(
         impl<T: Tree> Tree for $pointer<T> {
-            fn flatten<'a>(&'a self, flat: &mut Flat<'a>) {
-                T::flatten(self, flat);
+            fn flatten_tree<'a>(&'a self, flat: &mut Flat<'a>) {
+                T::flatten_tree(self, flat);
             }
 
             fn rebuild(parts: &mut Parts<'_>) -> Result<Self> {
@@ -123,11 +123,11 @@ pointers!(Box, Arc);
 
 pub(super) fn flatten_list<'a, T: Tree>(items: &'a [T], flat: &mut Flat<'a>) {
     flat.tokens.push(Token::List(items.len()));
-    items.iter().for_each(|item| item.flatten(flat));
+    items.iter().for_each(|item| item.flatten_tree(flat));
 }
 
 impl<T: Tree> Tree for Vec<T> {
-    fn flatten<'a>(&'a self, flat: &mut Flat<'a>) {
+    fn flatten_tree<'a>(&'a self, flat: &mut Flat<'a>) {
         flatten_list(self, flat);
     }
 
@@ -138,7 +138,7 @@ impl<T: Tree> Tree for Vec<T> {
 }
 
 impl<T: Tree, const N: usize> Tree for [T; N] {
-    fn flatten<'a>(&'a self, flat: &mut Flat<'a>) {
+    fn flatten_tree<'a>(&'a self, flat: &mut Flat<'a>) {
         flatten_list(self, flat);
     }
 
@@ -155,8 +155,8 @@ fn flatten_map<'a, K: Tree + 'a, V: Tree + 'a>(
 ) {
     flat.tokens.push(Token::Map(sorted.len()));
     for (key, value) in sorted {
-        key.flatten(flat);
-        value.flatten(flat);
+        key.flatten_tree(flat);
+        value.flatten_tree(flat);
     }
 }
 
@@ -166,7 +166,7 @@ fn rebuild_map<K: Tree, V: Tree, Map: FromIterator<(K, V)>>(parts: &mut Parts<'_
 }
 
 impl<K: Tree + Ord, V: Tree> Tree for BTreeMap<K, V> {
-    fn flatten<'a>(&'a self, flat: &mut Flat<'a>) {
+    fn flatten_tree<'a>(&'a self, flat: &mut Flat<'a>) {
         flatten_map(self.iter(), flat);
     }
 
@@ -176,7 +176,7 @@ impl<K: Tree + Ord, V: Tree> Tree for BTreeMap<K, V> {
 }
 
 impl<K: Tree + Ord + Hash, V: Tree, S: BuildHasher + Default> Tree for HashMap<K, V, S> {
-    fn flatten<'a>(&'a self, flat: &mut Flat<'a>) {
+    fn flatten_tree<'a>(&'a self, flat: &mut Flat<'a>) {
         flatten_map(self.iter().collect::<BTreeMap<_, _>>().into_iter(), flat);
     }
 
@@ -189,10 +189,10 @@ macro_rules! tuples {
     ($($len:literal ($($name:ident)*))*) => {$(
         impl<$($name: Tree),*> Tree for ($($name,)*) {
             #[allow(non_snake_case)]
-            fn flatten<'a>(&'a self, flat: &mut Flat<'a>) {
+            fn flatten_tree<'a>(&'a self, flat: &mut Flat<'a>) {
                 let ($($name,)*) = self;
                 flat.tokens.push(Token::Tuple($len));
-                $($name.flatten(flat);)*
+                $($name.flatten_tree(flat);)*
             }
 
             fn rebuild(parts: &mut Parts<'_>) -> Result<Self> {

@@ -18,21 +18,45 @@ use crate::graph::Token;
 /// The leaves are tensors, [`Dim`]s, builtins and plain values (numbers, `bool`, `String`, `DType`).
 /// Tuples, arrays, `Vec`, `Option`, `Box`, `Arc` and maps of trees are trees, and so is any type given to
 /// [`impl_tree!`](crate::impl_tree). Tensors and `Dim`s may change from call to call. The structure and
-/// the plain values are guarded: a change compiles another variant.
+/// the plain values are guarded: a change compiles another variant. That macro is the only way to implement it.
 #[diagnostic::on_unimplemented(
     message = "`{Self}` cannot pass into or out of a compiled function",
     note = "for a type of your own, list its fields in `tracekiln::impl_tree!`"
 )]
 pub trait Tree: Sized {
     #[doc(hidden)]
-    fn flatten<'a>(&'a self, flat: &mut Flat<'a>);
+    fn flatten_tree<'a>(&'a self, flat: &mut Flat<'a>);
 
     #[doc(hidden)]
     fn rebuild(parts: &mut Parts<'_>) -> Result<Self>;
 
+    /// Its tensors, in order. A map's are in the order of its keys.
+    fn tensors(&self) -> Vec<&Tensor> {
+        let mut flat = Flat::default();
+        self.flatten_tree(&mut flat);
+        flat.tensors.into_vec()
+    }
+
+    /// The same tree, with what `f` makes of each of its [`tensors`](Tree::tensors).
+    ///
+    /// ```
+    /// use tracekiln::prelude::*;
+    ///
+    /// let layer = tracekiln::nn::Linear::new(&tracekiln::nn::Weights::random(0), 4, 2)?;
+    /// assert_eq!(layer.map_tensors(|tensor| tensor.cast(DType::BF16)).weight.dtype(), DType::BF16);
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[must_use]
+    fn map_tensors(&self, f: impl FnMut(&Tensor) -> Tensor) -> Self {
+        let tree = Snapshot::of(self);
+        tree.restore_with(tree.leaves.tensors.iter().map(f))
+    }
+
     /// The same tree, in which each float tensor [`requires_grad`](Tensor::requires_grad).
+    #[must_use]
     #[track_caller]
     fn requires_grad(&self) -> Self {
+        // A closure would not pass the caller's line on.
         let (tree, mut tensors) = (Snapshot::of(self), Vec::new());
         for tensor in &tree.leaves.tensors {
             tensors.push(if tensor.dtype().is_float() { tensor.requires_grad() } else { tensor.clone() });
@@ -41,9 +65,9 @@ pub trait Tree: Sized {
     }
 
     /// The same tree, with each tensor [`detach`](Tensor::detach)ed.
+    #[must_use]
     fn detach(&self) -> Self {
-        let tree = Snapshot::of(self);
-        tree.restore_with(tree.leaves.tensors.iter().map(Tensor::detach))
+        self.map_tensors(Tensor::detach)
     }
 }
 
@@ -57,38 +81,45 @@ pub trait Tree: Sized {
 ///
 /// struct Layer { weight: Tensor, bias: Option<Tensor>, activation: Activation }
 /// tracekiln::impl_tree!(Layer { weight, bias, activation });
+///
+/// // Each type parameter must be a tree.
+/// struct Residual<Inner> { inner: Inner, scale: f64 }
+/// tracekiln::impl_tree!(impl<Inner> Residual<Inner> { inner, scale });
 /// ```
 #[macro_export]
 macro_rules! impl_tree {
     (enum $name:ty { $($variant:ident),+ $(,)? }) => {
         impl $crate::Tree for $name {
-            fn flatten<'a>(&'a self, flat: &mut $crate::__private::Flat<'a>) {
+            fn flatten_tree<'a>(&'a self, flat: &mut $crate::__private::Flat<'a>) {
                 flat.text(match self { $(Self::$variant => stringify!($variant)),+ });
             }
 
             fn rebuild(parts: &mut $crate::__private::Parts<'_>) -> $crate::Result<Self> {
                 parts.named(stringify!($name), |name| match name {
-                    $(stringify!($variant) => Some(Self::$variant),)+
-                    _ => None,
+                    $(stringify!($variant) => ::core::option::Option::Some(Self::$variant),)+
+                    _ => ::core::option::Option::None,
                 })
             }
         }
     };
-    ($name:ty { $($field:tt),* $(,)? }) => {
-        impl $crate::Tree for $name {
-            fn flatten<'a>(&'a self, flat: &mut $crate::__private::Flat<'a>) {
+    (impl<$($parameter:ident),*> $name:ty { $($field:tt),* $(,)? }) => {
+        impl<$($parameter: $crate::Tree),*> $crate::Tree for $name {
+            fn flatten_tree<'a>(&'a self, flat: &mut $crate::__private::Flat<'a>) {
                 flat.fields(<[&str]>::len(&[$(stringify!($field)),*]));
                 $(
                     flat.text(stringify!($field));
-                    $crate::Tree::flatten(&self.$field, flat);
+                    $crate::Tree::flatten_tree(&self.$field, flat);
                 )*
             }
 
             fn rebuild(parts: &mut $crate::__private::Parts<'_>) -> $crate::Result<Self> {
                 parts.fields(stringify!($name), <[&str]>::len(&[$(stringify!($field)),*]))?;
-                Ok(Self { $($field: parts.field(stringify!($field))?),* })
+                ::core::result::Result::Ok(Self { $($field: parts.field(stringify!($field))?),* })
             }
         }
+    };
+    ($name:ty { $($field:tt),* $(,)? }) => {
+        $crate::impl_tree!(impl<> $name { $($field),* });
     };
 }
 

@@ -15,7 +15,7 @@ pub(crate) struct Snapshot {
 impl Snapshot {
     pub fn of(tree: &impl Tree) -> Snapshot {
         let mut flat = Flat::default();
-        tree.flatten(&mut flat);
+        tree.flatten_tree(&mut flat);
         Snapshot::from(&flat)
     }
 

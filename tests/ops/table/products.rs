@@ -57,11 +57,11 @@ pub fn all() -> Vec<Vec<Row>> {
                  f32[2,4] f32[2,4] f32[2,2] i32[2,2]";
         }
         Close {
-            |q, k, v| q.scaled_dot_product_attention(k, v, AttentionOptions::new().causal().scale(0.3))
+            |q, k, v| q.scaled_dot_product_attention(k, v, AttentionOptions::new().causal(true).scale(0.3))
                 => "F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=0.3)", HEADS;
         }
         Close {
-            |q, k, v| q.scaled_dot_product_attention(k, v, AttentionOptions::new().grouped().causal())
+            |q, k, v| q.scaled_dot_product_attention(k, v, AttentionOptions::new().grouped(true).causal(true))
                 => "F.scaled_dot_product_attention(q, k, v, enable_gqa=True, is_causal=True)",
                 "f32[2,6,3,4] f32[2,2,3,4] f32[2,2,3,5]; f32[4,1,4] f32[2,3,4] f32[1,3,2]; \
                  f32[3,2,4] f32[2,2,4] f32[2,2,4]";

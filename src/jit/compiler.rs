@@ -10,8 +10,7 @@ use crate::backend::{Backend, DiskCache, Native};
 use crate::base::{Result, ensure};
 use crate::compiler::{multiply_in_bf16, partition};
 use crate::graph::{Graph, Precision};
-use crate::runtime::CompiledGraph;
-use crate::runtime::{Executable, Target};
+use crate::runtime::{CompiledGraph, Executable, Target};
 use crate::tensor::trace::Segment;
 
 /// Compiles `function` with the default settings. Nothing happens until it is first called.
@@ -30,7 +29,17 @@ pub fn compile<'f, S: Signature>(function: impl Function<S> + 'f) -> Compiled<'f
 }
 
 /// Settings with which to compile functions.
+///
+/// ```
+/// use tracekiln::prelude::*;
+///
+/// let strict = Compiler::new().fullgraph(true).recompile_limit(2).fail_on_recompile_limit(true);
+/// let f = strict.compile(|x: &Tensor| Ok(x * x.sum(..).item::<f32>()?));
+/// assert_eq!(f.call(&Tensor::scalar(1f32)).unwrap_err().kind(), ErrorKind::GraphBreak);
+/// # Ok::<(), Error>(())
+/// ```
 #[derive(Clone)]
+#[must_use]
 pub struct Compiler {
     pub(crate) targets: Vec<Target>,
     cache_dir: Option<PathBuf>,
@@ -121,7 +130,8 @@ impl Compiler {
     }
 
     /// What matrix products and convolutions of `f32` multiply: [`Precision::Full`] by default. With
-    /// [`Precision::Bf16`], constant weights are also stored in half the room. Eager mode is always exact.
+    /// [`Precision::Bf16`], constant weights are also stored in half the room, unless
+    /// another op reads them too. Eager mode is always exact.
     pub fn matmul_precision(mut self, precision: Precision) -> Compiler {
         self.precision = precision;
         self

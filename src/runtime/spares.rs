@@ -1,4 +1,4 @@
-//! Memory for the tensors that a plan makes.
+//! Memory for the tensors that a plan makes, from those that it has released where it can.
 
 use rustc_hash::FxHashMap;
 
@@ -8,7 +8,7 @@ use crate::base::{Array, Buffer, DType, Result, Sizes};
 const MAPPED_FROM: usize = 32 << 20;
 
 /// Tensors that a plan has released, and that nothing else holds, by their dtype and their number of elements. With
-/// them, a function that replaces its state asks the allocator for nothing.
+/// them, a function that replaces its state reuses most of the old state's memory.
 #[derive(Default)]
 pub(super) struct Spares(Option<FxHashMap<(DType, usize), Shelf>>);
 

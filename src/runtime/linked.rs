@@ -1,4 +1,4 @@
-//! Walks a program's steps.
+//! [`Linked`]: a program that is ready to run, and the walk through its steps.
 
 use std::borrow::Cow;
 use std::sync::Arc;
@@ -6,7 +6,6 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use super::launch::Launcher;
-
 use super::nan::Watch;
 use super::program::{Control, ControlKind, Output, Place, Plan, SizeId, Step};
 use super::team::Team;
@@ -22,7 +21,7 @@ pub(super) type Held<'a> = SmallVec<[Holding<'a>; 4]>;
 pub(super) type Holding<'a> = Option<Cow<'a, Array>>;
 
 /// A program that is linked and placed in this process.
-pub(crate) struct Native {
+pub(crate) struct Linked {
     pub program: Arc<Program>,
     pub graph: Arc<Graph>,
     pub(super) code: Code,
@@ -33,10 +32,10 @@ pub(crate) struct Native {
     workspaces: Pool,
 }
 
-impl Native {
+impl Linked {
     /// # Safety
     /// `program` must be what the compiler made of `graph`, and `code` its code.
-    pub unsafe fn link(graph: Arc<Graph>, program: Arc<Program>, code: Code) -> Result<Native> {
+    pub unsafe fn link(graph: Arc<Graph>, program: Arc<Program>, code: Code) -> Result<Linked> {
         program.target.check_supported()?;
         let imports = imports::link(&program.imports, program.target)?;
         let fixed_sizes = program.sizes.iter().map(Expr::as_const).collect();
@@ -44,7 +43,7 @@ impl Native {
         if switches().perf_map {
             perf_map::add(&graph, &program, &code);
         }
-        Ok(Native { program, graph, code, imports, custom_ops, fixed_sizes, workspaces: Pool::new() })
+        Ok(Linked { program, graph, code, imports, custom_ops, fixed_sizes, workspaces: Pool::new() })
     }
 
     /// Whether a step could use the memory of an input that nothing else holds.
@@ -74,7 +73,7 @@ impl Native {
         self.workspaces.with(|workspace| {
             let (starts, total) = lay_out(&self.program.slots, |id| sizes[id.index()] as usize);
             let start = workspace.slots.reserve(total)?;
-            let call = Call { native: self, watch, symbols, sizes, workspace: start, slot_starts: &starts };
+            let call = Call { linked: self, watch, symbols, sizes, workspace: start, slot_starts: &starts };
             let mut launcher =
                 Launcher { team: Team::default(), scratch: &mut workspace.scratch, spares: &mut workspace.spares };
             // SAFETY: the caller's promise, and the workspace has every slot.
@@ -106,7 +105,7 @@ pub(super) fn lay_out(slots: &[Vec<SizeId>], bytes: impl Fn(SizeId) -> usize) ->
 
 /// What stays the same through one call.
 pub(super) struct Call<'a> {
-    pub native: &'a Native,
+    pub linked: &'a Linked,
     watch: Option<&'a Watch<'a>>,
     pub symbols: &'a [i64],
     pub sizes: &'a [i64],
@@ -114,7 +113,7 @@ pub(super) struct Call<'a> {
     slot_starts: &'a [usize],
 }
 
-// SAFETY: threads write to disjoint rows or columns of the workspace, and only the caller's uses the watch.
+// SAFETY: threads write to disjoint rows or columns of the workspace, and only the calling thread uses the watch.
 unsafe impl Sync for Call<'_> {}
 
 impl Call<'_> {
@@ -136,7 +135,7 @@ impl Call<'_> {
     fn array<'a>(&'a self, place: Place, held: &'a [Holding<'_>]) -> &'a Array {
         match place {
             Place::Held(id) => held[id.index()].as_deref().expect("a plan fills a place before it reads it"),
-            Place::Constant(id) => &self.native.graph.constants[id.index()],
+            Place::Constant(id) => &self.linked.graph.constants[id.index()],
             Place::Workspace(_) | Place::Scratch { .. } => unreachable!("the value is not a tensor of its own"),
         }
     }
@@ -166,7 +165,10 @@ impl Call<'_> {
                         Some(Cow::Owned(unsafe { launcher.spares.allocate(*dtype, self.shape(shape))? }));
                 }
                 Step::Release(id) => {
-                    if let Some(Cow::Owned(array)) = held[id.index()].take() {
+                    // A loop's body may release more at each step than it ever allocates.
+                    if let Some(Cow::Owned(array)) = held[id.index()].take()
+                        && std::ptr::eq(plan, &self.linked.program.plan)
+                    {
                         launcher.spares.release(array);
                     }
                 }
@@ -229,7 +231,7 @@ impl Call<'_> {
             }
             ControlKind::Call { op, results } => {
                 let promised: Vec<_> = results.iter().map(|(dtype, shape)| (*dtype, self.shape(shape))).collect();
-                self.native.custom_ops[*op].run(operands, &promised)
+                self.linked.custom_ops[*op].run(operands, &promised)
             }
         }
     }

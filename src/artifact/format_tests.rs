@@ -1,0 +1,92 @@
+//! Holds the types that are stored to docs/format.md, and the golden files to all of those types.
+
+use std::collections::BTreeSet;
+
+use serde::de::value::{Error, StrDeserializer};
+use serde_json::Value;
+
+use super::Source;
+use super::contents::Contents;
+use super::manifest::VariantEntry;
+use crate::base::{Atom, Condition, DType, Expr, LibraryFn, Scalar, Symbol, codec};
+use crate::graph::{BinaryOp, CompareOp, Op, Precision, ReduceOp, Token, Tracking, UnaryOp};
+use crate::runtime::Target;
+use crate::runtime::program::{ControlKind, Fault, Place, Program, RightLayout, Sharing, Stage, Step};
+
+/// The variants in the order of their numbers, as serde lists them when it is asked for one that is not there.
+fn variants<'a, T: serde::Deserialize<'a>>() -> Vec<String> {
+    let refusal =
+        T::deserialize(StrDeserializer::<Error>::new("?")).err().expect("no variant has that name").to_string();
+    refusal.split('`').skip(3).step_by(2).map(String::from).collect()
+}
+
+macro_rules! enums {
+    ($($name:ident $(<$parameter:ty>)?)*) => { [$((stringify!($name), variants::<$name $(<$parameter>)?>())),*] };
+}
+
+fn stored_enums() -> impl IntoIterator<Item = (&'static str, Vec<String>)> {
+    enums![DType Scalar Expr Atom Symbol Condition Token Tracking Op Precision UnaryOp LibraryFn BinaryOp CompareOp ReduceOp
+        Target Step ControlKind Place Sharing Stage Fault RightLayout<u32>]
+}
+
+/// Each variant that the specification gives the enum, and whether it holds anything.
+fn specified(name: &str) -> Vec<(String, bool)> {
+    let text = include_str!("../../docs/format.md").split(&format!("enum {name} {{")).nth(1).expect(name);
+    let text = text.split('}').next().unwrap_or_default().lines().filter_map(|line| line.split("//").next());
+    let words: Vec<&str> = text.flat_map(str::split_whitespace).collect();
+    let numbered = words.windows(2).filter_map(|pair| Some((pair[0].parse::<usize>().ok()?, pair[1])));
+    let variant = |(position, (number, word)): (usize, (usize, &str))| {
+        assert_eq!(position, number, "{name}::{word}");
+        (word.split(['(', ',']).next().unwrap_or_default().to_string(), word.contains('('))
+    };
+    numbered.enumerate().map(variant).collect()
+}
+
+#[test]
+fn each_variant_has_the_number_that_the_specification_gives_it() {
+    for (name, variants) in stored_enums() {
+        assert_eq!(variants, specified(name).into_iter().map(|(variant, _)| variant).collect::<Vec<_>>(), "{name}");
+    }
+}
+
+/// In JSON, a variant that holds something is a key, and any other is a string.
+fn collect(value: &Value, found: &mut BTreeSet<(String, bool)>) {
+    match value {
+        Value::String(name) => found.extend([(name.clone(), false)]),
+        Value::Array(items) => items.iter().for_each(|item| collect(item, found)),
+        Value::Object(fields) => fields.iter().for_each(|(name, field)| {
+            found.insert((name.clone(), true));
+            collect(field, found);
+        }),
+        _ => {}
+    }
+}
+
+#[test]
+fn the_golden_files_have_every_variant_and_section() -> crate::base::Result<()> {
+    let mut found = BTreeSet::new();
+    let paths = std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/golden"))
+        .unwrap()
+        .map(|entry| entry.unwrap().path());
+    for path in paths.filter(|path| path.extension().is_some_and(|extension| extension == "kiln")) {
+        let file = Source::from(path).read()?;
+        let (index, mut contents) = Contents::open(&file)?;
+        collect(&serde_json::to_value(&index).unwrap(), &mut found);
+        for entry in index.functions.iter().flat_map(|function| &function.variants).flat_map(VariantEntry::halves) {
+            let graph = contents.graph(entry)?;
+            collect(&serde_json::to_value((graph.signature, graph.body)).unwrap(), &mut found);
+            for program in &entry.programs {
+                let program: Program = codec::decode(contents.section(&program.section)?.bytes())?;
+                collect(&serde_json::to_value(program).unwrap(), &mut found);
+            }
+        }
+    }
+    let variants =
+        stored_enums().into_iter().filter(|(name, _)| *name != "Sharing").flat_map(|(name, _)| specified(name));
+    let parts = [("backward", true), ("global", false), ("external", false), ("eager", false), ("doublings", true)];
+    let mut wanted: BTreeSet<_> = variants.chain(parts.map(|(name, is_key)| (name.into(), is_key))).collect();
+    // No file has this one. Which ways of sharing a file has depends on what was fastest.
+    wanted.remove(&("Loaded".into(), true));
+    assert_eq!(wanted.difference(&found).collect::<Vec<_>>(), Vec::<&(String, bool)>::new());
+    Ok(())
+}

@@ -1,0 +1,79 @@
+//! The shape of the public API and of the source.
+
+use std::path::Path;
+
+use tracekiln::prelude::*;
+
+#[test]
+fn what_a_service_keeps_is_send_and_sync() {
+    fn shared<T: Send + Sync + std::fmt::Debug>() {}
+    shared::<(Tensor, Dim, Error, Builtin, Global<Tensor>, tracekiln::Graph, tracekiln::Gradients)>();
+    shared::<(AotFunction, tracekiln::Artifact, tracekiln::Loader, tracekiln::Manifest, tracekiln::nn::Weights)>();
+    shared::<(Compiler, Compiled<'static, fn(&Tensor) -> Tensor>, tracekiln::Untraced<fn(&Tensor)>, tracekiln::Autotune)>(
+    );
+    shared::<(tracekiln::debug::Explanation, tracekiln::debug::Profile, tracekiln::debug::Reproduction)>();
+}
+
+#[test]
+fn a_users_own_error_comes_out_of_a_closure_with_its_source() {
+    let f = compile(|x: &Tensor, text: &str| Ok(x * text.parse::<i64>().map_err(Error::other)?));
+    let error = f.call((&Tensor::scalar(1i64), "one")).unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::Other);
+    assert!(std::error::Error::source(&error).unwrap().is::<std::num::ParseIntError>());
+}
+
+#[test]
+fn the_library_keeps_a_prefix_for_its_own_builtins() {
+    let register = |name| Builtin::register(name, |types| Ok(types.to_vec()), |x| Ok(x.to_vec()));
+    assert_eq!(register("tracekiln::same").unwrap_err().kind(), ErrorKind::Argument);
+    assert_eq!(register("same").unwrap().call::<Vec<Tensor>>(&[Tensor::scalar(1i64)]).unwrap().len(), 1);
+}
+
+#[test]
+fn extremes_can_keep_their_axis() -> Result<()> {
+    let x = Tensor::from_vec(vec![1f32, 5.0, 3.0, 2.0], [2, 2]);
+    let ((most, at), (least, _)) = (x.max_keepdim(-1), x.min_keepdim(0));
+    assert_eq!((most.dims(), at.dims(), least.dims()), (vec![2, 1], vec![2, 1], vec![1, 2]));
+    assert_eq!(
+        (most.to_vec::<f32>()?, at.to_vec::<i64>()?, least.to_vec::<f32>()?),
+        (vec![5.0, 3.0], vec![1, 0], vec![1.0, 2.0])
+    );
+    Ok(())
+}
+
+#[test]
+#[ignore = "it checks the library again, in a folder of its own"]
+fn mistakes_get_readable_messages_from_the_compiler() {
+    trybuild::TestCases::new().compile_fail("tests/mistakes/*.rs");
+}
+
+/// The modules that the code in `path` names after `crate::`, each with its file.
+fn imports(path: &Path) -> Vec<(String, String)> {
+    if path.is_dir() {
+        return path.read_dir().unwrap().flat_map(|entry| imports(&entry.unwrap().path())).collect();
+    }
+    let text = std::fs::read_to_string(path).unwrap();
+    let code: String = text.lines().filter(|line| !line.trim_start().starts_with("//")).collect();
+    let paths = code.split("crate::").zip(code.split("crate::").skip(1)).filter(|(before, _)| !before.ends_with('$'));
+    let first_word =
+        |rest: &str| rest.split(|symbol: char| !symbol.is_alphanumeric() && symbol != '_').next().unwrap().to_string();
+    paths.map(|(_, rest)| (first_word(rest), path.display().to_string())).collect()
+}
+
+#[test]
+fn each_stage_imports_only_from_those_before_it() {
+    let source = Path::new(env!("CARGO_MANIFEST_DIR")).join("src");
+    let root = std::fs::read_to_string(source.join("lib.rs")).unwrap();
+    let stages: Vec<&str> = root
+        .lines()
+        .filter_map(|line| line.trim_start_matches("pub ").strip_prefix("mod ")?.strip_suffix(';'))
+        .collect();
+    assert_eq!(stages.len(), source.read_dir().unwrap().count() - ["lib.rs", "bin"].len());
+    for (position, stage) in stages.iter().enumerate() {
+        let path = [source.join(stage), source.join(format!("{stage}.rs"))].into_iter().find(|path| path.exists());
+        for (import, file) in imports(&path.unwrap()) {
+            // What the root gathers could hide any stage, so a path must name its own. A macro has none.
+            assert!(stages[..=position].contains(&&*import) || import == "impl_tree", "{file} uses crate::{import}");
+        }
+    }
+}

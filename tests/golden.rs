@@ -1,0 +1,217 @@
+//! Artifacts of format version 1, with their inputs and outputs. They must open and run in every later version, with and
+//! without the compiler, so the files in `golden/` are never written again.
+
+#[path = "common/primitives.rs"]
+#[cfg(feature = "compiler")]
+mod primitives;
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::sync::LazyLock;
+
+use tracekiln::nn::{
+    BatchNorm, Conv, ConvTranspose, Embedding, GroupNorm, LayerNorm, Linear, MultiheadAttention, RmsNorm, Weights,
+};
+use tracekiln::optim::{AdamWOptions, AdamWState, SgdOptions, SgdState};
+use tracekiln::prelude::*;
+use tracekiln::{Artifact, Loader, Manifest, load_safetensors};
+
+const FILES: [&str; 2] = ["1-primitives", "1-structure"];
+
+static HALVE: LazyLock<Builtin> =
+    LazyLock::new(|| Builtin::register("halve", |types| Ok(types.to_vec()), |x| Ok(vec![&x[0] / 2.0])).unwrap());
+
+/// An argument with each kind of token.
+type Mixed = (BTreeMap<String, Option<Tensor>>, Vec<Dim>, (bool, i64, f64, DType, Builtin));
+
+fn mixed(x: &Tensor) -> Mixed {
+    let map = [("given".into(), Some(x.t())), ("left out".into(), None)].into();
+    (map, vec![3.into()], (true, -7, 0.25, DType::F16, *HALVE))
+}
+
+/// Each of the library's own trees, whose fields a guard compares.
+type Layers = (Linear, Embedding, Conv, ConvTranspose, MultiheadAttention);
+type Norms = (LayerNorm, RmsNorm, GroupNorm, BatchNorm);
+type Settings = (
+    (AdamWOptions, AdamWState, SgdOptions, SgdState),
+    (ConvOptions, PoolOptions, Interpolation, Reduction, LossReduction),
+);
+
+fn library_trees(x: &Tensor) -> Result<(Layers, Norms, Settings)> {
+    let (w, moves) = (Weights::random(0), ConvOptions::new);
+    let (conv, transposed) = (Conv::new(&w, 1, 1, [1], moves())?, ConvTranspose::new(&w, 1, 1, [1], moves())?);
+    let layers =
+        (Linear::new(&w, 1, 1)?, Embedding::new(&w, 1, 1)?, conv, transposed, MultiheadAttention::new(&w, 1, 1, true)?);
+    let norms = (
+        LayerNorm::new(&w, [1], 0.5)?,
+        RmsNorm::new(&w, [1], 0.5)?,
+        GroupNorm::new(&w, 1, 1, 0.5)?,
+        BatchNorm::new(&w, 1, 0.5)?,
+    );
+    let optimizers = (AdamWOptions::new(), AdamWState::new(x), SgdOptions::new(), SgdState::new(x));
+    Ok((
+        layers,
+        norms,
+        (optimizers, (moves(), PoolOptions::new(2), Interpolation::Nearest, Reduction::Sum, LossReduction::Mean)),
+    ))
+}
+
+/// Calls the function `name` on `x`, which is `f32[8, 6]`, and `index`, which is `i64[8, 6]`.
+fn call(artifact: &Artifact, name: &str, x: &Tensor, index: &Tensor) -> Result<Vec<Tensor>> {
+    let f = artifact.function(name)?;
+    Ok(match name {
+        "primitives" => f.call((x, index))?,
+        "trees" => {
+            let (y, size, builtin): (Tensor, Dim, Builtin) = f.call((&mixed(x), &library_trees(x)?))?;
+            vec![builtin.call(&[y])?, Tensor::scalar(size.get()? as i64)]
+        }
+        "state" => {
+            let mut state = vec![x + 0.0, x * 2.0];
+            let totals = [f.call((&mut state, index))?, f.call((&mut state, index))?];
+            [state, totals.into()].concat()
+        }
+        "gradients" => {
+            let tracked = x.requires_grad();
+            let (same, y): (Tensor, Tensor) = f.call(&tracked)?;
+            vec![(same * &y).sum(..).backward()?.wrt(&tracked), y]
+        }
+        "guards" => [8, 7, 4].map(|rows| f.call(&x.narrow(0, 0, rows))).into_iter().collect::<Result<_>>()?,
+        _ => vec![f.call(x)?],
+    })
+}
+
+fn path(file: &str, extension: &str) -> PathBuf {
+    [env!("CARGO_MANIFEST_DIR"), "tests", "golden", &format!("{file}.{extension}")].iter().collect()
+}
+
+fn loader() -> Loader {
+    LazyLock::force(&HALVE);
+    Loader::new().external("scale", Tensor::scalar(3f32))
+}
+
+fn check(load: impl Fn(PathBuf) -> Result<Artifact>) -> Result<()> {
+    for file in FILES {
+        let (artifact, mut stored) = (load(path(file, "kiln"))?, load_safetensors(path(file, "safetensors"))?);
+        let (x, index) = (stored.remove("x").unwrap(), stored.remove("index").unwrap());
+        assert_eq!(artifact.functions(), Manifest::read(path(file, "kiln"))?.functions());
+        for name in artifact.functions() {
+            assert_eq!(artifact.function(name)?.target().is_some(), name != "replayed");
+            for (number, got) in call(&artifact, name, &x, &index)?.into_iter().enumerate() {
+                let expected = stored.remove(&format!("{name}.{number}")).unwrap();
+                assert_eq!((got.dtype(), got.dims()), (expected.dtype(), expected.dims()), "{name}.{number}");
+                let [got, expected] = [got, expected].map(|tensor| tensor.cast(DType::F64));
+                assert!(got.allclose(&expected, 1e-5, 1e-5)?, "{name}.{number} is {got}, not {expected}");
+            }
+        }
+        assert!(stored.is_empty(), "{:?} were not compared", stored.keys());
+    }
+    Ok(())
+}
+
+#[test]
+fn they_run_their_own_code() -> Result<()> {
+    // SAFETY: the files are the project's own.
+    check(|path| unsafe { loader().load_all(path) })
+}
+
+#[test]
+fn they_can_be_saved_again() -> Result<()> {
+    check(|path| {
+        let mut bytes = Vec::new();
+        // SAFETY: as above, and these bytes are a copy.
+        unsafe {
+            loader().load_all(path)?.write(&mut bytes)?;
+            loader().load_all(tracekiln::Source::bytes(&bytes))
+        }
+    })
+}
+
+#[test]
+#[cfg(feature = "compiler")]
+fn they_compile_again_from_their_graphs() -> Result<()> {
+    check(|path| loader().recompile_all(path))
+}
+
+#[cfg(feature = "compiler")]
+fn define(file: &str, compiler: &Compiler, tunes: bool, x: &Tensor, index: &Tensor) -> Result<Artifact> {
+    use tracekiln::{Autotune, Precision, backend};
+
+    let rows = |range| Dim::dynamic("rows", range);
+    if file == "1-primitives" {
+        let rows = rows(4..=99);
+        let example = [DType::F32, DType::I64].map(|dtype| Tensor::fake((rows, 6), dtype));
+        let all = compiler.compile(primitives::every_primitive).aot_compile((&example[0], &example[1]))?;
+        return Ok(Artifact::new().with("primitives", all));
+    }
+    let trees =
+        compiler.compile(|(map, dims, (_, whole, float, dtype, builtin)): &Mixed, _: &(Layers, Norms, Settings)| {
+            let halved: Tensor = builtin.call(&[map["given"].as_ref().unwrap() * *float + *whole])?;
+            Ok((halved.cast(*dtype), dims[0] * 2, *builtin))
+        });
+    let (total, scale) =
+        (Global::new("total", (Tensor::scalar(1f32), Dim::from(2))), Tensor::scalar(3f32).external("scale"));
+    let state = compiler.compile(|state: &mut Vec<Tensor>, index: &Tensor| {
+        state[0] = state[0].scatter_add(1, index, &(&state[1] * &scale));
+        state[1] = state[1].softmax(0).t().matmul(&state[0]).tile([2, 1]).narrow(0, 0, 8).tanh();
+        total.set((total.get().0 + state[1].sum(..) * total.get().1, total.get().1));
+        total.get().0
+    });
+    let gradients = compiler.compile(|x: &Tensor| (x.clone(), (x.square() + 1.0).digamma()));
+    let kernel = Tensor::randn([8, 1, 3, 3], DType::F32, 2);
+    let even = compiler.compile(|x: &Tensor| {
+        let image =
+            x.reshape((-1, 1, 2, 6)).flatten(0, 2).narrow(0, 0, 6).repeat([(x.size(0) / 2).min(4).max(2), 1.into()]);
+        image.unsqueeze(0).conv2d(&kernel, None, ConvOptions::new().stride(2).padding(1))
+    });
+    let any = compiler.compile(|x: &Tensor| if x.size(0) != 5 { x.sum(0) } else { x.clone() });
+    let weight = Tensor::randn([16, 6], DType::F32, 3);
+    let product = |x: &Tensor| {
+        x.repeat([32, 1]).linear(&weight, None).softmax(-1).unflatten(0, (2, -1)).matmul(&weight.expand((2, -1, -1)))
+    };
+    let tuning = Autotune::within(std::time::Duration::from_secs(20));
+    Ok(Artifact::new()
+        .with("trees", trees.aot_compile((&mixed(x), &library_trees(x)?))?)
+        .with("state", state.aot_compile((&mut vec![x.clone(); 2], index))?)
+        .with("gradients", gradients.aot_compile(&x.requires_grad())?)
+        .with("guards", even.aot_compile(&Tensor::fake((rows(2..=99), 6), DType::F32))?)
+        .with("guards", any.aot_compile(&x.mark_dynamic(0))?)
+        .with(
+            "bf16",
+            compiler
+                .clone()
+                .matmul_precision(Precision::Bf16)
+                .compile(|x: &Tensor| x.linear(&weight, None))
+                .aot_compile(x)?,
+        )
+        .with("replayed", Compiler::new().backend(backend::eager()).compile(|x: &Tensor| x.exp()).aot_compile(x)?)
+        .with(
+            "tuned",
+            if tunes { compiler.clone().autotune(tuning) } else { compiler.clone() }.compile(product).aot_compile(x)?,
+        ))
+}
+
+/// How the files were made. The expected values are those of the traced graphs in eager mode.
+#[test]
+#[cfg(feature = "compiler")]
+#[ignore = "it writes the files that are missing"]
+fn write_new_files() -> Result<()> {
+    use tracekiln::Target::*;
+
+    let (x, index) = (Tensor::randn([8, 6], DType::F32, 0), Tensor::randint(0, 6, [8, 6], DType::I64, 1));
+    for file in FILES.into_iter().filter(|file| !path(file, "kiln").exists()) {
+        define(file, &Compiler::new().targets([X86_64V2, X86_64V3, X86_64V4, Aarch64]), true, &x, &index)?
+            .save(path(file, "kiln"))?;
+        let eager = define(file, &Compiler::new().backend(tracekiln::backend::eager()), false, &x, &index)?;
+        let mut tensors = vec![("x".to_string(), x.clone()), ("index".to_string(), index.clone())];
+        for name in eager.functions() {
+            tensors.extend(
+                call(&eager, name, &x, &index)?
+                    .into_iter()
+                    .enumerate()
+                    .map(|(number, y)| (format!("{name}.{number}"), y)),
+            );
+        }
+        tracekiln::save_safetensors(path(file, "safetensors"), tensors)?;
+    }
+    they_run_their_own_code()
+}

@@ -1,0 +1,7 @@
+use tracekiln::prelude::*;
+
+pub fn mistake() {
+    let _ = compile(|x: Tensor| x.relu());
+}
+
+fn main() {}
