@@ -116,4 +116,6 @@ pub mod __private {
 #[doc = include_str!("../docs/guide.md")]
 #[doc = include_str!("../docs/training.md")]
 #[doc = include_str!("../docs/deploying.md")]
+#[doc = include_str!("../docs/debugging.md")]
+#[doc = include_str!("../docs/from-pytorch.md")]
 struct Manual;

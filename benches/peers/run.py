@@ -92,7 +92,11 @@ def program(name: str) -> str:
 
 
 def show(seconds: float) -> str:
-    number, unit = next((seconds * scale, unit) for scale, unit in [(1, "s"), (1e3, "ms"), (1e6, "us"), (1e9, "ns")] if seconds * scale >= 1)
+    number, unit = next(
+        (seconds * scale, unit)
+        for scale, unit in [(1, "s"), (1e3, "ms"), (1e6, "us"), (1e9, "ns")]
+        if seconds * scale >= 1
+    )
     return f"{number:.0f} {unit}" if number >= 100 else f"{number:.3g} {unit}"
 
 
@@ -157,7 +161,9 @@ def measure(workload: str, folder: Path, options: argparse.Namespace) -> str:
     fastest = min((peer for peer in peers if peer not in VARIANTS), key=ratios.__getitem__, default=None)
     cells = [workload, show(statistics.median(turn[OURS] for turn in times))]
     for peer in options.peers:
-        cells.append("" if peer not in peers else f"**{ratios[peer]:.2f}**" if peer == fastest else f"{ratios[peer]:.2f}")
+        cells.append(
+            "" if peer not in peers else f"**{ratios[peer]:.2f}**" if peer == fastest else f"{ratios[peer]:.2f}"
+        )
     print(f"| {' | '.join(cells)} | {ratios[LIMIT]:.0%} |", flush=True)
     return f"- {workload}: {'; '.join(notes_on(workers))}"
 

@@ -112,9 +112,9 @@ def build(name: str) -> Workload:
 
 def in_jax(name: str) -> Callable[..., Any]:
     """The same formulas, of the inputs and then the weights."""
-    from jax import lax, nn
+    from jax import Array, lax, nn
 
-    def layer_norm(x: Any, weight: Any, bias: Any) -> Any:
+    def layer_norm(x: Array, weight: Array, bias: Array) -> Array:
         return (x - x.mean(-1, keepdims=True)) * lax.rsqrt(x.var(-1, keepdims=True) + 1e-5) * weight + bias
 
     formulas: dict[str, Callable[..., Any]] = {
