@@ -60,7 +60,7 @@ fn library_trees(x: &Tensor) -> Result<(Layers, Norms, Settings)> {
 fn call(artifact: &Artifact, name: &str, x: &Tensor, index: &Tensor) -> Result<Vec<Tensor>> {
     let f = artifact.function(name)?;
     Ok(match name {
-        "primitives" => f.call((x, index))?,
+        "primitives" | "edges" => f.call((x, index))?,
         "trees" => {
             let (y, size, builtin): (Tensor, Dim, Builtin) = f.call((&mixed(x), &library_trees(x)?))?;
             vec![builtin.call(&[y])?, Tensor::scalar(size.get()? as i64)]
@@ -157,6 +157,22 @@ fn define(file: &str, compiler: &Compiler, tunes: bool, x: &Tensor, index: &Tens
         total.get().0
     });
     let gradients = compiler.compile(|x: &Tensor| (x.clone(), (x.square() + 1.0).digamma()));
+    // Ties, NaN, infinities, and negative or oversized integers.
+    let edges = compiler.compile(|x: &Tensor, index: &Tensor| {
+        let (halves, signed) = ((x * 2.0).round() / 2.0, (index - 3) * 23);
+        let (odd, divisor) = (halves.round().log(), (index.flip(0) - 2) * 2 + 1);
+        let floats =
+            [halves.round(), odd.maximum(x), x.minimum(&odd), odd.amax(0), odd.cummin(1).0, x % -0.75, x.fmod(-0.75)];
+        let integers = [
+            odd.argsort(1, true),
+            odd.argsort(0, false),
+            odd.cast(DType::I32),
+            !&signed,
+            signed.floor_divide(&divisor),
+        ];
+        let more = [&signed % &divisor, &divisor << &signed, &divisor >> &signed, divisor.pow(index - 2)];
+        floats.map(|y| y.nan_to_num(7.0)).into_iter().chain(integers).chain(more).collect::<Vec<_>>()
+    });
     let kernel = Tensor::randn([8, 1, 3, 3], DType::F32, 2);
     let even = compiler.compile(|x: &Tensor| {
         let image =
@@ -171,6 +187,7 @@ fn define(file: &str, compiler: &Compiler, tunes: bool, x: &Tensor, index: &Tens
     let tuning = Autotune::within(std::time::Duration::from_secs(20));
     Ok(Artifact::new()
         .with("trees", trees.aot_compile((&mixed(x), &library_trees(x)?))?)
+        .with("edges", edges.aot_compile((x, index))?)
         .with("state", state.aot_compile((&mut vec![x.clone(); 2], index))?)
         .with("gradients", gradients.aot_compile(&x.requires_grad())?)
         .with("guards", even.aot_compile(&Tensor::fake((rows(2..=99), 6), DType::F32))?)

@@ -94,6 +94,7 @@ macro_rules! log {
 }
 
 /// Whether a topic's messages are wanted at the level of debugging.
+#[cfg_attr(not(feature = "compiler"), allow(unused_macros))]
 macro_rules! is_logged {
     ($topic:ident) => {{
         use $crate::base::observe::{Topic, folder};
