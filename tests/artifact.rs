@@ -172,3 +172,20 @@ fn saving_goes_through_a_link_and_into_a_pipe() -> Result<()> {
     assert!(pipe.metadata().unwrap().file_type().is_fifo());
     reader.join().unwrap().map(drop)
 }
+
+#[test]
+fn damage_is_found_in_each_of_several_large_weights() -> Result<()> {
+    let weights: Vec<Tensor> = (1..4).map(|value| Tensor::from_vec(vec![value as f32; 1 << 20], [1 << 20])).collect();
+    let (f, mut bytes) = (compile(|x: &Tensor| weights.iter().fold(x.clone(), |x, weight| x * weight)), Vec::new());
+    f.aot_compile(&Tensor::scalar(1f32))?.write(&mut bytes)?;
+    for sixths in [1, 3, 5] {
+        let mut damaged = bytes.clone();
+        damaged[bytes.len() * sixths / 6] ^= 1;
+        refused(
+            tracekiln::Loader::new().recompile(tracekiln::Source::bytes(&damaged)),
+            ErrorKind::Format,
+            &["checksum"],
+        );
+    }
+    Ok(())
+}

@@ -2,13 +2,17 @@
 //! docs/format.md specifies it.
 
 use std::borrow::Cow;
+use std::cmp::Reverse;
 use std::collections::HashMap;
 use std::io::{self, Write};
+use std::ops::Range;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::base::{Buffer, Result, ensure, error};
+use crate::base::{Buffer, Result, bail, ensure, error};
+use crate::runtime::Team;
 
 /// Like PNG's, it shows a transfer that took the file for text.
 const MAGIC: [u8; 8] = *b"\x89KILN\r\n\x1a";
@@ -17,6 +21,9 @@ pub(super) const HEADER_BYTES: usize = 24;
 const MOST_MANIFEST_BYTES: usize = 64 << 20;
 /// A cache line, so that mapped weights are as good as allocated ones.
 const ALIGNMENT: usize = 64;
+
+/// Hashing this much takes longer than starting a pool.
+const SHARED_FROM: usize = 8 << 20;
 
 /// A run of bytes, counted from the start of the sections.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -145,26 +152,38 @@ impl<'a> Reader<'a> {
 
     /// A section's bytes, checked and not copied.
     pub fn section(&mut self, section: &Section) -> Result<Buffer> {
-        if let Some(bytes) = self.checked.get(section) {
-            return Ok(bytes.clone());
+        self.check([section])?;
+        Ok(self.checked[section].clone())
+    }
+
+    /// Checks the sections that are new, on several threads if they are large.
+    pub fn check<'s>(&mut self, sections: impl IntoIterator<Item = &'s Section>) -> Result<()> {
+        let (mut new, before) = (HashMap::new(), self.bytes_checked);
+        for section in sections.into_iter().filter(|&section| !self.checked.contains_key(section)) {
+            let start = self.start.saturating_add(section.offset);
+            let end = start.saturating_add(section.length);
+            self.file.bytes().get(start..end).ok_or_else(|| cut_short(self.file.len(), end))?;
+            // Otherwise a small file could ask for endless hashing.
+            self.bytes_checked += if new.insert(section, start..end).is_none() { section.length } else { 0 };
+            let is_sound = self.bytes_checked <= self.file.len() && start.is_multiple_of(ALIGNMENT);
+            ensure!(is_sound, Format, "its sections overlap, or are not aligned");
         }
-        let start = self.start.saturating_add(section.offset);
-        let end = start.saturating_add(section.length);
-        let bytes = self.file.bytes().get(start..end).ok_or_else(|| cut_short(self.file.len(), end))?;
-        // Otherwise a small file could ask for endless hashing.
-        self.bytes_checked += bytes.len();
-        ensure!(
-            self.bytes_checked <= self.file.len() && start.is_multiple_of(ALIGNMENT),
-            Format,
-            "its sections overlap, or are not aligned"
-        );
-        // A fuzzer cannot guess checksums, and what lies behind them is what it is there to try.
-        ensure!(
-            cfg!(fuzzing) || checksum(bytes) == section.checksum,
-            Format,
-            "the file is damaged: bytes {start}..{end} fail their checksum"
-        );
-        Ok(self.checked.entry(section.clone()).or_insert(self.file.part(start..end)).clone())
+        let mut new: Vec<(&Section, Range<usize>)> = new.into_iter().collect();
+        // A thread that starts with the largest has its other sections taken by the rest.
+        new.sort_by_key(|(section, _)| (Reverse(section.length), section.offset));
+        let (damaged, bytes) = (AtomicUsize::new(usize::MAX), self.file.bytes());
+        let threads = if self.bytes_checked - before < SHARED_FROM { 1 } else { Team::size() };
+        Team::default().run(threads, new.len(), &|number, _| {
+            // A fuzzer cannot guess checksums, and what lies behind them is what it is there to try.
+            if !cfg!(fuzzing) && checksum(&bytes[new[number].1.clone()]) != new[number].0.checksum {
+                damaged.fetch_min(number, Ordering::Relaxed);
+            }
+        });
+        if let Some((_, range)) = new.get(damaged.into_inner()) {
+            bail!(Format, "the file is damaged: bytes {range:?} fail their checksum");
+        }
+        self.checked.extend(new.into_iter().map(|(section, range)| (section.clone(), self.file.part(range))));
+        Ok(())
     }
 }
 

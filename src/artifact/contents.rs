@@ -13,6 +13,7 @@ pub(crate) struct Contents<'a> {
 impl<'a> Contents<'a> {
     pub fn open(file: &'a Buffer) -> Result<(Index, Contents<'a>)> {
         let (manifest, mut reader) = (Index::parse(file.bytes())?, Reader::new(file)?);
+        reader.check(manifest.weights.iter().map(|weight| &weight.section))?;
         let weights =
             manifest.weights.iter().map(|w| Array::from_bytes(w.dtype, &w.shape, reader.section(&w.section)?));
         let weights = weights.collect::<Result<_>>()?;

@@ -33,5 +33,4 @@ pub(crate) use imports::Import;
 pub(crate) use linked::Linked;
 pub(crate) use program::Program;
 pub use target::Target;
-#[cfg(feature = "compiler")]
 pub(crate) use team::Team;
