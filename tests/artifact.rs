@@ -40,10 +40,7 @@ fn the_manifest_describes_the_function() -> Result<()> {
     let file = tempfile::NamedTempFile::new().unwrap();
     small_model()?.save(file.path())?;
     let manifest = Manifest::read(file.path())?;
-    assert_eq!(
-        (manifest.targets(), manifest.builtins()),
-        (&[Target::host()?][..], &["gemm".to_string(), "sin".to_string()][..])
-    );
+    assert_eq!((manifest.targets(), manifest.builtins()), (&[Target::host()?][..], vec!["gemm", "sin"]));
     for part in ["(f32[batch, 4])", "f32[batch, 16]", "batch in 1..=8"] {
         assert!(manifest.to_string().contains(part), "{manifest}");
     }

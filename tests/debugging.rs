@@ -260,3 +260,19 @@ fn a_profile_counts_each_kernel_and_saves_a_chrome_trace() -> Result<()> {
     assert!(events.is_sorted_by(|a, b| a["ts"].as_f64() < b["ts"].as_f64()));
     outcome
 }
+
+#[test]
+fn a_profile_gives_each_stage_its_share_and_explain_folds_repeats() -> Result<()> {
+    let weight = random(&[64, 64], 1);
+    let f = compile(|x: &Tensor| (0..4).fold(x.clone(), |x, _| x.linear(&weight, None).softmax(-1).t()));
+    let (outcome, profile) = profile(|| f.call(&weight));
+    let text = profile.to_string();
+    let shares = text
+        .lines()
+        .filter_map(|line| line.trim().split_once("%  ").filter(|(_, stage)| stage.starts_with(['l', 'm'])));
+    let total: f64 = shares.map(|(share, _)| share.parse::<f64>().unwrap()).sum();
+    let of_several = profile.kernels().iter().filter(|kernel| kernel.description.lines().count() > 2).count();
+    assert!(of_several > 0 && (total / of_several as f64 - 100.0).abs() < 4.0, "{text}");
+    has(&f.explain().to_string(), &[", like kernel "]);
+    outcome.map(drop)
+}

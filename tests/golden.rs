@@ -188,6 +188,10 @@ fn define(file: &str, compiler: &Compiler, tunes: bool, x: &Tensor, index: &Tens
     Ok(Artifact::new()
         .with("trees", trees.aot_compile((&mixed(x), &library_trees(x)?))?)
         .with("edges", edges.aot_compile((x, index))?)
+        .with(
+            "multiple",
+            compiler.compile(|x: &Tensor| x.sum(0)).aot_compile(&Tensor::fake((rows(1..=9) * 3 + 2, 6), DType::F32))?,
+        )
         .with("state", state.aot_compile((&mut vec![x.clone(); 2], index))?)
         .with("gradients", gradients.aot_compile(&x.requires_grad())?)
         .with("guards", even.aot_compile(&Tensor::fake((rows(2..=99), 6), DType::F32))?)

@@ -151,7 +151,7 @@ fn fake_tensors_and_dynamic_sizes_have_no_values() {
     refused((fake([2]) + 1).check(), ErrorKind::Trace, &["fake"]);
     refused(compile(|x: &Tensor| x + 1).call(&fake([2])), ErrorKind::Trace, &["fake"]);
     refused(Tensor::zeros((n,), DType::F32).check(), ErrorKind::Trace, &["dynamic size"]);
-    refused(compile(|x: &Tensor| x + 1).aot_compile(&fake((n * 2,))), ErrorKind::Argument, &["\"n\" alone"]);
+    refused(compile(|x: &Tensor| x + 1).aot_compile(&fake((n * n,))), ErrorKind::Argument, &["could not give \"n\""]);
     #[allow(clippy::reversed_empty_ranges)]
     refused(fake((Dim::dynamic("n", 3..2),)).check(), ErrorKind::Argument, &["empty"]);
 }

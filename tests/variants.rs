@@ -340,3 +340,25 @@ fn a_shape_that_depends_on_data_is_one_break_for_every_count() -> Result<()> {
     refused(positives.aot_compile(&vector(&[1i64])), ErrorKind::GraphBreak, &["masked_select", "nonzero_static"]);
     Ok(())
 }
+
+#[test]
+fn a_declared_size_may_be_a_multiple_and_a_requirement_is_a_guard() -> Result<()> {
+    let patches =
+        |x: &Tensor| x.size(0).require_at_most(29).map(|()| x.narrow(0, 1, x.size(0) - 1).reshape((-1, 14)).sum(-1));
+    let example = Tensor::fake([Dim::dynamic("patches", 1..) * 14 + 1], DType::F32);
+    let (f, ones) =
+        (reloaded(&compile(patches).aot_compile(&example)?)?, |length: usize| Tensor::ones([length], DType::F32));
+    let outer = compile(|x: &Tensor| f.call::<_, Tensor>(x));
+    for length in [15, 29] {
+        assert_eq!(f.call::<_, Tensor>(&ones(length))?.to_vec::<f32>()?, vec![14.0; length / 14]);
+        assert_eq!(outer.call(&ones(length))?.to_vec::<f32>()?, vec![14.0; length / 14]);
+        // SAFETY: the guards have just accepted such a call.
+        assert_eq!(unsafe { f.clone().disable_guard_check() }.call::<_, Tensor>(&ones(length))?.dims(), [length / 14]);
+    }
+    refused(f.call::<_, Tensor>(&ones(20)), ErrorKind::Guard, &["14*patches + 1 = 15"]);
+    refused(f.call::<_, Tensor>(&ones(1)), ErrorKind::Guard, &["14*patches + 1 with patches in 1.. on axis 0"]);
+    refused(f.call::<_, Tensor>(&ones(43)), ErrorKind::Guard, &["require_at_most"]);
+    refused(outer.call(&ones(20)), ErrorKind::Guard, &["20"]);
+    refused(patches(&ones(43)), ErrorKind::Shape, &["43 is not at most 29"]);
+    Ok(())
+}

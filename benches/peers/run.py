@@ -20,7 +20,7 @@ from typing import Any
 HERE = Path(__file__).resolve().parent
 KERNELS = ["swiglu", "bias-gelu", "softmax", "add-layernorm", "linear-gelu", "attention"]
 MODELS = ["minilm-1x16", "minilm-1x128", "minilm-8x128", "resnet18", "resnet50", "decode"]
-UNTUNED = ["softmax-odd", "linear-gelu-odd", "attention-odd", "minilm-3x77", "bert-1x128", "vit"]
+UNTUNED = ["softmax-odd", "linear-gelu-odd", "attention-odd", "minilm-3x77", "bert-1x128", "vit", "dinov2"]
 RUST_PEERS = ["rten", "tract", "candle"]
 PEERS = ["eager", "aoti", "ort", "openvino", "jax", *RUST_PEERS]
 # tracekiln itself, with one thing changed.
@@ -105,6 +105,9 @@ def takes_part(peer: str, workload: str) -> bool:
     is_formula = workload.removesuffix("-odd") in [*KERNELS, "add-3x4"]
     if workload == "decode":
         return peer == "one-thread"
+    if (workload, peer) == ("dinov2", "candle"):
+        # Its DINOv2 takes another checkpoint, and has a head.
+        return False
     return is_formula if peer == "jax" else not (is_formula and peer in RUST_PEERS)
 
 

@@ -12,6 +12,7 @@ MODELS = {
     "minilm": "sentence-transformers/all-MiniLM-L6-v2",
     "bert": "google-bert/bert-base-uncased",
     "vit": "google/vit-base-patch16-224",
+    "dinov2": "facebook/dinov2-small",
     "resnet18": "timm/resnet18.a1_in1k",
     "resnet50": "timm/resnet50.a1_in1k",
     "decode": "HuggingFaceTB/SmolLM2-135M-Instruct",
@@ -56,6 +57,18 @@ class Classifier(torch.nn.Module):
         return logits
 
 
+class ImageEncoder(torch.nn.Module):
+    def __init__(self, model: str) -> None:
+        from transformers import AutoModel
+
+        super().__init__()
+        self.model = AutoModel.from_pretrained(model, attn_implementation="sdpa")
+
+    def forward(self, images: Tensor) -> Tensor:
+        hidden: Tensor = self.model(images).last_hidden_state
+        return hidden
+
+
 @dataclass
 class Workload:
     module: torch.nn.Module
@@ -70,8 +83,9 @@ def build(name: str) -> Workload:
         shape = [int(size) for size in sizes.split("x")]
         inputs = (torch.randint(1000, 20000, shape), torch.ones(shape, dtype=torch.long))
         return Workload(Encoder(MODELS[family]).eval(), inputs)
-    if family == "vit":
-        return Workload(Classifier(MODELS[family]).eval(), (randn(1, 3, 224, 224),))
+    if family in ("vit", "dinov2"):
+        kind = Classifier if family == "vit" else ImageEncoder
+        return Workload(kind(MODELS[family]).eval(), (randn(1, 3, 224, 224),))
     if family.startswith("resnet"):
         import timm
 

@@ -7,7 +7,7 @@ use std::path::Path;
 
 use super::options::Given;
 use super::{made_up, npy};
-use crate::base::{Array, Error, Expr, List, Result, Symbol, bail, ensure, error};
+use crate::base::{Array, Error, Expr, List, Result, bail, ensure, error};
 use crate::graph::{Graph, Signature, Token, Tracking, Type};
 use crate::runtime::Executable;
 use crate::tensor::tree::{Leaves, Snapshot};
@@ -61,8 +61,8 @@ impl Supplied {
             };
             let mut fits = (given.dtype(), given.shape().len()) == (spec.ty.dtype, spec.ty.rank());
             for (size, &actual) in spec.ty.shape.iter().zip(given.shape()) {
-                fits &= match size.as_symbol() {
-                    Some(Symbol::Size(id)) => *sizes[id as usize].get_or_insert(actual as i64) == actual as i64,
+                fits &= match size.solve_for(actual as i64) {
+                    Some((id, value)) => *sizes[id].get_or_insert(value) == value,
                     _ => size.as_const().is_none_or(|size| size == actual as i64),
                 };
             }

@@ -11,7 +11,7 @@ use crate::artifact::Source;
 use crate::artifact::contents::Contents;
 use crate::artifact::manifest::{Index, VariantEntry};
 use crate::base::{Buffer, DType, List, Result, error};
-use crate::graph::Token;
+use crate::graph::{SizeSymbol, Token};
 use crate::runtime::Target;
 use crate::tensor::Linkage;
 
@@ -32,7 +32,7 @@ struct Variant {
     arguments: String,
     results: String,
     inputs: Vec<Input>,
-    dynamic_sizes: Vec<Size>,
+    dynamic_sizes: Vec<SizeSymbol>,
     guards: Vec<String>,
     backend: String,
     targets: Vec<Target>,
@@ -45,13 +45,6 @@ struct Input {
     name: String,
     dtype: DType,
     shape: Vec<String>,
-}
-
-#[derive(Serialize)]
-struct Size {
-    name: String,
-    min: i64,
-    max: i64,
 }
 
 #[derive(Default, Serialize)]
@@ -134,11 +127,7 @@ impl Variant {
             arguments: signature.arguments.show(&names),
             results: signature.results.show(&names),
             inputs: inputs.collect(),
-            dynamic_sizes: signature
-                .symbols
-                .iter()
-                .map(|own| Size { name: own.name.clone(), min: own.min, max: own.max })
-                .collect(),
+            dynamic_sizes: signature.symbols.clone(),
             guards: signature.show_guards().split_off(names.len()),
             backend: entry.backend.clone(),
             targets: entry.programs.iter().map(|program| program.target).collect(),
@@ -176,9 +165,7 @@ impl fmt::Display for Summary {
             inputs
                 .iter()
                 .try_for_each(|Input { name, dtype, shape }| write!(f, "\n  input {name}: {dtype}{}", List(shape)))?;
-            for Size { name, min, max } in dynamic_sizes {
-                write!(f, "\n  size  {} in {min}..={max}", name.escape_debug())?;
-            }
+            dynamic_sizes.iter().try_for_each(|size| write!(f, "\n  size  {size}"))?;
             guards.iter().try_for_each(|guard| write!(f, "\n  guard {guard}"))?;
         }
         Ok(())

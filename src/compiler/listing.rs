@@ -43,7 +43,11 @@ impl Listing {
         });
         let mut listed: Vec<KernelListing<'a>> = listed.collect();
         let homes = self.homes();
-        for Separation { user, value, obstacle } in &self.separations {
+        // What lies within one call of the user's is nothing that the user could change.
+        let origin = |number: NodeNumber| &nodes[number.index()].1.origin;
+        for Separation { user, value, obstacle } in
+            self.separations.iter().filter(|own| origin(own.user) != origin(own.value))
+        {
             let show = |number: &NodeNumber| {
                 let Node { op, origin, .. } = nodes[number.index()].1;
                 let home = homes.get(number).map_or(String::new(), |kernel| format!("kernel {kernel}, "));

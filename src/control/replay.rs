@@ -39,7 +39,10 @@ pub(crate) fn inline(graph: &Graph, call: &Snapshot, is_last_resort: bool) -> Re
     given.extend(call.leaves.dims.iter().map(|dim| dim.expr()).collect::<Result<Vec<_>>>()?);
 
     let value_of = |symbol: Symbol| {
-        pattern.sizes().zip(&given).find(|(size, _)| size.as_symbol() == Some(symbol)).map(|(_, value)| value.clone())
+        pattern.sizes().zip(&given).find_map(|(size, actual)| {
+            let (_, factor, offset) = size.as_multiple().filter(|own| symbol == Symbol::Size(own.0 as u32))?;
+            Some((actual - offset).div_floor(&Expr::Const(factor)))
+        })
     };
     let shapes = pattern.sizes().zip(&given).map(|(size, value)| Condition::equal(&size.substitute(&value_of), value));
     let ranges = (0..).zip(&signature.symbols).flat_map(|(id, symbol)| {

@@ -63,6 +63,9 @@ struct Event {
     dur: f64,
     #[serde(skip_serializing_if = "Option::is_none")]
     args: Option<Arc<Launch>>,
+    /// The seconds of each stage. Viewers skip it.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    stages: Vec<f64>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -82,7 +85,7 @@ pub struct KernelProfile {
     pub description: String,
     /// Their numbers, as `explain` gives them.
     pub numbers: BTreeSet<usize>,
-    /// The lines of source that they compute, as `file:line`.
+    /// The user's calls that they compute, each as `op at file:line`.
     pub lines: Vec<String>,
     /// How often it ran.
     pub launches: usize,
@@ -92,13 +95,15 @@ pub struct KernelProfile {
     pub flops: f64,
     /// What it read and wrote, besides the values that never leave it.
     pub bytes: f64,
+    /// The seconds that all threads spent in each stage.
+    stages: Vec<f64>,
 }
 
 impl Trace {
     fn new(started: Instant, timings: &[Timing]) -> Trace {
         let event = |name, from: Instant, duration: Duration, args| {
             let [ts, dur] = [from - started, duration].map(|time| time.as_nanos() as f64 / 1e3);
-            Event { name, ph: 'X', pid: std::process::id(), tid: 0, ts, dur, args }
+            Event { name, ph: 'X', pid: std::process::id(), tid: 0, ts, dur, args, stages: Vec::new() }
         };
         let mut trace_events = vec![event("profile".into(), started, started.elapsed(), None)];
         let (mut programs, mut launches) = (FxHashMap::default(), FxHashMap::default());
@@ -113,13 +118,14 @@ impl Trace {
                     kernel: number,
                     description: kernel
                         .show(&|id| program.sizes[id.index()].evaluate_at(symbols).unwrap_or(0).to_string()),
-                    lines: distinct(kernel.origins(nodes).iter().map(|origin| origin.site.to_string())),
+                    lines: kernel.origins(nodes).iter().map(ToString::to_string).collect(),
                     flops: timing.flops,
                     bytes: kernel.notes.traffic.evaluate_at(symbols).unwrap_or(0) as f64,
                 };
                 (Arc::<str>::from(kernel.name()), Arc::new(launch))
             });
-            trace_events.push(event(name.clone(), timing.started, timing.duration, Some(launch.clone())));
+            let whole = event(name.clone(), timing.started, timing.duration, Some(launch.clone()));
+            trace_events.push(Event { stages: timing.stages.clone(), ..whole });
         }
         Trace { trace_events }
     }
@@ -149,6 +155,8 @@ impl Profile {
             total.time += event.duration();
             total.flops += launch.flops;
             total.bytes += launch.bytes;
+            total.stages.resize(total.stages.len().max(event.stages.len()), 0.0);
+            total.stages.iter_mut().zip(&event.stages).for_each(|(total, own)| *total += own);
         }
         let described = |(description, total): (&str, _)| KernelProfile { description: description.into(), ..total };
         let mut kernels: Vec<KernelProfile> = totals.into_iter().map(described).collect();
@@ -184,6 +192,18 @@ impl Profile {
 }
 
 impl KernelProfile {
+    /// The description, with each stage's share of the time if it has several.
+    pub(super) fn with_shares(&self) -> String {
+        let (total, mut stages) =
+            (self.stages.iter().sum::<f64>(), self.stages.iter().filter(|_| self.stages.len() > 1));
+        let (rows, lines) = self.description.split_once('\n').unwrap_or((&self.description, ""));
+        let line = |line: &str| match stages.next() {
+            Some(seconds) if total > 0.0 => format!("\n{:4.0}%{line}", 100.0 * seconds / total),
+            _ => format!("\n{line}"),
+        };
+        rows.to_string() + &lines.lines().map(line).collect::<String>()
+    }
+
     /// The time of one launch, its GFLOP/s and its GB/s.
     pub(super) fn rates(&self) -> (Duration, f64, f64) {
         let nanoseconds = self.time.as_nanos().max(1) as f64;
@@ -197,10 +217,14 @@ impl fmt::Display for Profile {
         let inside: Duration = self.kernels.iter().map(|kernel| kernel.time).sum();
         writeln!(f, "{:.2?}, of which {inside:.2?} in kernels", self.elapsed())?;
         write!(f, "share  launches      each  GFLOP/s    GB/s  kernel")?;
-        for kernel @ KernelProfile { description, lines, launches, time, .. } in &self.kernels {
+        for kernel @ KernelProfile { lines, launches, time, .. } in &self.kernels {
             let (share, (each, flops, bytes)) = (100.0 * time.div_duration_f64(self.elapsed()), kernel.rates());
-            let text =
-                format!("{description}\n  from {}", lines.join(", ")).replace('\n', &format!("\n{:COLUMNS$}", ""));
+            let text = [kernel.with_shares()]
+                .into_iter()
+                .chain(lines.iter().map(|line| format!("  from {line}")))
+                .collect::<Vec<_>>()
+                .join("\n")
+                .replace('\n', &format!("\n{:COLUMNS$}", ""));
             write!(f, "\n{share:4.1}% {launches:9} {each:>9.1?} {flops:8.1} {bytes:7.1}  {text}")?;
         }
         Ok(())

@@ -11,9 +11,7 @@ impl fmt::Display for Graph {
         let signature = &self.signature;
         let names = signature.symbol_names();
         writeln!(f, "graph{} {{", signature.show())?;
-        for (symbol, name) in signature.symbols.iter().zip(&names) {
-            writeln!(f, "  size {name} in {}..={}", symbol.min, symbol.max)?;
-        }
+        signature.symbols.iter().try_for_each(|symbol| writeln!(f, "  size {symbol}"))?;
         let inputs = signature.arguments.paths_of("args", &Token::Tensor);
         let mut printer = Printer { f, names: &names, inputs: &inputs };
         for guard in &signature.guards {

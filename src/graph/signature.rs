@@ -6,7 +6,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use super::Type;
-use crate::base::{Condition, Expr, List, Origin, Result, Scalar, Symbol, ensure};
+use crate::base::{Condition, Expr, List, MAX_ELEMENTS, Origin, Result, Scalar, Symbol, ensure};
 
 /// One node of a tree of values, written parents first. Two trees have the same structure and the same
 /// plain values exactly when their tokens are equal.
@@ -251,6 +251,14 @@ pub(crate) struct SizeSymbol {
     pub max: i64,
 }
 
+/// As `name in min..=max`, with no end if it has only the limit of all sizes.
+impl fmt::Display for SizeSymbol {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} in {}..", self.name.escape_debug(), self.min)?;
+        if self.max < MAX_ELEMENTS { write!(f, "={}", self.max) } else { Ok(()) }
+    }
+}
+
 /// A condition on sizes that the trace relied on.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Guard {
@@ -263,7 +271,7 @@ pub(crate) struct Guard {
 /// The graph's inputs are the tensors of `arguments`, and its outputs those of `results`.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Signature {
-    /// Each takes its value from the first size in `arguments` that is this symbol alone.
+    /// Each takes its value from the first size in `arguments` that is `a * symbol + b`.
     pub symbols: Vec<SizeSymbol>,
     /// A tuple, even of one. Then each global that the function reads, by name.
     pub arguments: Pattern,
@@ -286,9 +294,8 @@ impl Signature {
     /// The range of each symbol, then each guard with the line that needed it.
     pub fn show_guards(&self) -> Vec<String> {
         let names = self.symbol_names();
-        let range = |(symbol, name): (&SizeSymbol, &String)| format!("{name} in {}..={}", symbol.min, symbol.max);
         let condition = |guard: &Guard| format!("{}, for {}", guard.condition.show(&names), guard.origin);
-        self.symbols.iter().zip(&names).map(range).chain(self.guards.iter().map(condition)).collect()
+        self.symbols.iter().map(ToString::to_string).chain(self.guards.iter().map(condition)).collect()
     }
 
     /// The arguments and the results, as in `(f32[n]) -> f32[]`.

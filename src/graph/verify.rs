@@ -1,7 +1,7 @@
 //! The verifier. A graph that passes it has these invariants:
 //!
 //! 1. Each pattern is whole trees, with one spec for each tensor and one value for each `Dim`.
-//! 2. Each symbol stands alone somewhere among the arguments, so that a call gives it a value.
+//! 2. Each symbol, or a multiple of it plus a number, is a size of an argument, so that a call gives it a value.
 //! 3. Expressions are canonical, and mention only the graph's symbols, with the bounds that the signature checks.
 //! 4. A node uses only earlier nodes, and has the type that its op's rule gives.
 //! 5. Whatever a rule needs of sizes is proved by their bounds, or is one of the guards.
@@ -50,9 +50,10 @@ impl Verifier<'_> {
         let signature = &self.graph.signature;
         self.pattern(&signature.arguments)?;
         self.pattern(&signature.results)?;
-        let alone: FxHashSet<Symbol> = signature.arguments.sizes().filter_map(Expr::as_symbol).collect();
+        let given: FxHashSet<usize> =
+            signature.arguments.sizes().filter_map(|size| Some(size.as_multiple()?.0)).collect();
         for (id, name) in self.names.iter().enumerate() {
-            ensure!(alone.contains(&Symbol::Size(id as u32)), Format, "no argument gives the size {name}");
+            ensure!(given.contains(&id), Format, "no argument gives the size {name}");
             let (min, max) = (signature.symbols[id].min, signature.symbols[id].max);
             ensure!([-MAX_ELEMENTS, min, max, MAX_ELEMENTS].is_sorted(), Format, "{name} has the range {min}..={max}");
         }

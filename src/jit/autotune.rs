@@ -260,8 +260,8 @@ fn symbol_values(signature: &Signature, point: &BTreeMap<String, usize>, example
     let dims = signature.arguments.dims.iter().zip(&example.leaves.dims);
     for (size, value) in real.flatten().chain(dims.filter_map(|(size, dim)| Some((size, dim.expr().ok()?.as_const()?))))
     {
-        if let Some(crate::base::Symbol::Size(id)) = size.as_symbol() {
-            values[id as usize] = value;
+        if let Some((id, value)) = size.solve_for(value) {
+            values[id] = value;
         }
     }
     for (value, symbol) in values.iter_mut().zip(&signature.symbols) {

@@ -94,6 +94,16 @@ impl Weights {
         })
     }
 
+    /// Like [`get`](Weights::get), for a parameter that only a checkpoint can have.
+    #[track_caller]
+    pub fn stored(&self, name: &str, shape: impl IntoShape) -> Result<Tensor> {
+        attempt("stored", || {
+            let is_checkpoint = matches!(self.source, Source::Checkpoint(_));
+            ensure!(is_checkpoint, Argument, "random weights need an Init for {:?}; use get", self.full(name));
+            self.get(name, shape, Init::Constant(0.0))
+        })
+    }
+
     /// The bias, if the layer is to have one. One that would be ignored is an error, not a wrong result.
     pub(super) fn bias(&self, wanted: bool, shape: impl IntoShape, init: Init) -> Result<Option<Tensor>> {
         ensure!(

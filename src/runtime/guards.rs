@@ -49,11 +49,11 @@ pub(crate) fn bind(signature: &Signature, call: &Flat<'_>, values: &mut SizeValu
     values.clear();
     if !signature.symbols.is_empty() {
         values.resize(signature.symbols.len(), UNBOUND);
-        each_size(pattern, call, |size, actual| match size.as_symbol() {
-            Some(Symbol::Size(id)) if values[id as usize] == UNBOUND => {
-                let symbol = &signature.symbols[id as usize];
-                values[id as usize] = actual;
-                (symbol.min..=symbol.max).contains(&actual)
+        each_size(pattern, call, |size, actual| match size.solve_for(actual) {
+            Some((id, value)) if values[id] == UNBOUND => {
+                let symbol = &signature.symbols[id];
+                values[id] = value;
+                (symbol.min..=symbol.max).contains(&value)
             }
             _ => true,
         })?;
@@ -72,8 +72,8 @@ pub(crate) fn bind_unchecked(signature: &Signature, call: &Flat<'_>, values: &mu
     if !signature.symbols.is_empty() {
         values.resize(signature.symbols.len(), UNBOUND);
         let _ = each_size(&signature.arguments, call, |size, actual| {
-            if let Some(Symbol::Size(id)) = size.as_symbol() {
-                values[id as usize] = actual;
+            if let Some((id, value)) = size.solve_for(actual) {
+                values[id] = value;
             }
             true
         });
@@ -105,9 +105,11 @@ impl Mismatch {
     pub fn explain(self, signature: &Signature, call: &Flat<'_>, values: &[i64]) -> Error {
         let (pattern, names) = (&signature.arguments, signature.symbol_names());
         let path = |kind: Token<'_>, number: usize| pattern.paths_of("args", &kind).swap_remove(number);
-        let expected = |size: &Expr| match (size.as_symbol(), size.evaluate_at(values)) {
-            (Some(Symbol::Size(id)), Some(value)) if !(size.range().0..=size.range().1).contains(&value) => {
-                format!("{} in {}..={}", names[id as usize], size.range().0, size.range().1)
+        let expected = |size: &Expr| match (size.as_multiple(), size.evaluate_at(values)) {
+            (Some((id, ..)), _) if !(signature.symbols[id].min..=signature.symbols[id].max).contains(&values[id]) => {
+                let scaled =
+                    if size.as_symbol().is_some() { String::new() } else { format!("{} with ", size.show(&names)) };
+                format!("{scaled}{}", signature.symbols[id])
             }
             (_, Some(value)) if size.as_const().is_none() => format!("{} = {value}", size.show(&names)),
             _ => size.show(&names),

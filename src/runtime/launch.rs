@@ -3,13 +3,14 @@
 use smallvec::SmallVec;
 
 use super::block::{Bench, Kept, RowBlock};
+use super::gemm;
 use super::linked::{Call, Holding, lay_out};
-use super::program::{Check, Choice, Fault, Kernel, Stage};
+use super::probe::{self, Request};
+use super::program::{Check, Fault, Kernel, Stage};
 use super::spares::Spares;
 use super::split::{SHARED_FROM, Split, TASKS_PER_THREAD, Tasks, columns_of, part, tuned_choice};
 use super::team::Team;
 use super::workspace::Arena;
-use super::{gemm, probe};
 use crate::base::{Error, Result, error};
 use crate::eager::index_error;
 
@@ -26,8 +27,8 @@ impl Launcher<'_> {
     #[inline]
     pub unsafe fn launch(&mut self, kernel: &Kernel, call: &Call<'_>, held: &[Holding<'_>]) -> Result<()> {
         // SAFETY: the caller's promise.
-        let mut launch = |trial| unsafe { self.launch_with(kernel, call, held, trial) };
-        if probe::is_on() { probe::time(kernel, call, &mut launch) } else { launch(None) }
+        let mut launch = |request: &Request| unsafe { self.launch_with(kernel, call, held, request) };
+        if probe::is_on() { probe::time(kernel, call, &mut launch) } else { launch(&Request::default()) }
     }
 
     /// # Safety
@@ -38,7 +39,7 @@ impl Launcher<'_> {
         kernel: &Kernel,
         call: &Call<'_>,
         held: &[Holding<'_>],
-        trial: Option<Choice>,
+        request: &Request,
     ) -> Result<()> {
         let rows = call.size(kernel.rows);
         match &kernel.stages[..] {
@@ -53,9 +54,7 @@ impl Launcher<'_> {
                 outcome.map_err(|culprit| fault(stage.check.as_ref().expect("only a check fails"), culprit, call))
             }
             // SAFETY: the caller's promise.
-            _ => unsafe {
-                self.launch_in_blocks(kernel, call, held, trial.unwrap_or_else(|| tuned_choice(kernel, rows)))
-            },
+            _ => unsafe { self.launch_in_blocks(kernel, call, held, request) },
         }
     }
 
@@ -66,9 +65,10 @@ impl Launcher<'_> {
         kernel: &Kernel,
         call: &Call<'_>,
         held: &[Holding<'_>],
-        choice: Choice,
+        request: &Request,
     ) -> Result<()> {
         let (rows, period) = (call.size(kernel.rows), call.size(kernel.period));
+        let choice = request.trial.unwrap_or_else(|| tuned_choice(kernel, rows));
         let row_bytes = kernel.scratch.iter().filter_map(|tenants| tenants.iter().map(|&id| call.size(id)).max()).sum();
         let split @ Split { threads, blocks, by_stage } = Split::choose(kernel, call, row_bytes, choice);
 
@@ -105,16 +105,17 @@ impl Launcher<'_> {
             self.team.run(threads, tasks, &|task, seat| {
                 for rows in part(blocks.count, tasks, task, 1).map(|number| blocks.get(number)) {
                     let block = block(seat, rows.start);
-                    for (stage, &kept) in kernel.stages.iter().zip(&kept) {
+                    for (number, (stage, &kept)) in kernel.stages.iter().zip(&kept).enumerate() {
                         // SAFETY: no other task has these rows, and no other thread has this seat.
-                        unsafe {
+                        request.time_stage(number, || unsafe {
                             block.run(stage, period, rows.clone(), 0..columns_of(stage, call), bench(seat, kept))
-                        };
+                        });
                     }
                 }
             });
             return Ok(());
         }
+        let mut first = 0;
         for stages in kernel.stages.chunk_by(|_, next| matches!(next, Stage::Matmul(matmul) if matmul.joined)) {
             let tasks: SmallVec<[Tasks; 4]> =
                 stages.iter().map(|stage| split.tasks(stage, rows, period, call)).collect();
@@ -125,8 +126,11 @@ impl Launcher<'_> {
                 }
                 let (rows, columns) = tasks[number].get(task);
                 // SAFETY: no other task has this tile, and every stage that it depends on is finished.
-                unsafe { block(0, 0).run(&stages[number], period, rows, columns, bench(seat, None)) };
+                request.time_stage(first + number, || unsafe {
+                    block(0, 0).run(&stages[number], period, rows, columns, bench(seat, None))
+                });
             });
+            first += stages.len();
         }
         Ok(())
     }

@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use super::linked::Call;
@@ -30,6 +31,8 @@ pub(crate) struct Timing {
     pub duration: Duration,
     /// Two for each multiplication in its matrix products.
     pub flops: f64,
+    /// The seconds that all threads spent in each stage, if the kernel ran in blocks and was on no trial.
+    pub stages: Vec<f64>,
 }
 
 impl Kernel {
@@ -57,12 +60,32 @@ pub(super) fn is_on() -> bool {
     PROBE.with_borrow(Option::is_some)
 }
 
-/// Times `launch`, and gives it the choice that is on trial.
+/// What a probe asks of one launch.
+#[derive(Default)]
+pub(super) struct Request {
+    pub trial: Option<Choice>,
+    /// Nanoseconds for each stage, or none.
+    clocks: Vec<AtomicU64>,
+}
+
+impl Request {
+    #[inline]
+    pub fn time_stage(&self, number: usize, work: impl FnOnce()) {
+        let clock = self.clocks.get(number).map(|clock| (clock, Instant::now()));
+        work();
+        if let Some((clock, started)) = clock {
+            clock.fetch_add(started.elapsed().as_nanos() as u64, Ordering::Relaxed);
+        }
+    }
+}
+
 #[cold]
-pub(super) fn time<T>(kernel: &Kernel, call: &Call<'_>, launch: &mut dyn FnMut(Option<Choice>) -> T) -> T {
+pub(super) fn time<T>(kernel: &Kernel, call: &Call<'_>, launch: &mut dyn FnMut(&Request) -> T) -> T {
     let trial = PROBE.with_borrow(|probe| probe.as_ref()?.trial);
+    let request =
+        Request { trial, clocks: kernel.stages.iter().filter(|_| trial.is_none()).map(|_| 0.into()).collect() };
     let started = Instant::now();
-    let result = launch(trial);
+    let result = launch(&request);
     let (duration, rows) = (started.elapsed(), call.size(kernel.rows));
     let flops = kernel.stages.iter().map(|stage| match stage {
         Stage::Matmul(matmul) => 2.0 * rows as f64 * call.size(matmul.depth) as f64 * call.size(matmul.columns) as f64,
@@ -76,6 +99,7 @@ pub(super) fn time<T>(kernel: &Kernel, call: &Call<'_>, launch: &mut dyn FnMut(O
         symbols: call.symbols.to_vec(),
         rows,
         duration,
+        stages: request.clocks.into_iter().map(|clock| clock.into_inner() as f64 / 1e9).collect(),
         flops: flops.fold(0.0, |total, flops| total + flops),
     };
     PROBE.with_borrow_mut(|probe| probe.as_mut().map(|probe| probe.timings.push(timing)));

@@ -55,7 +55,8 @@ pub(super) fn declaration(id: u32) -> SizeSymbol {
 
 impl Dim {
     /// Declares a size that may take any value in `range`, for [`Tensor::fake`](super::Tensor::fake).
-    /// Wherever one declaration is used twice, a call must have equal sizes.
+    /// Wherever one declaration is used twice, a call must have equal sizes. A size may be a multiple of one, plus a
+    /// number: `Dim::dynamic("patches", 1..=37) * 14` takes only multiples of 14.
     ///
     /// ```
     /// use tracekiln::prelude::*;
@@ -113,6 +114,49 @@ impl Dim {
     #[track_caller]
     pub fn max(self, other: impl Into<Dim>) -> Dim {
         self.combine("max", other.into(), |a, b| Ok(a.greater(&b)))
+    }
+
+    /// Requires the two to be equal, as `torch._check` does. Unlike `==`, it needs no answer while tracing: it becomes a
+    /// guard, which refuses any other call.
+    ///
+    /// ```
+    /// use tracekiln::prelude::*;
+    ///
+    /// let pairs = compile(|x: &Tensor| (x.size(0) % 2).require_equal(0).map(|()| x.sum(..)));
+    /// let f = pairs.aot_compile(&Tensor::fake([Dim::dynamic("length", 0..)], DType::F32))?;
+    /// assert_eq!(f.call::<_, Tensor>(&Tensor::ones([3], DType::F32)).unwrap_err().kind(), ErrorKind::Guard);
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[track_caller]
+    pub fn require_equal(self, other: impl Into<Dim>) -> Result<()> {
+        self.require("require_equal", other.into(), "equal to", Condition::equal)
+    }
+
+    /// Like [`require_equal`](Dim::require_equal), for `self <= other`.
+    #[track_caller]
+    pub fn require_at_most(self, other: impl Into<Dim>) -> Result<()> {
+        self.require("require_at_most", other.into(), "at most", Condition::at_most)
+    }
+
+    #[track_caller]
+    fn require(
+        self,
+        name: &'static str,
+        other: Dim,
+        how: &str,
+        condition: fn(&Expr, &Expr) -> Condition,
+    ) -> Result<()> {
+        attempt(name, || {
+            let (a, b) = (self.expr()?, other.expr()?);
+            ensure!(
+                Ambient.require(condition(&a, &b)),
+                Shape,
+                "{} is not {how} {}",
+                Ambient.show(&a),
+                Ambient.show(&b)
+            );
+            Ok(())
+        })
     }
 
     /// `size` is over the trace's symbols if there is a trace, and otherwise over declared ones.

@@ -11,4 +11,3 @@ pub fn memory(field: &str) -> Option<usize> {
         |line: &str| line.strip_prefix(field)?.strip_prefix(':')?.trim().strip_suffix(" kB")?.parse::<usize>().ok();
     Some(status.lines().find_map(kibibytes)? * 1024)
 }
-

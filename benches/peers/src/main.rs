@@ -18,6 +18,7 @@ use tracekiln::{AotFunction, Autotune, Compiler, Precision, Target, Tensor};
 use tracekiln_models::bert::Bert;
 use tracekiln_models::checkpoint::Checkpoint;
 use tracekiln_models::decoder::{self, Generator};
+use tracekiln_models::dinov2::Dinov2;
 use tracekiln_models::resnet::ResNet;
 use tracekiln_models::vit::Vit;
 use tracekiln_peers::{memory, take_turns};
@@ -52,6 +53,10 @@ fn define(workload: &str, folder: &Path, tensors: &BTreeMap<String, Tensor>) -> 
             let model = ResNet::new(&checkpoint(folder)?)?;
             Box::new(move |x| model.logits(&x[0]))
         }
+        "dinov2" => {
+            let model = Dinov2::new(&checkpoint(folder)?.weights())?;
+            Box::new(move |x| model.forward(&x[0]))
+        }
         "vit" => {
             let model = Vit::new(&checkpoint(folder)?)?;
             Box::new(move |x| model.logits(&x[0]))
@@ -67,7 +72,12 @@ fn numbered(tensors: &BTreeMap<String, Tensor>, name: &str) -> Vec<Tensor> {
     (0..).map_while(|number| tensors.get(&format!("{name}.{number}"))).map(copy).collect()
 }
 
-fn compile(workload: &str, folder: &Path, tensors: &BTreeMap<String, Tensor>, variant: &str) -> Result<(AotFunction, Duration)> {
+fn compile(
+    workload: &str,
+    folder: &Path,
+    tensors: &BTreeMap<String, Tensor>,
+    variant: &str,
+) -> Result<(AotFunction, Duration)> {
     let (inputs, (forward, mut example)) = (numbered(tensors, "input"), define(workload, folder, tensors)?);
     let targets = std::env::var("TRACEKILN_TARGET").ok().map(|name| name.parse::<Target>()).transpose()?;
     let mut compiler = Compiler::new().targets(targets);
@@ -76,7 +86,8 @@ fn compile(workload: &str, folder: &Path, tensors: &BTreeMap<String, Tensor>, va
         "static" => example.clone_from(&inputs),
         "bf16" => compiler = compiler.matmul_precision(Precision::Bf16),
         "tuned" => {
-            let sizes = ["batch", "length"].into_iter().zip(inputs[0].dims()).filter(|_| example[0].size(0).get().is_err());
+            let sizes =
+                ["batch", "length"].into_iter().zip(inputs[0].dims()).filter(|_| example[0].size(0).get().is_err());
             let tuning = Autotune::within(Duration::from_secs(15)).at(sizes);
             compiler = compiler.autotune(tuning.on_progress(|progress| eprintln!("{progress}")));
         }
@@ -89,7 +100,13 @@ fn compile(workload: &str, folder: &Path, tensors: &BTreeMap<String, Tensor>, va
 }
 
 /// Reports on the first call, which was `started` before the function was loaded.
-fn check(function: &AotFunction, inputs: &Vec<Tensor>, expected: &Tensor, started: Instant, tolerance: f32) -> Result<()> {
+fn check(
+    function: &AotFunction,
+    inputs: &Vec<Tensor>,
+    expected: &Tensor,
+    started: Instant,
+    tolerance: f32,
+) -> Result<()> {
     let output: Tensor = function.call(inputs)?;
     let (first, before) = (started.elapsed(), counting::allocated());
     let output_bytes = function.call::<_, Tensor>(inputs)?.numel().get()? * output.dtype().size_in_bytes();
@@ -98,7 +115,10 @@ fn check(function: &AotFunction, inputs: &Vec<Tensor>, expected: &Tensor, starte
     let relative: f32 = ((output - expected).square().sum(..) / expected.square().sum(..)).sqrt().item()?;
     ensure!(error <= tolerance, "the result is {error} away from PyTorch");
     let first = first.as_secs_f64();
-    println!("{}", json!({"first": first, "error": error, "relative": relative, "extra_bytes": extra_bytes, "peak_bytes": peak}));
+    println!(
+        "{}",
+        json!({"first": first, "error": error, "relative": relative, "extra_bytes": extra_bytes, "peak_bytes": peak})
+    );
     Ok(())
 }
 
@@ -109,7 +129,9 @@ fn measure<T>(command: &str, mut run: impl FnMut() -> Result<T>) -> Result<()> {
     }
     let mut for_a_second = || {
         let started = Instant::now();
-        std::iter::repeat_with(&mut run).take_while(|_| started.elapsed().as_secs() < 1).try_for_each(|outcome| outcome.map(drop))
+        std::iter::repeat_with(&mut run)
+            .take_while(|_| started.elapsed().as_secs() < 1)
+            .try_for_each(|outcome| outcome.map(drop))
     };
     for_a_second()?;
     let (outcome, profile) = tracekiln::debug::profile(for_a_second);
@@ -140,7 +162,9 @@ fn main() -> Result<()> {
     match (&workload[..], &command[..]) {
         ("decode", "compile") => println!("{{}}"),
         ("decode", "run" | "profile") => decode(folder, command)?,
-        (_, "save-encoder") => Bert::new(&checkpoint(folder)?)?.compile(&Compiler::new())?.save(folder.join("encoder.kiln"))?,
+        (_, "save-encoder") => {
+            Bert::new(&checkpoint(folder)?)?.compile(&Compiler::new())?.save(folder.join("encoder.kiln"))?
+        }
         (_, "compile") => {
             let (function, first) = compile(workload, folder, &data()?, variant)?;
             function.save(&artifact)?;
@@ -148,7 +172,8 @@ fn main() -> Result<()> {
         }
         (_, "run" | "profile") => {
             let tensors = data()?;
-            let (inputs, expected) = (numbered(&tensors, "input"), tensors.get("expected").context("the data has no result")?);
+            let (inputs, expected) =
+                (numbered(&tensors, "input"), tensors.get("expected").context("the data has no result")?);
             let started = Instant::now();
             // SAFETY: `compile` wrote the file.
             let function = unsafe { tracekiln::load(&artifact) }?;

@@ -3,6 +3,7 @@
 pub mod bert;
 pub mod checkpoint;
 pub mod decoder;
+pub mod dinov2;
 pub mod gpt2;
 pub mod llama;
 pub mod resnet;

@@ -48,7 +48,8 @@ impl Vit {
         let (config, weights): (Config, _) = (checkpoint.config()?, checkpoint.weights().cast(DType::F32));
         ensure!(config.model_type == "vit", "the model is a {:?}, not a \"vit\"", config.model_type);
         ensure!(config.hidden_act == "gelu", "the activation is {:?}, not \"gelu\"", config.hidden_act);
-        let Config { hidden_size: width, intermediate_size: inner, layer_norm_eps: eps, patch_size: patch, .. } = config;
+        let Config { hidden_size: width, intermediate_size: inner, layer_norm_eps: eps, patch_size: patch, .. } =
+            config;
         let layer = |number: usize| {
             let own = weights.at("vit.encoder.layer").at(number);
             let square = |name: &str| Linear::new(&own.at("attention").at(name), width, width);
@@ -63,7 +64,10 @@ impl Vit {
                 down: Linear::new(&own.at("output.dense"), inner, width)?,
             })
         };
-        let (projection, classes) = (weights.at("vit.embeddings.patch_embeddings.projection"), checkpoint.weight("classifier.bias")?.numel().get()?);
+        let (projection, classes) = (
+            weights.at("vit.embeddings.patch_embeddings.projection"),
+            checkpoint.weight("classifier.bias")?.numel().get()?,
+        );
         Ok(Vit {
             patches: Conv::new(&projection, config.num_channels, width, [patch; 2], ConvOptions::new().stride(patch))?,
             class_token: checkpoint.weight("embeddings.cls_token")?.cast(DType::F32),
@@ -81,8 +85,10 @@ impl Vit {
         let embedded = Tensor::cat(&[self.class_token.expand((images.size(0), -1, -1)), patches], 1) + &self.positions;
         let hidden = self.layers.iter().fold(embedded, |x, layer| {
             let normed = layer.attention_norm.forward(&x);
-            let split = |projection: &Linear| projection.forward(&normed).unflatten(-1, (self.heads, -1)).transpose(1, 2);
-            let context = split(&layer.query).scaled_dot_product_attention(&split(&layer.key), &split(&layer.value), None);
+            let split =
+                |projection: &Linear| projection.forward(&normed).unflatten(-1, (self.heads, -1)).transpose(1, 2);
+            let context =
+                split(&layer.query).scaled_dot_product_attention(&split(&layer.key), &split(&layer.value), None);
             let x = layer.attention_output.forward(&context.transpose(1, 2).flatten(2, 3)) + x;
             layer.down.forward(&layer.up.forward(&layer.mlp_norm.forward(&x)).gelu()) + x
         });

@@ -97,6 +97,30 @@ impl Expr {
         }
     }
 
+    /// The size `n` of which this is `a * n + b` with `a` positive: its number, `a` and `b`. An argument with such a size
+    /// gives `n` its value.
+    #[inline]
+    pub fn as_multiple(&self) -> Option<(usize, i64, i64)> {
+        let Expr::Sum(terms) = self else { return None };
+        let (Term { factors, coefficient }, offset) = match &terms[..] {
+            [term] => (term, 0),
+            [term, constant] if constant.factors.is_empty() => (term, constant.coefficient),
+            _ => return None,
+        };
+        let [Atom::Var { symbol: Symbol::Size(id), .. }] = factors[..] else { return None };
+        (*coefficient > 0).then_some((id as usize, *coefficient, offset))
+    }
+
+    /// The number of that size, and the value with which this comes closest to `actual` from below.
+    #[inline]
+    pub fn solve_for(&self, actual: i64) -> Option<(usize, i64)> {
+        let (id, factor, offset) = self.as_multiple()?;
+        Some((
+            id,
+            if factor == 1 { actual.saturating_sub(offset) } else { actual.saturating_sub(offset).div_euclid(factor) },
+        ))
+    }
+
     pub fn terms(&self) -> Cow<'_, [Term]> {
         match self {
             Expr::Const(0) => Cow::Borrowed(&[]),

@@ -36,7 +36,7 @@ impl fmt::Display for Obstacle {
             Obstacle::LongAgo => "that kernel runs long before it",
             Obstacle::Full => "that kernel has as many stages as one may have",
             Obstacle::OtherRows => "it does not work on the same rows",
-            Obstacle::LongRows => "that kernel's rows would be too long for it to stay in cache",
+            Obstacle::LongRows => "in that kernel its rows could be too long to stay in cache",
             Obstacle::ReadsOtherRows => "each of its rows reads more than the same row of that kernel",
             Obstacle::RightMatrix => "a product needs its whole right-hand matrix first",
             Obstacle::JoinedAnother => "it has joined the kernel of another of its operands",

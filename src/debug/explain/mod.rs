@@ -7,6 +7,8 @@ use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
 
+use rustc_hash::FxHashMap;
+
 use super::Profile;
 use crate::artifact::AotFunction;
 use crate::base::{Result, write_atomically};
@@ -159,9 +161,16 @@ impl fmt::Display for Explanation {
             let signature = &part.graph.signature;
             write!(f, "\n\n{}: {}\n  {}", part.title, part.summary(), signature.show())?;
             signature.show_guards().iter().try_for_each(|guard| write!(f, "\n  guard {guard}"))?;
-            let paragraphs = part.kernels().iter().map(ToString::to_string).collect::<Vec<_>>();
+            // A model's layers make the same kernels over and over.
+            let (kernels, mut firsts) = (part.kernels(), FxHashMap::default());
+            let paragraphs = kernels.iter().map(|kernel| {
+                match *firsts.entry((&kernel.description, &kernel.origins)).or_insert(kernel.number) {
+                    first if first == kernel.number => kernel.to_string(),
+                    first => format!("kernel {}, like kernel {first}", kernel.number),
+                }
+            });
             let nodes = f.alternate().then(|| part.graph.to_string());
-            paragraphs.into_iter().chain(nodes).try_for_each(|text| write!(f, "\n  {}", text.replace('\n', "\n  ")))?;
+            paragraphs.chain(nodes).try_for_each(|text| write!(f, "\n  {}", text.replace('\n', "\n  ")))?;
         }
         self.profile.iter().try_for_each(|profile| write!(f, "\n\n{profile}"))
     }

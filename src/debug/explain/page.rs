@@ -58,20 +58,19 @@ fn list<'a>(f: &mut Formatter<'_>, heading: &str, items: impl IntoIterator<Item 
 
 fn profile_table(f: &mut Formatter<'_>, profile: &Profile, views: &[View<'_>]) -> fmt::Result {
     writeln!(f, "<h2>Profile</h2><table><tr><th>share<th>launches<th>each<th>GFLOP/s<th>GB/s<th>kernels<th>stages")?;
-    for total @ KernelProfile { description, numbers, lines, launches, time, .. } in profile.kernels() {
+    for total @ KernelProfile { numbers, lines, launches, time, .. } in profile.kernels() {
         let (share, (each, flops, bytes)) = (100.0 * time.div_duration_f64(profile.elapsed()), total.rates());
         write!(f, "<tr><td><meter max=100 value={share:.1}></meter> {share:.1}%<td>{launches}<td>{each:.1?}")?;
         write!(f, "<td>{flops:.1}<td>{bytes:.1}<td>")?;
         for &number in numbers {
             // A profile does not say which graph a kernel is of, but the lines tell.
-            let is_it =
-                |kernel: &KernelListing<'_>| kernel.origins.iter().all(|own| lines.contains(&own.site.to_string()));
+            let is_it = |kernel: &KernelListing<'_>| kernel.origins.iter().all(|own| lines.contains(&own.to_string()));
             match views.iter().find(|view| view.kernels.get(number).is_some_and(is_it)) {
                 Some(view) => write!(f, "{} ", view.link(number))?,
                 None => write!(f, "{number} ")?,
             }
         }
-        writeln!(f, "<td><pre>{}</pre>", Text(description))?;
+        writeln!(f, "<td><pre>{}</pre>", Text(total.with_shares()))?;
     }
     writeln!(f, "</table>")
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 
 use super::{Trace, in_trace};
-use crate::base::{Expr, MAX_ELEMENTS, Result, Symbol, bail, ensure};
+use crate::base::{Expr, MAX_ELEMENTS, Result, bail, ensure};
 use crate::graph::{Op, Pattern, Shape, SizeSymbol, TensorSpec, Token, Tracking, Type};
 use crate::tensor::tree::{Flat, Leaves, Snapshot};
 use crate::tensor::{Cell, Dim, Tensor, Value};
@@ -127,12 +127,12 @@ impl Trace {
             });
         }
         for (id, symbol) in self.sizes.symbols.iter().enumerate().skip(first_symbol) {
-            let alone = pattern.sizes().any(|size| size.as_symbol() == Some(Symbol::Size(id as u32)));
+            let (name, is_given) =
+                (&symbol.name, pattern.sizes().any(|size| size.as_multiple().is_some_and(|own| own.0 == id)));
             ensure!(
-                alone,
+                is_given,
                 Argument,
-                "no size among the arguments is {:?} alone, so a call could not give it",
-                symbol.name
+                "a call could not give {name:?}, since no argument has a size of a * {name} + b"
             );
         }
 

@@ -76,7 +76,7 @@ impl TraceSizes {
     pub fn decide(&mut self, condition: Condition) -> Result<bool> {
         self.answer(&condition).ok_or_else(|| {
             let question = condition.show(&self.names());
-            error!(Trace, "whether {question} depends on a dynamic size; narrow its range, or compile each case")
+            error!(Trace, "whether {question} depends on a dynamic size; narrow its range, compile each case, or use Dim::require_equal")
         })
     }
 

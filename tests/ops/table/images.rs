@@ -131,38 +131,38 @@ fn resampling() -> Vec<Vec<Row>> {
                 "f32[1,1,7]; f32[1,1,3,3,3]";
             |x| x.interpolate(Resize::scale_factor(2.1)) => "F.interpolate(x, scale_factor=2.1)",
                 "f32[1,1,5,2]; f32[1,1,7]";
-            |x| x.interpolate(Resize::size([7, 4]).mode(NearestExact))
+            |x| x.interpolate(Resize::size([7, 4]).mode(Interpolation::NearestExact))
                 => "F.interpolate(x, (7, 4), mode='nearest-exact')", WIDE;
             |x| x.interpolate(Resize::size([3]).align_corners(true)) => "F.interpolate(x, 3, align_corners=True)",
                 "f32[1,1,2]";
         }
         Close {
-            |x| x.interpolate(Resize::size([7, 4]).mode(Linear)) => "F.interpolate(x, (7, 4), mode='bilinear')", FLOATS;
-            |x| x.interpolate(Resize::size([7, 1]).mode(Linear).align_corners(true))
+            |x| x.interpolate(Resize::size([7, 4]).mode(Interpolation::Linear)) => "F.interpolate(x, (7, 4), mode='bilinear')", FLOATS;
+            |x| x.interpolate(Resize::size([7, 1]).mode(Interpolation::Linear).align_corners(true))
                 => "F.interpolate(x, (7, 1), mode='bilinear', align_corners=True)", WIDE;
-            |x| x.interpolate(Resize::scale_factor(1.5).mode(Linear))
+            |x| x.interpolate(Resize::scale_factor(1.5).mode(Interpolation::Linear))
                 => "F.interpolate(x, scale_factor=1.5, mode='linear')", "f32[2,2,5]";
-            |x| x.interpolate(Resize::scale_factor(1.1).mode(Linear))
+            |x| x.interpolate(Resize::scale_factor(1.1).mode(Interpolation::Linear))
                 => "F.interpolate(x, scale_factor=1.1, mode='bilinear')", WIDE;
-            |x| x.interpolate(Resize::size([3, 2, 3]).mode(Linear))
+            |x| x.interpolate(Resize::size([3, 2, 3]).mode(Interpolation::Linear))
                 => "F.interpolate(x, (3, 2, 3), mode='trilinear')", "f32[1,2,2,3,2]";
-            |x| x.interpolate(Resize::size([3, 7]).mode(Linear).antialias(true))
+            |x| x.interpolate(Resize::size([3, 7]).mode(Interpolation::Linear).antialias(true))
                 => "F.interpolate(x, (3, 7), mode='bilinear', antialias=True)", WIDE;
         }
         Close {
-            |x| x.interpolate(Resize::size([3, 7]).mode(Cubic).antialias(true))
+            |x| x.interpolate(Resize::size([3, 7]).mode(Interpolation::Cubic).antialias(true))
                 => "F.interpolate(x, (3, 7), mode='bicubic', antialias=True)", WIDE;
-            |x| x.interpolate(Resize::size([3, 7]).mode(Cubic).antialias(true).align_corners(true))
+            |x| x.interpolate(Resize::size([3, 7]).mode(Interpolation::Cubic).antialias(true).align_corners(true))
                 => "F.interpolate(x, (3, 7), mode='bicubic', antialias=True, align_corners=True)", WIDE;
-            |x| [true, false].map(|aligned| x.interpolate(Resize::size([7, 4]).mode(Cubic).align_corners(aligned)))
+            |x| [true, false].map(|aligned| x.interpolate(Resize::size([7, 4]).mode(Interpolation::Cubic).align_corners(aligned)))
                 => "[F.interpolate(x, (7, 4), mode='bicubic', align_corners=a) for a in (True, False)]", WIDE;
-            |x| x.interpolate(Resize::scale_factor(1.1).mode(Cubic))
+            |x| x.interpolate(Resize::scale_factor(1.1).mode(Interpolation::Cubic))
                 => "F.interpolate(x, scale_factor=1.1, mode='bicubic')", WIDE;
             |x| [Linear, Cubic].map(|mode| x.interpolate(Resize::scale_factor(1.1).mode(mode).antialias(true)))
                 => "[F.interpolate(x, scale_factor=1.1, mode=m, antialias=True) for m in ('bilinear', 'bicubic')]", WIDE;
-            |x| x.interpolate(Resize::size([1, 4]).mode(Linear).antialias(true))
+            |x| x.interpolate(Resize::size([1, 4]).mode(Interpolation::Linear).antialias(true))
                 => "F.interpolate(x, (1, 4), mode='bilinear', antialias=True)", "f32[1,1,1,8]=0,1,2,3,nan,5,6,7";
-            |x| x.interpolate(Resize::size([2, 4]).mode(Area)) => "F.interpolate(x, (2, 4), mode='area')", WIDE;
+            |x| x.interpolate(Resize::size([2, 4]).mode(Interpolation::Area)) => "F.interpolate(x, (2, 4), mode='area')", WIDE;
         }
         Close {
             |x, g| x.grid_sample(g, Linear, 0, false) => "F.grid_sample(x, g, 'bilinear', 'zeros', False)", POINTS,

@@ -59,7 +59,9 @@ fn read(lines: &[Line], streams: usize) -> usize {
     let (len, passes) = (lines.len() / streams, SAMPLE_BYTES.div_ceil(size_of_val(lines)));
     for _ in 0..passes {
         let lines = black_box(lines);
-        black_box((0..len).fold(0, |all, at| (0..streams).fold(all, |all, stream| all ^ lines[stream * len + at].0[0])));
+        black_box(
+            (0..len).fold(0, |all, at| (0..streams).fold(all, |all, stream| all ^ lines[stream * len + at].0[0])),
+        );
     }
     passes * len * streams * size_of::<Line>()
 }
