@@ -28,8 +28,8 @@ def main() -> None:
     axes = figure.subplots()
     colours = ["#3b7be0" if ratio >= 1 else "#d1524f" for ratio in ratios]
     axes.barh(names, ratios, color=colours, height=0.7)
-    for row, (ratio, label) in enumerate(zip(ratios, labels, strict=True)):
-        axes.text(max(ratio, 1) + 0.02, row, label, va="center")
+    for bar, (ratio, label) in enumerate(zip(ratios, labels, strict=True)):
+        axes.text(max(ratio, 1) + 0.02, bar, label, va="center")
     axes.axvline(1, color="#222222", linewidth=0.8)
     axes.set(xlim=(0, max(ratios) + 0.6), ylim=(len(names) - 0.4, -0.6))
     axes.set_xlabel("the fastest peer's time over tracekiln's: above 1, tracekiln is faster")

@@ -105,8 +105,8 @@ def takes_part(peer: str, workload: str) -> bool:
     is_formula = workload.removesuffix("-odd") in [*KERNELS, "add-3x4"]
     if workload == "decode":
         return peer == "one-thread"
-    if (workload, peer) == ("dinov2", "candle"):
-        # Its DINOv2 takes another checkpoint, and has a head.
+    if workload == "dinov2" and peer in ("candle", "rten"):
+        # candle's DINOv2 takes another checkpoint, and rten's result is further than 2e-3 from PyTorch's.
         return False
     return is_formula if peer == "jax" else not (is_formula and peer in RUST_PEERS)
 

@@ -53,9 +53,11 @@ impl Watch<'_> {
         for &(number, place) in &kernel.notes.results {
             let (ty, start) = (&self.nodes[number.index()].1.ty, call.address(place, held));
             let count = ty.count().evaluate_at(call.symbols).unwrap_or(0) as usize;
-            // SAFETY: the kernel has written each element of the value.
             let is_found = count > 0
-                && with_element!(ty.dtype, T => any_nan(unsafe { std::slice::from_raw_parts(start.cast::<T>(), count) }));
+                && with_element!(ty.dtype, T => {
+                    // SAFETY: the kernel has written each element of the value.
+                    any_nan(unsafe { std::slice::from_raw_parts(start.cast::<T>(), count) })
+                });
             if is_found {
                 self.found.set(Some((kernel.address(), number.index())));
                 return Err(error!(NotANumber, "a kernel stored a NaN"));

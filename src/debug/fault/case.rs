@@ -167,11 +167,14 @@ pub(super) fn traced_cases<S: jit::Signature>(
     Ok((cases, results))
 }
 
-/// Gives `visit` the variant's graph for `call`, then its backward half, each with a way to run the code that it has.
+/// Runs the code that a variant already has for a case.
+type RunStored<'a> = &'a dyn Fn() -> Result<Vec<Array>>;
+
+/// Gives `visit` the variant's graph for `call`, then its backward half.
 pub(super) fn each_stored_case(
     executable: &Executable,
     call: &Snapshot,
-    visit: &mut dyn FnMut(Case, &dyn Fn() -> Result<Vec<Array>>) -> Result<()>,
+    visit: &mut dyn FnMut(Case, RunStored<'_>) -> Result<()>,
 ) -> Result<()> {
     let graph = &executable.compiled.graph;
     let case = executable.with_inputs(call, |inputs| {
