@@ -72,6 +72,9 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     if difference.is_nan() || difference > 1e-4 {
         return Err("the compiled function disagrees with eager mode".into());
     }
+    if cfg!(debug_assertions) {
+        println!("In a debug build, matrix products are slow. Time it with --release.");
+    }
     println!("tracing and compiling               {compile_time:.1?}");
     println!("an eager call                       {:.1?}", time(|| Ok(block.forward(&x)))?);
     println!("a compiled call                     {:.1?}", time(|| function.call(&x))?);
