@@ -90,7 +90,10 @@ fn a_graph_of_5000_nodes_opens_and_can_be_searched() -> Result<()> {
     assert!(function.graph().nodes().len() >= 5000);
     function.explain().save_report(&page)?;
     assert!(page.metadata().unwrap().len() < 500 * function.graph().nodes().len() as u64);
-    let document = opened(&page, "find=tanh");
-    assert!(document.contains("<output id=\"count\">1 of 420<") && document.matches("class=\"node").count() >= 5000);
+    let document = opened(&page, "find=tanh(");
+    let count = document.split("<output id=\"count\">").nth(1).and_then(|rest| rest.split('<').next());
+    assert_eq!(count, Some("1 of 420"));
+    let rows = document.matches("class=\"node").count();
+    assert!(rows >= 5000, "{rows} rows");
     Ok(())
 }
