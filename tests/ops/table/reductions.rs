@@ -14,11 +14,15 @@ pub fn all() -> Vec<Vec<Row>> {
             |x| x.sum(..) => "x.sum()", SEVERAL, "f32[]";
             |x| x.sum([0, -2]) => "x.sum((0, -2))", "f32[2,2]";
         }
-        Close { |x| x.nansum(-1) => "x.nansum(-1)", LAST; }
+        Close {
+            |x| x.nansum(-1) => "x.nansum(-1)", LAST;
+            |x| x.nansum_keepdim([0, 2]) => "x.nansum((0, 2), True)", SEVERAL;
+        }
         Close {
             |x| x.prod(-1) => "x.prod(-1)",
                 "f64[2,4]=2,0,2,-1,0,3,0,3; T[2,5]; T[3,3]!; f32[]; f32[3,0]; f32[0,3]; f32[3,1]; ^f32[3,37]";
             |x| x.prod(..) => "x.prod()", "f32[2,3]; i32[0]";
+            |x| x.prod_keepdim(1) => "x.prod(1, True)", "f32[2,3,4]; f32[2,0,3]; f32[3]";
         }
         Close {
             |x| x.mean_keepdim(-1) => "x.mean(-1, keepdim=True)", LAST;
@@ -28,7 +32,10 @@ pub fn all() -> Vec<Vec<Row>> {
             |x| x.var(-1, 1) => "x.var(-1, correction=1)", "T[2,5]; F[3,3]!; f32[]; f32[3,0]; f32[3,1]; ^f32[3,37]";
             |x| x.var_keepdim([0, 2], 0) => "x.var((0, 2), correction=0, keepdim=True)", SEVERAL;
         }
-        Close { |x| x.std(-1, 1) => "x.std(-1, correction=1)", "T[2,5]; F[3,3]!; f32[]; f32[3,0]; f32[3,1]"; }
+        Close {
+            |x| x.std(-1, 1) => "x.std(-1, correction=1)", "T[2,5]; F[3,3]!; f32[]; f32[3,0]; f32[3,1]";
+            |x| x.std_keepdim([0, 2], 0) => "x.std((0, 2), correction=0, keepdim=True)", SEVERAL;
+        }
         Close {
             |x| x.norm(-1, 2.0) => "torch.linalg.vector_norm(x, 2.0, -1)", LAST;
             |x| [0.0, 1.0, 3.0, -1.5].map(|p| x.norm_keepdim([0, 2], p))
@@ -39,8 +46,12 @@ pub fn all() -> Vec<Vec<Row>> {
         Close {
             |x| x.logsumexp(-1) => "x.logsumexp(-1)", LAST, "f32[2,2]=-inf";
             |x| x.logsumexp([0, 2]) => "x.logsumexp((0, 2))", SEVERAL;
+            |x| x.logsumexp_keepdim(1) => "x.logsumexp(1, True)", MIDDLE;
         }
-        Exact { |x| x.count_nonzero(-1) => "x.count_nonzero(-1)", LAST; }
+        Exact {
+            |x| x.count_nonzero(-1) => "x.count_nonzero(-1)", LAST;
+            |x| x.count_nonzero_keepdim(1) => "x.count_nonzero(1).unsqueeze(1)", MIDDLE;
+        }
         Close {
             |x| x.amax(-1) => "x.amax(-1)", LAST;
             |x| x.amax_keepdim([0, 2]) => "x.amax((0, 2), True)", SEVERAL;
@@ -48,22 +59,34 @@ pub fn all() -> Vec<Vec<Row>> {
         Close {
             |x| x.amin(-1) => "x.amin(-1)", LAST;
             |x| x.amin(1) => "x.amin(1)", MIDDLE;
+            |x| x.amin_keepdim([0, 2]) => "x.amin((0, 2), True)", SEVERAL;
         }
         Exact {
             |x| x.argmax(-1) => "x.argmax(-1)", LAST;
             |x| x.argmax(..) => "x.argmax()", SEVERAL;
+            |x| x.argmax_keepdim(1) => "x.argmax(1, True)", MIDDLE;
         }
         Exact {
             |x| x.argmin(-1) => "x.argmin(-1)", LAST;
             |x| x.argmin_keepdim(1) => "x.argmin(1, True)", MIDDLE;
         }
-        Close { |x| x.max(-1) => "x.max(-1)", LAST; }
-        Close { |x| x.min(-1) => "x.min(-1)", LAST; }
+        Close {
+            |x| x.max(-1) => "x.max(-1)", LAST;
+            |x| x.max_keepdim(1) => "x.max(1, True)", MIDDLE;
+        }
+        Close {
+            |x| x.min(-1) => "x.min(-1)", LAST;
+            |x| x.min_keepdim(1) => "x.min(1, True)", MIDDLE;
+        }
         Exact {
             |x| x.any(-1) => "x.any(-1).bool()", LAST;
             |x| x.any([0, 2]) => "x.any((0, 2))", SEVERAL;
+            |x| x.any_keepdim(1) => "x.any(1, True)", MIDDLE;
         }
-        Exact { |x| x.all(-1) => "x.all(-1).bool()", LAST; }
+        Exact {
+            |x| x.all(-1) => "x.all(-1).bool()", LAST;
+            |x| x.all_keepdim([0, 2]) => "x.all((0, 2), True)", SEVERAL;
+        }
         Tied {
             |x| x.cumsum(-1) => "x.cumsum(-1)", LAST;
             |x| x.cumsum(1) => "x.cumsum(1)", MIDDLE, "f32[3,2]";
