@@ -54,9 +54,11 @@ mod runtime;
 #[cfg(feature = "compiler")]
 mod compiler;
 
+mod artifact;
+
 pub mod backend;
 
-mod artifact;
+mod aot;
 
 #[cfg(feature = "compiler")]
 mod jit;
@@ -66,7 +68,8 @@ pub mod debug;
 #[cfg(feature = "cli")]
 mod cli;
 
-pub use artifact::{AotFunction, Artifact, Loader, Manifest, Source, load};
+pub use aot::{AotFunction, Artifact, Loader, load};
+pub use artifact::{Manifest, Source};
 pub use autograd::{Backward, Gradients};
 pub use base::{DType, Element, Error, ErrorKind, Result};
 pub use control::{cond, map, scan, while_loop};

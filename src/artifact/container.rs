@@ -8,15 +8,15 @@ use std::io::{self, Write};
 use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 
+use super::format::VERSION;
+use super::format::manifest::{Index, Section};
 use crate::base::{Buffer, Result, bail, ensure, error};
 use crate::runtime::Team;
 
 /// Like PNG's, it shows a transfer that took the file for text.
 const MAGIC: [u8; 8] = *b"\x89KILN\r\n\x1a";
-const VERSION: u32 = 1;
 pub(super) const HEADER_BYTES: usize = 24;
 const MOST_MANIFEST_BYTES: usize = 64 << 20;
 /// A cache line, so that mapped weights are as good as allocated ones.
@@ -24,15 +24,6 @@ const ALIGNMENT: usize = 64;
 
 /// Hashing this much takes longer than starting a pool.
 const SHARED_FROM: usize = 8 << 20;
-
-/// A run of bytes, counted from the start of the sections.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub(crate) struct Section {
-    pub offset: usize,
-    pub length: usize,
-    /// In hexadecimal, since JSON readers often keep only 53 bits of a number.
-    pub checksum: String,
-}
 
 fn checksum(bytes: &[u8]) -> String {
     format!("{:016x}", xxh3_64(bytes))
@@ -79,7 +70,7 @@ impl<'a> Writer<'a> {
 }
 
 /// A whole file, in pieces that each start aligned.
-pub(super) struct File<'a>(Vec<Cow<'a, [u8]>>);
+pub(crate) struct File<'a>(Vec<Cow<'a, [u8]>>);
 
 impl File<'_> {
     pub fn write_to(&self, out: &mut dyn Write) -> io::Result<()> {
@@ -120,8 +111,8 @@ pub(super) fn front_length(file: &[u8]) -> Result<usize> {
     Ok(HEADER_BYTES + length)
 }
 
-/// The manifest's text, checked.
-pub(super) fn manifest_of(file: &[u8]) -> Result<&[u8]> {
+/// The manifest, checked and parsed.
+pub(super) fn manifest_of(file: &[u8]) -> Result<Index> {
     let end = front_length(file)?;
     let manifest = file.get(HEADER_BYTES..end).ok_or_else(|| cut_short(file.len(), end))?;
     ensure!(
@@ -129,7 +120,7 @@ pub(super) fn manifest_of(file: &[u8]) -> Result<&[u8]> {
         Format,
         "the file is damaged: the manifest fails its checksum"
     );
-    Ok(manifest)
+    Index::parse(manifest)
 }
 
 /// The sections of a file that is being read.

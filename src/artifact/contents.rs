@@ -1,7 +1,8 @@
 //! What a file holds, decoded and checked, but neither linked nor run. It is safe on any bytes.
 
-use super::container::{Reader, Section};
-use super::manifest::{Index, VariantEntry};
+use super::container::{self, Reader};
+use super::format::manifest::{HiddenInputEntry, Index, Section, VariantEntry};
+use super::format::{self, GlobalValue};
 use crate::base::{Array, Buffer, Result, error};
 use crate::graph::Graph;
 
@@ -12,10 +13,9 @@ pub(crate) struct Contents<'a> {
 
 impl<'a> Contents<'a> {
     pub fn open(file: &'a Buffer) -> Result<(Index, Contents<'a>)> {
-        let (manifest, mut reader) = (Index::parse(file.bytes())?, Reader::new(file)?);
+        let (manifest, mut reader) = (container::manifest_of(file.bytes())?, Reader::new(file)?);
         reader.check(manifest.weights.iter().map(|weight| &weight.section))?;
-        let weights =
-            manifest.weights.iter().map(|w| Array::from_bytes(w.dtype, &w.shape, reader.section(&w.section)?));
+        let weights = manifest.weights.iter().map(|weight| weight.array(reader.section(&weight.section)?));
         let weights = weights.collect::<Result<_>>()?;
         Ok((manifest, Contents { reader, weights }))
     }
@@ -24,13 +24,19 @@ impl<'a> Contents<'a> {
         self.reader.section(section)
     }
 
-    pub fn weights(&self, numbers: &[usize]) -> Result<Vec<Array>> {
+    /// The value that the file holds for a global, with its tensors. An external has none.
+    pub fn global(&mut self, entry: &HiddenInputEntry) -> Result<Option<(GlobalValue, Vec<Array>)>> {
+        let Some(section) = &entry.value else { return Ok(None) };
+        Ok(Some((format::decode_global(self.section(section)?.bytes())?, self.weights(&entry.tensors)?)))
+    }
+
+    fn weights(&self, numbers: &[usize]) -> Result<Vec<Array>> {
         let picked: Option<Vec<Array>> = numbers.iter().map(|&number| self.weights.get(number).cloned()).collect();
         picked.ok_or_else(|| error!(Format, "it refers to a weight that it does not have"))
     }
 
     /// The variant's graph with its constants, verified.
     pub fn graph(&mut self, entry: &VariantEntry) -> Result<Graph> {
-        Graph::decode(self.section(&entry.graph)?.bytes(), self.weights(&entry.constants)?)
+        format::decode_graph(self.section(&entry.graph)?.bytes(), self.weights(&entry.constants)?)
     }
 }

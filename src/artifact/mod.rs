@@ -1,21 +1,14 @@
-//! Artifacts: compiled functions with their guards, weights, globals and builtins in one self-describing file.
+//! The artifact file: a manifest, and sections with graphs, programs and weights. Nothing here links or runs them.
 
-mod collection;
 mod container;
-pub(crate) mod contents;
-#[cfg(test)]
-mod format_tests;
-mod function;
-mod link;
-mod load;
-pub(crate) mod manifest;
-#[cfg(feature = "cli")]
-pub(crate) mod retarget;
-mod save;
+mod contents;
+mod encoder;
+pub(crate) mod format;
+mod manifest;
 mod source;
 
-pub use collection::Artifact;
-pub use function::AotFunction;
-pub use load::{Loader, load};
+pub(crate) use container::File;
+pub(crate) use contents::Contents;
+pub(crate) use encoder::Encoder;
 pub use manifest::Manifest;
 pub use source::Source;

@@ -51,10 +51,10 @@ impl<'a> Source<'a> {
     ///
     /// # Safety
     /// The file must not change while the buffer lives.
-    pub(super) unsafe fn map(self) -> Result<Buffer> {
+    pub(crate) unsafe fn map(self) -> Result<Buffer> {
         match &self.0 {
             Kind::Path(path) if path.is_file() => {
-                // SAFETY: the caller's promise.
+                // SAFETY: nobody writes to the file or cuts it while the buffer, which owns the mapping, lives.
                 let map = File::open(path).and_then(|file| unsafe { MmapOptions::new().populate().map(&file) });
                 map.map(Buffer::from_map).map_err(|cause| Error::io("read", path, cause))
             }

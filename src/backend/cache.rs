@@ -10,10 +10,9 @@ use std::time::SystemTime;
 
 use xxhash_rust::xxh3::{xxh3_128, xxh3_128_with_seed};
 
-use crate::base::codec;
+use crate::artifact::format::{self, ABI};
 use crate::base::observe::log;
 use crate::graph::Graph;
-use crate::runtime::program::ABI;
 use crate::runtime::{Program, Target};
 
 const EXTENSION: &str = "kilncode";
@@ -34,12 +33,9 @@ pub(super) struct Entry<'a> {
 impl DiskCache {
     /// The key covers all that shapes the code. The values of captured tensors do not: they are not in it.
     pub(super) fn entry(&self, graph: &Graph, target: Target) -> Option<Entry<'_>> {
-        let compiler = (env!("CARGO_PKG_VERSION"), cranelift_codegen::VERSION, ABI, target);
-        let key = xxh3_128(&bypass(
-            "name an entry in",
-            &self.folder,
-            graph.encode().and_then(|graph| codec::encode(&(compiler, graph))).map_err(io::Error::other),
-        )?);
+        let compiler = format!("{} {} {ABI} {target}", env!("CARGO_PKG_VERSION"), cranelift_codegen::VERSION);
+        let graph = bypass("name an entry in", &self.folder, format::encode_graph(graph).map_err(io::Error::other))?;
+        let key = xxh3_128(&[compiler.as_bytes(), &graph].concat());
         bypass("use", &self.folder, self.prepare())?;
         Some(Entry { cache: self, key, path: self.folder.join(format!("{key:032x}.{EXTENSION}")) })
     }
@@ -84,7 +80,7 @@ impl Entry<'_> {
             let mut bytes = Vec::new();
             file.read_to_end(&mut bytes)?;
             let intact = bytes.split_first_chunk().filter(|(checksum, program)| **checksum == self.checksum(program));
-            let program = codec::decode(intact.ok_or_else(|| io::Error::other("it is cut or damaged"))?.1)
+            let program = format::decode_program(intact.ok_or_else(|| io::Error::other("it is cut or damaged"))?.1)
                 .map_err(io::Error::other)?;
             // A cache that cannot be written is still good to read.
             let _ = file.set_modified(SystemTime::now());
@@ -100,7 +96,7 @@ impl Entry<'_> {
 
     pub fn write(&self, program: &Program) {
         let write = || {
-            let bytes = codec::encode(program).map_err(io::Error::other)?;
+            let bytes = format::encode_program(program).map_err(io::Error::other)?;
             // It is private from the start. With this suffix, one that a crash leaves behind is trimmed in its turn.
             let mut draft =
                 tempfile::Builder::new().suffix(&format!(".{EXTENSION}")).tempfile_in(&self.cache.folder)?;

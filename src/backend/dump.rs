@@ -3,6 +3,7 @@
 use std::fs;
 
 use super::{Backend, CompiledGraph};
+use crate::artifact::format;
 use crate::base::observe::{folder, is_logged, log};
 use crate::base::{Error, Result};
 use crate::compiler;
@@ -22,7 +23,9 @@ pub(crate) fn compile_observed(backend: &dyn Backend, graph: &Graph) -> Result<C
         log!(Guards, DEBUG, "{}", guards());
         folder::write_text("graph.txt", || format!("{graph}\n"));
         folder::write_text("guards.txt", || guards() + "\n");
-        folder::write(GRAPH, |path| fs::write(path, graph.encode()?).map_err(|cause| Error::io("write", path, cause)));
+        folder::write(GRAPH, |path| {
+            fs::write(path, format::encode_graph(graph)?).map_err(|cause| Error::io("write", path, cause))
+        });
         folder::write(CONSTANTS, |path| {
             let named = |(number, array)| (usize::to_string(&number), Tensor::real(array));
             save_safetensors(path, graph.constants.iter().cloned().enumerate().map(named))

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::{Backend, CompiledGraph, DiskCache, dump};
+use crate::artifact::format::manifest::NATIVE;
 use crate::base::Result;
 use crate::compiler;
 use crate::graph::Graph;
@@ -45,7 +46,7 @@ impl Native {
 
 impl Backend for Native {
     fn name(&self) -> &str {
-        "native"
+        NATIVE
     }
 
     fn compile(&self, graph: &Graph) -> Result<CompiledGraph> {

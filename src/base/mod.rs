@@ -2,7 +2,6 @@
 
 mod array;
 mod buffer;
-pub(crate) mod codec;
 mod dtype;
 mod error;
 mod expr;
@@ -28,7 +27,7 @@ pub(crate) use special::LibraryFn;
 macro_rules! id_type {
     ($(#[$doc:meta])* $name:ident) => {
         $(#[$doc])*
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize, serde::Deserialize)]
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
         pub(crate) struct $name(pub u32);
 
         impl $name {

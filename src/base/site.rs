@@ -4,24 +4,11 @@ use std::borrow::Cow;
 use std::fmt;
 use std::panic::Location;
 
-use serde::{Deserialize, Serialize, Serializer};
-
 /// A line of the user's source.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct Site {
-    #[serde(serialize_with = "portable")]
     pub file: Cow<'static, str>,
     pub line: u32,
-}
-
-/// A dependency's path is absolute. It is cut to start at its crate's folder, so that a file tells nothing of the
-/// machine that saved it.
-fn portable<S: Serializer>(file: &str, serializer: S) -> Result<S::Ok, S::Error> {
-    let file = file.replace('\\', "/");
-    let is_absolute = file.starts_with('/') || file.get(1..3) == Some(":/");
-    let folder_ends = file.rfind("/src/").or(file.rfind('/')).filter(|_| is_absolute);
-    serializer
-        .serialize_str(folder_ends.and_then(|end| file[..end].rfind('/')).map_or(&file, |start| &file[start + 1..]))
 }
 
 impl From<&'static Location<'static>> for Site {
@@ -37,7 +24,7 @@ impl fmt::Display for Site {
 }
 
 /// The public function that the user called, and where.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Origin {
     pub op: Cow<'static, str>,
     pub site: Site,
@@ -59,19 +46,4 @@ impl fmt::Display for Origin {
 /// An origin may come from a file, and must stay on its line of a dump or in its comment.
 fn plain(text: &str) -> String {
     super::observe::printable(text).replace('\n', "\\n")
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_stored_path_starts_at_its_crate() {
-        let stored =
-            |file: &'static str| serde_json::to_value(Site { file: file.into(), line: 1 }).unwrap()["file"].clone();
-        assert_eq!(stored("/users/a/src/models-1.0/src/nn/bert.rs"), "models-1.0/src/nn/bert.rs");
-        assert_eq!(stored("C:\\code\\models\\src\\lib.rs"), "models/src/lib.rs");
-        assert_eq!(stored("/code/scripts/model.rs"), "scripts/model.rs");
-        assert_eq!(stored("member/src/main.rs"), "member/src/main.rs");
-    }
 }

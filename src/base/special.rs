@@ -3,12 +3,10 @@
 
 use std::f64::consts::{FRAC_2_SQRT_PI, LN_2, PI};
 
-use serde::{Deserialize, Serialize};
-
 macro_rules! functions {
     ($($variant:ident $name:literal $function:path;)*) => {
-        /// A function of one number. Artifacts store them by position, so they are only ever added at the end.
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+        /// A function of one number.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
         pub(crate) enum LibraryFn {
             $($variant),*
         }

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use super::arguments::{Missing, Supplied};
 use super::options::Call;
 use super::{describe, npy, print};
-use crate::artifact::{AotFunction, Artifact, Loader};
+use crate::aot::{AotFunction, Artifact, Loader};
 use crate::base::observe::{muted, say};
 use crate::base::{Error, ErrorKind, List, Result, bail, ensure, error};
 use crate::debug::{self, fault};

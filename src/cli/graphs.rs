@@ -8,8 +8,7 @@ use super::arguments::{Missing, Supplied};
 use super::calls::joined;
 use super::options::Given;
 use super::print;
-use crate::artifact::Source;
-use crate::artifact::contents::Contents;
+use crate::artifact::{Contents, Source, format};
 use crate::backend::dump::{CONSTANTS, GRAPH};
 use crate::base::observe::{Topic, folder, say};
 use crate::base::{Error, Result, ensure, error};
@@ -55,7 +54,7 @@ fn in_artifact(path: &Path) -> Result<Vec<Found>> {
             let title =
                 if number == 0 { function.name.clone() } else { format!("{}, variant {number}", function.name) };
             for (half, suffix) in variant.halves().zip(["", ", backward"]) {
-                let targets = half.programs.iter().map(|program| program.target).collect();
+                let targets = half.targets();
                 found.push(Found {
                     title: format!("{title}{suffix}"),
                     graph: contents.graph(half).map_err(about)?,
@@ -72,7 +71,7 @@ fn in_folder(folder: &Path) -> Result<Found> {
     let bytes = fs::read(&path).map_err(|cause| Error::io("read", &path, cause))?;
     let mut constants = load_safetensors(folder.join(CONSTANTS))?;
     let constant = |number: usize| constants.remove(&number.to_string()).map(|tensor| tensor.into_array());
-    let graph = Graph::decode(&bytes, (0..).map_while(constant).collect::<Result<_>>()?)?;
+    let graph = format::decode_graph(&bytes, (0..).map_while(constant).collect::<Result<_>>()?)?;
     let title = folder.file_name().unwrap_or_default().to_string_lossy().into();
     // The target whose code was written there, or else the one that the compiler would have failed on.
     let mut targets: Vec<Target> =
@@ -84,7 +83,7 @@ fn in_folder(folder: &Path) -> Result<Found> {
 pub(super) fn retarget(path: &Path, targets: Vec<Target>, output: &Path) -> Result<()> {
     let file = Source::from(path).read()?;
     let starting = |function: &str, target| say(format_args!("compiling {function:?} for {target}"));
-    let outcome = crate::artifact::retarget::retarget(&file, &targets.into_iter().collect(), output, &starting);
+    let outcome = crate::aot::retarget(&file, &targets.into_iter().collect(), output, &starting);
     outcome.map_err(|error| error.about(path.display()))
 }
 

@@ -4,21 +4,19 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::path::Path;
 
-use serde::Serialize;
+use serde::{Serialize, Serializer};
 
 use super::print;
-use crate::artifact::Source;
-use crate::artifact::contents::Contents;
-use crate::artifact::manifest::{Index, VariantEntry};
+use crate::artifact::format::manifest::{Index, VariantEntry};
+use crate::artifact::{Contents, Source};
 use crate::base::{Buffer, DType, List, Result, error};
 use crate::graph::{SizeSymbol, Token};
-use crate::runtime::Target;
 use crate::tensor::Linkage;
 
 #[derive(Serialize)]
 struct Summary {
     producer: String,
-    targets: Vec<Target>,
+    targets: Vec<String>,
     functions: BTreeMap<String, Vec<Variant>>,
     /// What each holds, by name.
     globals: BTreeMap<String, String>,
@@ -32,10 +30,11 @@ struct Variant {
     arguments: String,
     results: String,
     inputs: Vec<Input>,
+    #[serde(serialize_with = "as_ranges")]
     dynamic_sizes: Vec<SizeSymbol>,
     guards: Vec<String>,
     backend: String,
-    targets: Vec<Target>,
+    targets: Vec<String>,
     nodes: usize,
     has_backward: bool,
 }
@@ -45,6 +44,17 @@ struct Input {
     name: String,
     dtype: DType,
     shape: Vec<String>,
+}
+
+#[derive(Serialize)]
+struct Range<'a> {
+    name: &'a str,
+    min: i64,
+    max: i64,
+}
+
+fn as_ranges<S: Serializer>(symbols: &[SizeSymbol], serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.collect_seq(symbols.iter().map(|symbol| Range { name: &symbol.name, min: symbol.min, max: symbol.max }))
 }
 
 #[derive(Default, Serialize)]
@@ -77,7 +87,7 @@ impl Summary {
             }
         }
         let hidden = |linkage: Linkage| {
-            let own = manifest.hidden_inputs.iter().filter(|input| input.linkage == linkage);
+            let own = manifest.hidden_inputs.iter().filter(|input| input.linkage() == linkage);
             own.map(|input| (input.name.clone(), input.holds.clone())).collect()
         };
         let (globals, externals) = (hidden(Linkage::Global), hidden(Linkage::External));
@@ -90,19 +100,21 @@ impl Summary {
 impl Bytes {
     /// It reads each section, and so finds any damage.
     fn of(file: &Buffer, manifest: &Index, contents: &mut Contents<'_>) -> Result<Bytes> {
-        let halves =
-            || manifest.functions.iter().flat_map(|function| &function.variants).flat_map(VariantEntry::halves);
         let (mut bytes, mut counted) = (Bytes { file: file.len(), ..Bytes::default() }, BTreeSet::new());
         let kinds = [
             (&mut bytes.weights, manifest.weights.iter().map(|weight| &weight.section).collect::<Vec<_>>()),
             (
                 &mut bytes.graphs,
-                halves()
+                manifest
+                    .halves()
                     .map(|half| &half.graph)
                     .chain(manifest.hidden_inputs.iter().flat_map(|own| &own.value))
                     .collect(),
             ),
-            (&mut bytes.code, halves().flat_map(|half| &half.programs).map(|program| &program.section).collect()),
+            (
+                &mut bytes.code,
+                manifest.halves().flat_map(|half| &half.programs).map(|program| &program.section).collect(),
+            ),
         ];
         for (total, sections) in kinds {
             for section in sections.into_iter().filter(|section| counted.insert((section.offset, section.length))) {
@@ -130,7 +142,7 @@ impl Variant {
             dynamic_sizes: signature.symbols.clone(),
             guards: signature.show_guards().split_off(names.len()),
             backend: entry.backend.clone(),
-            targets: entry.programs.iter().map(|program| program.target).collect(),
+            targets: entry.programs.iter().map(|program| program.target.clone()).collect(),
             nodes: graph.every_node().len(),
             has_backward: entry.backward.is_some(),
         })
@@ -147,7 +159,12 @@ impl fmt::Display for Summary {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Bytes { file, weights, graphs, code } = self.bytes;
         let [file, weights, graphs, code] = [file, weights, graphs, code].map(amount);
-        writeln!(f, "producer  {}\ntargets   {}", self.producer.escape_debug(), List(&self.targets))?;
+        writeln!(
+            f,
+            "producer  {}\ntargets   {}",
+            self.producer.escape_debug(),
+            List(self.targets.iter().map(|name| name.escape_debug()))
+        )?;
         writeln!(f, "size      {file}: weights {weights}, graphs {graphs}, code {code}")?;
         write!(f, "builtins  {}", List(self.builtins.iter().map(|name| name.escape_debug())))?;
         for (kind, inputs) in [("global  ", &self.globals), ("external", &self.externals)] {

@@ -1,6 +1,6 @@
 //! The typing rule of each primitive, shared by eager mode, the tracer and the verifier.
 
-use super::{Op, ReduceOp, Shape, Type};
+use super::{MAX_SIZE_PARTS, Op, ReduceOp, Shape, Type};
 use crate::base::{Condition, DType, Expr, List, MAX_ELEMENTS, MAX_RANK, Result, bail, ensure};
 
 /// What is known of symbolic sizes.
@@ -229,16 +229,15 @@ fn within_limits(ty: &Type, facts: &dyn Facts) -> Result<()> {
 
 /// Limits each size, and the product of the sizes, so that the algebra on them stays quick.
 pub(super) fn check_intricacy(shape: &[Expr]) -> Result<()> {
-    const MOST_PARTS: usize = 512;
     const MOST_PARTS_MULTIPLIED: usize = 1 << 14;
     ensure!(shape.len() <= MAX_RANK, Limit, "a tensor has at most {MAX_RANK} axes, not {}", shape.len());
     let parts = shape.iter().filter(|size| size.as_const().is_none()).map(Expr::weight);
-    let simple =
-        parts.clone().all(|parts| parts <= MOST_PARTS) && parts.fold(1, usize::saturating_mul) <= MOST_PARTS_MULTIPLIED;
+    let simple = parts.clone().all(|parts| parts <= MAX_SIZE_PARTS)
+        && parts.fold(1, usize::saturating_mul) <= MOST_PARTS_MULTIPLIED;
     ensure!(
         simple,
         Limit,
-        "a dynamic size has over {MOST_PARTS} parts, or a shape's multiply to over {MOST_PARTS_MULTIPLIED}"
+        "a dynamic size has over {MAX_SIZE_PARTS} parts, or a shape's multiply to over {MOST_PARTS_MULTIPLIED}"
     );
     Ok(())
 }

@@ -8,7 +8,6 @@ mod verify;
 
 use std::collections::BTreeSet;
 
-use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
 pub(crate) use infer::{Facts, infer};
@@ -18,7 +17,7 @@ pub(crate) use signature::{
     Guard, Pattern, Signature, SizeSymbol, TensorSpec, Token, Tracking, token_paths, tree_length,
 };
 
-use crate::base::{Array, DType, Expr, List, Origin, Result, Sizes, Symbol, codec, id_type};
+use crate::base::{Array, DType, Expr, List, Origin, Sizes, Symbol, id_type};
 
 id_type! {
     /// A node's position in its [`Block`].
@@ -36,6 +35,8 @@ id_type! {
 
 /// The most nodes that one block may have.
 pub(crate) const MAX_NODES: usize = 1 << 22;
+/// The most atoms that one symbolic size may have.
+pub(crate) const MAX_SIZE_PARTS: usize = 512;
 /// How deep blocks may lie within blocks.
 pub(crate) const MAX_NESTING: usize = 16;
 
@@ -43,7 +44,7 @@ pub(crate) const MAX_NESTING: usize = 16;
 pub(crate) type Shape = SmallVec<[Expr; 4]>;
 
 /// The dtype and shape of a value. There are no strides: a view is an op.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Type {
     pub dtype: DType,
     pub shape: Shape,
@@ -91,7 +92,7 @@ impl Type {
 }
 
 /// One op applied to earlier nodes.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Node {
     pub op: Op,
     pub inputs: SmallVec<[NodeId; 3]>,
@@ -100,9 +101,8 @@ pub(crate) struct Node {
 }
 
 /// Nodes in an order in which they can be evaluated, and those that are the result.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub(crate) struct Block {
-    #[serde(deserialize_with = "crate::base::codec::nested")]
     pub nodes: Vec<Node>,
     pub outputs: Vec<NodeId>,
 }
@@ -195,18 +195,6 @@ pub struct Graph {
 }
 
 impl Graph {
-    /// All but the constants.
-    pub(crate) fn encode(&self) -> Result<Vec<u8>> {
-        codec::encode(&(&self.signature, &self.body))
-    }
-
-    /// The one way to a graph that was not traced here, so it verifies.
-    pub(crate) fn decode(bytes: &[u8], constants: Vec<Array>) -> Result<Graph> {
-        let (signature, body) = codec::decode(bytes)?;
-        let graph = Graph { signature, body, constants };
-        graph.verify().map(|()| graph)
-    }
-
     /// The nodes of the body, then those of each block within it, each with the number of its block's first.
     pub(crate) fn every_node(&self) -> Vec<(usize, &Node)> {
         let mut nodes = Vec::new();

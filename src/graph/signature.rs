@@ -3,14 +3,12 @@
 use std::borrow::Cow;
 use std::fmt;
 
-use serde::{Deserialize, Serialize};
-
 use super::Type;
 use crate::base::{Condition, Expr, List, MAX_ELEMENTS, Origin, Result, Scalar, Symbol, ensure};
 
 /// One node of a tree of values, written parents first. Two trees have the same structure and the same
 /// plain values exactly when their tokens are equal.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Token<'a> {
     Tensor,
     Dim,
@@ -137,7 +135,7 @@ pub(crate) fn tree_length(tokens: &[Token<'_>]) -> usize {
 }
 
 /// A tensor among a graph's arguments or results.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub(crate) struct TensorSpec {
     pub ty: Type,
     /// For an argument whose axes were not in row-major order when it was traced: their order in memory,
@@ -147,7 +145,7 @@ pub(crate) struct TensorSpec {
 }
 
 /// Whether a tensor requires gradients.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Tracking {
     Off,
     On,
@@ -169,7 +167,7 @@ impl TensorSpec {
 }
 
 /// A tree with the types of its tensors and the values of its `Dim`s.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Pattern {
     pub tokens: Vec<Token<'static>>,
     pub tensors: Vec<TensorSpec>,
@@ -244,7 +242,7 @@ impl Pattern {
 }
 
 /// A size that may change from call to call, within `min..=max`.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct SizeSymbol {
     pub name: String,
     pub min: i64,
@@ -260,7 +258,7 @@ impl fmt::Display for SizeSymbol {
 }
 
 /// A condition on sizes that the trace relied on.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Guard {
     pub condition: Condition,
     pub origin: Origin,
@@ -269,7 +267,7 @@ pub(crate) struct Guard {
 /// Everything about a graph but its nodes.
 ///
 /// The graph's inputs are the tensors of `arguments`, and its outputs those of `results`.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Signature {
     /// Each takes its value from the first size in `arguments` that is `a * symbol + b`.
     pub symbols: Vec<SizeSymbol>,

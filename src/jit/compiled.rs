@@ -10,7 +10,7 @@ use super::function::{invoke, invoke_with};
 use super::record::{self, Path, Recorded};
 use super::variants::{Leg, Variants, Walk};
 use super::{Compiler, Function, Signature};
-use crate::artifact::AotFunction;
+use crate::aot::AotFunction;
 use crate::base::observe::log;
 use crate::base::{Error, Origin, Result, bail, ensure, intern};
 use crate::graph::{Graph, Token, Type};

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::{Autotune, Compiled, Function, Signature};
+use crate::artifact::format::manifest::NATIVE;
 use crate::backend::dump::compile_observed;
 use crate::backend::{Backend, DiskCache, Native};
 use crate::base::{Result, ensure};
@@ -151,7 +152,7 @@ impl Compiler {
     }
 
     pub(crate) fn backend_name(&self) -> &str {
-        self.backend.as_ref().map_or("native", |backend| backend.name())
+        self.backend.as_ref().map_or(NATIVE, |backend| backend.name())
     }
 
     pub(super) fn build(&self, mut segment: Segment, purpose: Purpose) -> Result<Executable> {

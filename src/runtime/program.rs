@@ -1,15 +1,9 @@
 //! [`Program`]: a compiled graph as plain data. It holds no address and no closure, so the JIT runs the
 //! very thing that an artifact stores.
 
-use serde::{Deserialize, Serialize};
-
 use super::Target;
 use crate::base::{DType, Expr, Origin, id_type};
 use crate::graph::{ConstantId, NodeNumber, Precision};
-
-/// Numbers the contract between stored programs and the runtime: the types in this file, and the imports.
-/// A build without the compiler must go on running the programs of each earlier one.
-pub(crate) const ABI: u32 = 1;
 
 id_type! {
     /// A position in [`Program::sizes`].
@@ -32,7 +26,7 @@ id_type! {
     HeldId
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Program {
     pub target: Target,
     /// Every size that the plan mentions. A call evaluates each once.
@@ -54,7 +48,7 @@ pub(crate) struct Program {
 }
 
 /// One loop nest, as offsets into the code.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Routine {
     /// A function of a [`Frame`] that returns 0, or 1 for a failed check.
     pub entry: u32,
@@ -62,17 +56,16 @@ pub(crate) struct Routine {
     pub strip: u32,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Plan {
     /// How many tensors it holds in all.
     pub held: usize,
-    #[serde(deserialize_with = "crate::base::codec::nested")]
     pub steps: Vec<Step>,
     pub outputs: Vec<Output>,
 }
 
 /// A tensor that leaves a plan: a held or constant one, in this shape.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Output {
     pub place: Place,
     pub shape: Vec<SizeId>,
@@ -80,7 +73,7 @@ pub(crate) struct Output {
     pub last_use: bool,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Step {
     Allocate {
         held: HeldId,
@@ -94,7 +87,7 @@ pub(crate) enum Step {
 }
 
 /// A step that takes and gives whole tensors.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Control {
     pub kind: ControlKind,
     pub operands: Vec<Output>,
@@ -104,7 +97,7 @@ pub(crate) struct Control {
 }
 
 /// All but the first are as the graph's ops of the same names.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub(crate) enum ControlKind {
     /// Gives its operand in memory that a scatter may write: the same memory, if nothing else holds it.
     TakeOver,
@@ -122,7 +115,7 @@ pub(crate) enum ControlKind {
 }
 
 /// Where a value's row-major elements lie.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Place {
     Held(HeldId),
     Constant(ConstantId),
@@ -137,7 +130,7 @@ pub(crate) enum Place {
 
 /// Stages over the same rows, in which each row depends only on the same row of earlier stages. So a
 /// thread can take a block of rows through all of them while it is in cache.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Kernel {
     pub rows: SizeId,
     /// The rows of one matrix in the batch. No block straddles two.
@@ -150,7 +143,7 @@ pub(crate) struct Kernel {
 }
 
 /// What the debugging tools know of a kernel. A call does not read it.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Notes {
     /// The bytes that it reads and writes outside its scratch.
     pub traffic: Expr,
@@ -161,7 +154,7 @@ pub(crate) struct Notes {
 }
 
 /// What autotuning found fastest for calls with about this many rows, on this many threads.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Tuning {
     pub rows: usize,
     pub threads: usize,
@@ -169,7 +162,7 @@ pub(crate) struct Tuning {
 }
 
 /// Departures from the rules by which a kernel is cut up. None changes a result.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) struct Choice {
     /// How often the rows of a block are doubled, or if negative, halved.
     pub doublings: i8,
@@ -179,7 +172,7 @@ pub(crate) struct Choice {
 }
 
 /// How threads share a kernel.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Sharing {
     /// The caller does it all.
     Alone,
@@ -189,13 +182,13 @@ pub(crate) enum Sharing {
     ByStage,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Stage {
     Loop(Loop),
     Matmul(Box<Matmul>),
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Loop {
     pub routine: RoutineId,
     pub operands: Vec<Place>,
@@ -210,13 +203,13 @@ pub(crate) struct Loop {
 }
 
 /// What a routine's failure means.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Check {
     pub fault: Fault,
     pub origin: Origin,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Fault {
     /// [`Frame::culprit`] is outside `0..size`.
     Index {
@@ -226,7 +219,7 @@ pub(crate) enum Fault {
 }
 
 /// `product = left * right` in f32, for each matrix of the batch.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Matmul {
     pub gemm: ImportId,
     pub columns: SizeId,
@@ -242,7 +235,7 @@ pub(crate) struct Matmul {
 }
 
 /// A matrix inside a value. Offsets and strides count elements.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Matrix<Layout> {
     pub place: Place,
     pub dtype: DType,
@@ -252,20 +245,20 @@ pub(crate) struct Matrix<Layout> {
 }
 
 /// The rows, and the depth, each run through one or more axes in row-major order.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub(crate) struct LeftLayout<Size> {
     pub rows: Vec<Steps<Size>>,
     pub depth: Vec<Steps<Size>>,
 }
 
 /// An axis in memory.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Steps<Size> {
     pub count: Size,
     pub stride: Size,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum RightLayout<Size> {
     Strided {
         row: Size,

@@ -29,8 +29,7 @@ pub struct Global<T> {
 }
 
 /// Where a loaded function gets a hidden input.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Serialize, serde::Deserialize)]
-#[serde(rename_all = "lowercase")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Linkage {
     /// From the file, unless the loader binds a live one.
     Global,

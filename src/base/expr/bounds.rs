@@ -83,8 +83,11 @@ impl Atom {
                 let (least, most) = (least.max(1), most.max(1));
                 (low.div_euclid(least).min(low.div_euclid(most)), high.div_euclid(least).max(high.div_euclid(most)))
             }
-            Atom::Min(a, b) => (a.interval().0.min(b.interval().0), a.interval().1.min(b.interval().1)),
-            Atom::Max(a, b) => (a.interval().0.max(b.interval().0), a.interval().1.max(b.interval().1)),
+            Atom::Min(a, b) | Atom::Max(a, b) => {
+                let pick = if matches!(self, Atom::Min(..)) { i128::min } else { i128::max };
+                let ((a_low, a_high), (b_low, b_high)) = (a.interval(), b.interval());
+                (pick(a_low, b_low), pick(a_high, b_high))
+            }
         }
     }
 }

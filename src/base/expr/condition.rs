@@ -1,12 +1,10 @@
 //! Comparisons of expressions, in a form that makes equal comparisons equal.
 
-use serde::{Deserialize, Serialize};
-
 use super::divide::gcd;
 use super::{Expr, Symbol};
 
 /// A statement about sizes.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Condition {
     Zero(Expr),
     NonZero(Expr),

@@ -15,13 +15,11 @@ mod tests;
 use std::borrow::Cow;
 use std::sync::Arc;
 
-use serde::{Deserialize, Serialize};
-
 pub(crate) use condition::Condition;
 pub(crate) use print::List;
 
 /// The name of a variable.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) enum Symbol {
     /// A size that is known when the function is called.
     Size(u32),
@@ -32,7 +30,7 @@ pub(crate) enum Symbol {
 }
 
 /// A factor that the polynomial does not look into.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) enum Atom {
     Var {
         symbol: Symbol,
@@ -46,15 +44,14 @@ pub(crate) enum Atom {
 }
 
 /// A coefficient times sorted factors.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct Term {
-    #[serde(deserialize_with = "super::codec::nested")]
     pub factors: Vec<Atom>,
     pub coefficient: i64,
 }
 
 /// An integer expression in canonical form. Coefficients saturate, and so end far above any legal size.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) enum Expr {
     Const(i64),
     /// Terms with distinct factors, highest degree first. At least one is not constant.
@@ -67,14 +64,19 @@ impl Expr {
 
     /// The size numbered `id`, which lies in `min..=max`.
     pub fn size(id: u32, min: i64, max: i64) -> Expr {
-        Expr::atom(Atom::Var { symbol: Symbol::Size(id), min, max: Expr::Const(max) })
+        Expr::variable(Symbol::Size(id), min, Expr::Const(max))
+    }
+
+    /// A variable in `min..=max`.
+    pub fn variable(symbol: Symbol, min: i64, max: Expr) -> Expr {
+        Expr::atom(Atom::Var { symbol, min, max })
     }
 
     /// A variable in `0..extent`.
     pub fn index(symbol: Symbol, extent: &Expr) -> Expr {
         match extent {
             Expr::Const(..=1) => Expr::ZERO,
-            _ => Expr::atom(Atom::Var { symbol, min: 0, max: extent - 1 }),
+            _ => Expr::variable(symbol, 0, extent - 1),
         }
     }
 
@@ -162,8 +164,7 @@ impl Expr {
         atoms + self.terms().iter().filter(|term| term.factors.is_empty()).count()
     }
 
-    /// Whether it is in the form that the constructors give, with no coefficient near saturation. One that was
-    /// read from a file may not be.
+    /// Whether it is in the form that the constructors give, with no coefficient near saturation.
     pub fn is_well_formed(&self) -> bool {
         let Expr::Sum(terms) = self else { return true };
         let sound = |atom: &Atom| match atom {

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 
 use super::Profile;
-use crate::artifact::AotFunction;
+use crate::aot::AotFunction;
 use crate::base::{Result, write_atomically};
 use crate::compiler::{self, KernelListing, Listing};
 use crate::graph::Graph;

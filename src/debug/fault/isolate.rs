@@ -40,7 +40,7 @@ pub(super) fn isolated<T: Serialize + DeserializeOwned>(
     use std::io::{self, ErrorKind, Read, Seek};
     use std::os::unix::process::ExitStatusExt;
 
-    use crate::base::{bail, codec, error};
+    use crate::base::{bail, error};
 
     /// A lock that another thread held at the fork is never released in the copy, which must then be made again.
     const ATTEMPTS: usize = 5;
@@ -69,7 +69,7 @@ pub(super) fn isolated<T: Serialize + DeserializeOwned>(
             None => {}
             Some(_) if status.signal() == Some(libc::SIGALRM) => return Ok(Outcome::TimedOut),
             Some((_, [])) => return Ok(Outcome::Died(status.to_string().replace(" (core dumped)", ""))),
-            Some((_, outcome)) => return codec::decode(outcome),
+            Some((_, outcome)) => return serde_json::from_slice(outcome).map_err(|cause| failed(cause.into())),
         }
     }
     bail!(Io, "a process for a trial did not start, in {ATTEMPTS} attempts")
@@ -103,7 +103,7 @@ fn child<T: Serialize>(
         // SAFETY: as above.
         unsafe { libc::alarm(patience.as_secs().clamp(1, u32::MAX.into()) as u32) };
         let outcome = crate::base::observe::muted(|| crate::runtime::nan::with_check(false, || caught(trial)));
-        let _ = report.write_all(&crate::base::codec::encode(&outcome).unwrap_or_default());
+        let _ = report.write_all(&serde_json::to_vec(&outcome).unwrap_or_default());
         // SAFETY: it ends the copy without flushing or dropping what belongs to the original.
         unsafe { libc::_exit(0) }
     };

@@ -15,7 +15,8 @@ use super::edit::{End, Values};
 use super::isolate::{Outcome, isolated};
 use super::source::{self, stock_tensors};
 use super::verify::{as_tool, locate};
-use crate::artifact::AotFunction;
+use crate::aot::AotFunction;
+use crate::artifact::format::manifest::NATIVE;
 use crate::backend::{Backend, Native};
 use crate::base::{Error, Result, bail, error, write_atomically};
 use crate::graph::{Graph, Op, Precision};
@@ -60,7 +61,7 @@ impl<S: Signature> Compiled<'_, S> {
         as_tool("minify", || {
             let (cases, _) = traced_cases(self, &Snapshot::of_arguments(&arguments))?;
             let settings = match self.compiler.backend_name() {
-                "native" => targets(Target::best_of(self.compiler.targets.iter().copied()).or(Target::host())?),
+                NATIVE => targets(Target::best_of(self.compiler.targets.iter().copied()).or(Target::host())?),
                 own @ ("eager" | "aot_eager") => format!(".backend(tracekiln::backend::{own}())"),
                 _ => ".backend(backend())".into(),
             };

@@ -4,7 +4,7 @@ use std::fmt;
 
 use super::case::{Case, each_stored_case, native_like, traced_cases};
 use super::compare::{Comparison, typical_magnitude};
-use crate::artifact::AotFunction;
+use crate::aot::AotFunction;
 use crate::backend::Backend;
 use crate::base::observe::muted;
 use crate::base::{Array, Error, Origin, Result, ensure, error};

@@ -6,7 +6,7 @@ use bincode::config::{self, Config};
 use serde::de::{DeserializeOwned, Error};
 use serde::{Deserialize, Deserializer, Serialize};
 
-use super::{Result, ensure, error};
+use crate::base::{Result, ensure, error};
 
 /// The most bytes that one graph or program may take.
 const LIMIT: usize = 256 << 20;
@@ -15,13 +15,13 @@ fn configuration() -> impl Config {
     config::standard().with_limit::<LIMIT>()
 }
 
-pub(crate) fn encode(value: &impl Serialize) -> Result<Vec<u8>> {
+pub(super) fn encode(value: &impl Serialize) -> Result<Vec<u8>> {
     let bytes = bincode::serde::encode_to_vec(value, configuration()).map_err(|cause| error!(Format, "{cause}"))?;
     ensure!(bytes.len() <= LIMIT, Limit, "a graph or a program takes {} bytes, and the limit is {LIMIT}", bytes.len());
     Ok(bytes)
 }
 
-pub(crate) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
+pub(super) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
     let decoded = bincode::serde::decode_from_slice(bytes, configuration());
     let (value, read) = decoded.map_err(|cause| error!(Format, "a section cannot be decoded: {cause}"))?;
     ensure!(read == bytes.len(), Format, "a section has {} bytes left over", bytes.len() - read);
@@ -29,7 +29,7 @@ pub(crate) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
 }
 
 /// Decodes a field through which a type contains itself, and refuses to go so deep that the stack would overflow.
-pub(crate) fn nested<'de, D: Deserializer<'de>, T: Deserialize<'de>>(deserializer: D) -> Result<T, D::Error> {
+pub(super) fn nested<'de, D: Deserializer<'de>, T: Deserialize<'de>>(deserializer: D) -> Result<T, D::Error> {
     const MOST_LEVELS: usize = 64;
     thread_local!(static LEVEL: Cell<usize> = const { Cell::new(0) });
     let level = LEVEL.replace(LEVEL.get() + 1);

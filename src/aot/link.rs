@@ -3,22 +3,14 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use serde::{Deserialize, Serialize};
-
 use super::Loader;
-use super::manifest::HiddenInputEntry;
+use crate::artifact::format::GlobalValue;
+use crate::artifact::format::manifest::HiddenInputEntry;
 use crate::base::{Array, Result, ensure, error};
 use crate::eager::Builtin;
 use crate::graph::{Graph, Pattern, TensorSpec, Token, Tracking, Type, tree_length};
 use crate::tensor::tree::{Leaves, Snapshot, Tree};
 use crate::tensor::{Bindings, Cell, Dim, Tensor};
-
-/// What a file holds of a global, besides its tensors.
-#[derive(Serialize, Deserialize)]
-pub(super) struct StoredValue {
-    pub tokens: Vec<Token<'static>>,
-    pub dims: Vec<i64>,
-}
 
 /// A hidden input that a loader was given.
 #[derive(Clone)]
@@ -47,15 +39,15 @@ impl<'a> Linker<'a> {
     }
 
     /// Adds the manifest's next hidden input: what the loader was given, or else the `stored` value.
-    pub fn add(&mut self, entry: &HiddenInputEntry, stored: Option<(StoredValue, Vec<Array>)>) -> Result<()> {
-        let label = entry.linkage.label(&entry.name);
-        if let Some(supplied) = self.loader.supplied.get(&(entry.linkage, entry.name.clone())) {
+    pub fn add(&mut self, entry: &HiddenInputEntry, stored: Option<(GlobalValue, Vec<Array>)>) -> Result<()> {
+        let label = entry.linkage().label(&entry.name);
+        if let Some(supplied) = self.loader.supplied.get(&(entry.linkage(), entry.name.clone())) {
             self.cells.push(supplied.cell.clone());
             self.supplied.push(supplied);
             return Ok(());
         }
         let value = match stored {
-            Some((StoredValue { tokens, dims }, tensors)) => {
+            Some((GlobalValue { tokens, dims }, tensors)) => {
                 let (dims, tensors) =
                     (dims.into_iter().map(Dim::from).collect(), tensors.into_iter().map(Tensor::real).collect());
                 let value = Snapshot { tokens, leaves: Leaves { tensors, dims } };
@@ -68,7 +60,7 @@ impl<'a> Linker<'a> {
                 Snapshot::default()
             }
         };
-        self.cells.push(Cell::new(entry.name.clone(), entry.linkage, value));
+        self.cells.push(Cell::new(entry.name.clone(), entry.linkage(), value));
         Ok(())
     }
 

@@ -5,13 +5,11 @@ use std::collections::BTreeSet;
 use serde::de::value::{Error, StrDeserializer};
 use serde_json::Value;
 
-use super::Source;
-use super::contents::Contents;
-use super::manifest::VariantEntry;
-use crate::base::{Atom, Condition, DType, Expr, LibraryFn, Scalar, Symbol, codec};
-use crate::graph::{BinaryOp, CompareOp, Op, Precision, ReduceOp, Token, Tracking, UnaryOp};
-use crate::runtime::Target;
-use crate::runtime::program::{ControlKind, Fault, Place, Program, RightLayout, Sharing, Stage, Step};
+use super::codec;
+use super::v1::graph::{BinaryOp, CompareOp, Graph, LibraryFn, Op, ReduceOp, Token, Tracking, UnaryOp};
+use super::v1::program::{ControlKind, Fault, Place, Program, RightLayout, Sharing, Stage, Step, Target};
+use super::v1::sizes::{Atom, Condition, DType, Expr, Precision, Scalar, Symbol};
+use crate::artifact::{Contents, Source};
 
 /// The variants in the order of their numbers, as serde lists them when it is asked for one that is not there.
 fn variants<'a, T: serde::Deserialize<'a>>() -> Vec<String> {
@@ -21,17 +19,17 @@ fn variants<'a, T: serde::Deserialize<'a>>() -> Vec<String> {
 }
 
 macro_rules! enums {
-    ($($name:ident $(<$parameter:ty>)?)*) => { [$((stringify!($name), variants::<$name $(<$parameter>)?>())),*] };
+    ($($name:ident)*) => { [$((stringify!($name), variants::<$name>())),*] };
 }
 
 fn stored_enums() -> impl IntoIterator<Item = (&'static str, Vec<String>)> {
     enums![DType Scalar Expr Atom Symbol Condition Token Tracking Op Precision UnaryOp LibraryFn BinaryOp CompareOp ReduceOp
-        Target Step ControlKind Place Sharing Stage Fault RightLayout<u32>]
+        Target Step ControlKind Place Sharing Stage Fault RightLayout]
 }
 
 /// Each variant that the specification gives the enum, and whether it holds anything.
 fn specified(name: &str) -> Vec<(String, bool)> {
-    let text = include_str!("../../docs/format.md").split(&format!("enum {name} {{")).nth(1).expect(name);
+    let text = include_str!("../../../docs/format.md").split(&format!("enum {name} {{")).nth(1).expect(name);
     let text = text.split('}').next().unwrap_or_default().lines().filter_map(|line| line.split("//").next());
     let words: Vec<&str> = text.flat_map(str::split_whitespace).collect();
     let numbered = words.windows(2).filter_map(|pair| Some((pair[0].parse::<usize>().ok()?, pair[1])));
@@ -72,9 +70,9 @@ fn the_golden_files_have_every_variant_and_section() -> crate::base::Result<()> 
         let file = Source::from(path).read()?;
         let (index, mut contents) = Contents::open(&file)?;
         collect(&serde_json::to_value(&index).unwrap(), &mut found);
-        for entry in index.functions.iter().flat_map(|function| &function.variants).flat_map(VariantEntry::halves) {
-            let graph = contents.graph(entry)?;
-            collect(&serde_json::to_value((graph.signature, graph.body)).unwrap(), &mut found);
+        for entry in index.halves() {
+            let graph: Graph = codec::decode(contents.section(&entry.graph)?.bytes())?;
+            collect(&serde_json::to_value(graph).unwrap(), &mut found);
             for program in &entry.programs {
                 let program: Program = codec::decode(contents.section(&program.section)?.bytes())?;
                 collect(&serde_json::to_value(program).unwrap(), &mut found);
@@ -88,5 +86,22 @@ fn the_golden_files_have_every_variant_and_section() -> crate::base::Result<()> 
     // No file has this one. Which ways of sharing a file has depends on what was fastest.
     wanted.remove(&("Loaded".into(), true));
     assert_eq!(wanted.difference(&found).collect::<Vec<_>>(), Vec::<&(String, bool)>::new());
+    Ok(())
+}
+
+/// So the conversions lose nothing, and a size that is canonical already stays as it is.
+#[test]
+fn what_is_loaded_is_stored_again_as_the_same_bytes() -> crate::base::Result<()> {
+    for name in ["1-primitives", "1-structure"] {
+        let file = Source::from(format!("{}/tests/golden/{name}.kiln", env!("CARGO_MANIFEST_DIR"))).read()?;
+        let (index, mut contents) = Contents::open(&file)?;
+        for entry in index.halves() {
+            assert!(super::encode_graph(&contents.graph(entry)?)? == contents.section(&entry.graph)?.bytes());
+            for program in &entry.programs {
+                let stored = contents.section(&program.section)?;
+                assert!(super::encode_program(&super::decode_program(stored.bytes())?)? == stored.bytes());
+            }
+        }
+    }
     Ok(())
 }

@@ -4,15 +4,15 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 
-use super::contents::Contents;
 use super::link::{Linker, Supplied};
-use super::manifest::{Index, VariantEntry};
-use super::{AotFunction, Artifact, Source};
+use super::{AotFunction, Artifact};
+use crate::artifact::format::manifest::{Index, VariantEntry};
+use crate::artifact::format::{self, ABI};
+use crate::artifact::{Contents, Source};
 use crate::backend::{self, Backend, CompiledGraph};
 use crate::base::observe::{log, stage};
-use crate::base::{Buffer, Result, codec, ensure, error};
+use crate::base::{Buffer, Result, ensure, error};
 use crate::graph::Graph;
-use crate::runtime::program::ABI;
 use crate::runtime::{Code, Engine, Executable, Linked, Program, Target};
 use crate::tensor::tree::{Snapshot, Tree};
 use crate::tensor::{Cell, Global, Linkage, Tensor, attempt};
@@ -172,11 +172,7 @@ impl Loader {
         let (manifest, mut contents) = Contents::open(file)?;
         let mut linker = Linker::new(self);
         for entry in &manifest.hidden_inputs {
-            let stored = entry
-                .value
-                .as_ref()
-                .map(|value| Ok((codec::decode(contents.section(value)?.bytes())?, contents.weights(&entry.tensors)?)));
-            linker.add(entry, stored.transpose()?)?;
+            linker.add(entry, contents.global(entry)?)?;
         }
         let mut variants = Vec::new();
         for (function, entry) in
@@ -184,7 +180,7 @@ impl Loader {
         {
             let mut read = |entry: &VariantEntry| {
                 let graph = contents.graph(entry)?;
-                if entry.backend != "native" && self.backend_named(&entry.backend).is_none() {
+                if !entry.is_native() && self.backend_named(&entry.backend).is_none() {
                     linker.problems.insert(format!("back end {:?} was not supplied", entry.backend));
                 }
                 linker.bind(&graph, &entry.reads, &entry.writes).map(|globals| (globals, graph))
@@ -200,7 +196,7 @@ impl Loader {
         let mut artifact = Artifact::new();
         let mut ready = |entry: &VariantEntry, graph: Graph| match self
             .backend_named(&entry.backend)
-            .filter(|_| entry.backend != "native")
+            .filter(|_| !entry.is_native())
         {
             Some(backend) => backend.compile(&graph),
             // SAFETY: the caller's promise.
@@ -239,14 +235,16 @@ impl Loader {
                 manifest.producer,
                 manifest.abi
             );
-            Target::best_of(entry.programs.iter().map(|program| program.target))
+            Target::best_of(entry.targets())
         };
         let best = match usable() {
             Ok(best) => best,
             Err(why) => return self.without_stored_code(&graph, why),
         };
-        let programs =
-            entry.programs.iter().map(|entry| codec::decode(contents.section(&entry.section)?.bytes()).map(Arc::new));
+        let programs = entry
+            .programs
+            .iter()
+            .map(|entry| format::decode_program(contents.section(&entry.section)?.bytes()).map(Arc::new));
         let programs = programs.collect::<Result<Vec<Arc<Program>>>>()?;
         let program = programs
             .iter()

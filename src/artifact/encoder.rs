@@ -1,0 +1,93 @@
+//! Gathers the sections of a file, and makes the manifest's entries for them.
+
+use std::collections::BTreeSet;
+
+use rustc_hash::FxHashMap;
+
+use super::container::{File, Writer};
+use super::format::manifest::{
+    FunctionEntry, HiddenInputEntry, Index, ProgramEntry, Section, VariantEntry, WeightEntry,
+};
+use super::format::{self, ABI, GlobalValue};
+use crate::base::{Array, DType, Result};
+use crate::graph::Graph;
+use crate::runtime::{Program, Target};
+
+const PRODUCER: &str = concat!("tracekiln ", env!("CARGO_PKG_VERSION"));
+
+/// A file that is being made. It borrows the weights instead of copying them.
+#[derive(Default)]
+pub(crate) struct Encoder<'a> {
+    writer: Writer<'a>,
+    weights: Vec<WeightEntry>,
+    /// The number of each weight, by its section's offset, its dtype and its shape.
+    weight_numbers: FxHashMap<(usize, DType, Vec<usize>), usize>,
+    targets: BTreeSet<Target>,
+    /// Read off the graphs and the code as they are added, so that none can be forgotten.
+    builtins: BTreeSet<String>,
+}
+
+impl<'a> Encoder<'a> {
+    /// Adds a graph with its constants and programs. The entry has no hidden inputs and no backward half yet.
+    pub fn variant<'p>(
+        &mut self,
+        graph: &'a Graph,
+        backend: &str,
+        programs: impl IntoIterator<Item = &'p Program>,
+    ) -> Result<VariantEntry> {
+        // What loading would refuse is refused now.
+        let encoded = format::encode_graph(graph)?;
+        format::decode_graph(&encoded, graph.constants.clone())?;
+        self.builtins.extend(graph.builtins().into_iter().map(String::from));
+
+        let (signature, names) = (&graph.signature, graph.signature.symbol_names());
+        Ok(VariantEntry {
+            arguments: signature.arguments.show(&names),
+            results: signature.results.show(&names),
+            guards: signature.show_guards(),
+            backend: backend.into(),
+            programs: programs.into_iter().map(|program| self.program(program)).collect::<Result<_>>()?,
+            graph: self.writer.add(encoded),
+            constants: graph.constants.iter().map(|constant| self.weight(constant)).collect(),
+            reads: Vec::new(),
+            writes: Vec::new(),
+            backward: None,
+        })
+    }
+
+    /// Adds a dense array, unless the file has an equal one, and returns its number.
+    pub fn weight(&mut self, array: &'a Array) -> usize {
+        let section = self.writer.add(array.bytes());
+        *self.weight_numbers.entry((section.offset, array.dtype(), array.shape().to_vec())).or_insert_with(|| {
+            self.weights.push(WeightEntry::new(array, section));
+            self.weights.len() - 1
+        })
+    }
+
+    pub fn global(&mut self, value: &GlobalValue) -> Result<Section> {
+        Ok(self.writer.add(format::encode_global(value)?))
+    }
+
+    pub fn finish(self, functions: Vec<FunctionEntry>, hidden_inputs: Vec<HiddenInputEntry>) -> Result<File<'a>> {
+        let manifest = Index {
+            producer: PRODUCER.into(),
+            abi: ABI,
+            targets: self.targets.iter().map(Target::to_string).collect(),
+            builtins: self.builtins.into_iter().collect(),
+            functions,
+            hidden_inputs,
+            weights: self.weights,
+        };
+        manifest.check_limits()?;
+        self.writer.finish(manifest.to_string())
+    }
+
+    fn program(&mut self, program: &Program) -> Result<ProgramEntry> {
+        let encoded = format::encode_program(program)?;
+        // Some limits show only in decoding.
+        format::decode_program(&encoded)?;
+        self.targets.insert(program.target);
+        self.builtins.extend(program.imports.iter().cloned());
+        Ok(ProgramEntry { target: program.target.to_string(), section: self.writer.add(encoded) })
+    }
+}

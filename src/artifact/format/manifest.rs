@@ -1,0 +1,180 @@
+//! The manifest's JSON. Its fields go by name, and it only gains optional ones, so these types read every version's.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use super::v1::{self, Normalizer, Stored};
+use crate::base::{Array, Buffer, Result, ensure, error};
+use crate::runtime::Target;
+use crate::tensor::Linkage;
+
+/// The back end of a variant that has programs.
+pub(crate) const NATIVE: &str = "native";
+
+/// The most variants, of all its functions together, and the most globals and externals that a file may have.
+const MOST_VARIANTS: usize = 1024;
+const MOST_HIDDEN_INPUTS: usize = 1 << 14;
+
+/// The whole manifest.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Index {
+    pub producer: String,
+    pub abi: u32,
+    pub targets: Vec<String>,
+    pub builtins: Vec<String>,
+    pub functions: Vec<FunctionEntry>,
+    pub hidden_inputs: Vec<HiddenInputEntry>,
+    pub weights: Vec<WeightEntry>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct FunctionEntry {
+    pub name: String,
+    pub variants: Vec<VariantEntry>,
+}
+
+/// The first three fields are for people. The loader takes the signature from the graph.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct VariantEntry {
+    pub arguments: String,
+    pub results: String,
+    pub guards: Vec<String>,
+    pub backend: String,
+    pub graph: Section,
+    /// The weight that each of the graph's constants is.
+    pub constants: Vec<usize>,
+    /// The hidden inputs that it reads and sets, in the order of its signature.
+    pub reads: Vec<usize>,
+    pub writes: Vec<usize>,
+    pub programs: Vec<ProgramEntry>,
+    /// What computes the gradients of its inputs.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub backward: Option<Box<VariantEntry>>,
+}
+
+/// A global, or an external tensor.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct HiddenInputEntry {
+    pub name: String,
+    pub linkage: LinkageEntry,
+    /// For people.
+    pub holds: String,
+    /// A global's value: its tokens and `Dim`s, and the weight that each of its tensors is.
+    pub value: Option<Section>,
+    pub tensors: Vec<usize>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct ProgramEntry {
+    /// A name, so that a reader can pass over a target that it does not know.
+    pub target: String,
+    pub section: Section,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct WeightEntry {
+    pub dtype: v1::sizes::DType,
+    pub shape: Vec<usize>,
+    pub section: Section,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum LinkageEntry {
+    Global,
+    External,
+}
+
+/// A run of bytes, counted from the start of the sections.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(crate) struct Section {
+    pub offset: usize,
+    pub length: usize,
+    /// In hexadecimal, since JSON readers often keep only 53 bits of a number.
+    pub checksum: String,
+}
+
+impl Index {
+    pub fn parse(json: &[u8]) -> Result<Index> {
+        let index: Index =
+            serde_json::from_slice(json).map_err(|cause| error!(Format, "the manifest is not valid: {cause}"))?;
+        index.check_limits()?;
+        Ok(index)
+    }
+
+    pub fn check_limits(&self) -> Result<()> {
+        let (variants, hidden) = (self.halves().count(), self.hidden_inputs.len());
+        ensure!(variants <= MOST_VARIANTS, Limit, "an artifact has at most {MOST_VARIANTS} variants, not {variants}");
+        ensure!(
+            hidden <= MOST_HIDDEN_INPUTS,
+            Limit,
+            "an artifact has at most {MOST_HIDDEN_INPUTS} globals and externals, not {hidden}"
+        );
+        Ok(())
+    }
+
+    /// Every variant of every function, each followed by its backward half if it has one.
+    pub fn halves(&self) -> impl Iterator<Item = &VariantEntry> {
+        self.functions.iter().flat_map(|function| &function.variants).flat_map(VariantEntry::halves)
+    }
+}
+
+impl VariantEntry {
+    /// It, then its backward half if it has one.
+    pub fn halves(&self) -> impl Iterator<Item = &VariantEntry> {
+        [self].into_iter().chain(self.backward.as_deref())
+    }
+
+    pub fn is_native(&self) -> bool {
+        self.backend == NATIVE
+    }
+
+    /// The targets that it has code for, as far as this version knows them.
+    pub fn targets(&self) -> Vec<Target> {
+        self.programs.iter().filter_map(ProgramEntry::target).collect()
+    }
+}
+
+impl HiddenInputEntry {
+    pub fn linkage(&self) -> Linkage {
+        match self.linkage {
+            LinkageEntry::Global => Linkage::Global,
+            LinkageEntry::External => Linkage::External,
+        }
+    }
+}
+
+impl From<Linkage> for LinkageEntry {
+    fn from(linkage: Linkage) -> LinkageEntry {
+        match linkage {
+            Linkage::Global => LinkageEntry::Global,
+            Linkage::External => LinkageEntry::External,
+        }
+    }
+}
+
+impl ProgramEntry {
+    /// `None` for a target that this version does not know.
+    pub fn target(&self) -> Option<Target> {
+        self.target.parse().ok()
+    }
+}
+
+impl WeightEntry {
+    /// The entry for `array`, whose bytes are in `section`.
+    pub fn new(array: &Array, section: Section) -> WeightEntry {
+        WeightEntry { dtype: Stored::store(&array.dtype()), shape: array.shape().to_vec(), section }
+    }
+
+    /// The weight, given the bytes of its section.
+    pub fn array(&self, bytes: Buffer) -> Result<Array> {
+        Array::from_bytes(self.dtype.load(&mut Normalizer::for_graph())?, &self.shape, bytes)
+    }
+}
+
+impl fmt::Display for Index {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&serde_json::to_string_pretty(self).map_err(|_| fmt::Error)?)
+    }
+}

@@ -1,0 +1,62 @@
+//! What is stored, and how it becomes today's working types. docs/format.md specifies it.
+//!
+//! Each version's types are frozen copies that only this folder sees. So a working struct can gain a field, and sizes
+//! can get a better canonical form, with no old file harmed: only a conversion changes. Artifacts, the disk cache and
+//! the debug folder all encode through the functions here.
+
+mod codec;
+pub(crate) mod manifest;
+#[cfg(test)]
+mod tests;
+mod v1;
+
+use v1::{Normalizer, Stored};
+
+use crate::base::{Array, Result};
+use crate::graph::{Graph, Token};
+use crate::runtime::Program;
+
+/// The version of the files that are written.
+pub(crate) const VERSION: u32 = 1;
+
+/// Numbers the contract between stored machine code and the runtime: the frame, the imports, and what each step does.
+/// A build without the compiler must go on running the programs of each earlier one.
+pub(crate) const ABI: u32 = 1;
+
+/// Encodes all of the graph but its constants.
+pub(crate) fn encode_graph(graph: &Graph) -> Result<Vec<u8>> {
+    codec::encode(&v1::Graph { signature: Stored::store(&graph.signature), body: Stored::store(&graph.body) })
+}
+
+/// The one way to a graph that was not traced here, so it verifies.
+pub(crate) fn decode_graph(bytes: &[u8], constants: Vec<Array>) -> Result<Graph> {
+    let v1::Graph { signature, body } = codec::decode(bytes)?;
+    let sizes = &mut Normalizer::for_graph();
+    let graph = Graph { signature: signature.load(sizes)?, body: body.load(sizes)?, constants };
+    graph.verify()?;
+    Ok(graph)
+}
+
+pub(crate) fn encode_program(program: &Program) -> Result<Vec<u8>> {
+    codec::encode(&v1::Program::store(program))
+}
+
+/// Fails for a program that has something which this runtime lacks. Nothing here proves it safe to run.
+pub(crate) fn decode_program(bytes: &[u8]) -> Result<Program> {
+    codec::decode::<v1::Program>(bytes)?.load(&mut Normalizer::for_program())
+}
+
+/// The value of a global, but for its tensors, which are stored as weights.
+pub(crate) struct GlobalValue {
+    pub tokens: Vec<Token<'static>>,
+    pub dims: Vec<i64>,
+}
+
+pub(crate) fn encode_global(value: &GlobalValue) -> Result<Vec<u8>> {
+    codec::encode(&v1::StoredValue { tokens: Stored::store(&value.tokens), dims: value.dims.clone() })
+}
+
+pub(crate) fn decode_global(bytes: &[u8]) -> Result<GlobalValue> {
+    let v1::StoredValue { tokens, dims } = codec::decode(bytes)?;
+    Ok(GlobalValue { tokens: tokens.load(&mut Normalizer::for_graph())?, dims })
+}

@@ -1,0 +1,16 @@
+//! The types of format version 1.
+//!
+//! bincode stores a field and a variant by its position alone, so no type in [`sizes`], [`graph`] or [`program`] may
+//! ever change. Their conversions, in [`convert`], follow the working types.
+
+mod convert;
+pub(super) mod graph;
+mod normalize;
+pub(super) mod program;
+pub(super) mod sizes;
+mod stored;
+
+pub(super) use graph::{Graph, StoredValue};
+pub(super) use normalize::Normalizer;
+pub(super) use program::Program;
+pub(super) use stored::Stored;
