@@ -49,7 +49,11 @@ pub mod nn;
 
 pub mod optim;
 
+mod program;
+
 mod runtime;
+
+mod call;
 
 #[cfg(feature = "compiler")]
 mod compiler;
@@ -78,7 +82,7 @@ pub use graph::{Graph, Precision};
 #[cfg(feature = "compiler")]
 pub use jit::{Autotune, Compiled, Compiler, Stats, TuningProgress, Untraced, compile, untraced};
 pub use ops::{TensorType, options};
-pub use runtime::Target;
+pub use program::cpu::Target;
 pub use tensor::tape::no_grad;
 pub use tensor::trace::is_compiling;
 pub use tensor::tree::Tree;

@@ -114,3 +114,32 @@ fn a_faulty_back_end_is_an_error() {
         &["f32[2]", "f32[1]"],
     );
 }
+
+#[test]
+fn a_back_end_that_compiles_another_graph_is_refused_by_the_loader_too() -> Result<()> {
+    let other = |_: &Graph| backend::eager().compile(&compile(Tensor::exp).trace(&random(&[3], 0))?);
+    let (x, why) = (vector(&[0f32]), ["back end \"closure\" compiled another graph"]);
+    refused(Compiler::new().backend(Closure(other)).compile(Tensor::exp).call(&x), ErrorKind::Compile, &why);
+
+    let honest = Compiler::new().backend(Closure(|graph| backend::eager().compile(graph)));
+    let bytes = bytes_of(honest.compile(Tensor::exp).aot_compile(&x)?)?;
+    let loader = Loader::new().backend(Closure(other));
+    refused(loader.recompile(tracekiln::Source::bytes(&bytes)), ErrorKind::Compile, &why);
+    Ok(())
+}
+
+#[test]
+fn a_wrapped_back_end_gets_the_settings_of_the_call_on_any_thread() -> Result<()> {
+    let elsewhere = Closure(|graph| {
+        let native = backend::native().compile(graph)?;
+        let run = move |_: &Graph, inputs: &Inputs<'_>| {
+            std::thread::scope(|scope| scope.spawn(|| native.run(inputs)).join().unwrap())
+        };
+        Ok(CompiledGraph::new(graph.clone(), run))
+    });
+    let f = Compiler::new().backend(elsewhere).compile(Tensor::sqrt);
+    let (result, profile) = tracekiln::debug::profile(|| f.call(&vector(&[4f32])));
+    assert!(result?.item::<f32>()? == 2.0 && profile.kernels().len() == 1);
+    refused(tracekiln::debug::check_nan(|| f.call(&vector(&[-4f32]))), ErrorKind::NotANumber, &["kernel 0 (sqrt)"]);
+    Ok(())
+}

@@ -1,32 +1,21 @@
-//! `recompile` is safe on any bytes, even those whose checksums have been made to fit.
+//! Files that this version did not write, with checksums that fit. `recompile` is safe on any bytes, and `load` passes
+//! over code that it cannot use.
 
 mod common;
+#[path = "common/forged.rs"]
+mod forged;
 
 use common::*;
+use forged::Forgery;
 use serde_json::Value;
 use tracekiln::prelude::*;
-use tracekiln::{Loader, Source};
-use xxhash_rust::xxh3::xxh3_64;
-
-const HEADER: usize = 24;
-const ALIGNMENT: usize = 64;
-
-/// An artifact, taken apart.
-#[derive(Clone)]
-struct Forgery {
-    magic_and_version: Vec<u8>,
-    manifest: Value,
-    sections: Vec<u8>,
-}
+use tracekiln::{Loader, Source, Target};
 
 impl Forgery {
     fn of(function: AotFunction) -> Forgery {
         let mut file = Vec::new();
         function.write(&mut file).unwrap();
-        let end = HEADER + u32::from_le_bytes(file[12..16].try_into().unwrap()) as usize;
-        let (manifest, sections) =
-            (serde_json::from_slice(&file[HEADER..end]).unwrap(), file[end.next_multiple_of(ALIGNMENT)..].to_vec());
-        Forgery { magic_and_version: file[..12].to_vec(), manifest, sections }
+        Forgery::open(&file)
     }
 
     fn variant(&mut self) -> &mut Value {
@@ -34,29 +23,17 @@ impl Forgery {
     }
 
     fn graph(&mut self) -> Vec<u8> {
-        let [offset, length] = ["offset", "length"].map(|key| self.variant()["graph"][key].as_u64().unwrap() as usize);
-        self.sections[offset..][..length].to_vec()
+        let section = self.variant()["graph"].clone();
+        self.read(&section)
     }
 
     fn with_graph(mut self, graph: &[u8]) -> Forgery {
-        let offset = self.sections.len().next_multiple_of(ALIGNMENT);
-        self.variant()["graph"] = serde_json::json!({"offset": offset, "length": graph.len(), "checksum": format!("{:016x}", xxh3_64(graph))});
-        self.sections.resize(offset, 0);
-        self.sections.extend_from_slice(graph);
+        self.variant()["graph"] = self.append(graph);
         self
     }
 
     fn recompile(&self) -> Result<AotFunction> {
-        let manifest = self.manifest.to_string().into_bytes();
-        let mut file = [
-            &self.magic_and_version[..],
-            &(manifest.len() as u32).to_le_bytes(),
-            &xxh3_64(&manifest).to_le_bytes(),
-            &manifest,
-        ]
-        .concat();
-        file.resize(file.len().next_multiple_of(ALIGNMENT), 0);
-        Loader::new().recompile(Source::bytes(&[file, self.sections.clone()].concat()))
+        Loader::new().recompile(Source::bytes(&self.bytes()))
     }
 }
 
@@ -127,4 +104,59 @@ fn endless_nesting_is_refused_before_the_stack_ends() {
     // No symbols, no argument tokens or tensors, and one `Dim`: a sum of one term of one division, of a sum of ...
     let graph = [vec![0, 0, 0, 1], [1, 1, 1, 1].repeat(100_000)].concat();
     refused(original().0.with_graph(&graph).recompile(), ErrorKind::Format, &["nested too deep"]);
+}
+
+/// Loads a function of one `f32[4, 4]` after `change` has been made to each of its programs.
+fn recovers_from(function: fn(&Tensor) -> Tensor, change: impl Fn(&mut Vec<u8>)) -> Result<()> {
+    let x = random(&[4, 4], 0);
+    let honest = Forgery::of(compile(function).aot_compile(&x)?);
+    let mut forgery = honest.clone();
+    forgery.change_programs(change);
+    // SAFETY: no program of the file can be decoded, so none runs.
+    let loaded = unsafe { Loader::new().load_bytes(&forgery.bytes()) }?;
+    assert!(loaded.call::<_, Tensor>(&x)?.allclose(&function(&x), 1e-5, 1e-6)?);
+    // Only code that was compiled again can be saved as the very program that the file had at first.
+    assert!(Forgery::of(loaded).bytes() == honest.bytes());
+    Ok(())
+}
+
+/// Sets the byte that is `offset` into the last occurrence of `pattern`.
+fn patch(program: &mut [u8], pattern: &[u8], offset: usize, byte: u8) {
+    let start = program.windows(pattern.len()).rposition(|window| window == pattern).expect("the pattern is there");
+    program[start + offset] = byte;
+}
+
+#[test]
+fn a_program_with_an_unknown_stage_is_compiled_again() -> Result<()> {
+    // No scratch, and one stage: a loop, whose routine 0 has the two operands that the plan holds.
+    recovers_from(Tensor::exp, |program| patch(program, &[0, 1, 0, 0, 2, 0, 0, 0, 1], 2, 9))
+}
+
+#[test]
+fn a_product_of_dtypes_that_the_gemm_cannot_read_is_compiled_again() -> Result<()> {
+    const F64: u8 = 8;
+    // Each matrix is the held tensor 0, of f32, at the constant offset 0. Then the left one has one axis for its rows,
+    // and the right one is strided.
+    recovers_from(|x| x.matmul(x), |program| patch(program, &[0, 0, 7, 0, 0, 1], 2, F64))?;
+    recovers_from(|x| x.matmul(x), |program| patch(program, &[0, 0, 7, 0, 0, 0], 2, F64))
+}
+
+#[test]
+fn only_the_program_that_runs_is_decoded() -> Result<()> {
+    let (x, host) = (random(&[4], 0), Target::host()?);
+    let foreign = if host == Target::Aarch64 { Target::X86_64V2 } else { Target::Aarch64 };
+    let mut forgery = Forgery::of(Compiler::new().targets([host, foreign]).compile(Tensor::exp).aot_compile(&x)?);
+    let rubbish = forgery.append(b"no program");
+    let programs = forgery.variant()["programs"].as_array_mut().unwrap();
+    programs.retain(|program| program["target"] == host.to_string());
+    for target in [foreign.to_string(), "a later target".into()] {
+        programs.push(serde_json::json!({"target": target, "section": rubbish}));
+    }
+    forgery.manifest["targets"].as_array_mut().unwrap().push("a later target".into());
+
+    // SAFETY: the program for this machine is the compiler's.
+    let loaded = unsafe { Loader::new().load_bytes(&forgery.bytes()) }?;
+    assert!(loaded.call::<_, Tensor>(&x)?.allclose(&x.exp(), 1e-5, 1e-6)?);
+    assert_eq!(Forgery::of(loaded).manifest["targets"], serde_json::json!([host.to_string()]));
+    Ok(())
 }

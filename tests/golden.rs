@@ -1,6 +1,8 @@
 //! Artifacts of format version 1, with their inputs and outputs. They must open and run in every later version, with and
 //! without the compiler, so the files in `golden/` are never written again.
 
+#[path = "common/forged.rs"]
+mod forged;
 #[path = "common/primitives.rs"]
 #[cfg(feature = "compiler")]
 mod primitives;
@@ -9,6 +11,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::LazyLock;
 
+use forged::Forgery;
 use tracekiln::nn::{
     BatchNorm, Conv, ConvTranspose, Embedding, GroupNorm, LayerNorm, Linear, MultiheadAttention, RmsNorm, Weights,
 };
@@ -130,6 +133,37 @@ fn they_can_be_saved_again() -> Result<()> {
 #[cfg(feature = "compiler")]
 fn they_compile_again_from_their_graphs() -> Result<()> {
     check(|path| loader().recompile_all(path))
+}
+
+/// With the compiler, files that were changed so are compiled again. Without it, the error says `why` they cannot run.
+fn check_unusable(change: impl Fn(&mut Forgery), why: &str) -> Result<()> {
+    let outcome = check(|path| {
+        let mut forgery = Forgery::open(&std::fs::read(path).unwrap());
+        change(&mut forgery);
+        // SAFETY: the machine code is still the compiler's.
+        unsafe { loader().load_all(tracekiln::Source::bytes(&forgery.bytes())) }
+    });
+    if cfg!(feature = "compiler") {
+        return outcome;
+    }
+    let error = outcome.unwrap_err();
+    assert!(error.kind() == ErrorKind::Target && error.to_string().contains(why), "{error:?}");
+    Ok(())
+}
+
+#[test]
+fn code_for_another_abi_is_passed_over() -> Result<()> {
+    check_unusable(|forgery| forgery.manifest["abi"] = 99.into(), "is for ABI 99")
+}
+
+#[test]
+fn code_with_an_unknown_import_is_passed_over() -> Result<()> {
+    let rename = |program: &mut Vec<u8>| {
+        if let Some(start) = program.windows(5).position(|window| window == b"\x04gemm") {
+            program[start + 4] = b'x';
+        }
+    };
+    check_unusable(|forgery| forgery.change_programs(rename), "the runtime has no function \"gemx\"")
 }
 
 #[cfg(feature = "compiler")]

@@ -83,3 +83,17 @@ fn training_keeps_no_tape_from_step_to_step() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+#[ignore = "it computes 256 million scores"]
+fn attention_on_many_threads_never_holds_its_matrix_of_scores() -> Result<()> {
+    if is_alone("attention_on_many_threads_never_holds_its_matrix_of_scores") {
+        let (length, pool) = (16_000, rayon::ThreadPoolBuilder::new().num_threads(64).build().unwrap());
+        let f = compile(|x: &Tensor| x.scaled_dot_product_attention(x, x, None));
+        let y = pool.install(|| f.call(&Tensor::full([1, length, 2], 0.5, DType::F32).contiguous()))?;
+        assert!(y.to_vec::<f32>()?.iter().all(|value| (value - 0.5).abs() < 1e-4));
+        // The scores would take 1,024 MB.
+        assert!(status("VmHWM:") < 200_000, "{} kB", status("VmHWM:"));
+    }
+    Ok(())
+}

@@ -7,9 +7,10 @@ use std::sync::Arc;
 
 use super::Artifact;
 use crate::base::{Error, ErrorKind, Origin, Result, error};
+use crate::call::{Accepted, Executable};
 use crate::control::inline;
 use crate::graph::Graph;
-use crate::runtime::{Accepted, Engine, Executable, Target};
+use crate::program::cpu::Target;
 use crate::tensor::attempt;
 use crate::tensor::trace::{is_compiling, read_global, write_global};
 use crate::tensor::tree::{Arguments, Flat, Snapshot, Tree};
@@ -85,16 +86,12 @@ impl AotFunction {
 
     /// The first variant's graph, as its back end left it.
     pub fn graph(&self) -> &Graph {
-        &self.variants[0].executable.compiled.graph
+        self.variants[0].executable.compiled.graph()
     }
 
     /// The instruction set of the code that the first variant runs here, if it runs native code.
     pub fn target(&self) -> Option<Target> {
-        if let Engine::Native(native) = &self.variants[0].executable.compiled.engine {
-            Some(native.program.target)
-        } else {
-            None
-        }
+        Some(self.variants[0].executable.compiled.running_program().ok()??.code.target)
     }
 
     /// Each variant, in the order in which calls try them.
@@ -140,7 +137,7 @@ impl AotFunction {
         // In a loop, state requires gradients in case they are wanted. So a variant without them may serve, but last.
         candidates.sort_by_key(|(executable, call)| !executable.tracks_as(&call.leaves.tensors));
         for (executable, call) in candidates {
-            match inline(&executable.compiled.graph, &call, refusals.len() + 1 == self.variants.len()) {
+            match inline(executable.compiled.graph(), &call, refusals.len() + 1 == self.variants.len()) {
                 Ok((mut results, symbols)) => {
                     executable.link_results(
                         &call.leaves.tensors.iter().collect::<Vec<_>>(),

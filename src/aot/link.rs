@@ -1,16 +1,15 @@
 //! Linking: finds what a file names but does not hold, and reports all that is missing at once.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::Loader;
 use crate::artifact::format::GlobalValue;
 use crate::artifact::format::manifest::HiddenInputEntry;
-use crate::base::{Array, Result, ensure, error};
+use crate::base::{Array, Error, ErrorKind, Result, error};
 use crate::eager::Builtin;
 use crate::graph::{Graph, Pattern, TensorSpec, Token, Tracking, Type, tree_length};
 use crate::tensor::tree::{Leaves, Snapshot, Tree};
-use crate::tensor::{Bindings, Cell, Dim, Tensor};
+use crate::tensor::{Bindings, Cell, Dim, Linkage, Tensor};
 
 /// A hidden input that a loader was given.
 #[derive(Clone)]
@@ -26,22 +25,62 @@ impl Supplied {
     }
 }
 
+/// Something that a file needs, and that the loader lacks or has in a form that does not fit.
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum Problem {
+    #[error("{label}, {}, was not supplied", holds.escape_debug())]
+    MissingInput { linkage: Linkage, label: String, holds: String },
+    #[error("back end {name:?} was not supplied")]
+    MissingBackend { name: String },
+    #[error("custom op {name:?} is not registered")]
+    MissingCustomOp { name: String },
+    #[error("{label} is of a type that cannot be set to {written}")]
+    CannotHold { label: String, written: String },
+    #[error("{label} carries an error: {cause}")]
+    Failed { label: String, cause: Error },
+    #[error("{label} is {given}, not {wanted}")]
+    Misfit { label: String, given: String, wanted: String },
+}
+
+/// All the problems of one load, each once, by their texts. It is the source of the `Link` error.
+#[derive(Debug, Default, thiserror::Error)]
+#[error("{}", .0.keys().map(String::as_str).collect::<Vec<_>>().join("; "))]
+pub(crate) struct Problems(BTreeMap<String, Problem>);
+
+impl Problems {
+    /// Whether `error` is that of a load which lacked an external tensor.
+    #[cfg(feature = "cli")]
+    pub fn lack_an_external(error: &Error) -> bool {
+        let problems = std::error::Error::source(error).and_then(|source| source.downcast_ref::<Problems>());
+        let is_external =
+            |problem: &Problem| matches!(problem, Problem::MissingInput { linkage: Linkage::External, .. });
+        problems.is_some_and(|problems| problems.0.values().any(is_external))
+    }
+}
+
 pub(super) struct Linker<'a> {
-    loader: &'a Loader,
+    /// What the loader was given.
+    offered: &'a BTreeMap<(Linkage, String), Supplied>,
+    /// Each of the manifest's hidden inputs.
     cells: Vec<Arc<Cell>>,
+    /// Those among them that came from the loader.
     supplied: Vec<&'a Supplied>,
-    pub problems: BTreeSet<String>,
+    problems: Problems,
 }
 
 impl<'a> Linker<'a> {
-    pub fn new(loader: &'a Loader) -> Linker<'a> {
-        Linker { loader, cells: Vec::new(), supplied: Vec::new(), problems: BTreeSet::new() }
+    pub fn new(offered: &'a BTreeMap<(Linkage, String), Supplied>) -> Linker<'a> {
+        Linker { offered, cells: Vec::new(), supplied: Vec::new(), problems: Problems::default() }
+    }
+
+    pub fn report(&mut self, problem: Problem) {
+        self.problems.0.insert(problem.to_string(), problem);
     }
 
     /// Adds the manifest's next hidden input: what the loader was given, or else the `stored` value.
     pub fn add(&mut self, entry: &HiddenInputEntry, stored: Option<(GlobalValue, Vec<Array>)>) -> Result<()> {
         let label = entry.linkage().label(&entry.name);
-        if let Some(supplied) = self.loader.supplied.get(&(entry.linkage(), entry.name.clone())) {
+        if let Some(supplied) = self.offered.get(&(entry.linkage(), entry.name.clone())) {
             self.cells.push(supplied.cell.clone());
             self.supplied.push(supplied);
             return Ok(());
@@ -56,7 +95,7 @@ impl<'a> Linker<'a> {
                 value
             }
             None => {
-                self.problems.insert(format!("{label}, {}, was not supplied", entry.holds.escape_debug()));
+                self.report(Problem::MissingInput { linkage: entry.linkage(), label, holds: entry.holds.clone() });
                 Snapshot::default()
             }
         };
@@ -67,7 +106,7 @@ impl<'a> Linker<'a> {
     /// The hidden inputs of these numbers, which must be the named trees of the verified graph's signature.
     pub fn bind(&mut self, graph: &Graph, reads: &[usize], writes: &[usize]) -> Result<Bindings> {
         for name in graph.builtins().into_iter().filter(|name| Builtin::named(name).is_err()) {
-            self.problems.insert(format!("custom op {name:?} is not registered"));
+            self.report(Problem::MissingCustomOp { name: name.into() });
         }
         reads.iter().filter_map(|&number| self.cells.get(number)).for_each(|cell| self.track_as_compiled(cell, graph));
         let cells = |numbers: &[usize], pattern: &Pattern| {
@@ -103,11 +142,11 @@ impl<'a> Linker<'a> {
     /// Notes each supplied value whose structure or tensors fit none of the graphs that read it. Plain values are
     /// left to the guards, since they may be set before a call.
     pub fn check_supplied<'g>(&mut self, graphs: impl Iterator<Item = &'g Graph> + Clone) {
-        for Supplied { cell, can_hold } in &self.supplied {
+        for Supplied { cell, can_hold } in self.supplied.clone() {
             let (label, value) = (&cell.label, cell.load());
             for written in graphs.clone().filter_map(|graph| named_tree(&graph.signature.results, label)) {
                 if !can_hold(&Snapshot::stand_in(&written)) {
-                    self.problems.insert(format!("{label} is of a type that cannot be set to {}", written.show(&[])));
+                    self.report(Problem::CannotHold { label: label.clone(), written: written.show(&[]) });
                 }
             }
             let wanted: Vec<_> = graphs
@@ -115,19 +154,19 @@ impl<'a> Linker<'a> {
                 .filter_map(|graph| Some((named_tree(&graph.signature.arguments, label)?, graph)))
                 .collect();
             let problem = match (value.pattern(), wanted.first()) {
-                (Err(error), _) => format!("{label} carries an error: {error}"),
+                (Err(cause), _) => Problem::Failed { label: label.clone(), cause },
                 (Ok(given), Some((first, graph))) if !wanted.iter().any(|(pattern, _)| could_fit(&given, pattern)) => {
-                    format!("{label} is {}, not {}", given.show(&[]), first.show(&graph.signature.symbol_names()))
+                    let wanted = first.show(&graph.signature.symbol_names());
+                    Problem::Misfit { label: label.clone(), given: given.show(&[]), wanted }
                 }
                 _ => continue,
             };
-            self.problems.insert(problem);
+            self.report(problem);
         }
     }
 
     pub fn finish(self) -> Result<()> {
-        ensure!(self.problems.is_empty(), Link, "{}", self.problems.into_iter().collect::<Vec<_>>().join("; "));
-        Ok(())
+        if self.problems.0.is_empty() { Ok(()) } else { Err(Error::other(self.problems).with_kind(ErrorKind::Link)) }
     }
 }
 

@@ -4,18 +4,18 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 
-use super::link::{Linker, Supplied};
+use super::link::{Linker, Problem, Supplied};
+use super::stored_code::{self, Unusable};
 use super::{AotFunction, Artifact};
 use crate::artifact::format::manifest::{Index, VariantEntry};
-use crate::artifact::format::{self, ABI};
 use crate::artifact::{Contents, Source};
 use crate::backend::{self, Backend, CompiledGraph};
 use crate::base::observe::{log, stage};
-use crate::base::{Buffer, Result, ensure, error};
+use crate::base::{Buffer, Result};
+use crate::call::Executable;
 use crate::graph::Graph;
-use crate::runtime::{Code, Engine, Executable, Linked, Program, Target};
 use crate::tensor::tree::{Snapshot, Tree};
-use crate::tensor::{Cell, Global, Linkage, Tensor, attempt};
+use crate::tensor::{Bindings, Cell, Global, Linkage, Tensor, attempt};
 
 /// Loads an artifact that has one function and needs nothing supplied: [`Loader::load`] with the defaults.
 ///
@@ -35,7 +35,7 @@ use crate::tensor::{Cell, Global, Linkage, Tensor, attempt};
 /// ```
 #[track_caller]
 pub unsafe fn load<'a>(source: impl Into<Source<'a>>) -> Result<AotFunction> {
-    // SAFETY: the caller's promise.
+    // SAFETY: the artifact is from a trusted program, and its file does not change while the result lives.
     unsafe { Loader::new().load(source) }
 }
 
@@ -58,7 +58,7 @@ pub unsafe fn load<'a>(source: impl Into<Source<'a>>) -> Result<AotFunction> {
 #[derive(Clone, Default)]
 #[must_use]
 pub struct Loader {
-    pub(super) supplied: BTreeMap<(Linkage, String), Supplied>,
+    supplied: BTreeMap<(Linkage, String), Supplied>,
     backends: Vec<Arc<dyn Backend>>,
     may_interpret: bool,
 }
@@ -68,6 +68,13 @@ pub struct Loader {
 enum Trust {
     Code,
     Nothing,
+}
+
+/// A variant, or its backward half, that has been read and bound.
+struct Half<'m> {
+    entry: &'m VariantEntry,
+    graph: Arc<Graph>,
+    globals: Bindings,
 }
 
 impl Loader {
@@ -116,7 +123,7 @@ impl Loader {
     /// deleted, but not written to or cut.
     #[track_caller]
     pub unsafe fn load<'a>(&self, source: impl Into<Source<'a>>) -> Result<AotFunction> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the artifact is from a trusted program, and its file does not change while the result lives.
         attempt("load", || unsafe { self.load_all(source) }?.into_only())
     }
 
@@ -126,7 +133,7 @@ impl Loader {
     /// As for [`Loader::load`].
     #[track_caller]
     pub unsafe fn load_bytes(&self, bytes: &[u8]) -> Result<AotFunction> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the artifact is from a trusted program, and its file does not change while the result lives.
         unsafe { self.load(Source::bytes(bytes)) }
     }
 
@@ -170,45 +177,44 @@ impl Loader {
     unsafe fn decode(&self, file: &Buffer, trust: Trust) -> Result<Artifact> {
         let _stage = stage!("load");
         let (manifest, mut contents) = Contents::open(file)?;
-        let mut linker = Linker::new(self);
+        let mut linker = Linker::new(&self.supplied);
         for entry in &manifest.hidden_inputs {
             linker.add(entry, contents.global(entry)?)?;
         }
+        // Every graph is read and bound before any is compiled, so that one error lists all that is missing.
         let mut variants = Vec::new();
-        for (function, entry) in
-            manifest.functions.iter().flat_map(|function| function.variants.iter().map(move |entry| (function, entry)))
-        {
-            let mut read = |entry: &VariantEntry| {
-                let graph = contents.graph(entry)?;
-                if !entry.is_native() && self.backend_named(&entry.backend).is_none() {
-                    linker.problems.insert(format!("back end {:?} was not supplied", entry.backend));
-                }
-                linker.bind(&graph, &entry.reads, &entry.writes).map(|globals| (globals, graph))
-            };
-            let (globals, graph) = read(entry)?;
-            let backward =
-                entry.backward.as_deref().map(|entry| read(entry).map(|(_, graph)| (entry, graph))).transpose()?;
-            variants.push((&function.name, entry, globals, backward, graph));
+        for function in &manifest.functions {
+            for entry in &function.variants {
+                let mut read = |entry| self.read_half(entry, &mut contents, &mut linker);
+                let (forward, backward) = (read(entry)?, entry.backward.as_deref().map(read).transpose()?);
+                variants.push((&function.name, forward, backward));
+            }
         }
-        linker.check_supplied(variants.iter().map(|(.., graph)| graph));
+        linker.check_supplied(variants.iter().map(|(_, forward, _)| &*forward.graph));
         linker.finish()?;
 
         let mut artifact = Artifact::new();
-        let mut ready = |entry: &VariantEntry, graph: Graph| match self
-            .backend_named(&entry.backend)
-            .filter(|_| !entry.is_native())
-        {
-            Some(backend) => backend.compile(&graph),
-            // SAFETY: the caller's promise.
-            None => unsafe { self.native(&manifest, entry, graph, &mut contents, trust) },
-        };
-        for (name, entry, globals, backward, graph) in variants {
-            let executable = Executable::new(ready(entry, graph)?, globals);
-            let backward = backward.map(|(entry, graph)| ready(entry, graph)).transpose()?;
-            artifact =
-                artifact.with(name, AotFunction::new(executable.with_gradients(backward, Vec::new())?, &entry.backend));
+        for (name, forward, backward) in variants {
+            // SAFETY: with `Trust::Code`, the file's programs are the compiler's.
+            let mut prepare = |half: &Half<'_>| unsafe { self.prepare(half, &manifest, &mut contents, trust) };
+            let (compiled, backward) = (prepare(&forward)?, backward.as_ref().map(prepare).transpose()?);
+            let executable = Executable::new(compiled, forward.globals).with_gradients(backward, Vec::new())?;
+            artifact = artifact.with(name, AotFunction::new(executable, &forward.entry.backend));
         }
         Ok(artifact)
+    }
+
+    fn read_half<'m>(
+        &self,
+        entry: &'m VariantEntry,
+        contents: &mut Contents<'_>,
+        linker: &mut Linker<'_>,
+    ) -> Result<Half<'m>> {
+        let graph = Arc::new(contents.graph(entry)?);
+        if !entry.is_native() && self.backend_named(&entry.backend).is_none() {
+            linker.report(Problem::MissingBackend { name: entry.backend.clone() });
+        }
+        Ok(Half { entry, globals: linker.bind(&graph, &entry.reads, &entry.writes)?, graph })
     }
 
     fn backend_named(&self, name: &str) -> Option<&dyn Backend> {
@@ -216,49 +222,31 @@ impl Loader {
         self.backends.iter().map(|backend| &**backend).chain(own).find(|backend| backend.name() == name)
     }
 
+    /// Makes a graph ready to run: by its back end, by its stored code, or by compiling it again.
+    ///
     /// # Safety
-    /// As for `decode`.
-    unsafe fn native(
+    /// With `Trust::Code`, the half's programs must be what the compiler made of its graph.
+    unsafe fn prepare(
         &self,
+        Half { entry, graph, .. }: &Half<'_>,
         manifest: &Index,
-        entry: &VariantEntry,
-        graph: Graph,
         contents: &mut Contents<'_>,
         trust: Trust,
     ) -> Result<CompiledGraph> {
-        let usable = || {
-            ensure!(trust == Trust::Code, Target, "its code is not to be run");
-            ensure!(
-                manifest.abi == ABI,
-                Target,
-                "its code, from {}, is for ABI {}, not {ABI}",
-                manifest.producer,
-                manifest.abi
-            );
-            Target::best_of(entry.targets())
+        if !entry.is_native() {
+            let backend = self.backend_named(&entry.backend).expect("linking has found each back end");
+            return backend::compile_checked(backend, graph);
+        }
+        let linked = match trust {
+            // SAFETY: the programs are trusted to be the compiler's for this graph.
+            Trust::Code => unsafe { stored_code::link(manifest, entry, graph, contents)? },
+            Trust::Nothing => Err(Unusable::Untrusted),
         };
-        let best = match usable() {
-            Ok(best) => best,
-            Err(why) => return self.without_stored_code(&graph, why),
-        };
-        let programs = entry
-            .programs
-            .iter()
-            .map(|entry| format::decode_program(contents.section(&entry.section)?.bytes()).map(Arc::new));
-        let programs = programs.collect::<Result<Vec<Arc<Program>>>>()?;
-        let program = programs
-            .iter()
-            .find(|program| program.target == best)
-            .ok_or_else(|| error!(Format, "it has no code for {best}"))?;
-        let graph = Arc::new(graph);
-        // SAFETY: the caller's promise.
-        let native = unsafe { Linked::link(graph.clone(), program.clone(), Code::map(&program.code)?)? };
-        log!(Load, DEBUG, "taking the code for {best}");
-        Ok(CompiledGraph::with_engine(graph, Engine::Native(Box::new(native)), programs))
+        linked.or_else(|why| self.without_stored_code(graph, why))
     }
 
     #[cfg(feature = "compiler")]
-    fn without_stored_code(&self, graph: &Graph, why: crate::base::Error) -> Result<CompiledGraph> {
+    fn without_stored_code(&self, graph: &Graph, why: Unusable) -> Result<CompiledGraph> {
         log!(Load, INFO, "compiling from the graph, since {why}");
         match backend::dump::compile_observed(&backend::native(), graph) {
             Err(error) if error.kind() == crate::base::ErrorKind::Target && self.may_interpret => {
@@ -269,8 +257,8 @@ impl Loader {
     }
 
     #[cfg(not(feature = "compiler"))]
-    fn without_stored_code(&self, graph: &Graph, why: crate::base::Error) -> Result<CompiledGraph> {
-        ensure!(
+    fn without_stored_code(&self, graph: &Graph, why: Unusable) -> Result<CompiledGraph> {
+        crate::base::ensure!(
             self.may_interpret,
             Target,
             "{why}; save it with such a target, enable the `compiler` feature, or allow `Loader::interpret`"

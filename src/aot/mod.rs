@@ -7,9 +7,12 @@ mod load;
 #[cfg(feature = "cli")]
 mod retarget;
 mod save;
+mod stored_code;
 
 pub use collection::Artifact;
 pub use function::AotFunction;
+#[cfg(feature = "cli")]
+pub(crate) use link::Problems;
 pub use load::{Loader, load};
 #[cfg(feature = "cli")]
 pub(crate) use retarget::retarget;

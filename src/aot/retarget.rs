@@ -7,7 +7,7 @@ use crate::artifact::format::manifest::VariantEntry;
 use crate::artifact::{Contents, Encoder};
 use crate::base::{Buffer, Result, write_atomically};
 use crate::compiler;
-use crate::runtime::Target;
+use crate::program::cpu::Target;
 
 /// `starting` is told of each function and target. Only native variants get code, and they lose their tunings.
 pub(crate) fn retarget(

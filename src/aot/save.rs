@@ -7,8 +7,8 @@ use crate::artifact::format::GlobalValue;
 use crate::artifact::format::manifest::{FunctionEntry, HiddenInputEntry, NATIVE, VariantEntry};
 use crate::artifact::{Encoder, File};
 use crate::base::{Array, Error, Expr, Result, ensure, error};
+use crate::call::Executable;
 use crate::graph::{Pattern, TensorSpec, Type};
-use crate::runtime::Executable;
 use crate::tensor::{Cell, Linkage};
 
 /// Gives `write` the file, which borrows the weights instead of copying them.
@@ -37,10 +37,10 @@ fn encode_variant<'a>(
     backend: &str,
     hidden: &[HiddenInput],
 ) -> Result<VariantEntry> {
-    let programs = executable.compiled.programs.clone();
+    let programs = executable.compiled.programs_to_save();
     // A back end that ends in native code is not needed again.
     let own_backend = if programs.is_empty() { backend } else { NATIVE };
-    let mut entry = encoder.variant(&executable.compiled.graph, own_backend, programs.iter().map(Arc::as_ref))?;
+    let mut entry = encoder.variant(executable.compiled.graph(), own_backend, programs.iter().map(Arc::as_ref))?;
 
     let number =
         |cell: &Arc<Cell>| hidden.iter().position(|input| Arc::ptr_eq(&input.cell, cell)).expect("all were gathered");

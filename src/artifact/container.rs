@@ -13,7 +13,7 @@ use xxhash_rust::xxh3::xxh3_64;
 use super::format::VERSION;
 use super::format::manifest::{Index, Section};
 use crate::base::{Buffer, Result, bail, ensure, error};
-use crate::runtime::Team;
+use crate::runtime::cpu::Team;
 
 /// Like PNG's, it shows a transfer that took the file for text.
 const MAGIC: [u8; 8] = *b"\x89KILN\r\n\x1a";

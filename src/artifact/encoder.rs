@@ -11,7 +11,7 @@ use super::format::manifest::{
 use super::format::{self, ABI, GlobalValue};
 use crate::base::{Array, DType, Result};
 use crate::graph::Graph;
-use crate::runtime::{Program, Target};
+use crate::program::cpu::{Program, Target};
 
 const PRODUCER: &str = concat!("tracekiln ", env!("CARGO_PKG_VERSION"));
 
@@ -86,8 +86,8 @@ impl<'a> Encoder<'a> {
         let encoded = format::encode_program(program)?;
         // Some limits show only in decoding.
         format::decode_program(&encoded)?;
-        self.targets.insert(program.target);
-        self.builtins.extend(program.imports.iter().cloned());
-        Ok(ProgramEntry { target: program.target.to_string(), section: self.writer.add(encoded) })
+        self.targets.insert(program.code.target);
+        self.builtins.extend(program.code.imports.iter().map(|import| import.name().to_string()));
+        Ok(ProgramEntry { target: program.code.target.to_string(), section: self.writer.add(encoded) })
     }
 }

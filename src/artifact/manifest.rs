@@ -8,7 +8,7 @@ use std::path::Path;
 use super::container;
 use super::format::manifest::Index;
 use crate::base::{Error, Result};
-use crate::runtime::Target;
+use crate::program::cpu::Target;
 use crate::tensor::{Linkage, attempt};
 
 /// What an artifact holds. Reading it runs none of the file's code. It prints as the JSON in the file.

@@ -13,7 +13,7 @@ use xxhash_rust::xxh3::{xxh3_128, xxh3_128_with_seed};
 use crate::artifact::format::{self, ABI};
 use crate::base::observe::log;
 use crate::graph::Graph;
-use crate::runtime::{Program, Target};
+use crate::program::cpu::{Program, Target};
 
 const EXTENSION: &str = "kilncode";
 

@@ -2,13 +2,13 @@
 
 use std::fs;
 
-use super::{Backend, CompiledGraph};
+use super::{Backend, CompiledGraph, compile_checked};
 use crate::artifact::format;
 use crate::base::observe::{folder, is_logged, log};
 use crate::base::{Error, Result};
 use crate::compiler;
 use crate::graph::Graph;
-use crate::runtime::Target;
+use crate::program::cpu::Target;
 use crate::tensor::{Tensor, save_safetensors};
 
 /// The graph as it was traced, and its constants by their numbers, for the tools to read.
@@ -30,7 +30,7 @@ pub(crate) fn compile_observed(backend: &dyn Backend, graph: &Graph) -> Result<C
             let named = |(number, array)| (usize::to_string(&number), Tensor::real(array));
             save_safetensors(path, graph.constants.iter().cloned().enumerate().map(named))
         });
-        backend.compile(graph)
+        compile_checked(backend, graph)
     })
 }
 

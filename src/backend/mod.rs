@@ -41,9 +41,9 @@ pub use inspect::Node;
 #[cfg(feature = "compiler")]
 pub use native::{Native, native};
 
-use crate::base::Result;
+use crate::base::{Result, ensure};
+pub use crate::call::{CompiledGraph, Inputs};
 use crate::graph::Graph;
-pub use crate::runtime::{CompiledGraph, Inputs};
 
 /// Something that makes a graph ready to run. Tracing, guards, variants and state are the same for all.
 pub trait Backend: Send + Sync {
@@ -53,6 +53,14 @@ pub trait Backend: Send + Sync {
 
     /// Called once for each graph that is traced or loaded.
     fn compile(&self, graph: &Graph) -> Result<CompiledGraph>;
+}
+
+/// Has `backend` compile `graph`. Calls are guarded by the signature of what it returns, so that must be the graph's own.
+pub(crate) fn compile_checked(backend: &dyn Backend, graph: &Graph) -> Result<CompiledGraph> {
+    let compiled = backend.compile(graph)?;
+    let is_faithful = compiled.graph().signature == graph.signature;
+    ensure!(is_faithful, Compile, "the back end {:?} compiled another graph than it was given", backend.name());
+    Ok(compiled)
 }
 
 /// Replays the graph as it was traced.

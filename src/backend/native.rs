@@ -7,7 +7,8 @@ use crate::artifact::format::manifest::NATIVE;
 use crate::base::Result;
 use crate::compiler;
 use crate::graph::Graph;
-use crate::runtime::{self, Engine, Program, Target};
+use crate::program::cpu::{Program, Target};
+use crate::runtime::cpu::Linked;
 
 /// Fuses the graph and compiles it to machine code. A [`Compiler`](crate::Compiler) uses it unless it is given another.
 #[derive(Clone, Debug)]
@@ -59,17 +60,16 @@ impl Backend for Native {
             programs.push(Arc::new(program));
             from_disk_cache &= hit;
         }
-        let engine = match self.local_target() {
+        let linked = match self.local_target() {
             Ok(target) => {
                 let program =
-                    programs.iter().find(|program| program.target == target).expect("each target has its program");
+                    programs.iter().find(|program| program.code.target == target).expect("each target has its program");
                 // SAFETY: the program is the compiler's, from just now or by way of the user's private cache.
-                Engine::Native(Box::new(unsafe {
-                    runtime::Linked::link(graph.clone(), program.clone(), compiler::place(program)?)?
-                }))
+                Ok(unsafe { Linked::link(graph.clone(), program.clone(), compiler::place(program)?)? })
             }
-            Err(error) => Engine::Unavailable(error),
+            // It can still be saved for other machines.
+            Err(why) => Err(why),
         };
-        Ok(CompiledGraph { from_disk_cache, ..CompiledGraph::with_engine(graph, engine, programs) })
+        Ok(CompiledGraph::compiled(graph, programs, linked, from_disk_cache))
     }
 }

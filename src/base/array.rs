@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use ndarray::{ArrayViewD, Axis, IxDyn, ShapeBuilder};
 use smallvec::SmallVec;
 
-use super::{Buffer, DType, Element, Result, ensure, error, with_element};
+use super::{Buffer, DType, Element, Result, Scalar, ensure, error, with_element};
 
 /// The most axes that a tensor may have.
 pub(crate) const MAX_RANK: usize = 16;
@@ -183,6 +183,10 @@ impl Array {
         unsafe { std::slice::from_raw_parts_mut(self.as_ptr().cast(), self.len()) }
     }
 
+    pub fn has_nan(&self) -> bool {
+        with_element!(self.dtype, T => self.values::<T>().is_ok_and(|values| any_nan(&values)))
+    }
+
     /// Whether the two hold the same bits in the same shape. Panics unless both are dense.
     pub fn is_identical(&self, other: &Array) -> bool {
         (self.dtype, &self.shape) == (other.dtype, &other.shape)
@@ -268,7 +272,7 @@ impl Array {
 unsafe fn append_strided<T: Copy>(start: *const T, axes: &[(usize, isize)], values: &mut Vec<T>) {
     let starts =
         |size: usize, stride: isize| (0..size as isize).map(move |position| start.wrapping_offset(position * stride));
-    // SAFETY: the caller's promise.
+    // SAFETY: every address that is read is that of an index within the axes, and so of a valid element.
     unsafe {
         match *axes {
             [] => values.push(*start),
@@ -279,6 +283,10 @@ unsafe fn append_strided<T: Copy>(start: *const T, axes: &[(usize, isize)], valu
             }
         }
     }
+}
+
+pub(crate) fn any_nan<T: Element>(values: &[T]) -> bool {
+    T::DTYPE.is_float() && values.iter().any(|&value| Scalar::of(value).to::<f64>().is_nan())
 }
 
 fn row_major(shape: &[usize]) -> Strides {

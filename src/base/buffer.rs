@@ -34,7 +34,7 @@ enum Owner {
 
 // SAFETY: the bytes belong to `owner`, which is `Send + Sync`, and are written only by a sole holder.
 unsafe impl Send for Storage {}
-// SAFETY: as above.
+// SAFETY: bytes that are shared are only read.
 unsafe impl Sync for Storage {}
 
 impl Drop for Storage {
@@ -68,7 +68,7 @@ impl Buffer {
     /// As for [`Buffer::uninit`].
     pub unsafe fn long_lived(len: usize) -> Result<Buffer> {
         if len < HUGE_PAGE / 4 {
-            // SAFETY: the caller has made the same promise.
+            // SAFETY: each byte is written before it is read.
             return unsafe { Buffer::uninit(len) };
         }
         let mapped = memmap2::MmapMut::map_anon(len.saturating_add(2 * HUGE_PAGE));

@@ -56,15 +56,32 @@ pub enum ErrorKind {
 }
 
 /// An error that names its cause, the values involved and the caller's line. It is cheap to clone.
-#[derive(Clone)]
+#[derive(Clone, thiserror::Error)]
+#[error(transparent)]
 pub struct Error(Arc<Details>);
 
-#[derive(Clone)]
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{}", match .origin {
+    Some(Origin { op, site }) => format!("{op}: {} (at {site})", .message),
+    None => .message.clone(),
+})]
 struct Details {
     kind: ErrorKind,
     message: String,
     origin: Option<Origin>,
-    source: Option<Arc<dyn std::error::Error + Send + Sync>>,
+    source: Option<Cause>,
+}
+
+/// A shared source. An `Arc` is an error itself, and would hide the type inside it from `downcast_ref`.
+#[derive(Clone, Debug)]
+struct Cause(Arc<dyn std::error::Error + Send + Sync>);
+
+impl std::ops::Deref for Cause {
+    type Target = dyn std::error::Error + Send + Sync;
+
+    fn deref(&self) -> &Self::Target {
+        &*self.0
+    }
 }
 
 impl Error {
@@ -81,7 +98,7 @@ impl Error {
             kind: ErrorKind::Other,
             message: source.to_string(),
             origin: None,
-            source: Some(source.into()),
+            source: Some(Cause(source.into())),
         }))
     }
 
@@ -97,7 +114,7 @@ impl Error {
 
     pub(crate) fn io(action: &str, path: &Path, source: io::Error) -> Error {
         let message = format!("cannot {action} {}: {source}", path.display());
-        Error(Arc::new(Details { kind: ErrorKind::Io, message, origin: None, source: Some(Arc::new(source)) }))
+        Error(Arc::new(Details { kind: ErrorKind::Io, message, origin: None, source: Some(Cause(Arc::new(source))) }))
     }
 
     /// Blames `origin`, unless an earlier call is to blame already.
@@ -126,25 +143,10 @@ impl Error {
     }
 }
 
-impl fmt::Display for Error {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match &self.0.origin {
-            Some(Origin { op, site }) => write!(f, "{op}: {} (at {site})", self.0.message),
-            None => f.write_str(&self.0.message),
-        }
-    }
-}
-
 // `main` and `unwrap` print with `Debug`, so it reads as well as `Display`.
 impl fmt::Debug for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{:?} error: {self}", self.kind())
-    }
-}
-
-impl std::error::Error for Error {
-    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
-        self.0.source.as_deref().map(|source| source as _)
     }
 }
 

@@ -8,8 +8,8 @@ use std::path::Path;
 use super::options::Given;
 use super::{made_up, npy};
 use crate::base::{Array, Error, Expr, List, Result, bail, ensure, error};
+use crate::call::Executable;
 use crate::graph::{Graph, Signature, Token, Tracking, Type};
-use crate::runtime::Executable;
 use crate::tensor::tree::{Leaves, Snapshot};
 use crate::tensor::{Dim, Tensor, load_safetensors};
 
@@ -127,7 +127,7 @@ impl Supplied {
     pub fn call_of(&self, executable: &Executable, missing: Missing) -> Result<(Snapshot, Vec<i64>)> {
         let globals = executable.globals.reads.iter().flat_map(|cell| cell.load().leaves.tensors.clone());
         let hidden = globals.map(Tensor::into_array).collect::<Result<_>>()?;
-        let Bound { tensors, sizes } = self.bind(&executable.compiled.graph, hidden, missing)?;
+        let Bound { tensors, sizes } = self.bind(executable.compiled.graph(), hidden, missing)?;
         let pattern = &executable.signature().arguments;
         let tokens: Vec<_> =
             pattern.tokens.iter().take_while(|token| !matches!(token, Token::Named(_))).cloned().collect();

@@ -5,13 +5,13 @@ use std::time::{Duration, Instant};
 
 use super::arguments::{Missing, Supplied};
 use super::options::Call;
-use super::{describe, npy, print};
-use crate::aot::{AotFunction, Artifact, Loader};
+use super::{describe, npy, print, variant_title};
+use crate::aot::{AotFunction, Artifact, Loader, Problems};
 use crate::base::observe::{muted, say};
-use crate::base::{Error, ErrorKind, List, Result, bail, ensure, error};
+use crate::base::{Error, List, Result, bail, ensure, error};
+use crate::call::{Executable, Settings};
 use crate::debug::{self, fault};
 use crate::graph::{Signature, Token, token_paths, tree_length};
-use crate::runtime::{Executable, nan};
 use crate::tensor::tree::{Leaves, Snapshot};
 use crate::tensor::{Tensor, load_safetensors, save_safetensors};
 
@@ -25,11 +25,8 @@ fn load(call: &Call) -> Result<Vec<(String, AotFunction)>> {
     let loader = externals.into_iter().fold(Loader::new(), |loader, (name, tensor)| loader.external(name, tensor));
     // SAFETY: the help says that these commands run the file's code.
     let loaded = if call.recompile { loader.recompile_all(&call.file) } else { unsafe { loader.load_all(&call.file) } };
-    let artifact: Artifact = loaded.map_err(|error| match error.kind() {
-        ErrorKind::Link if error.message().contains("external") => {
-            error!(Link, "{}; pass --externals", error.message())
-        }
-        _ => error,
+    let artifact: Artifact = loaded.map_err(|error| {
+        if Problems::lack_an_external(&error) { error!(Link, "{}; pass --externals", error.message()) } else { error }
     })?;
     let names: Vec<&str> = call.function.as_deref().map_or_else(|| artifact.functions(), |name| vec![name]);
     names.into_iter().map(|name| Ok((name.into(), artifact.function(name)?))).collect()
@@ -86,7 +83,7 @@ pub(super) fn run(call: &Call, output: Option<&Path>) -> Result<()> {
     }
     let function = load_one(call)?;
     let (executable, arguments, _) = choose(&function, &Supplied::read(&call.given)?, Missing::Refuse)?;
-    let results = named_results(executable.signature(), executable.check_and_run(&arguments)?);
+    let results = named_results(executable.signature(), executable.check_and_run(&arguments, &Settings::ambient())?);
     match (format, &results[..]) {
         (None, _) => results.iter().try_for_each(|(name, tensor)| print(format_args!("{name} = {tensor}"))),
         (Some((path, format)), _) if format == "safetensors" => save_safetensors(path, results),
@@ -123,7 +120,7 @@ pub(super) fn bench(call: &Call, duration: Duration, trace: Option<&Path>) -> Re
     let (executable, arguments, sizes) = choose(&function, &Supplied::read(&call.given)?, Missing::MakeUp)?;
     let time = || {
         let started = Instant::now();
-        executable.check_and_run(&arguments).map(|_| started.elapsed())
+        executable.check_and_run(&arguments, &Settings::ambient()).map(|_| started.elapsed())
     };
     let first = time()?;
     say(format_args!("timing for {duration:?}{}", at_sizes(executable, &sizes)));
@@ -151,7 +148,7 @@ pub(super) fn verify(call: &Call) -> Result<()> {
     let check = |name: String, (executable, arguments, sizes): (&Executable, Snapshot, Vec<i64>)| {
         let name = format!("{name}{}", at_sizes(executable, &sizes));
         say(format_args!("verifying {name}"));
-        let verified = muted(|| nan::with_check(false, || fault::verify_stored(executable, &arguments)));
+        let verified = muted(|| Settings::with_nan_check(false, || fault::verify_stored(executable, &arguments)));
         print(format_args!("{name}: {}", verified.map_err(|error| error.about(&name))?))
     };
     if !supplied.is_empty() {
@@ -160,7 +157,7 @@ pub(super) fn verify(call: &Call) -> Result<()> {
     }
     for (name, function) in load(call)? {
         for (number, executable) in function.executables().enumerate() {
-            let name = if number == 0 { name.clone() } else { format!("{name}, variant {number}") };
+            let name = variant_title(&name, number);
             let (arguments, sizes) =
                 supplied.call_of(executable, Missing::MakeUp).map_err(|error| error.about(&name))?;
             check(name, (executable, arguments, sizes))?;

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::arguments::{Missing, Supplied};
 use super::calls::joined;
 use super::options::Given;
-use super::print;
+use super::{print, variant_title};
 use crate::artifact::{Contents, Source, format};
 use crate::backend::dump::{CONSTANTS, GRAPH};
 use crate::base::observe::{Topic, folder, say};
@@ -16,7 +16,7 @@ use crate::debug::explain::{Explanation, Part};
 use crate::debug::fault::{self, Case, Subject};
 use crate::debug::{PROFILE, Profile};
 use crate::graph::Graph;
-use crate::runtime::Target;
+use crate::program::cpu::Target;
 use crate::tensor::load_safetensors;
 
 /// A verified graph, with the targets that its file has code for.
@@ -51,8 +51,7 @@ fn in_artifact(path: &Path) -> Result<Vec<Found>> {
     let (manifest, mut contents) = Contents::open(&file).map_err(about)?;
     for function in &manifest.functions {
         for (number, variant) in function.variants.iter().enumerate() {
-            let title =
-                if number == 0 { function.name.clone() } else { format!("{}, variant {number}", function.name) };
+            let title = variant_title(&function.name, number);
             for (half, suffix) in variant.halves().zip(["", ", backward"]) {
                 let targets = half.targets();
                 found.push(Found {

@@ -3,7 +3,6 @@
 use crate::base::{Array, DType, List, Result, bail, error};
 use crate::eager::Interpreter;
 use crate::graph::{Graph, Op, Signature, SizeSymbol};
-use crate::runtime::nan::has_nan;
 use crate::tensor::Tensor;
 
 /// Each symbol starts at another of these, so that mixed-up axes show. They are quick to run, and leave tails.
@@ -89,7 +88,7 @@ pub(super) fn tensors(graph: &Graph, given: Vec<Option<Array>>, sizes: &[i64]) -
             &signature.inputs_from(&tensors)?,
             &graph.body.outputs,
         ) {
-            Ok(outputs) if !outputs.iter().any(has_nan) => return Ok(tensors),
+            Ok(outputs) if !outputs.iter().any(Array::has_nan) => return Ok(tensors),
             Ok(_) => drop(with_nan.get_or_insert(tensors)),
             Err(error) => drop(first_error.get_or_insert(error)),
         }

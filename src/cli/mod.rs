@@ -77,3 +77,8 @@ fn one_line(text: &str) -> String {
         text.lines().map(str::trim).filter(|line| !line.is_empty() && !line.starts_with("For more information"));
     lines.collect::<Vec<_>>().join(" ")
 }
+
+/// What a variant goes by in messages. The first one needs no number.
+fn variant_title(function: &str, number: usize) -> String {
+    if number == 0 { function.into() } else { format!("{function}, variant {number}") }
+}

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand};
 
-use crate::runtime::Target;
+use crate::program::cpu::Target;
 
 const TRUST: &str = "\
 `run`, `bench` and `verify` run the machine code in the file, so give them only files that

@@ -14,10 +14,10 @@ use super::sizes::SizeTable;
 use crate::base::observe::{muted, stage};
 use crate::base::{Atom, Expr, Result};
 use crate::graph::{Block, Graph, NodeId, NodeNumber, Op};
-use crate::runtime::program::{
-    Check, Control, ControlKind, Fault, HeldId, Kernel, Loop, Matmul, Matrix, Output, Place, Plan, SizeId, Stage, Step,
+use crate::program::cpu::{
+    Check, Fault, Import, Kernel, LeftMatrix, Location, Loop, MachineCode, Matmul, Program, RightMatrix, Stage, Target,
 };
-use crate::runtime::{Import, Program, Target};
+use crate::program::{self, Control, ControlKind, HeldId, Output, Place, Plan, SizeId, Slot, Step};
 
 /// Compiles an optimized graph.
 pub(crate) fn compile(graph: &Graph, target: Target) -> Result<Program> {
@@ -40,18 +40,23 @@ fn assemble(graph: &Graph, codegen: Codegen) -> Result<Listing> {
     graph.signature.guards.iter().for_each(|guard| assembly.note_divisors(guard.condition.expr()));
     let plan = assembly.plan(&graph.body, graph.signature.arguments.tensors.len())?;
     let Assembly { codegen, sizes, slots, spans, divisors, custom_ops, separations, .. } = assembly;
-    let program = Program {
-        target: codegen.target,
-        sizes: sizes.sizes,
-        spans: spans.into_iter().collect(),
-        divisors: divisors.into_iter().collect(),
+    let mut program = Program {
+        sizes: program::SizeTable {
+            expressions: sizes.sizes,
+            spans: spans.into_iter().collect(),
+            divisors: divisors.into_iter().collect(),
+        },
         custom_ops,
-        imports: codegen.imports.0.iter().map(|import| import.name().to_string()).collect(),
-        code: codegen.code,
-        routines: codegen.routines,
-        slots,
+        workspace: slots,
         plan,
+        code: MachineCode {
+            target: codegen.target,
+            imports: codegen.imports.0,
+            bytes: codegen.code,
+            routines: codegen.routines,
+        },
     };
+    program.number_kernels();
     Ok(Listing { program, separations, routines: codegen.texts.unwrap_or_default() })
 }
 
@@ -60,7 +65,7 @@ struct Assembly {
     /// The number of each block's first node, by the block's address.
     first_numbers: FxHashMap<*const Block, usize>,
     sizes: SizeTable,
-    slots: Vec<Vec<SizeId>>,
+    slots: Vec<Slot>,
     spans: BTreeSet<SizeId>,
     divisors: BTreeSet<SizeId>,
     custom_ops: Vec<String>,
@@ -68,7 +73,7 @@ struct Assembly {
 }
 
 impl Assembly {
-    fn plan(&mut self, block: &Block, inputs: usize) -> Result<Plan> {
+    fn plan(&mut self, block: &Block, inputs: usize) -> Result<Plan<Kernel>> {
         let (schedule, first) = (schedule::schedule(block), self.first_numbers[&std::ptr::from_ref(block)]);
         let numbered = |id: NodeId| NodeNumber::new(first + schedule.originals[id.index()].index());
         for &Separation { user, value, obstacle } in &schedule.separations {
@@ -101,7 +106,8 @@ impl Assembly {
             }
             steps.push(Step::Launch(Kernel {
                 rows: self.sizes.id(&kernel.rows),
-                period: self.sizes.id(kernel.period.as_ref().unwrap_or(&kernel.rows)),
+                number: 0,
+                matrix_rows: self.sizes.id(kernel.period.as_ref().unwrap_or(&kernel.rows)),
                 scratch: memory.scratch[number].clone(),
                 stages: self.stages(&schedule, &memory, kernel)?,
                 tunings: Vec::new(),
@@ -123,7 +129,7 @@ impl Assembly {
         let mut later = FxHashSet::default();
         let output = |&id: &NodeId| {
             let stored = behind_reshapes(block, id);
-            let place = memory.places[&stored];
+            let Location::Whole(place) = memory.places[&stored] else { unreachable!("a whole tensor is held") };
             Output {
                 place,
                 shape: self.sizes.ids(&block[id].ty.shape),
@@ -135,7 +141,13 @@ impl Assembly {
         outputs
     }
 
-    fn control(&mut self, block: &Block, memory: &Memory, time: usize, control: &schedule::Control) -> Result<Control> {
+    fn control(
+        &mut self,
+        block: &Block,
+        memory: &Memory,
+        time: usize,
+        control: &schedule::Control,
+    ) -> Result<Control<Kernel>> {
         let node = &block[control.node];
         let inputs = control.operands.len().saturating_sub(1);
         let kind = match &node.op {
@@ -172,7 +184,7 @@ impl Assembly {
         for stage in &kernel.stages {
             match stage {
                 schedule::Stage::Product(product) => {
-                    stages.push(Stage::Matmul(Box::new(self.matmul(schedule, memory, product))))
+                    stages.push(Stage::Matmul(Box::new(self.matmul(schedule, memory, product)?)))
                 }
                 schedule::Stage::Control(_) => unreachable!("it is alone in its kernel"),
                 schedule::Stage::Sweeps(nest) => {
@@ -219,32 +231,36 @@ impl Assembly {
         })
     }
 
-    fn matmul(&mut self, schedule: &Schedule, memory: &Memory, product: &Product) -> Matmul {
+    fn matmul(&mut self, schedule: &Schedule, memory: &Memory, product: &Product) -> Result<Matmul> {
         let block = &schedule.block;
         let right = &block[block[product.node].inputs[1]].ty.shape;
         let Op::Contract(precision) = block[product.node].op else { unreachable!("a product is a contraction") };
         let Operands { left, right: right_matrix } = &product.operands;
-        let left = placed(block, memory, left, left.layout.map(|size| self.sizes.id(size)));
-        let right_matrix = placed(block, memory, right_matrix, right_matrix.layout.map(|size| self.sizes.id(size)));
-        Matmul {
+        Ok(Matmul {
             gemm: self.codegen.imports.id(Import::Gemm),
+            left_value: memory.places[&left.value],
+            left: LeftMatrix { offset: left.offset.clone(), layout: left.layout.map(|size| self.sizes.id(size)) },
+            right_value: memory.places[&right_matrix.value],
+            right: RightMatrix {
+                element: block[right_matrix.value].ty.dtype.try_into()?,
+                offset: right_matrix.offset.clone(),
+                layout: right_matrix.layout.map(|size| self.sizes.id(size)),
+            },
             columns: self.sizes.id(&right[right.len() - 1]),
             depth: self.sizes.id(&right[right.len() - 2]),
-            left,
-            right: right_matrix,
             precision,
             product: memory.places[&product.node],
             joined: false,
             epilogue: None,
-        }
+        })
     }
 }
 
 /// Marks the products that have only their left matrix in common with those just before them, as attention's three
 /// projections do. Threads need not meet between them.
 fn join_products(stages: &mut [Stage]) {
-    let region = |place: Place| match place {
-        Place::Scratch { slot, .. } => Place::Scratch { slot, row_bytes: SizeId(0) },
+    let region = |place: Location| match place {
+        Location::Scratch { slot, .. } => Location::Scratch { slot, row_bytes: SizeId(0) },
         _ => place,
     };
     let (mut shared, mut touched) = (None, Vec::new());
@@ -254,36 +270,22 @@ fn join_products(stages: &mut [Stage]) {
             continue;
         };
         let operands = matmul.epilogue.iter().flat_map(|epilogue| &epilogue.operands).copied();
-        let places = operands.chain([matmul.product, matmul.right.place]).map(region);
-        let own: Vec<Place> = places.filter(|place| !matches!(place, Place::Constant(_))).collect();
-        let left = region(matmul.left.place);
+        let places = operands.chain([matmul.product, matmul.right_value]).map(region);
+        let own: Vec<Location> = places.filter(|place| !matches!(place, Location::Whole(Place::Constant(_)))).collect();
+        let left = region(matmul.left_value);
         let apart =
             own.iter().all(|place| !touched.contains(place)) && !own.iter().chain(&touched).any(|&place| place == left);
-        matmul.joined = shared == Some(matmul.left.place) && apart;
+        matmul.joined = shared == Some(matmul.left_value) && apart;
         if !matmul.joined {
             touched.clear();
         }
         touched.extend(own);
-        shared = Some(matmul.left.place);
-    }
-}
-
-fn placed<Symbolic, Layout>(
-    block: &Block,
-    memory: &Memory,
-    matrix: &schedule::Matrix<Symbolic>,
-    layout: Layout,
-) -> Matrix<Layout> {
-    Matrix {
-        place: memory.places[&matrix.value],
-        dtype: block[matrix.value].ty.dtype,
-        offset: matrix.offset.clone(),
-        layout,
+        shared = Some(matmul.left_value);
     }
 }
 
 fn held(memory: &Memory, id: NodeId) -> HeldId {
-    let Place::Held(held) = memory.places[&id] else { unreachable!("a whole tensor is held") };
+    let Location::Whole(Place::Held(held)) = memory.places[&id] else { unreachable!("a whole tensor is held") };
     held
 }
 

@@ -9,8 +9,7 @@ use super::codegen::RoutineText;
 use super::schedule::Separation;
 use crate::base::Origin;
 use crate::graph::{Graph, Node, NodeNumber};
-use crate::runtime::Program;
-use crate::runtime::program::{Kernel, Stage};
+use crate::program::cpu::{Kernel, Program, Stage};
 
 pub(crate) struct Listing {
     pub program: Program,
@@ -34,7 +33,7 @@ pub(crate) struct KernelListing<'a> {
 impl Listing {
     /// `graph` is the one that was compiled.
     pub fn kernels<'a>(&'a self, graph: &'a Graph) -> Vec<KernelListing<'a>> {
-        let (nodes, kernels) = (graph.every_node(), self.program.plan.kernels());
+        let (nodes, kernels) = (graph.every_node(), self.program.kernels());
         let descriptions = self.program.show_kernels(&graph.signature.symbol_names());
         let listed = kernels.iter().zip(descriptions).enumerate().map(|(number, (&kernel, description))| {
             let routines = kernel.loops().map(|stage| stage.routine.index()).collect();
@@ -64,7 +63,7 @@ impl Listing {
     /// The first kernel that computes each node, or else the one that checks it.
     pub fn homes(&self) -> FxHashMap<NodeNumber, usize> {
         let is_check = |kernel: &Kernel| matches!(&kernel.stages[..], [Stage::Loop(stage)] if stage.check.is_some());
-        let mut kernels: Vec<(usize, &Kernel)> = self.program.plan.kernels().into_iter().enumerate().collect();
+        let mut kernels: Vec<(usize, &Kernel)> = self.program.kernels().into_iter().enumerate().collect();
         kernels.sort_by_key(|(_, kernel)| is_check(kernel));
         let computed = kernels.into_iter().rev();
         computed.flat_map(|(number, kernel)| kernel.notes.nodes.iter().map(move |&node| (node, number))).collect()
@@ -77,7 +76,7 @@ impl Listing {
     /// One form of each routine, under the numbers of the kernels that run it.
     pub fn show_routines(&self, form: impl Fn(&RoutineText) -> &str) -> String {
         let mut users = vec![BTreeSet::new(); self.routines.len()];
-        for (number, kernel) in self.program.plan.kernels().into_iter().enumerate() {
+        for (number, kernel) in self.program.kernels().into_iter().enumerate() {
             kernel.loops().for_each(|stage| users[stage.routine.index()].extend([number]));
         }
         let mut text = String::new();

@@ -9,7 +9,8 @@ use super::sizes::{SizeTable, typical};
 use crate::base::observe::stage;
 use crate::base::{DType, Expr};
 use crate::graph::{NodeId, Op};
-use crate::runtime::program::{HeldId, Place, SizeId, SlotId};
+use crate::program::cpu::Location;
+use crate::program::{HeldId, Place, Slot, SlotId};
 
 /// A value takes a slot of at most this many times its size.
 const MOST_WASTE: u64 = 4;
@@ -19,7 +20,7 @@ type Time = (usize, usize);
 
 pub(super) struct Memory {
     /// A value that only its own loop reads has no place.
-    pub places: FxHashMap<NodeId, Place>,
+    pub places: FxHashMap<NodeId, Location>,
     pub held: usize,
     /// The last kernel that reads each value. An output has none.
     pub last_readers: FxHashMap<NodeId, usize>,
@@ -28,7 +29,7 @@ pub(super) struct Memory {
     /// For each kernel, the tensors that are released before those allocations.
     pub releases: Vec<Vec<HeldId>>,
     /// For each kernel, the slots of its scratch.
-    pub scratch: Vec<Vec<Vec<SizeId>>>,
+    pub scratch: Vec<Vec<Slot>>,
 }
 
 #[derive(Clone, Copy)]
@@ -37,12 +38,7 @@ struct Life {
     death: Time,
 }
 
-pub(super) fn plan(
-    schedule: &Schedule,
-    inputs: usize,
-    sizes: &mut SizeTable,
-    workspace: &mut Vec<Vec<SizeId>>,
-) -> Memory {
+pub(super) fn plan(schedule: &Schedule, inputs: usize, sizes: &mut SizeTable, workspace: &mut Vec<Slot>) -> Memory {
     let _stage = stage!("memory");
     let block = &schedule.block;
     let (mut born, mut lives) = lives(schedule);
@@ -76,15 +72,15 @@ pub(super) fn plan(
         let place = if held.contains(&id) {
             memory.allocations[birth.0].extend((!given.contains(&id)).then_some(id));
             memory.held += 1;
-            Place::Held(HeldId::new(memory.held - 1))
+            Location::Whole(Place::Held(HeldId::new(memory.held - 1)))
         } else if death.0 != birth.0 {
             // Threads are at different stages at once, so the workspace changes hands only between kernels.
             let slot = shared.assign(birth.0, death.0, &bytes, sizes);
-            Place::Workspace(SlotId::new(workspace.len() + slot))
+            Location::Whole(Place::Workspace(SlotId::new(workspace.len() + slot)))
         } else if death != birth {
             let row_bytes = &schedule.row_lengths[&id] * block[id].ty.dtype.size_in_bytes() as i64;
             let slot = scratch[birth.0].assign(birth.1, death.1, &row_bytes, sizes);
-            Place::Scratch { slot: SlotId::new(slot), row_bytes: sizes.id(&row_bytes) }
+            Location::Scratch { slot: SlotId::new(slot), row_bytes: sizes.id(&row_bytes) }
         } else {
             continue;
         };
@@ -94,8 +90,8 @@ pub(super) fn plan(
         memory.places.insert(product, memory.places[&result]);
     }
     memory.places.extend(block.iter().filter_map(|(id, node)| match node.op {
-        Op::Input(number) => Some((id, Place::Held(HeldId(number)))),
-        Op::Constant(constant) => Some((id, Place::Constant(constant))),
+        Op::Input(number) => Some((id, Location::Whole(Place::Held(HeldId(number))))),
+        Op::Constant(constant) => Some((id, Location::Whole(Place::Constant(constant)))),
         _ => None,
     }));
     plan_releases(schedule, &mut memory);
@@ -117,7 +113,7 @@ fn plan_releases(schedule: &Schedule, memory: &mut Memory) {
     // A product shares its place with what overwrites it, so the last use is that of the place.
     let mut last_uses = vec![None; memory.held];
     for (id, place) in &memory.places {
-        if let Place::Held(held) = place {
+        if let Location::Whole(Place::Held(held)) = place {
             let last_use = memory.last_readers.get(id).copied().unwrap_or(usize::MAX);
             last_uses[held.index()] = last_uses[held.index()].max(Some(last_use.max(last_failure)));
         }
@@ -180,7 +176,7 @@ fn products_overwritten_in_place(
 
 #[derive(Default)]
 struct Slots {
-    tenants: Vec<Vec<SizeId>>,
+    tenants: Vec<Slot>,
     /// Free slots, by their typical size.
     free: BTreeSet<(u64, usize)>,
     /// Occupied slots with their typical sizes, by the last moment at which their tenant is read.
@@ -199,11 +195,11 @@ impl Slots {
         let larger = self.free.range((wanted, 0)..).next().filter(|(room, _)| room / MOST_WASTE <= wanted);
         let (room, slot) =
             larger.or_else(|| self.free.range(..(wanted, 0)).next_back()).copied().unwrap_or_else(|| {
-                self.tenants.push(Vec::new());
+                self.tenants.push(Slot::default());
                 (0, self.tenants.len() - 1)
             });
         self.free.remove(&(room, slot));
-        crate::base::intern(&mut self.tenants[slot], sizes.id(bytes));
+        crate::base::intern(&mut self.tenants[slot].sizes, sizes.id(bytes));
         self.busy.insert((death, room.max(wanted), slot));
         slot
     }

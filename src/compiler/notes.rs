@@ -8,7 +8,8 @@ use super::memory::Memory;
 use super::schedule::{Kernel, Schedule, Stage};
 use crate::base::Expr;
 use crate::graph::{NodeId, NodeNumber};
-use crate::runtime::program::{Notes, Place};
+use crate::program::Place;
+use crate::program::cpu::{Location, Notes};
 
 impl Memory {
     /// `number` gives a node's number in the graph.
@@ -16,7 +17,7 @@ impl Memory {
         let nodes: BTreeSet<NodeNumber> = kernel.stages.iter().flat_map(Stage::nodes).map(&number).collect();
         let mut results: Vec<(NodeNumber, Place)> = Vec::new();
         for id in kernel.stages.iter().flat_map(Stage::writes).filter(|&id| !schedule.is_helper(id)) {
-            if let Some(&place @ (Place::Held(_) | Place::Workspace(_))) = self.places.get(&id) {
+            if let Some(&Location::Whole(place @ (Place::Held(_) | Place::Workspace(_)))) = self.places.get(&id) {
                 // An epilogue may overwrite its product.
                 results.retain(|&(_, earlier)| earlier != place);
                 results.push((number(id), place));
@@ -33,7 +34,7 @@ impl Memory {
             // A loop may touch only some of a value, as a gather does.
             let most = if let Stage::Sweeps(nest) = stage { Some(Expr::product(&nest.sweeps[0].shape)) } else { None };
             for id in stage.reads().into_iter().chain(stage.writes()).filter(|&id| seen.insert(id)) {
-                if self.places.get(&id).is_some_and(|place| !matches!(place, Place::Scratch { .. })) {
+                if self.places.get(&id).is_some_and(|place| !matches!(place, Location::Scratch { .. })) {
                     let ty = &schedule.block[id].ty;
                     let count = most.iter().fold(ty.count(), |count, most| count.lesser(most));
                     total = total + count * ty.dtype.size_in_bytes() as i64;

@@ -3,7 +3,7 @@
 use rustc_hash::FxHashMap;
 
 use crate::base::Expr;
-use crate::runtime::program::SizeId;
+use crate::program::SizeId;
 
 /// What a dynamic size counts as, when the room that values take is compared.
 const TYPICAL_SIZE: i64 = 64;

@@ -34,5 +34,5 @@ pub use profile::{KernelProfile, Profile, profile};
 /// assert!(error.to_string().starts_with("sqrt: kernel 0"));
 /// ```
 pub fn check_nan<T>(work: impl FnOnce() -> T) -> T {
-    crate::runtime::nan::with_check(true, work)
+    crate::call::Settings::with_nan_check(true, work)
 }

@@ -11,7 +11,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::base::observe::folder;
 use crate::base::{Result, write_atomically};
-use crate::runtime::probe::{Timing, probe};
+use crate::call::Settings;
+use crate::runtime::cpu::{Timer, Timing};
 use crate::tensor::attempt;
 
 /// The latest profile's name in a debug folder.
@@ -32,8 +33,9 @@ pub(crate) const PROFILE: &str = "profile.json";
 /// ```
 pub fn profile<T>(work: impl FnOnce() -> T) -> (T, Profile) {
     let started = Instant::now();
-    let (result, timings) = probe(None, work);
-    let profile = Profile::new(Trace::new(started, &timings));
+    let timer = Arc::new(Timer::default());
+    let result = Settings { timer: Some(timer.clone()), ..Settings::ambient() }.scope(work);
+    let profile = Profile::new(Trace::new(started, &timer.take_timings()));
     folder::write_in_root(PROFILE, |path| profile.save_trace(path));
     (result, profile)
 }
@@ -108,16 +110,13 @@ impl Trace {
         let mut trace_events = vec![event("profile".into(), started, started.elapsed(), None)];
         let (mut programs, mut launches) = (FxHashMap::default(), FxHashMap::default());
         for timing @ Timing { program, graph, symbols, .. } in timings {
-            let (name, launch) = launches.entry((timing.kernel, symbols)).or_insert_with(|| {
-                let (nodes, kernels) = programs.entry(Arc::as_ptr(program)).or_insert_with(|| {
-                    let kernels = program.plan.kernels().into_iter().enumerate();
-                    (graph.every_node(), kernels.map(|own| (own.1.address(), own)).collect::<FxHashMap<_, _>>())
-                });
-                let (number, kernel) = kernels[&timing.kernel];
+            let (name, launch) = launches.entry((Arc::as_ptr(program), timing.kernel, symbols)).or_insert_with(|| {
+                let (nodes, kernels) =
+                    programs.entry(Arc::as_ptr(program)).or_insert_with(|| (graph.every_node(), program.kernels()));
+                let kernel = kernels[timing.kernel];
                 let launch = Launch {
-                    kernel: number,
-                    description: kernel
-                        .show(&|id| program.sizes[id.index()].evaluate_at(symbols).unwrap_or(0).to_string()),
+                    kernel: kernel.number,
+                    description: kernel.show(&|id| program.sizes[id].evaluate_at(symbols).unwrap_or(0).to_string()),
                     lines: kernel.origins(nodes).iter().map(ToString::to_string).collect(),
                     flops: timing.flops,
                     bytes: kernel.notes.traffic.evaluate_at(symbols).unwrap_or(0) as f64,

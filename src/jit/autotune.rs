@@ -10,11 +10,11 @@ use std::time::{Duration, Instant};
 
 use crate::base::observe::{log, stage};
 use crate::base::{ErrorKind, Expr, Result, bail, ensure, error};
+use crate::call::{Executable, Settings};
 use crate::compiler;
 use crate::graph::{Op, Signature, Tracking};
-use crate::runtime::probe::probe;
-use crate::runtime::program::{Choice, Sharing, Tuning};
-use crate::runtime::{Engine, Executable, Linked, MOST_PANELS, Program, Team, nan};
+use crate::program::cpu::{Choice, MOST_PANELS, Program, Sharing, Tuning};
+use crate::runtime::cpu::{Linked, Team, Timer};
 use crate::tensor::tree::{Leaves, Snapshot};
 use crate::tensor::{Dim, Tensor, Value};
 
@@ -90,11 +90,8 @@ impl Autotune {
     /// Replaces the program that runs here by a tuned one.
     pub(super) fn tune(&self, executable: &mut Executable, example: &Snapshot) -> Result<()> {
         let _stage = stage!("autotune");
-        let untuned = match &executable.compiled.engine {
-            Engine::Native(native) => native.program.clone(),
-            Engine::Function(_) => bail!(Argument, "only the native back end can be autotuned"),
-            Engine::Unavailable(error) => return Err(error.clone().about("autotuning runs the code")),
-        };
+        let running = executable.compiled.running_program().map_err(|error| error.about("autotuning runs the code"))?;
+        let Some(untuned) = running.cloned() else { bail!(Argument, "only the native back end can be autotuned") };
         let progress =
             TuningProgress { trials: 0, elapsed: Duration::ZERO, budget: self.budget, improved: 0, finished: false };
         let mut tuner = Tuner { settings: self, executable, started: Instant::now(), progress };
@@ -108,25 +105,26 @@ impl Autotune {
         tuner.report(found.iter().filter(|(_, tuning)| tuning.choice != Choice::default()).count());
 
         let tuned = Arc::new(with_tunings(&untuned, &found));
-        let compiled = &mut executable.compiled;
-        compiled.programs.iter_mut().filter(|own| own.target == tuned.target).for_each(|own| *own = tuned.clone());
+        let graph = executable.compiled.graph().clone();
         // SAFETY: the code is the compiler's, and no tuning changes what it may touch.
-        let native = unsafe { Linked::link(compiled.graph.clone(), tuned.clone(), compiler::place(&tuned)?)? };
-        compiled.engine = Engine::Native(Box::new(native));
+        let linked = unsafe { Linked::link(graph, tuned.clone(), compiler::place(&tuned)?)? };
+        executable.compiled.replace_program(linked);
         Ok(())
     }
 }
 
 /// A kernel keeps its tunings, those that change nothing too, if any of them changes something.
 fn with_tunings(untuned: &Program, found: &[(usize, Tuning)]) -> Program {
-    let mut by_kernel: BTreeMap<usize, Vec<Tuning>> = BTreeMap::new();
-    found.iter().for_each(|&(kernel, tuning)| by_kernel.entry(kernel).or_default().push(tuning));
-    by_kernel.retain(|_, tunings| tunings.iter().any(|tuning| tuning.choice != Choice::default()));
-    let (mut tuned, mut originals) = (untuned.clone(), untuned.plan.kernels().into_iter());
-    tuned.plan.change_each_kernel(&mut |kernel| {
-        kernel.tunings =
-            originals.next().and_then(|original| by_kernel.remove(&original.address())).unwrap_or_default();
-    });
+    let mut tuned = untuned.clone();
+    let mut kernels = tuned.plan.launches_mut();
+    for &(number, tuning) in found {
+        kernels[number].tunings.push(tuning);
+    }
+    for kernel in kernels {
+        if kernel.tunings.iter().all(|tuning| tuning.choice == Choice::default()) {
+            kernel.tunings.clear();
+        }
+    }
     tuned
 }
 
@@ -167,10 +165,10 @@ struct Tuner<'a> {
 }
 
 impl Tuner<'_> {
-    /// Tries rounds until `deadline`, and returns a tuning for each kernel's address.
+    /// Tries rounds until `deadline`, and returns a tuning for each kernel's number.
     fn search(&mut self, call: &Snapshot, deadline: Duration) -> Result<Vec<(usize, Tuning)>> {
         let (candidates, threads, earlier) = (candidates(), Team::size(), self.progress.improved);
-        // By each kernel's address and rows.
+        // By each kernel's number and rows.
         let mut times: BTreeMap<(usize, usize), Vec<Vec<f64>>> = BTreeMap::new();
         let mut found = Vec::new();
         for round in 0..MOST_ROUNDS {
@@ -179,9 +177,9 @@ impl Tuner<'_> {
                 if self.started.elapsed() >= deadline {
                     return Ok(found);
                 }
-                let (outcome, timings) = probe(Some(candidates[number]), || self.run(call));
-                outcome?;
-                for timing in timings {
+                let timer = Arc::new(Timer::for_trial(candidates[number]));
+                self.run(call, Some(timer.clone()))?;
+                for timing in timer.take_timings() {
                     let rounds = times.entry((timing.kernel, timing.rows)).or_default();
                     rounds.resize(round + 1, vec![0.0; candidates.len()]);
                     rounds[round][number] += timing.duration.as_secs_f64();
@@ -204,9 +202,10 @@ impl Tuner<'_> {
     }
 
     /// Changes no argument and no global.
-    fn run(&self, call: &Snapshot) -> Result<()> {
+    fn run(&self, call: &Snapshot, timer: Option<Arc<Timer>>) -> Result<()> {
         // Made-up data may well give NaN.
-        nan::with_check(false, || self.executable.check_and_run(call)).map(drop).map_err(|error| match error.kind() {
+        let settings = Settings { check_nan: false, timer };
+        self.executable.check_and_run(call, &settings).map(drop).map_err(|error| match error.kind() {
             ErrorKind::Guard => {
                 error.about("autotuning needs sizes that the function takes; give them with Autotune::at")
             }
@@ -216,7 +215,7 @@ impl Tuner<'_> {
 
     /// A call that works, with these sizes. It has the example's tensors where they fit, and made-up ones elsewhere.
     fn call_at(&self, point: &BTreeMap<String, usize>, example: &Snapshot) -> Result<Snapshot> {
-        let (graph, signature) = (&self.executable.compiled.graph, self.executable.signature());
+        let (graph, signature) = (self.executable.compiled.graph(), self.executable.signature());
         let values = symbol_values(signature, point, example)?;
         let value_of =
             |size: &Expr| size.evaluate_at(&values).map(Dim::from).ok_or_else(|| error!(Limit, "a size overflows"));
@@ -240,7 +239,7 @@ impl Tuner<'_> {
             leaves.dims =
                 signature.arguments.dims[..example.leaves.dims.len()].iter().map(value_of).collect::<Result<_>>()?;
             let call = Snapshot { tokens: example.tokens.clone(), leaves };
-            self.run(&call).map(|()| call)
+            self.run(&call, None).map(|()| call)
         };
         // Zero is the safest index, and one the safest divisor.
         filled_with(0).or_else(|first| filled_with(1).or(Err(first)))

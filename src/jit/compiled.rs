@@ -13,8 +13,8 @@ use super::{Compiler, Function, Signature};
 use crate::aot::AotFunction;
 use crate::base::observe::log;
 use crate::base::{Error, Origin, Result, bail, ensure, intern};
+use crate::call::{Accepted, Executable};
 use crate::graph::{Graph, Token, Type};
-use crate::runtime::{Accepted, Executable};
 use crate::tensor::tape::any_linked;
 use crate::tensor::trace::{Break, Segment, SizeHistory, is_compiling};
 use crate::tensor::tree::{Arguments, Flat, Snapshot};
@@ -363,8 +363,8 @@ impl Stats {
     fn count(&mut self, executable: &Executable, ends_in_break: bool) {
         self.compiles += 1;
         self.graph_breaks += usize::from(ends_in_break);
-        self.disk_hits += usize::from(executable.compiled.from_disk_cache);
-        self.kernels += executable.compiled.programs.first().map_or(0, |program| program.plan.kernels().len());
+        self.disk_hits += usize::from(executable.compiled.is_from_disk_cache());
+        self.kernels += executable.compiled.any_program().map_or(0, |program| program.kernels().len());
     }
 }
 

@@ -8,10 +8,11 @@ use super::{Autotune, Compiled, Function, Signature};
 use crate::artifact::format::manifest::NATIVE;
 use crate::backend::dump::compile_observed;
 use crate::backend::{Backend, DiskCache, Native};
-use crate::base::{Result, ensure};
+use crate::base::Result;
+use crate::call::{CompiledGraph, Executable};
 use crate::compiler::{multiply_in_bf16, partition};
 use crate::graph::{Graph, Precision};
-use crate::runtime::{CompiledGraph, Executable, Target};
+use crate::program::cpu::Target;
 use crate::tensor::trace::Segment;
 
 /// Compiles `function` with the default settings. Nothing happens until it is first called.
@@ -62,14 +63,13 @@ pub(super) enum Purpose {
 
 impl Default for Compiler {
     fn default() -> Compiler {
-        let (targets, cache_dir, backend, precision, autotune) = Default::default();
         Compiler {
-            targets,
-            cache_dir,
+            targets: Vec::new(),
+            cache_dir: None,
             cache_limit: 256 << 20,
-            backend,
-            precision,
-            autotune,
+            backend: None,
+            precision: Precision::Full,
+            autotune: None,
             recompile_limit: 8,
             fail_on_recompile_limit: false,
             fullgraph: false,
@@ -187,10 +187,7 @@ impl Compiler {
         if cfg!(debug_assertions) {
             graph.verify()?;
         }
-        let compiled = compile_observed(&*self.chosen_backend(purpose)?, graph)?;
-        let faithful = compiled.graph.signature == graph.signature;
-        ensure!(faithful, Compile, "the back end {:?} compiled another graph than it was given", self.backend_name());
-        Ok(compiled)
+        compile_observed(&*self.chosen_backend(purpose)?, graph)
     }
 }
 

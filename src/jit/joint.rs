@@ -4,8 +4,8 @@ use rustc_hash::FxHashMap;
 
 use crate::autograd::{propagate, sources};
 use crate::base::Result;
+use crate::call::InputGradients;
 use crate::graph::Tracking;
-use crate::runtime::InputGradients;
 use crate::tensor::tape::Link;
 use crate::tensor::trace::{Joint, Segment, Session, SizeHistory};
 use crate::tensor::tree::Snapshot;

@@ -64,17 +64,16 @@ pub(super) fn record<S: Signature>(
     history: SizeHistory,
     origin: &Origin,
 ) -> Result<Recorded> {
-    let (parent, new_legs, read, last_break, diversion, interruption) = Default::default();
     let path = Path {
         variants: variants.clone(),
         compiler: compiler.clone(),
-        parent,
-        new_legs,
-        read,
-        last_break,
-        diversion,
+        parent: None,
+        new_legs: Vec::new(),
+        read: None,
+        last_break: None,
+        diversion: None,
         call: call.clone(),
-        interruption,
+        interruption: None,
     };
     let path = Rc::new(RefCell::new(path));
     let runner = (!compiler.fullgraph).then(|| Box::new(path.clone()) as Box<dyn Runner>);

@@ -5,8 +5,8 @@ use std::rc::Rc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use crate::base::{Array, Result};
+use crate::call::{Accepted, Executable, Settings};
 use crate::graph::Graph;
-use crate::runtime::{Accepted, Executable};
 use crate::tensor::Tensor;
 use crate::tensor::trace::Break;
 use crate::tensor::tree::{Flat, Leaves, Parts, Snapshot};
@@ -110,8 +110,11 @@ impl Leg {
     /// `None` if the guards refuse the call.
     pub fn run(&self, call: &Snapshot) -> Option<Result<Leaves>> {
         let (call, mut accepted) = (call.flat(), Accepted::default());
-        // SAFETY: it runs only if the call has just been accepted.
-        self.executable.accepts(&call, &mut accepted).then(|| unsafe { self.executable.run(&call, &accepted) })
+        if !self.executable.accepts(&call, &mut accepted) {
+            return None;
+        }
+        // SAFETY: the variant has just accepted the call.
+        Some(unsafe { self.executable.run(&call, &accepted, &Settings::ambient()) })
     }
 
     pub fn follows(&self, read: Option<&Array>) -> bool {

@@ -51,7 +51,7 @@ impl Spares {
             }
         }
         let bytes = count * dtype.size_in_bytes();
-        // SAFETY: the caller's promise.
+        // SAFETY: the buffer is aligned, has room for the shape, and each element is written before it is read.
         unsafe {
             let buffer = if bytes < MAPPED_FROM { Buffer::uninit(bytes) } else { Buffer::long_lived(bytes) };
             Ok(Array::from_buffer(dtype, shape, buffer?))

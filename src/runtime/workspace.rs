@@ -6,7 +6,7 @@ use super::spares::Spares;
 use crate::base::{Buffer, Result};
 
 /// How many workspaces a function keeps. Calls beyond that many at once make their own.
-const KEPT: usize = 64;
+const MOST_IDLE: usize = 64;
 
 /// Bytes that are reused, and replaced when they are too few.
 #[derive(Default)]
@@ -43,7 +43,7 @@ pub(super) struct Pool(ArrayQueue<Workspace>);
 
 impl Pool {
     pub fn new() -> Pool {
-        Pool(ArrayQueue::new(KEPT))
+        Pool(ArrayQueue::new(MOST_IDLE))
     }
 
     #[inline]

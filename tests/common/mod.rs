@@ -125,7 +125,7 @@ pub fn traces_of(work: impl FnOnce()) -> Traces {
 /// This test binary again, to run only the test `name`, with `task` for [`child_task`].
 pub fn child(name: &str, task: impl AsRef<std::ffi::OsStr>) -> std::process::Command {
     let mut command = std::process::Command::new(std::env::current_exe().unwrap());
-    command.args([name, "--exact", "--nocapture"]).env("TRACEKILN_TEST_TASK", task);
+    command.args([name, "--exact", "--nocapture", "--include-ignored"]).env("TRACEKILN_TEST_TASK", task);
     command
 }
 

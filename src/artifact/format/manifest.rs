@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::v1::{self, Normalizer, Stored};
 use crate::base::{Array, Buffer, Result, ensure, error};
-use crate::runtime::Target;
+use crate::program::cpu::Target;
 use crate::tensor::Linkage;
 
 /// The back end of a variant that has programs.

@@ -14,7 +14,7 @@ use v1::{Normalizer, Stored};
 
 use crate::base::{Array, Result};
 use crate::graph::{Graph, Token};
-use crate::runtime::Program;
+use crate::program::cpu::Program;
 
 /// The version of the files that are written.
 pub(crate) const VERSION: u32 = 1;

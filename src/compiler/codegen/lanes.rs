@@ -15,8 +15,8 @@ use super::strip::{PARTIALS, Stream, Strip};
 use crate::base::{Atom, DType, Expr, Symbol};
 use crate::compiler::kernel::{Access, Binary, Effect, Form, Inst, Shift, Ty, Unary, Value};
 use crate::graph::{CompareOp, ReduceOp};
-use crate::runtime::Target;
-use crate::runtime::program::Frame;
+use crate::program::cpu::Target;
+use crate::program::cpu::{Frame, Import};
 
 pub(super) const VECTOR_LANES: usize = 4;
 
@@ -262,7 +262,7 @@ impl<'a, 'f> Emitter<'a, 'f> {
             (Inst::Bitcast(_), &[a]) => self.bitcast(a, lanes.of(ty)),
             (Inst::Scale { .. }, &[spelled_out]) => spelled_out,
             (Inst::Call(import, _), arguments) => {
-                let number = self.imports.id(*import).index();
+                let number = self.imports.id(Import::Math(*import)).index();
                 let function = self.entry(offset_of!(Frame, imports), number);
                 let signature =
                     self.builder.import_signature(signature(&vec![clif_type(ty); arguments.len()], &[clif_type(ty)]));

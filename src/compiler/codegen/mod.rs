@@ -22,8 +22,7 @@ use strip::Strip;
 use super::kernel::Nest;
 use crate::base::observe::stage;
 use crate::base::{Result, ensure, error};
-use crate::runtime::program::{ImportId, Routine, RoutineId};
-use crate::runtime::{Import, Target};
+use crate::program::cpu::{Import, ImportId, Routine, RoutineId, Target};
 
 /// Each piece of code starts on a cache line, which also aligns its constants.
 const CODE_ALIGNMENT: usize = 64;

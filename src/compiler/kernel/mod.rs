@@ -14,7 +14,7 @@ use smallvec::{SmallVec, smallvec};
 pub(super) use super::schedule::index::{COLUMN as LANE, ROW};
 use crate::base::{DType, Expr, Symbol, id_type};
 use crate::graph::{CompareOp, ReduceOp};
-use crate::runtime::Import;
+use crate::program::MathFn;
 
 /// The loop that a nest of the form [`Form::FoldAcross`] folds.
 pub(super) const DEPTH: Symbol = Symbol::Loop(2);
@@ -96,7 +96,7 @@ pub(super) enum Inst {
         exponent: Value,
         spelled_out: Value,
     },
-    Call(Import, SmallVec<[Value; 2]>),
+    Call(MathFn, SmallVec<[Value; 2]>),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -8,7 +8,7 @@ use super::{Access, Binary, Inst, Shift, Ty, Unary, Value};
 use crate::base::{DType, Scalar};
 use crate::graph::CompareOp::{self, Eq, Ge, Gt, Lt, Ne};
 use crate::graph::{BinaryOp, UnaryOp};
-use crate::runtime::Import;
+use crate::program::MathFn;
 
 impl Builder {
     pub fn literal(&mut self, dtype: DType, number: Scalar) -> Value {
@@ -61,16 +61,16 @@ impl Builder {
             (UnaryOp::Sigmoid, Ty::F32) => self.sigmoid(x),
             (UnaryOp::Expm1, Ty::F32) => self.expm1(x),
             (UnaryOp::Log1p, Ty::F32) => self.log1p(x),
-            (UnaryOp::Expm1, _) => self.call(Import::Expm1, &[x]),
-            (UnaryOp::Log1p, _) => self.call(Import::Log1p, &[x]),
-            (UnaryOp::Exp, _) => self.call(Import::Exp, &[x]),
-            (UnaryOp::Log, _) => self.call(Import::Log, &[x]),
-            (UnaryOp::Tanh, _) => self.call(Import::Tanh, &[x]),
-            (UnaryOp::Erf, _) => self.call(Import::Erf, &[x]),
-            (UnaryOp::Library(function), _) => self.call(Import::Library(function), &[x]),
+            (UnaryOp::Expm1, _) => self.call(MathFn::Expm1, &[x]),
+            (UnaryOp::Log1p, _) => self.call(MathFn::Log1p, &[x]),
+            (UnaryOp::Exp, _) => self.call(MathFn::Exp, &[x]),
+            (UnaryOp::Log, _) => self.call(MathFn::Log, &[x]),
+            (UnaryOp::Tanh, _) => self.call(MathFn::Tanh, &[x]),
+            (UnaryOp::Erf, _) => self.call(MathFn::Erf, &[x]),
+            (UnaryOp::Library(function), _) => self.call(MathFn::Library(function), &[x]),
             (UnaryOp::Sigmoid, _) => {
                 let negated = self.xor(x, self.sign_bit(x));
-                let decay = self.call(Import::Exp, &[negated]);
+                let decay = self.call(MathFn::Exp, &[negated]);
                 let (one, denominator) = (self.constant(ty, 1.0), self.add(decay, 1.0));
                 self.div(one, denominator)
             }
@@ -87,11 +87,11 @@ impl Builder {
             BinaryOp::FloorDiv => self.divide_integers(a, b).0,
             BinaryOp::Remainder if dtype.is_float() => self.float_remainder(a, b),
             BinaryOp::Remainder => self.divide_integers(a, b).1,
-            BinaryOp::Pow => self.call(if dtype.is_float() { Import::Pow } else { Import::Powi }, &[a, b]),
-            BinaryOp::Fmod => self.call(Import::Fmod, &[a, b]),
-            BinaryOp::Atan2 => self.call(Import::Atan2, &[a, b]),
-            BinaryOp::Hypot => self.call(Import::Hypot, &[a, b]),
-            BinaryOp::LogAddExp => self.call(Import::LogAddExp, &[a, b]),
+            BinaryOp::Pow => self.call(if dtype.is_float() { MathFn::Pow } else { MathFn::Powi }, &[a, b]),
+            BinaryOp::Fmod => self.call(MathFn::Fmod, &[a, b]),
+            BinaryOp::Atan2 => self.call(MathFn::Atan2, &[a, b]),
+            BinaryOp::Hypot => self.call(MathFn::Hypot, &[a, b]),
+            BinaryOp::LogAddExp => self.call(MathFn::LogAddExp, &[a, b]),
             BinaryOp::ShiftLeft => self.shift_by(Shift::Left, a, b),
             BinaryOp::ShiftRight => self.shift_by(Shift::Arithmetic, a, b),
             // The rest give one of their operands, or bits of them.
@@ -149,7 +149,7 @@ impl Builder {
     }
 
     /// Calls a function of f64 or of i64, and returns its result in the type of the arguments.
-    fn call(&mut self, import: Import, arguments: &[Value]) -> Value {
+    fn call(&mut self, import: MathFn, arguments: &[Value]) -> Value {
         let own = self.ty(arguments[0]);
         let wide = if own.is_float() { Ty::F64 } else { Ty::I64 };
         let arguments = arguments.iter().map(|&argument| self.convert(argument, wide)).collect();
@@ -182,7 +182,7 @@ impl Builder {
     }
 
     fn float_remainder(&mut self, a: Value, b: Value) -> Value {
-        let rest = self.call(Import::Fmod, &[a, b]);
+        let rest = self.call(MathFn::Fmod, &[a, b]);
         let (wrong_side, wrapped) = (self.against_divisor(rest, b), self.add(rest, b));
         self.select(wrong_side, wrapped, rest)
     }

@@ -12,7 +12,7 @@ use smallvec::smallvec;
 use crate::base::{Array, Buffer, DType, Element, Expr, LINE, Result, Sizes, inverse_order, with_element};
 use crate::eager::evaluate;
 use crate::graph::{Block, ConstantId, Graph, Node, NodeId, Op, Shape, Type};
-use crate::runtime::PANEL;
+use crate::program::cpu::PANEL;
 
 struct Packed {
     panels: Array,

@@ -3,8 +3,8 @@
 use super::index::{Index, flatten, through_view, unflatten};
 use crate::base::{DType, Expr, Symbol};
 use crate::graph::{Block, Node, NodeId, Op};
-use crate::runtime::PANEL;
-use crate::runtime::program::{LeftLayout, RightLayout, Steps};
+use crate::program::cpu::PANEL;
+use crate::program::cpu::{Axis, LeftLayout, RightLayout};
 
 const BATCH: Symbol = Symbol::Loop(0);
 const DOWN: Symbol = Symbol::Loop(1);
@@ -69,7 +69,7 @@ fn left(block: &Block, operand: NodeId) -> Matrix<LeftLayout<Expr>> {
         let mut axes = Vec::new();
         for (symbol, size) in counters() {
             let (rest, stride) = stride_of(&offset, symbol)?;
-            axes.push(Steps { count: size.clone(), stride });
+            axes.push(Axis { count: size.clone(), stride });
             offset = rest;
         }
         let (rows, depth) = axes.split_at(rows.len());
@@ -82,7 +82,7 @@ fn left(block: &Block, operand: NodeId) -> Matrix<LeftLayout<Expr>> {
         (Expr::product(own_batch) == Expr::product(batch)).then(|| in_axes(source, own_batch, rows, depth))?
     };
     unjoined().or_else(|| in_axes(operand, batch, &matrix[..1], &matrix[1..])).unwrap_or_else(|| {
-        let axis = |count: &Expr, stride: Expr| vec![Steps { count: count.clone(), stride }];
+        let axis = |count: &Expr, stride: Expr| vec![Axis { count: count.clone(), stride }];
         let layout = LeftLayout { rows: axis(&matrix[0], matrix[1].clone()), depth: axis(&matrix[1], Expr::ONE) };
         Matrix { value: operand, offset: &position * Expr::product(matrix), layout }
     })
@@ -94,12 +94,12 @@ fn split_off_product<'a>(shape: &'a [Expr], product: &Expr) -> Option<(&'a [Expr
 }
 
 /// The fewest axes that step alike, and at least one.
-fn joined(axes: &[Steps<Expr>]) -> Vec<Steps<Expr>> {
-    let mut joined = vec![Steps { count: Expr::ONE, stride: Expr::ZERO }];
+fn joined(axes: &[Axis<Expr>]) -> Vec<Axis<Expr>> {
+    let mut joined = vec![Axis { count: Expr::ONE, stride: Expr::ZERO }];
     for axis in axes.iter().filter(|axis| axis.count != Expr::ONE) {
         let outer = joined.pop_if(|outer| outer.count == Expr::ONE || outer.stride == &axis.count * &axis.stride);
         let count = outer.map_or(Expr::ONE, |outer| outer.count) * &axis.count;
-        joined.push(Steps { count, stride: axis.stride.clone() });
+        joined.push(Axis { count, stride: axis.stride.clone() });
     }
     joined
 }

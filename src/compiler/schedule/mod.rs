@@ -7,7 +7,7 @@ mod obstacle;
 mod storage;
 mod sweep;
 
-pub(super) use matrix::{Matrix, Operands};
+pub(super) use matrix::Operands;
 pub(crate) use obstacle::Separation;
 use rustc_hash::FxHashMap;
 use smallvec::smallvec;

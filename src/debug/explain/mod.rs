@@ -12,10 +12,11 @@ use rustc_hash::FxHashMap;
 use super::Profile;
 use crate::aot::AotFunction;
 use crate::base::{Result, write_atomically};
+use crate::call::Executable;
 use crate::compiler::{self, KernelListing, Listing};
 use crate::graph::Graph;
 use crate::jit::{Compiled, Signature};
-use crate::runtime::{Engine, Executable, Program, Target};
+use crate::program::cpu::{Program, Target};
 use crate::tensor::attempt;
 
 /// A function's graphs, breaks, guards, recompiles and kernels, each with its line of source, and why ops were not
@@ -48,12 +49,11 @@ impl Part {
     fn of_variant(title: String, executable: &Executable) -> impl Iterator<Item = Part> {
         let backward = executable.backward().map(|half| (format!("{title}, backward"), half));
         [(title, executable)].into_iter().chain(backward).map(|(title, Executable { compiled, .. })| {
-            let running = if let Engine::Native(native) = &compiled.engine { Some(&native.program) } else { None };
-            let program = running.or(compiled.programs.first());
-            let mut part = Part::new(title, compiled.graph.clone(), program.map(|own| own.target));
+            let program = compiled.any_program();
+            let mut part = Part::new(title, compiled.graph().clone(), program.map(|own| own.code.target));
             // The function's own program has the tunings, if this version compiles the same code.
             if let (Some(Ok(listing)), Some(own)) = (&mut part.listing, program)
-                && (&listing.program.code, &listing.program.routines) == (&own.code, &own.routines)
+                && listing.program.code == own.code
             {
                 listing.program = Program::clone(own);
             }
@@ -75,7 +75,7 @@ impl Part {
             None => format!("{nodes}, with no native code"),
             Some(Err(error)) => format!("{nodes}, which fail to compile: {error}"),
             Some(Ok(Listing { program, .. })) => {
-                format!("{nodes} in {}, for {}", counted(program.plan.kernels().len(), "kernel"), program.target)
+                format!("{nodes} in {}, for {}", counted(program.kernels().len(), "kernel"), program.code.target)
             }
         }
     }
@@ -138,7 +138,7 @@ impl Explanation {
     }
 
     fn summary(&self) -> String {
-        let kernels = self.parts.iter().filter_map(Part::listing).map(|own| own.program.plan.kernels().len()).sum();
+        let kernels = self.parts.iter().filter_map(Part::listing).map(|own| own.program.kernels().len()).sum();
         let counts = [
             (self.parts.len(), "graph"),
             (kernels, "kernel"),

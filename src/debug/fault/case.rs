@@ -5,12 +5,12 @@ use std::sync::{Arc, Mutex, PoisonError};
 use rustc_hash::FxHashMap;
 use smallvec::smallvec;
 
-use crate::backend::{Backend, CompiledGraph, Inputs, Native};
+use crate::backend::{Backend, CompiledGraph, Inputs, Native, compile_checked};
 use crate::base::{Array, DType, Result, ensure};
+use crate::call::{Executable, Settings};
 use crate::eager::Interpreter;
 use crate::graph::{Block, Graph, Node, NodeId, Op, Pattern, Precision, Signature, Token, Tracking, Type};
 use crate::jit::{self, Compiled};
-use crate::runtime::{Engine, Executable};
 use crate::tensor::tree::Snapshot;
 use crate::tensor::{Bindings, Dim, Tensor};
 
@@ -74,15 +74,13 @@ impl Case {
     }
 
     pub(super) fn compile(&self, backend: &dyn Backend) -> Result<Executable> {
-        let compiled = backend.compile(&self.graph)?;
-        ensure!(compiled.graph.signature == self.graph.signature, Compile, "the back end compiled another graph");
-        Ok(Executable::new(compiled, Bindings::default()))
+        Ok(Executable::new(compile_checked(backend, &self.graph)?, Bindings::default()))
     }
 
     pub(super) fn run(&self, executable: &Executable) -> Result<Vec<Array>> {
         let tensors: Vec<Tensor> = self.inputs.iter().cloned().map(Tensor::real).collect();
         let call = Snapshot::of(&(tensors, self.sizes.iter().copied().map(Dim::from).collect::<Vec<_>>()));
-        executable.check_and_run(&call)?.tensors.into_iter().map(Tensor::into_array).collect()
+        executable.check_and_run(&call, &Settings::ambient())?.tensors.into_iter().map(Tensor::into_array).collect()
     }
 
     pub(super) fn run_with(&self, backend: &dyn Backend) -> Result<Vec<Array>> {
@@ -176,7 +174,7 @@ pub(super) fn each_stored_case(
     call: &Snapshot,
     visit: &mut dyn FnMut(Case, RunStored<'_>) -> Result<()>,
 ) -> Result<()> {
-    let graph = &executable.compiled.graph;
+    let graph = executable.compiled.graph();
     let case = executable.with_inputs(call, |inputs| {
         let case = Case::of_call(graph, inputs)?;
         visit(case.clone(), &|| executable.compiled.run(inputs)?.into_iter().map(Tensor::into_array).collect())?;
@@ -197,6 +195,6 @@ pub(super) fn each_stored_case(
 
 /// The back end that compiles as the variant's own code was compiled, if that is native.
 pub(super) fn native_like(executable: &Executable) -> Option<Native> {
-    let Engine::Native(native) = &executable.compiled.engine else { return None };
-    Some(Native { targets: vec![native.program.target], cache: None })
+    let program = executable.compiled.running_program().ok()??;
+    Some(Native { targets: vec![program.code.target], cache: None })
 }

@@ -47,7 +47,7 @@ pub(super) fn isolated<T: Serialize + DeserializeOwned>(
 
     let failed = |cause: io::Error| error!(Io, "cannot run a trial in a process of its own: {cause}");
     for _ in 0..ATTEMPTS {
-        let (mut report, threads) = (tempfile::tempfile().map_err(failed)?, crate::runtime::Team::size());
+        let (mut report, threads) = (tempfile::tempfile().map_err(failed)?, crate::runtime::cpu::Team::size());
         // SAFETY: the copy sees the other threads as stalled for good, which may block it, but breaks no invariant.
         // It never returns from `child`.
         let copy = match unsafe { libc::fork() } {
@@ -100,9 +100,9 @@ fn child<T: Serialize>(
     let run = || {
         let mut report = report;
         let _ = report.write_all(&[0]);
-        // SAFETY: as above.
+        // SAFETY: it sets only this copy's own alarm.
         unsafe { libc::alarm(patience.as_secs().clamp(1, u32::MAX.into()) as u32) };
-        let outcome = crate::base::observe::muted(|| crate::runtime::nan::with_check(false, || caught(trial)));
+        let outcome = crate::base::observe::muted(|| crate::call::Settings::with_nan_check(false, || caught(trial)));
         let _ = report.write_all(&serde_json::to_vec(&outcome).unwrap_or_default());
         // SAFETY: it ends the copy without flushing or dropping what belongs to the original.
         unsafe { libc::_exit(0) }
@@ -113,6 +113,6 @@ fn child<T: Serialize>(
         let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).stack_size(STACK_BYTES).build();
         std::thread::scope(|scope| scope.spawn(|| pool.map(|pool| pool.install::<_, ()>(run))).join())
     });
-    // SAFETY: as above.
+    // SAFETY: it ends the copy without flushing or dropping what belongs to the original.
     unsafe { libc::_exit(1) }
 }

@@ -21,7 +21,7 @@ use crate::backend::{Backend, Native};
 use crate::base::{Error, Result, bail, error, write_atomically};
 use crate::graph::{Graph, Op, Precision};
 use crate::jit::{Compiled, Signature};
-use crate::runtime::Target;
+use crate::program::cpu::Target;
 use crate::tensor::attempt;
 use crate::tensor::tree::{Arguments, Snapshot};
 

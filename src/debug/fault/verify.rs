@@ -8,10 +8,10 @@ use crate::aot::AotFunction;
 use crate::backend::Backend;
 use crate::base::observe::muted;
 use crate::base::{Array, Error, Origin, Result, ensure, error};
+use crate::call::{Executable, Settings};
 use crate::eager::evaluate;
 use crate::graph::{BinaryOp, Node, NodeId, Op, Precision, ReduceOp, UnaryOp};
 use crate::jit::{Compiled, Signature};
-use crate::runtime::{Executable, nan};
 use crate::tensor::Tensor;
 use crate::tensor::trace::is_compiling;
 use crate::tensor::tree::{Arguments, Snapshot};
@@ -88,7 +88,7 @@ pub(super) fn as_tool<T>(name: &'static str, work: impl FnOnce() -> Result<T>) -
     let origin = Origin::here(name);
     let outcome = match is_compiling() {
         true => Err(error!(Trace, "it runs the function, which cannot be done inside a trace")),
-        false => muted(|| nan::with_check(false, work)),
+        false => muted(|| Settings::with_nan_check(false, work)),
     };
     outcome.map_err(|error| error.at(&origin))
 }

@@ -15,7 +15,7 @@ use super::strip::{PARTIALS, Stream, Strip, identity_bits};
 use crate::base::{DType, Result, error, intern};
 use crate::compiler::kernel::{Binary, Effect, Form, Inst, Nest, Ty, Value};
 use crate::graph::{CompareOp, ReduceOp};
-use crate::runtime::Target;
+use crate::program::cpu::Target;
 
 const ARGUMENTS: Register = RDI;
 const COUNT: Register = RSI;

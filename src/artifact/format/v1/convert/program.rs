@@ -1,41 +1,206 @@
-//! Programs.
+//! Programs. Loading one fails if it has an import, or a product of dtypes, that this runtime lacks.
 
 use crate::artifact::format::v1::normalize::Normalizer;
 use crate::artifact::format::v1::program as v1;
 use crate::artifact::format::v1::stored::{Stored, as_numbers, same_fields, same_variants};
-use crate::base::Result;
+use crate::base::{DType, Result, bail, ensure};
 use crate::graph::NodeNumber;
-use crate::runtime::Target;
-use crate::runtime::program::*;
+use crate::program::cpu::{
+    Axis, Check, Choice, Fault, Import, ImportId, Kernel, LeftLayout, LeftMatrix, Location, Loop, MachineCode, Matmul,
+    Notes, Program, RightLayout, RightMatrix, Routine, RoutineId, Sharing, Stage, Target, Tuning,
+};
+use crate::program::{Control, ControlKind, HeldId, Output, Place, Plan, SizeId, SizeTable, Slot, SlotId, Step};
 
 as_numbers!(SizeId, RoutineId, ImportId, SlotId, HeldId, NodeNumber);
 
 same_fields! {
-    v1::Program => Program { target, sizes, spans, divisors, custom_ops, imports, code, routines, slots, plan }
     v1::Routine => Routine { entry, strip }
-    v1::Plan => Plan { held, steps, outputs }
+    v1::Plan => Plan<Kernel> { held, steps, outputs }
     v1::Output => Output { place, shape, last_use }
-    v1::Control => Control { kind, operands, results, origin }
-    v1::Kernel => Kernel { rows, period, scratch, stages, tunings, notes }
+    v1::Control => Control<Kernel> { kind, operands, results, origin }
     v1::Notes => Notes { traffic, nodes, results }
     v1::Tuning => Tuning { rows, threads, choice }
     v1::Choice => Choice { doublings, sharing, panels }
     v1::Loop => Loop { routine, operands, columns, divisible, work, check, label }
     v1::Check => Check { fault, origin }
-    v1::Matmul => Matmul { gemm, columns, depth, left, right, precision, product, joined, epilogue }
-    v1::Matrix<v1::LeftLayout> => Matrix<LeftLayout<SizeId>> { place, dtype, offset, layout }
-    v1::Matrix<v1::RightLayout> => Matrix<RightLayout<SizeId>> { place, dtype, offset, layout }
     v1::LeftLayout => LeftLayout<SizeId> { rows, depth }
-    v1::Axis => Steps<SizeId> { count, stride }
+    v1::Axis => Axis<SizeId> { count, stride }
 }
 
 same_variants! {
     v1::Target => Target { X86_64V2, X86_64V3, X86_64V4, Aarch64 }
-    v1::Place => Place { Held(a), Constant(a), Workspace(a), Scratch { slot, row_bytes } }
-    v1::Step => Step { Allocate { held, dtype, shape }, Release(a), Launch(a), Control(a) }
-    v1::ControlKind => ControlKind { TakeOver, Sort { count, descending }, Cond(a), While(a), Call { op, results } }
+    v1::Step => Step<Kernel> { Allocate { held, dtype, shape }, Release(a), Launch(a), Control(a) }
+    v1::ControlKind => ControlKind<Kernel> {
+        TakeOver, Sort { count, descending }, Cond(a), While(a), Call { op, results }
+    }
     v1::Sharing => Sharing { Alone, ByBlocks, ByStage }
     v1::Stage => Stage { Loop(a), Matmul(a) }
     v1::Fault => Fault { Index { size }, ZeroDivisor }
     v1::RightLayout => RightLayout<SizeId> { Strided { row, column }, Panels { stride }, Pairs { stride } }
+}
+
+impl Stored<Program> for v1::Program {
+    fn store(Program { sizes, custom_ops, workspace, plan, code }: &Program) -> v1::Program {
+        v1::Program {
+            target: Stored::store(&code.target),
+            sizes: Stored::store(&sizes.expressions),
+            spans: Stored::store(&sizes.spans),
+            divisors: Stored::store(&sizes.divisors),
+            custom_ops: custom_ops.clone(),
+            imports: Stored::store(&code.imports),
+            code: code.bytes.clone(),
+            routines: Stored::store(&code.routines),
+            slots: Stored::store(workspace),
+            plan: Stored::store(plan),
+        }
+    }
+
+    fn load(self, sizes: &mut Normalizer) -> Result<Program> {
+        let mut program = Program {
+            sizes: SizeTable {
+                expressions: self.sizes.load(sizes)?,
+                spans: self.spans.load(sizes)?,
+                divisors: self.divisors.load(sizes)?,
+            },
+            custom_ops: self.custom_ops,
+            workspace: self.slots.load(sizes)?,
+            plan: self.plan.load(sizes)?,
+            code: MachineCode {
+                target: self.target.load(sizes)?,
+                imports: self.imports.load(sizes)?,
+                bytes: self.code,
+                routines: self.routines.load(sizes)?,
+            },
+        };
+        program.number_kernels();
+        Ok(program)
+    }
+}
+
+impl Stored<Import> for String {
+    fn store(import: &Import) -> String {
+        import.name().into()
+    }
+
+    fn load(self, _: &mut Normalizer) -> Result<Import> {
+        self.parse()
+    }
+}
+
+impl Stored<Slot> for Vec<u32> {
+    fn store(slot: &Slot) -> Vec<u32> {
+        Stored::store(&slot.sizes)
+    }
+
+    fn load(self, sizes: &mut Normalizer) -> Result<Slot> {
+        Ok(Slot { sizes: self.load(sizes)? })
+    }
+}
+
+impl Stored<Location> for v1::Place {
+    fn store(location: &Location) -> v1::Place {
+        match *location {
+            Location::Whole(Place::Held(held)) => v1::Place::Held(held.0),
+            Location::Whole(Place::Constant(constant)) => v1::Place::Constant(constant.0),
+            Location::Whole(Place::Workspace(slot)) => v1::Place::Workspace(slot.0),
+            Location::Scratch { slot, row_bytes } => v1::Place::Scratch { slot: slot.0, row_bytes: row_bytes.0 },
+        }
+    }
+
+    fn load(self, sizes: &mut Normalizer) -> Result<Location> {
+        Ok(match self {
+            v1::Place::Held(held) => Location::Whole(Place::Held(held.load(sizes)?)),
+            v1::Place::Constant(constant) => Location::Whole(Place::Constant(constant.load(sizes)?)),
+            v1::Place::Workspace(slot) => Location::Whole(Place::Workspace(slot.load(sizes)?)),
+            v1::Place::Scratch { slot, row_bytes } => {
+                Location::Scratch { slot: slot.load(sizes)?, row_bytes: row_bytes.load(sizes)? }
+            }
+        })
+    }
+}
+
+impl Stored<Place> for v1::Place {
+    fn store(place: &Place) -> v1::Place {
+        Stored::store(&Location::Whole(*place))
+    }
+
+    fn load(self, sizes: &mut Normalizer) -> Result<Place> {
+        let Location::Whole(place) = self.load(sizes)? else { bail!(Format, "a value in scratch leaves its kernel") };
+        Ok(place)
+    }
+}
+
+impl Stored<Kernel> for v1::Kernel {
+    fn store(kernel: &Kernel) -> v1::Kernel {
+        v1::Kernel {
+            rows: kernel.rows.0,
+            period: kernel.matrix_rows.0,
+            scratch: Stored::store(&kernel.scratch),
+            stages: Stored::store(&kernel.stages),
+            tunings: Stored::store(&kernel.tunings),
+            notes: Stored::store(&kernel.notes),
+        }
+    }
+
+    fn load(self, sizes: &mut Normalizer) -> Result<Kernel> {
+        Ok(Kernel {
+            // The program numbers its kernels once it has them all.
+            number: 0,
+            rows: SizeId(self.rows),
+            matrix_rows: SizeId(self.period),
+            scratch: self.scratch.load(sizes)?,
+            stages: self.stages.load(sizes)?,
+            tunings: self.tunings.load(sizes)?,
+            notes: self.notes.load(sizes)?,
+        })
+    }
+}
+
+impl Stored<Matmul> for v1::Matmul {
+    fn store(matmul: &Matmul) -> v1::Matmul {
+        v1::Matmul {
+            gemm: matmul.gemm.0,
+            columns: matmul.columns.0,
+            depth: matmul.depth.0,
+            left: v1::Matrix {
+                place: Stored::store(&matmul.left_value),
+                dtype: Stored::store(&DType::F32),
+                offset: Stored::store(&matmul.left.offset),
+                layout: Stored::store(&matmul.left.layout),
+            },
+            right: v1::Matrix {
+                place: Stored::store(&matmul.right_value),
+                dtype: Stored::store(&matmul.right.element.dtype()),
+                offset: Stored::store(&matmul.right.offset),
+                layout: Stored::store(&matmul.right.layout),
+            },
+            precision: Stored::store(&matmul.precision),
+            product: Stored::store(&matmul.product),
+            joined: matmul.joined,
+            epilogue: Stored::store(&matmul.epilogue),
+        }
+    }
+
+    fn load(self, sizes: &mut Normalizer) -> Result<Matmul> {
+        let (left, right) = (self.left, self.right);
+        let (left_dtype, right_dtype): (DType, DType) = (left.dtype.load(sizes)?, right.dtype.load(sizes)?);
+        ensure!(left_dtype == DType::F32, DType, "the GEMM cannot read a left-hand matrix of {left_dtype}");
+        Ok(Matmul {
+            gemm: ImportId(self.gemm),
+            columns: SizeId(self.columns),
+            depth: SizeId(self.depth),
+            left_value: left.place.load(sizes)?,
+            left: LeftMatrix { offset: left.offset.load(sizes)?, layout: left.layout.load(sizes)? },
+            right_value: right.place.load(sizes)?,
+            right: RightMatrix {
+                element: right_dtype.try_into()?,
+                offset: right.offset.load(sizes)?,
+                layout: right.layout.load(sizes)?,
+            },
+            precision: self.precision.load(sizes)?,
+            product: self.product.load(sizes)?,
+            joined: self.joined,
+            epilogue: self.epilogue.load(sizes)?,
+        })
+    }
 }

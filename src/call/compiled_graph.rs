@@ -1,0 +1,280 @@
+//! What a back end makes of a graph.
+
+use std::borrow::Cow;
+use std::fmt;
+use std::sync::Arc;
+
+use super::nan;
+use super::settings::Settings;
+use crate::base::{Array, Buffer, Error, Result, ensure};
+use crate::graph::{Graph, NodeNumber, Signature};
+use crate::program::cpu::Program;
+use crate::runtime::Held;
+use crate::runtime::cpu::{Linked, NanScan, Probes};
+use crate::tensor::Tensor;
+
+/// A graph that a [`Backend`](crate::backend::Backend) has made ready to run.
+pub struct CompiledGraph {
+    graph: Arc<Graph>,
+    engine: Engine,
+    /// The native code for each target, the one that runs here among them.
+    programs: Vec<Arc<Program>>,
+    /// The other programs of the file that it was loaded from.
+    encoded_programs: Vec<EncodedProgram>,
+    is_from_disk_cache: bool,
+}
+
+type Function = dyn Fn(&Inputs<'_>) -> Result<Vec<Tensor>> + Send + Sync;
+
+/// What runs the graph.
+enum Engine {
+    Cpu(Box<Linked>),
+    /// A back end's own function.
+    Function(Box<Function>),
+    /// This machine runs none of the programs.
+    Unavailable(Error),
+}
+
+/// A stored program that does not run here. It is decoded only if the function is saved again.
+pub(crate) struct EncodedProgram {
+    pub bytes: Buffer,
+    pub decode: fn(&[u8]) -> Result<Program>,
+}
+
+/// The inputs of one call to a graph. They have passed its guards.
+pub struct Inputs<'a> {
+    signature: &'a Signature,
+    tensors: Vec<Tensor>,
+    sizes: &'a [i64],
+    /// Those of the call, for a back end that passes it on to another.
+    settings: Settings,
+}
+
+impl<'a> Inputs<'a> {
+    pub(super) fn new(signature: &'a Signature, held: &Held<'_>, sizes: &'a [i64], settings: Settings) -> Inputs<'a> {
+        let tensors = held.iter().flatten().map(|array| Tensor::real(Array::clone(array))).collect();
+        Inputs { signature, tensors, sizes, settings }
+    }
+
+    /// One dense tensor for each `input` node, in the order of their numbers.
+    pub fn tensors(&self) -> &[Tensor] {
+        &self.tensors
+    }
+
+    /// The value of each symbolic size, in the order in which the graph prints them.
+    pub fn sizes(&self) -> &'a [i64] {
+        self.sizes
+    }
+
+    /// The data, if these are inputs for `graph`.
+    pub(crate) fn arrays_for(&self, graph: &Graph) -> Result<Vec<Array>> {
+        ensure!(*self.signature == graph.signature, Argument, "the inputs are those of another graph");
+        self.tensors.iter().map(|tensor| tensor.clone().into_array()).collect()
+    }
+}
+
+impl CompiledGraph {
+    /// `run` computes the outputs of `graph`, which an artifact will store. They are checked at each call.
+    pub fn new(
+        graph: Graph,
+        run: impl Fn(&Graph, &Inputs<'_>) -> Result<Vec<Tensor>> + Send + Sync + 'static,
+    ) -> CompiledGraph {
+        let graph = Arc::new(graph);
+        let own = graph.clone();
+        CompiledGraph::with_engine(graph, Engine::Function(Box::new(move |inputs| run(&own, inputs))))
+    }
+
+    /// Computes the outputs, for a back end that wraps another.
+    pub fn run(&self, inputs: &Inputs<'_>) -> Result<Vec<Tensor>> {
+        let mut held = inputs.arrays_for(&self.graph)?.into_iter().map(|array| Some(Cow::Owned(array))).collect();
+        let mut outputs = Vec::new();
+        let emit = &mut |array| outputs.push(Tensor::real(array));
+        // SAFETY: the inputs are dense, and have passed the guards of an equal signature.
+        unsafe { self.execute(&mut held, inputs.sizes, &inputs.settings, emit)? };
+        Ok(outputs)
+    }
+
+    fn with_engine(graph: Arc<Graph>, engine: Engine) -> CompiledGraph {
+        CompiledGraph { graph, engine, programs: Vec::new(), encoded_programs: Vec::new(), is_from_disk_cache: false }
+    }
+
+    /// Fresh `programs` for `graph`, with the one that is `linked` to run here, or the reason why none is.
+    pub(crate) fn compiled(
+        graph: Arc<Graph>,
+        programs: Vec<Arc<Program>>,
+        linked: Result<Linked>,
+        is_from_disk_cache: bool,
+    ) -> CompiledGraph {
+        let engine = linked.map_or_else(Engine::Unavailable, |linked| Engine::Cpu(Box::new(linked)));
+        CompiledGraph { programs, is_from_disk_cache, ..CompiledGraph::with_engine(graph, engine) }
+    }
+
+    /// A stored program that is `linked` to run here, with the `others` that were stored beside it.
+    pub(crate) fn loaded(linked: Linked, others: Vec<EncodedProgram>) -> CompiledGraph {
+        let (graph, programs) = (linked.graph().clone(), vec![linked.program().clone()]);
+        let engine = Engine::Cpu(Box::new(linked));
+        CompiledGraph { programs, encoded_programs: others, ..CompiledGraph::with_engine(graph, engine) }
+    }
+
+    #[inline]
+    pub(crate) fn graph(&self) -> &Arc<Graph> {
+        &self.graph
+    }
+
+    /// The program that calls run. `None` if a back end's own function runs them, and an error if nothing can.
+    pub(crate) fn running_program(&self) -> Result<Option<&Arc<Program>>> {
+        match &self.engine {
+            Engine::Cpu(linked) => Ok(Some(linked.program())),
+            Engine::Function(_) => Ok(None),
+            Engine::Unavailable(why) => Err(why.clone()),
+        }
+    }
+
+    /// The program to show or to count: the one that runs here, or else any.
+    pub(crate) fn any_program(&self) -> Option<&Arc<Program>> {
+        self.running_program().unwrap_or(self.programs.first())
+    }
+
+    /// The code for each target, in order. A stored program that this version cannot decode is left out.
+    pub(crate) fn programs_to_save(&self) -> Vec<Arc<Program>> {
+        let decoded = self.encoded_programs.iter().filter_map(|stored| (stored.decode)(stored.bytes.bytes()).ok());
+        let mut programs: Vec<_> = self.programs.iter().cloned().chain(decoded.map(Arc::new)).collect();
+        programs.sort_by_key(|program| program.code.target);
+        programs
+    }
+
+    /// Makes calls run `linked`, which also replaces the program for its target.
+    pub(crate) fn replace_program(&mut self, linked: Linked) {
+        assert!(Arc::ptr_eq(linked.graph(), &self.graph));
+        self.programs.retain(|program| program.code.target != linked.program().code.target);
+        self.programs.push(linked.program().clone());
+        self.engine = Engine::Cpu(Box::new(linked));
+    }
+
+    pub(crate) fn is_from_disk_cache(&self) -> bool {
+        self.is_from_disk_cache
+    }
+
+    /// Whether a call could use the memory of an input that nothing else holds.
+    pub(super) fn may_reuse_inputs(&self) -> bool {
+        matches!(&self.engine, Engine::Cpu(linked) if linked.may_reuse_inputs())
+    }
+
+    /// Runs the graph on the inputs in `held`, and gives each output to `emit`.
+    ///
+    /// # Safety
+    /// The inputs must be dense, and pass the graph's guards with `sizes` as the values of its symbols.
+    #[inline]
+    pub(super) unsafe fn execute(
+        &self,
+        held: &mut Held<'_>,
+        sizes: &[i64],
+        settings: &Settings,
+        emit: &mut dyn FnMut(Array),
+    ) -> Result<()> {
+        // SAFETY: the inputs are dense and pass the guards.
+        unsafe {
+            if settings.check_nan {
+                self.execute_checking_nan(held, sizes, settings, emit)
+            } else {
+                self.dispatch(held, sizes, settings, None, emit)
+            }
+        }
+    }
+
+    /// # Safety
+    /// The inputs must be dense, and pass the graph's guards with `sizes` as the values of its symbols.
+    #[cold]
+    unsafe fn execute_checking_nan(
+        &self,
+        held: &Held<'_>,
+        sizes: &[i64],
+        settings: &Settings,
+        emit: &mut dyn FnMut(Array),
+    ) -> Result<()> {
+        let nodes = self.graph.every_node();
+        let (scan, mut outputs) = (NanScan::new(&nodes), Vec::new());
+        // With a second holder, the inputs stay as they are: for the replay, and for a caller whose state they are.
+        let mut shared = held.clone();
+        // SAFETY: these are the same inputs, which pass the guards, and the scan is for this graph.
+        let outcome = unsafe { self.dispatch(&mut shared, sizes, settings, Some(&scan), &mut |own| outputs.push(own)) };
+
+        let (finding, holder) = if let Some(found) = scan.found() {
+            (format!("{} is the first to store a NaN", found.launch), found.node)
+        } else {
+            outcome?;
+            let Some(output) = outputs.iter().position(Array::has_nan) else {
+                outputs.into_iter().for_each(emit);
+                return Ok(());
+            };
+            (format!("output {output} holds a NaN"), NodeNumber::new(self.graph.body.outputs[output].index()))
+        };
+        let inputs: Vec<Array> = held.iter().flatten().map(|array| Array::clone(array)).collect();
+        Err(nan::blame(&self.graph, holder, &finding, &inputs, sizes))
+    }
+
+    /// # Safety
+    /// The inputs must be dense, and pass the graph's guards with `sizes` as the values of its symbols. A NaN scan must
+    /// be for this graph.
+    #[inline]
+    unsafe fn dispatch(
+        &self,
+        held: &mut Held<'_>,
+        sizes: &[i64],
+        settings: &Settings,
+        nan_scan: Option<&NanScan<'_>>,
+        emit: &mut dyn FnMut(Array),
+    ) -> Result<()> {
+        match &self.engine {
+            Engine::Cpu(linked) => {
+                let probes = Probes { timer: settings.timer.as_deref(), nan_scan };
+                // SAFETY: the program was linked for this graph, whose guards the inputs pass.
+                unsafe { linked.run(held, sizes, probes, emit) }
+            }
+            Engine::Function(function) => {
+                self.call_function(function, &Inputs::new(&self.graph.signature, held, sizes, settings.clone()), emit)
+            }
+            Engine::Unavailable(error) => Err(error.clone()),
+        }
+    }
+
+    /// Nothing that a back end's own function returns is trusted to have the promised types.
+    fn call_function(&self, function: &Function, inputs: &Inputs<'_>, emit: &mut dyn FnMut(Array)) -> Result<()> {
+        let (signature, sizes) = (&self.graph.signature, inputs.sizes);
+        let (outputs, promised) = (function(inputs)?, &signature.results.tensors);
+        ensure!(
+            outputs.len() == promised.len(),
+            Compile,
+            "the back end gave {} outputs, not {}",
+            outputs.len(),
+            promised.len()
+        );
+        for (output, spec) in outputs.into_iter().zip(promised) {
+            let array = output.into_array()?;
+            let fits = array.dtype() == spec.ty.dtype
+                && spec.ty.sizes_at(sizes).is_some_and(|shape| shape[..] == *array.shape());
+            ensure!(
+                fits,
+                Compile,
+                "the back end gave {}{:?} for an output of type {}",
+                array.dtype(),
+                array.shape(),
+                spec.ty.show(&signature.symbol_names())
+            );
+            emit(array);
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Debug for CompiledGraph {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("CompiledGraph").finish_non_exhaustive()
+    }
+}
+
+impl fmt::Debug for Inputs<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Inputs").field("tensors", &self.tensors).field("sizes", &self.sizes).finish()
+    }
+}

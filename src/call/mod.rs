@@ -1,0 +1,15 @@
+//! The calling convention: a call's guards, its state and globals, and its step on the tape. It picks what runs the
+//! graph, and knows no kernel.
+
+mod backward;
+mod compiled_graph;
+mod executable;
+mod guards;
+mod nan;
+mod settings;
+
+pub(crate) use backward::InputGradients;
+pub(crate) use compiled_graph::EncodedProgram;
+pub use compiled_graph::{CompiledGraph, Inputs};
+pub(crate) use executable::{Accepted, Executable};
+pub(crate) use settings::Settings;

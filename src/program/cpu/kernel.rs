@@ -1,0 +1,139 @@
+//! [`Kernel`]: what a step launches on the CPU.
+
+use super::code::{ImportId, MachineCode, RoutineId};
+use super::matrix::{LeftMatrix, RightMatrix};
+use super::tuning::Tuning;
+use crate::base::{Expr, Origin};
+use crate::graph::{NodeNumber, Precision};
+use crate::program::plan::{self, Place};
+use crate::program::sizes::{SizeId, Slot, SlotId};
+
+/// A graph, compiled for one CPU target.
+pub(crate) type Program = plan::Program<Kernel, MachineCode>;
+
+/// Stages over the same rows, in which each row depends only on the same row of earlier stages. So a thread can take a
+/// block of rows through all of them while it is in cache.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Kernel {
+    /// Its position among the plan's launches, by which the tools name it.
+    pub number: usize,
+    pub rows: SizeId,
+    /// The rows of one matrix in its products' batch, or all the rows if it has no product. No block straddles two
+    /// matrices.
+    pub matrix_rows: SizeId,
+    /// The memory for values that never leave the kernel. Its sizes are bytes for each row.
+    pub scratch: Vec<Slot>,
+    pub stages: Vec<Stage>,
+    pub tunings: Vec<Tuning>,
+    pub notes: Notes,
+}
+
+/// Where a stage finds a value.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Location {
+    /// The whole value is in memory.
+    Whole(Place),
+    /// Only the block of rows in hand exists. The code is given the address at which row 0 would be, and cannot tell.
+    Scratch { slot: SlotId, row_bytes: SizeId },
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Stage {
+    Loop(Loop),
+    Matmul(Box<Matmul>),
+}
+
+/// A stage that is generated code.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Loop {
+    pub routine: RoutineId,
+    pub operands: Vec<Location>,
+    pub columns: SizeId,
+    /// Whether the routine can do some of a row's columns without the others.
+    pub divisible: bool,
+    /// A row's cost, in operations on one vector lane.
+    pub work: SizeId,
+    /// Set if the routine can fail. It is then the only stage of its kernel.
+    pub check: Option<Check>,
+    /// The ops fused here, for people to read.
+    pub label: String,
+}
+
+/// What a routine's failure means.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Check {
+    pub fault: Fault,
+    pub origin: Origin,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Fault {
+    /// The value that the routine reports is outside `0..size`.
+    Index {
+        size: SizeId,
+    },
+    ZeroDivisor,
+}
+
+/// `product = left * right` in f32, for each matrix of the batch.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Matmul {
+    pub gemm: ImportId,
+    pub columns: SizeId,
+    pub depth: SizeId,
+    pub left_value: Location,
+    pub left: LeftMatrix,
+    pub right_value: Location,
+    pub right: RightMatrix,
+    pub precision: Precision,
+    pub product: Location,
+    /// Whether it may run while the stages before it do, back to the last one that is not joined.
+    pub joined: bool,
+    /// A divisible loop over the product, which follows the GEMM through the columns while they are in cache.
+    pub epilogue: Option<Loop>,
+}
+
+/// What the debugging tools know of a kernel. An ordinary call does not read it.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Notes {
+    /// The bytes that it reads and writes outside its scratch.
+    pub traffic: Expr,
+    /// The nodes that it computes, in order.
+    pub nodes: Vec<NodeNumber>,
+    /// The nodes that it leaves in memory, each with its place.
+    pub results: Vec<(NodeNumber, Place)>,
+}
+
+impl Program {
+    /// Its kernels, in the order of their numbers.
+    pub fn kernels(&self) -> Vec<&Kernel> {
+        self.plan.launches()
+    }
+
+    /// Gives each kernel its number, once the plan is whole.
+    pub fn number_kernels(&mut self) {
+        for (number, kernel) in self.plan.launches_mut().into_iter().enumerate() {
+            kernel.number = number;
+        }
+    }
+}
+
+impl Kernel {
+    /// Its loops, epilogues among them.
+    pub fn loops(&self) -> impl Iterator<Item = &Loop> {
+        self.stages.iter().filter_map(|stage| match stage {
+            Stage::Loop(stage) => Some(stage),
+            Stage::Matmul(matmul) => matmul.epilogue.as_ref(),
+        })
+    }
+}
+
+impl Stage {
+    /// The length of its rows.
+    pub fn columns(&self) -> SizeId {
+        match self {
+            Stage::Loop(stage) => stage.columns,
+            Stage::Matmul(stage) => stage.columns,
+        }
+    }
+}

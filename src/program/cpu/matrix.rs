@@ -1,0 +1,110 @@
+//! Where the GEMM finds its two matrices. Offsets and strides count elements.
+//!
+//! A layout is generic over its sizes: the compiler has expressions, a program has ids, and a call has numbers.
+
+use crate::base::{DType, Error, Expr, Result, error};
+use crate::program::sizes::SizeId;
+
+/// Columns in a panel: a cache line of f32, and a whole number of vectors on every target.
+pub(crate) const PANEL: usize = 16;
+
+/// A batch of left-hand matrices inside a value of f32.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct LeftMatrix<Size = SizeId> {
+    /// Where a matrix starts, in terms of loop variable 0, which is its position in the batch.
+    pub offset: Expr,
+    pub layout: LeftLayout<Size>,
+}
+
+/// A batch of right-hand matrices inside a value.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct RightMatrix<Size = SizeId> {
+    pub element: RightElement,
+    /// Where a matrix starts, in terms of loop variable 0, which is its position in the batch.
+    pub offset: Expr,
+    pub layout: RightLayout<Size>,
+}
+
+/// The rows, and the depth, each run through one or more axes in row-major order.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct LeftLayout<Size> {
+    pub rows: Vec<Axis<Size>>,
+    pub depth: Vec<Axis<Size>>,
+}
+
+/// An axis in memory.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Axis<Size> {
+    pub count: Size,
+    pub stride: Size,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum RightLayout<Size> {
+    Strided {
+        row: Size,
+        column: Size,
+    },
+    /// Row-major panels of [`PANEL`] columns, `stride` apart, the last one whole.
+    Panels {
+        stride: Size,
+    },
+    /// Such panels with an even depth, and each two rows interleaved.
+    Pairs {
+        stride: Size,
+    },
+}
+
+/// The dtypes that the GEMM can read on the right, and widen to f32.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum RightElement {
+    F32,
+    F16,
+    BF16,
+}
+
+impl RightElement {
+    pub fn dtype(self) -> DType {
+        match self {
+            RightElement::F32 => DType::F32,
+            RightElement::F16 => DType::F16,
+            RightElement::BF16 => DType::BF16,
+        }
+    }
+}
+
+impl TryFrom<DType> for RightElement {
+    type Error = Error;
+
+    fn try_from(dtype: DType) -> Result<RightElement> {
+        match dtype {
+            DType::F32 => Ok(RightElement::F32),
+            DType::F16 => Ok(RightElement::F16),
+            DType::BF16 => Ok(RightElement::BF16),
+            other => Err(error!(DType, "the GEMM cannot read a right-hand matrix of {other}")),
+        }
+    }
+}
+
+impl<Size> LeftLayout<Size> {
+    pub fn map<New>(&self, mut f: impl FnMut(&Size) -> New) -> LeftLayout<New> {
+        let [rows, depth] = [&self.rows, &self.depth].map(|axes| axes.iter().map(|axis| axis.map(&mut f)).collect());
+        LeftLayout { rows, depth }
+    }
+}
+
+impl<Size> Axis<Size> {
+    pub fn map<New>(&self, mut f: impl FnMut(&Size) -> New) -> Axis<New> {
+        Axis { count: f(&self.count), stride: f(&self.stride) }
+    }
+}
+
+impl<Size> RightLayout<Size> {
+    pub fn map<New>(&self, mut f: impl FnMut(&Size) -> New) -> RightLayout<New> {
+        match self {
+            RightLayout::Strided { row, column } => RightLayout::Strided { row: f(row), column: f(column) },
+            RightLayout::Panels { stride } => RightLayout::Panels { stride: f(stride) },
+            RightLayout::Pairs { stride } => RightLayout::Pairs { stride: f(stride) },
+        }
+    }
+}

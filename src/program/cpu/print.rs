@@ -1,0 +1,65 @@
+//! A program's kernels as text.
+
+use rustc_hash::FxHashSet;
+
+use super::kernel::{Kernel, Program, Stage};
+use super::matrix::RightLayout;
+use super::tuning::Tuning;
+use crate::base::Origin;
+use crate::graph::{Node, Precision};
+use crate::program::sizes::SizeId;
+
+impl Program {
+    /// One paragraph for each kernel, with size `i` called `names[i]`.
+    pub fn show_kernels(&self, names: &[String]) -> Vec<String> {
+        self.kernels().into_iter().map(|kernel| kernel.show(&|id| self.sizes[id].show(names))).collect()
+    }
+}
+
+impl Kernel {
+    /// Its ops, in a few words.
+    pub fn name(&self) -> String {
+        const MOST_WORDS: usize = 12;
+        let labels = self.stages.iter().flat_map(|stage| match stage {
+            Stage::Loop(stage) => [Some(&*stage.label), None],
+            Stage::Matmul(matmul) => [Some("matmul"), matmul.epilogue.as_ref().map(|epilogue| &*epilogue.label)],
+        });
+        let mut words: Vec<&str> = labels.flatten().flat_map(str::split_whitespace).collect();
+        if words.len() > MOST_WORDS {
+            words.splice(MOST_WORDS.., ["..."]);
+        }
+        words.join(" ")
+    }
+
+    /// The user's calls that it computes, each once. `nodes` is every node of its graph.
+    pub fn origins<'g>(&self, nodes: &[(usize, &'g Node)]) -> Vec<&'g Origin> {
+        let own = || self.notes.nodes.iter().map(|number| nodes[number.index()].1);
+        // A view or a number may be shared with a line that has nothing else to do with the kernel.
+        let computes = |node: &Node| !node.op.is_view() && !node.op.is_source();
+        let (only_copies, mut seen) = (!own().any(computes), FxHashSet::default());
+        own()
+            .filter(|node| only_copies || computes(node))
+            .map(|node| &node.origin)
+            .filter(|o| seen.insert(*o))
+            .collect()
+    }
+
+    /// A line for its rows, then one for each stage and each tuning.
+    pub fn show(&self, size: &dyn Fn(SizeId) -> String) -> String {
+        let stages = self.stages.iter().map(|stage| match stage {
+            Stage::Loop(stage) => format!("loop over {}: {}", size(stage.columns), stage.label),
+            Stage::Matmul(stage) => {
+                let rounded = if stage.precision == Precision::Bf16 { " in bf16" } else { "" };
+                let packed = if matches!(stage.right.layout, RightLayout::Strided { .. }) { "" } else { "packed " };
+                let epilogue =
+                    stage.epilogue.as_ref().map_or(String::new(), |epilogue| format!(", then {}", epilogue.label));
+                let (dtype, depth, columns) = (stage.right.element.dtype(), size(stage.depth), size(stage.columns));
+                format!("matmul{rounded} by {packed}{dtype}[{depth}, {columns}]{epilogue}")
+            }
+        });
+        let tuned =
+            |Tuning { rows, threads, choice }: &Tuning| format!("tuned for {rows} rows on {threads} threads: {choice}");
+        let lines = [format!("for each of {} rows:", size(self.rows))].into_iter().chain(stages);
+        lines.chain(self.tunings.iter().map(tuned)).collect::<Vec<_>>().join("\n  ")
+    }
+}

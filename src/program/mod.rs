@@ -1,0 +1,13 @@
+//! A compiled graph as plain data. It holds no address and no closure, so the JIT runs the very thing that an artifact
+//! stores.
+//!
+//! Sizes and the plan of steps are the same for every device. What a step launches is the device's own.
+
+pub(crate) mod cpu;
+mod math;
+mod plan;
+mod sizes;
+
+pub(crate) use math::MathFn;
+pub(crate) use plan::{Control, ControlKind, HeldId, Output, Place, Plan, Program, Step};
+pub(crate) use sizes::{SizeId, SizeTable, Sizes, Slot, SlotId, SlotLayout};

@@ -1,0 +1,50 @@
+//! The kernel for a CPU that has no other: plain arrays, which the compiler turns into SSE or NEON.
+
+use super::kernel::impl_kernel;
+use super::simd::{Simd, operations};
+use crate::program::cpu::PANEL;
+
+/// The operations of a set whose lines are arrays.
+macro_rules! array_operations {
+    () => {
+        type Line = [f32; PANEL];
+        const SQUARE: usize = 1;
+
+        operations! {
+            fn splat(value: f32) -> Self::Line { [value; PANEL] }
+            fn load(at: *const f32) -> Self::Line { at.cast::<Self::Line>().read() }
+            fn load_first(at: *const f32, lanes: usize) -> Self::Line {
+                let mut line = [0.0; PANEL];
+                at.copy_to_nonoverlapping(line.as_mut_ptr(), lanes);
+                line
+            }
+            fn widen_bf16(pairs: Self::Line, second: bool) -> Self::Line {
+                let half = |bits: u32| if second { bits & 0xffff_0000 } else { bits << 16 };
+                std::array::from_fn(|lane| f32::from_bits(half(pairs[lane].to_bits())))
+            }
+            fn store(at: *mut f32, value: Self::Line) { at.cast::<Self::Line>().write(value) }
+            fn store_first(at: *mut f32, lanes: usize, value: Self::Line) { at.copy_from_nonoverlapping(value.as_ptr(), lanes) }
+            fn add(a: Self::Line, b: Self::Line) -> Self::Line { std::array::from_fn(|lane| a[lane] + b[lane]) }
+            fn mul_add(a: Self::Line, b: Self::Line, c: Self::Line) -> Self::Line {
+                let fused = cfg!(target_arch = "aarch64");
+                std::array::from_fn(|lane| if fused { a[lane].mul_add(b[lane], c[lane]) } else { a[lane] * b[lane] + c[lane] })
+            }
+            fn prefetch(_at: *const u8) {}
+            fn transpose(source: *const f32, _stride: isize, out: *mut f32) { *out = *source }
+        }
+    };
+}
+
+#[cfg(test)]
+pub(super) use array_operations;
+
+pub(super) struct Portable;
+
+impl Simd for Portable {
+    array_operations!();
+}
+
+#[cfg(target_arch = "aarch64")]
+impl_kernel!(Portable, nr_panels: 1, formats: F32 Bf16Pairs, tiles: { 1: [1 2 3 4 5 6], 2: [1 2], 3: [1] });
+#[cfg(not(target_arch = "aarch64"))]
+impl_kernel!(Portable, nr_panels: 1, formats: F32 Bf16Pairs, tiles: { 1: [1 2], 2: [1] });

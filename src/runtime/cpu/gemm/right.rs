@@ -1,0 +1,73 @@
+//! The right-hand matrix: where its elements lie, and the panels that the microkernel reads.
+
+use super::rounding::Rounding;
+use crate::program::cpu::{PANEL, RightElement, RightLayout};
+
+#[derive(Clone, Copy)]
+pub(in crate::runtime::cpu) struct Right {
+    pub start: *const u8,
+    pub element: RightElement,
+    pub layout: RightLayout<isize>,
+}
+
+/// Panels in a form that the microkernel reads, from some row of the first one on.
+#[derive(Clone, Copy)]
+pub(super) struct Panels {
+    pub start: *const u8,
+    pub format: Format,
+    /// From one panel to the next, in bytes.
+    pub stride: isize,
+}
+
+/// What the rows of a panel hold.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Format {
+    F32,
+    F16,
+    /// Two rows of bf16, interleaved. Each run of the left matrix has an even length.
+    Bf16Pairs,
+    /// Two rows of bf16, interleaved, for a left matrix that is [`Rounding::Paired`] too.
+    DotPairs,
+}
+
+impl Format {
+    /// A const parameter cannot be an enum, so it is a position in this.
+    pub const ALL: [Format; 4] = [Format::F32, Format::F16, Format::Bf16Pairs, Format::DotPairs];
+
+    /// The bytes of a panel that go with one element of a row on the left.
+    pub const fn row_bytes(self) -> usize {
+        match self {
+            Format::F32 | Format::DotPairs => PANEL * size_of::<f32>(),
+            Format::F16 | Format::Bf16Pairs => PANEL * size_of::<u16>(),
+        }
+    }
+}
+
+impl Right {
+    /// The address of an element. In panels, it must be in the first column of one.
+    pub(super) fn at(&self, row: usize, column: usize) -> *const u8 {
+        let offset = match self.layout {
+            RightLayout::Strided { row: down, column: across } => row as isize * down + column as isize * across,
+            RightLayout::Panels { stride } | RightLayout::Pairs { stride } => {
+                (column / PANEL) as isize * stride + (row * PANEL) as isize
+            }
+        };
+        self.start.wrapping_offset(offset * self.element_bytes())
+    }
+
+    /// The panels from `row` and `column` on, if the matrix lies in a format that gives this rounding.
+    pub(super) fn as_panels(&self, rounding: Rounding, row: usize, column: usize) -> Option<Panels> {
+        let (format, stride) = match (self.layout, self.element, rounding) {
+            (RightLayout::Pairs { stride }, RightElement::BF16, Rounding::Paired) => (Format::DotPairs, stride),
+            (RightLayout::Pairs { stride }, RightElement::BF16, _) => (Format::Bf16Pairs, stride),
+            (RightLayout::Panels { stride }, RightElement::F32, Rounding::Exact) => (Format::F32, stride),
+            (RightLayout::Panels { stride }, RightElement::F16, Rounding::Exact) => (Format::F16, stride),
+            _ => return None,
+        };
+        Some(Panels { start: self.at(row, column), format, stride: stride * self.element_bytes() })
+    }
+
+    fn element_bytes(&self) -> isize {
+        self.element.dtype().size_in_bytes() as isize
+    }
+}

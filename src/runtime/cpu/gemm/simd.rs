@@ -1,0 +1,44 @@
+//! The few vector operations that the product needs of an instruction set.
+
+/// An instruction set. Every function needs a machine that has it, and pointers that are valid for the elements that it
+/// touches. Only `prefetch` takes any address.
+pub(super) trait Simd {
+    /// One row of a panel, in as many registers as that takes.
+    type Line: Copy;
+    /// The side of the square that `transpose` moves.
+    const SQUARE: usize;
+
+    unsafe fn splat(value: f32) -> Self::Line;
+    unsafe fn load(at: *const f32) -> Self::Line;
+    /// Loads only so many `lanes`. The others are zero.
+    unsafe fn load_first(at: *const f32, lanes: usize) -> Self::Line;
+    unsafe fn load_f16(_at: *const u16) -> Self::Line {
+        unreachable!("this set does not widen f16")
+    }
+    /// The first or the `second` bf16 of each pair.
+    unsafe fn widen_bf16(pairs: Self::Line, second: bool) -> Self::Line;
+    unsafe fn store(at: *mut f32, value: Self::Line);
+    unsafe fn store_first(at: *mut f32, lanes: usize, value: Self::Line);
+    unsafe fn add(a: Self::Line, b: Self::Line) -> Self::Line;
+    unsafe fn mul_add(a: Self::Line, b: Self::Line, c: Self::Line) -> Self::Line;
+    /// `c`, plus the products of both bf16 in each lane of `a` and `b`. It may need more than the set's features.
+    unsafe fn dot_pairs(_a: Self::Line, _b: Self::Line, _c: Self::Line) -> Self::Line {
+        unreachable!("this set does not multiply pairs")
+    }
+    unsafe fn prefetch(at: *const u8);
+    /// Writes the square's contiguous runs, `stride` apart, as columns of a panel.
+    unsafe fn transpose(source: *const f32, stride: isize, out: *mut f32);
+}
+
+/// Defines the small functions of a set.
+macro_rules! operations {
+    ($(fn $name:ident($($argument:ident: $type:ty),*) $(-> $result:ty)? $body:block)*) => {$(
+        #[inline(always)]
+        #[allow(unused_unsafe)]
+        unsafe fn $name($($argument: $type),*) $(-> $result)? {
+            // SAFETY: `Simd` demands that the machine has the set, and that the elements touched are valid.
+            unsafe { $body }
+        }
+    )*};
+}
+pub(super) use operations;

@@ -1,0 +1,123 @@
+//! AVX2 and AVX-512.
+
+use std::arch::x86_64::*;
+use std::mem::transmute;
+
+use super::kernel::impl_kernel;
+use super::simd::{Simd, operations};
+use crate::program::cpu::PANEL;
+
+const HIGH_HALF: i32 = -1 << 16;
+
+pub(super) struct Avx2;
+
+impl Avx2 {
+    operations! {
+        fn first_lanes(lanes: usize) -> [__m256i; 2] {
+            let (lanes, numbers) = (lanes as i32, _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7));
+            [_mm256_cmpgt_epi32(_mm256_set1_epi32(lanes), numbers), _mm256_cmpgt_epi32(_mm256_set1_epi32(lanes - 8), numbers)]
+        }
+        fn widen(pairs: __m256, second: bool) -> __m256 {
+            let bits = _mm256_castps_si256(pairs);
+            _mm256_castsi256_ps(if second { _mm256_and_si256(bits, _mm256_set1_epi32(HIGH_HALF)) } else { _mm256_slli_epi32::<16>(bits) })
+        }
+    }
+}
+
+impl Simd for Avx2 {
+    type Line = [__m256; 2];
+    const SQUARE: usize = 8;
+
+    operations! {
+        fn splat(value: f32) -> Self::Line { [_mm256_set1_ps(value); 2] }
+        fn load(at: *const f32) -> Self::Line { [_mm256_loadu_ps(at), _mm256_loadu_ps(at.add(8))] }
+        fn load_first(at: *const f32, lanes: usize) -> Self::Line {
+            let [low, high] = Self::first_lanes(lanes);
+            [_mm256_maskload_ps(at, low), _mm256_maskload_ps(at.wrapping_add(8), high)]
+        }
+        fn load_f16(at: *const u16) -> Self::Line {
+            [_mm256_cvtph_ps(_mm_loadu_si128(at.cast())), _mm256_cvtph_ps(_mm_loadu_si128(at.add(8).cast()))]
+        }
+        fn widen_bf16(pairs: Self::Line, second: bool) -> Self::Line { [Self::widen(pairs[0], second), Self::widen(pairs[1], second)] }
+        fn store(at: *mut f32, value: Self::Line) {
+            _mm256_storeu_ps(at, value[0]);
+            _mm256_storeu_ps(at.add(8), value[1]);
+        }
+        fn store_first(at: *mut f32, lanes: usize, value: Self::Line) {
+            // A masked store is slow on AMD.
+            let [low, high] = Self::first_lanes(lanes);
+            if lanes < 8 { _mm256_maskstore_ps(at, low, value[0]) } else { _mm256_storeu_ps(at, value[0]) }
+            if lanes > 8 { _mm256_maskstore_ps(at.add(8), high, value[1]) }
+        }
+        fn add(a: Self::Line, b: Self::Line) -> Self::Line { [_mm256_add_ps(a[0], b[0]), _mm256_add_ps(a[1], b[1])] }
+        fn mul_add(a: Self::Line, b: Self::Line, c: Self::Line) -> Self::Line {
+            [_mm256_fmadd_ps(a[0], b[0], c[0]), _mm256_fmadd_ps(a[1], b[1], c[1])]
+        }
+        fn prefetch(at: *const u8) { _mm_prefetch::<_MM_HINT_T1>(at.cast()) }
+        fn transpose(source: *const f32, stride: isize, out: *mut f32) {
+            // Runs `r` and `r + 4` share a vector, which leaves a 4 by 4 transpose in each half.
+            for half in [0, 4] {
+                let mut runs = [_mm256_setzero_ps(); 4];
+                for (r, pair) in (0..).zip(&mut runs) {
+                    *pair = _mm256_loadu2_m128(source.offset((r + 4) * stride).add(half), source.offset(r * stride).add(half));
+                }
+                let (low01, high01) = (_mm256_unpacklo_ps(runs[0], runs[1]), _mm256_unpackhi_ps(runs[0], runs[1]));
+                let (low23, high23) = (_mm256_unpacklo_ps(runs[2], runs[3]), _mm256_unpackhi_ps(runs[2], runs[3]));
+                _mm256_storeu_ps(out.add(half * PANEL), _mm256_shuffle_ps::<0x44>(low01, low23));
+                _mm256_storeu_ps(out.add((half + 1) * PANEL), _mm256_shuffle_ps::<0xee>(low01, low23));
+                _mm256_storeu_ps(out.add((half + 2) * PANEL), _mm256_shuffle_ps::<0x44>(high01, high23));
+                _mm256_storeu_ps(out.add((half + 3) * PANEL), _mm256_shuffle_ps::<0xee>(high01, high23));
+            }
+        }
+    }
+}
+
+impl_kernel!(
+    Avx2,
+    #[target_feature(enable = "avx2,fma")]
+    nr_panels: 1,
+    formats:
+        #[target_feature(enable = "avx2,fma")] F32
+        #[target_feature(enable = "avx2,fma,f16c")] F16
+        #[target_feature(enable = "avx2,fma")] Bf16Pairs,
+    tiles: { 1: [1 2 3 4 5 6], 2: [1 2 3], 3: [1] }
+);
+
+pub(super) struct Avx512;
+
+impl Simd for Avx512 {
+    type Line = __m512;
+    const SQUARE: usize = Avx2::SQUARE;
+
+    operations! {
+        fn splat(value: f32) -> __m512 { _mm512_set1_ps(value) }
+        fn load(at: *const f32) -> __m512 { _mm512_loadu_ps(at) }
+        fn load_first(at: *const f32, lanes: usize) -> __m512 { _mm512_maskz_loadu_ps(u16::MAX >> (16 - lanes), at) }
+        fn load_f16(at: *const u16) -> __m512 { _mm512_cvtph_ps(_mm256_loadu_si256(at.cast())) }
+        fn widen_bf16(pairs: __m512, second: bool) -> __m512 {
+            let bits = _mm512_castps_si512(pairs);
+            _mm512_castsi512_ps(if second { _mm512_and_si512(bits, _mm512_set1_epi32(HIGH_HALF)) } else { _mm512_slli_epi32::<16>(bits) })
+        }
+        fn store(at: *mut f32, value: __m512) { _mm512_storeu_ps(at, value) }
+        fn store_first(at: *mut f32, lanes: usize, value: __m512) { _mm512_mask_storeu_ps(at, u16::MAX >> (16 - lanes), value) }
+        fn add(a: __m512, b: __m512) -> __m512 { _mm512_add_ps(a, b) }
+        fn mul_add(a: __m512, b: __m512, c: __m512) -> __m512 { _mm512_fmadd_ps(a, b, c) }
+        fn dot_pairs(a: __m512, b: __m512, c: __m512) -> __m512 {
+            _mm512_dpbf16_ps(c, transmute::<__m512, __m512bh>(a), transmute::<__m512, __m512bh>(b))
+        }
+        fn prefetch(at: *const u8) { Avx2::prefetch(at) }
+        fn transpose(source: *const f32, stride: isize, out: *mut f32) { Avx2::transpose(source, stride, out) }
+    }
+}
+
+impl_kernel!(
+    Avx512,
+    #[target_feature(enable = "avx512f")]
+    nr_panels: 3,
+    formats:
+        #[target_feature(enable = "avx512f")] F32
+        #[target_feature(enable = "avx512f")] F16
+        #[target_feature(enable = "avx512f")] Bf16Pairs
+        #[target_feature(enable = "avx512f,avx512bf16")] DotPairs,
+    tiles: { 1: [1 2 3 4 5 6 7 8], 2: [1 2 3 4 5 6 7 8], 3: [1 2 3 4 5 6 7 8] }
+);

@@ -1,0 +1,154 @@
+//! Runs one kernel: each block of rows through each stage.
+
+use smallvec::SmallVec;
+
+use super::block::{Routines, RowBlock};
+use super::probe::StageClocks;
+use super::ranges::part;
+use super::scratch::{Scratch, Values};
+use super::split::{SHARED_FROM, Split, TASKS_PER_THREAD, Tile, Tiles, tuned_choice};
+use super::team::Team;
+use crate::base::{Error, Result, error};
+use crate::eager::index_error;
+use crate::program::Sizes;
+use crate::program::cpu::{Check, Choice, Fault, Kernel, Stage};
+use crate::runtime::memory::Memory;
+use crate::runtime::workspace::Arena;
+
+/// One launch of a kernel.
+pub(super) struct Launch<'a> {
+    pub kernel: &'a Kernel,
+    pub routines: &'a Routines,
+    pub memory: &'a Memory<'a>,
+    /// A choice that autotuning is trying, in place of the kernel's own.
+    pub trial: Option<Choice>,
+    pub clocks: &'a StageClocks,
+}
+
+impl Launch<'_> {
+    /// # Safety
+    /// The routines must be those of the kernel's program. Each place that the kernel names must hold a value of the
+    /// type that it was compiled for, written if the kernel reads it, and used by nothing else if the kernel writes it.
+    #[inline]
+    pub unsafe fn run(&self, team: &mut Team, arena: &mut Arena) -> Result<()> {
+        let sizes = self.memory.sizes;
+        let rows = sizes.get(self.kernel.rows);
+        if rows == 0 {
+            return Ok(());
+        }
+        // A small loop needs no planning. A check runs on one thread too, so that it always reports the first fault.
+        if let [Stage::Loop(stage)] = &self.kernel.stages[..]
+            && (stage.check.is_some() || rows.saturating_mul(sizes.get(stage.work)) < SHARED_FROM)
+        {
+            let whole = Tile { rows: 0..rows, columns: 0..sizes.get(stage.columns) };
+            // SAFETY: the tile is the whole stage, which this thread does alone. A lone stage has no scratch.
+            let outcome = unsafe { self.block(Values::NONE).run_loop(stage, &whole) };
+            return outcome.map_err(|culprit| fault(stage.check.as_ref().expect("only a check fails"), culprit, sizes));
+        }
+        // SAFETY: the kernel's places hold their values, and it has rows.
+        unsafe { self.run_split(rows, team, arena) }
+    }
+
+    /// # Safety
+    /// All that [`Launch::run`] demands, and `rows` must be the kernel's, and not none.
+    unsafe fn run_split(&self, rows: usize, team: &mut Team, arena: &mut Arena) -> Result<()> {
+        let sizes = self.memory.sizes;
+        let choice = self.trial.unwrap_or_else(|| tuned_choice(self.kernel, rows, Team::size));
+        let split = Split::choose(self.kernel, sizes, choice, Team::size);
+        let scratch = Scratch::reserve(arena, self.kernel, &split, sizes)?;
+        let shared = SharedLaunch { launch: self, split, scratch, tile_panels: choice.panels.map(usize::from) };
+        // SAFETY: the kernel's places hold their values, and the arena stays as it is until this returns.
+        unsafe { if shared.split.by_stage { shared.run_by_stage(team) } else { shared.run_by_blocks(team) } }
+        Ok(())
+    }
+
+    #[inline]
+    fn block<'s>(&'s self, scratch: Values<'s>) -> RowBlock<'s> {
+        RowBlock { routines: self.routines, memory: self.memory, scratch }
+    }
+}
+
+/// A launch that has been cut up, as every worker sees it.
+struct SharedLaunch<'a> {
+    launch: &'a Launch<'a>,
+    split: Split,
+    scratch: Scratch,
+    tile_panels: Option<usize>,
+}
+
+impl SharedLaunch<'_> {
+    /// Each task takes a run of blocks, one by one, through every stage.
+    ///
+    /// # Safety
+    /// All that [`Launch::run`] demands, and the arena must still hold the scratch.
+    unsafe fn run_by_blocks(&self, team: &mut Team) {
+        let Split { threads, blocks, .. } = self.split;
+        let tasks = blocks.count.min(threads * TASKS_PER_THREAD);
+        team.run(threads, tasks, &|task, worker| {
+            for block in part(blocks.count, tasks, task, 1) {
+                let rows = blocks.get(block);
+                let values = self.scratch.values(worker, rows.start);
+                for (number, stage) in self.launch.kernel.stages.iter().enumerate() {
+                    let tile = Tile { rows: rows.clone(), columns: 0..self.launch.memory.sizes.get(stage.columns()) };
+                    // SAFETY: no other task has these rows, or this worker's number. Of the kernel's own values, a
+                    // stage reads only the same rows, which the stages before it have just written.
+                    unsafe { self.run_tile(number, &tile, values, worker) };
+                }
+            }
+        });
+    }
+
+    /// All workers share each stage, and wait for each other before the next. Joined products count as one stage.
+    ///
+    /// # Safety
+    /// All that [`Launch::run`] demands, and the arena must still hold the scratch.
+    unsafe fn run_by_stage(&self, team: &mut Team) {
+        let is_joined = |stage: &Stage| matches!(stage, Stage::Matmul(matmul) if matmul.joined);
+        let mut first_stage = 0;
+        for stages in self.launch.kernel.stages.chunk_by(|_, next| is_joined(next)) {
+            let tilings: SmallVec<[Tiles; 4]> =
+                stages.iter().map(|stage| self.split.tiles(stage, self.launch.memory.sizes)).collect();
+            team.run(self.split.threads, tilings.iter().map(Tiles::count).sum(), &|mut task, worker| {
+                // The tasks count through the tiles of each stage in turn.
+                let mut stage = 0;
+                while task >= tilings[stage].count() {
+                    task -= tilings[stage].count();
+                    stage += 1;
+                }
+                let (tile, values) = (tilings[stage].get(task), self.scratch.values(0, 0));
+                // SAFETY: no other task has this tile, or this worker's number. The stages that it depends on have
+                // finished, and joined ones touch nothing of each other's.
+                unsafe { self.run_tile(first_stage + stage, &tile, values, worker) };
+            });
+            first_stage += stages.len();
+        }
+    }
+
+    /// # Safety
+    /// The tile must be one that the split gives for stage `number`, and `values` must have its rows. What it reads must
+    /// be written. No other thread may use what it writes, or have the number `worker`.
+    unsafe fn run_tile(&self, number: usize, tile: &Tile, values: Values<'_>, worker: usize) {
+        let block = self.launch.block(values);
+        self.launch.clocks.time(number, || match &self.launch.kernel.stages[number] {
+            Stage::Loop(stage) => {
+                // SAFETY: the tile is inside the stage, its inputs are written, and its outputs are this thread's.
+                unsafe { block.run_loop(stage, tile) }.expect("a check is a kernel of its own");
+            }
+            // SAFETY: the tile is this thread's, and so is the worker's scratch. The split keeps a tile within one matrix
+            // and cuts columns only between panels, and a stage has a right cache only if its columns are not cut.
+            Stage::Matmul(matmul) => unsafe {
+                let scratch = self.scratch.for_gemm(worker, number);
+                block.run_matmul(matmul, self.split.blocks.matrix_rows, tile, scratch, self.tile_panels);
+            },
+        });
+    }
+}
+
+#[cold]
+fn fault(check: &Check, culprit: i64, sizes: Sizes<'_>) -> Error {
+    let error = match check.fault {
+        Fault::Index { size } => index_error(culprit, sizes.get(size) as i64),
+        Fault::ZeroDivisor => error!(DivisionByZero, "integer division by zero"),
+    };
+    error.at(&check.origin)
+}

@@ -1,0 +1,137 @@
+//! The memory that the threads of one launch work in.
+//!
+//! ```text
+//! | worker 0: pack buffer, right caches | worker 1: .. | values of worker 0 | values of worker 1 |
+//! ```
+//!
+//! The values are those that never leave the kernel, for one block of rows. When threads share each stage, there is
+//! instead one set of values for all the rows.
+
+use std::mem::MaybeUninit;
+
+use smallvec::SmallVec;
+
+use super::caches::L2;
+use super::gemm::PackBuffer;
+use super::split::Split;
+use crate::base::{LINE, Result};
+use crate::graph::Precision;
+use crate::program::cpu::{Kernel, Matmul, PANEL, RightLayout, Stage};
+use crate::program::{Sizes, SlotLayout};
+use crate::runtime::workspace::Arena;
+
+pub(super) struct Scratch {
+    start: *mut u8,
+    workers: usize,
+    /// What each worker has for its products.
+    worker_bytes: usize,
+    /// For each stage, its right cache within those bytes, if it has one.
+    right_caches: SmallVec<[Option<CacheRoom>; 16]>,
+    /// The slots of one set of values.
+    slots: SlotLayout,
+    value_sets: usize,
+}
+
+// SAFETY: the one pointer is only an address, and each function that gives access through it demands that no other
+// thread has the same worker's number.
+unsafe impl Sync for Scratch {}
+
+#[derive(Clone, Copy)]
+struct CacheRoom {
+    /// Where its first line is, which holds [`RightCache::source`]. The panels follow.
+    offset: usize,
+    elements: usize,
+}
+
+/// What a worker has to itself for one product.
+pub(super) struct GemmScratch<'a> {
+    pub pack: &'a mut PackBuffer,
+    pub right_cache: Option<RightCache<'a>>,
+}
+
+/// A right-hand matrix that stays packed from one block of rows to the next, as attention's keys do.
+pub(super) struct RightCache<'a> {
+    /// The address that the panels were packed from, or null.
+    pub source: &'a mut *const u8,
+    pub panels: &'a mut [MaybeUninit<f32>],
+}
+
+/// One set of the values that never leave the kernel.
+#[derive(Clone, Copy)]
+pub(super) struct Values<'a> {
+    pub start: *mut u8,
+    pub slot_offsets: &'a [usize],
+    /// The row that each slot starts with.
+    pub first_row: usize,
+}
+
+impl Values<'_> {
+    /// For a kernel that has no such values.
+    pub const NONE: Values<'static> = Values { start: std::ptr::null_mut(), slot_offsets: &[], first_row: 0 };
+}
+
+impl Scratch {
+    /// The scratch lies in `arena`, and so is valid until that is next asked for memory.
+    pub fn reserve(arena: &mut Arena, kernel: &Kernel, split: &Split, sizes: Sizes<'_>) -> Result<Scratch> {
+        let has_products = kernel.stages.iter().any(|stage| matches!(stage, Stage::Matmul(_)));
+        let mut worker_bytes = if has_products { size_of::<PackBuffer>() } else { 0 };
+        let mut right_caches = SmallVec::<[Option<CacheRoom>; 16]>::new();
+        for stage in &kernel.stages {
+            let elements = match stage {
+                Stage::Matmul(matmul) => cached_elements(matmul, split, sizes),
+                Stage::Loop(_) => None,
+            };
+            right_caches.push(elements.map(|elements| CacheRoom { offset: worker_bytes, elements }));
+            worker_bytes += elements.map_or(0, |elements| LINE + elements * size_of::<f32>());
+        }
+        debug_assert!(worker_bytes.is_multiple_of(LINE));
+
+        let workers = split.threads;
+        let (rows, value_sets) =
+            if split.by_stage { (split.blocks.total_rows, 1) } else { (split.blocks.most_rows, workers) };
+        let slots = SlotLayout::new(&kernel.scratch, |slot| slot.bytes(sizes) * rows);
+        let start = arena.reserve(slots.bytes.saturating_mul(value_sets).saturating_add(worker_bytes * workers))?;
+        for CacheRoom { offset, .. } in right_caches.iter().flatten() {
+            for worker in 0..workers {
+                // SAFETY: the arena has this line, which is aligned, and no task has begun.
+                unsafe { start.add(worker * worker_bytes + offset).cast::<*const u8>().write(std::ptr::null()) };
+            }
+        }
+        Ok(Scratch { start, workers, worker_bytes, right_caches, slots, value_sets })
+    }
+
+    /// The set of values with this number, for the rows from `first_row` on.
+    pub fn values(&self, set: usize, first_row: usize) -> Values<'_> {
+        assert!(set < self.value_sets);
+        let start = self.start.wrapping_add(self.workers * self.worker_bytes + set * self.slots.bytes);
+        Values { start, slot_offsets: &self.slots.offsets, first_row }
+    }
+
+    /// What `worker` has for the product that is the kernel's stage of this number.
+    ///
+    /// # Safety
+    /// The arena must still hold the scratch, and nothing else may use this worker's memory while the result lives.
+    pub unsafe fn for_gemm(&self, worker: usize, stage: usize) -> GemmScratch<'_> {
+        assert!(worker < self.workers && self.worker_bytes >= size_of::<PackBuffer>());
+        // SAFETY: `reserve` laid these parts out apart and aligned within the worker's bytes, and wrote each `source`.
+        // The other parts may be uninitialized, and no other thread has this worker's bytes.
+        unsafe {
+            let own = self.start.add(worker * self.worker_bytes);
+            let right_cache = self.right_caches[stage].map(|CacheRoom { offset, elements }| RightCache {
+                source: &mut *own.add(offset).cast(),
+                panels: std::slice::from_raw_parts_mut(own.add(offset + LINE).cast(), elements),
+            });
+            GemmScratch { pack: &mut *own.cast(), right_cache }
+        }
+    }
+}
+
+/// The elements of the product's right-hand matrix as panels, if a worker is likely to use those again.
+fn cached_elements(matmul: &Matmul, split: &Split, sizes: Sizes<'_>) -> Option<usize> {
+    let is_reused = !split.by_stage && split.blocks.per_matrix > 1 && split.blocks.count > split.threads;
+    let needs_packing =
+        matches!(matmul.right.layout, RightLayout::Strided { .. }) && matmul.precision == Precision::Full;
+    let (depth, columns) = (sizes.get(matmul.depth), sizes.get(matmul.columns));
+    let fits_in_l2 = depth.saturating_mul(columns.max(PANEL)) <= *L2 / size_of::<f32>();
+    (is_reused && needs_packing && fits_in_l2).then(|| depth * columns.next_multiple_of(PANEL))
+}

@@ -1,0 +1,274 @@
+//! How a kernel's work is cut into blocks and shared among threads. No choice here changes a result.
+//!
+//! Work is counted in operations on one vector lane, as the compiler estimates it.
+
+use std::ops::Range;
+
+use super::caches::L2;
+use super::ranges::part;
+use crate::base::LINE;
+use crate::program::Sizes;
+use crate::program::cpu::{Choice, Kernel, MOST_PANELS, PANEL, Sharing, Stage};
+
+/// Work that takes about five microseconds. Less is not worth sharing.
+pub(super) const SHARED_FROM: usize = 400_000;
+/// What it costs threads to meet after a stage, and to fetch each other's results.
+const BARRIER_COST: usize = SHARED_FROM / 4;
+/// Tasks for each thread, so that one that is held up leaves little undone.
+pub(super) const TASKS_PER_THREAD: usize = 8;
+/// The scratch of a block of loops fits well inside L1.
+const LOOP_SCRATCH_BYTES: usize = 16 << 10;
+/// The most scratch that the blocks of all threads take together, unless one row for each thread takes more. Rows get
+/// as long as attention's keys, so without a limit many threads would hold its whole matrix of scores among them.
+const MOST_SCRATCH_BYTES: usize = 128 << 20;
+/// Sharing by stage needs scratch for all the rows at once, so it is only for kernels in which that is this small.
+const MOST_STAGED_BYTES: usize = 16 << 20;
+/// With this many rows, a matrix that comes from memory arrives faster than it is used.
+const STREAMING_ROWS: usize = 128;
+/// With fewer rows than this, each thread reading the whole matrix costs more than sharing its columns.
+const FEWEST_MATMUL_ROWS: usize = 48;
+/// Runs of this many columns are whole tiles on every target.
+const TILE_COLUMNS: usize = MOST_PANELS * PANEL;
+
+/// How one launch of a kernel is shared.
+pub(super) struct Split {
+    pub threads: usize,
+    pub blocks: Blocks,
+    /// Whether it is [`Sharing::ByStage`].
+    pub by_stage: bool,
+}
+
+impl Split {
+    /// The kernel has at least one row. `team_size` is asked only if threads are wanted, since asking starts the pool.
+    pub fn choose(kernel: &Kernel, sizes: Sizes<'_>, choice: Choice, team_size: fn() -> usize) -> Split {
+        let load = Load::of(kernel, sizes);
+        let is_alone = choice.sharing.map_or(load.work < SHARED_FROM, |sharing| sharing == Sharing::Alone);
+        load.split(if is_alone { 1 } else { team_size() }, choice)
+    }
+
+    /// The tasks in which threads share one stage.
+    pub fn tiles(&self, stage: &Stage, sizes: Sizes<'_>) -> Tiles {
+        let (rows, columns) = (self.blocks.total_rows, sizes.get(stage.columns()));
+        let work = stage_work(stage, rows, self.blocks.matrix_rows, sizes);
+        let wanted = (work / (SHARED_FROM / 2)).clamp(1, self.threads * TASKS_PER_THREAD);
+        let (blocks, share_unit, tile_unit) = match stage {
+            Stage::Matmul(_) => (self.blocks, PANEL, TILE_COLUMNS),
+            Stage::Loop(stage) => {
+                let unit = if stage.divisible { LINE } else { columns.max(1) };
+                (Blocks::new(rows, rows, wanted), unit, unit)
+            }
+        };
+        let per_block = wanted.div_ceil(blocks.count);
+        let shares = per_block.min(self.threads).min(columns.div_ceil(share_unit)).max(1);
+        let per_share = per_block.div_ceil(shares).min(columns.div_ceil(shares * tile_unit)).max(1);
+        Tiles { blocks, columns, shares, share_unit, per_share, tile_unit }
+    }
+}
+
+/// What the rules need to know of one launch.
+struct Load {
+    rows: usize,
+    matrix_rows: usize,
+    stages: usize,
+    work: usize,
+    /// The scratch that one row takes.
+    row_bytes: usize,
+    /// What the right-hand matrices of its products take together, if it has any.
+    matrix_bytes: Option<usize>,
+}
+
+impl Load {
+    fn of(kernel: &Kernel, sizes: Sizes<'_>) -> Load {
+        let mut load = Load {
+            rows: sizes.get(kernel.rows),
+            matrix_rows: sizes.get(kernel.matrix_rows),
+            stages: kernel.stages.len(),
+            work: 0,
+            row_bytes: kernel.scratch.iter().map(|slot| slot.bytes(sizes)).sum(),
+            matrix_bytes: None,
+        };
+        for stage in &kernel.stages {
+            load.work = load.work.saturating_add(stage_work(stage, load.rows, load.matrix_rows, sizes));
+            if let Stage::Matmul(matmul) = stage {
+                let bytes = sizes.get(matmul.depth) * sizes.get(matmul.columns) * size_of::<f32>();
+                load.matrix_bytes = Some(bytes.saturating_add(load.matrix_bytes.unwrap_or(0)));
+            }
+        }
+        load
+    }
+
+    fn split(&self, threads: usize, choice: Choice) -> Split {
+        // With no more rows than threads, blocks of one row would take as much.
+        let can_stage = self.rows.saturating_mul(self.row_bytes) <= MOST_STAGED_BYTES || self.rows <= threads;
+        let mut blocks = self.natural_blocks(threads, choice);
+        if self.matrix_bytes.is_some() {
+            // One block more for some threads than for others would leave the rest idle.
+            let per_matrix = blocks.count.next_multiple_of(threads).div_ceil(self.rows / self.matrix_rows);
+            let even = Blocks::new(self.rows, self.matrix_rows, per_matrix);
+            if even.most_rows >= FEWEST_MATMUL_ROWS || choice.sharing == Some(Sharing::ByBlocks) || !can_stage {
+                blocks = even;
+            }
+        }
+        let wants_stages = match choice.sharing {
+            Some(sharing) => sharing == Sharing::ByStage,
+            None => self.is_faster_by_stage(blocks, threads),
+        };
+        Split { threads, blocks, by_stage: wants_stages && can_stage }
+    }
+
+    /// The blocks that suit the caches.
+    fn natural_blocks(&self, threads: usize, choice: Choice) -> Blocks {
+        let usual_rows = match self.matrix_bytes {
+            None => {
+                let cached = LOOP_SCRATCH_BYTES.checked_div(self.row_bytes).unwrap_or(self.rows);
+                let shared = if threads == 1 { self.rows } else { self.rows / (threads * TASKS_PER_THREAD) };
+                cached.min(shared)
+            }
+            // Matrices that fill half of L2 stay there from block to block, if the scratch leaves them room.
+            Some(bytes) if bytes <= *L2 / 2 => {
+                (*L2 / 4 / self.row_bytes.max(1)).clamp(FEWEST_MATMUL_ROWS, STREAMING_ROWS)
+            }
+            Some(_) => STREAMING_ROWS,
+        };
+        let tuned_rows = (usual_rows as f64 * f64::from(choice.doublings).exp2()) as usize;
+        let affordable_rows = (MOST_SCRATCH_BYTES / threads).checked_div(self.row_bytes).unwrap_or(self.rows);
+        let most_rows = tuned_rows.min(affordable_rows).max(1);
+        Blocks::new(self.rows, self.matrix_rows, self.matrix_rows.div_ceil(most_rows))
+    }
+
+    fn is_faster_by_stage(&self, blocks: Blocks, threads: usize) -> bool {
+        let is_uneven = blocks.count < 2 * threads && !blocks.count.is_multiple_of(threads);
+        // By blocks, the thread with the most of them sets the time.
+        let by_blocks = (self.work / blocks.count).saturating_mul(blocks.count.div_ceil(threads));
+        let by_stage = (self.work / threads).saturating_add(BARRIER_COST * (self.stages - 1));
+        is_uneven && by_stage < by_blocks
+    }
+}
+
+/// Blocks of nearly the same number of rows, none of which straddles two matrices of the batch.
+#[derive(Clone, Copy)]
+pub(super) struct Blocks {
+    pub count: usize,
+    /// The rows of the longest block.
+    pub most_rows: usize,
+    pub per_matrix: usize,
+    pub matrix_rows: usize,
+    pub total_rows: usize,
+}
+
+impl Blocks {
+    fn new(total_rows: usize, matrix_rows: usize, per_matrix: usize) -> Blocks {
+        debug_assert!(total_rows > 0 && total_rows.is_multiple_of(matrix_rows));
+        let per_matrix = per_matrix.clamp(1, matrix_rows);
+        let count = total_rows / matrix_rows * per_matrix;
+        Blocks { count, most_rows: matrix_rows.div_ceil(per_matrix), per_matrix, matrix_rows, total_rows }
+    }
+
+    /// The rows of one block.
+    pub fn get(&self, number: usize) -> Range<usize> {
+        debug_assert!(number < self.count);
+        let first = number / self.per_matrix * self.matrix_rows;
+        let within = part(self.matrix_rows, self.per_matrix, number % self.per_matrix, 1);
+        first + within.start..first + within.end
+    }
+}
+
+/// The part of a stage that one task does.
+pub(super) struct Tile {
+    pub rows: Range<usize>,
+    pub columns: Range<usize>,
+}
+
+/// A stage cut both ways. The columns of each block are first cut into even shares for the threads, at multiples of
+/// `share_unit`. Each share is then cut into tasks at multiples of `tile_unit`.
+pub(super) struct Tiles {
+    blocks: Blocks,
+    columns: usize,
+    shares: usize,
+    share_unit: usize,
+    per_share: usize,
+    tile_unit: usize,
+}
+
+impl Tiles {
+    pub fn count(&self) -> usize {
+        self.blocks.count * self.shares * self.per_share
+    }
+
+    pub fn get(&self, number: usize) -> Tile {
+        let per_block = self.shares * self.per_share;
+        let (block, in_block) = (number / per_block, number % per_block);
+        let share = part(self.columns, self.shares, in_block / self.per_share, self.share_unit);
+        let within = part(share.len(), self.per_share, in_block % self.per_share, self.tile_unit);
+        Tile { rows: self.blocks.get(block), columns: share.start + within.start..share.start + within.end }
+    }
+}
+
+/// What autotuning chose for the nearest number of rows, if that is within a factor of two.
+pub(super) fn tuned_choice(kernel: &Kernel, rows: usize, team_size: fn() -> usize) -> Choice {
+    let distance = |tuned: usize| rows.max(tuned) as f64 / rows.min(tuned) as f64;
+    let fitting = kernel.tunings.iter().filter(|tuning| tuning.threads == team_size() && distance(tuning.rows) < 2.0);
+    fitting.min_by(|a, b| distance(a.rows).total_cmp(&distance(b.rows))).map(|tuning| tuning.choice).unwrap_or_default()
+}
+
+/// How many columns of a product with so many `rows` fill half of L2. The GEMM and its epilogue take turns on that
+/// many, so that the epilogue finds them there.
+pub(super) fn cached_columns(rows: usize) -> usize {
+    (*L2 / 2 / (rows * size_of::<f32>())).next_multiple_of(TILE_COLUMNS).max(4 * TILE_COLUMNS)
+}
+
+fn stage_work(stage: &Stage, rows: usize, matrix_rows: usize, sizes: Sizes<'_>) -> usize {
+    /// Reading a matrix costs as much as multiplying this many rows by it.
+    const READING: usize = 16;
+    match stage {
+        Stage::Loop(stage) => rows.saturating_mul(sizes.get(stage.work)),
+        Stage::Matmul(matmul) => {
+            let matrix = sizes.get(matmul.depth) * sizes.get(matmul.columns);
+            let product = (rows + READING * (rows / matrix_rows)).saturating_mul(matrix);
+            let epilogue = matmul.epilogue.as_ref().map_or(0, |stage| rows.saturating_mul(sizes.get(stage.work)));
+            product.saturating_add(epilogue)
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Attention over `length` keys of 64 numbers, with two rows of scores in scratch for each query.
+    fn attention(heads: usize, length: usize) -> Load {
+        let (rows, matrices) = (heads * length, 2 * 64 * length);
+        let (work, row_bytes) = (rows * matrices, 2 * length * size_of::<f32>());
+        Load { rows, matrix_rows: length, stages: 5, work, row_bytes, matrix_bytes: Some(matrices * size_of::<f32>()) }
+    }
+
+    #[test]
+    fn blocks_cover_the_rows_and_their_scratch_stays_within_the_limit() {
+        let sharings = [None, Some(Sharing::ByBlocks), Some(Sharing::ByStage)];
+        let choices = sharings.map(|sharing| [0, 2].map(|doublings| Choice { sharing, doublings, panels: None }));
+        for (heads, length) in [(1, 1), (3, 77), (1, 2_000), (1, 16_000), (12, 16_000), (1, 100_000)] {
+            for threads in [1, 2, 7, 64, 128] {
+                for &choice in choices.as_flattened() {
+                    let load = attention(heads, length);
+                    let Split { blocks, by_stage, .. } = load.split(threads, choice);
+                    let rows_held = if by_stage { load.rows } else { threads * blocks.most_rows };
+                    assert!(rows_held * load.row_bytes <= MOST_SCRATCH_BYTES, "{length}, {threads}, {choice:?}");
+
+                    let mut end = 0;
+                    for rows in (0..blocks.count).map(|number| blocks.get(number)) {
+                        assert!(rows.start == end && (1..=blocks.most_rows).contains(&rows.len()));
+                        assert_eq!(rows.start / length, (rows.end - 1) / length);
+                        end = rows.end;
+                    }
+                    assert_eq!(end, load.rows);
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn a_kernel_that_is_too_large_to_stage_still_has_a_block_for_each_thread() {
+        let split = attention(1, 2_000).split(64, Choice::default());
+        assert!(!split.by_stage && split.blocks.count == 64);
+    }
+}

@@ -1,0 +1,46 @@
+//! Where a call's values are.
+
+use std::borrow::Cow;
+
+use smallvec::SmallVec;
+
+use crate::base::Array;
+use crate::program::{Place, Sizes};
+
+/// The tensors that a plan holds, by `HeldId`. An entry is empty before its tensor is made, and after it is let go.
+pub(crate) type Held<'a> = SmallVec<[Option<Cow<'a, Array>>; 4]>;
+
+/// The memory of a call, as a launch sees it.
+#[derive(Clone, Copy)]
+pub(super) struct Memory<'a> {
+    pub sizes: Sizes<'a>,
+    pub held: &'a [Option<Cow<'a, Array>>],
+    pub constants: &'a [Array],
+    pub workspace: *mut u8,
+    /// Where each slot starts in the workspace.
+    pub slot_offsets: &'a [usize],
+}
+
+// SAFETY: the one pointer is only an address. Whoever writes through it shows that no other thread has those bytes.
+unsafe impl Sync for Memory<'_> {}
+
+impl<'a> Memory<'a> {
+    /// The address of a value's first element.
+    #[inline]
+    pub fn address(&self, place: Place) -> *mut u8 {
+        match place {
+            Place::Workspace(slot) => self.workspace.wrapping_add(self.slot_offsets[slot.index()]),
+            Place::Held(_) | Place::Constant(_) => self.array(place).as_ptr(),
+        }
+    }
+
+    /// A value that is a tensor of its own.
+    #[inline]
+    pub fn array(&self, place: Place) -> &'a Array {
+        match place {
+            Place::Held(id) => self.held[id.index()].as_deref().expect("a plan fills a place before it reads it"),
+            Place::Constant(id) => &self.constants[id.index()],
+            Place::Workspace(_) => unreachable!("a value in the workspace is no tensor"),
+        }
+    }
+}
