@@ -13,13 +13,18 @@ fn check(test: &str, files: &[&str], example: &[Tensor], function: impl Fn(&[Ten
         drop(Compiler::new().targets([Target::X86_64V3]).compile(function).aot_compile(example).unwrap());
         return;
     }
-    let folder = tempfile::tempdir().unwrap();
-    let output = child(test, "").env("TRACEKILN_DEBUG", folder.path()).output().unwrap();
-    assert!(output.status.success(), "{output:?}");
+    let folder = debug_folder_of(test);
     for file in files {
         let text = std::fs::read_to_string(folder.path().join("graph-0").join(file)).unwrap();
         insta::assert_snapshot!(format!("{test}.{file}"), without_lines(&text), file);
     }
+}
+
+fn debug_folder_of(test: &str) -> tempfile::TempDir {
+    let folder = tempfile::tempdir().unwrap();
+    let output = child(test, "").env("TRACEKILN_DEBUG", folder.path()).output().unwrap();
+    assert!(output.status.success(), "{output:?}");
+    folder
 }
 
 /// Takes out each ` at file:line`, so that this file can be edited.
@@ -72,4 +77,19 @@ fn scalar_lanes_stay_out_of_vector_loops() {
     let mask = Tensor::fake((Dim::dynamic("n", 1..=512), 64), DType::I64);
     let function = |x: &[Tensor]| (&x[0] * x[1].gt(0).cast(DType::F32)).sum(0);
     check("scalar_lanes_stay_out_of_vector_loops", BOTH, &[rows_of(64), mask], function);
+}
+
+/// Without a probe, a frame of more than a page could step over the guard at the end of the stack.
+#[test]
+fn a_frame_of_more_than_a_page_is_probed() {
+    if child_task().is_some() {
+        let f = Compiler::new().targets([Target::X86_64V2, Target::Aarch64]).compile(|x: &Tensor| x.sum(0));
+        drop(f.aot_compile(&Tensor::fake((1000, 1000), DType::F64)).unwrap());
+        return;
+    }
+    let folder = debug_folder_of("a_frame_of_more_than_a_page_is_probed");
+    let code = |target: Target| std::fs::read_to_string(folder.path().join(format!("graph-0/{target}.s"))).unwrap();
+    // Each moves the stack pointer by one page, and stores there.
+    assert!(code(Target::X86_64V2).contains("subq $0x1000, %rsp\n  movl $0x0, (%rsp)"));
+    assert!(code(Target::Aarch64).contains("sub sp, sp, #4096\n  str wzr, [sp]"));
 }

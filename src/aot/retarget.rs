@@ -6,7 +6,7 @@ use std::path::Path;
 use crate::artifact::format::manifest::VariantEntry;
 use crate::artifact::{Contents, Encoder};
 use crate::base::{Buffer, Result, write_atomically};
-use crate::compiler;
+use crate::compiler::cpu;
 use crate::program::cpu::Target;
 
 /// `starting` is told of each function and target. Only native variants get code, and they lose their tunings.
@@ -33,7 +33,7 @@ pub(crate) fn retarget(
         if entry.is_native() {
             for &target in targets {
                 starting(name, target);
-                programs.push(compiler::compile(graph, target)?);
+                programs.push(cpu::compile(graph, target)?);
             }
         }
         let rebuilt = encoder.variant(graph, &entry.backend, &programs)?;

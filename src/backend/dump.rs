@@ -6,7 +6,7 @@ use super::{Backend, CompiledGraph, compile_checked};
 use crate::artifact::format;
 use crate::base::observe::{folder, is_logged, log};
 use crate::base::{Error, Result};
-use crate::compiler;
+use crate::compiler::cpu;
 use crate::graph::Graph;
 use crate::program::cpu::Target;
 use crate::tensor::{Tensor, save_safetensors};
@@ -42,7 +42,7 @@ pub(super) fn optimized(graph: &Graph) {
 /// It compiles the graph again, so that an ordinary compile keeps nothing for it, and the disk cache hides nothing.
 pub(super) fn code(graph: &Graph, target: Target) -> Result<()> {
     if folder::is_open() || is_logged!(Schedule) || is_logged!(OutputCode) {
-        let listing = compiler::list(graph, target)?;
+        let listing = cpu::list(graph, target)?;
         let disassembly = || listing.show_routines(|routine| &routine.disassembly);
         log!(Schedule, DEBUG, "for {target}:\n{}", listing.show_schedule(graph));
         log!(OutputCode, DEBUG, "for {target}:\n{}", disassembly());

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::{Backend, CompiledGraph, DiskCache, dump};
 use crate::artifact::format::manifest::NATIVE;
 use crate::base::Result;
-use crate::compiler;
+use crate::compiler::cpu;
 use crate::graph::Graph;
 use crate::program::cpu::{Program, Target};
 use crate::runtime::cpu::Linked;
@@ -39,7 +39,7 @@ impl Native {
         if let Some(program) = entry.as_ref().and_then(|entry| entry.read()) {
             return Ok((program, true));
         }
-        let program = compiler::compile(graph, target)?;
+        let program = cpu::compile(graph, target)?;
         entry.iter().for_each(|entry| entry.write(&program));
         Ok((program, false))
     }
@@ -65,7 +65,7 @@ impl Backend for Native {
                 let program =
                     programs.iter().find(|program| program.code.target == target).expect("each target has its program");
                 // SAFETY: the program is the compiler's, from just now or by way of the user's private cache.
-                Ok(unsafe { Linked::link(graph.clone(), program.clone(), compiler::place(program)?)? })
+                Ok(unsafe { Linked::link(graph.clone(), program.clone(), cpu::place(program)?)? })
             }
             // It can still be saved for other machines.
             Err(why) => Err(why),

@@ -1,22 +1,17 @@
 //! Graph in, program out.
 //!
-//! [`passes`] simplify the graph. [`schedule`] decides what is stored and what shares a kernel, and
-//! [`memory`] where it lies. [`kernel`] lowers each loop to IR, [`codegen`] turns that into machine code, and
-//! [`assemble`] joins the parts.
+//! [`passes`] simplify the graph, [`fuse`] decides which values are stored, and [`kernel`] lowers a loop to IR. None of
+//! them knows a device. [`cpu`] drives the last two, and does all that is particular to a CPU.
 
-mod assemble;
-mod codegen;
-mod kernel;
-mod listing;
-mod memory;
-mod notes;
-mod partition;
+// In order. Each imports only from those above it.
+mod typical;
+
 mod passes;
-mod schedule;
-mod sizes;
 
-pub(crate) use assemble::{compile, list};
-pub(crate) use codegen::place;
-pub(crate) use listing::{KernelListing, Listing};
-pub(crate) use partition::partition;
-pub(crate) use passes::{multiply_in_bf16, optimize};
+mod fuse;
+
+mod kernel;
+
+pub(crate) mod cpu;
+
+pub(crate) use passes::{multiply_in_bf16, optimize, partition};

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use crate::base::observe::{log, stage};
 use crate::base::{ErrorKind, Expr, Result, bail, ensure, error};
 use crate::call::{Executable, Settings};
-use crate::compiler;
+use crate::compiler::cpu;
 use crate::graph::{Op, Signature, Tracking};
 use crate::program::cpu::{Choice, MOST_PANELS, Program, Sharing, Tuning};
 use crate::runtime::cpu::{Linked, Team, Timer};
@@ -107,7 +107,7 @@ impl Autotune {
         let tuned = Arc::new(with_tunings(&untuned, &found));
         let graph = executable.compiled.graph().clone();
         // SAFETY: the code is the compiler's, and no tuning changes what it may touch.
-        let linked = unsafe { Linked::link(graph, tuned.clone(), compiler::place(&tuned)?)? };
+        let linked = unsafe { Linked::link(graph, tuned.clone(), cpu::place(&tuned)?)? };
         executable.compiled.replace_program(linked);
         Ok(())
     }

@@ -2,8 +2,8 @@
 
 use super::{Access, DEPTH, Effect, Form, Inst, LANE, Nest, ROW, middle_loop};
 use crate::base::{Atom, Expr, Symbol};
-use crate::compiler::schedule::index::Index;
-use crate::compiler::schedule::{Action, Sweep};
+use crate::compiler::fuse::index::Index;
+use crate::compiler::fuse::{Action, Sweep};
 
 pub(super) struct Loops {
     pub middle: Vec<Expr>,

@@ -6,23 +6,30 @@ use super::builder::Builder;
 use super::loops::{self, Loops};
 use super::{Access, Effect, Inst, Nest, Ty, Value};
 use crate::base::{Expr, Result, Symbol, error};
-use crate::compiler::schedule::index::{Index, along_axis, flatten, through_view};
-use crate::compiler::schedule::{Action, Schedule, Sweep};
-use crate::graph::{BinaryOp, CompareOp, NodeId, Op};
+use crate::compiler::fuse::index::{Index, along_axis, flatten, through_view};
+use crate::compiler::fuse::{Action, Storage, Sweep};
+use crate::graph::{BinaryOp, Block, CompareOp, NodeId, Op};
 
 /// Returns the nest, and the node that each of its operands is. Only values that `is_kept` reach memory.
 pub(in crate::compiler) fn lower(
-    schedule: &Schedule,
+    block: &Block,
+    storage: &Storage,
     rows: &Expr,
     sweeps: &[Sweep],
     is_kept: impl Fn(NodeId) -> bool,
 ) -> Result<(Nest, Vec<NodeId>)> {
     let loops = Loops::over(sweeps, rows);
-    let (builder, operands, values, fresh) = Default::default();
-    let mut lowering = Lowering { schedule, builder, operands, values, fresh };
+    let mut lowering = Lowering {
+        block,
+        storage,
+        builder: Builder::default(),
+        operands: Vec::new(),
+        values: FxHashMap::default(),
+        fresh: FxHashMap::default(),
+    };
     let mut effects = Vec::new();
     for sweep in sweeps {
-        let (index, dtype) = (loops.index(sweep, rows), schedule.block[sweep.value].ty.dtype);
+        let (index, dtype) = (loops.index(sweep, rows), block[sweep.value].ty.dtype);
         let value = match sweep.action {
             Action::Store => lowering.compute(sweep.value, &index),
             _ => lowering.value(sweep.value, &index),
@@ -41,7 +48,7 @@ pub(in crate::compiler) fn lower(
             }
             Action::Scatter { axis, positions, combine } => {
                 let position = lowering.value(*positions, &target);
-                target[*axis] = Expr::index(Symbol::Loaded(position.0), &schedule.block[sweep.node].ty.shape[*axis]);
+                target[*axis] = Expr::index(Symbol::Loaded(position.0), &block[sweep.node].ty.shape[*axis]);
                 let value = combine.map_or(value, |op| lowering.onto_own(op, sweep.node, &target, value));
                 Effect::Store(lowering.access(sweep.node, &target), lowering.builder.storable(value, dtype))
             }
@@ -84,15 +91,14 @@ pub(in crate::compiler) fn lower(
     let mut nest = Nest { middle, lanes, form, insts: lowering.builder.insts, effects };
     loops::refine(&mut nest, rows);
     if !loops::are_sound(&mut nest) {
-        return Err(
-            error!(Limit, "the index arithmetic of these views overflows").at(&schedule.block[sweeps[0].node].origin)
-        );
+        return Err(error!(Limit, "the index arithmetic of these views overflows").at(&block[sweeps[0].node].origin));
     }
     Ok((nest, lowering.operands))
 }
 
 struct Lowering<'a> {
-    schedule: &'a Schedule,
+    block: &'a Block,
+    storage: &'a Storage,
     builder: Builder,
     operands: Vec<NodeId>,
     values: FxHashMap<(NodeId, Index), Value>,
@@ -103,16 +109,16 @@ struct Lowering<'a> {
 impl Lowering<'_> {
     fn access(&mut self, id: NodeId, index: &[Expr]) -> Access {
         let operand = crate::base::intern(&mut self.operands, id);
-        let ty = &self.schedule.block[id].ty;
+        let ty = &self.block[id].ty;
         Access { operand, dtype: ty.dtype, offset: flatten(index, &ty.shape) }
     }
 
-    /// The schedule limits how much is inlined, and so how deep this goes.
+    /// Fusion limits how much is inlined, and so how deep this goes.
     fn value(&mut self, id: NodeId, index: &Index) -> Value {
         if let Some(&value) = self.fresh.get(&id).or_else(|| self.values.get(&(id, index.clone()))) {
             return value;
         }
-        let value = if self.schedule.storage.is_stored(id) {
+        let value = if self.storage.is_stored(id) {
             let access = self.access(id, index);
             self.builder.load(access)
         } else {
@@ -123,7 +129,7 @@ impl Lowering<'_> {
     }
 
     fn compute(&mut self, id: NodeId, index: &Index) -> Value {
-        let block = &self.schedule.block;
+        let block = self.block;
         let node = &block[id];
         match node.op {
             Op::Gather { axis } => {

@@ -11,7 +11,7 @@ mod print;
 pub(super) use lower::lower;
 use smallvec::{SmallVec, smallvec};
 
-pub(super) use super::schedule::index::{COLUMN as LANE, ROW};
+pub(super) use super::fuse::index::{COLUMN as LANE, ROW};
 use crate::base::{DType, Expr, Symbol, id_type};
 use crate::graph::{CompareOp, ReduceOp};
 use crate::program::MathFn;

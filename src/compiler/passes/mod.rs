@@ -3,12 +3,13 @@
 mod dead_code;
 mod layout;
 mod pack;
+mod partition;
 mod precision;
 mod recompute;
 mod simplify;
 
+pub(crate) use partition::partition;
 pub(crate) use precision::multiply_in_bf16;
-pub(super) use recompute::Cut;
 
 use crate::base::Result;
 use crate::base::observe::stage;
@@ -19,9 +20,9 @@ use crate::graph::Graph;
 pub(crate) fn optimize(graph: &Graph) -> Result<Graph> {
     let _stage = stage!("passes");
     let mut graph = graph.clone();
-    tidy(&mut graph);
+    simplify::tidy(&mut graph);
     if layout::sink_permutes(&mut graph) | pack::pack_weights(&mut graph)? {
-        tidy(&mut graph);
+        simplify::tidy(&mut graph);
     }
     if recompute::recompute(&mut graph) {
         dead_code::remove(&mut graph);
@@ -30,10 +31,4 @@ pub(crate) fn optimize(graph: &Graph) -> Result<Graph> {
         graph.verify()?;
     }
     Ok(graph)
-}
-
-/// Simplifies, and drops what is left unused.
-pub(super) fn tidy(graph: &mut Graph) {
-    simplify::simplify(graph);
-    dead_code::remove(graph);
 }

@@ -6,7 +6,7 @@
 use smallvec::SmallVec;
 
 use crate::base::DType;
-use crate::compiler::sizes::typical;
+use crate::compiler::typical::typical;
 use crate::graph::{BinaryOp, Block, Graph, Node, NodeId, Op, UnaryOp};
 
 /// The most that is spent on getting one element again, in simple operations.
@@ -18,7 +18,7 @@ const MANY_VALUES: usize = 12;
 const WORTHWHILE: f64 = 0.25;
 
 /// What crosses from the earlier nodes of a block to the later ones.
-pub(in crate::compiler) struct Cut {
+pub(super) struct Cut {
     /// The earlier nodes that are kept, in order.
     pub saved: Vec<NodeId>,
     /// For each node, whether the later part has it: as its own, saved, or computed again.
@@ -42,23 +42,35 @@ impl Cut {
 
 /// Whether each node is saved if it is needed. A cheap one is not, if what it is made of takes no more room.
 fn giving_way_to_operands(block: &Block, are_early: &[bool], are_held: &[bool]) -> Vec<bool> {
-    // For each node, the room that having it would take, and the cost of getting it from that.
-    let (mut plans, mut saves) = (Vec::<(f64, usize)>::with_capacity(block.nodes.len()), Vec::new());
+    /// What it takes to have a value in the later part.
+    #[derive(Clone, Copy)]
+    struct Price {
+        /// The room of what is saved for it.
+        bytes: f64,
+        /// The cost of getting it from that.
+        cost: usize,
+    }
+
+    let (mut prices, mut saves) = (Vec::<Price>::with_capacity(block.nodes.len()), Vec::new());
     for (id, node) in block.iter() {
         let distinct = node.inputs.iter().enumerate().filter(|(at, input)| node.inputs[..*at].last() != Some(input));
-        let room: f64 = distinct.map(|(_, input)| plans[input.index()].0).sum();
-        let dearest = node.inputs.iter().map(|input| plans[input.index()].1).max().unwrap_or(0);
-        let (plan, is_saved) = match cost(block, node).map(|own| own + dearest) {
-            _ if are_held[id.index()] => ((0.0, 0), true),
-            _ if !are_early[id.index()] || node.op.is_view() || node.op.has_several_results() => {
-                ((room, dearest), false)
-            }
-            Some(cost @ ..=AFFORDABLE) if room <= bytes(node) => ((room, cost), false),
-            // The rest of a long chain is no cheaper, unless this node turns out to be needed.
-            Some(cost) if cost > AFFORDABLE => ((bytes(node), cost), true),
-            _ => ((bytes(node), 0), true),
+        let operands = Price {
+            bytes: distinct.map(|(_, input)| prices[input.index()].bytes).sum(),
+            cost: node.inputs.iter().map(|input| prices[input.index()].cost).max().unwrap_or(0),
         };
-        plans.push(plan);
+        let (price, is_saved) = if are_held[id.index()] {
+            (Price { bytes: 0.0, cost: 0 }, true)
+        } else if !are_early[id.index()] || node.op.is_view() || node.op.has_several_results() {
+            (operands, false)
+        } else {
+            match cost(block, node).map(|own| own + operands.cost) {
+                Some(cost @ ..=AFFORDABLE) if operands.bytes <= bytes(node) => (Price { cost, ..operands }, false),
+                // The rest of a long chain is no cheaper, unless this node turns out to be needed.
+                Some(cost) if cost > AFFORDABLE => (Price { bytes: bytes(node), cost }, true),
+                _ => (Price { bytes: bytes(node), cost: 0 }, true),
+            }
+        };
+        prices.push(price);
         saves.push(is_saved);
     }
     saves
@@ -154,24 +166,7 @@ fn worthwhile_cut(block: &Block) -> Option<(usize, Cut)> {
     let mut are_held: Vec<bool> =
         block.nodes.iter().map(|node| matches!(node.op, Op::Input(_) | Op::Constant(_))).collect();
     block.outputs.iter().for_each(|output| are_held[output.index()] = true);
-    // A view keeps what it views, and takes no room of its own.
-    let mut last_uses: Vec<usize> = (0..block.nodes.len()).collect();
-    for (id, node) in block.iter().rev() {
-        let until = if node.op.is_view() { last_uses[id.index()] } else { id.index() };
-        node.inputs.iter().for_each(|input| last_uses[input.index()] = last_uses[input.index()].max(until));
-    }
-    let room = |id: NodeId| if are_held[id.index()] || block[id].op.is_view() { 0.0 } else { bytes(&block[id]) };
-    let (mut freed, mut held, mut fullest) = (vec![(0.0, 0); block.nodes.len()], (0.0, 0), ((0.0, 0), 0));
-    for (id, _) in block.iter() {
-        let own = (room(id), usize::from(room(id) > 0.0));
-        let at_last_use = &mut freed[last_uses[id.index()]];
-        *at_last_use = (at_last_use.0 + own.0, at_last_use.1 + own.1);
-        held = (held.0 + own.0 - freed[id.index()].0, held.1 + own.1 - freed[id.index()].1);
-        if held > fullest.0 {
-            fullest = (held, id.index() + 1);
-        }
-    }
-    let ((before, values), first_late) = fullest;
+    let (Live { bytes: before, values }, first_late) = fullest_point(block, &are_held);
     if values < MANY_VALUES {
         return None;
     }
@@ -185,6 +180,43 @@ fn worthwhile_cut(block: &Block) -> Option<(usize, Cut)> {
     let cut = Cut::choose(block, &are_early, &are_held, &roots);
     let after: f64 = cut.saved.iter().filter(|id| !are_held[id.index()]).map(|&id| bytes(&block[id])).sum();
     (after <= before * (1.0 - WORTHWHILE)).then_some((first_late, cut))
+}
+
+/// Values that are in memory at one time.
+#[derive(Clone, Copy, Default, PartialEq, PartialOrd)]
+struct Live {
+    bytes: f64,
+    values: usize,
+}
+
+/// The most that the block keeps at once besides what `are_held` anyway, and the first node after that point.
+fn fullest_point(block: &Block, are_held: &[bool]) -> (Live, usize) {
+    // A view keeps what it views, and takes no room of its own.
+    let mut last_uses: Vec<usize> = (0..block.nodes.len()).collect();
+    for (id, node) in block.iter().rev() {
+        let until = if node.op.is_view() { last_uses[id.index()] } else { id.index() };
+        for input in &node.inputs {
+            last_uses[input.index()] = last_uses[input.index()].max(until);
+        }
+    }
+
+    let mut freed_by = vec![Live::default(); block.nodes.len()];
+    let (mut live, mut fullest, mut first_late) = (Live::default(), Live::default(), 0);
+    for (id, node) in block.iter() {
+        let size = bytes(node);
+        if !are_held[id.index()] && !node.op.is_view() && size > 0.0 {
+            for total in [&mut live, &mut freed_by[last_uses[id.index()]]] {
+                total.bytes += size;
+                total.values += 1;
+            }
+        }
+        live.bytes -= freed_by[id.index()].bytes;
+        live.values -= freed_by[id.index()].values;
+        if live > fullest {
+            (fullest, first_late) = (live, id.index() + 1);
+        }
+    }
+    (fullest, first_late)
 }
 
 fn with_copies(original: &Block, first_late: usize, cut: &Cut) -> Block {

@@ -3,6 +3,7 @@
 use rustc_hash::FxHashMap;
 use smallvec::{SmallVec, smallvec};
 
+use super::dead_code;
 use crate::base::{Array, Expr, Scalar, with_element};
 use crate::eager::evaluate;
 use crate::graph::{Block, ConstantId, Graph, Node, NodeId, Op};
@@ -10,8 +11,10 @@ use crate::graph::{Block, ConstantId, Graph, Node, NodeId, Op};
 /// A longer chain of views over a constant is not followed, which keeps the pass linear.
 const LONGEST_VIEW_CHAIN: usize = 16;
 
-pub(super) fn simplify(graph: &mut Graph) {
+/// Simplifies, and drops what is left unused.
+pub(super) fn tidy(graph: &mut Graph) {
     graph.body.change_each_block(&mut |block| simplify_block(block, &mut graph.constants));
+    dead_code::remove(graph);
 }
 
 fn simplify_block(original: &mut Block, constants: &mut Vec<Array>) {

@@ -13,7 +13,7 @@ use super::Profile;
 use crate::aot::AotFunction;
 use crate::base::{Result, write_atomically};
 use crate::call::Executable;
-use crate::compiler::{self, KernelListing, Listing};
+use crate::compiler::cpu::{self, KernelListing, Listing};
 use crate::graph::Graph;
 use crate::jit::{Compiled, Signature};
 use crate::program::cpu::{Program, Target};
@@ -42,7 +42,7 @@ pub(crate) struct Part {
 impl Part {
     /// With a `target`, the graph must have had its passes.
     pub fn new(title: String, graph: Arc<Graph>, target: Option<Target>) -> Part {
-        Part { title, listing: target.map(|target| compiler::list(&graph, target)), graph }
+        Part { title, listing: target.map(|target| cpu::list(&graph, target)), graph }
     }
 
     /// The variant, then its backward half if it has one.

@@ -8,7 +8,7 @@ use super::layout::{Layout, lay_out};
 use super::{Explanation, Part};
 use crate::base::Site;
 use crate::base::observe::printable;
-use crate::compiler::KernelListing;
+use crate::compiler::cpu::KernelListing;
 use crate::debug::{KernelProfile, Profile};
 use crate::graph::Token;
 

@@ -91,7 +91,8 @@ impl Case {
         graph.body.substitute(&|symbol| {
             if let Symbol::Size(id) = symbol { Some(Expr::Const(self.sizes[id as usize])) } else { None }
         });
-        (graph.signature.symbols, graph.signature.guards) = Default::default();
+        graph.signature.symbols.clear();
+        graph.signature.guards.clear();
         Case::new(&graph, &graph.body, &self.inputs, &[])
     }
 

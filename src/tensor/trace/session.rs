@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 
 use super::breaks::Runner;
 use super::sizes::TraceSizes;
-use super::{Frame, SizeHistory, Suspension, TRACE, Trace, TraceId, in_trace, inputs, unify};
+use super::{Draft, Frame, SizeHistory, Suspension, TRACE, Trace, TraceId, in_trace, inputs, unify};
 use crate::base::{Origin, Result};
 use crate::graph::{Block, Graph, NodeId, Op, Pattern, Signature, Type};
 use crate::tensor::apply::OriginScope;
@@ -53,7 +53,6 @@ impl Session {
     ) -> Result<(Session, Leaves)> {
         static NEXT: AtomicU64 = AtomicU64::new(0);
         let id = TraceId(NEXT.fetch_add(1, Relaxed));
-        let (frames_made, draft, globals, handles, deferred, tracked_inputs, given) = Default::default();
         let recording = Recording::set(true);
         let caller_records = recording.before;
         let (sizes, frames) = (TraceSizes::new(id), vec![Frame::default()]);
@@ -62,15 +61,15 @@ impl Session {
             sizes,
             history,
             frames,
-            frames_made,
-            draft,
-            globals,
+            frames_made: 0,
+            draft: Draft::default(),
+            globals: Vec::new(),
             runner,
-            handles,
-            deferred,
+            handles: Vec::new(),
+            deferred: None,
             caller_records,
-            tracked_inputs,
-            given,
+            tracked_inputs: Vec::new(),
+            given: Vec::new(),
             floor: next_serial(),
         };
         let session = Session {

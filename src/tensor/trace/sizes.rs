@@ -23,8 +23,15 @@ pub(in crate::tensor) struct TraceSizes {
 
 impl TraceSizes {
     pub(super) fn new(trace: TraceId) -> TraceSizes {
-        let (symbols, examples, declared, guards, guarded, handles) = Default::default();
-        TraceSizes { trace, symbols, examples, declared, guards, guarded, handles }
+        TraceSizes {
+            trace,
+            symbols: Vec::new(),
+            examples: Vec::new(),
+            declared: Vec::new(),
+            guards: Vec::new(),
+            guarded: Default::default(),
+            handles: Vec::new(),
+        }
     }
 
     pub(super) fn add_symbol(&mut self, symbol: SizeSymbol, example: Option<i64>) -> Expr {

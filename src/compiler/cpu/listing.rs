@@ -6,7 +6,7 @@ use std::fmt::{self, Write};
 use rustc_hash::FxHashMap;
 
 use super::codegen::RoutineText;
-use super::schedule::Separation;
+use super::obstacle::Separation;
 use crate::base::Origin;
 use crate::graph::{Graph, Node, NodeNumber};
 use crate::program::cpu::{Kernel, Program, Stage};

@@ -100,8 +100,8 @@ pub(super) fn render(nest: &Nest, width: Width) -> Result<Rendered<'_>> {
     // A fold along the lanes keeps its partial results in the last registers.
     let mut registers = width.registers();
     let mut accumulators = Vec::new();
-    for effect in nest.effects.iter().filter(|_| nest.form == Form::FoldAlong) {
-        if let Effect::Fold { op, next, .. } = effect {
+    for effect in &nest.effects {
+        if let (Form::FoldAlong, Effect::Fold { op, next, .. }) = (&nest.form, effect) {
             let vectors = (registers - PARTIALS / width.lanes()..registers).map(Vector).collect::<Vec<_>>();
             registers -= vectors.len();
             accumulators.push(Accumulator {

@@ -2,6 +2,7 @@
 //! whether vectors can compute it.
 
 use crate::base::{DType, Expr};
+use crate::compiler::cpu::vectors::is_scalar;
 use crate::compiler::kernel::{Access, Binary, Effect, Form, Inst, LANE, Nest, Ty, Value, loaded_in};
 use crate::graph::ReduceOp;
 
@@ -48,16 +49,19 @@ impl<'a> Strip<'a> {
             (live[value.index()], is_input[value.index()]) = (true, true);
         }
         for (user, (_, inst)) in nest.insts.iter().enumerate().rev() {
-            for value in inst.operands(scales).into_iter().filter(|_| live[user]).collect::<Vec<_>>() {
+            if !live[user] {
+                continue;
+            }
+            for value in inst.operands(scales) {
                 live[value.index()] = true;
                 is_input[value.index()] |= varies[user];
             }
         }
         let (varying, uniform): (Vec<Value>, Vec<Value>) =
             (0..live.len()).filter(|&value| live[value]).map(Value::new).partition(|value| varies[value.index()]);
-        // A 64-bit input is an index, which ends up in a stream's address.
+        // An input that no vector can hold is an index, which ends up in a stream's address.
         let inputs =
-            uniform.iter().copied().filter(|&value| is_input[value.index()] && !nest.ty(value).is_64_bit()).collect();
+            uniform.iter().copied().filter(|&value| is_input[value.index()] && !is_scalar(nest.ty(value))).collect();
         Strip { nest, uniform, varying, inputs, varies }
     }
 
@@ -87,19 +91,19 @@ impl<'a> Strip<'a> {
         loads.chain(stores).collect()
     }
 
-    /// Whether every lane is at most 32 bits wide, and next in memory to the one before. That keeps an ordered nest
+    /// Whether every value has vector code, and each lane is next in memory to the one before. That keeps an ordered nest
     /// right too: where its lanes could meet, their position along its axis varies, and a position has 64 bits.
     pub fn is_vectorizable(&self) -> bool {
         let nest = self.nest;
-        let narrow = |value: &Value| !nest.ty(*value).is_64_bit();
+        let has_vectors = |value: &Value| !is_scalar(nest.ty(*value));
         let has_instruction = |value: &Value| match nest.inst(*value) {
             Inst::Binary(Binary::Div, ..) => nest.ty(*value) == Ty::F32,
             Inst::Binary(Binary::Shift(_), ..) => false,
             Inst::Load(_) => true,
-            inst => inst.operands(false).iter().all(narrow),
+            inst => inst.operands(false).iter().all(has_vectors),
         };
         let fits = |effect: &Effect| match effect {
-            Effect::Store(_, value) | Effect::Fold { next: value, .. } => narrow(value),
+            Effect::Store(_, value) | Effect::Fold { next: value, .. } => has_vectors(value),
             Effect::Require { .. } => false,
         };
         let contiguous = |stream: &Stream<'_>| match stream {
@@ -108,7 +112,7 @@ impl<'a> Strip<'a> {
         };
         let long_enough = nest.form == Form::Flat || nest.lanes.range().1 >= 4;
         long_enough
-            && self.varying.iter().all(|value| narrow(value) && has_instruction(value))
+            && self.varying.iter().all(|value| has_vectors(value) && has_instruction(value))
             && nest.effects.iter().all(fits)
             && self.streams().iter().all(contiguous)
     }

@@ -13,6 +13,7 @@ use super::Imports;
 use super::routine::signature;
 use super::strip::{PARTIALS, Stream, Strip};
 use crate::base::{Atom, DType, Expr, Symbol};
+use crate::compiler::cpu::vectors::is_scalar;
 use crate::compiler::kernel::{Access, Binary, Effect, Form, Inst, Shift, Ty, Unary, Value};
 use crate::graph::{CompareOp, ReduceOp};
 use crate::program::cpu::Target;
@@ -81,8 +82,17 @@ impl<'a, 'f> Emitter<'a, 'f> {
         frame: ir::Value,
         imports: &'a mut Imports,
     ) -> Self {
-        let (symbols, values, partials, walks) = Default::default();
-        Emitter { builder, strip, fuses: target != Target::X86_64V2, frame, imports, symbols, values, partials, walks }
+        Emitter {
+            builder,
+            strip,
+            fuses: target != Target::X86_64V2,
+            frame,
+            imports,
+            symbols: FxHashMap::default(),
+            values: Values::new(),
+            partials: Vec::new(),
+            walks: FxHashMap::default(),
+        }
     }
 
     pub fn int(&mut self, value: i64) -> ir::Value {
@@ -400,12 +410,12 @@ impl<'a, 'f> Emitter<'a, 'f> {
     }
 }
 
-/// Folds. 64-bit lanes are always scalar, so along the lanes they need just one partial result.
+/// Folds. A type that has no vector code needs just one partial result along the lanes.
 impl Emitter<'_, '_> {
     fn partial(&mut self, number: usize, ty: Ty, position: ir::Value) -> ir::Value {
         let position = match self.strip.nest.form {
             Form::FoldAlong => {
-                self.builder.ins().band_imm_u(position, if ty.is_64_bit() { 0 } else { PARTIALS as i64 - 1 })
+                self.builder.ins().band_imm_u(position, if is_scalar(ty) { 0 } else { PARTIALS as i64 - 1 })
             }
             _ => position,
         };
@@ -418,7 +428,7 @@ impl Emitter<'_, '_> {
 
     pub fn clear_partials(&mut self, number: usize, op: ReduceOp, ty: Ty) {
         let identity = self.identity(op, ty);
-        let (value, count) = match ty.is_64_bit() {
+        let (value, count) = match is_scalar(ty) {
             true => (identity, 1),
             false => (self.builder.ins().splat(Lanes::Four.of(ty), identity), PARTIALS / VECTOR_LANES),
         };
@@ -429,7 +439,7 @@ impl Emitter<'_, '_> {
 
     pub fn combine_partials(&mut self, number: usize, op: ReduceOp, ty: Ty) -> ir::Value {
         let start = self.partials[number];
-        if ty.is_64_bit() {
+        if is_scalar(ty) {
             return self.builder.ins().load(clif_type(ty), tensor_memory(), start, 0);
         }
         let load = |vector| self.builder.ins().load(Lanes::Four.of(ty), tensor_memory(), start, vector * 16);

@@ -4,7 +4,8 @@
 
 use smallvec::SmallVec;
 
-use super::passes::{Cut, tidy};
+use super::recompute::Cut;
+use super::simplify::tidy;
 use crate::base::{Result, ensure};
 use crate::graph::{Block, Graph, Node, NodeId, Op, Pattern, Signature, Token};
 use crate::tensor::trace::Joint;

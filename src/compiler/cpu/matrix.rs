@@ -1,7 +1,7 @@
 //! Finds a contraction's operands as strided or packed matrices inside stored values.
 
-use super::index::{Index, flatten, through_view, unflatten};
 use crate::base::{DType, Expr, Symbol};
+use crate::compiler::fuse::index::{Index, flatten, through_view, unflatten};
 use crate::graph::{Block, Node, NodeId, Op};
 use crate::program::cpu::PANEL;
 use crate::program::cpu::{Axis, LeftLayout, RightLayout};
@@ -16,7 +16,7 @@ const WITHIN_PAIR: Symbol = Symbol::Loop(4);
 const MOST_VIEWS: usize = 16;
 
 #[derive(Clone)]
-pub(crate) struct Matrix<Layout> {
+pub(super) struct Matrix<Layout> {
     pub value: NodeId,
     /// In terms of loop variable 0, the position in the batch.
     pub offset: Expr,
@@ -25,7 +25,7 @@ pub(crate) struct Matrix<Layout> {
 
 /// Each is found inside what it views, if the GEMM can read it there, and is otherwise stored itself.
 #[derive(Clone)]
-pub(crate) struct Operands {
+pub(super) struct Operands {
     pub left: Matrix<LeftLayout<Expr>>,
     pub right: Matrix<RightLayout<Expr>>,
 }
@@ -41,12 +41,12 @@ impl Operands {
 }
 
 impl Matrix<LeftLayout<Expr>> {
-    /// Where `row` starts, counted through the whole batch of matrices that have `period` rows.
-    pub(super) fn start_of(&self, row: &Expr, period: &Expr) -> Expr {
-        let batch = row.div_floor(period);
+    /// Where `row` starts, counted through the whole batch of matrices that have `matrix_rows` each.
+    pub(super) fn start_of(&self, row: &Expr, matrix_rows: &Expr) -> Expr {
+        let batch = row.div_floor(matrix_rows);
         let start = self.offset.substitute(&|symbol| (symbol == BATCH).then(|| batch.clone()));
         let sizes: Vec<Expr> = self.layout.rows.iter().map(|axis| axis.count.clone()).collect();
-        let index = unflatten(&(row - batch * period), &sizes);
+        let index = unflatten(&(row - batch * matrix_rows), &sizes);
         index.iter().zip(&self.layout.rows).fold(start, |start, (position, axis)| start + position * &axis.stride)
     }
 }

@@ -20,9 +20,9 @@ use crate::program::cpu::Target;
 
 /// A fold along the lanes adds its partial results to a wider total after this many lanes.
 const LANE_BLOCK: i64 = 4096;
-/// A fold across the lanes does so after this many steps,
+/// A fold across the lanes adds its partial results to a wider total after this many steps.
 const DEPTH_BLOCK: i64 = 128;
-/// and works on this many lanes at a time, so that they stay in L1 and its frame within a page.
+/// A fold across the lanes works on this many lanes at a time, so that they stay in L1.
 const LANE_TILE: i64 = 256;
 
 pub(super) fn build(
@@ -218,8 +218,10 @@ impl<'a> Routine<'a, '_> {
     /// Folds the lanes `from..to`, which are at most one block and not none.
     fn fold_block(&mut self, folds: &[Fold<'_>], from: ir::Value, to: ir::Value) -> Vec<ir::Value> {
         // The wide loop starts its own partial results.
-        for fold in folds.iter().filter(|_| self.wide.is_none()) {
-            self.emit.clear_partials(fold.number, fold.op, fold.ty);
+        if self.wide.is_none() {
+            for fold in folds {
+                self.emit.clear_partials(fold.number, fold.op, fold.ty);
+            }
         }
         self.strip(from, to);
         let is_combined = self.wide.is_some_and(|wide| wide.only_whole_vectors_of.is_none());

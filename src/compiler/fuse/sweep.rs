@@ -55,18 +55,24 @@ impl Action {
     }
 }
 
+/// An element of a stored value.
+pub(crate) struct Read {
+    pub value: NodeId,
+    /// In terms of [`ROW`] and [`COLUMN`].
+    pub offset: Expr,
+}
+
 /// What a sweep touches.
 #[derive(Default)]
-pub(super) struct Footprint {
-    /// Stored values, each with an offset at which it is read.
-    pub reads: Vec<(NodeId, Expr)>,
+pub(crate) struct Footprint {
+    pub reads: Vec<Read>,
     /// The nodes that it computes.
     pub computed: Vec<NodeId>,
 }
 
 impl Sweep {
     /// The sweeps that fill a stored node. What comes from outside, or from a product, has none.
-    pub(super) fn filling(block: &Block, storage: &Storage, id: NodeId) -> Vec<Sweep> {
+    pub fn filling(block: &Block, storage: &Storage, id: NodeId) -> Vec<Sweep> {
         let node = &block[id];
         let over = |value: NodeId, action| Sweep { node: id, value, shape: block[value].ty.shape.clone(), action };
         match node.op {
@@ -96,7 +102,7 @@ impl Sweep {
 
     /// The sweep that must pass before a node that can fail is computed. With the failure found beforehand,
     /// the node is pure, and fusing it under a slice cannot hide an error that eager mode reports.
-    pub(super) fn checking(block: &Block, id: NodeId) -> Option<Sweep> {
+    pub fn checking(block: &Block, id: NodeId) -> Option<Sweep> {
         let node = &block[id];
         let action = match node.op {
             Op::Gather { axis } | Op::Scatter { axis, .. } => {
@@ -123,7 +129,7 @@ impl Sweep {
     }
 
     /// The rows that it would choose alone: as many as leave it a whole axis to run along.
-    pub(super) fn natural_rows(&self) -> Expr {
+    pub fn natural_rows(&self) -> Expr {
         let last_long_axis = self.shape.iter().rposition(|size| *size != Expr::ONE).unwrap_or(0);
         let axes = if self.action == Action::Store { last_long_axis } else { self.most_row_axes() };
         Expr::product(&self.shape[..axes])
@@ -146,7 +152,7 @@ impl Sweep {
     }
 
     /// What it touches at `ROW` and `COLUMN`.
-    pub(super) fn footprint(&self, block: &Block, storage: &Storage, rows: &Expr) -> Footprint {
+    pub fn footprint(&self, block: &Block, storage: &Storage, rows: &Expr) -> Footprint {
         let mut footprint = Footprint::default();
         let mut pending = vec![(self.value, self.index(rows, &Expr::index(COLUMN, &self.columns(rows))))];
         if let Action::Scatter { positions, .. } = self.action {
@@ -159,7 +165,7 @@ impl Sweep {
                 continue;
             }
             if storage.is_stored(id) && id != self.node {
-                footprint.reads.push((id, flatten(&index, &node.ty.shape)));
+                footprint.reads.push(Read { value: id, offset: flatten(&index, &node.ty.shape) });
                 continue;
             }
             footprint.computed.push(id);

@@ -35,8 +35,14 @@ impl Registers {
         for (step, names) in steps.rev() {
             names.into_iter().for_each(|name| uses.entry(name).or_default().push(step));
         }
-        let (homes, claimed, free_slots) = Default::default();
-        Registers { holding: vec![None; count], homes, uses, claimed, free_slots, slots: 0 }
+        Registers {
+            holding: vec![None; count],
+            homes: FxHashMap::default(),
+            uses,
+            claimed: Vec::new(),
+            free_slots: Vec::new(),
+            slots: 0,
+        }
     }
 
     /// Declares a value that is one number in memory.

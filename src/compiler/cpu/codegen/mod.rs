@@ -19,26 +19,26 @@ pub(crate) use place::place;
 use rustc_hash::FxHashMap;
 use strip::Strip;
 
-use super::kernel::Nest;
 use crate::base::observe::stage;
 use crate::base::{Result, ensure, error};
-use crate::program::cpu::{Import, ImportId, Routine, RoutineId, Target};
+use crate::compiler::kernel::Nest;
+use crate::program::cpu::{Import, ImportId, MachineCode, Routine, RoutineId, Target};
 
 /// Each piece of code starts on a cache line, which also aligns its constants.
 const CODE_ALIGNMENT: usize = 64;
 
 /// The code of one program, as it grows.
 pub(super) struct Codegen {
-    pub target: Target,
+    target: Target,
     isa: OwnedTargetIsa,
     context: Context,
     builder_context: FunctionBuilderContext,
     compiled: FxHashMap<Nest, RoutineId>,
-    pub code: Vec<u8>,
-    pub routines: Vec<Routine>,
-    pub imports: Imports,
+    code: Vec<u8>,
+    routines: Vec<Routine>,
+    imports: Imports,
     /// Each routine as text, if that is wanted.
-    pub texts: Option<Vec<RoutineText>>,
+    texts: Option<Vec<RoutineText>>,
 }
 
 /// A routine at each step of its way.
@@ -51,7 +51,7 @@ pub(crate) struct RoutineText {
 /// The runtime's functions that have been asked for. This is the only way to call one, so none can be
 /// missing from the program's list.
 #[derive(Default)]
-pub(super) struct Imports(pub Vec<Import>);
+struct Imports(Vec<Import>);
 
 impl Imports {
     pub fn id(&mut self, import: Import) -> ImportId {
@@ -61,18 +61,28 @@ impl Imports {
 
 impl Codegen {
     pub fn new(target: Target) -> Result<Codegen> {
-        let (builder_context, compiled, code, routines, imports) = Default::default();
         Ok(Codegen {
             target,
             isa: isa_of(target)?,
             context: Context::new(),
-            builder_context,
-            compiled,
-            code,
-            routines,
-            imports,
+            builder_context: FunctionBuilderContext::new(),
+            compiled: FxHashMap::default(),
+            code: Vec::new(),
+            routines: Vec::new(),
+            imports: Imports::default(),
             texts: None,
         })
+    }
+
+    /// The code, and the text of each routine if that was wanted.
+    pub fn finish(self) -> (MachineCode, Vec<RoutineText>) {
+        let code =
+            MachineCode { target: self.target, imports: self.imports.0, bytes: self.code, routines: self.routines };
+        (code, self.texts.unwrap_or_default())
+    }
+
+    pub fn import(&mut self, import: Import) -> ImportId {
+        self.imports.id(import)
     }
 
     pub fn with_texts(self) -> Codegen {
@@ -136,7 +146,16 @@ fn isa_of(target: Target) -> Result<OwnedTargetIsa> {
     let failed = |cause: &dyn std::fmt::Display| error!(Compile, "Cranelift cannot build for {target}: {cause}");
     let mut flags = settings::builder();
     let verify = if cfg!(debug_assertions) { "true" } else { "false" };
-    for (name, value) in [("opt_level", "speed"), ("enable_verifier", verify), ("unwind_info", "false")] {
+    let settings = [
+        ("opt_level", "speed"),
+        ("enable_verifier", verify),
+        ("unwind_info", "false"),
+        // A frame of more than a page could otherwise step over the stack's guard. The probes are inline, since the code
+        // may call nothing by address.
+        ("enable_probestack", "true"),
+        ("probestack_strategy", "inline"),
+    ];
+    for (name, value) in settings {
         flags.set(name, value).map_err(|cause| failed(&cause))?;
     }
     let triple = if target == Target::Aarch64 { "aarch64-unknown-linux-gnu" } else { "x86_64-unknown-linux-gnu" };

@@ -1,0 +1,11 @@
+//! Fusion. A view is a map of indices, and a value that is not stored is computed again at the index where it is used.
+//! So fusing is deciding which values are stored.
+
+mod expand;
+pub(super) mod index;
+mod storage;
+mod sweep;
+
+pub(super) use expand::sum_of_products;
+pub(super) use storage::{Device, MOST_INLINED, Storage, behind_reshapes, is_control};
+pub(super) use sweep::{Action, Footprint, Read, Sweep};

@@ -1,0 +1,313 @@
+//! Decides, from the outputs back to the inputs, which values are stored. The rest are inlined where they are used,
+//! which is all that fusion is.
+//!
+//! A value is stored if it must be (an output, a reduction, a matrix), or if inlining it would compute an element twice.
+
+use rustc_hash::FxHashSet;
+
+use super::index::{Index, maps_indices, through_view};
+use crate::base::{DType, Expr, Symbol};
+use crate::graph::{Block, Node, NodeId, Op};
+
+/// The most nodes inlined into one loop. It bounds register pressure, compile time and recursion.
+pub(crate) const MOST_INLINED: usize = 96;
+/// The most views, or steps of scalar arithmetic, that are repeated rather than stored.
+const MOST_REPEATED: usize = 12;
+/// A reduction across the lanes is unrolled up to this depth, which is that of a window of 5 by 5.
+const DEEPEST_UNROLLED: i64 = 25;
+
+/// What fusion must be told of a device.
+pub(crate) trait Device {
+    /// Whether one value of this dtype makes a whole loop scalar.
+    fn is_scalar(&self, dtype: DType) -> bool;
+
+    /// The two values in which the device reads the operands of `contraction`. They may lie behind views.
+    fn matrices(&mut self, block: &Block, contraction: NodeId) -> [NodeId; 2];
+}
+
+/// What has been decided for the nodes of one block.
+pub(crate) struct Storage {
+    stored: Vec<bool>,
+    /// Short reductions that are written out as straight-line code. They add in the order of their loop.
+    unrolled: FxHashSet<NodeId>,
+}
+
+impl Storage {
+    pub fn decide(block: &Block, device: &mut dyn Device) -> Storage {
+        let mut decider = Decider {
+            block,
+            stored: vec![false; block.nodes.len()],
+            demands: vec![Demand::default(); block.nodes.len()],
+            inlined_into: vec![0; block.nodes.len()],
+            is_free: free_values(block, device),
+            device,
+        };
+        for &output in &block.outputs {
+            decider.store(behind_reshapes(block, output));
+        }
+        // Going backwards, every user of a node has been decided before the node is.
+        for (id, _) in block.iter().rev() {
+            decider.decide(id);
+        }
+        let unrolled = block.iter().map(|(id, _)| id).filter(|&id| decider.can_unroll(id)).collect();
+        Storage { stored: decider.stored, unrolled }
+    }
+
+    pub fn is_stored(&self, id: NodeId) -> bool {
+        self.stored[id.index()]
+    }
+
+    pub(super) fn is_unrolled(&self, id: NodeId) -> bool {
+        self.unrolled.contains(&id)
+    }
+}
+
+/// What the users of a value ask of it.
+#[derive(Clone, Default)]
+struct Demand {
+    usage: Usage,
+    /// The longest chain of inlined views between it and a loop. Each use repeats their index arithmetic.
+    views_above: usize,
+    /// Whether an inlined broadcast reads it, directly or through reshapes.
+    is_broadcast: bool,
+    /// The index with the deepest divisions at which it is read, unless no reshape lies above it.
+    hardest_index: Option<Index>,
+}
+
+/// How often each element of a value would be computed if the value were inlined.
+#[derive(Clone, Copy, Default, PartialEq)]
+enum Usage {
+    #[default]
+    Never,
+    /// At most once. Two uses are the same one only if they agree in every field, and so read the same element.
+    Once {
+        /// The stored value in whose loop it would be computed.
+        root: NodeId,
+        /// The operand of that value, if it is a concatenation, which has a loop for each.
+        part: usize,
+        /// The view that is nearest to the value on the way there.
+        view: Option<NodeId>,
+    },
+    Repeatedly,
+}
+
+/// The state of the walk. Each table has an entry for each node.
+struct Decider<'a> {
+    block: &'a Block,
+    device: &'a mut dyn Device,
+    /// A user that needs a value in memory sets this before the value's own turn.
+    stored: Vec<bool>,
+    demands: Vec<Demand>,
+    /// For a stored value, how many operands its loop has taken in so far.
+    inlined_into: Vec<usize>,
+    /// Whether the value costs next to nothing to compute again.
+    is_free: Vec<bool>,
+}
+
+impl Decider<'_> {
+    fn store(&mut self, id: NodeId) {
+        self.stored[id.index()] = true;
+    }
+
+    fn decide(&mut self, id: NodeId) {
+        let (node, demand) = (&self.block[id], std::mem::take(&mut self.demands[id.index()]));
+        if !self.stored[id.index()] {
+            if demand.usage == Usage::Never {
+                return;
+            }
+            self.stored[id.index()] = self.is_worth_storing(id, &demand);
+        }
+
+        let first_inlinable = match node.op {
+            Op::Contract(_) => {
+                for matrix in self.device.matrices(self.block, id) {
+                    self.store(matrix);
+                }
+                node.inputs.len()
+            }
+            // A scatter takes over its base whole, and its source is stored before the base changes.
+            Op::Scatter { .. } => {
+                self.store(behind_reshapes(self.block, node.inputs[0]));
+                self.store(node.inputs[2]);
+                1
+            }
+            _ if is_control(&node.op) => {
+                for &operand in &node.inputs {
+                    self.store(behind_reshapes(self.block, operand));
+                }
+                node.inputs.len()
+            }
+            _ => 0,
+        };
+        // A stored value has a loop of its own, so nothing that its users ask reaches its operands.
+        let inherited = if self.stored[id.index()] { None } else { Some(&demand) };
+        for position in first_inlinable..node.inputs.len() {
+            self.demand_operand(id, position, inherited);
+        }
+    }
+
+    fn is_worth_storing(&self, id: NodeId, demand: &Demand) -> bool {
+        let node = &self.block[id];
+        if exists_only_in_memory(&node.op) || demand.hardest_index.as_ref().is_some_and(|at| tangles(&node.op, at)) {
+            return true;
+        }
+        if self.is_free[id.index()] {
+            return false;
+        }
+        // It is small beside its user, whose loop it would make scalar.
+        if demand.is_broadcast && moves_last_axis(self.block, node) {
+            return true;
+        }
+        match demand.usage {
+            Usage::Once { root, .. } => {
+                self.inlined_into[root.index()] >= MOST_INLINED || ends_scalar_work(self.block, node, self.device)
+            }
+            Usage::Never | Usage::Repeatedly => !maps_indices(&node.op) || demand.views_above >= MOST_REPEATED,
+        }
+    }
+
+    /// Adds what `user` asks of its operand at `position`. If the user is inlined, it passes on an `inherited` demand.
+    fn demand_operand(&mut self, user: NodeId, position: usize, inherited: Option<&Demand>) {
+        let node = &self.block[user];
+        let user_usage = match inherited {
+            Some(demand) => demand.usage,
+            None => {
+                let part = if matches!(node.op, Op::Concat { .. }) { position } else { 0 };
+                Usage::Once { root: user, part, view: None }
+            }
+        };
+        let usage = match user_usage {
+            _ if reads_elements_again(node, position) => Usage::Repeatedly,
+            Usage::Once { root, part, .. } if maps_indices(&node.op) => Usage::Once { root, part, view: Some(user) },
+            usage => usage,
+        };
+        if let Usage::Once { root, .. } = usage {
+            self.inlined_into[root.index()] += 1;
+        }
+
+        let demand = &mut self.demands[node.inputs[position].index()];
+        demand.usage = if demand.usage == Usage::Never || demand.usage == usage { usage } else { Usage::Repeatedly };
+
+        let user_index = inherited.and_then(|demand| demand.hardest_index.as_ref());
+        if let Some(index) = operand_index(self.block, node, position, user_index)
+            && demand.hardest_index.as_ref().is_none_or(|known| division_depth(&index) >= division_depth(known))
+        {
+            demand.hardest_index = Some(index);
+        }
+        if let Some(inherited) = inherited {
+            demand.is_broadcast |= match node.op {
+                Op::Broadcast(_) => true,
+                Op::Reshape(_) => inherited.is_broadcast,
+                _ => false,
+            };
+            if maps_indices(&node.op) {
+                demand.views_above = demand.views_above.max(inherited.views_above + 1);
+            }
+        }
+    }
+
+    fn can_unroll(&self, id: NodeId) -> bool {
+        let node = &self.block[id];
+        let Op::Reduce { axis, .. } = node.op else { return false };
+        let Some(depth @ 1..=DEEPEST_UNROLLED) = self.block[node.inputs[0]].ty.shape[axis].as_const() else {
+            return false;
+        };
+        let is_across_lanes = axis + 1 < node.ty.rank();
+        is_across_lanes && depth as usize * self.inlined_into[id.index()] <= 2 * MOST_INLINED
+    }
+}
+
+/// Whether the op is a step of the plan, which takes and gives whole tensors.
+pub(crate) fn is_control(op: &Op) -> bool {
+    op.has_several_results() || matches!(op, Op::Sort { .. })
+}
+
+/// A reshape of a stored value is the same bytes.
+pub(crate) fn behind_reshapes(block: &Block, mut id: NodeId) -> NodeId {
+    while let Op::Reshape(_) = block[id].op {
+        id = block[id].inputs[0];
+    }
+    id
+}
+
+fn exists_only_in_memory(op: &Op) -> bool {
+    match op {
+        Op::Input(_) | Op::Constant(_) | Op::Concat { .. } | Op::Reduce { .. } | Op::Contract(_) => true,
+        Op::Scan { .. } | Op::Sort { .. } | Op::Scatter { .. } => true,
+        Op::Cond(_) | Op::While(_) | Op::Call { .. } | Op::Result(_) => true,
+        Op::Literal(..) | Op::Size(_) | Op::Iota(_) | Op::Gather { .. } => false,
+        Op::Unary(_) | Op::Binary(_) | Op::Compare(_) | Op::Select | Op::Cast(_) => false,
+        Op::Reshape(_) | Op::Permute(_) | Op::Broadcast(_) | Op::Slice { .. } => false,
+        Op::Window { .. } | Op::Pad { .. } => false,
+    }
+}
+
+/// Whether `node` may read an element of its operand at `position` more than once. Indices and integer divisors are read
+/// once more by the check that runs before their op.
+fn reads_elements_again(node: &Node, position: usize) -> bool {
+    match node.op {
+        Op::Broadcast(_) | Op::Window { .. } | Op::Gather { .. } | Op::Scatter { .. } => true,
+        Op::Binary(op) => position == 1 && op.divides_integers(node.ty.dtype),
+        _ => false,
+    }
+}
+
+/// The index at which `node` reads its operand at `position`, given the `index` at which it is read itself. `None` stands
+/// for a plain index, which has no division.
+fn operand_index(block: &Block, node: &Node, position: usize, index: Option<&Index>) -> Option<Index> {
+    let plain = || (0..).zip(&node.ty.shape).map(|(axis, size)| Expr::index(Symbol::Loop(axis), size)).collect();
+    match node.op {
+        Op::Reshape(_) => Some(through_view(block, node, &index.cloned().unwrap_or_else(plain))),
+        _ if maps_indices(&node.op) => Some(through_view(block, node, index?)),
+        Op::Gather { axis } if position == 0 => {
+            let mut found = index?.clone();
+            found[axis] = Expr::index(Symbol::Loaded(0), &block[node.inputs[0]].ty.shape[axis]);
+            Some(found)
+        }
+        _ => index.cloned(),
+    }
+}
+
+fn division_depth(index: &Index) -> usize {
+    index.iter().map(Expr::division_depth).max().unwrap_or(0)
+}
+
+/// A reshape's divisions cancel when the index is flattened again, unless a view in between moves the axes. Each time
+/// that happens the offset doubles in length and its coefficients multiply, so it may happen only once.
+fn tangles(op: &Op, index: &Index) -> bool {
+    maps_indices(op) && !matches!(op, Op::Reshape(_)) && division_depth(index) > 1
+}
+
+/// Whether it is a permute, after which neighbours in the last long axis are not neighbours in memory.
+fn moves_last_axis(block: &Block, node: &Node) -> bool {
+    let last_long_axis = |node: &Node| node.ty.shape.iter().rposition(|size| *size != Expr::ONE);
+    let Op::Permute(order) = &node.op else { return false };
+    last_long_axis(node).map(|axis| order[axis]) != last_long_axis(&block[node.inputs[0]])
+}
+
+/// Whether `node` makes a value that vectors can hold of one that they cannot. Storing it keeps the loops of its users
+/// in vectors.
+fn ends_scalar_work(block: &Block, node: &Node, device: &dyn Device) -> bool {
+    node.op.is_elementwise() && !device.is_scalar(node.ty.dtype) && device.is_scalar(block[node.inputs[0]].ty.dtype)
+}
+
+/// For each node, whether it costs next to nothing to compute again: a counter, arithmetic on numbers and sizes, or an
+/// input or a weight that is cast as it is loaded.
+fn free_values(block: &Block, device: &dyn Device) -> Vec<bool> {
+    // For a value that is the same in every element, the steps that make it.
+    let mut uniform_steps: Vec<Option<usize>> = Vec::with_capacity(block.nodes.len());
+    let mut is_free = Vec::with_capacity(block.nodes.len());
+    for node in &block.nodes {
+        let keeps_uniform =
+            node.op.is_view() || node.op.is_elementwise() || matches!(node.op, Op::Literal(..) | Op::Size(_));
+        let steps = node.inputs.iter().try_fold(1, |steps, input| Some(steps + uniform_steps[input.index()]?));
+        let steps = steps.filter(|&steps| keeps_uniform && steps <= 2 * MOST_REPEATED);
+        uniform_steps.push(steps);
+
+        let is_cast_on_load = matches!(node.op, Op::Cast(_))
+            && matches!(block[node.inputs[0]].op, Op::Input(_) | Op::Constant(_))
+            && !ends_scalar_work(block, node, device);
+        is_free.push(steps.is_some() || matches!(node.op, Op::Iota(_)) || is_cast_on_load);
+    }
+    is_free
+}
