@@ -95,6 +95,10 @@ fn a_manifest_that_lies_is_refused() {
         &["cut short"],
     );
     refused(lie(|f| f.variant()["constants"] = serde_json::json!([7])), ErrorKind::Format, &["weight"]);
+    let views = |f: &mut Forgery| f.variant()["packed"][0]["views"] = serde_json::json!([{"permute": [0, 0]}]);
+    refused(lie(views), ErrorKind::Format, &["constant #0", "is no view of [9, 4]"]);
+    refused(lie(|f| f.variant()["packed"][0]["constant"] = 7.into()), ErrorKind::Format, &["constant #7"]);
+    refused(lie(|f| f.variant()["packed"] = serde_json::json!([])), ErrorKind::Format, &["f32[1, 4, 16]"]);
     refused(lie(|f| f.variant()["reads"] = serde_json::json!([0])), ErrorKind::Format, &["globals"]);
     refused(lie(|f| f.magic_and_version[8] = 9), ErrorKind::Format, &["version 9"]);
 }

@@ -1,4 +1,4 @@
-//! Artifacts of format version 1, with their inputs and outputs. They must open and run in every later version, with and
+//! Artifacts of each format version, with their inputs and outputs. They must open and run in every later version, with and
 //! without the compiler, so the files in `golden/` are never written again.
 
 #[path = "common/forged.rs"]
@@ -19,7 +19,7 @@ use tracekiln::optim::{AdamWOptions, AdamWState, SgdOptions, SgdState};
 use tracekiln::prelude::*;
 use tracekiln::{Artifact, Loader, Manifest, load_safetensors};
 
-const FILES: [&str; 2] = ["1-primitives", "1-structure"];
+const FILES: [&str; 3] = ["1-primitives", "1-structure", "2-packed"];
 
 static HALVE: LazyLock<Builtin> =
     LazyLock::new(|| Builtin::register("halve", |types| Ok(types.to_vec()), |x| Ok(vec![&x[0] / 2.0])).unwrap());
@@ -135,6 +135,24 @@ fn they_compile_again_from_their_graphs() -> Result<()> {
     check(|path| loader().recompile_all(path))
 }
 
+/// Version 1 wrote a weight's panels into the graph.
+#[test]
+#[cfg(feature = "compiler")]
+fn the_weights_of_version_1_are_still_read_as_panels_when_compiled_again() -> Result<()> {
+    let file = path("1-structure", "kiln");
+    // SAFETY: the file is the project's own.
+    let (stored, again) = (unsafe { loader().load_all(&file)? }, loader().recompile_all(&file)?);
+    for (name, matrix) in
+        [("guards", "packed f32[9, 8]"), ("bf16", "packed bf16[6, 16]"), ("tuned", "packed f32[6, 16]")]
+    {
+        for artifact in [&stored, &again] {
+            let kernels = artifact.function(name)?.explain().kernels().join("\n");
+            assert!(kernels.contains(matrix), "{kernels}");
+        }
+    }
+    Ok(())
+}
+
 /// With the compiler, files that were changed so are compiled again. Without it, the error says `why` they cannot run.
 fn check_unusable(change: impl Fn(&mut Forgery), why: &str) -> Result<()> {
     let outcome = check(|path| {
@@ -176,6 +194,14 @@ fn define(file: &str, compiler: &Compiler, tunes: bool, x: &Tensor, index: &Tens
         let example = [DType::F32, DType::I64].map(|dtype| Tensor::fake((rows, 6), dtype));
         let all = compiler.compile(primitives::every_primitive).aot_compile((&example[0], &example[1]))?;
         return Ok(Artifact::new().with("primitives", all));
+    }
+    if file == "2-packed" {
+        let (table, filters) = (Tensor::randn([21, 6], DType::F32, 4), Tensor::randn([16, 8, 2], DType::BF16, 5));
+        let packed = compiler.compile(|x: &Tensor| {
+            let tied = (x + x.argmax(-1).embedding(&table)).linear(&table, None);
+            tied.conv1d(&filters.cast(DType::F32), None, ConvOptions::new())
+        });
+        return Ok(Artifact::new().with("packed", packed.aot_compile(x)?));
     }
     let trees =
         compiler.compile(|(map, dims, (_, whole, float, dtype, builtin)): &Mixed, _: &(Layers, Norms, Settings)| {

@@ -97,3 +97,25 @@ fn attention_on_many_threads_never_holds_its_matrix_of_scores() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn all_variants_and_functions_share_one_packed_copy_of_a_weight() -> Result<()> {
+    if is_alone("all_variants_and_functions_share_one_packed_copy_of_a_weight") {
+        // Resident pages of files are left out: they are this unoptimized program's own code.
+        let held = || status("RssAnon:");
+        let weights: Vec<Tensor> = (1..=4).map(|k| Tensor::from_vec(vec![k as f32; 1 << 22], [2048, 2048])).collect();
+        let model =
+            |x: &Tensor, shift: &i64| weights.iter().fold(x + *shift, |x, weight| x.linear(weight, None) / 2048);
+        let (f, x) = (compile(model), Tensor::ones([1, 2048], DType::F32));
+        for shift in 0..8 {
+            assert_eq!(f.call((&x, &shift))?.to_vec::<f32>()?, [24.0 * (1 + shift) as f32; 2048]);
+        }
+        let other = compile(model).aot_compile((&x, &9))?;
+        // The weights take 65,536 kB, and so does one packed copy.
+        assert!(f.stats().compiles == 8 && held() < 145_000, "{} kB", held());
+
+        drop((f, other));
+        assert!(held() < 80_000, "{} kB stay", held());
+    }
+    Ok(())
+}

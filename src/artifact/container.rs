@@ -96,12 +96,11 @@ pub(super) fn front_length(file: &[u8]) -> Result<usize> {
         file[..file.len().min(8)].escape_ascii()
     );
     ensure!(file.len() >= HEADER_BYTES, Format, "the file is cut short: it has {} bytes of its header", file.len());
-    let number = |at: usize| u32::from_le_bytes(file[at..at + 4].try_into().expect("the range has four bytes"));
-    let (version, length) = (number(8), number(12) as usize);
+    let (version, length) = (version_of(file), header_field(file, 12) as usize);
     ensure!(
-        version == VERSION,
+        (1..=VERSION).contains(&version),
         Format,
-        "the file has format version {version}, and this tracekiln reads version {VERSION}"
+        "the file has format version {version}, and this tracekiln reads versions 1 to {VERSION}"
     );
     ensure!(
         length <= MOST_MANIFEST_BYTES,
@@ -109,6 +108,15 @@ pub(super) fn front_length(file: &[u8]) -> Result<usize> {
         "the manifest claims {length} bytes, and the limit is {MOST_MANIFEST_BYTES}"
     );
     Ok(HEADER_BYTES + length)
+}
+
+/// The format's version, from a whole header.
+pub(super) fn version_of(file: &[u8]) -> u32 {
+    header_field(file, 8)
+}
+
+fn header_field(file: &[u8], at: usize) -> u32 {
+    u32::from_le_bytes(file[at..at + 4].try_into().expect("the range has four bytes"))
 }
 
 /// The manifest, checked and parsed.

@@ -3,10 +3,11 @@
 use super::container::{self, Reader};
 use super::format::manifest::{HiddenInputEntry, Index, Section, VariantEntry};
 use super::format::{self, GlobalValue};
-use crate::base::{Array, Buffer, Result, error};
-use crate::graph::Graph;
+use crate::base::{Array, Buffer, Error, Result, error};
+use crate::graph::{Constant, Graph};
 
 pub(crate) struct Contents<'a> {
+    version: u32,
     reader: Reader<'a>,
     weights: Vec<Array>,
 }
@@ -17,7 +18,7 @@ impl<'a> Contents<'a> {
         reader.check(manifest.weights.iter().map(|weight| &weight.section))?;
         let weights = manifest.weights.iter().map(|weight| weight.array(reader.section(&weight.section)?));
         let weights = weights.collect::<Result<_>>()?;
-        Ok((manifest, Contents { reader, weights }))
+        Ok((manifest, Contents { version: container::version_of(file.bytes()), reader, weights }))
     }
 
     pub fn section(&mut self, section: &Section) -> Result<Buffer> {
@@ -37,6 +38,16 @@ impl<'a> Contents<'a> {
 
     /// The variant's graph with its constants, verified.
     pub fn graph(&mut self, entry: &VariantEntry) -> Result<Graph> {
-        format::decode_graph(self.section(&entry.graph)?.bytes(), self.weights(&entry.constants)?)
+        let mut constants: Vec<Constant> = self.weights(&entry.constants)?.into_iter().map(Constant::Dense).collect();
+        for packing in &entry.packed {
+            let about = |error: Error| error.about(format_args!("invalid graph: constant #{}", packing.constant));
+            let constant = constants.get_mut(packing.constant).ok_or_else(|| about(error!(Format, "there is none")))?;
+            *constant = Constant::Packed(packing.packed(constant.stored().clone()).map_err(about)?);
+        }
+        let mut graph = format::decode_graph(self.section(&entry.graph)?.bytes(), constants)?;
+        if entry.is_native() {
+            format::upgrade_native_graph(&mut graph, self.version)?;
+        }
+        Ok(graph)
     }
 }

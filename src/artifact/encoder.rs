@@ -6,7 +6,7 @@ use rustc_hash::FxHashMap;
 
 use super::container::{File, Writer};
 use super::format::manifest::{
-    FunctionEntry, HiddenInputEntry, Index, ProgramEntry, Section, VariantEntry, WeightEntry,
+    FunctionEntry, HiddenInputEntry, Index, PackedEntry, ProgramEntry, Section, VariantEntry, WeightEntry,
 };
 use super::format::{self, ABI, GlobalValue};
 use crate::base::{Array, DType, Result};
@@ -41,6 +41,8 @@ impl<'a> Encoder<'a> {
         self.builtins.extend(graph.builtins().into_iter().map(String::from));
 
         let (signature, names) = (&graph.signature, graph.signature.symbol_names());
+        let constants = graph.constants.iter().enumerate();
+        let packed = constants.filter_map(|(number, constant)| Some(PackedEntry::new(number, constant.as_packed()?)));
         Ok(VariantEntry {
             arguments: signature.arguments.show(&names),
             results: signature.results.show(&names),
@@ -48,7 +50,8 @@ impl<'a> Encoder<'a> {
             backend: backend.into(),
             programs: programs.into_iter().map(|program| self.program(program)).collect::<Result<_>>()?,
             graph: self.writer.add(encoded),
-            constants: graph.constants.iter().map(|constant| self.weight(constant)).collect(),
+            constants: graph.constants.iter().map(|constant| self.weight(constant.stored())).collect(),
+            packed: packed.collect(),
             reads: Vec::new(),
             writes: Vec::new(),
             backward: None,

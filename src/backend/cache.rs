@@ -12,7 +12,7 @@ use xxhash_rust::xxh3::{xxh3_128, xxh3_128_with_seed};
 
 use crate::artifact::format::{self, ABI};
 use crate::base::observe::log;
-use crate::graph::Graph;
+use crate::graph::{Graph, Packed};
 use crate::program::cpu::{Program, Target};
 
 const EXTENSION: &str = "kilncode";
@@ -34,8 +34,9 @@ impl DiskCache {
     /// The key covers all that shapes the code. The values of captured tensors do not: they are not in it.
     pub(super) fn entry(&self, graph: &Graph, target: Target) -> Option<Entry<'_>> {
         let compiler = format!("{} {} {ABI} {target}", env!("CARGO_PKG_VERSION"), cranelift_codegen::VERSION);
+        let packings: Vec<_> = graph.constants.iter().map(|constant| constant.as_packed().map(Packed::views)).collect();
         let graph = bypass("name an entry in", &self.folder, format::encode_graph(graph).map_err(io::Error::other))?;
-        let key = xxh3_128(&[compiler.as_bytes(), &graph].concat());
+        let key = xxh3_128(&[format!("{compiler} {packings:?}").as_bytes(), &graph].concat());
         bypass("use", &self.folder, self.prepare())?;
         Some(Entry { cache: self, key, path: self.folder.join(format!("{key:032x}.{EXTENSION}")) })
     }

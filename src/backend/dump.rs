@@ -27,8 +27,11 @@ pub(crate) fn compile_observed(backend: &dyn Backend, graph: &Graph) -> Result<C
             fs::write(path, format::encode_graph(graph)?).map_err(|cause| Error::io("write", path, cause))
         });
         folder::write(CONSTANTS, |path| {
-            let named = |(number, array)| (usize::to_string(&number), Tensor::real(array));
-            save_safetensors(path, graph.constants.iter().cloned().enumerate().map(named))
+            let mut named = Vec::new();
+            for (number, constant) in graph.constants.iter().enumerate() {
+                named.push((number.to_string(), Tensor::real(constant.value()?)));
+            }
+            save_safetensors(path, named)
         });
         compile_checked(backend, graph)
     })

@@ -14,7 +14,7 @@ pub(crate) const MAX_ELEMENTS: i64 = 1 << 48;
 
 /// A concrete shape.
 pub(crate) type Sizes = SmallVec<[usize; 4]>;
-type Strides = SmallVec<[isize; 4]>;
+pub(super) type Strides = SmallVec<[isize; 4]>;
 
 /// The number of elements in `shape`, if it is within the limits.
 #[inline]
@@ -243,7 +243,7 @@ impl Array {
         self.restride(shape, strides, 0)
     }
 
-    fn strides(&self) -> Strides {
+    pub(super) fn strides(&self) -> Strides {
         self.strides.clone().unwrap_or_else(|| row_major(&self.shape))
     }
 

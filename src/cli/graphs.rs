@@ -12,10 +12,11 @@ use crate::artifact::{Contents, Source, format};
 use crate::backend::dump::{CONSTANTS, GRAPH};
 use crate::base::observe::{Topic, folder, say};
 use crate::base::{Error, Result, ensure, error};
+use crate::compiler::cpu;
 use crate::debug::explain::{Explanation, Part};
 use crate::debug::fault::{self, Case, Subject};
 use crate::debug::{PROFILE, Profile};
-use crate::graph::Graph;
+use crate::graph::{Constant, Graph};
 use crate::program::cpu::Target;
 use crate::tensor::load_safetensors;
 
@@ -69,7 +70,8 @@ fn in_folder(folder: &Path) -> Result<Found> {
     let path = folder.join(GRAPH);
     let bytes = fs::read(&path).map_err(|cause| Error::io("read", &path, cause))?;
     let mut constants = load_safetensors(folder.join(CONSTANTS))?;
-    let constant = |number: usize| constants.remove(&number.to_string()).map(|tensor| tensor.into_array());
+    let constant =
+        |number: usize| constants.remove(&number.to_string()).map(|tensor| tensor.into_array().map(Constant::Dense));
     let graph = format::decode_graph(&bytes, (0..).map_while(constant).collect::<Result<_>>()?)?;
     let title = folder.file_name().unwrap_or_default().to_string_lossy().into();
     // The target whose code was written there, or else the one that the compiler would have failed on.
@@ -117,7 +119,8 @@ pub(super) fn report(path: &Path, profile: Option<&Path>, output: &Path) -> Resu
     for Found { title, graph, targets } in graphs_in(path)? {
         say(format_args!("listing {title:?}"));
         let target = Target::best_of(targets.iter().copied()).ok().or(targets.last().copied());
-        parts.push(Part::new(title, Arc::new(if target.is_some() { graph.optimized()? } else { graph }), target));
+        let graph = if target.is_some() { cpu::pack_weights(graph.optimized()?)? } else { graph };
+        parts.push(Part::new(title, Arc::new(graph), target));
     }
     let log = fs::read_to_string(path.join(folder::LOG)).unwrap_or_default();
     let events = |topic: Topic| {

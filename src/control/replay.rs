@@ -1,12 +1,12 @@
 //! Inlines a finished graph into the trace, by applying its nodes again.
 
 use super::{cond, while_loop};
-use crate::base::{Array, Condition, Expr, Result, Symbol, bail, ensure};
+use crate::base::{Condition, Expr, Result, Symbol, bail, ensure};
 use crate::eager::CustomOp;
-use crate::graph::{Block, Facts, Graph, Op, TensorSpec, token_paths};
+use crate::graph::{Block, Constant, Facts, Graph, Op, TensorSpec, token_paths};
 use crate::ops::call_custom;
 use crate::tensor::tape::no_grad;
-use crate::tensor::trace::Subgraph;
+use crate::tensor::trace::{Subgraph, captured};
 use crate::tensor::tree::{Leaves, Snapshot};
 use crate::tensor::{Ambient, Dim, Tensor, apply};
 
@@ -82,7 +82,7 @@ pub(super) fn replay(subgraph: &Subgraph, parameters: &[Tensor]) -> Vec<Tensor> 
 }
 
 struct Replay<'a> {
-    constants: &'a [Array],
+    constants: &'a [Constant],
     value_of: &'a dyn Fn(Symbol) -> Option<Expr>,
 }
 
@@ -107,7 +107,7 @@ impl Replay<'_> {
     fn node(&self, op: &Op, inputs: &[Tensor], operands: &[Tensor]) -> Result<Vec<Tensor>> {
         Ok(match op {
             Op::Input(number) => vec![inputs[*number as usize].clone()],
-            Op::Constant(id) => vec![Tensor::real(self.constants[id.index()].clone())],
+            Op::Constant(id) => vec![captured(&self.constants[id.index()])?],
             Op::Result(number) => vec![operands[*number as usize].clone()],
             Op::Call { name, .. } => call_custom(CustomOp::find(name)?, operands)?,
             Op::Cond([first, second]) => {

@@ -2,10 +2,10 @@
 
 use super::{CustomOp, evaluate, scatter};
 use crate::base::{Array, Result, error};
-use crate::graph::{Block, Node, NodeId, Op};
+use crate::graph::{Block, Constant, Node, NodeId, Op};
 
 pub(crate) struct Interpreter<'a> {
-    pub constants: &'a [Array],
+    pub constants: &'a [Constant],
     /// The value of each symbol.
     pub sizes: &'a [i64],
     /// It is shown each node's results, in blocks within blocks too.
@@ -15,7 +15,7 @@ pub(crate) struct Interpreter<'a> {
 type Watch<'a> = dyn Fn(&Node, &[Array]) + 'a;
 
 impl<'a> Interpreter<'a> {
-    pub fn new(constants: &'a [Array], sizes: &'a [i64]) -> Interpreter<'a> {
+    pub fn new(constants: &'a [Constant], sizes: &'a [i64]) -> Interpreter<'a> {
         Interpreter { constants, sizes, watch: None }
     }
 
@@ -45,7 +45,7 @@ impl<'a> Interpreter<'a> {
         let is_true = |holds: Array| holds.view::<bool>()[[]];
         let results = match &node.op {
             Op::Input(number) => Ok(vec![inputs[*number as usize].clone()]),
-            Op::Constant(id) => Ok(vec![self.constants[id.index()].clone()]),
+            Op::Constant(id) => self.constants[id.index()].value().map(|value| vec![value]),
             Op::Result(number) => Ok(vec![operands.swap_remove(*number as usize)]),
             Op::Scatter { axis, combine } => {
                 scatter(operands.remove(0), &operands[0], &operands[1], *axis, *combine).map(|result| vec![result])

@@ -1,5 +1,6 @@
 //! The FX-style graph: what a function computes, and for which arguments.
 
+mod constant;
 mod infer;
 mod op;
 mod print;
@@ -10,6 +11,7 @@ use std::collections::BTreeSet;
 
 use smallvec::SmallVec;
 
+pub(crate) use constant::{Constant, Packed, View};
 pub(crate) use infer::{Facts, infer};
 pub use op::Precision;
 pub(crate) use op::{BinaryOp, CompareOp, Op, ReduceOp, UnaryOp};
@@ -128,7 +130,6 @@ impl Block {
     }
 
     /// Changes this block, then every block within it.
-    #[cfg(feature = "compiler")]
     pub fn change_each_block(&mut self, change: &mut dyn FnMut(&mut Block)) {
         change(self);
         self.nodes.iter_mut().flat_map(|node| node.op.blocks_mut()).for_each(|block| block.change_each_block(change));
@@ -190,8 +191,8 @@ impl std::ops::Index<NodeId> for Block {
 pub struct Graph {
     pub(crate) signature: Signature,
     pub(crate) body: Block,
-    /// Captured tensors, all dense. An artifact stores them apart from the graph, so that it can map them.
-    pub(crate) constants: Vec<Array>,
+    /// Captured tensors. An artifact stores them apart from the graph, so that it can map them.
+    pub(crate) constants: Vec<Constant>,
 }
 
 impl Graph {

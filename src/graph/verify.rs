@@ -14,7 +14,7 @@
 use rustc_hash::FxHashSet;
 
 use super::infer::check_intricacy;
-use super::{Block, Facts, Graph, MAX_NESTING, MAX_NODES, Node, Op, Pattern, Type, infer};
+use super::{Block, Constant, Facts, Graph, MAX_NESTING, MAX_NODES, Node, Op, Pattern, Type, infer};
 use crate::base::{Atom, Condition, DType, ErrorKind, Expr, MAX_ELEMENTS, Result, Symbol, ensure, error};
 
 impl Graph {
@@ -154,7 +154,7 @@ impl Verifier<'_> {
                 several.and_then(|results| results.get(*number as usize).cloned())
             }
             Op::Input(number) if operands.is_empty() => inputs.get(*number as usize).cloned(),
-            Op::Constant(id) if operands.is_empty() => self.graph.constants.get(id.index()).map(Type::of),
+            Op::Constant(id) if operands.is_empty() => self.graph.constants.get(id.index()).map(Constant::ty),
             op => Some(infer(op, &operands, self)?),
         };
         let expected = expected.ok_or_else(|| error!(Format, "there is no such input, constant or result"))?;

@@ -5,6 +5,7 @@ use std::borrow::Cow;
 use smallvec::SmallVec;
 
 use crate::base::Array;
+use crate::graph::Constant;
 use crate::program::{Place, Sizes};
 
 /// The tensors that a plan holds, by `HeldId`. An entry is empty before its tensor is made, and after it is let go.
@@ -15,7 +16,7 @@ pub(crate) type Held<'a> = SmallVec<[Option<Cow<'a, Array>>; 4]>;
 pub(super) struct Memory<'a> {
     pub sizes: Sizes<'a>,
     pub held: &'a [Option<Cow<'a, Array>>],
-    pub constants: &'a [Array],
+    pub constants: &'a [Constant],
     pub workspace: *mut u8,
     /// Where each slot starts in the workspace.
     pub slot_offsets: &'a [usize],
@@ -39,7 +40,7 @@ impl<'a> Memory<'a> {
     pub fn array(&self, place: Place) -> &'a Array {
         match place {
             Place::Held(id) => self.held[id.index()].as_deref().expect("a plan fills a place before it reads it"),
-            Place::Constant(id) => &self.constants[id.index()],
+            Place::Constant(id) => self.constants[id.index()].stored(),
             Place::Workspace(_) => unreachable!("a value in the workspace is no tensor"),
         }
     }

@@ -5,22 +5,20 @@ use std::sync::Arc;
 
 use super::memory::{Held, Memory};
 use super::spares::Spares;
-use super::workspace::{Arena, Pool};
+use super::workspace::{Pool, Workspace};
 use crate::base::{Array, Result};
 use crate::eager::{CustomOp, sort};
-use crate::graph::Graph;
+use crate::graph::{Constant, Graph};
 use crate::program::{Control, ControlKind, Output, Place, Plan, Program, Sizes, SlotLayout, Step};
 
 /// What carries out the launches of one call.
 pub(super) trait Device {
     type Launch;
 
-    /// `scratch` is memory for the launch's own use.
-    ///
     /// # Safety
     /// Each place that the launch names must hold a value of the type that it was compiled for, written if the launch
     /// reads it, and used by nothing else if the launch writes it.
-    unsafe fn launch(&mut self, launch: &Self::Launch, memory: &Memory<'_>, scratch: &mut Arena) -> Result<()>;
+    unsafe fn launch(&mut self, launch: &Self::Launch, memory: &Memory<'_>) -> Result<()>;
 }
 
 /// A program, with all that its calls share on any device.
@@ -30,7 +28,7 @@ pub(super) struct Runner<Launch, Code> {
     custom_ops: Vec<&'static CustomOp>,
     /// The values of the program's sizes, if none is symbolic.
     constant_sizes: Option<Vec<i64>>,
-    workspaces: Pool,
+    workspaces: Pool<Workspace>,
 }
 
 impl<Launch, Code> Runner<Launch, Code> {
@@ -69,22 +67,24 @@ impl<Launch, Code> Runner<Launch, Code> {
         };
         let sizes = Sizes { symbols, values };
         let slots = SlotLayout::new(&self.program.workspace, |slot| slot.bytes(sizes));
-        self.workspaces.with(|workspace| {
-            let mut walk = Walk {
-                device,
-                sizes,
-                constants: &self.graph.constants,
-                custom_ops: &self.custom_ops,
-                workspace: workspace.slots.reserve(slots.bytes)?,
-                slot_offsets: &slots.offsets,
-                scratch: &mut workspace.scratch,
-                spares: &mut workspace.spares,
-                depth: 0,
-            };
-            // SAFETY: inputs that pass the guards have the types that the plan was compiled for, and the workspace has
-            // room for every slot at these sizes.
-            unsafe { walk.plan(&self.program.plan, held, emit) }
-        })
+        let mut workspace = self.workspaces.take();
+        let mut walk = Walk {
+            device,
+            sizes,
+            constants: &self.graph.constants,
+            custom_ops: &self.custom_ops,
+            workspace: workspace.slots.reserve(slots.bytes)?,
+            slot_offsets: &slots.offsets,
+            spares: &mut workspace.spares,
+            depth: 0,
+        };
+        // SAFETY: inputs that pass the guards have the types that the plan was compiled for, and the workspace has room
+        // for every slot at these sizes.
+        let outcome = unsafe { walk.plan(&self.program.plan, held, emit) };
+        if workspace.end_call() {
+            self.workspaces.give_back(workspace);
+        }
+        outcome
     }
 }
 
@@ -92,11 +92,10 @@ impl<Launch, Code> Runner<Launch, Code> {
 struct Walk<'a, D> {
     device: &'a mut D,
     sizes: Sizes<'a>,
-    constants: &'a [Array],
+    constants: &'a [Constant],
     custom_ops: &'a [&'static CustomOp],
     workspace: *mut u8,
     slot_offsets: &'a [usize],
-    scratch: &'a mut Arena,
     spares: &'a mut Spares,
     /// How many branches and loops the plan in hand lies within.
     depth: usize,
@@ -128,7 +127,7 @@ impl<'a, D: Device> Walk<'a, D> {
                     let memory = self.memory(held);
                     // SAFETY: the compiler orders a launch after the steps that fill the places that it reads, and
                     // lets it write only what the plan has allocated or taken over.
-                    unsafe { self.device.launch(launch, &memory, self.scratch)? };
+                    unsafe { self.device.launch(launch, &memory)? };
                 }
                 Step::Control(control) => {
                     let operands = control.operands.iter().map(|operand| self.take(operand, held));

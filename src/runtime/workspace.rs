@@ -5,7 +5,7 @@ use crossbeam_queue::ArrayQueue;
 use super::spares::Spares;
 use crate::base::{Buffer, Result};
 
-/// How many workspaces a function keeps. Calls beyond that many at once make their own.
+/// For how many calls a pool keeps memory. Calls beyond that many at once make their own.
 const MOST_IDLE: usize = 64;
 
 /// Bytes that are reused, and replaced when they are too few.
@@ -28,32 +28,37 @@ impl Arena {
     }
 }
 
-/// What one call works in.
+/// What one call of a function works in.
 #[derive(Default)]
 pub(super) struct Workspace {
-    /// Values that pass from one kernel to another.
+    /// Values that pass from one launch to another.
     pub slots: Arena,
-    /// Values that stay inside a kernel.
-    pub scratch: Arena,
     pub spares: Spares,
 }
 
-/// Idle workspaces. Taking one needs no lock.
-pub(super) struct Pool(ArrayQueue<Workspace>);
+impl Workspace {
+    /// Ends a call, and returns whether the workspace has anything that another could use.
+    #[inline]
+    pub fn end_call(&mut self) -> bool {
+        self.spares.trim() || self.slots.0.is_some()
+    }
+}
 
-impl Pool {
-    pub fn new() -> Pool {
+/// Memory that no call is using. Taking some needs no lock.
+pub(super) struct Pool<T>(ArrayQueue<T>);
+
+impl<T: Default> Pool<T> {
+    pub fn new() -> Pool<T> {
         Pool(ArrayQueue::new(MOST_IDLE))
     }
 
     #[inline]
-    pub fn with<T>(&self, work: impl FnOnce(&mut Workspace) -> T) -> T {
-        // Most small functions never need one, and `pop` costs a fence even when it finds nothing.
-        let mut workspace = if self.0.is_empty() { Workspace::default() } else { self.0.pop().unwrap_or_default() };
-        let result = work(&mut workspace);
-        if workspace.spares.trim() || workspace.slots.0.is_some() || workspace.scratch.0.is_some() {
-            drop(self.0.push(workspace));
-        }
-        result
+    pub fn take(&self) -> T {
+        // Most small functions never give any back, and `pop` costs a fence even when it finds nothing.
+        if self.0.is_empty() { T::default() } else { self.0.pop().unwrap_or_default() }
+    }
+
+    pub fn give_back(&self, memory: T) {
+        drop(self.0.push(memory));
     }
 }

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::v1::{self, Normalizer, Stored};
 use crate::base::{Array, Buffer, Result, ensure, error};
+use crate::graph::{Packed, View};
 use crate::program::cpu::Target;
 use crate::tensor::Linkage;
 
@@ -44,6 +45,9 @@ pub(crate) struct VariantEntry {
     pub graph: Section,
     /// The weight that each of the graph's constants is.
     pub constants: Vec<usize>,
+    /// The constants whose weights are panels. Version 1 has none.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub packed: Vec<PackedEntry>,
     /// The hidden inputs that it reads and sets, in the order of its signature.
     pub reads: Vec<usize>,
     pub writes: Vec<usize>,
@@ -51,6 +55,21 @@ pub(crate) struct VariantEntry {
     /// What computes the gradients of its inputs.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub backward: Option<Box<VariantEntry>>,
+}
+
+/// How a constant becomes the matrix whose panels its weight is.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct PackedEntry {
+    pub constant: usize,
+    pub shape: Vec<usize>,
+    pub views: Vec<ViewEntry>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum ViewEntry {
+    Permute(Vec<usize>),
+    Reshape(Vec<usize>),
 }
 
 /// A global, or an external tensor.
@@ -133,6 +152,25 @@ impl VariantEntry {
     /// The targets that it has code for, as far as this version knows them.
     pub fn targets(&self) -> Vec<Target> {
         self.programs.iter().filter_map(ProgramEntry::target).collect()
+    }
+}
+
+impl PackedEntry {
+    pub fn new(constant: usize, packed: &Packed) -> PackedEntry {
+        let views = packed.views().iter().map(|view| match view {
+            View::Permute(order) => ViewEntry::Permute(order.clone()),
+            View::Reshape(shape) => ViewEntry::Reshape(shape.to_vec()),
+        });
+        PackedEntry { constant, shape: packed.shape().to_vec(), views: views.collect() }
+    }
+
+    /// The constant, given its weight. Fails unless the shape, the views and the weight fit together.
+    pub fn packed(&self, weight: Array) -> Result<Packed> {
+        let views = self.views.iter().map(|view| match view {
+            ViewEntry::Permute(order) => View::Permute(order.clone()),
+            ViewEntry::Reshape(shape) => View::Reshape(shape[..].into()),
+        });
+        Packed::from_stored(self.shape[..].into(), views.collect(), weight)
     }
 }
 

@@ -12,12 +12,13 @@ mod v1;
 
 use v1::{Normalizer, Stored};
 
-use crate::base::{Array, Result};
-use crate::graph::{Graph, Token};
+use crate::base::Result;
+use crate::graph::{Constant, Graph, Token};
 use crate::program::cpu::Program;
 
-/// The version of the files that are written.
-pub(crate) const VERSION: u32 = 1;
+/// The version of the files that are written. Every one from 1 on is read. Version 2 has the sections of version 1, and its
+/// manifest says which constants are packed.
+pub(crate) const VERSION: u32 = 2;
 
 /// Numbers the contract between stored machine code and the runtime: the frame, the imports, and what each step does.
 /// A build without the compiler must go on running the programs of each earlier one.
@@ -29,12 +30,18 @@ pub(crate) fn encode_graph(graph: &Graph) -> Result<Vec<u8>> {
 }
 
 /// The one way to a graph that was not traced here, so it verifies.
-pub(crate) fn decode_graph(bytes: &[u8], constants: Vec<Array>) -> Result<Graph> {
+pub(crate) fn decode_graph(bytes: &[u8], constants: Vec<Constant>) -> Result<Graph> {
     let v1::Graph { signature, body } = codec::decode(bytes)?;
     let sizes = &mut Normalizer::for_graph();
     let graph = Graph { signature: signature.load(sizes)?, body: body.load(sizes)?, constants };
     graph.verify()?;
     Ok(graph)
+}
+
+/// Brings a native variant's graph, from a file of this `version`, into the form that it would be saved in today. Its
+/// programs still fit it.
+pub(crate) fn upgrade_native_graph(graph: &mut Graph, version: u32) -> Result<()> {
+    if version == 1 { v1::find_packed_weights(graph) } else { Ok(()) }
 }
 
 pub(crate) fn encode_program(program: &Program) -> Result<Vec<u8>> {

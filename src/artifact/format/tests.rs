@@ -10,6 +10,7 @@ use super::v1::graph::{BinaryOp, CompareOp, Graph, LibraryFn, Op, ReduceOp, Toke
 use super::v1::program::{ControlKind, Fault, Place, Program, RightLayout, Sharing, Stage, Step, Target};
 use super::v1::sizes::{Atom, Condition, DType, Expr, Precision, Scalar, Symbol};
 use crate::artifact::{Contents, Source};
+use crate::graph::Constant;
 
 /// The variants in the order of their numbers, as serde lists them when it is asked for one that is not there.
 fn variants<'a, T: serde::Deserialize<'a>>() -> Vec<String> {
@@ -81,7 +82,15 @@ fn the_golden_files_have_every_variant_and_section() -> crate::base::Result<()> 
     }
     let variants =
         stored_enums().into_iter().filter(|(name, _)| *name != "Sharing").flat_map(|(name, _)| specified(name));
-    let parts = [("backward", true), ("global", false), ("external", false), ("eager", false), ("doublings", true)];
+    let parts = [
+        ("backward", true),
+        ("global", false),
+        ("external", false),
+        ("eager", false),
+        ("doublings", true),
+        ("permute", true),
+        ("reshape", true),
+    ];
     let mut wanted: BTreeSet<_> = variants.chain(parts.map(|(name, is_key)| (name.into(), is_key))).collect();
     // No file has this one. Which ways of sharing a file has depends on what was fastest.
     wanted.remove(&("Loaded".into(), true));
@@ -96,7 +105,10 @@ fn what_is_loaded_is_stored_again_as_the_same_bytes() -> crate::base::Result<()>
         let file = Source::from(format!("{}/tests/golden/{name}.kiln", env!("CARGO_MANIFEST_DIR"))).read()?;
         let (index, mut contents) = Contents::open(&file)?;
         for entry in index.halves() {
-            assert!(super::encode_graph(&contents.graph(entry)?)? == contents.section(&entry.graph)?.bytes());
+            let stored = contents.section(&entry.graph)?;
+            let constants = contents.graph(entry)?.constants;
+            let as_stored = constants.iter().map(|constant| Constant::Dense(constant.stored().clone())).collect();
+            assert!(super::encode_graph(&super::decode_graph(stored.bytes(), as_stored)?)? == stored.bytes());
             for program in &entry.programs {
                 let stored = contents.section(&program.section)?;
                 assert!(super::encode_program(&super::decode_program(stored.bytes())?)? == stored.bytes());

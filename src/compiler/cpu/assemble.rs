@@ -16,13 +16,13 @@ use crate::base::observe::{muted, stage};
 use crate::base::{DType, Expr, Result, intern};
 use crate::compiler::fuse::{Action, behind_reshapes};
 use crate::compiler::kernel::{self, Form};
-use crate::graph::{Block, Graph, NodeId, NodeNumber, Op};
+use crate::graph::{Block, Constant, Graph, NodeId, NodeNumber, Op};
 use crate::program::cpu::{
     Check, Fault, Import, Kernel, LeftMatrix, Location, Loop, Matmul, Program, RightMatrix, Stage, Target,
 };
 use crate::program::{Control, ControlKind, HeldId, Output, Place, Plan, SizeId, Slot, Step};
 
-/// Compiles an optimized graph.
+/// Compiles an optimized graph. The program reads each constant as the graph holds it, packed or not.
 pub(crate) fn compile(graph: &Graph, target: Target) -> Result<Program> {
     assemble(graph, Codegen::new(target)?).map(|listing| listing.program)
 }
@@ -47,7 +47,8 @@ fn assemble(graph: &Graph, codegen: Codegen) -> Result<Listing> {
 }
 
 /// What the blocks of one graph share.
-struct Assembly {
+struct Assembly<'g> {
+    constants: &'g [Constant],
     codegen: Codegen,
     /// The number of each block's first node, by the block's address.
     first_numbers: FxHashMap<*const Block, usize>,
@@ -77,14 +78,15 @@ impl Planned {
     }
 }
 
-impl Assembly {
-    fn new(graph: &Graph, codegen: Codegen) -> Assembly {
+impl<'g> Assembly<'g> {
+    fn new(graph: &'g Graph, codegen: Codegen) -> Assembly<'g> {
         let (mut first_numbers, mut count) = (FxHashMap::default(), 0);
         graph.body.each_block(&mut |block| {
             first_numbers.insert(std::ptr::from_ref(block), count);
             count += block.nodes.len();
         });
         Assembly {
+            constants: &graph.constants,
             codegen,
             first_numbers,
             sizes: SizeTableBuilder::default(),
@@ -96,7 +98,7 @@ impl Assembly {
 
     /// The plan for a block of the graph, which has so many `inputs`.
     fn plan(&mut self, given: &Block, inputs: usize) -> Result<Plan<Kernel>> {
-        let schedule = schedule(given);
+        let schedule = schedule(given, self.constants);
         for node in &schedule.block.nodes {
             self.sizes.check_node(node);
         }

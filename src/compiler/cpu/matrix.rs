@@ -1,16 +1,13 @@
-//! Finds a contraction's operands as strided or packed matrices inside stored values.
+//! Finds a contraction's operands as strided matrices inside stored values.
 
-use crate::base::{DType, Expr, Symbol};
+use crate::base::{DType, Expr, PANEL, Panels, Symbol};
 use crate::compiler::fuse::index::{Index, flatten, through_view, unflatten};
-use crate::graph::{Block, Node, NodeId, Op};
-use crate::program::cpu::PANEL;
+use crate::graph::{Block, NodeId, Op};
 use crate::program::cpu::{Axis, LeftLayout, RightLayout};
 
 const BATCH: Symbol = Symbol::Loop(0);
 const DOWN: Symbol = Symbol::Loop(1);
 const ACROSS: Symbol = Symbol::Loop(2);
-const WITHIN_PANEL: Symbol = Symbol::Loop(3);
-const WITHIN_PAIR: Symbol = Symbol::Loop(4);
 
 /// An operand behind more views than this is copied.
 const MOST_VIEWS: usize = 16;
@@ -31,10 +28,6 @@ pub(super) struct Operands {
 }
 
 impl Operands {
-    pub(super) fn of(block: &Block, contraction: &Node) -> Operands {
-        Operands { left: left(block, contraction.inputs[0]), right: right(block, contraction.inputs[1]) }
-    }
-
     pub fn values(&self) -> [NodeId; 2] {
         [self.left.value, self.right.value]
     }
@@ -51,6 +44,15 @@ impl Matrix<LeftLayout<Expr>> {
     }
 }
 
+impl Matrix<RightLayout<Expr>> {
+    /// The matrix of a packed weight, whose `panels` are the node `value`. Every product of a batch reads it.
+    pub fn in_panels(value: NodeId, panels: &Panels) -> Self {
+        let stride = Expr::from(panels.rows() * PANEL);
+        let layout = if panels.has_pairs() { RightLayout::Pairs { stride } } else { RightLayout::Panels { stride } };
+        Matrix { value, offset: Expr::ZERO, layout }
+    }
+}
+
 /// The position in the batch, the batch's shape, and the matrix's.
 fn parts(block: &Block, operand: NodeId) -> (Expr, &[Expr], &[Expr]) {
     let (batch, matrix) = block[operand].ty.shape.split_at(block[operand].ty.rank() - 2);
@@ -59,7 +61,7 @@ fn parts(block: &Block, operand: NodeId) -> (Expr, &[Expr], &[Expr]) {
 
 /// Where the operand is a reshape that joins axes, each of them may have a stride of its own. So the windows of a
 /// convolution are read in the image itself.
-fn left(block: &Block, operand: NodeId) -> Matrix<LeftLayout<Expr>> {
+pub(super) fn find_left(block: &Block, operand: NodeId) -> Matrix<LeftLayout<Expr>> {
     let (position, batch, matrix) = parts(block, operand);
     let in_axes = |id: NodeId, batch: &[Expr], rows: &[Expr], depth: &[Expr]| {
         let counters = || (1..).map(Symbol::Loop).zip(rows.iter().chain(depth));
@@ -104,42 +106,29 @@ fn joined(axes: &[Axis<Expr>]) -> Vec<Axis<Expr>> {
     joined
 }
 
-fn right(block: &Block, operand: NodeId) -> Matrix<RightLayout<Expr>> {
+pub(super) fn find_right(block: &Block, operand: NodeId) -> Matrix<RightLayout<Expr>> {
     let (position, batch, matrix) = parts(block, operand);
-    let locate = |row: Expr, column: Expr| {
+    let layout = |row: Expr, column: Expr| {
+        // A dense matrix that is one panel wide needs no packing.
+        let width = Expr::from(PANEL);
+        if matrix[1] == width && row == width && column == Expr::ONE {
+            RightLayout::Panels { stride: Expr::ZERO }
+        } else {
+            RightLayout::Strided { row, column }
+        }
+    };
+    let in_viewed_value = || {
         let mut index = unflatten(&position, batch);
-        index.extend([row, column]);
+        index.extend([Expr::index(DOWN, &matrix[0]), Expr::index(ACROSS, &matrix[1])]);
         let (value, offset) = behind_views(block, operand, index, true)?;
-        let (offset, down) = stride_of(&offset, DOWN)?;
-        let (offset, across) = stride_of(&offset, ACROSS)?;
-        Some((value, offset, down, across))
+        let (offset, row) = stride_of(&offset, DOWN)?;
+        let (offset, column) = stride_of(&offset, ACROSS)?;
+        Some(Matrix { value, offset, layout: layout(row, column) })
     };
-    let strided = || {
-        let (value, offset, row, column) = locate(Expr::index(DOWN, &matrix[0]), Expr::index(ACROSS, &matrix[1]))?;
-        Some(Matrix { value, offset, layout: RightLayout::Strided { row, column } })
-    };
-    // In panels whose rows are interleaved so many at a time.
-    let packed = |together: i64| {
-        let (panels, width) = ((&matrix[1] + (PANEL as i64 - 1)).div_floor(&PANEL.into()), Expr::from(PANEL));
-        let groups = matrix[0].div_exact(&Expr::Const(together))?;
-        let (value, offset, down, stride) = locate(
-            Expr::index(DOWN, &groups) * together + Expr::index(WITHIN_PAIR, &Expr::Const(together)),
-            Expr::index(ACROSS, &panels) * &width + Expr::index(WITHIN_PANEL, &width),
-        )?;
-        let (offset, column) = stride_of(&offset, WITHIN_PANEL)?;
-        let (offset, within) = stride_of(&offset, WITHIN_PAIR)?;
-        // The GEMM reads the last panel whole, so it must be there.
-        let end = &offset + (panels - 1) * &stride + &matrix[0] * &width;
-        let whole = stride.is_non_negative() && (block[value].ty.count() - end).is_non_negative();
-        let in_order = (groups == Expr::ONE || down == width * together)
-            && (column, within) == (Expr::Const(together), Expr::Const(together - 1));
-        let layout = if together == 1 { RightLayout::Panels { stride } } else { RightLayout::Pairs { stride } };
-        (in_order && whole).then_some(Matrix { value, offset, layout })
-    };
-    packed(1).or_else(|| packed(2)).or_else(strided).unwrap_or_else(|| Matrix {
+    in_viewed_value().unwrap_or_else(|| Matrix {
         value: operand,
         offset: &position * Expr::product(matrix),
-        layout: RightLayout::Strided { row: matrix[1].clone(), column: Expr::ONE },
+        layout: layout(matrix[1].clone(), Expr::ONE),
     })
 }
 

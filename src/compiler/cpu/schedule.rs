@@ -4,13 +4,15 @@ use rustc_hash::FxHashMap;
 
 use super::group::{Grouping, group};
 use super::kernels::Kernel;
-use super::matrix::Operands;
+use super::matrix::{Matrix, Operands, find_left, find_right};
 use super::obstacle::Separation;
+use super::pack::{Weight, push_unpacked};
 use super::vectors::is_scalar_dtype;
 use crate::base::observe::stage;
 use crate::base::{DType, Expr};
 use crate::compiler::fuse::{Device, Storage, behind_reshapes, sum_of_products};
-use crate::graph::{Block, NodeId, Op};
+use crate::graph::{Block, Constant, ConstantId, NodeId, Op};
+use crate::program::cpu::RightLayout;
 
 pub(super) struct Schedule {
     /// The block that the kernels speak of. It is the one that was given, with some nodes spelled out as several.
@@ -33,30 +35,51 @@ pub(super) struct Source {
     pub has_same_elements: bool,
 }
 
-pub(super) fn schedule(given: &Block) -> Schedule {
+pub(super) fn schedule(given: &Block, constants: &[Constant]) -> Schedule {
     let _stage = stage!("schedule");
+    let mut cpu = Cpu::default();
+    let (block, sources) = spell_out(given, constants, &mut cpu);
+    let storage = Storage::decide(&block, &mut cpu);
+    let Grouping { kernels, row_lengths, separations } = group(&block, &storage, cpu.operands);
+    Schedule { block, sources, storage, kernels, row_lengths, separations }
+}
+
+/// Writes each packed constant as views of its panels, and each product that is not for the GEMM as a sum. It tells
+/// `cpu` which products read panels.
+fn spell_out(given: &Block, constants: &[Constant], cpu: &mut Cpu) -> (Block, Vec<Source>) {
     let mut sources: Vec<Source> = Vec::new();
+    let mut panels_of: FxHashMap<ConstantId, NodeId> = FxHashMap::default();
     let block = given.rewrite(|block, original, node| {
         let id = match node.op {
-            // The GEMM is for f32.
+            Op::Constant(constant) if let Some(packed) = constants[constant.index()].as_packed() => {
+                let unpacked = push_unpacked(block, node, packed);
+                panels_of.insert(constant, unpacked.panels);
+                unpacked.value
+            }
             Op::Contract(_) if node.ty.dtype != DType::F32 => sum_of_products(block, node),
             _ => block.push(node),
         };
+        if let Some(weight) = Weight::of(given, &given[original])
+            && let Some(packed) = constants[weight.constant.index()].as_packed()
+            && packed.views() == weight.views
+        {
+            cpu.packed_weights.insert(id, Matrix::in_panels(panels_of[&weight.constant], packed.panels()));
+        }
         sources.resize(block.nodes.len(), Source { original, has_same_elements: false });
         for same in [id, behind_reshapes(block, id)] {
             sources[same.index()].has_same_elements = true;
         }
         Some(id)
     });
-
-    let mut cpu = Cpu { operands: FxHashMap::default() };
-    let storage = Storage::decide(&block, &mut cpu);
-    let Grouping { kernels, row_lengths, separations } = group(&block, &storage, cpu.operands);
-    Schedule { block, sources, storage, kernels, row_lengths, separations }
+    (block, sources)
 }
 
-/// Answers fusion's questions, and remembers where it found each product's operands.
+/// Answers fusion's questions.
+#[derive(Default)]
 struct Cpu {
+    /// The right-hand matrix of each product whose weight was packed for it.
+    packed_weights: FxHashMap<NodeId, Matrix<RightLayout<Expr>>>,
+    /// The operands of each product that fusion has asked about.
     operands: FxHashMap<NodeId, Operands>,
 }
 
@@ -66,6 +89,9 @@ impl Device for Cpu {
     }
 
     fn matrices(&mut self, block: &Block, contraction: NodeId) -> [NodeId; 2] {
-        self.operands.entry(contraction).or_insert_with(|| Operands::of(block, &block[contraction])).values()
+        let inputs = &block[contraction].inputs;
+        let right = self.packed_weights.remove(&contraction).unwrap_or_else(|| find_right(block, inputs[1]));
+        let operands = Operands { left: find_left(block, inputs[0]), right };
+        self.operands.entry(contraction).insert_entry(operands).get().values()
     }
 }

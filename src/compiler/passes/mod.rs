@@ -2,7 +2,6 @@
 
 mod dead_code;
 mod layout;
-mod pack;
 mod partition;
 mod precision;
 mod recompute;
@@ -15,13 +14,13 @@ use crate::base::Result;
 use crate::base::observe::stage;
 use crate::graph::Graph;
 
-/// Folds constants, merges common subexpressions, cancels permutes, packs weights, recomputes what is not worth
-/// holding, and drops what is left unused.
+/// Folds constants, merges common subexpressions, cancels permutes, recomputes what is not worth holding, and
+/// drops what is left unused.
 pub(crate) fn optimize(graph: &Graph) -> Result<Graph> {
     let _stage = stage!("passes");
     let mut graph = graph.clone();
     simplify::tidy(&mut graph);
-    if layout::sink_permutes(&mut graph) | pack::pack_weights(&mut graph)? {
+    if layout::sink_permutes(&mut graph) {
         simplify::tidy(&mut graph);
     }
     if recompute::recompute(&mut graph) {

@@ -6,7 +6,7 @@ use smallvec::{SmallVec, smallvec};
 use super::dead_code;
 use crate::base::{Array, Expr, Scalar, with_element};
 use crate::eager::evaluate;
-use crate::graph::{Block, ConstantId, Graph, Node, NodeId, Op};
+use crate::graph::{Block, Constant, ConstantId, Graph, Node, NodeId, Op};
 
 /// A longer chain of views over a constant is not followed, which keeps the pass linear.
 const LONGEST_VIEW_CHAIN: usize = 16;
@@ -17,7 +17,7 @@ pub(super) fn tidy(graph: &mut Graph) {
     dead_code::remove(graph);
 }
 
-fn simplify_block(original: &mut Block, constants: &mut Vec<Array>) {
+fn simplify_block(original: &mut Block, constants: &mut Vec<Constant>) {
     let mut seen: FxHashMap<(Op, SmallVec<[NodeId; 3]>), NodeId> = FxHashMap::default();
     *original = original.rewrite(|block, _, mut node| {
         merge_views(block, &mut node);
@@ -35,7 +35,7 @@ fn simplify_block(original: &mut Block, constants: &mut Vec<Array>) {
             node.op = if node.ty.rank() == 0 {
                 Op::Literal(node.ty.dtype, with_element!(value.dtype(), T => Scalar::of(value.view::<T>()[[]])))
             } else {
-                constants.push(value);
+                constants.push(Constant::Dense(value));
                 Op::Constant(ConstantId::new(constants.len() - 1))
             };
             id = Some(*seen.entry((node.op.clone(), SmallVec::new())).or_insert_with(|| block.push(node.clone())));
@@ -71,9 +71,9 @@ fn changes_nothing(block: &Block, node: &Node) -> bool {
 ///
 /// Only ops that give the same bits everywhere are folded. A static variant can fold more than a dynamic
 /// one, and which of them serves a call must not show in the result.
-fn fold(block: &Block, node: &Node, constants: &[Array]) -> Option<Array> {
+fn fold(block: &Block, node: &Node, constants: &[Constant]) -> Option<Array> {
     let exact = match &node.op {
-        Op::Constant(id) => return (node.ty.rank() == 0).then(|| constants[id.index()].clone()),
+        Op::Constant(id) => return (node.ty.rank() == 0).then(|| constants[id.index()].value().ok())?,
         Op::Unary(op) => op.is_exact(),
         Op::Size(_)
         | Op::Binary(_)
@@ -109,9 +109,9 @@ fn view_chain(block: &Block, id: NodeId) -> Option<Vec<&Node>> {
     matches!(chain[0].op, Op::Constant(_) | Op::Literal(..)).then_some(chain)
 }
 
-fn value_of(chain: &[&Node], constants: &[Array]) -> Option<Array> {
+fn value_of(chain: &[&Node], constants: &[Constant]) -> Option<Array> {
     let root = match chain[0].op {
-        Op::Constant(id) => constants[id.index()].clone(),
+        Op::Constant(id) => constants[id.index()].value().ok()?,
         _ => evaluate(&chain[0].op, &[], &chain[0].ty, &[]).ok()?,
     };
     chain[1..].iter().try_fold(root, |value, view| evaluate(&view.op, &[&value], &view.ty, &[]).ok())

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use super::case::Case;
 use crate::base::{Array, Condition, Expr, Result, Symbol};
-use crate::graph::{Block, ConstantId, Facts, Graph, Node, NodeId, Op, Type, infer};
+use crate::graph::{Block, Constant, ConstantId, Facts, Graph, Node, NodeId, Op, Type, infer};
 
 /// What each node gives in eager mode. An op with several results has none of its own.
 pub(super) struct Values(Vec<Option<Array>>);
@@ -126,7 +126,8 @@ impl Case {
                         cropped(&inputs[*number as usize], &node.ty.sizes_at(&self.sizes)?, end)?;
                 }
                 Op::Constant(id) => {
-                    constants.push(cropped(&self.graph.constants[id.index()], &node.ty.sizes_at(&[])?, end)?);
+                    let value = self.graph.constants[id.index()].value().ok()?;
+                    constants.push(Constant::Dense(cropped(&value, &node.ty.sizes_at(&[])?, end)?));
                     *id = ConstantId::new(constants.len() - 1);
                 }
                 op if op.has_several_results() => return None,

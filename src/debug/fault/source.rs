@@ -15,7 +15,10 @@ pub(super) fn test(case: &Case, fault: &str, compiler: &str) -> Result<String> {
     writer.block(case.body(), 2, &|number| format!("x[{number}]"));
     let mut set_up = Vec::new();
     for (id, name) in &writer.constants {
-        set_up.push(format!("let {name} = {};", tensor(&case.graph.constants[id.index()], id.index())?));
+        set_up.push(format!(
+            "let {name} = {};",
+            tensor(&case.graph.constants[id.index()].value()?.to_dense()?, id.index())?
+        ));
     }
     set_up.push("let inputs: Vec<Tensor> = vec![".into());
     for (number, (input, spec)) in case.inputs.iter().zip(&case.graph.signature.arguments.tensors).enumerate() {

@@ -5,9 +5,6 @@
 use crate::base::{DType, Error, Expr, Result, error};
 use crate::program::sizes::SizeId;
 
-/// Columns in a panel: a cache line of f32, and a whole number of vectors on every target.
-pub(crate) const PANEL: usize = 16;
-
 /// A batch of left-hand matrices inside a value of f32.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct LeftMatrix<Size = SizeId> {
@@ -45,7 +42,7 @@ pub(crate) enum RightLayout<Size> {
         row: Size,
         column: Size,
     },
-    /// Row-major panels of [`PANEL`] columns, `stride` apart, the last one whole.
+    /// Row-major panels of [`PANEL`](crate::base::PANEL) columns, `stride` apart, the last one whole.
     Panels {
         stride: Size,
     },

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::matrix::PANEL;
+use crate::base::PANEL;
 
 /// The panels in the GEMM's widest tile.
 pub(crate) const MOST_PANELS: usize = 3;

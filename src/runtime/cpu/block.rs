@@ -7,9 +7,9 @@ use super::gemm::{Gemm, Left, Right};
 use super::imports::Imports;
 use super::scratch::{GemmScratch, Values};
 use super::split::{Tile, cached_columns};
-use crate::base::{DType, Expr, Symbol};
+use crate::base::{DType, Expr, PANEL, Symbol};
 use crate::program::SizeId;
-use crate::program::cpu::{Axis, Frame, Location, Loop, Matmul, PANEL, RightElement, RightLayout, Routine};
+use crate::program::cpu::{Axis, Frame, Location, Loop, Matmul, RightElement, RightLayout, Routine};
 use crate::runtime::memory::Memory;
 
 /// A program's code, placed and linked.

@@ -5,7 +5,7 @@ use smallvec::SmallVec;
 use super::block::{Routines, RowBlock};
 use super::probe::StageClocks;
 use super::ranges::part;
-use super::scratch::{Scratch, Values};
+use super::scratch::{ArenaLease, Scratch, Values};
 use super::split::{SHARED_FROM, Split, TASKS_PER_THREAD, Tile, Tiles, tuned_choice};
 use super::team::Team;
 use crate::base::{Error, Result, error};
@@ -13,7 +13,6 @@ use crate::eager::index_error;
 use crate::program::Sizes;
 use crate::program::cpu::{Check, Choice, Fault, Kernel, Stage};
 use crate::runtime::memory::Memory;
-use crate::runtime::workspace::Arena;
 
 /// One launch of a kernel.
 pub(super) struct Launch<'a> {
@@ -30,7 +29,7 @@ impl Launch<'_> {
     /// The routines must be those of the kernel's program. Each place that the kernel names must hold a value of the
     /// type that it was compiled for, written if the kernel reads it, and used by nothing else if the kernel writes it.
     #[inline]
-    pub unsafe fn run(&self, team: &mut Team, arena: &mut Arena) -> Result<()> {
+    pub unsafe fn run(&self, team: &mut Team, arena: &mut ArenaLease<'_>) -> Result<()> {
         let sizes = self.memory.sizes;
         let rows = sizes.get(self.kernel.rows);
         if rows == 0 {
@@ -51,7 +50,7 @@ impl Launch<'_> {
 
     /// # Safety
     /// All that [`Launch::run`] demands, and `rows` must be the kernel's, and not none.
-    unsafe fn run_split(&self, rows: usize, team: &mut Team, arena: &mut Arena) -> Result<()> {
+    unsafe fn run_split(&self, rows: usize, team: &mut Team, arena: &mut ArenaLease<'_>) -> Result<()> {
         let sizes = self.memory.sizes;
         let choice = self.trial.unwrap_or_else(|| tuned_choice(self.kernel, rows, Team::size));
         let split = Split::choose(self.kernel, sizes, choice, Team::size);

@@ -8,6 +8,7 @@ use super::imports::Imports;
 use super::launch::Launch;
 use super::perf_map;
 use super::probe::{Probes, StageClocks};
+use super::scratch::{ArenaLease, shared_arenas};
 use super::team::Team;
 use crate::base::observe::switches;
 use crate::base::{Array, Result};
@@ -15,12 +16,13 @@ use crate::graph::Graph;
 use crate::program::cpu::{Kernel, MachineCode, Program};
 use crate::runtime::memory::{Held, Memory};
 use crate::runtime::walk::{Device, Runner};
-use crate::runtime::workspace::Arena;
+use crate::runtime::workspace::{Arena, Pool};
 
 /// A program that is linked and placed in this process.
 pub(crate) struct Linked {
     runner: Runner<Kernel, MachineCode>,
     routines: Routines,
+    arenas: Arc<Pool<Arena>>,
 }
 
 impl Linked {
@@ -32,7 +34,7 @@ impl Linked {
             perf_map::add(&graph, &program, &code);
         }
         let routines = Routines { code, table: program.code.routines.clone(), imports: Imports::link(&program.code) };
-        Ok(Linked { runner: Runner::new(graph, program)?, routines })
+        Ok(Linked { runner: Runner::new(graph, program)?, routines, arenas: shared_arenas() })
     }
 
     pub fn program(&self) -> &Arc<Program> {
@@ -60,7 +62,7 @@ impl Linked {
         probes: Probes<'_>,
         emit: &mut dyn FnMut(Array),
     ) -> Result<()> {
-        let mut cpu = Cpu { linked: self, team: Team::default(), probes };
+        let mut cpu = Cpu { linked: self, team: Team::default(), arena: ArenaLease::new(&self.arenas), probes };
         // SAFETY: `link` was given the graph's own program and code, and the inputs pass the graph's guards.
         unsafe { self.runner.run(&mut cpu, held, symbols, emit) }
     }
@@ -70,6 +72,7 @@ impl Linked {
 struct Cpu<'a> {
     linked: &'a Linked,
     team: Team,
+    arena: ArenaLease<'a>,
     probes: Probes<'a>,
 }
 
@@ -77,13 +80,13 @@ impl Device for Cpu<'_> {
     type Launch = Kernel;
 
     #[inline]
-    unsafe fn launch(&mut self, kernel: &Kernel, memory: &Memory<'_>, scratch: &mut Arena) -> Result<()> {
+    unsafe fn launch(&mut self, kernel: &Kernel, memory: &Memory<'_>) -> Result<()> {
         let (linked, Probes { timer, nan_scan }) = (self.linked, self.probes);
         let mut launch = |clocks: &StageClocks| {
             let trial = timer.and_then(|timer| timer.trial);
             let launch = Launch { kernel, routines: &linked.routines, memory, trial, clocks };
             // SAFETY: the kernel and the routines are of one program, and the walk has filled the kernel's places.
-            unsafe { launch.run(&mut self.team, scratch) }
+            unsafe { launch.run(&mut self.team, &mut self.arena) }
         };
         match timer {
             None => launch(&StageClocks::default())?,

@@ -8,18 +8,56 @@
 //! instead one set of values for all the rows.
 
 use std::mem::MaybeUninit;
+use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use smallvec::SmallVec;
 
 use super::caches::L2;
 use super::gemm::PackBuffer;
 use super::split::Split;
-use crate::base::{LINE, Result};
+use crate::base::{LINE, PANEL, Result};
 use crate::graph::Precision;
-use crate::program::cpu::{Kernel, Matmul, PANEL, RightLayout, Stage};
+use crate::program::cpu::{Kernel, Matmul, RightLayout, Stage};
 use crate::program::{Sizes, SlotLayout};
-use crate::runtime::workspace::Arena;
+use crate::runtime::workspace::{Arena, Pool};
 
+/// The arenas that scratch is taken from. Nothing stays in one between launches, so all functions share them, and each
+/// variant does not hold pack buffers of its own. They are freed with the last function.
+pub(super) fn shared_arenas() -> Arc<Pool<Arena>> {
+    static ARENAS: Mutex<Weak<Pool<Arena>>> = Mutex::new(Weak::new());
+    let mut shared = ARENAS.lock().unwrap_or_else(PoisonError::into_inner);
+    let arenas = shared.upgrade().unwrap_or_else(|| Arc::new(Pool::new()));
+    *shared = Arc::downgrade(&arenas);
+    arenas
+}
+
+/// The arena of one call. It is taken by the first launch that needs scratch, and given back when the call ends.
+pub(super) struct ArenaLease<'a> {
+    pool: &'a Pool<Arena>,
+    arena: Option<Arena>,
+}
+
+impl<'a> ArenaLease<'a> {
+    #[inline]
+    pub fn new(pool: &'a Pool<Arena>) -> ArenaLease<'a> {
+        ArenaLease { pool, arena: None }
+    }
+
+    fn reserve(&mut self, bytes: usize) -> Result<*mut u8> {
+        self.arena.get_or_insert_with(|| self.pool.take()).reserve(bytes)
+    }
+}
+
+impl Drop for ArenaLease<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        if let Some(arena) = self.arena.take() {
+            self.pool.give_back(arena);
+        }
+    }
+}
+
+/// The scratch of one launch.
 pub(super) struct Scratch {
     start: *mut u8,
     workers: usize,
@@ -72,7 +110,7 @@ impl Values<'_> {
 
 impl Scratch {
     /// The scratch lies in `arena`, and so is valid until that is next asked for memory.
-    pub fn reserve(arena: &mut Arena, kernel: &Kernel, split: &Split, sizes: Sizes<'_>) -> Result<Scratch> {
+    pub fn reserve(arena: &mut ArenaLease<'_>, kernel: &Kernel, split: &Split, sizes: Sizes<'_>) -> Result<Scratch> {
         let has_products = kernel.stages.iter().any(|stage| matches!(stage, Stage::Matmul(_)));
         let mut worker_bytes = if has_products { size_of::<PackBuffer>() } else { 0 };
         let mut right_caches = SmallVec::<[Option<CacheRoom>; 16]>::new();

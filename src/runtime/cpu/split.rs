@@ -6,9 +6,9 @@ use std::ops::Range;
 
 use super::caches::L2;
 use super::ranges::part;
-use crate::base::LINE;
+use crate::base::{LINE, PANEL};
 use crate::program::Sizes;
-use crate::program::cpu::{Choice, Kernel, MOST_PANELS, PANEL, Sharing, Stage};
+use crate::program::cpu::{Choice, Kernel, MOST_PANELS, Sharing, Stage};
 
 /// Work that takes about five microseconds. Less is not worth sharing.
 pub(super) const SHARED_FROM: usize = 400_000;

@@ -25,7 +25,7 @@ use super::apply::current_origin;
 use super::tape::Link;
 use super::{Cell, Inner, Tensor, Value};
 use crate::base::{Array, Error, Origin, Result, ensure, inverse_order};
-use crate::graph::{Block, ConstantId, MAX_NODES, Node, NodeId, Op, Pattern, TensorSpec, Type};
+use crate::graph::{Block, Constant, ConstantId, MAX_NODES, Node, NodeId, Op, Pattern, TensorSpec, Type, View};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct TraceId(u64);
@@ -80,9 +80,18 @@ struct Frame {
 struct Draft {
     arguments: Pattern,
     globals_read: Vec<Arc<Cell>>,
-    constants: Vec<Array>,
-    /// Each constant, by the address and type of its data. `constants` keeps the address taken.
-    constant_ids: FxHashMap<(usize, Type), ConstantId>,
+    constants: Vec<Constant>,
+    constant_ids: FxHashMap<ConstantKey, ConstantId>,
+}
+
+/// What tells one constant of a trace from another.
+#[derive(PartialEq, Eq, Hash)]
+struct ConstantKey {
+    /// Where its data is. The draft holds the constant, which keeps the address taken.
+    address: usize,
+    ty: Type,
+    /// A weight and its transpose may be packed in the same panels.
+    packed_through: Option<Vec<View>>,
 }
 
 struct Trace {
@@ -121,6 +130,17 @@ fn with_trace<T>(f: impl FnOnce(&mut Trace) -> T) -> Option<T> {
 /// For callers that have checked that there is a trace.
 fn in_trace<T>(f: impl FnOnce(&mut Trace) -> T) -> T {
     with_trace(f).expect("this thread is tracing")
+}
+
+/// A constant of another graph, as a tensor. In a trace a packed one stays packed, so that both graphs share it.
+pub(crate) fn captured(constant: &Constant) -> Result<Tensor> {
+    let traced = constant.as_packed().and_then(|_| {
+        with_trace(|trace| {
+            let node = trace.constant(constant.clone());
+            trace.tensor_of(trace.depth(), node)
+        })
+    });
+    traced.map_or_else(|| constant.value().map(Tensor::real), Ok)
 }
 
 /// Sets the thread's trace aside until it is dropped.
@@ -207,14 +227,26 @@ impl Trace {
     fn capture(&mut self, array: &Array) -> Result<NodeId> {
         let order = array.storage_order().filter(|_| !array.is_dense());
         let stored = order.as_ref().map_or_else(|| array.to_dense(), |order| Ok(array.permute(order)))?;
-        let (ty, draft) = (Type::of(&stored), &mut self.draft);
-        let id = *draft.constant_ids.entry((stored.as_ptr().addr(), ty.clone())).or_insert_with(|| {
-            draft.constants.push(stored);
+        let node = self.constant(Constant::Dense(stored));
+        let frame = self.frames.last_mut().expect("the function has a block");
+        Ok(frame.restore_order(node, &TensorSpec { order, ..TensorSpec::plain(Type::of(array)) }))
+    }
+
+    /// The innermost block's node for a constant.
+    fn constant(&mut self, constant: Constant) -> NodeId {
+        let (ty, draft) = (constant.ty(), &mut self.draft);
+        let key = ConstantKey {
+            address: constant.stored().as_ptr().addr(),
+            ty: ty.clone(),
+            packed_through: constant.as_packed().map(|packed| packed.views().to_vec()),
+        };
+        let id = *draft.constant_ids.entry(key).or_insert_with(|| {
+            draft.constants.push(constant);
             ConstantId::new(draft.constants.len() - 1)
         });
         let frame = self.frames.last_mut().expect("the function has a block");
         let node = frame.constants.get(&id).copied().unwrap_or_else(|| frame.push(Op::Constant(id), &[], ty));
         frame.constants.insert(id, node);
-        Ok(frame.restore_order(node, &TensorSpec { order, ..TensorSpec::plain(Type::of(array)) }))
+        node
     }
 }

@@ -1,8 +1,8 @@
 //! Blocks within blocks: the branches of a `cond`, and the body of a loop.
 
 use super::{Frame, FrameId, Trace, in_trace, with_trace};
-use crate::base::{Array, Result, ensure};
-use crate::graph::{Block, MAX_NESTING, NodeId, Op, Type, infer};
+use crate::base::{Result, ensure};
+use crate::graph::{Block, Constant, MAX_NESTING, NodeId, Op, Type, infer};
 use crate::tensor::{Ambient, Tensor};
 
 /// The values of the enclosing block that nested ones use. They follow the parameters among a block's inputs.
@@ -17,7 +17,7 @@ pub(crate) struct Subgraph {
     pub block: Block,
     /// Its inputs after the parameters.
     pub captures: Vec<Tensor>,
-    pub constants: Vec<Array>,
+    pub constants: Vec<Constant>,
 }
 
 impl Nested {

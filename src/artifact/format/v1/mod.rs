@@ -9,8 +9,10 @@ mod normalize;
 pub(super) mod program;
 pub(super) mod sizes;
 mod stored;
+mod weights;
 
 pub(super) use graph::{Graph, StoredValue};
 pub(super) use normalize::Normalizer;
 pub(super) use program::Program;
 pub(super) use stored::Stored;
+pub(super) use weights::find_packed_weights;

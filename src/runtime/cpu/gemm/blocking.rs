@@ -2,7 +2,8 @@
 
 use std::mem::MaybeUninit;
 
-use crate::program::cpu::{MOST_PANELS, PANEL};
+use crate::base::PANEL;
+use crate::program::cpu::MOST_PANELS;
 
 /// The most of the depth in one block. A block of the left matrix and a tile of the right one then fit in L2 together.
 pub(super) const KC: usize = 512;

@@ -52,7 +52,7 @@ macro_rules! impl_kernel {
         const _: () = {
             use std::mem::MaybeUninit;
 
-            use $crate::program::cpu::PANEL;
+            use $crate::base::PANEL;
             use $crate::runtime::cpu::gemm::blocking::LeftBuffer;
             use $crate::runtime::cpu::gemm::kernel::Kernel;
             use $crate::runtime::cpu::gemm::left::LeftBlock;

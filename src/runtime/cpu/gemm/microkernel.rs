@@ -3,7 +3,7 @@
 use super::left::LeftBlock;
 use super::right::{Format, Panels};
 use super::simd::Simd;
-use crate::program::cpu::PANEL;
+use crate::base::PANEL;
 
 /// Tiles of `mr` rows each, one below the other, which all multiply by the same panels.
 pub(super) struct TileColumn<'a> {

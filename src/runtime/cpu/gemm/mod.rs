@@ -1,7 +1,7 @@
 //! The matrix product, summed in f32, with the structure and the terms of BLIS.
 //!
 //! A microkernel keeps a tile of `MR` rows by `NR` columns of the product in registers, where `NR` is a few panels of
-//! [`PANEL`](crate::program::cpu::PANEL) columns. [`multiply`] loops around it, over blocks of `KC` of the depth.
+//! [`PANEL`](crate::base::PANEL) columns. [`multiply`] loops around it, over blocks of `KC` of the depth.
 //!
 //! The right-hand matrix is read as panels: one layout for every target, in which the compiler packs constant weights.
 //! Panels of halves are widened in registers. Any other right-hand matrix is packed here, `NC` columns at a time. The

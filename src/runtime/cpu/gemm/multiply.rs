@@ -10,8 +10,8 @@ use super::microkernel::{Prefetch, TileColumn};
 use super::pack_right::RightBlock;
 use super::right::{Format, Panels, Right};
 use super::rounding::Rounding;
+use crate::base::PANEL;
 use crate::graph::Precision;
-use crate::program::cpu::PANEL;
 use crate::runtime::cpu::ranges::even_parts;
 
 /// [`multiply`], for one instruction set.

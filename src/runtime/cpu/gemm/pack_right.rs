@@ -8,7 +8,8 @@ use half::{bf16, f16};
 use super::right::{Format, Panels, Right};
 use super::rounding::{Rounding, paired, rounded};
 use super::simd::Simd;
-use crate::program::cpu::{PANEL, RightElement, RightLayout};
+use crate::base::PANEL;
+use crate::program::cpu::{RightElement, RightLayout};
 
 /// How many rows ahead a copy asks for its lines.
 const ROWS_AHEAD: isize = 8;

@@ -2,7 +2,7 @@
 
 use super::kernel::impl_kernel;
 use super::simd::{Simd, operations};
-use crate::program::cpu::PANEL;
+use crate::base::PANEL;
 
 /// The operations of a set whose lines are arrays.
 macro_rules! array_operations {

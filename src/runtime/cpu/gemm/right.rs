@@ -1,7 +1,8 @@
 //! The right-hand matrix: where its elements lie, and the panels that the microkernel reads.
 
 use super::rounding::Rounding;
-use crate::program::cpu::{PANEL, RightElement, RightLayout};
+use crate::base::PANEL;
+use crate::program::cpu::{RightElement, RightLayout};
 
 #[derive(Clone, Copy)]
 pub(in crate::runtime::cpu) struct Right {

@@ -16,8 +16,9 @@ use super::portable::array_operations;
 use super::right::Right;
 use super::rounding::rounded;
 use super::simd::{Simd, operations};
+use crate::base::PANEL;
 use crate::graph::Precision;
-use crate::program::cpu::{Axis, PANEL, RightElement, RightLayout, Target};
+use crate::program::cpu::{Axis, RightElement, RightLayout, Target};
 
 /// The tiles and the formats of AVX-512 with bf16, on any machine.
 struct Widest;

@@ -5,7 +5,7 @@ use std::mem::transmute;
 
 use super::kernel::impl_kernel;
 use super::simd::{Simd, operations};
-use crate::program::cpu::PANEL;
+use crate::base::PANEL;
 
 const HIGH_HALF: i32 = -1 << 16;
 

@@ -1,0 +1,84 @@
+//! Packed weights: they change nothing in the graph, and are right however a function reads them.
+
+mod common;
+
+use common::*;
+use tracekiln::prelude::*;
+use tracekiln::{Loader, Source};
+
+fn packed_products(function: &AotFunction) -> usize {
+    function.explain().kernels().join("\n").matches("by packed").count()
+}
+
+#[test]
+fn the_stored_graph_has_a_weight_in_its_own_shape() -> Result<()> {
+    let (weight, x) = (random(&[20, 6], 0), random(&[3, 6], 1));
+    let f = compile(|x: &Tensor| x.linear(&weight, None));
+    let loaded = reloaded(&f.aot_compile(&x)?)?;
+    assert_eq!(format!("{:#}", loaded.graph()), format!("{:#}", f.trace(&x)?.optimized()?));
+    assert!(loaded.graph().to_string().contains("f32[20, 6] = constant") && packed_products(&loaded) == 1);
+    Ok(())
+}
+
+#[test]
+fn a_packed_weight_is_right_for_every_other_reader() {
+    for dtype in [DType::F32, DType::F16, DType::BF16] {
+        for (rows, columns) in [(8, 8), (19, 6), (32, 7)] {
+            let (weight, x) = (random(&[rows, columns], 0).cast(dtype), [random(&[2, columns], 1)]);
+            let product = |x: &[Tensor]| x[0].matmul(&weight.cast(DType::F32).t());
+            agrees(|x| product(x).matmul(&weight.cast(DType::F32)), &x, 1e-4);
+            agrees(|x| product(x) + (&weight * x[0].select(0, 0)).sum(1), &x, 1e-4);
+            agrees(
+                |x| product(x).narrow(1, 1, 5) + x[0].matmul(&weight.cast(DType::F32).narrow(0, 1, 5).t()),
+                &x,
+                1e-4,
+            );
+            agrees(|x| cond(&product(x).sum(..).gt(0), || product(x) * 2, || -product(x)), &x, 1e-4);
+        }
+    }
+}
+
+#[test]
+fn a_weight_is_packed_through_any_chain_of_permutes_and_reshapes() -> Result<()> {
+    let (weight, x) = (random(&[24, 10], 0), [random(&[3, 2, 10], 1)]);
+    let shuffled = || weight.reshape((2, 3, 4, 10)).transpose(1, 2).reshape((24, 10)).t();
+    let function = |x: &[Tensor]| x[0].matmul(&shuffled().expand((3, -1, -1))) + x[0].matmul(&shuffled());
+    agrees(function, &x, 1e-4);
+    let compiled = compile(function).aot_compile(&x[..])?;
+    let products = compiled.explain().kernels().join("\n").matches("matmul").count();
+    assert!(products > 0 && packed_products(&compiled) == products);
+    Ok(())
+}
+
+#[test]
+fn weights_that_differ_in_one_element_do_not_share_their_panels() -> Result<()> {
+    let x = Tensor::ones([1, 64], DType::F32);
+    let mut functions = Vec::new();
+    for position in [1, 777, 4095] {
+        let mut values = vec![0f32; 64 * 64];
+        values[position] = 1.0;
+        let weight = Tensor::from_vec(values, [64, 64]);
+        functions.push(compile(|x: &Tensor| x.matmul(&weight)).aot_compile(&x)?);
+        let y: Tensor = functions[functions.len() - 1].call(&x)?;
+        assert_eq!(y.argmax(-1).item::<i64>()?, position as i64 % 64);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_loaded_weight_stays_packed_when_it_is_inlined_or_compiled_again() -> Result<()> {
+    let (weight, x) = (random(&[24, 24], 0), random(&[3, 24], 1));
+    // These two have the same panels, for constants that are each other's transposes.
+    let transposed = weight.t().contiguous();
+    let model = |x: &Tensor| x.linear(&weight, None).tanh().matmul(&transposed) + &transposed.select(0, 1) * x;
+    let mut bytes = Vec::new();
+    compile(model).aot_compile(&x)?.write(&mut bytes)?;
+
+    let again = Loader::new().recompile(Source::bytes(&bytes))?;
+    let inlined = compile(|x: &Tensor| again.call::<_, Tensor>(x)).aot_compile(&x)?;
+    for function in [&again, &inlined] {
+        assert!(function.call::<_, Tensor>(&x)?.allclose(&model(&x), 1e-4, 1e-5)?);
+        assert_eq!(packed_products(function), 2);
+    }
+    Ok(())
+}
