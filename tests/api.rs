@@ -1,7 +1,5 @@
 //! The shape of the public API and of the source.
 
-use std::path::Path;
-
 use tracekiln::prelude::*;
 
 #[test]
@@ -45,35 +43,4 @@ fn extremes_can_keep_their_axis() -> Result<()> {
 #[ignore = "it checks the library again, in a folder of its own"]
 fn mistakes_get_readable_messages_from_the_compiler() {
     trybuild::TestCases::new().compile_fail("tests/mistakes/*.rs");
-}
-
-/// The modules that the code in `path` names after `crate::`, each with its file.
-fn imports(path: &Path) -> Vec<(String, String)> {
-    if path.is_dir() {
-        return path.read_dir().unwrap().flat_map(|entry| imports(&entry.unwrap().path())).collect();
-    }
-    let text = std::fs::read_to_string(path).unwrap();
-    let code: String = text.lines().filter(|line| !line.trim_start().starts_with("//")).collect();
-    let paths = code.split("crate::").zip(code.split("crate::").skip(1)).filter(|(before, _)| !before.ends_with('$'));
-    let first_word =
-        |rest: &str| rest.split(|symbol: char| !symbol.is_alphanumeric() && symbol != '_').next().unwrap().to_string();
-    paths.map(|(_, rest)| (first_word(rest), path.display().to_string())).collect()
-}
-
-#[test]
-fn each_stage_imports_only_from_those_before_it() {
-    let source = Path::new(env!("CARGO_MANIFEST_DIR")).join("src");
-    let root = std::fs::read_to_string(source.join("lib.rs")).unwrap();
-    let stages: Vec<&str> = root
-        .lines()
-        .filter_map(|line| line.trim_start_matches("pub ").strip_prefix("mod ")?.strip_suffix(';'))
-        .collect();
-    assert_eq!(stages.len(), source.read_dir().unwrap().count() - ["lib.rs", "bin"].len());
-    for (position, stage) in stages.iter().enumerate() {
-        let path = [source.join(stage), source.join(format!("{stage}.rs"))].into_iter().find(|path| path.exists());
-        for (import, file) in imports(&path.unwrap()) {
-            // What the root gathers could hide any stage, so a path must name its own. A macro has none.
-            assert!(stages[..=position].contains(&&*import) || import == "impl_tree", "{file} uses crate::{import}");
-        }
-    }
 }

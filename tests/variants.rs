@@ -358,7 +358,7 @@ fn a_declared_size_may_be_a_multiple_and_a_requirement_is_a_guard() -> Result<()
     refused(f.call::<_, Tensor>(&ones(20)), ErrorKind::Guard, &["14*patches + 1 = 15"]);
     refused(f.call::<_, Tensor>(&ones(1)), ErrorKind::Guard, &["14*patches + 1 with patches in 1.. on axis 0"]);
     refused(f.call::<_, Tensor>(&ones(43)), ErrorKind::Guard, &["require_at_most"]);
-    refused(outer.call(&ones(20)), ErrorKind::Guard, &["20"]);
+    refused(outer.call(&ones(20)), ErrorKind::Guard, &["20", "14*patches + 1 = 15"]);
     refused(patches(&ones(43)), ErrorKind::Shape, &["43 is not at most 29"]);
     Ok(())
 }

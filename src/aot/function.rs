@@ -7,8 +7,7 @@ use std::sync::Arc;
 
 use super::Artifact;
 use crate::base::{Error, ErrorKind, Origin, Result, error};
-use crate::call::{Accepted, Executable};
-use crate::control::inline;
+use crate::call::{Accepted, Executable, inline};
 use crate::graph::Graph;
 use crate::program::cpu::Target;
 use crate::tensor::attempt;

@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use super::compiled_graph::CompiledGraph;
 use super::executable::{Differentiable, Executable};
+use super::inline::inline;
 use super::settings::Settings;
 use crate::base::{Error, ErrorKind, Result, ensure, error};
-use crate::control::inline;
 use crate::graph::{Pattern, Signature, Tracking, tree_length};
 use crate::tensor::tape::{self, Link};
 use crate::tensor::trace::is_compiling;

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::sync::Arc;
 
 use super::compiled_graph::{CompiledGraph, Inputs};
-use super::guards::{self, Mismatch, SizeValues};
+use super::guards::{self, Numbers};
 use super::settings::Settings;
 use crate::base::{Array, Error, Expr, Result, error, inverse_order};
 use crate::graph::{Signature, TensorSpec, Token, tree_length};
@@ -36,7 +36,7 @@ pub(super) struct Differentiable {
 /// What checking a call has found out.
 #[derive(Default)]
 pub(crate) struct Accepted {
-    sizes: SizeValues,
+    sizes: Numbers,
     /// The values that were checked, which another thread may have replaced since.
     globals: Vec<Arc<Snapshot>>,
 }
@@ -83,22 +83,22 @@ impl Executable {
     /// Whether the call, with the globals as they are now, passes every guard.
     #[inline]
     pub fn accepts(&self, call: &Flat<'_>, accepted: &mut Accepted) -> bool {
-        self.with_globals(call, accepted, |call, sizes| guards::bind(self.signature(), call, sizes).is_ok())
+        self.with_globals(call, accepted, |call, sizes| guards::check(self.signature(), call, sizes).is_ok())
     }
 
     /// The guard that the call fails, if any.
     #[cold]
     pub fn refusal(&self, call: &Flat<'_>) -> Option<Error> {
         self.with_globals(call, &mut Accepted::default(), |call, sizes| {
-            guards::bind(self.signature(), call, sizes)
+            guards::check(self.signature(), call, sizes)
                 .err()
-                .map(|mismatch: Mismatch| mismatch.explain(self.signature(), call, sizes))
+                .map(|mismatch| mismatch.explain(self.signature(), call, sizes))
         })
     }
 
-    /// Finds what [`Executable::accepts`] would, and checks nothing.
+    /// Finds what [`Executable::accepts`] would, for a call that is known to pass.
     pub fn assume(&self, call: &Flat<'_>, accepted: &mut Accepted) {
-        self.with_globals(call, accepted, |call, sizes| guards::bind_unchecked(self.signature(), call, sizes));
+        let _ = self.with_globals(call, accepted, |call, sizes| guards::bind_symbols(self.signature(), call, sizes));
     }
 
     #[inline]
@@ -106,7 +106,7 @@ impl Executable {
         &self,
         call: &Flat<'_>,
         accepted: &mut Accepted,
-        f: impl FnOnce(&Flat<'_>, &mut SizeValues) -> T,
+        f: impl FnOnce(&Flat<'_>, &mut Numbers) -> T,
     ) -> T {
         accepted.globals.clear();
         if self.globals.reads.is_empty() {
@@ -130,11 +130,15 @@ impl Executable {
     pub unsafe fn run(&self, call: &Flat<'_>, accepted: &Accepted, settings: &Settings) -> Result<Leaves> {
         let mut inputs = self.inputs(&call.tensors, accepted)?;
         // SAFETY: these are the dense forms of tensors that passed the guards, with the sizes that the guards found.
-        let mut results = unsafe { self.execute(&mut inputs, &accepted.sizes, settings)? };
+        let mut results = unsafe { self.execute(&mut inputs, &accepted.sizes.values, settings)? };
         if self.differentiable.is_some() || has_idle_link(call) {
             let inputs: Vec<&Tensor> = call.tensors.iter().copied().chain(accepted.hidden()).collect();
             attempt("call", || {
-                self.link_results(&inputs, accepted.sizes.iter().map(|&size| Dim::from(size)).collect(), &mut results)
+                self.link_results(
+                    &inputs,
+                    accepted.sizes.values.iter().map(|&size| Dim::from(size)).collect(),
+                    &mut results,
+                )
             })?;
         }
         Ok(results)
@@ -153,7 +157,7 @@ impl Executable {
         let call = call.flat();
         let accepted = self.check(&call)?;
         let inputs = self.inputs(&call.tensors, &accepted)?;
-        work(&Inputs::new(self.signature(), &inputs, &accepted.sizes, Settings::ambient()))
+        work(&Inputs::new(self.signature(), &inputs, &accepted.sizes.values, Settings::ambient()))
     }
 
     fn check(&self, call: &Flat<'_>) -> Result<Accepted> {
@@ -191,7 +195,7 @@ impl Executable {
         let leaves = match begun {
             Begun::Finished(leaves) => leaves,
             // SAFETY: `begin` made these the dense forms of tensors that passed the guards at these sizes.
-            Begun::Waiting(inputs) => unsafe { self.run_in_place::<R>(inputs, &accepted.sizes, arguments)? },
+            Begun::Waiting(inputs) => unsafe { self.run_in_place::<R>(inputs, &accepted.sizes.values, arguments)? },
         };
         self.deliver(leaves, arguments)
     }

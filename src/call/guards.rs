@@ -1,165 +1,273 @@
-//! Checks a call against a signature. Success is the hot path, so a failure is only put into words on demand.
+//! Checks a call against a signature: with numbers when the call runs, and with expressions when it is inlined in a
+//! trace. Success is the hot path, so a failure is only put into words on demand.
 
 use smallvec::SmallVec;
 
-use crate::base::{Error, Expr, List, Symbol, error};
-use crate::graph::{Pattern, Signature, Token, Tracking, token_paths};
+use crate::base::{Condition, DType, Error, Expr, List, Symbol, error};
+use crate::graph::{Facts, Pattern, Signature, SizeSymbol, TensorSpec, Token, Tracking, token_paths};
 use crate::tensor::tree::Flat;
-use crate::tensor::{Tensor, Value};
-
-/// The value of each of a signature's symbols in one call.
-pub(crate) type SizeValues = SmallVec<[i64; 4]>;
-
-const UNBOUND: i64 = i64::MIN;
+use crate::tensor::{Ambient, Dim, Tensor, Value};
 
 /// The first guard that a call fails.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Mismatch {
+pub(super) enum Mismatch {
     /// The structure or a plain value differs at this token.
     Token(usize),
     /// This tensor has no data, or another dtype or rank.
     Type(usize),
     /// This tensor requires gradients, or does not.
     Tracking(usize),
-    Size {
-        tensor: usize,
-        axis: usize,
-    },
-    Dim(usize),
+    /// This size would give its symbol a value outside the symbol's range.
+    Range(SizePosition),
+    /// This size is not what the values of the symbols make it.
+    Size(SizePosition),
     Guard(usize),
+}
+
+/// One of the sizes of a call.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum SizePosition {
+    Axis { tensor: usize, axis: usize },
+    Dim(usize),
+}
+
+/// The values that a call gives a signature's symbols, as they are found.
+pub(super) trait Binding {
+    /// What one size of an argument is known as.
+    type Size;
+
+    /// The dtype and the rank, unless the tensor cannot be an argument here.
+    fn type_of(tensor: &Tensor) -> Option<(DType, usize)>;
+
+    fn shape_of(tensor: &Tensor) -> impl Iterator<Item = Self::Size>;
+
+    fn value_of(dim: Dim) -> Option<Self::Size>;
+
+    /// Whether the tensor may stand for `spec`, as far as gradients go.
+    fn tracks_as(tensor: &Tensor, spec: &TensorSpec) -> bool;
+
+    /// Starts afresh, with so many symbols that have no value.
+    fn reset(&mut self, symbols: usize);
+
+    /// If `size` is a multiple of a symbol that has no value yet, gives that symbol the one with which `size` is `actual`.
+    /// Returns false if that is outside the symbol's range.
+    fn bind(&mut self, size: &Expr, actual: &Self::Size, symbols: &[SizeSymbol]) -> bool;
+
+    fn is_equal(&mut self, size: &Expr, actual: &Self::Size) -> bool;
+
+    fn holds(&mut self, condition: &Condition) -> bool;
+
+    /// The value of the symbol with this number, if it has one yet.
+    fn symbol(&self, id: usize) -> Option<Expr>;
+
+    /// [`Binding::symbol`], in the form that `Expr::substitute` takes.
+    fn substitute(&self, symbol: Symbol) -> Option<Expr> {
+        if let Symbol::Size(id) = symbol { self.symbol(id as usize) } else { None }
+    }
 }
 
 /// Checks every guard, and finds the values of the symbols on the way.
 #[inline]
-pub(crate) fn bind(signature: &Signature, call: &Flat<'_>, values: &mut SizeValues) -> Result<(), Mismatch> {
+pub(super) fn check<B: Binding>(signature: &Signature, call: &Flat<'_>, binding: &mut B) -> Result<(), Mismatch> {
     let pattern = &signature.arguments;
     if pattern.tokens[..] != call.tokens[..] {
         return Err(Mismatch::Token(pattern.tokens.iter().zip(&call.tokens).take_while(|(a, b)| a == b).count()));
     }
     for (tensor, (spec, given)) in pattern.tensors.iter().zip(&call.tensors).enumerate() {
-        let fits =
-            matches!(given.value(), Value::Real(a) if a.dtype() == spec.ty.dtype && a.shape().len() == spec.ty.rank());
-        if !fits {
+        if B::type_of(given) != Some((spec.ty.dtype, spec.ty.rank())) {
             return Err(Mismatch::Type(tensor));
         }
-        if given.link().is_some() != (spec.tracking == Tracking::On) {
+        if !B::tracks_as(given, spec) {
             return Err(Mismatch::Tracking(tensor));
         }
     }
-    values.clear();
-    if !signature.symbols.is_empty() {
-        values.resize(signature.symbols.len(), UNBOUND);
-        each_size(pattern, call, |size, actual| match size.solve_for(actual) {
-            Some((id, value)) if values[id] == UNBOUND => {
-                let symbol = &signature.symbols[id];
-                values[id] = value;
-                (symbol.min..=symbol.max).contains(&value)
-            }
-            _ => true,
-        })?;
-    }
-    each_size(pattern, call, |size, actual| size.evaluate_at(values) == Some(actual))?;
-    signature
-        .guards
-        .iter()
-        .position(|guard| !guard.condition.holds_at(values))
-        .map_or(Ok(()), |failed| Err(Mismatch::Guard(failed)))
-}
-
-/// Finds the values of the symbols in a call that is known to pass.
-pub(crate) fn bind_unchecked(signature: &Signature, call: &Flat<'_>, values: &mut SizeValues) {
-    values.clear();
-    if !signature.symbols.is_empty() {
-        values.resize(signature.symbols.len(), UNBOUND);
-        let _ = each_size(&signature.arguments, call, |size, actual| {
-            if let Some((id, value)) = size.solve_for(actual) {
-                values[id] = value;
-            }
-            true
-        });
+    bind_symbols(signature, call, binding)?;
+    check_each_size::<B>(pattern, call, |size, actual| binding.is_equal(size, actual)).map_err(Mismatch::Size)?;
+    match signature.guards.iter().position(|guard| !binding.holds(&guard.condition)) {
+        Some(failed) => Err(Mismatch::Guard(failed)),
+        None => Ok(()),
     }
 }
 
+/// Finds the values of the symbols, and checks only their ranges.
 #[inline]
-fn each_size(pattern: &Pattern, call: &Flat<'_>, mut fits: impl FnMut(&Expr, i64) -> bool) -> Result<(), Mismatch> {
+pub(super) fn bind_symbols<B: Binding>(
+    signature: &Signature,
+    call: &Flat<'_>,
+    binding: &mut B,
+) -> Result<(), Mismatch> {
+    binding.reset(signature.symbols.len());
+    if signature.symbols.is_empty() {
+        return Ok(());
+    }
+    check_each_size::<B>(&signature.arguments, call, |size, actual| binding.bind(size, actual, &signature.symbols))
+        .map_err(Mismatch::Range)
+}
+
+/// Asks whether each size of the pattern `fits` the call's: those of its tensors, then its `Dim`s.
+#[inline]
+fn check_each_size<B: Binding>(
+    pattern: &Pattern,
+    call: &Flat<'_>,
+    mut fits: impl FnMut(&Expr, &B::Size) -> bool,
+) -> Result<(), SizePosition> {
     for (tensor, (spec, given)) in pattern.tensors.iter().zip(&call.tensors).enumerate() {
-        for (axis, (size, &actual)) in spec.ty.shape.iter().zip(shape_of(given)).enumerate() {
-            if !fits(size, actual as i64) {
-                return Err(Mismatch::Size { tensor, axis });
+        for (axis, (size, actual)) in spec.ty.shape.iter().zip(B::shape_of(given)).enumerate() {
+            if !fits(size, &actual) {
+                return Err(SizePosition::Axis { tensor, axis });
             }
         }
     }
-    let misfit =
-        pattern.dims.iter().zip(&call.dims).position(|(size, given)| !given.known().is_some_and(|v| fits(size, v)));
-    misfit.map_or(Ok(()), |dim| Err(Mismatch::Dim(dim)))
+    for (dim, (size, &given)) in pattern.dims.iter().zip(&call.dims).enumerate() {
+        if !B::value_of(given).is_some_and(|actual| fits(size, &actual)) {
+            return Err(SizePosition::Dim(dim));
+        }
+    }
+    Ok(())
 }
 
-#[inline]
-fn shape_of(tensor: &Tensor) -> &[usize] {
-    if let Value::Real(array) = tensor.value() { array.shape() } else { &[] }
+/// The value of each of a signature's symbols in a call that runs.
+#[derive(Default)]
+pub(super) struct Numbers {
+    pub values: SmallVec<[i64; 4]>,
+}
+
+const UNBOUND: i64 = i64::MIN;
+
+impl Binding for Numbers {
+    type Size = i64;
+
+    #[inline]
+    fn type_of(tensor: &Tensor) -> Option<(DType, usize)> {
+        if let Value::Real(array) = tensor.value() { Some((array.dtype(), array.shape().len())) } else { None }
+    }
+
+    #[inline]
+    fn shape_of(tensor: &Tensor) -> impl Iterator<Item = i64> {
+        let shape = if let Value::Real(array) = tensor.value() { array.shape() } else { &[] };
+        shape.iter().map(|&size| size as i64)
+    }
+
+    #[inline]
+    fn value_of(dim: Dim) -> Option<i64> {
+        dim.known()
+    }
+
+    #[inline]
+    fn tracks_as(tensor: &Tensor, spec: &TensorSpec) -> bool {
+        tensor.link().is_some() == (spec.tracking == Tracking::On)
+    }
+
+    #[inline]
+    fn reset(&mut self, symbols: usize) {
+        self.values.clear();
+        if symbols > 0 {
+            self.values.resize(symbols, UNBOUND);
+        }
+    }
+
+    #[inline]
+    fn bind(&mut self, size: &Expr, actual: &i64, symbols: &[SizeSymbol]) -> bool {
+        match size.solve_for(*actual) {
+            Some((id, value)) if self.values[id] == UNBOUND => {
+                self.values[id] = value;
+                (symbols[id].min..=symbols[id].max).contains(&value)
+            }
+            _ => true,
+        }
+    }
+
+    #[inline]
+    fn is_equal(&mut self, size: &Expr, actual: &i64) -> bool {
+        size.evaluate_at(&self.values) == Some(*actual)
+    }
+
+    #[inline]
+    fn holds(&mut self, condition: &Condition) -> bool {
+        condition.holds_at(&self.values)
+    }
+
+    fn symbol(&self, id: usize) -> Option<Expr> {
+        self.values.get(id).filter(|&&value| value != UNBOUND).map(|&value| Expr::Const(value))
+    }
 }
 
 impl Mismatch {
-    /// Names the guard, with the expected and the actual value. `values` is what [`bind`] left.
+    /// Names the guard, with the expected and the actual value. `binding` is as [`check`] left it.
     #[cold]
-    pub fn explain(self, signature: &Signature, call: &Flat<'_>, values: &[i64]) -> Error {
+    pub fn explain(self, signature: &Signature, call: &Flat<'_>, binding: &impl Binding) -> Error {
+        // A mistake that an argument carries says more than the guard that it fails.
+        self.describe(signature, call, binding).map_or_else(|mistake| mistake, |text| error!(Guard, "{text}"))
+    }
+
+    fn describe(self, signature: &Signature, call: &Flat<'_>, binding: &impl Binding) -> Result<String, Error> {
         let (pattern, names) = (&signature.arguments, signature.symbol_names());
         let path = |kind: Token<'_>, number: usize| pattern.paths_of("args", &kind).swap_remove(number);
-        let expected = |size: &Expr| match (size.as_multiple(), size.evaluate_at(values)) {
-            (Some((id, ..)), _) if !(signature.symbols[id].min..=signature.symbols[id].max).contains(&values[id]) => {
-                let scaled =
-                    if size.as_symbol().is_some() { String::new() } else { format!("{} with ", size.show(&names)) };
-                format!("{scaled}{}", signature.symbols[id])
-            }
-            (_, Some(value)) if size.as_const().is_none() => format!("{} = {value}", size.show(&names)),
-            _ => size.show(&names),
-        };
-        match self {
+        Ok(match self {
             Mismatch::Token(at) if at >= pattern.tokens.len().min(call.tokens.len()) => {
-                error!(Guard, "the function was compiled for {}", pattern.show(&names))
+                format!("the function was compiled for {}", pattern.show(&names))
             }
             Mismatch::Token(at) => {
                 let path = token_paths("args", &pattern.tokens).swap_remove(at);
-                error!(Guard, "{path} is {}, but the function was compiled for {}", call.tokens[at], pattern.tokens[at])
+                format!("{path} is {}, but the function was compiled for {}", call.tokens[at], pattern.tokens[at])
             }
-            Mismatch::Type(tensor) => match call.tensors[tensor].ty() {
-                Ok(given) => {
-                    let (given, wanted) = (given.show(&[]), pattern.tensors[tensor].ty.show(&names));
-                    error!(
-                        Guard,
-                        "{} is {given}, but the function was compiled for {wanted}",
-                        path(Token::Tensor, tensor)
-                    )
-                }
-                Err(error) => error,
-            },
+            Mismatch::Type(tensor) => {
+                let (given, wanted) = (call.tensors[tensor].ty()?, pattern.tensors[tensor].ty.show(&names));
+                let (path, shape) = (path(Token::Tensor, tensor), Ambient.show_shape(&given.shape));
+                format!("{path} is {}{shape}, but the function was compiled for {wanted}", given.dtype)
+            }
             Mismatch::Tracking(tensor) => {
                 let (given, wanted) =
                     if pattern.tensors[tensor].tracking == Tracking::On { ("no ", "does") } else { ("", "does not") };
-                error!(
-                    Guard,
-                    "{} requires {given}gradients, but the function was compiled for one that {wanted}",
-                    path(Token::Tensor, tensor)
-                )
+                let path = path(Token::Tensor, tensor);
+                format!("{path} requires {given}gradients, but the function was compiled for one that {wanted}")
             }
-            Mismatch::Size { tensor, axis } => {
-                let (path, shape) = (path(Token::Tensor, tensor), shape_of(call.tensors[tensor]));
-                let wanted = expected(&pattern.tensors[tensor].ty.shape[axis]);
-                error!(Guard, "{path} has shape {shape:?}, but the function was compiled for {wanted} on axis {axis}")
-            }
-            Mismatch::Dim(dim) => match call.dims[dim].expr() {
-                Ok(given) => {
-                    let (path, wanted) = (path(Token::Dim, dim), expected(&pattern.dims[dim]));
-                    error!(Guard, "{path} is {given}, but the function was compiled for {wanted}")
+            Mismatch::Range(position) | Mismatch::Size(position) => {
+                let wanted = |size: &Expr| match self {
+                    Mismatch::Range(_) => show_range(size, signature),
+                    _ => show_value(size, signature, binding),
+                };
+                match position {
+                    SizePosition::Axis { tensor, axis } => {
+                        let shape = Ambient.show_shape(&call.tensors[tensor].ty()?.shape);
+                        let (path, wanted) =
+                            (path(Token::Tensor, tensor), wanted(&pattern.tensors[tensor].ty.shape[axis]));
+                        format!("{path} has shape {shape}, but the function was compiled for {wanted} on axis {axis}")
+                    }
+                    SizePosition::Dim(dim) => {
+                        let given = Ambient.show(&call.dims[dim].expr()?);
+                        let (path, wanted) = (path(Token::Dim, dim), wanted(&pattern.dims[dim]));
+                        format!("{path} is {given}, but the function was compiled for {wanted}")
+                    }
                 }
-                Err(error) => error,
-            },
+            }
             Mismatch::Guard(failed) => {
                 let guard = &signature.guards[failed];
                 let mentioned = (0..names.len()).filter(|&id| guard.condition.expr().mentions(Symbol::Size(id as u32)));
-                let given = List(mentioned.map(|id| format!("{} = {}", names[id], values[id])).collect::<Vec<_>>());
-                error!(Guard, "{} needs {}, but the call has {given}", guard.origin, guard.condition.show(&names))
+                let given: Vec<String> = mentioned
+                    .filter_map(|id| Some(format!("{} = {}", names[id], Ambient.show(&binding.symbol(id)?))))
+                    .collect();
+                format!("{} needs {}, but the call has {}", guard.origin, guard.condition.show(&names), List(given))
             }
-        }
+        })
     }
+}
+
+/// A size of the signature, with the range of the symbol that it is a multiple of.
+fn show_range(size: &Expr, signature: &Signature) -> String {
+    let text = size.show(&signature.symbol_names());
+    match size.as_multiple() {
+        Some((id, 1, 0)) => signature.symbols[id].to_string(),
+        Some((id, ..)) => format!("{text} with {}", signature.symbols[id]),
+        None => text,
+    }
+}
+
+/// A size of the signature, with the value that the call's symbols give it.
+fn show_value(size: &Expr, signature: &Signature, binding: &impl Binding) -> String {
+    let text = size.show(&signature.symbol_names());
+    if size.as_const().is_some() {
+        return text;
+    }
+    format!("{text} = {}", Ambient.show(&size.substitute(&|symbol| binding.substitute(symbol))))
 }

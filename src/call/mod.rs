@@ -5,6 +5,7 @@ mod backward;
 mod compiled_graph;
 mod executable;
 mod guards;
+mod inline;
 mod nan;
 mod settings;
 
@@ -12,4 +13,5 @@ pub(crate) use backward::InputGradients;
 pub(crate) use compiled_graph::EncodedProgram;
 pub use compiled_graph::{CompiledGraph, Inputs};
 pub(crate) use executable::{Accepted, Executable};
+pub(crate) use inline::inline;
 pub(crate) use settings::Settings;

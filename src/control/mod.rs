@@ -10,5 +10,5 @@ mod replay;
 mod scan;
 
 pub use branch::{cond, while_loop};
-pub(crate) use replay::inline;
+pub(crate) use replay::replay_graph;
 pub use scan::{map, scan};

@@ -2,10 +2,15 @@
 //!
 //! [`walk`] takes the steps of a plan, for any device, and [`cpu`] carries out the launches among them.
 
-pub(crate) mod cpu;
+// In order. Each imports only from those above it.
 mod memory;
+
 mod spares;
-mod walk;
+
 mod workspace;
+
+mod walk;
+
+pub(crate) mod cpu;
 
 pub(crate) use memory::Held;
