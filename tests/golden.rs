@@ -1,5 +1,5 @@
-//! Artifacts of each format version, with their inputs and outputs. They must open and run in every later version, with and
-//! without the compiler, so the files in `golden/` are never written again.
+//! Artifacts of each format version, with their inputs and outputs. They must open and run in every later version, with
+//! and without the compiler, so the files in `golden/` are never written again.
 
 #[path = "common/forged.rs"]
 mod forged;

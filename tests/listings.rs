@@ -1,5 +1,5 @@
-//! The schedule and the kernel IR of a few functions, as the debug folder has them. A change to the compiler shows here as
-//! a change of text: `INSTA_UPDATE=always cargo test --test listings` accepts it, for review in the diff.
+//! The schedule and the kernel IR of a few functions, as the debug folder has them. A change to the compiler shows here
+//! as a change of text: `INSTA_UPDATE=always cargo test --test listings` accepts it, for review in the diff.
 
 mod common;
 

@@ -55,7 +55,8 @@ pub trait Backend: Send + Sync {
     fn compile(&self, graph: &Graph) -> Result<CompiledGraph>;
 }
 
-/// Has `backend` compile `graph`. Calls are guarded by the signature of what it returns, so that must be the graph's own.
+/// Has `backend` compile `graph`. Calls are guarded by the signature of what it returns, so that must be the graph's
+/// own.
 pub(crate) fn compile_checked(backend: &dyn Backend, graph: &Graph) -> Result<CompiledGraph> {
     let compiled = backend.compile(graph)?;
     let is_faithful = compiled.graph().signature == graph.signature;

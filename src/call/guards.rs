@@ -49,8 +49,8 @@ pub(super) trait Binding {
     /// Starts afresh, with so many symbols that have no value.
     fn reset(&mut self, symbols: usize);
 
-    /// If `size` is a multiple of a symbol that has no value yet, gives that symbol the one with which `size` is `actual`.
-    /// Returns false if that is outside the symbol's range.
+    /// If `size` is a multiple of a symbol that has no value yet, gives that symbol the one with which `size` is
+    /// `actual`. Returns false if that is outside the symbol's range.
     fn bind(&mut self, size: &Expr, actual: &Self::Size, symbols: &[SizeSymbol]) -> bool;
 
     fn is_equal(&mut self, size: &Expr, actual: &Self::Size) -> bool;

@@ -16,8 +16,8 @@ use crate::base::Result;
 use crate::graph::{Constant, Graph, Token};
 use crate::program::cpu::Program;
 
-/// The version of the files that are written. Every one from 1 on is read. Version 2 has the sections of version 1, and its
-/// manifest says which constants are packed.
+/// The version of the files that are written. Every one from 1 on is read. Version 2 has the sections of version 1, and
+/// its manifest says which constants are packed.
 pub(crate) const VERSION: u32 = 2;
 
 /// Numbers the contract between stored machine code and the runtime: the frame, the imports, and what each step does.

@@ -341,8 +341,8 @@ impl<'a> Grouper<'a> {
         self.drafts.len() - 1
     }
 
-    /// Puts `kernel` after the kernels `awaits`, for a new stage of it that has these `reads`. A kernel that nothing waits
-    /// for moves to the end. Any other stays, and those that it now waits for move before it.
+    /// Puts `kernel` after the kernels `awaits`, for a new stage of it that has these `reads`. A kernel that nothing
+    /// waits for moves to the end. Any other stays, and those that it now waits for move before it.
     fn order(&mut self, kernel: KernelId, awaits: &[KernelId], reads: &[NodeId]) {
         if !self.drafts[kernel].is_awaited {
             self.clock += 2;

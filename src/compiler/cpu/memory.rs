@@ -146,8 +146,8 @@ impl MemoryPlan {
         }
     }
 
-    /// Releases each tensor after its last use, if anything is allocated later. So new state takes the place of the old.
-    /// None goes before the last step that can fail on its data, which leaves a caller's state as it was.
+    /// Releases each tensor after its last use, if anything is allocated later. So new state takes the place of the
+    /// old. None goes before the last step that can fail on its data, which leaves a caller's state as it was.
     fn add_releases(&mut self, schedule: &Schedule) {
         let last_failure = schedule.kernels.iter().rposition(|kernel| kernel.stages.iter().any(Stage::can_fail));
         let last_allocation = self.kernels.iter().rposition(|kernel| !kernel.allocations.is_empty()).unwrap_or(0);

@@ -96,8 +96,8 @@ impl Weight {
     }
 }
 
-/// The fewest views that do to a value of this `shape` what the `given` ones do in turn. Views on both sides of a cast may
-/// cancel, which the passes do not see.
+/// The fewest views that do to a value of this `shape` what the `given` ones do in turn. Views on both sides of a cast
+/// may cancel, which the passes do not see.
 fn simplified(shape: &[usize], given: impl Iterator<Item = View>) -> Vec<View> {
     let mut views: Vec<View> = Vec::new();
     for mut view in given {

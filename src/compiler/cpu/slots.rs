@@ -47,8 +47,8 @@ impl SlotAllocator {
         room.slot
     }
 
-    /// The smallest free slot that holds so many bytes, unless it would be mostly wasted, and is better left to a larger
-    /// value. Otherwise the largest of those that are too small, which then grows.
+    /// The smallest free slot that holds so many bytes, unless it would be mostly wasted, and is better left to a
+    /// larger value. Otherwise the largest of those that are too small, which then grows.
     fn take_free(&mut self, bytes: u64) -> Option<Room> {
         let exact = Room { bytes, slot: 0 };
         let large_enough = self.free.range(exact..).next().filter(|room| room.bytes / MOST_WASTE <= bytes);

@@ -3,8 +3,8 @@
 use crate::base::DType;
 use crate::compiler::kernel::Ty;
 
-/// Whether values of this type have no vector code, so that one of them makes a whole loop scalar. Every vector has lanes
-/// of 32 bits.
+/// Whether values of this type have no vector code, so that one of them makes a whole loop scalar. Every vector has
+/// lanes of 32 bits.
 pub(super) fn is_scalar(ty: Ty) -> bool {
     ty.is_64_bit()
 }

@@ -46,9 +46,17 @@ pub(crate) fn through_view(block: &Block, view: &Node, index: &[Expr]) -> Index 
     let mut found = Index::from(index);
     match &view.op {
         Op::Reshape(shape) => return through_reshape(index, shape, source),
-        Op::Permute(order) => order.iter().zip(index).for_each(|(&axis, position)| found[axis] = position.clone()),
+        Op::Permute(order) => {
+            for (&axis, position) in order.iter().zip(index) {
+                found[axis] = position.clone();
+            }
+        }
         Op::Broadcast(_) => {
-            (0..source.len()).filter(|&axis| source[axis] == Expr::ONE).for_each(|axis| found[axis] = Expr::ZERO)
+            for (position, size) in found.iter_mut().zip(source) {
+                if *size == Expr::ONE {
+                    *position = Expr::ZERO;
+                }
+            }
         }
         Op::Slice { axis, start, step, .. } => found[*axis] = start + &index[*axis] * *step,
         Op::Window { axis, step, dilation, .. } => {

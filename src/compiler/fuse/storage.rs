@@ -1,7 +1,8 @@
 //! Decides, from the outputs back to the inputs, which values are stored. The rest are inlined where they are used,
 //! which is all that fusion is.
 //!
-//! A value is stored if it must be (an output, a reduction, a matrix), or if inlining it would compute an element twice.
+//! A value is stored if it must be (an output, a reduction, a matrix), or if inlining it would compute an element
+//! twice.
 
 use rustc_hash::FxHashSet;
 
@@ -242,8 +243,8 @@ fn exists_only_in_memory(op: &Op) -> bool {
     }
 }
 
-/// Whether `node` may read an element of its operand at `position` more than once. Indices and integer divisors are read
-/// once more by the check that runs before their op.
+/// Whether `node` may read an element of its operand at `position` more than once. Indices and integer divisors are
+/// read once more by the check that runs before their op.
 fn reads_elements_again(node: &Node, position: usize) -> bool {
     match node.op {
         Op::Broadcast(_) | Op::Window { .. } | Op::Gather { .. } | Op::Scatter { .. } => true,
@@ -252,8 +253,8 @@ fn reads_elements_again(node: &Node, position: usize) -> bool {
     }
 }
 
-/// The index at which `node` reads its operand at `position`, given the `index` at which it is read itself. `None` stands
-/// for a plain index, which has no division.
+/// The index at which `node` reads its operand at `position`, given the `index` at which it is read itself. `None`
+/// stands for a plain index, which has no division.
 fn operand_index(block: &Block, node: &Node, position: usize, index: Option<&Index>) -> Option<Index> {
     let plain = || (0..).zip(&node.ty.shape).map(|(axis, size)| Expr::index(Symbol::Loop(axis), size)).collect();
     match node.op {

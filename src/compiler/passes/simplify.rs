@@ -84,7 +84,10 @@ fn fold(block: &Block, node: &Node, constants: &[Constant]) -> Option<Array> {
         | Op::Gather { .. } => true,
         _ => false,
     };
-    let bytes = node.ty.bytes().as_const().filter(|_| exact)?;
+    if !exact {
+        return None;
+    }
+    let bytes = node.ty.bytes().as_const()?;
     let chains = node.inputs.iter().map(|&input| view_chain(block, input)).collect::<Option<Vec<_>>>()?;
     let stored: i64 = chains.iter().filter_map(|chain| chain[0].ty.bytes().as_const()).sum();
     // A view in the middle of a chain can be far larger than either end.

@@ -58,8 +58,9 @@ impl RowBlock<'_> {
     /// Multiplies, and runs the epilogue. `tile_panels` is the width of the GEMM's tiles, if autotuning has chosen one.
     ///
     /// # Safety
-    /// All that [`RowBlock::run_loop`] demands. The tile's rows must also lie within one matrix of `matrix_rows`, and its
-    /// columns start a panel. If there is a right cache, it must be this stage's, and the tile must have every column.
+    /// All that [`RowBlock::run_loop`] demands. The tile's rows must also lie within one matrix of `matrix_rows`, and
+    /// its columns start a panel. If there is a right cache, it must be this stage's, and the tile must have every
+    /// column.
     pub unsafe fn run_matmul(
         &self,
         matmul: &Matmul,

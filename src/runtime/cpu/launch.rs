@@ -124,8 +124,8 @@ impl SharedLaunch<'_> {
     }
 
     /// # Safety
-    /// The tile must be one that the split gives for stage `number`, and `values` must have its rows. What it reads must
-    /// be written. No other thread may use what it writes, or have the number `worker`.
+    /// The tile must be one that the split gives for stage `number`, and `values` must have its rows. What it reads
+    /// must be written. No other thread may use what it writes, or have the number `worker`.
     unsafe fn run_tile(&self, number: usize, tile: &Tile, values: Values<'_>, worker: usize) {
         let block = self.launch.block(values);
         self.launch.clocks.time(number, || match &self.launch.kernel.stages[number] {
@@ -133,8 +133,9 @@ impl SharedLaunch<'_> {
                 // SAFETY: the tile is inside the stage, its inputs are written, and its outputs are this thread's.
                 unsafe { block.run_loop(stage, tile) }.expect("a check is a kernel of its own");
             }
-            // SAFETY: the tile is this thread's, and so is the worker's scratch. The split keeps a tile within one matrix
-            // and cuts columns only between panels, and a stage has a right cache only if its columns are not cut.
+            // SAFETY: the tile is this thread's, and so is the worker's scratch. The split keeps a tile within one
+            // matrix and cuts columns only between panels, and a stage has a right cache only if its columns are not
+            // cut.
             Stage::Matmul(matmul) => unsafe {
                 let scratch = self.scratch.for_gemm(worker, number);
                 block.run_matmul(matmul, self.split.blocks.matrix_rows, tile, scratch, self.tile_panels);

@@ -2,7 +2,8 @@
 
 use std::ops::Range;
 
-/// Part `number` of `0..len`, when that is cut into so many `parts` at multiples of `unit`. The longer parts come first.
+/// Part `number` of `0..len`, when that is cut into so many `parts` at multiples of `unit`. The longer parts come
+/// first.
 pub(super) fn part(len: usize, parts: usize, number: usize, unit: usize) -> Range<usize> {
     debug_assert!(number < parts);
     let units = len.div_ceil(unit);

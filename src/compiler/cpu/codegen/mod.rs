@@ -95,10 +95,10 @@ impl Codegen {
         }
         let _stage = stage!("codegen");
         let strip = Strip::of(nest, false);
-        let wide = wide::Width::of(self.target)
-            .filter(|_| strip.is_vectorizable())
-            .map(|width| wide::render(nest, width))
-            .transpose()?;
+        let wide = match wide::Width::of(self.target) {
+            Some(width) if strip.is_vectorizable() => Some(wide::render(nest, width)?),
+            _ => None,
+        };
         let strip_entry = wide.as_ref().map_or(0, |wide| self.append(&wide.code) + wide.entry);
 
         self.context.clear();
@@ -150,8 +150,8 @@ fn isa_of(target: Target) -> Result<OwnedTargetIsa> {
         ("opt_level", "speed"),
         ("enable_verifier", verify),
         ("unwind_info", "false"),
-        // A frame of more than a page could otherwise step over the stack's guard. The probes are inline, since the code
-        // may call nothing by address.
+        // A frame of more than a page could otherwise step over the stack's guard. The probes are inline, since the
+        // code may call nothing by address.
         ("enable_probestack", "true"),
         ("probestack_strategy", "inline"),
     ];

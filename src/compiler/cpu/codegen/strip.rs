@@ -71,10 +71,8 @@ impl<'a> Strip<'a> {
 
     /// The offset of lane 0 and the step to the next, if both are the same for all lanes.
     pub fn stride(&self, access: &Access) -> Option<(Expr, Expr)> {
-        access
-            .offset
-            .affine_in(LANE)
-            .filter(|_| loaded_in(&access.offset).iter().all(|value| !self.varies[value.index()]))
+        let is_gathered = loaded_in(&access.offset).iter().any(|&value| self.varies(value));
+        if is_gathered { None } else { access.offset.affine_in(LANE) }
     }
 
     /// What the lanes read and write, each once.
@@ -91,8 +89,8 @@ impl<'a> Strip<'a> {
         loads.chain(stores).collect()
     }
 
-    /// Whether every value has vector code, and each lane is next in memory to the one before. That keeps an ordered nest
-    /// right too: where its lanes could meet, their position along its axis varies, and a position has 64 bits.
+    /// Whether every value has vector code, and each lane is next in memory to the one before. That keeps an ordered
+    /// nest right too: where its lanes could meet, their position along its axis varies, and a position has 64 bits.
     pub fn is_vectorizable(&self) -> bool {
         let nest = self.nest;
         let has_vectors = |value: &Value| !is_scalar(nest.ty(*value));

@@ -24,8 +24,8 @@ pub(super) type LeftBuffer = [MaybeUninit<f32>; (MC + MOST_MR) * (LEFT_ROW_STRID
 /// The memory in which one thread packs its operands.
 #[repr(C)]
 pub(in crate::runtime::cpu) struct PackBuffer {
-    /// Room for `NC` columns of the right matrix. Each panel has a spare row, so that the panels do not all start in one
-    /// set of the cache.
+    /// Room for `NC` columns of the right matrix. Each panel has a spare row, so that the panels do not all start in
+    /// one set of the cache.
     pub(super) right: [MaybeUninit<f32>; (KC + 1) * NC],
     pub(super) left: LeftBuffer,
 }

@@ -34,8 +34,8 @@ pub(in crate::runtime::cpu) struct Gemm<'a> {
     pub tile_panels: Option<usize>,
 }
 
-/// Computes the task's part of the product. With a `right_cache`, which has room for the whole right matrix as panels of
-/// f32, the task's columns are packed there and stay.
+/// Computes the task's part of the product. With a `right_cache`, which has room for the whole right matrix as panels
+/// of f32, the task's columns are packed there and stay.
 ///
 /// # Safety
 /// The machine must have `K`, and its `dot_pairs` too if `DOT`. Each element of the task's two operands must be
@@ -143,8 +143,8 @@ impl Gemm<'_> {
         self.tile_panels.unwrap_or(widest_with_all_rows.max(K::NR_PANELS)).clamp(1, K::MR.len())
     }
 
-    /// The panels that this thread is likely to need once it has reached `depth`. After the last block of the depth, its
-    /// next task most likely has the columns that follow, or the first ones again.
+    /// The panels that this thread is likely to need once it has reached `depth`. After the last block of the depth,
+    /// its next task most likely has the columns that follow, or the first ones again.
     fn panels_after(&self, depth: usize) -> *const u8 {
         if depth < self.depth {
             self.right.at(depth, self.columns.start)
