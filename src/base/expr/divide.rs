@@ -2,6 +2,10 @@
 
 use super::{Atom, Expr, Term};
 
+/// A division leaves a remainder as it is, sooner than multiply out more terms than this in one step. By a divisor of
+/// many terms, a quotient can grow exponentially.
+const MOST_TERMS: usize = 256;
+
 impl Expr {
     /// `self / divisor`, rounded down. The result means something only where `divisor` is positive.
     pub fn div_floor(&self, divisor: &Expr) -> Expr {
@@ -43,7 +47,7 @@ impl Expr {
         // Each round trades terms for lower ones. The cap only guards against saturated coefficients.
         for _ in 0..16 {
             let part = Expr::sum(rest.terms().iter().filter_map(|term| term.over(leading)).collect());
-            if part == Expr::ZERO {
+            if part == Expr::ZERO || divisor_terms.len() > 1 && part.terms().len() * divisor_terms.len() > MOST_TERMS {
                 break;
             }
             rest = rest - &part * divisor;
@@ -64,7 +68,9 @@ impl Expr {
         if *self == Expr::Const(-1) {
             return self.clone();
         }
-        if let Some(Atom::Div(inner, first)) = self.as_atom() {
+        if let Some(Atom::Div(inner, first)) = self.as_atom()
+            && first.terms().len() * divisor.terms().len() <= MOST_TERMS
+        {
             return inner.div_floor(&(first * divisor));
         }
         // (g * a + b) // (g * m) is a // m when 0 <= b < g.

@@ -147,4 +147,13 @@ mod tests {
         let refusal = Normalizer::for_graph().size(sum([(1, (0..100).map(plus_one).collect())])).unwrap_err();
         assert!(refusal.to_string().contains("over 512 parts"), "{refusal}");
     }
+
+    #[test]
+    fn so_is_a_division_whose_quotient_would() {
+        let variable = |id: u32| v1::Atom::Var { symbol: v1::Symbol::Size(id), min: 2, max: v1::Expr::Const(99) };
+        let divisor = sum::<31>(std::array::from_fn(|id| (1, vec![variable(id as u32)])));
+        let quotient = v1::Atom::Div(sum([(1, (0..16).map(|_| variable(0)).collect())]), divisor);
+        let refusal = Normalizer::for_graph().size(sum([(1, vec![quotient])])).unwrap_err();
+        assert!(refusal.to_string().contains("over 512 parts"), "{refusal}");
+    }
 }
