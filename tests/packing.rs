@@ -51,6 +51,26 @@ fn a_weight_is_packed_through_any_chain_of_permutes_and_reshapes() -> Result<()>
 }
 
 #[test]
+fn a_part_of_a_packed_weight_is_read_in_place_if_it_starts_at_a_panel() -> Result<()> {
+    let x = [random(&[3, 12], 1)];
+    for dtype in [DType::F32, DType::BF16] {
+        let weight = random(&[50, 12], 0).cast(dtype);
+        let pairs = dtype == DType::BF16;
+        for (row, depth, column, is_packed) in
+            [(0, 12, 16, true), (4, 6, 32, true), (1, 6, 0, !pairs), (2, 5, 16, !pairs), (0, 12, 3, false)]
+        {
+            let function = |x: &[Tensor]| {
+                let part = weight.cast(DType::F32).narrow(0, column, 18).t().narrow(0, row, depth);
+                x[0].narrow(1, 0, depth).matmul(&part) + x[0].matmul(&weight.cast(DType::F32).t()).narrow(1, 0, 18)
+            };
+            agrees(function, &x, 1e-4);
+            assert_eq!(packed_products(&compile(function).aot_compile(&x[..])?), 1 + usize::from(is_packed));
+        }
+    }
+    Ok(())
+}
+
+#[test]
 fn weights_that_differ_in_one_element_do_not_share_their_panels() -> Result<()> {
     let x = Tensor::ones([1, 64], DType::F32);
     let mut functions = Vec::new();

@@ -45,11 +45,21 @@ impl Matrix<LeftLayout<Expr>> {
 }
 
 impl Matrix<RightLayout<Expr>> {
-    /// The matrix of a packed weight, whose `panels` are the node `value`. Every product of a batch reads it.
-    pub fn in_panels(value: NodeId, panels: &Panels) -> Self {
+    /// So many `rows` of a packed weight, from a corner on, unless they would start inside a panel or split a pair. The
+    /// `panels` are the node `value`. Every product of a batch reads the same matrix.
+    pub fn in_panels(
+        value: NodeId,
+        panels: &Panels,
+        [first_row, first_column]: [usize; 2],
+        rows: &Expr,
+    ) -> Option<Self> {
+        let splits_pair = !first_row.is_multiple_of(2) || rows.div_exact(&Expr::Const(2)).is_none();
+        if !first_column.is_multiple_of(PANEL) || panels.has_pairs() && splits_pair {
+            return None;
+        }
         let stride = Expr::from(panels.rows() * PANEL);
         let layout = if panels.has_pairs() { RightLayout::Pairs { stride } } else { RightLayout::Panels { stride } };
-        Matrix { value, offset: Expr::ZERO, layout }
+        Some(Matrix { value, offset: (first_column * panels.rows() + first_row * PANEL).into(), layout })
     }
 }
 

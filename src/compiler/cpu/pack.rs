@@ -75,9 +75,33 @@ impl Weight {
         if !is_one_matrix || matrix[1] < FEWEST_COLUMNS {
             return None;
         }
+        Weight::behind(block, node, View::Reshape(matrix))
+    }
 
+    /// The weight of which `product` reads a part, with the first row and the first column of that part. Such a product
+    /// is no reason to pack a weight, but can read one that is packed for another.
+    pub fn sliced_by(block: &Block, product: &Node) -> Option<(Weight, [usize; 2])> {
+        if !matches!(product.op, Op::Contract(_)) || product.ty.dtype != DType::F32 || product.ty.rank() != 2 {
+            return None;
+        }
+        // Axis `i` of the product's operand is axis `order[i]` of `node`.
+        let (mut node, mut order, mut corner) = (&block[product.inputs[1]], [0, 1], [0, 0]);
+        for _ in 0..MOST_VIEWS {
+            match node.op {
+                Op::Permute(ref own) => order = order.map(|axis| own[axis]),
+                Op::Slice { axis, start: Expr::Const(start), step: 1, .. } => corner[order[axis]] += start as usize,
+                Op::Cast(DType::F32) if Panels::accept(block[node.inputs[0]].ty.dtype) => {}
+                _ => return Some((Weight::behind(block, node, View::Permute(order.into()))?, corner)),
+            }
+            node = &block[node.inputs[0]];
+        }
+        None
+    }
+
+    /// The weight whose matrix is the view `last` of `node`, if that node only rearranges a constant.
+    fn behind<'b>(block: &'b Block, mut node: &'b Node, last: View) -> Option<Weight> {
         // From the matrix down to the constant.
-        let mut views = vec![View::Reshape(matrix)];
+        let mut views = vec![last];
         for _ in 0..MOST_VIEWS {
             match &node.op {
                 Op::Constant(constant) => {

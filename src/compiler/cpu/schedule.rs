@@ -11,7 +11,7 @@ use super::vectors::is_scalar_dtype;
 use crate::base::observe::stage;
 use crate::base::{DType, Expr};
 use crate::compiler::fuse::{Device, Storage, behind_reshapes, sum_of_products};
-use crate::graph::{Block, Constant, ConstantId, NodeId, Op};
+use crate::graph::{Block, Constant, ConstantId, Node, NodeId, Op};
 use crate::program::cpu::RightLayout;
 
 pub(super) struct Schedule {
@@ -59,11 +59,8 @@ fn spell_out(given: &Block, constants: &[Constant], cpu: &mut Cpu) -> (Block, Ve
             Op::Contract(_) if node.ty.dtype != DType::F32 => sum_of_products(block, node),
             _ => block.push(node),
         };
-        if let Some(weight) = Weight::of(given, &given[original])
-            && let Some(packed) = constants[weight.constant.index()].as_packed()
-            && packed.views() == weight.views
-        {
-            cpu.packed_weights.insert(id, Matrix::in_panels(panels_of[&weight.constant], packed.panels()));
+        if let Some(matrix) = packed_weight(given, &given[original], constants, &panels_of) {
+            cpu.packed_weights.insert(id, matrix);
         }
         sources.resize(block.nodes.len(), Source { original, has_same_elements: false });
         for same in [id, behind_reshapes(block, id)] {
@@ -72,6 +69,20 @@ fn spell_out(given: &Block, constants: &[Constant], cpu: &mut Cpu) -> (Block, Ve
         Some(id)
     });
     (block, sources)
+}
+
+/// The right-hand matrix of `product` in panels, if it is all or part of a matrix that has been packed.
+fn packed_weight(
+    block: &Block,
+    product: &Node,
+    constants: &[Constant],
+    panels_of: &FxHashMap<ConstantId, NodeId>,
+) -> Option<Matrix<RightLayout<Expr>>> {
+    let whole = Weight::of(block, product).map(|weight| (weight, [0, 0]));
+    let (weight, corner) = whole.or_else(|| Weight::sliced_by(block, product))?;
+    let packed = constants[weight.constant.index()].as_packed().filter(|packed| packed.views() == weight.views)?;
+    let depth = block[product.inputs[0]].ty.shape.last()?;
+    Matrix::in_panels(panels_of[&weight.constant], packed.panels(), corner, depth)
 }
 
 /// Answers fusion's questions.

@@ -8,8 +8,9 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use crate::base::{Array, Buffer, LINE, Panels, Result};
 
-/// Panels are packed side by side in buffers of about this size. So even small weights lie on huge pages, and what is
-/// prefetched past the end of one is the next. A weight that outlives its neighbours keeps no more than this alive.
+/// Panels are packed side by side in buffers of up to this size, and a larger weight has its own. So even small weights
+/// lie on huge pages, and what is prefetched past the end of one is the next. A weight that outlives its neighbours
+/// keeps no more than this alive.
 const BUFFER_BYTES: usize = 64 << 20;
 
 /// The panels that this process has packed, by the fingerprint of their matrix. It keeps none of them alive. Those of a
@@ -51,8 +52,8 @@ fn pack(mut matrices: &[&Array]) -> Result<Vec<Arc<Panels>>> {
     let room = |matrix: &Array| Panels::bytes_for(matrix).next_multiple_of(LINE);
     let mut packed = Vec::new();
     while !matrices.is_empty() {
-        let (mut count, mut bytes) = (0, 0);
-        while count < matrices.len() && bytes < BUFFER_BYTES {
+        let (mut count, mut bytes) = (1, room(matrices[0]));
+        while count < matrices.len() && bytes + room(matrices[count]) <= BUFFER_BYTES {
             bytes += room(matrices[count]);
             count += 1;
         }
