@@ -102,3 +102,17 @@ fn a_huge_step_or_a_huge_empty_tensor_costs_nothing() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+#[ignore = "it computes 70 million scores twice"]
+fn rows_that_go_through_a_kernel_in_bands_give_the_same_bits() -> Result<()> {
+    // One thread takes these in blocks. Sixteen would each have too few rows, and so share bands of them.
+    let (queries, keys) = (random(&[2, 700, 2], 0), random(&[2, 50_000, 2], 1));
+    let f = compile(|queries: &Tensor, keys: &Tensor| queries.scaled_dot_product_attention(keys, keys, None));
+    let on = |threads| {
+        let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).build().unwrap();
+        pool.install(|| f.call((&queries, &keys)))
+    };
+    assert_eq!(on(16)?.to_vec::<f32>()?, on(1)?.to_vec::<f32>()?);
+    Ok(())
+}

@@ -119,3 +119,19 @@ fn all_variants_and_functions_share_one_packed_copy_of_a_weight() -> Result<()> 
     }
     Ok(())
 }
+
+#[test]
+fn a_large_scratch_is_freed_with_its_function_though_others_live() -> Result<()> {
+    if is_alone("a_large_scratch_is_freed_with_its_function_though_others_live") {
+        let (small, x) = (compile(|x: &Tensor| x.softmax(-1)), Tensor::from_vec(vec![1f32; 1 << 24], [1, 1 << 24]));
+        small.call(&random(&[4, 100], 0))?;
+        let before = status("RssAnon:");
+        // Its one row of exponentials takes 65,536 kB.
+        let large = compile(|x: &Tensor| x.softmax(-1).amax(-1));
+        large.call(&x)?;
+        assert!(status("RssAnon:") > before + 60_000);
+        drop(large);
+        assert!(status("RssAnon:") < before + 10_000);
+    }
+    Ok(())
+}

@@ -1,11 +1,14 @@
 //! Runs one kernel: each block of rows through each stage.
 
+use std::ops::Range;
+
 use smallvec::SmallVec;
 
+use super::arenas::CallArenas;
 use super::block::{Routines, RowBlock};
 use super::probe::StageClocks;
 use super::ranges::part;
-use super::scratch::{ArenaLease, Scratch, Values};
+use super::scratch::{Scratch, Values};
 use super::split::{SHARED_FROM, Split, TASKS_PER_THREAD, Tile, Tiles, tuned_choice};
 use super::team::Team;
 use crate::base::{Error, Result, error};
@@ -29,7 +32,7 @@ impl Launch<'_> {
     /// The routines must be those of the kernel's program. Each place that the kernel names must hold a value of the
     /// type that it was compiled for, written if the kernel reads it, and used by nothing else if the kernel writes it.
     #[inline]
-    pub unsafe fn run(&self, team: &mut Team, arena: &mut ArenaLease<'_>) -> Result<()> {
+    pub unsafe fn run(&self, team: &mut Team, arenas: &mut CallArenas<'_>) -> Result<()> {
         let sizes = self.memory.sizes;
         let rows = sizes.get(self.kernel.rows);
         if rows == 0 {
@@ -45,19 +48,28 @@ impl Launch<'_> {
             return outcome.map_err(|culprit| fault(stage.check.as_ref().expect("only a check fails"), culprit, sizes));
         }
         // SAFETY: the kernel's places hold their values, and it has rows.
-        unsafe { self.run_split(rows, team, arena) }
+        unsafe { self.run_split(rows, team, arenas) }
     }
 
     /// # Safety
     /// All that [`Launch::run`] demands, and `rows` must be the kernel's, and not none.
-    unsafe fn run_split(&self, rows: usize, team: &mut Team, arena: &mut ArenaLease<'_>) -> Result<()> {
+    unsafe fn run_split(&self, rows: usize, team: &mut Team, arenas: &mut CallArenas<'_>) -> Result<()> {
         let sizes = self.memory.sizes;
         let choice = self.trial.unwrap_or_else(|| tuned_choice(self.kernel, rows, Team::size));
         let split = Split::choose(self.kernel, sizes, choice, Team::size);
-        let scratch = Scratch::reserve(arena, self.kernel, &split, sizes)?;
+        let scratch = Scratch::reserve(arenas, self.kernel, &split, sizes)?;
         let shared = SharedLaunch { launch: self, split, scratch, tile_panels: choice.panels.map(usize::from) };
         // SAFETY: the kernel's places hold their values, and the arena stays as it is until this returns.
-        unsafe { if shared.split.by_stage { shared.run_by_stage(team) } else { shared.run_by_blocks(team) } }
+        unsafe {
+            match shared.split.bands {
+                None => shared.run_by_blocks(team),
+                Some(bands) => {
+                    for band in 0..bands.count {
+                        shared.run_by_stage(bands.get(band), team);
+                    }
+                }
+            }
+        }
         Ok(())
     }
 
@@ -100,13 +112,13 @@ impl SharedLaunch<'_> {
     /// All workers share each stage, and wait for each other before the next. Joined products count as one stage.
     ///
     /// # Safety
-    /// All that [`Launch::run`] demands, and the arena must still hold the scratch.
-    unsafe fn run_by_stage(&self, team: &mut Team) {
+    /// All that [`Launch::run`] demands. The band must be the split's, and the arena must still hold the scratch.
+    unsafe fn run_by_stage(&self, band: Range<usize>, team: &mut Team) {
         let is_joined = |stage: &Stage| matches!(stage, Stage::Matmul(matmul) if matmul.joined);
         let mut first_stage = 0;
         for stages in self.launch.kernel.stages.chunk_by(|_, next| is_joined(next)) {
             let tilings: SmallVec<[Tiles; 4]> =
-                stages.iter().map(|stage| self.split.tiles(stage, self.launch.memory.sizes)).collect();
+                stages.iter().map(|stage| self.split.tiles(stage, &band, self.launch.memory.sizes)).collect();
             team.run(self.split.threads, tilings.iter().map(Tiles::count).sum(), &|mut task, worker| {
                 // The tasks count through the tiles of each stage in turn.
                 let mut stage = 0;
@@ -114,7 +126,7 @@ impl SharedLaunch<'_> {
                     task -= tilings[stage].count();
                     stage += 1;
                 }
-                let (tile, values) = (tilings[stage].get(task), self.scratch.values(0, 0));
+                let (tile, values) = (tilings[stage].get(task), self.scratch.values(0, band.start));
                 // SAFETY: no other task has this tile, or this worker's number. The stages that it depends on have
                 // finished, and joined ones touch nothing of each other's.
                 unsafe { self.run_tile(first_stage + stage, &tile, values, worker) };

@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
+use super::arenas::{Arenas, CallArenas};
 use super::block::Routines;
 use super::code::Code;
 use super::imports::Imports;
 use super::launch::Launch;
 use super::perf_map;
 use super::probe::{Probes, StageClocks};
-use super::scratch::{ArenaLease, shared_arenas};
 use super::team::Team;
 use crate::base::observe::switches;
 use crate::base::{Array, Result};
@@ -16,13 +16,12 @@ use crate::graph::Graph;
 use crate::program::cpu::{Kernel, MachineCode, Program};
 use crate::runtime::memory::{Held, Memory};
 use crate::runtime::walk::{Device, Runner};
-use crate::runtime::workspace::{Arena, Pool};
 
 /// A program that is linked and placed in this process.
 pub(crate) struct Linked {
     runner: Runner<Kernel, MachineCode>,
     routines: Routines,
-    arenas: Arc<Pool<Arena>>,
+    arenas: Arenas,
 }
 
 impl Linked {
@@ -34,7 +33,7 @@ impl Linked {
             perf_map::add(&graph, &program, &code);
         }
         let routines = Routines { code, table: program.code.routines.clone(), imports: Imports::link(&program.code) };
-        Ok(Linked { runner: Runner::new(graph, program)?, routines, arenas: shared_arenas() })
+        Ok(Linked { runner: Runner::new(graph, program)?, routines, arenas: Arenas::new() })
     }
 
     pub fn program(&self) -> &Arc<Program> {
@@ -62,7 +61,7 @@ impl Linked {
         probes: Probes<'_>,
         emit: &mut dyn FnMut(Array),
     ) -> Result<()> {
-        let mut cpu = Cpu { linked: self, team: Team::default(), arena: ArenaLease::new(&self.arenas), probes };
+        let mut cpu = Cpu { linked: self, team: Team::default(), arenas: self.arenas.for_call(), probes };
         // SAFETY: `link` was given the graph's own program and code, and the inputs pass the graph's guards.
         unsafe { self.runner.run(&mut cpu, held, symbols, emit) }
     }
@@ -72,7 +71,7 @@ impl Linked {
 struct Cpu<'a> {
     linked: &'a Linked,
     team: Team,
-    arena: ArenaLease<'a>,
+    arenas: CallArenas<'a>,
     probes: Probes<'a>,
 }
 
@@ -86,7 +85,7 @@ impl Device for Cpu<'_> {
             let trial = timer.and_then(|timer| timer.trial);
             let launch = Launch { kernel, routines: &linked.routines, memory, trial, clocks };
             // SAFETY: the kernel and the routines are of one program, and the walk has filled the kernel's places.
-            unsafe { launch.run(&mut self.team, &mut self.arena) }
+            unsafe { launch.run(&mut self.team, &mut self.arenas) }
         };
         match timer {
             None => launch(&StageClocks::default())?,

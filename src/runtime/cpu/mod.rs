@@ -4,6 +4,7 @@
 //! memory, [`launch`] shares the blocks among the [`team`], and [`block`] runs a stage on one: a routine of the
 //! generated [`code`], or the [`gemm`].
 
+mod arenas;
 mod block;
 mod caches;
 mod code;

@@ -5,13 +5,13 @@
 //! ```
 //!
 //! The values are those that never leave the kernel, for one block of rows. When threads share each stage, there is
-//! instead one set of values for all the rows.
+//! instead one set of values for a whole band of rows.
 
 use std::mem::MaybeUninit;
-use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use smallvec::SmallVec;
 
+use super::arenas::CallArenas;
 use super::caches::L2;
 use super::gemm::PackBuffer;
 use super::split::Split;
@@ -19,43 +19,6 @@ use crate::base::{LINE, PANEL, Result};
 use crate::graph::Precision;
 use crate::program::cpu::{Kernel, Matmul, RightLayout, Stage};
 use crate::program::{Sizes, SlotLayout};
-use crate::runtime::workspace::{Arena, Pool};
-
-/// The arenas that scratch is taken from. Nothing stays in one between launches, so all functions share them, and each
-/// variant does not hold pack buffers of its own. They are freed with the last function.
-pub(super) fn shared_arenas() -> Arc<Pool<Arena>> {
-    static ARENAS: Mutex<Weak<Pool<Arena>>> = Mutex::new(Weak::new());
-    let mut shared = ARENAS.lock().unwrap_or_else(PoisonError::into_inner);
-    let arenas = shared.upgrade().unwrap_or_else(|| Arc::new(Pool::new()));
-    *shared = Arc::downgrade(&arenas);
-    arenas
-}
-
-/// The arena of one call. It is taken by the first launch that needs scratch, and given back when the call ends.
-pub(super) struct ArenaLease<'a> {
-    pool: &'a Pool<Arena>,
-    arena: Option<Arena>,
-}
-
-impl<'a> ArenaLease<'a> {
-    #[inline]
-    pub fn new(pool: &'a Pool<Arena>) -> ArenaLease<'a> {
-        ArenaLease { pool, arena: None }
-    }
-
-    fn reserve(&mut self, bytes: usize) -> Result<*mut u8> {
-        self.arena.get_or_insert_with(|| self.pool.take()).reserve(bytes)
-    }
-}
-
-impl Drop for ArenaLease<'_> {
-    #[inline]
-    fn drop(&mut self) {
-        if let Some(arena) = self.arena.take() {
-            self.pool.give_back(arena);
-        }
-    }
-}
 
 /// The scratch of one launch.
 pub(super) struct Scratch {
@@ -109,8 +72,8 @@ impl Values<'_> {
 }
 
 impl Scratch {
-    /// The scratch lies in `arena`, and so is valid until that is next asked for memory.
-    pub fn reserve(arena: &mut ArenaLease<'_>, kernel: &Kernel, split: &Split, sizes: Sizes<'_>) -> Result<Scratch> {
+    /// The scratch lies in one of the `arenas`, and so is valid until they are next asked for memory.
+    pub fn reserve(arenas: &mut CallArenas<'_>, kernel: &Kernel, split: &Split, sizes: Sizes<'_>) -> Result<Scratch> {
         let has_products = kernel.stages.iter().any(|stage| matches!(stage, Stage::Matmul(_)));
         let mut worker_bytes = if has_products { size_of::<PackBuffer>() } else { 0 };
         let mut right_caches = SmallVec::<[Option<CacheRoom>; 16]>::new();
@@ -125,10 +88,12 @@ impl Scratch {
         debug_assert!(worker_bytes.is_multiple_of(LINE));
 
         let workers = split.threads;
-        let (rows, value_sets) =
-            if split.by_stage { (split.blocks.total_rows, 1) } else { (split.blocks.most_rows, workers) };
+        let (rows, value_sets) = match split.bands {
+            Some(bands) => (bands.most_rows, 1),
+            None => (split.blocks.most_rows, workers),
+        };
         let slots = SlotLayout::new(&kernel.scratch, |slot| slot.bytes(sizes) * rows);
-        let start = arena.reserve(slots.bytes.saturating_mul(value_sets).saturating_add(worker_bytes * workers))?;
+        let start = arenas.reserve(worker_bytes * workers, slots.bytes.saturating_mul(value_sets))?;
         for CacheRoom { offset, .. } in right_caches.iter().flatten() {
             for worker in 0..workers {
                 // SAFETY: the arena has this line, which is aligned, and no task has begun.
@@ -166,7 +131,7 @@ impl Scratch {
 
 /// The elements of the product's right-hand matrix as panels, if a worker is likely to use those again.
 fn cached_elements(matmul: &Matmul, split: &Split, sizes: Sizes<'_>) -> Option<usize> {
-    let is_reused = !split.by_stage && split.blocks.per_matrix > 1 && split.blocks.count > split.threads;
+    let is_reused = split.bands.is_none() && split.blocks.per_matrix > 1 && split.blocks.count > split.threads;
     let needs_packing =
         matches!(matmul.right.layout, RightLayout::Strided { .. }) && matmul.precision == Precision::Full;
     let (depth, columns) = (sizes.get(matmul.depth), sizes.get(matmul.columns));

@@ -18,11 +18,9 @@ const BARRIER_COST: usize = SHARED_FROM / 4;
 pub(super) const TASKS_PER_THREAD: usize = 8;
 /// The scratch of a block of loops fits well inside L1.
 const LOOP_SCRATCH_BYTES: usize = 16 << 10;
-/// The most scratch that the blocks of all threads take together, unless one row for each thread takes more. Rows get
-/// as long as attention's keys, so without a limit many threads would hold its whole matrix of scores among them.
+/// The most scratch that all threads use together, unless one row for each of them takes more. Rows get as long as
+/// attention's keys, so without a limit many threads would hold its whole matrix of scores among them.
 const MOST_SCRATCH_BYTES: usize = 128 << 20;
-/// Sharing by stage needs scratch for all the rows at once, so it is only for kernels in which that is this small.
-const MOST_STAGED_BYTES: usize = 16 << 20;
 /// With this many rows, a matrix that comes from memory arrives faster than it is used.
 const STREAMING_ROWS: usize = 128;
 /// With fewer rows than this, each thread reading the whole matrix costs more than sharing its columns.
@@ -34,8 +32,9 @@ const TILE_COLUMNS: usize = MOST_PANELS * PANEL;
 pub(super) struct Split {
     pub threads: usize,
     pub blocks: Blocks,
-    /// Whether it is [`Sharing::ByStage`].
-    pub by_stage: bool,
+    /// Set if it is [`Sharing::ByStage`]: the runs of rows that all threads take through the stages together. There is
+    /// only one, unless the scratch for all the rows would be too large.
+    pub bands: Option<Blocks>,
 }
 
 impl Split {
@@ -46,13 +45,15 @@ impl Split {
         load.split(if is_alone { 1 } else { team_size() }, choice)
     }
 
-    /// The tasks in which threads share one stage.
-    pub fn tiles(&self, stage: &Stage, sizes: Sizes<'_>) -> Tiles {
-        let (rows, columns) = (self.blocks.total_rows, sizes.get(stage.columns()));
-        let work = stage_work(stage, rows, self.blocks.matrix_rows, sizes);
+    /// The tasks in which threads share one stage, for the rows of one `band`.
+    pub fn tiles(&self, stage: &Stage, band: &Range<usize>, sizes: Sizes<'_>) -> Tiles {
+        let (rows, columns) = (band.len(), sizes.get(stage.columns()));
+        let work = stage_work(stage, rows, self.blocks.matrix_rows.min(rows), sizes);
         let wanted = (work / (SHARED_FROM / 2)).clamp(1, self.threads * TASKS_PER_THREAD);
         let (blocks, share_unit, tile_unit) = match stage {
-            Stage::Matmul(_) => (self.blocks, PANEL, TILE_COLUMNS),
+            Stage::Matmul(_) if rows == self.blocks.total_rows => (self.blocks, PANEL, TILE_COLUMNS),
+            // One of several bands lies within one matrix.
+            Stage::Matmul(_) => (Blocks::new(rows, rows, rows.div_ceil(STREAMING_ROWS)), PANEL, TILE_COLUMNS),
             Stage::Loop(stage) => {
                 let unit = if stage.divisible { LINE } else { columns.max(1) };
                 (Blocks::new(rows, rows, wanted), unit, unit)
@@ -61,7 +62,7 @@ impl Split {
         let per_block = wanted.div_ceil(blocks.count);
         let shares = per_block.min(self.threads).min(columns.div_ceil(share_unit)).max(1);
         let per_share = per_block.div_ceil(shares).min(columns.div_ceil(shares * tile_unit)).max(1);
-        Tiles { blocks, columns, shares, share_unit, per_share, tile_unit }
+        Tiles { first_row: band.start, blocks, columns, shares, share_unit, per_share, tile_unit }
     }
 }
 
@@ -98,14 +99,21 @@ impl Load {
     }
 
     fn split(&self, threads: usize, choice: Choice) -> Split {
-        // With no more rows than threads, blocks of one row would take as much.
-        let can_stage = self.rows.saturating_mul(self.row_bytes) <= MOST_STAGED_BYTES || self.rows <= threads;
-        let mut blocks = self.natural_blocks(threads, choice);
+        let affordable_rows = MOST_SCRATCH_BYTES.checked_div(self.row_bytes).unwrap_or(usize::MAX);
+        let can_hold_all_rows = self.rows <= affordable_rows.max(threads);
+        let most_block_rows = if can_hold_all_rows { self.rows } else { affordable_rows / threads };
+
+        let mut blocks = self.natural_blocks(threads, choice, most_block_rows);
         if self.matrix_bytes.is_some() {
+            // Blocks that small would each read the whole matrix for a few rows.
+            if !can_hold_all_rows && most_block_rows < FEWEST_MATMUL_ROWS.min(self.matrix_rows) {
+                let per_matrix = self.matrix_rows.div_ceil(affordable_rows.max(1));
+                return Split { threads, blocks, bands: Some(Blocks::new(self.rows, self.matrix_rows, per_matrix)) };
+            }
             // One block more for some threads than for others would leave the rest idle.
             let per_matrix = blocks.count.next_multiple_of(threads).div_ceil(self.rows / self.matrix_rows);
             let even = Blocks::new(self.rows, self.matrix_rows, per_matrix);
-            if even.most_rows >= FEWEST_MATMUL_ROWS || choice.sharing == Some(Sharing::ByBlocks) || !can_stage {
+            if even.most_rows >= FEWEST_MATMUL_ROWS || choice.sharing == Some(Sharing::ByBlocks) {
                 blocks = even;
             }
         }
@@ -113,11 +121,12 @@ impl Load {
             Some(sharing) => sharing == Sharing::ByStage,
             None => self.is_faster_by_stage(blocks, threads),
         };
-        Split { threads, blocks, by_stage: wants_stages && can_stage }
+        let bands = (wants_stages && can_hold_all_rows).then(|| Blocks::new(self.rows, self.rows, 1));
+        Split { threads, blocks, bands }
     }
 
-    /// The blocks that suit the caches.
-    fn natural_blocks(&self, threads: usize, choice: Choice) -> Blocks {
+    /// The blocks that suit the caches, with no more rows than `limit`.
+    fn natural_blocks(&self, threads: usize, choice: Choice, limit: usize) -> Blocks {
         let usual_rows = match self.matrix_bytes {
             None => {
                 let cached = LOOP_SCRATCH_BYTES.checked_div(self.row_bytes).unwrap_or(self.rows);
@@ -131,8 +140,7 @@ impl Load {
             Some(_) => STREAMING_ROWS,
         };
         let tuned_rows = (usual_rows as f64 * f64::from(choice.doublings).exp2()) as usize;
-        let affordable_rows = (MOST_SCRATCH_BYTES / threads).checked_div(self.row_bytes).unwrap_or(self.rows);
-        let most_rows = tuned_rows.min(affordable_rows).max(1);
+        let most_rows = tuned_rows.min(limit).max(1);
         Blocks::new(self.rows, self.matrix_rows, self.matrix_rows.div_ceil(most_rows))
     }
 
@@ -182,6 +190,8 @@ pub(super) struct Tile {
 /// A stage cut both ways. The columns of each block are first cut into even shares for the threads, at multiples of
 /// `share_unit`. Each share is then cut into tasks at multiples of `tile_unit`.
 pub(super) struct Tiles {
+    /// The row that the blocks count from.
+    first_row: usize,
     blocks: Blocks,
     columns: usize,
     shares: usize,
@@ -200,7 +210,11 @@ impl Tiles {
         let (block, in_block) = (number / per_block, number % per_block);
         let share = part(self.columns, self.shares, in_block / self.per_share, self.share_unit);
         let within = part(share.len(), self.per_share, in_block % self.per_share, self.tile_unit);
-        Tile { rows: self.blocks.get(block), columns: share.start + within.start..share.start + within.end }
+        let rows = self.blocks.get(block);
+        Tile {
+            rows: self.first_row + rows.start..self.first_row + rows.end,
+            columns: share.start + within.start..share.start + within.end,
+        }
     }
 }
 
@@ -250,8 +264,9 @@ mod tests {
             for threads in [1, 2, 7, 64, 128] {
                 for &choice in choices.as_flattened() {
                     let load = attention(heads, length);
-                    let Split { blocks, by_stage, .. } = load.split(threads, choice);
-                    let rows_held = if by_stage { load.rows } else { threads * blocks.most_rows };
+                    let Split { blocks, bands, .. } = load.split(threads, choice);
+                    let in_blocks = load.rows.min(threads * blocks.most_rows);
+                    let rows_held = bands.map_or(in_blocks, |bands| bands.most_rows);
                     assert!(rows_held * load.row_bytes <= MOST_SCRATCH_BYTES, "{length}, {threads}, {choice:?}");
 
                     let mut end = 0;
@@ -267,8 +282,15 @@ mod tests {
     }
 
     #[test]
-    fn a_kernel_that_is_too_large_to_stage_still_has_a_block_for_each_thread() {
-        let split = attention(1, 2_000).split(64, Choice::default());
-        assert!(!split.by_stage && split.blocks.count == 64);
+    fn a_large_matrix_is_never_read_for_a_few_rows_at_a_time_to_save_scratch() {
+        // A softmax over a large vocabulary.
+        let (depth, columns) = (896, 151_936);
+        for (rows, threads) in [(32, 16), (2048, 16), (2048, 64)] {
+            let (row_bytes, matrix_bytes) = (columns * size_of::<f32>(), Some(depth * columns * size_of::<f32>()));
+            let load =
+                Load { rows, matrix_rows: rows, stages: 4, work: rows * depth * columns, row_bytes, matrix_bytes };
+            let bands = load.split(threads, Choice::default()).bands.expect("threads share its columns");
+            assert!(bands.most_rows >= rows.min(STREAMING_ROWS) && bands.most_rows * row_bytes <= MOST_SCRATCH_BYTES);
+        }
     }
 }
