@@ -25,8 +25,12 @@ use crate::tensor::{Linkage, attempt};
 /// # Ok::<(), Error>(())
 /// ```
 #[derive(Clone, Debug)]
-pub struct Manifest {
+pub struct Manifest(Parsed);
+
+#[derive(Clone, Debug)]
+struct Parsed {
     index: Index,
+    /// The targets of the index that this version knows.
     targets: Vec<Target>,
 }
 
@@ -43,18 +47,18 @@ impl Manifest {
             (&file).take(rest as u64).read_to_end(&mut front).map_err(failed)?;
             let index = container::manifest_of(&front).map_err(|error| error.about(path.display()))?;
             let targets = index.targets.iter().filter_map(|name| name.parse().ok()).collect();
-            Ok(Manifest { index, targets })
+            Ok(Manifest(Parsed { index, targets }))
         })
     }
 
     /// The instruction sets for which the file has code.
     pub fn targets(&self) -> &[Target] {
-        &self.targets
+        &self.0.targets
     }
 
     /// The names of its functions.
     pub fn functions(&self) -> Vec<&str> {
-        self.index.functions.iter().map(|function| &*function.name).collect()
+        self.0.index.functions.iter().map(|function| &*function.name).collect()
     }
 
     /// The names of its globals, which a loader may bind to live ones.
@@ -69,16 +73,16 @@ impl Manifest {
 
     /// Every builtin that its functions take, return or call: custom ops and the code's imports among them.
     pub fn builtins(&self) -> Vec<&str> {
-        self.index.builtins.iter().map(String::as_str).collect()
+        self.0.index.builtins.iter().map(String::as_str).collect()
     }
 
     fn hidden(&self, linkage: Linkage) -> Vec<&str> {
-        self.index.hidden_inputs.iter().filter(|input| input.linkage() == linkage).map(|input| &*input.name).collect()
+        self.0.index.hidden_inputs.iter().filter(|input| input.linkage() == linkage).map(|input| &*input.name).collect()
     }
 }
 
 impl fmt::Display for Manifest {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.index.fmt(f)
+        self.0.index.fmt(f)
     }
 }
