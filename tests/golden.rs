@@ -153,6 +153,26 @@ fn the_weights_of_version_1_are_still_read_as_panels_when_compiled_again() -> Re
     Ok(())
 }
 
+/// Their weights are found before their graphs are verified.
+#[test]
+#[cfg(feature = "compiler")]
+fn a_changed_graph_of_version_1_is_refused_or_compiles() {
+    let mut forgery = Forgery::open(&std::fs::read(path("1-structure", "kiln")).unwrap());
+    forgery.manifest["functions"].as_array_mut().unwrap().retain(|function| function["name"] == "bf16");
+    let (graph, mut refusals) = (forgery.read(&forgery.manifest["functions"][0]["variants"][0]["graph"]), 0);
+    // Bytes of text are names and lines, which change nothing.
+    for (at, change) in (0..graph.len()).filter(|&at| graph[at] < b' ').flat_map(|at| [(at, 1), (at, 9), (at, 255)]) {
+        let (mut changed, mut forgery) = (graph.clone(), forgery.clone());
+        changed[at] = changed[at].wrapping_add(change);
+        forgery.manifest["functions"][0]["variants"][0]["graph"] = forgery.append(&changed);
+        if let Err(error) = loader().recompile(tracekiln::Source::bytes(&forgery.bytes())) {
+            assert!(matches!(error.kind(), ErrorKind::Format | ErrorKind::Limit), "{error:?}");
+            refusals += 1;
+        }
+    }
+    assert!(refusals > 200, "{refusals}");
+}
+
 /// With the compiler, files that were changed so are compiled again. Without it, the error says `why` they cannot run.
 fn check_unusable(change: impl Fn(&mut Forgery), why: &str) -> Result<()> {
     let outcome = check(|path| {

@@ -44,10 +44,11 @@ impl<'a> Contents<'a> {
             let constant = constants.get_mut(packing.constant).ok_or_else(|| about(error!(Format, "there is none")))?;
             *constant = Constant::Packed(packing.packed(constant.stored().clone()).map_err(about)?);
         }
-        let mut graph = format::decode_graph(self.section(&entry.graph)?.bytes(), constants)?;
+        let section = self.section(&entry.graph)?;
         if entry.is_native() {
-            format::upgrade_native_graph(&mut graph, self.version)?;
+            format::decode_native_graph(section.bytes(), constants, self.version)
+        } else {
+            format::decode_graph(section.bytes(), constants)
         }
-        Ok(graph)
     }
 }

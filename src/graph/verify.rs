@@ -21,23 +21,42 @@ impl Graph {
     /// Checks that the graph is well formed and well typed. Every graph that a user can get hold of should pass.
     pub fn verify(&self) -> Result<()> {
         let signature = &self.signature;
-        let guards = signature.guards.iter().map(|guard| &guard.condition).collect();
-        let mut verifier = Verifier { graph: self, guards, names: signature.symbol_names(), depth: 0 };
+        let guards = signature.guards.iter().map(|guard| guard.condition.clone()).collect();
+        let mut verifier = Verifier {
+            graph: self,
+            known: guards,
+            sound_sizes: FxHashSet::default(),
+            names: signature.symbol_names(),
+            depth: 0,
+        };
         verifier.run().map_err(|error| error.about("invalid graph").with_kind(ErrorKind::Format))
     }
 }
 
 struct Verifier<'a> {
     graph: &'a Graph,
-    guards: FxHashSet<&'a Condition>,
+    /// The guards, and each condition that bounds have proved so far. A model's layers ask the same over and over.
+    known: FxHashSet<Condition>,
+    /// The symbolic sizes of the graph that have passed, by the address of their terms, which many nodes share.
+    sound_sizes: FxHashSet<usize>,
     names: Vec<String>,
     depth: usize,
 }
 
 impl Facts for Verifier<'_> {
     fn require(&mut self, condition: Condition) -> bool {
-        // A coefficient that has saturated proves nothing.
-        condition.expr().is_well_formed() && (self.guards.contains(&condition) || condition.settled() == Some(true))
+        if let Some(value) = condition.expr().as_const() {
+            return condition.holds_for(value) || self.known.contains(&condition);
+        }
+        // The guards are well formed. In any other condition, a coefficient that has saturated proves nothing.
+        if self.known.contains(&condition) {
+            return true;
+        }
+        let is_proved = condition.expr().is_well_formed() && condition.settled() == Some(true);
+        if is_proved {
+            self.known.insert(condition);
+        }
+        is_proved
     }
 
     fn show(&self, size: &Expr) -> String {
@@ -66,7 +85,7 @@ impl Verifier<'_> {
         Ok(())
     }
 
-    fn pattern(&self, pattern: &Pattern) -> Result<()> {
+    fn pattern(&mut self, pattern: &Pattern) -> Result<()> {
         Pattern::check_whole(&pattern.tokens, pattern.tensors.len(), pattern.dims.len())?;
         for spec in &pattern.tensors {
             let is_order =
@@ -77,7 +96,7 @@ impl Verifier<'_> {
         pattern.dims.iter().try_for_each(|size| self.expr(size))
     }
 
-    fn shape(&self, shape: &[Expr]) -> Result<()> {
+    fn shape(&mut self, shape: &[Expr]) -> Result<()> {
         check_intricacy(shape)?;
         let span = shape.iter().try_fold(1i64, |span, size| match size.as_const() {
             Some(size) => span.checked_mul(size.max(1)).filter(|_| size >= 0),
@@ -87,7 +106,12 @@ impl Verifier<'_> {
         shape.iter().try_for_each(|size| self.expr(size))
     }
 
-    fn expr(&self, expr: &Expr) -> Result<()> {
+    /// `expr` must be part of the graph, which keeps its address taken.
+    fn expr(&mut self, expr: &Expr) -> Result<()> {
+        let Expr::Sum(terms) = expr else { return Ok(()) };
+        if !self.sound_sizes.insert(terms.as_ptr().addr()) {
+            return Ok(());
+        }
         check_intricacy(std::slice::from_ref(expr))?;
         let symbols = &self.graph.signature.symbols;
         let foreign = expr.any_atom(&mut |atom| match atom {

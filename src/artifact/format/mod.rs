@@ -31,17 +31,27 @@ pub(crate) fn encode_graph(graph: &Graph) -> Result<Vec<u8>> {
 
 /// The one way to a graph that was not traced here, so it verifies.
 pub(crate) fn decode_graph(bytes: &[u8], constants: Vec<Constant>) -> Result<Graph> {
-    let v1::Graph { signature, body } = codec::decode(bytes)?;
-    let sizes = &mut Normalizer::for_graph();
-    let graph = Graph { signature: signature.load(sizes)?, body: body.load(sizes)?, constants };
-    graph.verify()?;
-    Ok(graph)
+    verified(decode_unverified(bytes, constants)?)
 }
 
-/// Brings a native variant's graph, from a file of this `version`, into the form that it would be saved in today. Its
-/// programs still fit it.
-pub(crate) fn upgrade_native_graph(graph: &mut Graph, version: u32) -> Result<()> {
-    if version == 1 { v1::find_packed_weights(graph) } else { Ok(()) }
+/// Like [`decode_graph`], for a native variant in a file of this `version`. The graph gets the form that it would be
+/// saved in today, and its programs still fit it.
+pub(crate) fn decode_native_graph(bytes: &[u8], constants: Vec<Constant>, version: u32) -> Result<Graph> {
+    let mut graph = decode_unverified(bytes, constants)?;
+    if version == 1 {
+        v1::find_packed_weights(&mut graph);
+    }
+    verified(graph)
+}
+
+fn decode_unverified(bytes: &[u8], constants: Vec<Constant>) -> Result<Graph> {
+    let v1::Graph { signature, body } = codec::decode(bytes)?;
+    let sizes = &mut Normalizer::for_graph();
+    Ok(Graph { signature: signature.load(sizes)?, body: body.load(sizes)?, constants })
+}
+
+fn verified(graph: Graph) -> Result<Graph> {
+    graph.verify().map(|()| graph)
 }
 
 pub(crate) fn encode_program(program: &Program) -> Result<Vec<u8>> {

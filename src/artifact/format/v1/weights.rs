@@ -7,7 +7,7 @@
 
 use smallvec::smallvec;
 
-use crate::base::{Expr, PANEL, Result};
+use crate::base::{Expr, PANEL};
 use crate::graph::{Block, Constant, Graph, Op, Packed};
 
 /// A constant with the type of panels, and what has been seen of its readers.
@@ -29,11 +29,11 @@ enum Form {
     Sliced { columns: usize },
 }
 
-/// The graph must have been verified, and is verified again if it changes.
-pub(crate) fn find_packed_weights(graph: &mut Graph) -> Result<()> {
+/// The graph may be invalid, so each number in it is looked up with care. It must be verified afterwards.
+pub(crate) fn find_packed_weights(graph: &mut Graph) {
     let mut candidates: Vec<Option<Candidate>> = graph.constants.iter().map(Candidate::of).collect();
     if candidates.iter().all(Option::is_none) {
-        return Ok(());
+        return;
     }
     graph.body.each_block(&mut |block| note_readers(block, &mut candidates));
 
@@ -57,7 +57,6 @@ pub(crate) fn find_packed_weights(graph: &mut Graph) -> Result<()> {
             }
         }
     });
-    graph.verify()
 }
 
 /// Notes what the block does with each candidate, and drops those whose panels it reads in another way.
@@ -73,7 +72,7 @@ fn note_readers(block: &Block, candidates: &mut [Option<Candidate>]) {
             Some(_) => {}
         }
     }
-    for (number, form) in read_by_others.into_iter().filter_map(|id| forms[id.index()]) {
+    for (number, form) in read_by_others.into_iter().filter_map(|id| *forms.get(id.index())?) {
         match (form, &mut candidates[number]) {
             (Form::Panels, candidate) => *candidate = None,
             (Form::Permuted | Form::Padded, Some(candidate)) => candidate.is_padding_read = true,
@@ -91,7 +90,7 @@ fn forms(block: &Block, candidates: &[Option<Candidate>]) -> Vec<Option<(usize, 
             let form = match (operand, &node.op) {
                 (Form::Panels, Op::Permute(order)) if order == padded.panels().row_major_order() => Form::Permuted,
                 (Form::Permuted, Op::Reshape(_)) if node.ty.sizes_at(&[])?[..] == *padded.shape() => Form::Padded,
-                (Form::Padded, &Op::Slice { axis: 1, start: Expr::Const(0), len: Expr::Const(len), step: 1 }) => {
+                (Form::Padded, &Op::Slice { axis: 1, start: Expr::Const(0), len: Expr::Const(len @ 0..), step: 1 }) => {
                     Form::Sliced { columns: len as usize }
                 }
                 _ => return None,
@@ -99,8 +98,10 @@ fn forms(block: &Block, candidates: &[Option<Candidate>]) -> Vec<Option<(usize, 
             Some((number, form))
         };
         forms.push(match node.op {
-            Op::Constant(id) => candidates[id.index()].is_some().then_some((id.index(), Form::Panels)),
-            _ => node.inputs.first().and_then(|operand| forms[operand.index()]).and_then(next_form),
+            Op::Constant(id) => {
+                matches!(candidates.get(id.index()), Some(Some(_))).then_some((id.index(), Form::Panels))
+            }
+            _ => node.inputs.first().and_then(|operand| *forms.get(operand.index())?).and_then(next_form),
         });
     }
     forms
