@@ -21,7 +21,7 @@ pub(crate) fn retarget(
     let mut graphs = Vec::new();
     for entry in manifest.halves() {
         let graph = contents.graph(entry)?;
-        graphs.push(if entry.is_native() { cpu::pack_weights(graph.optimized()?)? } else { graph });
+        graphs.push(if entry.is_native() { cpu::prepare(&graph)? } else { graph });
     }
     let globals = manifest.hidden_inputs.iter().map(|entry| contents.global(entry)).collect::<Result<Vec<_>>>()?;
 

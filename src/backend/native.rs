@@ -51,7 +51,7 @@ impl Backend for Native {
     }
 
     fn compile(&self, graph: &Graph) -> Result<CompiledGraph> {
-        let graph = Arc::new(cpu::pack_weights(graph.optimized()?)?);
+        let graph = Arc::new(cpu::prepare(graph)?);
         dump::optimized(&graph);
         let (mut programs, mut from_disk_cache) = (Vec::new(), true);
         for target in if self.targets.is_empty() { vec![Target::host()?] } else { self.targets.clone() } {

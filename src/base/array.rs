@@ -203,7 +203,7 @@ impl Array {
 
     /// Axis `i` of the result is axis `order[i]` of `self`.
     pub fn permute(&self, order: &[usize]) -> Array {
-        assert!(order.len() == self.shape.len() && (0..order.len()).all(|axis| order.contains(&axis)));
+        assert!(is_order(order, self.shape.len()));
         let strides = self.strides();
         self.restride(order.iter().map(|&a| self.shape[a]).collect(), order.iter().map(|&a| strides[a]).collect(), 0)
     }
@@ -298,6 +298,11 @@ pub(crate) fn reserve<T>(count: usize) -> Result<Vec<T>> {
     let mut values = Vec::new();
     values.try_reserve_exact(count).map_err(|_| error!(Limit, "cannot allocate {} bytes", count * size_of::<T>()))?;
     Ok(values)
+}
+
+/// Whether `order` names each of `rank` axes once.
+pub(crate) fn is_order(order: &[usize], rank: usize) -> bool {
+    order.len() == rank && (0..rank).all(|axis| order.contains(&axis))
 }
 
 /// The order of axes that undoes `order`.

@@ -12,7 +12,9 @@ mod scalar;
 mod site;
 pub(crate) mod special;
 
-pub(crate) use array::{Array, MAX_ELEMENTS, MAX_RANK, Sizes, any_nan, element_count, inverse_order, reserve};
+pub(crate) use array::{
+    Array, MAX_ELEMENTS, MAX_RANK, Sizes, any_nan, element_count, inverse_order, is_order, reserve,
+};
 pub(crate) use buffer::{Buffer, LINE};
 pub(crate) use dtype::{Category, with_element};
 pub use dtype::{DType, Element};

@@ -119,7 +119,7 @@ pub(super) fn report(path: &Path, profile: Option<&Path>, output: &Path) -> Resu
     for Found { title, graph, targets } in graphs_in(path)? {
         say(format_args!("listing {title:?}"));
         let target = Target::best_of(targets.iter().copied()).ok().or(targets.last().copied());
-        let graph = if target.is_some() { cpu::pack_weights(graph.optimized()?)? } else { graph };
+        let graph = if target.is_some() { cpu::prepare(&graph)? } else { graph };
         parts.push(Part::new(title, Arc::new(graph), target));
     }
     let log = fs::read_to_string(path.join(folder::LOG)).unwrap_or_default();

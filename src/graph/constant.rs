@@ -6,7 +6,7 @@
 use std::sync::Arc;
 
 use super::Type;
-use crate::base::{Array, Panels, Result, Sizes, element_count, ensure, error, inverse_order};
+use crate::base::{Array, Panels, Result, Sizes, element_count, ensure, error, inverse_order, is_order};
 
 #[derive(Clone)]
 pub(crate) enum Constant {
@@ -136,7 +136,7 @@ fn matrix_size(shape: &[usize], views: &[View]) -> Result<(usize, usize)> {
     let (count, mut shape) = (element_count(shape)?, Sizes::from(shape));
     for view in views {
         let is_valid = match view {
-            View::Permute(order) => order.len() == shape.len() && (0..order.len()).all(|axis| order.contains(&axis)),
+            View::Permute(order) => is_order(order, shape.len()),
             View::Reshape(new) => element_count(new)? == count,
         };
         ensure!(is_valid, Format, "{view:?} is no view of {shape:?}");

@@ -1,7 +1,7 @@
 //! The typing rule of each primitive, shared by eager mode, the tracer and the verifier.
 
 use super::{MAX_SIZE_PARTS, Op, ReduceOp, Shape, Type};
-use crate::base::{Condition, DType, Expr, List, MAX_ELEMENTS, MAX_RANK, Result, bail, ensure};
+use crate::base::{Condition, DType, Expr, List, MAX_ELEMENTS, MAX_RANK, Result, bail, ensure, is_order};
 
 /// What is known of symbolic sizes.
 pub(crate) trait Facts {
@@ -61,7 +61,7 @@ pub(crate) fn infer(op: &Op, operands: &[&Type], facts: &mut dyn Facts) -> Resul
             result
         }
         (Op::Permute(order), [x]) => {
-            let whole = order.len() == x.rank() && (0..x.rank()).all(|axis| order.contains(&axis));
+            let whole = is_order(order, x.rank());
             ensure!(whole, Shape, "{order:?} is not an order of the axes of {}", facts.show_shape(&x.shape));
             Type { dtype: x.dtype, shape: order.iter().map(|&axis| x.shape[axis].clone()).collect() }
         }

@@ -15,7 +15,7 @@ use rustc_hash::FxHashSet;
 
 use super::infer::check_intricacy;
 use super::{Block, Constant, Facts, Graph, MAX_NESTING, MAX_NODES, Node, Op, Pattern, Type, infer};
-use crate::base::{Atom, Condition, DType, ErrorKind, Expr, MAX_ELEMENTS, Result, Symbol, ensure, error};
+use crate::base::{Atom, Condition, DType, ErrorKind, Expr, MAX_ELEMENTS, Result, Symbol, ensure, error, is_order};
 
 impl Graph {
     /// Checks that the graph is well formed and well typed. Every graph that a user can get hold of should pass.
@@ -48,10 +48,10 @@ impl Facts for Verifier<'_> {
         if let Some(value) = condition.expr().as_const() {
             return condition.holds_for(value) || self.known.contains(&condition);
         }
-        // The guards are well formed. In any other condition, a coefficient that has saturated proves nothing.
         if self.known.contains(&condition) {
             return true;
         }
+        // The guards are well formed. In any other condition, a coefficient that has saturated proves nothing.
         let is_proved = condition.expr().is_well_formed() && condition.settled() == Some(true);
         if is_proved {
             self.known.insert(condition);
@@ -88,9 +88,8 @@ impl Verifier<'_> {
     fn pattern(&mut self, pattern: &Pattern) -> Result<()> {
         Pattern::check_whole(&pattern.tokens, pattern.tensors.len(), pattern.dims.len())?;
         for spec in &pattern.tensors {
-            let is_order =
-                |order: &Vec<usize>| order.len() == spec.ty.rank() && (0..order.len()).all(|a| order.contains(&a));
-            ensure!(spec.order.as_ref().is_none_or(is_order), Format, "{:?} is not an order of axes", spec.order);
+            let is_valid = spec.order.as_ref().is_none_or(|order| is_order(order, spec.ty.rank()));
+            ensure!(is_valid, Format, "{:?} is not an order of axes", spec.order);
         }
         pattern.tensors.iter().try_for_each(|spec| self.shape(&spec.ty.shape))?;
         pattern.dims.iter().try_for_each(|size| self.expr(size))

@@ -24,4 +24,12 @@ mod vectors;
 pub(crate) use assemble::{compile, list};
 pub(crate) use codegen::place;
 pub(crate) use listing::{KernelListing, Listing};
-pub(crate) use pack::pack_weights;
+
+use crate::base::Result;
+use crate::compiler::passes::optimize;
+use crate::graph::Graph;
+
+/// `graph` in the form that is compiled, and stored beside the code of any target: optimized, with its weights packed.
+pub(crate) fn prepare(graph: &Graph) -> Result<Graph> {
+    pack::pack_weights(optimize(graph)?)
+}

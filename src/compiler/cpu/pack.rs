@@ -25,7 +25,7 @@ pub(super) struct Weight {
 }
 
 /// Packs each constant that a product multiplies by, for the first such product. Every other constant ends up dense.
-pub(crate) fn pack_weights(mut graph: Graph) -> Result<Graph> {
+pub(super) fn pack_weights(mut graph: Graph) -> Result<Graph> {
     let _stage = stage!("pack");
     let mut wanted: BTreeMap<ConstantId, Vec<View>> = BTreeMap::new();
     graph.body.each_block(&mut |block| {

@@ -7,19 +7,19 @@ use crate::program::sizes::SizeId;
 
 /// A batch of left-hand matrices inside a value of f32.
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) struct LeftMatrix<Size = SizeId> {
+pub(crate) struct LeftMatrix {
     /// Where a matrix starts, in terms of loop variable 0, which is its position in the batch.
     pub offset: Expr,
-    pub layout: LeftLayout<Size>,
+    pub layout: LeftLayout<SizeId>,
 }
 
 /// A batch of right-hand matrices inside a value.
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) struct RightMatrix<Size = SizeId> {
+pub(crate) struct RightMatrix {
     pub element: RightElement,
     /// Where a matrix starts, in terms of loop variable 0, which is its position in the batch.
     pub offset: Expr,
-    pub layout: RightLayout<Size>,
+    pub layout: RightLayout<SizeId>,
 }
 
 /// The rows, and the depth, each run through one or more axes in row-major order.

@@ -16,8 +16,7 @@ use crate::base::{Atom, DType, Expr, Symbol};
 use crate::compiler::cpu::vectors::is_scalar;
 use crate::compiler::kernel::{Access, Binary, Effect, Form, Inst, Shift, Ty, Unary, Value};
 use crate::graph::{CompareOp, ReduceOp};
-use crate::program::cpu::Target;
-use crate::program::cpu::{Frame, Import};
+use crate::program::cpu::{Frame, Import, Target};
 
 pub(super) const VECTOR_LANES: usize = 4;
 

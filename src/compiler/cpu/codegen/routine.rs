@@ -15,8 +15,7 @@ use super::wide::Rendered;
 use crate::base::{Expr, Symbol};
 use crate::compiler::kernel::{Access, DEPTH, Effect, Form, Inst, LANE, ROW, Ty, middle_loop};
 use crate::graph::ReduceOp;
-use crate::program::cpu::Frame;
-use crate::program::cpu::Target;
+use crate::program::cpu::{Frame, Target};
 
 /// A fold along the lanes adds its partial results to a wider total after this many lanes.
 const LANE_BLOCK: i64 = 4096;
