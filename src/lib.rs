@@ -93,7 +93,7 @@ pub use {half, ndarray};
 pub mod traits {
     #[cfg(feature = "compiler")]
     pub use crate::jit::{Function, Returned, Signature};
-    pub use crate::ops::{Operand, PerAxis};
+    pub use crate::ops::{Operand, PerAxis, Repeats};
     pub use crate::tensor::tree::{Argument, Arguments, Referent};
     pub use crate::tensor::{Axes, Axis, IntoShape};
 }

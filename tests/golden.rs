@@ -19,7 +19,7 @@ use tracekiln::optim::{AdamWOptions, AdamWState, SgdOptions, SgdState};
 use tracekiln::prelude::*;
 use tracekiln::{Artifact, Loader, Manifest, load_safetensors};
 
-const FILES: [&str; 3] = ["1-primitives", "1-structure", "2-packed"];
+const FILES: [&str; 4] = ["1-primitives", "1-structure", "2-packed", "2-sizes"];
 
 static HALVE: LazyLock<Builtin> =
     LazyLock::new(|| Builtin::register("halve", |types| Ok(types.to_vec()), |x| Ok(vec![&x[0] / 2.0])).unwrap());
@@ -78,7 +78,12 @@ fn call(artifact: &Artifact, name: &str, x: &Tensor, index: &Tensor) -> Result<V
             let (same, y): (Tensor, Tensor) = f.call(&tracked)?;
             vec![(same * &y).sum(..).backward()?.wrt(&tracked), y]
         }
-        "guards" => [8, 7, 4].map(|rows| f.call(&x.narrow(0, 0, rows))).into_iter().collect::<Result<_>>()?,
+        "heads" => {
+            let tracked = [x.requires_grad(), (x * 2.0).requires_grad()];
+            let (used, unused): (Tensor, Tensor) = f.call(&tracked)?;
+            [used.sum(..).backward()?.wrt(&tracked).into(), vec![unused]].concat()
+        }
+        "guards" | "sizes" => [8, 7, 4].map(|rows| f.call(&x.narrow(0, 0, rows))).into_iter().collect::<Result<_>>()?,
         _ => vec![f.call(x)?],
     })
 }
@@ -222,6 +227,19 @@ fn define(file: &str, compiler: &Compiler, tunes: bool, x: &Tensor, index: &Tens
             tied.conv1d(&filters.cast(DType::F32), None, ConvOptions::new())
         });
         return Ok(Artifact::new().with("packed", packed.aot_compile(x)?));
+    }
+    if file == "2-sizes" {
+        let sizes = compiler.compile(|x: &Tensor| {
+            let even = |x: &Tensor| x.pad([0.into(), 0.into(), 1.into(), x.size(0) % 2], 1).slice(0, 1, i64::MAX, 2);
+            let short = (0..5).fold(x.clone(), |x, _| Tensor::cat(&[even(&x), x.slice(0, 1, -1, 3)], 0));
+            let found = short.masked_select(&short.gt(0));
+            let has_three = Tensor::full((), found.size(0), DType::I64).ge(3);
+            found.softmax(0) + cond(&has_three, || found.narrow(0, 0, 3).sum(..), || x.narrow(0, 3, 1).sum(..))
+        });
+        let heads = compiler.compile(|[a, b]: &[Tensor; 2]| (a.masked_select(&a.gt(0)).square(), (b * 0.0).sqrt() + a));
+        return Ok(Artifact::new()
+            .with("sizes", sizes.aot_compile(&Tensor::fake((rows(0..=99), 6), DType::F32))?)
+            .with("heads", heads.aot_compile(&[x.requires_grad(), x.requires_grad()])?));
     }
     let trees =
         compiler.compile(|(map, dims, (_, whole, float, dtype, builtin)): &Mixed, _: &(Layers, Norms, Settings)| {

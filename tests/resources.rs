@@ -8,21 +8,6 @@ use common::*;
 use tracekiln::optim::{AdamWOptions, AdamWState, adamw};
 use tracekiln::prelude::*;
 
-fn status(field: &str) -> usize {
-    let status = std::fs::read_to_string("/proc/self/status").unwrap();
-    status.lines().find_map(|line| line.strip_prefix(field)?.split_whitespace().next()?.parse().ok()).unwrap()
-}
-
-/// Returns whether this is the child. The parent only checks that the child passed.
-fn is_alone(name: &str) -> bool {
-    let is_child = child_task().is_some();
-    if !is_child {
-        let output = child(name, "").output().unwrap();
-        assert!(output.status.success() && String::from_utf8_lossy(&output.stdout).contains("1 passed"), "{output:?}");
-    }
-    is_child
-}
-
 #[test]
 fn nothing_starts_before_first_use() -> Result<()> {
     if is_alone("nothing_starts_before_first_use") {
@@ -134,4 +119,77 @@ fn a_large_scratch_is_freed_with_its_function_though_others_live() -> Result<()>
         assert!(status("RssAnon:") < before + 10_000);
     }
     Ok(())
+}
+
+#[test]
+fn declared_sizes_take_no_memory_once_they_are_dropped() -> Result<()> {
+    if is_alone("declared_sizes_take_no_memory_once_they_are_dropped") {
+        let declare = |ranges: std::ops::Range<usize>| {
+            ranges
+                .into_iter()
+                .try_for_each(|most| Tensor::fake([Dim::dynamic("n", 0..=most) * 2 + 1], DType::F32).check())
+        };
+        declare(0..100)?;
+        let before = status("RssAnon:");
+        declare(100..100_000)?;
+        assert!(status("RssAnon:") < before + 200, "{before} kB grew to {}", status("RssAnon:"));
+    }
+    Ok(())
+}
+
+#[test]
+fn the_caller_does_the_work_where_no_thread_can_be_started() -> Result<()> {
+    const NAME: &str = "the_caller_does_the_work_where_no_thread_can_be_started";
+    if child_task().is_none() {
+        // No system has the addresses for such a stack. With one thread, the test harness runs the test itself.
+        let output = child(NAME, "").arg("--test-threads=1").env("RUST_MIN_STACK", (1u64 << 60).to_string()).output();
+        assert!(
+            output.as_ref().is_ok_and(|own| String::from_utf8_lossy(&own.stdout).contains("1 passed")),
+            "{output:?}"
+        );
+        return Ok(());
+    }
+    assert!(std::thread::Builder::new().spawn(|| ()).is_err());
+    let y = compile(|x: &Tensor| x.exp().sum(-1)).call(&Tensor::zeros([1000, 1000], DType::F32))?;
+    assert_eq!(y.to_vec::<f32>()?, [1000.0; 1000]);
+    Ok(())
+}
+
+#[test]
+fn calls_in_a_forked_child_leak_nothing() -> Result<()> {
+    if is_alone("calls_in_a_forked_child_leak_nothing") {
+        let (f, x) = (compile(|x: &Tensor| x.tanh().sum(-1)), random(&[300, 300], 0));
+        let expected = f.call(&x)?.to_vec::<f32>()?;
+        // The helpers are then asleep, and hold no lock.
+        std::thread::sleep(std::time::Duration::from_millis(300));
+        let leaks_nothing = || {
+            let after = |calls: usize| {
+                (0..calls).for_each(|_| assert_eq!(f.call(&x).unwrap().to_vec::<f32>().unwrap(), expected));
+                status("RssAnon:")
+            };
+            after(1000) + 300 > after(3000)
+        };
+        let mut outcome = -1;
+        // SAFETY: the copy only computes, and ends without returning. `outcome` is an integer to write to.
+        unsafe {
+            match libc::fork() {
+                0 => libc::_exit(i32::from(!leaks_nothing())),
+                copy => libc::waitpid(copy, &mut outcome, 0),
+            };
+        }
+        assert_eq!(outcome, 0);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_float_that_keeps_changing_gets_one_warning_with_no_subscriber() -> Result<()> {
+    const NAME: &str = "a_float_that_keeps_changing_gets_one_warning_with_no_subscriber";
+    if child_task().is_none() {
+        let said = String::from_utf8(child(NAME, "").output().unwrap().stderr).unwrap();
+        assert!(said.lines().count() == 1 && said.contains("run eagerly") && said.contains("as a tensor"), "{said}");
+        return Ok(());
+    }
+    let f = compile(|x: &Tensor, rate: &f32| x * *rate);
+    (0..12).try_for_each(|step| f.call((&Tensor::scalar(1f32), &(step as f32))).map(drop))
 }

@@ -191,6 +191,13 @@ struct Call {
 
 #[test]
 fn shuffled_calls_agree_with_eager_mode() -> Result<()> {
+    // With a subscriber, the functions that pass their limit do not say so on stderr.
+    let mut outcome = Ok(());
+    assert!(!warnings_of(|| outcome = shuffle_calls()).is_empty());
+    outcome
+}
+
+fn shuffle_calls() -> Result<()> {
     let (gain, offset) = (Global::new("gain", 1.0), Global::new("offset", Tensor::scalar(0f32)));
     for seed in 0..40u64 {
         // Each seed has its own mix of features, so that some stay within the recompile limit and some do not.
@@ -322,7 +329,7 @@ fn a_size_that_is_used_as_text_or_as_a_power_is_guarded() -> Result<()> {
 }
 
 #[test]
-fn a_shape_that_depends_on_data_is_one_break_for_every_count() -> Result<()> {
+fn a_shape_that_depends_on_data_is_one_graph_for_every_count() -> Result<()> {
     let calls = Global::new("calls", Tensor::scalar(0i64));
     let positives = compile(|x: &Tensor| {
         calls.set(calls.get() + 1);
@@ -337,7 +344,9 @@ fn a_shape_that_depends_on_data_is_one_break_for_every_count() -> Result<()> {
         );
     }
     assert_eq!((positives.stats().traces, calls.get().item::<i64>()?), (1, 5));
-    refused(positives.aot_compile(&vector(&[1i64])), ErrorKind::GraphBreak, &["masked_select", "nonzero_static"]);
+    assert_eq!(positives.stats().compiles, 1);
+    let (_, size): (Tensor, Dim) = positives.aot_compile(&vector(&[1i64, 0]))?.call(&vector(&[3i64, 4]))?;
+    assert_eq!(size.get()?, 2);
     Ok(())
 }
 

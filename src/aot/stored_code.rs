@@ -53,7 +53,7 @@ pub(super) unsafe fn link(
     let mut first_refusal = None;
     for target in Target::supported().into_iter().rev() {
         let Some(position) = stored.iter().position(|(own, _)| *own == target) else { continue };
-        let program = match format::decode_program(stored.remove(position).1.bytes()) {
+        let program = match format::decode_program(stored.remove(position).1.bytes(), contents.version) {
             Ok(program) => Arc::new(program),
             // Its checksum holds, so a later version wrote it as it is.
             Err(cause) => {
@@ -66,7 +66,11 @@ pub(super) unsafe fn link(
         // SAFETY: the program is the compiler's for this graph, and the code is a copy of the program's.
         let linked = unsafe { Linked::link(graph.clone(), program, code)? };
         log!(Load, DEBUG, "taking the code for {target}");
-        let others = stored.into_iter().map(|(_, bytes)| EncodedProgram { bytes, decode: format::decode_program });
+        let others = stored.into_iter().map(|(_, bytes)| EncodedProgram {
+            bytes,
+            version: contents.version,
+            decode: format::decode_program,
+        });
         return Ok(Ok(CompiledGraph::loaded(linked, others.collect())));
     }
     Ok(Err(first_refusal.expect("this machine runs one of the targets")))

@@ -7,7 +7,7 @@ use crate::base::{Array, Buffer, Error, Result, error};
 use crate::graph::{Constant, Graph};
 
 pub(crate) struct Contents<'a> {
-    version: u32,
+    pub version: u32,
     reader: Reader<'a>,
     weights: Vec<Array>,
 }
@@ -48,7 +48,7 @@ impl<'a> Contents<'a> {
         if entry.is_native() {
             format::decode_native_graph(section.bytes(), constants, self.version)
         } else {
-            format::decode_graph(section.bytes(), constants)
+            format::decode_graph(section.bytes(), constants, self.version)
         }
     }
 }

@@ -8,7 +8,7 @@ use super::container::{File, Writer};
 use super::format::manifest::{
     FunctionEntry, HiddenInputEntry, Index, PackedEntry, ProgramEntry, Section, VariantEntry, WeightEntry,
 };
-use super::format::{self, ABI, GlobalValue};
+use super::format::{self, ABI, GlobalValue, VERSION};
 use crate::base::{Array, DType, Result};
 use crate::graph::Graph;
 use crate::program::cpu::{Program, Target};
@@ -37,7 +37,7 @@ impl<'a> Encoder<'a> {
     ) -> Result<VariantEntry> {
         // What loading would refuse is refused now.
         let encoded = format::encode_graph(graph)?;
-        format::decode_graph(&encoded, graph.constants.clone())?;
+        format::decode_graph(&encoded, graph.constants.clone(), VERSION)?;
         self.builtins.extend(graph.builtins().into_iter().map(String::from));
 
         let (signature, names) = (&graph.signature, graph.signature.symbol_names());
@@ -88,7 +88,7 @@ impl<'a> Encoder<'a> {
     fn program(&mut self, program: &Program) -> Result<ProgramEntry> {
         let encoded = format::encode_program(program)?;
         // Some limits show only in decoding.
-        format::decode_program(&encoded)?;
+        format::decode_program(&encoded, VERSION)?;
         self.targets.insert(program.code.target);
         self.builtins.extend(program.code.imports.iter().map(|import| import.name().to_string()));
         Ok(ProgramEntry { target: program.code.target.to_string(), section: self.writer.add(encoded) })

@@ -3,38 +3,32 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashSet;
 
+use super::sum::Sum;
 use super::{custom, structural};
-use crate::base::{Expr, Result, ensure, error};
+use crate::base::{Error, Result, ensure, error};
 use crate::graph::{Facts, Op, Type};
-use crate::tensor::tape::{self, Kept, Link, Recording, Rule, Step};
+use crate::tensor::tape::{self, Gradient, Kept, Link, Presence, Pullback, Recording, Rule, Step, Totals};
+use crate::tensor::trace::is_compiling;
 use crate::tensor::{Ambient, Dim, Tensor};
 
 /// A gradient, and the tensor that it is of.
-pub(crate) type Flow = (Link, Tensor);
+pub(crate) type Flow = (Link, Gradient);
 
 /// Carries `seeds` back to the leaves, and to the steps whose serial is below `floor`. A gradient that cannot be had
 /// carries its error. With `keeps_tape`, the gradients can be differentiated in their turn.
 pub(crate) fn propagate(seeds: Vec<Flow>, floor: u64, keeps_tape: bool) -> Vec<Flow> {
-    let _recording = Recording::set(keeps_tape);
-    let (mut pending, mut found) = (Pending::default(), Vec::new());
-    seeds.into_iter().for_each(|(link, seed)| pending.sum_for(&link).add(seed));
-    // A step comes after all that it uses, so the last one has every gradient that it will get.
-    while let Some((_, (step, sums))) = pending.0.pop_last() {
-        let gradients: Vec<Option<Tensor>> =
-            sums.into_iter().zip(&step.results).map(|(sum, result)| sum.total(&result.ty)).collect();
-        if step.serial < floor || step.is_leaf() {
-            let flow = |(result, gradient): (usize, &Option<Tensor>)| {
-                Some((Link { step: step.clone(), result }, gradient.clone()?))
-            };
-            found.extend(gradients.iter().enumerate().filter_map(flow));
-        }
-        if step.serial >= floor {
-            pending.pass_through(&step, gradients, keeps_tape);
-        }
+    Walk { pending: BTreeMap::new(), floor, keeps_tape }.run(seeds)
+}
+
+/// Like [`propagate`], where some of those steps have `totals` already, to which it adds. Those of halves are in `f32`.
+pub(crate) fn propagate_onto(seeds: Vec<Flow>, totals: Vec<(Link, Tensor)>, floor: u64) -> Vec<Flow> {
+    let mut walk = Walk { pending: BTreeMap::new(), floor, keeps_tape: false };
+    for (link, total) in totals {
+        *walk.sum_for(&link) = Sum::running(total);
     }
-    found
+    walk.run(seeds)
 }
 
 /// The leaves that `tensors` were made from, and the steps among those whose serial is below `floor`.
@@ -56,66 +50,143 @@ pub(crate) fn sources<'a>(tensors: impl IntoIterator<Item = &'a Tensor>, floor: 
     found
 }
 
-/// The steps that gradients have reached, by serial.
-#[derive(Default)]
-struct Pending(BTreeMap<u64, (Arc<Step>, Vec<Sum>)>);
+struct Walk {
+    /// The steps that gradients have reached, by serial, with a sum for each of their results.
+    pending: BTreeMap<u64, (Arc<Step>, Vec<Sum>)>,
+    floor: u64,
+    keeps_tape: bool,
+}
 
-impl Pending {
-    fn sum_for(&mut self, link: &Link) -> &mut Sum {
-        let fresh = || (link.step.clone(), link.step.results.iter().map(|_| Sum::default()).collect());
-        &mut self.0.entry(link.step.serial).or_insert_with(fresh).1[link.result]
-    }
-
-    fn pass_through(&mut self, step: &Arc<Step>, gradients: Vec<Option<Tensor>>, keeps_tape: bool) {
-        if let (Rule::Primitive(Op::Slice { axis, start, len, step: 1 }), [Some(gradient)]) =
-            (&step.rule, &gradients[..])
-            && let Some(link) = &step.operands[0].link
-        {
-            let piece = Piece { axis: *axis, start: start.clone(), len: len.clone(), gradient: gradient.clone() };
-            return self.sum_for(link).pieces.push(piece);
-        }
-        let gradients =
-            gradients.into_iter().zip(&step.results).map(|(own, result)| own.unwrap_or_else(|| zeros(&result.ty)));
-        let passed = pull_back(step, gradients.collect(), keeps_tape)
-            .unwrap_or_else(|error| vec![Some(Tensor::failed(error.at(&step.origin))); step.operands.len()]);
-        for (operand, gradient) in step.operands.iter().zip(passed) {
-            if let (Some(link), Some(gradient)) = (&operand.link, gradient) {
-                let gradient =
-                    conformed(&gradient, link.ty()).unwrap_or_else(|error| Tensor::failed(error.at(&step.origin)));
-                self.sum_for(link).add(gradient);
+impl Walk {
+    fn run(mut self, seeds: Vec<Flow>) -> Vec<Flow> {
+        let _recording = Recording::set(self.keeps_tape);
+        seeds.into_iter().for_each(|(link, seed)| self.sum_for(&link).add(seed));
+        let mut found = Vec::new();
+        // A step comes after all that it uses, so the last one has every gradient that it will get.
+        while let Some((_, (step, mut sums))) = self.pending.pop_last() {
+            let is_inside = step.serial >= self.floor;
+            if let (true, Rule::Primitive(Op::Reshape(_))) = (is_inside, &step.rule)
+                && let Some(link) = &step.operands[0].link
+                && let Some(parts) = sums[0].take_only_parts()
+            {
+                parts.into_iter().for_each(|part| self.sum_for(link).add_part(part));
+                continue;
+            }
+            let totals =
+                sums.into_iter().zip(&step.results).map(|(sum, result)| total(sum, &result.ty, step.is_leaf()));
+            let gradients: Vec<Option<Gradient>> = totals.collect();
+            if !is_inside || step.is_leaf() {
+                let flow = |(result, gradient): (usize, &Option<Gradient>)| {
+                    Some((Link { step: step.clone(), result }, gradient.clone()?))
+                };
+                found.extend(gradients.iter().enumerate().filter_map(flow));
+            }
+            if is_inside && gradients.iter().any(Option::is_some) {
+                self.pass_through(&step, gradients);
             }
         }
+        found
+    }
+
+    fn sum_for(&mut self, link: &Link) -> &mut Sum {
+        let fresh = || (link.step.clone(), link.step.results.iter().map(|_| Sum::default()).collect());
+        &mut self.pending.entry(link.step.serial).or_insert_with(fresh).1[link.result]
+    }
+
+    fn pass_through(&mut self, step: &Arc<Step>, gradients: Vec<Option<Gradient>>) {
+        let or_absent = |(own, result): (Option<Gradient>, &Kept)| own.unwrap_or_else(|| Gradient::absent(&result.ty));
+        let gradients: Vec<Gradient> = gradients.into_iter().zip(&step.results).map(or_absent).collect();
+        let blamed = |error: Error| Tensor::failed(error.at(&step.origin));
+        let presence = Presence::of_any(&gradients);
+        let passed = self.pull_back(step, gradients, &presence).unwrap_or_else(|error| {
+            vec![Some(Gradient { value: blamed(error), presence, is_masked: true }); step.operands.len()]
+        });
+        let may_be_wide = matches!(step.rule, Rule::Opaque(_));
+        for (operand, gradient) in step.operands.iter().zip(passed) {
+            if let (Some(link), Some(gradient)) = (&operand.link, gradient) {
+                let value = conformed(&gradient.value, link.ty(), may_be_wide).unwrap_or_else(blamed);
+                self.sum_for(link).add(Gradient { value, ..gradient });
+            }
+        }
+    }
+
+    /// The gradient of each of the step's operands, but for one that has been given only a part. `presence` is that of
+    /// any of `gradients`.
+    fn pull_back(
+        &mut self,
+        step: &Arc<Step>,
+        mut gradients: Vec<Gradient>,
+        presence: &Presence,
+    ) -> Result<Vec<Option<Gradient>>> {
+        gradients.iter().try_for_each(|gradient| gradient.value.check())?;
+        let values = match &step.rule {
+            Rule::Leaf | Rule::StandIn { .. } => return Ok(gradients.into_iter().map(Some).collect()),
+            Rule::Opaque(pullback) => return self.pull_back_opaque(step, pullback, gradients),
+            Rule::Primitive(op) if structural::reads_a_part(op) => {
+                let part = structural::part(op, StepView(step), gradients.remove(0))?;
+                self.sum_for(step.operands[0].link.as_ref().expect("positions have no gradient")).add_part(part);
+                return Ok(Vec::new());
+            }
+            Rule::Primitive(op) => structural::derivative(op, StepView(step), &gradients[0].value)?,
+            Rule::Custom(name) => custom::derivative(
+                name,
+                StepView(step),
+                &gradients.into_iter().map(Gradient::masked).collect::<Vec<_>>(),
+            )?,
+        };
+        let unmasked = |value: Tensor| Gradient { value, presence: presence.clone(), is_masked: false };
+        Ok(values.into_iter().map(|value| value.map(unmasked)).collect())
+    }
+
+    fn pull_back_opaque(
+        &mut self,
+        step: &Arc<Step>,
+        pullback: &Pullback,
+        gradients: Vec<Gradient>,
+    ) -> Result<Vec<Option<Gradient>>> {
+        let detached = gradients.iter().map(|own| Gradient { value: own.value.detach(), ..own.clone() }).collect();
+        let mut passed = tape::no_grad(|| pullback(detached, &mut OperandTotals { walk: self, step }))?;
+        for gradient in passed.iter_mut().flatten().filter(|own| self.keeps_tape && own.value.check().is_ok()) {
+            let of_operands = step.operands.iter().flat_map(|operand| &operand.link);
+            let links = of_operands.chain(gradients.iter().filter_map(|own| own.value.link())).cloned().collect();
+            let refusal = error!(
+                Gradient,
+                "compiled code, and a traced branch or loop, have no second derivative; take both inside it"
+            );
+            tape::record_refusal(links, std::slice::from_mut(&mut gradient.value), refusal.at(&step.origin))?;
+        }
+        Ok(passed)
     }
 }
 
-/// The gradient of each of the step's operands.
-fn pull_back(step: &Arc<Step>, gradients: Vec<Tensor>, keeps_tape: bool) -> Result<Vec<Option<Tensor>>> {
-    gradients.iter().try_for_each(Tensor::check)?;
-    let view = StepView(step);
-    match &step.rule {
-        Rule::Leaf | Rule::StandIn { .. } => Ok(gradients.into_iter().map(Some).collect()),
-        Rule::Primitive(op) => structural::derivative(op, view, &gradients[0]),
-        Rule::Custom(name) => custom::derivative(name, view, &gradients),
-        Rule::Opaque(pullback) => {
-            let mut passed = tape::no_grad(|| pullback(gradients.iter().map(Tensor::detach).collect()))?;
-            for gradient in passed.iter_mut().flatten().filter(|gradient| keeps_tape && gradient.check().is_ok()) {
-                let links = step
-                    .operands
-                    .iter()
-                    .flat_map(|operand| &operand.link)
-                    .chain(gradients.iter().filter_map(Tensor::link));
-                let refusal = error!(
-                    Gradient,
-                    "compiled code, and a traced branch or loop, have no second derivative; take both inside it"
-                );
-                tape::record_refusal(
-                    links.cloned().collect(),
-                    std::slice::from_mut(gradient),
-                    refusal.at(&step.origin),
-                )?;
-            }
-            Ok(passed)
+/// The gradient of a tensor of type `ty`, from all that has reached it.
+fn total(mut sum: Sum, ty: &Type, is_leaf: bool) -> Option<Gradient> {
+    if sum.is_running() {
+        return sum.take_total(ty);
+    }
+    if is_leaf && is_compiling() {
+        sum.lose_signs_of_zeros();
+    }
+    sum.take_total(ty).map(|total| Gradient { value: total.value.cast(ty.dtype), ..total })
+}
+
+struct OperandTotals<'a> {
+    walk: &'a mut Walk,
+    step: &'a Step,
+}
+
+impl Totals for OperandTotals<'_> {
+    fn take(&mut self, operand: usize) -> Option<Gradient> {
+        // What passes through the step would lose its own tape.
+        let link = self.step.operands[operand].link.as_ref().filter(|_| !self.walk.keeps_tape)?;
+        let sum = self.walk.sum_for(link);
+        let total = sum.take_total(link.ty())?;
+        if total.value.check().is_err() {
+            // Passing through with the others, it would spoil them too.
+            sum.add(total);
+            return None;
         }
+        Some(total)
     }
 }
 
@@ -157,72 +228,14 @@ fn dims(ty: &Type) -> Vec<Dim> {
     ty.shape.iter().cloned().map(Dim::of).collect()
 }
 
-pub(super) fn zeros(ty: &Type) -> Tensor {
-    Tensor::zeros((), ty.dtype).expand(dims(ty))
-}
-
-/// The gradient in exactly the type `ty`, whose sizes may be equal to its own only by a guard.
-fn conformed(gradient: &Tensor, ty: &Type) -> Result<Tensor> {
+/// The gradient in exactly the type `ty`, whose sizes may be equal to its own only by a guard. One of halves that
+/// `may_be_wide` can be in `f32`.
+fn conformed(gradient: &Tensor, ty: &Type, may_be_wide: bool) -> Result<Tensor> {
     let own = gradient.ty()?;
-    let fits = (own.dtype, own.rank()) == (ty.dtype, ty.rank())
+    let fits = (own.dtype == ty.dtype || may_be_wide && own.dtype == ty.dtype.widened())
+        && own.rank() == ty.rank()
         && own.shape.iter().zip(&ty.shape).all(|(a, b)| Ambient.equal(a, b));
     let show = |ty: &Type| format!("{}{}", ty.dtype, Ambient.show_shape(&ty.shape));
     ensure!(fits, Gradient, "its derivative gives {} for an operand of {}", show(&own), show(ty));
     gradient.reshape_to(ty.shape.clone())
-}
-
-/// The gradients that have reached one tensor.
-#[derive(Default)]
-struct Sum {
-    whole: Option<Tensor>,
-    /// Those of its slices. Were each spread over the whole, cutting a tensor into `n` parts would cost `n` squared.
-    pieces: Vec<Piece>,
-}
-
-struct Piece {
-    axis: usize,
-    start: Expr,
-    len: Expr,
-    gradient: Tensor,
-}
-
-impl Sum {
-    fn add(&mut self, gradient: Tensor) {
-        self.whole = Some(self.whole.take().map_or(gradient.clone(), |whole| whole + gradient));
-    }
-
-    /// Pieces that follow each other are joined first, from those that follow none.
-    fn total(mut self, ty: &Type) -> Option<Tensor> {
-        let (mut pieces, mut by_start) = (Vec::<Option<Piece>>::new(), FxHashMap::default());
-        for piece in std::mem::take(&mut self.pieces) {
-            let number = *by_start.entry((piece.axis, piece.start.clone())).or_insert(pieces.len());
-            match pieces.get_mut(number) {
-                Some(Some(same)) if same.len == piece.len => same.gradient += piece.gradient,
-                _ => pieces.push(Some(piece)),
-            }
-        }
-        let ends: FxHashSet<(usize, Expr)> =
-            pieces.iter().flatten().map(|piece| (piece.axis, &piece.start + &piece.len)).collect();
-        let mut order: Vec<usize> = (0..pieces.len()).collect();
-        order.sort_by_key(|&number| {
-            pieces[number].as_ref().is_some_and(|piece| ends.contains(&(piece.axis, piece.start.clone())))
-        });
-        for first in order {
-            let Some(Piece { axis, start, len, gradient }) = pieces[first].take() else { continue };
-            let (mut end, mut parts) = (&start + len, vec![gradient]);
-            while let Some(next) = by_start.get(&(axis, end.clone())).and_then(|&number| pieces[number].take()) {
-                end = end + next.len;
-                parts.push(next.gradient);
-            }
-            let margin = |len: Expr| {
-                let mut margin = ty.clone();
-                margin.shape[axis] = len;
-                (margin.shape[axis] != Expr::ZERO).then(|| zeros(&margin))
-            };
-            let parts: Vec<Tensor> =
-                margin(start).into_iter().chain(parts).chain(margin(&ty.shape[axis] - end)).collect();
-            self.add(conformed(&Tensor::cat(&parts, axis), ty).unwrap_or_else(Tensor::failed));
-        }
-        self.whole
-    }
 }

@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 use super::{Flow, propagate};
 use crate::base::{Condition, Error, Expr, Result, ensure, error};
 use crate::graph::Facts;
-use crate::tensor::tape::Rule;
+use crate::tensor::tape::{Gradient, Rule};
 use crate::tensor::tree::{Snapshot, Tree};
 use crate::tensor::{Ambient, Tensor, attempt, trace};
 
@@ -53,11 +53,11 @@ impl Tensor {
                 "nothing behind it requires gradients, or only behind no_grad, a detach or a cast to integers"
             )
         })?;
-        let flows = propagate(vec![(link.clone(), self.ones_like())], 0, keeps_tape);
+        let flows = propagate(vec![(link.clone(), Gradient::always(self.ones_like()))], 0, keeps_tape);
         let floor = |(leaf, _): &Flow| if let Rule::StandIn { floor } = leaf.step.rule { floor } else { 0 };
         Ok(Gradients {
             unseen_below: flows.iter().map(floor).max().unwrap_or(0),
-            leaves: flows.into_iter().map(|(leaf, gradient)| (leaf.step.serial, gradient)).collect(),
+            leaves: flows.into_iter().map(|(leaf, gradient)| (leaf.step.serial, gradient.masked())).collect(),
         })
     }
 }

@@ -4,9 +4,11 @@ mod custom;
 mod elementwise;
 mod engine;
 mod gradients;
+mod presence;
 mod structural;
+mod sum;
 
 pub use custom::Backward;
-pub(crate) use engine::{Flow, propagate, sources};
-pub use gradients::Gradients;
-pub use gradients::is_absent;
+pub(crate) use engine::{Flow, propagate, propagate_onto, sources};
+pub use gradients::{Gradients, is_absent};
+pub(crate) use presence::zeros;

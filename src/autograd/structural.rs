@@ -2,9 +2,10 @@
 
 use super::elementwise;
 use super::engine::StepView;
+use super::sum::{Part, Positions};
 use crate::base::{Expr, Result, bail, inverse_order};
 use crate::graph::{BinaryOp, Op, ReduceOp};
-use crate::tensor::tape::Rule;
+use crate::tensor::tape::{Gradient, Rule};
 use crate::tensor::{Dim, Tensor, apply};
 
 /// The gradient of each operand that wants one, from the gradient `g` of the result.
@@ -26,33 +27,61 @@ pub(super) fn derivative(op: &Op, step: StepView<'_>, g: &Tensor) -> Result<Vec<
         Op::Cast(_) => g.cast(source.dtype),
         Op::Reshape(_) => g.reshape_to(source.shape.clone())?,
         Op::Permute(order) => g.permute(inverse_order(order)),
-        Op::Broadcast(shape) => {
-            let repeated = |axis: &usize| source.shape[*axis] == Expr::ONE && shape[*axis] != Expr::ONE;
-            g.sum_keepdim((0..shape.len()).filter(repeated).collect::<Vec<_>>())
-        }
-        Op::Slice { axis, len, step: -1, .. } if *len == source.shape[*axis] => g.flip(*axis),
-        // Each element goes back to the position that the same view of the positions shows.
-        Op::Slice { axis, .. } | Op::Window { axis, .. } => {
-            let mut of_a_list = op.clone();
-            if let Op::Slice { axis, .. } | Op::Window { axis, .. } = &mut of_a_list {
-                *axis = 0;
-            }
-            let positions = apply(of_a_list, &[&Tensor::positions(size(*axis))])?;
-            let spread = g.flatten(*axis, axis + positions.rank() - 1);
-            Tensor::zeros(step.shape_of(0), g.dtype()).index_add(*axis, &positions.flatten(0, -1), &spread)
-        }
+        Op::Broadcast(shape) => broadcast(g, &source.shape, shape)?,
+        Op::Slice { axis, .. } => g.flip(*axis),
         Op::Pad { axis, before, .. } => g.narrow(*axis, Dim::of(before.clone()), size(*axis)),
         Op::Reduce { op, axis } => reduce(*op, step, g, *axis)?,
         Op::Scan { op, axis } => scan(*op, step, g, *axis)?,
-        Op::Gather { axis } => Tensor::zeros(step.shape_of(0), g.dtype()).scatter_add(*axis, &step.operand(1), g),
 
+        Op::Window { .. } | Op::Gather { .. } => unreachable!("it reads a part"),
         Op::Input(_) | Op::Constant(_) | Op::Literal(..) | Op::Size(_) | Op::Iota(_) => {
             unreachable!("it has no operand")
         }
-        Op::Compare(_) | Op::Sort { .. } => unreachable!("it gives no floats"),
+        Op::Compare(_) | Op::Sort { .. } | Op::ReadSize(_) | Op::Require(_) => unreachable!("it gives no floats"),
         Op::Cond(_) | Op::While(_) | Op::Call { .. } | Op::Result(_) => unreachable!("it has a rule of its own"),
     };
     Ok(vec![Some(only)])
+}
+
+/// Whether the op reads only some of its first operand. The one slice that runs backwards is a flip, which reads all.
+pub(super) fn reads_a_part(op: &Op) -> bool {
+    matches!(op, Op::Slice { step: 1.., .. } | Op::Window { .. } | Op::Gather { .. })
+}
+
+/// The gradient of what such an op has read, from that of its result.
+pub(super) fn part(op: &Op, step: StepView<'_>, mut gradient: Gradient) -> Result<Part> {
+    let shape = step.0.operands[0].kept.ty.shape.clone();
+    let strided = |count: &Expr, stride: i64| Tensor::positions(Dim::of(count.clone())) * stride;
+    let (axis, positions) = match op {
+        Op::Slice { axis, start, len, step: 1 } => (*axis, Positions::Range { start: start.clone(), len: len.clone() }),
+        Op::Slice { axis, start, len, step } => {
+            let positions = strided(len, *step) + Dim::of(start.clone());
+            (*axis, Positions::Each(positions.spread_along(*axis, &gradient.value)?))
+        }
+        Op::Window { axis, count, size, step, dilation } => {
+            let positions = (strided(count, *step).unsqueeze(1) + strided(size, *dilation)).flatten(0, 1);
+            gradient.value = gradient.value.flatten(*axis, axis + 1);
+            (*axis, Positions::Each(positions.spread_along(*axis, &gradient.value)?))
+        }
+        Op::Gather { axis } => (*axis, Positions::Each(step.operand(1))),
+        _ => unreachable!("it reads the whole"),
+    };
+    Ok(Part { shape, axis, positions, gradient })
+}
+
+/// The axes that the broadcast has added in front are summed at once, and each of the others alone. Which of those are
+/// neighbours would depend on the sizes that a trace knows to be 1.
+fn broadcast(g: &Tensor, source: &[Expr], shape: &[Expr]) -> Result<Tensor> {
+    let added = shape.len() - source.len();
+    let is_repeated = |axis: &usize| source[*axis] == Expr::ONE && shape[added + axis] != Expr::ONE;
+    let mut sum = g.cast(g.dtype().widened());
+    for axis in (0..source.len()).rev().filter(is_repeated) {
+        sum = sum.sum_keepdim(added + axis);
+    }
+    if shape[..added].iter().any(|size| *size != Expr::ONE) {
+        sum = sum.sum_keepdim((0..added).collect::<Vec<_>>());
+    }
+    sum.cast(g.dtype()).reshape_to(source.into())
 }
 
 fn concat(step: StepView<'_>, g: &Tensor, axis: usize) -> Vec<Option<Tensor>> {

@@ -81,8 +81,11 @@ impl Entry<'_> {
             let mut bytes = Vec::new();
             file.read_to_end(&mut bytes)?;
             let intact = bytes.split_first_chunk().filter(|(checksum, program)| **checksum == self.checksum(program));
-            let program = format::decode_program(intact.ok_or_else(|| io::Error::other("it is cut or damaged"))?.1)
-                .map_err(io::Error::other)?;
+            let program = format::decode_program(
+                intact.ok_or_else(|| io::Error::other("it is cut or damaged"))?.1,
+                format::VERSION,
+            )
+            .map_err(io::Error::other)?;
             // A cache that cannot be written is still good to read.
             let _ = file.set_modified(SystemTime::now());
             Ok(program)

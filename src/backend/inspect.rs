@@ -3,13 +3,14 @@
 use std::fmt;
 
 use super::Inputs;
-use crate::base::{DType, Result, ensure, error};
+use crate::base::{Array, DType, Result, ensure, error};
 use crate::eager::Interpreter;
 use crate::graph::{Graph, NodeId, Op};
 use crate::tensor::Tensor;
 
 /// One node of a [`Graph`]. A `cond`, a `while` or a custom op is one node with several results, which the
-/// `result` nodes after it pick from.
+/// `result` nodes after it pick from. A `read_size` or a `require` has no result, but later nodes' sizes rely on it, so
+/// a back end must [run](Node::run) each in its turn.
 #[derive(Clone, Copy)]
 pub struct Node<'g> {
     graph: &'g Graph,
@@ -29,12 +30,20 @@ impl Graph {
 
     /// Computes the outputs in eager mode.
     pub fn run(&self, inputs: &Inputs<'_>) -> Result<Vec<Tensor>> {
-        let interpreter = Interpreter::new(&self.constants, inputs.sizes());
-        Ok(interpreter
-            .run(&self.body, &inputs.arrays_for(self)?, &self.body.outputs)?
-            .into_iter()
-            .map(Tensor::real)
-            .collect())
+        let arrays = inputs.arrays_for(self)?;
+        self.interpret(inputs, |interpreter| interpreter.run(&self.body, &arrays, &self.body.outputs))
+    }
+
+    /// Runs nodes at the sizes of a call, to which it adds those that they read.
+    fn interpret(
+        &self,
+        inputs: &Inputs<'_>,
+        work: impl FnOnce(&Interpreter<'_>) -> Result<Vec<Array>>,
+    ) -> Result<Vec<Tensor>> {
+        let interpreter = Interpreter::new(self, &inputs.every_size());
+        let results = work(&interpreter)?;
+        *inputs.every_size() = interpreter.sizes();
+        Ok(results.into_iter().map(Tensor::real).collect())
     }
 
     /// The graph after the compiler's passes. It takes the same inputs.
@@ -82,7 +91,7 @@ impl<'g> Node<'g> {
         ensure!(!self.node().op.has_several_results(), Argument, "{self:?} has several results");
         self.node()
             .ty
-            .sizes_at(inputs.sizes())
+            .sizes_at(&inputs.every_size())
             .map(|sizes| sizes.to_vec())
             .ok_or_else(|| error!(Limit, "a size overflows"))
     }
@@ -95,20 +104,25 @@ impl<'g> Node<'g> {
     /// Computes this node alone in eager mode, for a back end that handles only some ops itself. `operands` is
     /// every result of each of its operands, in order.
     pub fn run(&self, inputs: &Inputs<'_>, operands: &[Tensor]) -> Result<Vec<Tensor>> {
+        let given = inputs.arrays_for(self.graph)?;
         let arrays = operands.iter().map(|operand| operand.clone().into_array()).collect::<Result<Vec<_>>>()?;
-        let sources = self.node().inputs.iter().map(|&id| &self.graph.body[id]);
-        let types = sources.flat_map(|source| source.op.results().unwrap_or_else(|| vec![source.ty.clone()]));
-        let fits = types
-            .map(|ty| (ty.dtype, ty.sizes_at(inputs.sizes())))
-            .eq(arrays.iter().map(|array| (array.dtype(), Some(array.shape().into()))));
-        ensure!(fits, Argument, "the operands of {self:?} are not of the types that the graph gives them");
+        self.graph.interpret(inputs, |interpreter| {
+            let (Graph { signature, body, .. }, sizes) = (self.graph, interpreter.sizes());
+            let sources = self.node().inputs.iter().map(|&id| &body[id]);
+            let types = sources.flat_map(|source| source.op.results().unwrap_or_else(|| vec![source.ty.clone()]));
+            let fits = types
+                .map(|ty| (ty.dtype, ty.sizes_at(&sizes)))
+                .eq(arrays.iter().map(|array| (array.dtype(), Some(array.shape().into()))));
+            ensure!(fits, Argument, "the operands of {self:?} are not of the types that the graph gives them");
 
-        let interpreter = Interpreter::new(&self.graph.constants, inputs.sizes());
-        Ok(interpreter
-            .node(self.node(), &inputs.arrays_for(self.graph)?, arrays)?
-            .into_iter()
-            .map(Tensor::real)
-            .collect())
+            // The node stays in bounds only if the conditions before it hold, and a back end may have skipped those.
+            if signature.derived.iter().any(|derived| derived.formula.is_none()) {
+                for earlier in body.nodes[..self.id.index()].iter().filter(|own| matches!(own.op, Op::Require(_))) {
+                    interpreter.node(earlier, &[], Vec::new())?;
+                }
+            }
+            interpreter.node(self.node(), &given, arrays)
+        })
     }
 
     fn node(&self) -> &'g crate::graph::Node {

@@ -6,6 +6,8 @@ mod dtype;
 mod error;
 mod expr;
 mod file;
+mod float_mode;
+mod interner;
 pub(crate) mod observe;
 mod panels;
 mod scalar;
@@ -22,6 +24,8 @@ pub use error::{Error, ErrorKind, Result};
 pub(crate) use error::{bail, ensure, error, panic_message};
 pub(crate) use expr::{Atom, Condition, Expr, List, Symbol};
 pub(crate) use file::write_atomically;
+pub(crate) use float_mode::DefaultFloatMode;
+pub(crate) use interner::{Interner, intern};
 pub(crate) use panels::{PANEL, Panels};
 pub(crate) use scalar::Scalar;
 pub(crate) use site::{Origin, Site};
@@ -46,14 +50,6 @@ macro_rules! id_type {
     };
 }
 pub(crate) use id_type;
-
-/// The position of `item` in a short table, to which it is added if it is new.
-pub(crate) fn intern<T: PartialEq>(table: &mut Vec<T>, item: T) -> usize {
-    table.iter().position(|known| *known == item).unwrap_or_else(|| {
-        table.push(item);
-        table.len() - 1
-    })
-}
 
 /// No other crate can name this, and so none can implement a trait that mentions it.
 pub struct Seal;

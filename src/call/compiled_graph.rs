@@ -2,12 +2,12 @@
 
 use std::borrow::Cow;
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use super::nan;
 use super::settings::Settings;
-use crate::base::{Array, Buffer, Error, Result, ensure};
-use crate::graph::{Graph, NodeNumber, Signature};
+use crate::base::{Array, Buffer, DefaultFloatMode, Error, Result, ensure};
+use crate::graph::{Graph, NodeNumber, Signature, SymbolValues};
 use crate::program::cpu::Program;
 use crate::runtime::Held;
 use crate::runtime::cpu::{Linked, NanScan, Probes};
@@ -38,14 +38,19 @@ enum Engine {
 /// A stored program that does not run here. It is decoded only if the function is saved again.
 pub(crate) struct EncodedProgram {
     pub bytes: Buffer,
-    pub decode: fn(&[u8]) -> Result<Program>,
+    /// That of its file's format.
+    pub version: u32,
+    pub decode: fn(&[u8], u32) -> Result<Program>,
 }
 
 /// The inputs of one call to a graph. They have passed its guards.
 pub struct Inputs<'a> {
     signature: &'a Signature,
     tensors: Vec<Tensor>,
+    /// The value of each symbol that the arguments give.
     sizes: &'a [i64],
+    /// The value of every symbol. Running a node may set one.
+    every_size: Mutex<SymbolValues>,
     /// Those of the call, for a back end that passes it on to another.
     settings: Settings,
 }
@@ -53,7 +58,8 @@ pub struct Inputs<'a> {
 impl<'a> Inputs<'a> {
     pub(super) fn new(signature: &'a Signature, held: &Held<'_>, sizes: &'a [i64], settings: Settings) -> Inputs<'a> {
         let tensors = held.iter().flatten().map(|array| Tensor::real(Array::clone(array))).collect();
-        Inputs { signature, tensors, sizes, settings }
+        let every_size = Mutex::new(sizes.into());
+        Inputs { signature, tensors, sizes: &sizes[..signature.symbols.len()], every_size, settings }
     }
 
     /// One dense tensor for each `input` node, in the order of their numbers.
@@ -61,9 +67,13 @@ impl<'a> Inputs<'a> {
         &self.tensors
     }
 
-    /// The value of each symbolic size, in the order in which the graph prints them.
+    /// The value of each symbolic size that the arguments give, in the order in which the graph prints them.
     pub fn sizes(&self) -> &'a [i64] {
         self.sizes
+    }
+
+    pub(crate) fn every_size(&self) -> MutexGuard<'_, SymbolValues> {
+        self.every_size.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// The data, if these are inputs for `graph`.
@@ -89,8 +99,10 @@ impl CompiledGraph {
         let mut held = inputs.arrays_for(&self.graph)?.into_iter().map(|array| Some(Cow::Owned(array))).collect();
         let mut outputs = Vec::new();
         let emit = &mut |array| outputs.push(Tensor::real(array));
+        let mut sizes = inputs.every_size().clone();
         // SAFETY: the inputs are dense, and have passed the guards of an equal signature.
-        unsafe { self.execute(&mut held, inputs.sizes, &inputs.settings, emit)? };
+        unsafe { self.execute(&mut held, &mut sizes, &inputs.settings, emit)? };
+        *inputs.every_size() = sizes;
         Ok(outputs)
     }
 
@@ -137,7 +149,10 @@ impl CompiledGraph {
 
     /// The code for each target, in order. A stored program that this version cannot decode is left out.
     pub(crate) fn programs_to_save(&self) -> Vec<Arc<Program>> {
-        let decoded = self.encoded_programs.iter().filter_map(|stored| (stored.decode)(stored.bytes.bytes()).ok());
+        let decoded = self
+            .encoded_programs
+            .iter()
+            .filter_map(|stored| (stored.decode)(stored.bytes.bytes(), stored.version).ok());
         let mut programs: Vec<_> = self.programs.iter().cloned().chain(decoded.map(Arc::new)).collect();
         programs.sort_by_key(|program| program.code.target);
         programs
@@ -160,7 +175,8 @@ impl CompiledGraph {
         matches!(&self.engine, Engine::Cpu(linked) if linked.may_reuse_inputs())
     }
 
-    /// Runs the graph on the inputs in `held`, and gives each output to `emit`.
+    /// Runs the graph on the inputs in `held`, and gives each output to `emit`. The sizes that it reads from data are
+    /// left in `sizes`.
     ///
     /// # Safety
     /// The inputs must be dense, and pass the graph's guards with `sizes` as the values of its symbols.
@@ -168,10 +184,11 @@ impl CompiledGraph {
     pub(super) unsafe fn execute(
         &self,
         held: &mut Held<'_>,
-        sizes: &[i64],
+        sizes: &mut [i64],
         settings: &Settings,
         emit: &mut dyn FnMut(Array),
     ) -> Result<()> {
+        let _mode = DefaultFloatMode::set();
         // SAFETY: the inputs are dense and pass the guards.
         unsafe {
             if settings.check_nan {
@@ -188,7 +205,7 @@ impl CompiledGraph {
     unsafe fn execute_checking_nan(
         &self,
         held: &Held<'_>,
-        sizes: &[i64],
+        sizes: &mut [i64],
         settings: &Settings,
         emit: &mut dyn FnMut(Array),
     ) -> Result<()> {
@@ -220,7 +237,7 @@ impl CompiledGraph {
     unsafe fn dispatch(
         &self,
         held: &mut Held<'_>,
-        sizes: &[i64],
+        sizes: &mut [i64],
         settings: &Settings,
         nan_scan: Option<&NanScan<'_>>,
         emit: &mut dyn FnMut(Array),
@@ -232,16 +249,25 @@ impl CompiledGraph {
                 unsafe { linked.run(held, sizes, probes, emit) }
             }
             Engine::Function(function) => {
-                self.call_function(function, &Inputs::new(&self.graph.signature, held, sizes, settings.clone()), emit)
+                let inputs = Inputs::new(&self.graph.signature, held, sizes, settings.clone());
+                let found = self.call_function(function, &inputs, emit)?;
+                sizes.copy_from_slice(&found);
+                Ok(())
             }
             Engine::Unavailable(error) => Err(error.clone()),
         }
     }
 
-    /// Nothing that a back end's own function returns is trusted to have the promised types.
-    fn call_function(&self, function: &Function, inputs: &Inputs<'_>, emit: &mut dyn FnMut(Array)) -> Result<()> {
-        let (signature, sizes) = (&self.graph.signature, inputs.sizes);
-        let (outputs, promised) = (function(inputs)?, &signature.results.tensors);
+    /// Nothing that a back end's own function returns is trusted to have the promised types. This returns the value of
+    /// each symbol after it.
+    fn call_function(
+        &self,
+        function: &Function,
+        inputs: &Inputs<'_>,
+        emit: &mut dyn FnMut(Array),
+    ) -> Result<SymbolValues> {
+        let (signature, outputs) = (&self.graph.signature, function(inputs)?);
+        let (promised, sizes) = (&signature.results.tensors, inputs.every_size().clone());
         ensure!(
             outputs.len() == promised.len(),
             Compile,
@@ -252,7 +278,7 @@ impl CompiledGraph {
         for (output, spec) in outputs.into_iter().zip(promised) {
             let array = output.into_array()?;
             let fits = array.dtype() == spec.ty.dtype
-                && spec.ty.sizes_at(sizes).is_some_and(|shape| shape[..] == *array.shape());
+                && spec.ty.sizes_at(&sizes).is_some_and(|shape| shape[..] == *array.shape());
             ensure!(
                 fits,
                 Compile,
@@ -263,7 +289,7 @@ impl CompiledGraph {
             );
             emit(array);
         }
-        Ok(())
+        Ok(sizes)
     }
 }
 

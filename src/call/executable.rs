@@ -7,7 +7,7 @@ use super::compiled_graph::{CompiledGraph, Inputs};
 use super::guards::{self, Numbers};
 use super::settings::Settings;
 use crate::base::{Array, Error, Expr, Result, error, inverse_order};
-use crate::graph::{Signature, TensorSpec, Token, tree_length};
+use crate::graph::{Signature, SymbolValues, TensorSpec, Token, tree_length};
 use crate::runtime::Held;
 use crate::tensor::tape::Link;
 use crate::tensor::tree::{Arguments, Flat, Leaves, Parts, Snapshot, Tree};
@@ -27,6 +27,8 @@ pub(super) struct Differentiable {
     pub backward: Option<Arc<Executable>>,
     /// How many of the last results are saved for it.
     pub saved: usize,
+    /// The numbers of the symbols whose values it takes.
+    pub symbols: Vec<usize>,
     /// For each input that requires gradients, whether any result depends on it.
     pub reached: Vec<bool>,
     /// The tensors that require gradients, but that the closure captured as constants.
@@ -42,6 +44,12 @@ pub(crate) struct Accepted {
 }
 
 impl Accepted {
+    /// A copy for the call, which adds the sizes that it reads from data.
+    #[inline]
+    fn sizes(&self) -> SymbolValues {
+        SymbolValues::from_slice(&self.sizes.values)
+    }
+
     #[inline]
     fn hidden(&self) -> impl Iterator<Item = &Tensor> {
         self.globals.iter().flat_map(|global| &global.leaves.tensors)
@@ -128,18 +136,12 @@ impl Executable {
     /// `call` must be one that this variant accepts, and `accepted` what that check found.
     #[inline]
     pub unsafe fn run(&self, call: &Flat<'_>, accepted: &Accepted, settings: &Settings) -> Result<Leaves> {
-        let mut inputs = self.inputs(&call.tensors, accepted)?;
+        let (mut inputs, mut sizes) = (self.inputs(&call.tensors, accepted)?, accepted.sizes());
         // SAFETY: these are the dense forms of tensors that passed the guards, with the sizes that the guards found.
-        let mut results = unsafe { self.execute(&mut inputs, &accepted.sizes.values, settings)? };
+        let mut results = unsafe { self.execute(&mut inputs, &mut sizes, settings)? };
         if self.differentiable.is_some() || has_idle_link(call) {
             let inputs: Vec<&Tensor> = call.tensors.iter().copied().chain(accepted.hidden()).collect();
-            attempt("call", || {
-                self.link_results(
-                    &inputs,
-                    accepted.sizes.values.iter().map(|&size| Dim::from(size)).collect(),
-                    &mut results,
-                )
-            })?;
+            attempt("call", || self.link_results(&inputs, self.sizes_for_backward(&sizes), &mut results))?;
         }
         Ok(results)
     }
@@ -195,7 +197,7 @@ impl Executable {
         let leaves = match begun {
             Begun::Finished(leaves) => leaves,
             // SAFETY: `begin` made these the dense forms of tensors that passed the guards at these sizes.
-            Begun::Waiting(inputs) => unsafe { self.run_in_place::<R>(inputs, &accepted.sizes.values, arguments)? },
+            Begun::Waiting(inputs) => unsafe { self.run_in_place::<R>(inputs, &mut accepted.sizes(), arguments)? },
         };
         self.deliver(leaves, arguments)
     }
@@ -215,7 +217,7 @@ impl Executable {
     unsafe fn run_in_place<R: Tree>(
         &self,
         inputs: Vec<Array>,
-        sizes: &[i64],
+        sizes: &mut [i64],
         arguments: &mut impl Arguments,
     ) -> Result<Leaves> {
         let (signature, absent) =
@@ -257,14 +259,14 @@ impl Executable {
     /// # Safety
     /// The inputs must be dense, and pass the guards with `sizes` as the values of the symbols.
     #[inline]
-    unsafe fn execute(&self, held: &mut Held<'_>, sizes: &[i64], settings: &Settings) -> Result<Leaves> {
+    unsafe fn execute(&self, held: &mut Held<'_>, sizes: &mut [i64], settings: &Settings) -> Result<Leaves> {
         let mut leaves = Leaves::default();
+        // SAFETY: the inputs are dense, and pass the guards of the compiled graph's signature.
+        unsafe { self.compiled.execute(held, sizes, settings, &mut |array| leaves.tensors.push(Tensor::real(array)))? };
         for dim in &self.signature().results.dims {
             let value = dim.evaluate_at(sizes).ok_or_else(|| error!(Limit, "a returned Dim overflows"))?;
             leaves.dims.push(Dim::of(Expr::Const(value)));
         }
-        // SAFETY: the inputs are dense, and pass the guards of the compiled graph's signature.
-        unsafe { self.compiled.execute(held, sizes, settings, &mut |array| leaves.tensors.push(Tensor::real(array)))? };
         Ok(leaves)
     }
 }

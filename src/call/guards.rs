@@ -1,10 +1,10 @@
 //! Checks a call against a signature: with numbers when the call runs, and with expressions when it is inlined in a
 //! trace. Success is the hot path, so a failure is only put into words on demand.
 
-use smallvec::SmallVec;
-
-use crate::base::{Condition, DType, Error, Expr, List, Symbol, error};
-use crate::graph::{Facts, Pattern, Signature, SizeSymbol, TensorSpec, Token, Tracking, token_paths};
+use crate::base::{DType, Error, Expr, List, Symbol, error};
+use crate::graph::{
+    Facts, Guard, Pattern, Signature, SizeSymbol, SymbolValues, TensorSpec, Token, Tracking, token_paths,
+};
 use crate::tensor::tree::Flat;
 use crate::tensor::{Ambient, Dim, Tensor, Value};
 
@@ -22,6 +22,8 @@ pub(super) enum Mismatch {
     /// This size is not what the values of the symbols make it.
     Size(SizePosition),
     Guard(usize),
+    /// The formula of this symbol overflows, or leaves the symbol's range.
+    Formula(usize),
 }
 
 /// One of the sizes of a call.
@@ -53,16 +55,19 @@ pub(super) trait Binding {
     /// `actual`. Returns false if that is outside the symbol's range.
     fn bind(&mut self, size: &Expr, actual: &Self::Size, symbols: &[SizeSymbol]) -> bool;
 
+    /// Goes on to the derived symbols, and returns the first whose formula has no value in its range.
+    fn derive(&mut self, signature: &Signature) -> Option<usize>;
+
     fn is_equal(&mut self, size: &Expr, actual: &Self::Size) -> bool;
 
-    fn holds(&mut self, condition: &Condition) -> bool;
+    fn holds(&mut self, guard: &Guard) -> bool;
 
     /// The value of the symbol with this number, if it has one yet.
     fn symbol(&self, id: usize) -> Option<Expr>;
 
     /// [`Binding::symbol`], in the form that `Expr::substitute` takes.
     fn substitute(&self, symbol: Symbol) -> Option<Expr> {
-        if let Symbol::Size(id) = symbol { self.symbol(id as usize) } else { None }
+        self.symbol(symbol.size_id()?)
     }
 }
 
@@ -81,27 +86,29 @@ pub(super) fn check<B: Binding>(signature: &Signature, call: &Flat<'_>, binding:
             return Err(Mismatch::Tracking(tensor));
         }
     }
-    bind_symbols(signature, call, binding)?;
+    let outside = bind_symbols(signature, call, binding)?;
     check_each_size::<B>(pattern, call, |size, actual| binding.is_equal(size, actual)).map_err(Mismatch::Size)?;
-    match signature.guards.iter().position(|guard| !binding.holds(&guard.condition)) {
+    match signature.guards.iter().position(|guard| !binding.holds(guard)) {
         Some(failed) => Err(Mismatch::Guard(failed)),
-        None => Ok(()),
+        // A formula's range counts on the guards, which say more of what is wrong.
+        None => outside.map_or(Ok(()), |id| Err(Mismatch::Formula(id))),
     }
 }
 
-/// Finds the values of the symbols, and checks only their ranges.
+/// Finds the values of the symbols, and checks only the ranges of those that are given. Returns what
+/// [`Binding::derive`] does.
 #[inline]
 pub(super) fn bind_symbols<B: Binding>(
     signature: &Signature,
     call: &Flat<'_>,
     binding: &mut B,
-) -> Result<(), Mismatch> {
+) -> Result<Option<usize>, Mismatch> {
     binding.reset(signature.symbols.len());
-    if signature.symbols.is_empty() {
-        return Ok(());
+    if !signature.symbols.is_empty() {
+        check_each_size::<B>(&signature.arguments, call, |size, actual| binding.bind(size, actual, &signature.symbols))
+            .map_err(Mismatch::Range)?;
     }
-    check_each_size::<B>(&signature.arguments, call, |size, actual| binding.bind(size, actual, &signature.symbols))
-        .map_err(Mismatch::Range)
+    Ok(binding.derive(signature))
 }
 
 /// Asks whether each size of the pattern `fits` the call's: those of its tensors, then its `Dim`s.
@@ -129,7 +136,7 @@ fn check_each_size<B: Binding>(
 /// The value of each of a signature's symbols in a call that runs.
 #[derive(Default)]
 pub(super) struct Numbers {
-    pub values: SmallVec<[i64; 4]>,
+    pub values: SymbolValues,
 }
 
 const UNBOUND: i64 = i64::MIN;
@@ -169,7 +176,7 @@ impl Binding for Numbers {
     #[inline]
     fn bind(&mut self, size: &Expr, actual: &i64, symbols: &[SizeSymbol]) -> bool {
         match size.solve_for(*actual) {
-            Some((id, value)) if self.values[id] == UNBOUND => {
+            Some((id, value)) if self.values.get(id) == Some(&UNBOUND) => {
                 self.values[id] = value;
                 (symbols[id].min..=symbols[id].max).contains(&value)
             }
@@ -178,13 +185,18 @@ impl Binding for Numbers {
     }
 
     #[inline]
+    fn derive(&mut self, signature: &Signature) -> Option<usize> {
+        signature.derive(&mut self.values)
+    }
+
+    #[inline]
     fn is_equal(&mut self, size: &Expr, actual: &i64) -> bool {
         size.evaluate_at(&self.values) == Some(*actual)
     }
 
     #[inline]
-    fn holds(&mut self, condition: &Condition) -> bool {
-        condition.holds_at(&self.values)
+    fn holds(&mut self, guard: &Guard) -> bool {
+        guard.condition.holds_at(&self.values)
     }
 
     fn symbol(&self, id: usize) -> Option<Expr> {
@@ -243,14 +255,27 @@ impl Mismatch {
             }
             Mismatch::Guard(failed) => {
                 let guard = &signature.guards[failed];
-                let mentioned = (0..names.len()).filter(|&id| guard.condition.expr().mentions(Symbol::Size(id as u32)));
-                let given: Vec<String> = mentioned
-                    .filter_map(|id| Some(format!("{} = {}", names[id], Ambient.show(&binding.symbol(id)?))))
-                    .collect();
-                format!("{} needs {}, but the call has {}", guard.origin, guard.condition.show(&names), List(given))
+                let mut mentioned = guard.condition.expr().size_ids();
+                // A derived size means little without those that it comes from.
+                if mentioned.last().is_some_and(|&id| id >= signature.symbols.len()) {
+                    mentioned.extend(0..signature.symbols.len());
+                }
+                let given = show_symbols(mentioned, &names, binding);
+                format!("{} needs {}, but the call has {given}", guard.origin, guard.condition.show(&names))
+            }
+            Mismatch::Formula(id) => {
+                let given = show_symbols(0..signature.symbols.len(), &names, binding);
+                format!("the size {} overflows when the call has {given}", names[id])
             }
         })
     }
+}
+
+/// The symbols with these numbers, each with its value.
+fn show_symbols(ids: impl IntoIterator<Item = usize>, names: &[String], binding: &impl Binding) -> String {
+    let shown =
+        ids.into_iter().filter_map(|id| Some(format!("{} = {}", names[id], Ambient.show(&binding.symbol(id)?))));
+    List(shown.collect::<Vec<_>>()).to_string()
 }
 
 /// A size of the signature, with the range of the symbol that it is a multiple of.

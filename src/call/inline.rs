@@ -1,15 +1,16 @@
 //! A call of a finished graph from inside a trace. Its guards become the trace's, and its nodes are applied again.
 
 use super::guards::{self, Binding};
-use crate::base::{Condition, DType, Error, Expr, Result, Symbol};
+use crate::base::{Condition, DType, Error, Expr, Result, Symbol, error};
 use crate::control::replay_graph;
-use crate::graph::{Facts, Graph, SizeSymbol, TensorSpec};
+use crate::graph::{Facts, Graph, Guard, Signature, SizeSymbol, TensorSpec};
 use crate::tensor::tape::no_grad;
+use crate::tensor::trace::named_as_length;
 use crate::tensor::tree::{Leaves, Snapshot};
 use crate::tensor::{Ambient, Dim, Tensor};
 
-/// The graph's results for `call`, which has its arguments and its globals, and the values of its symbols. Nothing goes
-/// on the tape, since a graph does not say what was detached.
+/// The graph's results for `call`, which has its arguments and its globals, and the values of the symbols that it
+/// was given or has read. Nothing goes on the tape, since a graph does not say what was detached.
 ///
 /// Unless it `is_last_resort`, a guard chooses between variants, and so must be decided and not just required.
 pub(crate) fn inline(graph: &Graph, call: &Snapshot, is_last_resort: bool) -> Result<(Snapshot, Vec<Dim>)> {
@@ -30,9 +31,14 @@ pub(crate) fn inline(graph: &Graph, call: &Snapshot, is_last_resort: bool) -> Re
         // The graph's ops count on the very sizes that it was traced with, such as a 1 to broadcast.
         inputs.push(stored.reshape_to(spec.stored().shape.iter().map(|size| size.substitute(&value_of)).collect())?);
     }
-    let tensors = no_grad(|| replay_graph(graph, &inputs, &value_of)).iter().map(Tensor::detach).collect();
-    let dims = signature.results.dims.iter().map(|dim| Dim::of(dim.substitute(&value_of))).collect();
-    let symbols = binding.values.into_iter().flatten().map(Dim::of).collect();
+    for guard in signature.guards.iter().filter(|guard| guard.is_implied) {
+        Ambient::assume(guard.condition.substitute(&value_of));
+    }
+    let tensors = no_grad(|| replay_graph(graph, &inputs, &mut binding.values)).iter().map(Tensor::detach).collect();
+    let symbols = (0..signature.symbols.len()).chain(graph.sizes_read()).map(|id| binding.symbol(id).map(Dim::of));
+    let symbols = symbols.collect::<Option<_>>().ok_or_else(|| error!(Shape, "the sizes of this call do not fit"))?;
+    let dims =
+        signature.results.dims.iter().map(|dim| Dim::of(dim.substitute(&|own| binding.substitute(own)))).collect();
     Ok((Snapshot { tokens: signature.results.tokens.clone(), leaves: Leaves { tensors, dims } }, symbols))
 }
 
@@ -93,7 +99,8 @@ impl Binding for Expressions {
     }
 
     fn bind(&mut self, size: &Expr, actual: &Expr, symbols: &[SizeSymbol]) -> bool {
-        let Some((id, factor, offset)) = size.as_multiple().filter(|&(id, ..)| self.values[id].is_none()) else {
+        let Some((id, factor, offset)) = size.as_multiple().filter(|&(id, ..)| self.values.get(id) == Some(&None))
+        else {
             return true;
         };
         let value = (actual - offset).div_floor(&Expr::Const(factor));
@@ -102,12 +109,20 @@ impl Binding for Expressions {
             && self.ask(Condition::at_most(&value, &Expr::Const(symbols[id].max)))
     }
 
+    fn derive(&mut self, signature: &Signature) -> Option<usize> {
+        for derived in &signature.derived {
+            let value = derived.formula.as_ref().map(|formula| formula.substitute(&|symbol| self.substitute(symbol)));
+            self.values.push(value.map(named_as_length));
+        }
+        None
+    }
+
     fn is_equal(&mut self, size: &Expr, actual: &Expr) -> bool {
         self.ask(Condition::equal(&size.substitute(&|symbol| self.substitute(symbol)), actual))
     }
 
-    fn holds(&mut self, condition: &Condition) -> bool {
-        self.ask(condition.substitute(&|symbol| self.substitute(symbol)))
+    fn holds(&mut self, guard: &Guard) -> bool {
+        guard.is_implied || self.ask(guard.condition.substitute(&|symbol| self.substitute(symbol)))
     }
 
     fn symbol(&self, id: usize) -> Option<Expr> {

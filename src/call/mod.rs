@@ -9,7 +9,7 @@ mod inline;
 mod nan;
 mod settings;
 
-pub(crate) use backward::InputGradients;
+pub(crate) use backward::{InputFlags, InputGradients};
 pub(crate) use compiled_graph::EncodedProgram;
 pub use compiled_graph::{CompiledGraph, Inputs};
 pub(crate) use executable::{Accepted, Executable};

@@ -17,7 +17,7 @@ pub(super) fn blame(graph: &Graph, holder: NodeNumber, finding: &str, inputs: &[
             holders.borrow_mut().insert(std::ptr::from_ref(node));
         }
     };
-    let interpreter = Interpreter { watch: Some(&note), ..Interpreter::new(&graph.constants, sizes) };
+    let interpreter = Interpreter::new(graph, sizes).watched_by(&note);
     // A NaN may well make a later op fail.
     drop(interpreter.run(&graph.body, inputs, &graph.body.outputs));
 

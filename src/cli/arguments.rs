@@ -62,7 +62,7 @@ impl Supplied {
             let mut fits = (given.dtype(), given.shape().len()) == (spec.ty.dtype, spec.ty.rank());
             for (size, &actual) in spec.ty.shape.iter().zip(given.shape()) {
                 fits &= match size.solve_for(actual as i64) {
-                    Some((id, value)) => *sizes[id].get_or_insert(value) == value,
+                    Some((id, value)) if id < sizes.len() => *sizes[id].get_or_insert(value) == value,
                     _ => size.as_const().is_none_or(|size| size == actual as i64),
                 };
             }
@@ -118,7 +118,11 @@ impl Supplied {
 
     fn named_sizes(&self, signature: &Signature) -> Result<Vec<Option<i64>>> {
         if let Some(unknown) = self.sizes.keys().find(|&name| signature.symbols.iter().all(|own| own.name != *name)) {
-            bail!(Argument, "--size names {unknown:?}, but the dynamic sizes are {}", List(signature.symbol_names()));
+            bail!(
+                Argument,
+                "--size names {unknown:?}, but the dynamic sizes are {}",
+                List(&signature.symbol_names()[..signature.symbols.len()])
+            );
         }
         Ok(signature.symbols.iter().map(|symbol| self.sizes.get(&symbol.name).copied()).collect())
     }

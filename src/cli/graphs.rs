@@ -72,7 +72,7 @@ fn in_folder(folder: &Path) -> Result<Found> {
     let mut constants = load_safetensors(folder.join(CONSTANTS))?;
     let constant =
         |number: usize| constants.remove(&number.to_string()).map(|tensor| tensor.into_array().map(Constant::Dense));
-    let graph = format::decode_graph(&bytes, (0..).map_while(constant).collect::<Result<_>>()?)?;
+    let graph = format::decode_bare_graph(&bytes, (0..).map_while(constant).collect::<Result<_>>()?)?;
     let title = folder.file_name().unwrap_or_default().to_string_lossy().into();
     // The target whose code was written there, or else the one that the compiler would have failed on.
     let mut targets: Vec<Target> =

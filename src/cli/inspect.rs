@@ -140,7 +140,7 @@ impl Variant {
             results: signature.results.show(&names),
             inputs: inputs.collect(),
             dynamic_sizes: signature.symbols.clone(),
-            guards: signature.show_guards().split_off(names.len()),
+            guards: signature.show_guards().split_off(signature.symbols.len()),
             backend: entry.backend.clone(),
             targets: entry.programs.iter().map(|program| program.target.clone()).collect(),
             nodes: graph.every_node().len(),

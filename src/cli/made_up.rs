@@ -9,7 +9,7 @@ use crate::tensor::Tensor;
 const USUAL_SIZES: [i64; 12] = [3, 19, 5, 7, 1, 2, 4, 8, 16, 32, 64, 128];
 const MOST_TRIES: usize = 1 << 16;
 
-/// Values for the symbols that are not `known`, which pass the guards and fit the `given` tensors.
+/// The value of every symbol. Those that the arguments give but that are not `known` pass the guards and fit the `given` tensors.
 pub(super) fn sizes(signature: &Signature, known: &[Option<i64>], given: &[Option<Array>]) -> Result<Vec<i64>> {
     let choices = |(number, (symbol, known)): (usize, (&SizeSymbol, &Option<i64>))| match known {
         Some(value) => vec![*value],
@@ -34,18 +34,18 @@ pub(super) fn sizes(signature: &Signature, known: &[Option<i64>], given: &[Optio
             |symbol: usize| xxhash_rust::xxh3::xxh3_64_with_seed(&symbol.to_le_bytes(), attempt as u64) as usize;
         let reach =
             |own: &Vec<i64>| if attempt < MOST_TRIES / 2 { own.len().min(USUAL_SIZES.len()) } else { own.len() };
-        choices
+        let picked = choices
             .iter()
             .enumerate()
-            .map(|(symbol, own)| own[if attempt == 0 { 0 } else { spread(symbol) % reach(own) }])
-            .collect()
+            .map(|(symbol, own)| own[if attempt == 0 { 0 } else { spread(symbol) % reach(own) }]);
+        signature.values_for(&picked.collect::<Vec<_>>()).to_vec()
     };
     let tries = if known.contains(&None) { MOST_TRIES } else { 1 };
     if let Some(sizes) = (0..tries).map(pick).find(|sizes| failed_guard(sizes).is_none() && misfit(sizes).is_none()) {
         return Ok(sizes);
     }
     let (first, names) = (pick(0), signature.symbol_names());
-    let shown = List(names.iter().zip(&first).map(|(name, value)| format!("{name} = {value}")));
+    let shown = List(names.iter().zip(&first[..known.len()]).map(|(name, value)| format!("{name} = {value}")));
     let advice = if tries > 1 { ", and no others that were tried fit; pass --size" } else { "" };
     match failed_guard(&first) {
         Some(guard) => {
@@ -83,11 +83,7 @@ pub(super) fn tensors(graph: &Graph, given: Vec<Option<Array>>, sizes: &[i64]) -
             let made_up = || filled(filling, &shape, spec.ty.dtype, bounds[number], number).into_array()?.to_dense();
             tensors.push(given.clone().map_or_else(made_up, Ok)?);
         }
-        match Interpreter::new(&graph.constants, sizes).run(
-            &graph.body,
-            &signature.inputs_from(&tensors)?,
-            &graph.body.outputs,
-        ) {
+        match Interpreter::new(graph, sizes).run(&graph.body, &signature.inputs_from(&tensors)?, &graph.body.outputs) {
             Ok(outputs) if !outputs.iter().any(Array::has_nan) => return Ok(tensors),
             Ok(_) => drop(with_nan.get_or_insert(tensors)),
             Err(error) => drop(first_error.get_or_insert(error)),

@@ -2,13 +2,18 @@
 //!
 //! The tape of a closure is gone once its block is closed. So its derivative is traced beforehand, into a copy of the
 //! block, and that is replayed if a gradient ever arrives. It computes the closure again, and saves nothing.
+//!
+//! The gradient of a tensor from outside is added to its total so far, which passes through the block. So a lookup in
+//! a loop costs its rows at each step, and not its table.
+
+use rustc_hash::FxHashMap;
 
 use super::replay::replay;
 use super::{cond, scan};
-use crate::autograd::{Flow, propagate, sources};
-use crate::base::{Error, Result};
+use crate::autograd::{Flow, propagate_onto, sources, zeros};
+use crate::base::{DType, Error, Result, intern};
 use crate::graph::Type;
-use crate::tensor::tape::{self, Link};
+use crate::tensor::tape::{self, Gradient, Link, Presence, Totals};
 use crate::tensor::trace::{Nested, Subgraph};
 use crate::tensor::{Dim, Tensor};
 
@@ -18,19 +23,35 @@ pub(super) struct Body {
     outside: Vec<Link>,
 }
 
-/// From a closure's parameters and the gradients of its results, to those of its leaves and of what is outside.
-/// It holds no link, so that it can be part of a step.
+type Key = (u64, usize);
+
+/// From the gradients of a closure's results, to those of its leaves and of what is outside. It holds no link, so that
+/// it can be part of a step.
 struct Derivative {
+    /// It takes the closure's parameters, a gradient for each result, a flag for each of those, and a total for each
+    /// tensor from outside. It gives gradients, and then the distinct flags of those.
     subgraph: Subgraph,
-    /// The key of the tensor that each of its outputs is the gradient of.
-    outputs: Vec<Key>,
-    /// The gradients that cannot be had.
-    refused: Vec<(Key, Error)>,
+    flag_count: usize,
+    /// What it gives for each tensor that it reaches.
+    outputs: FxHashMap<Key, Output>,
     /// The key of each leaf that was asked about, if it requires gradients.
     leaves: Vec<Option<Key>>,
+    /// The key of each tensor from outside, with the type of its total.
+    outside: Vec<(Key, Type)>,
 }
 
-type Key = (u64, usize);
+struct Output {
+    /// Its number among the gradients, or why it cannot be had.
+    gradient: Result<usize, Error>,
+    /// Its flag's number among the flags.
+    flag: usize,
+}
+
+/// What one replay of a derivative gives.
+struct Replayed {
+    gradients: Vec<Tensor>,
+    flags: Vec<Tensor>,
+}
 
 impl Body {
     /// `None` if no gradient would leave the block, either for one of its `leaves` or to a step below `floor`.
@@ -43,48 +64,112 @@ impl Body {
         }
         outside.retain(|link| link.step.serial < floor);
         let types = results.iter().map(Tensor::ty).collect::<Result<Vec<_>>>()?;
-        let (mut outputs, mut refused) = (Vec::new(), Vec::new());
+
+        let (mut outputs, mut flags) = (FxHashMap::default(), Vec::<Handle>::new());
         let subgraph = nested.fork(|| {
-            let seeds = results.iter().zip(types).map(|(result, ty)| (result.link().cloned(), nested.parameter(ty)));
-            let seeds: Vec<Flow> = seeds.filter_map(|(link, seed)| Some((link?, seed))).collect();
+            let values: Vec<Tensor> = types.into_iter().map(|ty| nested.parameter(ty)).collect();
+            let seeds =
+                values.into_iter().map(|value| Gradient::when(nested.parameter(Type::scalar(DType::Bool)), value));
+            let seeds = seeds.zip(results).filter_map(|(seed, result)| Some((result.link()?.clone(), seed)));
+            let seeds: Vec<Flow> = seeds.collect();
+            let totals = outside.iter().map(|link| (link.clone(), nested.parameter(total_type(link)))).collect();
+
             let mut gradients = Vec::new();
-            for (link, gradient) in propagate(seeds, floor, false).into_iter().filter(|(link, _)| is_wanted(link)) {
-                match gradient.check() {
-                    Ok(()) => outputs.push(link.key()),
-                    Err(error) => refused.push((link.key(), error)),
-                }
-                gradients.extend(gradient.check().is_ok().then_some(gradient));
+            for (link, found) in propagate_onto(seeds, totals, floor).into_iter().filter(|(link, _)| is_wanted(link)) {
+                let flag = intern(&mut flags, Handle(found.presence.flag()));
+                let gradient = found.value.check().map(|()| gradients.len());
+                gradients.extend(gradient.is_ok().then(|| found.masked()));
+                outputs.insert(link.key(), Output { gradient, flag });
             }
-            gradients
+            gradients.into_iter().chain(flags.iter().map(|Handle(flag)| flag.clone())).collect()
         })?;
-        Ok(Some(Body { derivative: Derivative { subgraph, outputs, refused, leaves }, outside }))
+        let described = outside.iter().map(|link| (link.key(), total_type(link))).collect();
+        let derivative = Derivative { subgraph, flag_count: flags.len(), outputs, leaves, outside: described };
+        Ok(Some(Body { derivative, outside }))
     }
+}
+
+/// A tensor that is equal only to its own clones.
+struct Handle(Tensor);
+
+impl PartialEq for Handle {
+    fn eq(&self, other: &Handle) -> bool {
+        self.0.is_same_handle(&other.0)
+    }
+}
+
+/// Halves are added up in `f32`.
+fn total_type(link: &Link) -> Type {
+    Type { dtype: link.ty().dtype.widened(), shape: link.ty().shape.clone() }
 }
 
 impl Derivative {
-    /// The gradient of each of `wanted`, or zeros for one that it does not give.
-    fn call(&self, parameters: &[Tensor], wanted: &[(Option<Key>, Type)]) -> Vec<Tensor> {
-        let given = replay(&self.subgraph, parameters);
-        let gradient = |(key, ty): &(Option<Key>, Type)| {
-            self.outputs
-                .iter()
-                .position(|own| Some(*own) == *key)
-                .map_or_else(|| zeros(ty), |number| given[number].clone())
-        };
-        wanted.iter().map(gradient).collect()
+    /// `total_of` gives the total so far of a tensor from outside, unless that is zero.
+    fn call(&self, parameters: &[Tensor], seeds: &[Gradient], total_of: impl Fn(Key) -> Option<Tensor>) -> Replayed {
+        let mut inputs = parameters.to_vec();
+        inputs.extend(seeds.iter().map(|seed| seed.value.clone()));
+        inputs.extend(seeds.iter().map(|seed| seed.presence.flag()));
+        inputs.extend(self.outside.iter().map(|(key, ty)| total_of(*key).unwrap_or_else(|| zeros(ty))));
+        let mut gradients = replay(&self.subgraph, &inputs);
+        Replayed { flags: gradients.split_off(gradients.len() - self.flag_count), gradients }
     }
 
-    fn refusal(&self, key: Option<Key>) -> Option<Tensor> {
-        self.refused.iter().find(|(own, _)| Some(*own) == key).map(|(_, error)| Tensor::failed(error.clone()))
+    /// Whether each flag can be true, if only the seeds that `are_possible` can. So many `parameters` come first.
+    fn possible_flags(&self, parameters: usize, are_possible: &[bool]) -> Vec<bool> {
+        let (block, first_flag) = (&self.subgraph.block, parameters + are_possible.len());
+        let reached = block.reached_from(&|input| {
+            input.checked_sub(first_flag).and_then(|seed| are_possible.get(seed)) == Some(&true)
+        });
+        block.outputs[block.outputs.len() - self.flag_count..].iter().map(|flag| reached[flag.index()]).collect()
+    }
+
+    /// What it gives for the tensor with this key, if that has one of the `possible_flags`.
+    fn reaching(&self, key: Option<Key>, possible_flags: &[bool]) -> Option<&Output> {
+        self.outputs.get(&key?).filter(|output| possible_flags[output.flag])
     }
 }
 
-fn zeros(ty: &Type) -> Tensor {
-    Tensor::zeros(ty.shape.iter().cloned().map(Dim::of).collect::<Vec<_>>(), ty.dtype)
+impl Output {
+    fn refusal(&self) -> Option<Gradient> {
+        self.gradient.as_ref().err().map(|error| Gradient::always(Tensor::failed(error.clone())))
+    }
+
+    fn value_in(&self, replayed: &Replayed) -> Option<Tensor> {
+        self.gradient.as_ref().ok().map(|&number| replayed.gradients[number].clone())
+    }
 }
 
-fn described(links: &[Link]) -> Vec<(Option<Key>, Type)> {
-    links.iter().map(|link| (Some(link.key()), link.ty().clone())).collect()
+/// A tensor from outside that the way back adds to.
+struct Target {
+    /// Its number among the operands of the step.
+    operand: usize,
+    key: Key,
+    ty: Type,
+    /// Its total so far, unless that is zero.
+    total: Option<Tensor>,
+    presence: Presence,
+}
+
+impl Target {
+    fn new(operand: usize, (key, ty): &(Key, Type), totals: &mut dyn Totals) -> Target {
+        let so_far = totals.take(operand);
+        let presence = so_far.as_ref().map_or(Presence::Never, |total| total.presence.clone());
+        let total = so_far.map(|total| total.masked().cast(ty.dtype));
+        Target { operand, key: *key, ty: ty.clone(), total, presence }
+    }
+
+    fn total(&self) -> Tensor {
+        self.total.clone().unwrap_or_else(|| zeros(&self.ty))
+    }
+
+    /// Its new `total`, to which something has been added if `flag` is true.
+    fn finished(&self, total: Tensor, flag: &Tensor) -> Gradient {
+        Gradient { value: total, presence: self.presence.or(&Presence::When(flag.clone())), is_masked: true }
+    }
+}
+
+fn are_possible(seeds: &[Gradient]) -> Vec<bool> {
+    seeds.iter().map(|seed| seed.presence.is_possible()).collect()
 }
 
 /// The same branch is taken on the way back.
@@ -92,23 +177,40 @@ pub(super) fn of_cond(holds: Tensor, bodies: [Option<Body>; 2], results: &mut [T
     let mut links: Vec<Link> = bodies.iter().flatten().flat_map(|body| body.outside.clone()).collect();
     links.sort_by_key(Link::key);
     links.dedup_by_key(|link| link.key());
-    let (wanted, derivatives) = (described(&links), bodies.map(|body| body.map(|body| body.derivative)));
-    let pullback = move |seeds: Vec<Tensor>| {
-        let branch = |number: usize| match &derivatives[number] {
-            Some(derivative) => derivative.call(&seeds, &wanted),
-            None => wanted.iter().map(|(_, ty)| zeros(ty)).collect(),
+    let outside: Vec<(Key, Type)> = links.iter().map(|link| (link.key(), total_type(link))).collect();
+    let derivatives = bodies.map(|body| body.map(|body| body.derivative));
+
+    let pullback = move |seeds: Vec<Gradient>, totals: &mut dyn Totals| {
+        let possible =
+            derivatives.each_ref().map(|own| own.as_ref().map(|own| own.possible_flags(0, &are_possible(&seeds))));
+        let output =
+            |branch: usize, key: Key| derivatives[branch].as_ref()?.reaching(Some(key), possible[branch].as_ref()?);
+        let (mut gradients, mut targets) = (vec![None; outside.len()], Vec::new());
+        for (operand, described) in outside.iter().enumerate() {
+            let outputs = [0, 1].map(|branch| output(branch, described.0));
+            gradients[operand] = outputs.iter().flatten().find_map(|output| output.refusal());
+            if gradients[operand].is_none() && outputs.iter().any(Option::is_some) {
+                targets.push(Target::new(operand, described, totals));
+            }
+        }
+
+        let total_of = |key: Key| targets.iter().find(|target| target.key == key)?.total.clone();
+        let take = |branch: usize| -> Vec<(Tensor, Tensor)> {
+            let replayed = derivatives[branch].as_ref().map(|derivative| derivative.call(&[], &seeds, total_of));
+            let reached = |target: &Target| {
+                let (output, replayed) = (output(branch, target.key)?, replayed.as_ref()?);
+                Some((output.value_in(replayed)?, replayed.flags[output.flag].clone()))
+            };
+            targets.iter().map(|own| reached(own).unwrap_or_else(|| (own.total(), Tensor::scalar(false)))).collect()
         };
-        let gradients = cond(&holds, || branch(0), || branch(1)).into_iter().zip(&wanted);
-        Ok(gradients
-            .map(|(gradient, (key, _))| {
-                derivatives.iter().flatten().find_map(|own| own.refusal(*key)).or(Some(gradient))
-            })
-            .collect())
+        for (target, (total, flag)) in targets.iter().zip(cond(&holds, || take(0), || take(1))) {
+            gradients[target.operand] = Some(target.finished(total, &flag));
+        }
+        Ok(gradients)
     };
     tape::record_opaque(links, results, Box::new(pullback))
 }
 
-/// A scan backwards over the steps, which carries the gradients of the state and sums those of what is outside.
 /// `operands` are the first state and the items. `history` is the state before each step.
 pub(super) fn of_scan(
     body: Body,
@@ -117,35 +219,101 @@ pub(super) fn of_scan(
     history: Vec<Tensor>,
     results: &mut [Tensor],
 ) -> Result<()> {
-    let (Body { derivative, outside }, states) = (body, history.len());
-    let mut wanted = Vec::new();
-    for (number, (operand, &key)) in operands.iter().zip(&derivative.leaves).enumerate() {
-        let mut ty = operand.ty()?;
-        ty.shape.drain(..usize::from(number >= states));
-        wanted.push((key, ty));
-    }
-    let (leaves, tracked): (usize, Vec<bool>) =
-        (wanted.len(), operands.iter().map(|operand| operand.link().is_some()).collect());
-    wanted.extend(described(&outside));
+    let Body { derivative, outside } = body;
+    let tracked = (0..operands.len()).filter(|&number| operands[number].link().is_some()).collect();
     let links = operands.iter().filter_map(|operand| operand.link().cloned()).chain(outside).collect();
-    let pullback = move |seeds: Vec<Tensor>| {
+    let scan = BackwardScan { derivative, tracked, length, history };
+    tape::record_opaque(links, results, Box::new(move |seeds, totals| scan.pull_back(&seeds, totals)))
+}
+
+/// A scan backwards over the steps, which carries the gradients of the state and the totals of what is outside.
+struct BackwardScan {
+    /// Its leaves are the state, and then the items.
+    derivative: Derivative,
+    /// The numbers of the leaves whose own operands require gradients.
+    tracked: Vec<usize>,
+    length: Dim,
+    history: Vec<Tensor>,
+}
+
+impl BackwardScan {
+    /// `seeds` are for the last state, and then for the outputs.
+    fn pull_back(&self, seeds: &[Gradient], totals: &mut dyn Totals) -> Result<Vec<Option<Gradient>>> {
+        let (derivative, states) = (&self.derivative, self.history.len());
+        let (is_possible, possible_flags) = self.possible(seeds);
+        let leaves: Vec<Option<&Output>> =
+            derivative.leaves.iter().map(|&key| derivative.reaching(key, &possible_flags)).collect();
         // What cannot be had for the state spoils every step before.
-        wanted[..states]
-            .iter()
-            .filter_map(|(key, _)| derivative.refusal(*key))
-            .try_for_each(|refusal| refusal.check())?;
-        let reversed = |tensors: &[Tensor]| tensors.iter().map(|tensor| tensor.flip(0)).collect::<Vec<_>>();
-        let items = (Tensor::positions(length).flip(0), reversed(&history), reversed(&seeds[states..]));
-        let start = (seeds[..states].to_vec(), wanted[leaves..].iter().map(|(_, ty)| zeros(ty)).collect::<Vec<_>>());
-        let ((of_state, of_outside), of_items) =
-            scan(start, &items, |(carried, sums), (position, state, of_outputs)| {
-                let given = derivative.call(&[vec![position], state, carried, of_outputs].concat(), &wanted);
-                let sums = sums.iter().zip(&given[leaves..]).map(|(sum, more)| sum + more).collect();
-                ((given[..states].to_vec(), sums), given[states..leaves].to_vec())
+        for output in leaves[..states].iter().flatten() {
+            output.gradient.clone()?;
+        }
+        let (mut gradients, mut targets) = (vec![None; self.tracked.len() + derivative.outside.len()], Vec::new());
+        for (operand, described) in (self.tracked.len()..).zip(&derivative.outside) {
+            let Some(output) = derivative.reaching(Some(described.0), &possible_flags) else { continue };
+            gradients[operand] = output.refusal();
+            targets.extend(gradients[operand].is_none().then(|| (Target::new(operand, described, totals), output)));
+        }
+
+        let reversed = |tensor: &Tensor| tensor.flip(0);
+        let history: Vec<Tensor> = self.history.iter().map(reversed).collect();
+        let of_outputs: Vec<Tensor> = seeds[states..].iter().map(|seed| reversed(&seed.value)).collect();
+        let items = (reversed(&Tensor::positions(self.length)), history, of_outputs);
+        let carried: Vec<(Tensor, Tensor)> =
+            seeds[..states].iter().map(|seed| (seed.clone().masked(), seed.presence.flag())).collect();
+        let sums: Vec<Tensor> = targets.iter().map(|(target, _)| target.total()).collect();
+        // Whether each flag has been true at any step.
+        let ever = vec![Tensor::scalar(false); derivative.flag_count];
+
+        let ((carried, sums, ever), of_items) =
+            scan((carried, sums, ever), &items, |(carried, sums, ever), (position, state, of_outputs)| {
+                let of_state = carried.iter().zip(&is_possible).map(|((value, flag), &is_possible)| Gradient {
+                    presence: if is_possible { Presence::When(flag.clone()) } else { Presence::Never },
+                    ..Gradient::always(value.clone())
+                });
+                let of_outputs = of_outputs.into_iter().zip(&seeds[states..]);
+                let of_outputs = of_outputs.map(|(value, seed)| Gradient { value, ..seed.clone() });
+                let seeds: Vec<Gradient> = of_state.chain(of_outputs).collect();
+                let total_of = |key: Key| Some(sums[targets.iter().position(|(own, _)| own.key == key)?].clone());
+                let step = derivative.call(&[vec![position], state].concat(), &seeds, total_of);
+
+                let given = |output: &Option<&Output>| output.and_then(|output| output.value_in(&step));
+                let carried = carried.iter().zip(&leaves).map(|((earlier, _), output)| match (given(output), output) {
+                    (Some(value), Some(output)) => (value, step.flags[output.flag].clone()),
+                    _ => (earlier.zeros_like(), Tensor::scalar(false)),
+                });
+                let sums: Vec<Tensor> = targets.iter().filter_map(|(_, output)| output.value_in(&step)).collect();
+                let ever: Vec<Tensor> = ever.iter().zip(&step.flags).map(|(before, now)| before | now).collect();
+                ((carried.collect(), sums, ever), leaves[states..].iter().map(given).collect::<Vec<_>>())
             });
-        let all = [of_state, reversed(&of_items), of_outside].concat().into_iter().zip(&wanted).enumerate();
-        let linked = all.filter(|(number, _)| tracked.get(*number) != Some(&false));
-        Ok(linked.map(|(_, (gradient, (key, _)))| derivative.refusal(*key).or(Some(gradient))).collect())
-    };
-    tape::record_opaque(links, results, Box::new(pullback))
+
+        for (operand, &leaf) in self.tracked.iter().enumerate() {
+            let masked =
+                |value: Tensor, flag: &Tensor| Gradient { is_masked: true, ..Gradient::when(flag.clone(), value) };
+            gradients[operand] = match leaf.checked_sub(states) {
+                None => is_possible[leaf].then(|| masked(carried[leaf].0.clone(), &carried[leaf].1)),
+                Some(item) => leaves[leaf].and_then(|output| {
+                    output.refusal().or_else(|| Some(masked(reversed(of_items[item].as_ref()?), &ever[output.flag])))
+                }),
+            };
+        }
+        for ((target, output), total) in targets.iter().zip(sums) {
+            gradients[target.operand] = Some(target.finished(total, &ever[output.flag]));
+        }
+        Ok(gradients)
+    }
+
+    /// Whether each of a step's seeds can be present at any step, and likewise each of its flags.
+    fn possible(&self, seeds: &[Gradient]) -> (Vec<bool>, Vec<bool>) {
+        let (derivative, states, mut is_possible) = (&self.derivative, self.history.len(), are_possible(seeds));
+        loop {
+            // The parameters are the position and the state.
+            let flags = derivative.possible_flags(1 + states, &is_possible);
+            let is_new =
+                |&state: &usize| !is_possible[state] && derivative.reaching(derivative.leaves[state], &flags).is_some();
+            match (0..states).find(is_new) {
+                Some(state) => is_possible[state] = true,
+                None => return (is_possible, flags),
+            }
+        }
+    }
 }

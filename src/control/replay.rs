@@ -1,33 +1,42 @@
 //! Applies the nodes of a finished block again, so that the trace in hand records them.
 
-use super::{cond, while_loop};
-use crate::base::{Expr, Result, Symbol};
-use crate::eager::CustomOp;
-use crate::graph::{Block, Constant, Graph, Op};
-use crate::ops::call_custom;
-use crate::tensor::trace::{Subgraph, captured};
-use crate::tensor::{Tensor, apply};
+use std::cell::RefCell;
 
-/// The outputs of a graph. `value_of` gives each of its symbols in terms of this trace's.
-pub(crate) fn replay_graph(graph: &Graph, inputs: &[Tensor], value_of: &dyn Fn(Symbol) -> Option<Expr>) -> Vec<Tensor> {
-    Replay { constants: &graph.constants, value_of }.block(&graph.body, inputs)
+use rustc_hash::FxHashMap;
+
+use super::{cond, while_loop};
+use crate::base::{Expr, Result, Symbol, ensure};
+use crate::eager::CustomOp;
+use crate::graph::{Block, Constant, Facts, Graph, Op};
+use crate::ops::call_custom;
+use crate::tensor::trace::{self, Subgraph, captured, read_size};
+use crate::tensor::{Ambient, Tensor, apply};
+
+/// The outputs of a graph. `symbols` has each of its symbols in terms of this trace's, and gains those that it reads.
+pub(crate) fn replay_graph(graph: &Graph, inputs: &[Tensor], symbols: &mut [Option<Expr>]) -> Vec<Tensor> {
+    let known = symbols.iter().enumerate().filter_map(|(id, value)| Some((id, value.clone()?)));
+    let replay = Replay { constants: &graph.constants, symbols: RefCell::new(known.collect()) };
+    let outputs = replay.block(&graph.body, inputs);
+    graph.sizes_read().for_each(|id| symbols[id] = replay.symbols.borrow().get(&id).cloned());
+    outputs
 }
 
 /// The outputs of a subgraph of this trace.
 pub(super) fn replay(subgraph: &Subgraph, parameters: &[Tensor]) -> Vec<Tensor> {
-    Replay { constants: &subgraph.constants, value_of: &|_| None }
+    Replay { constants: &subgraph.constants, symbols: RefCell::default() }
         .block(&subgraph.block, &[parameters, &subgraph.captures].concat())
 }
 
 struct Replay<'a> {
     constants: &'a [Constant],
-    value_of: &'a dyn Fn(Symbol) -> Option<Expr>,
+    /// What stands for each of the block's symbols in this trace, where that is another expression.
+    symbols: RefCell<FxHashMap<usize, Expr>>,
 }
 
 impl Replay<'_> {
     fn block(&self, block: &Block, inputs: &[Tensor]) -> Vec<Tensor> {
         let mut values: Vec<Vec<Tensor>> = Vec::with_capacity(block.nodes.len());
-        let needed = block.needed_by(&block.outputs);
+        let needed = block.needed();
         for (node, needed) in block.nodes.iter().zip(needed) {
             if !needed {
                 values.push(Vec::new());
@@ -35,11 +44,21 @@ impl Replay<'_> {
             }
             let operands: Vec<Tensor> = node.inputs.iter().flat_map(|id| values[id.index()].clone()).collect();
             let count = node.op.results().map_or(1, |results| results.len());
-            values.push(
-                self.node(&node.op, inputs, &operands).unwrap_or_else(|error| vec![Tensor::failed(error); count]),
-            );
+            match self.node(&node.op, inputs, &operands) {
+                Ok(results) => values.push(results),
+                // What follows an effect means nothing without it, and no result may be there to carry the error.
+                Err(error) if node.op.is_effect() => {
+                    trace::defer(error.clone().at(&node.origin));
+                    return vec![Tensor::failed(error); block.outputs.len()];
+                }
+                Err(error) => values.push(vec![Tensor::failed(error); count]),
+            }
         }
         block.outputs.iter().map(|id| values[id.index()][0].clone()).collect()
+    }
+
+    fn value_of(&self, symbol: Symbol) -> Option<Expr> {
+        self.symbols.borrow().get(&symbol.size_id()?).cloned()
     }
 
     fn node(&self, op: &Op, inputs: &[Tensor], operands: &[Tensor]) -> Result<Vec<Tensor>> {
@@ -56,9 +75,19 @@ impl Replay<'_> {
                 let step = |state: Vec<Tensor>| self.block(body, &[&state[1..], captures].concat());
                 while_loop(state.to_vec(), |state| state[0].clone(), step).split_off(1)
             }
+            Op::ReadSize(size) => {
+                let own = read_size(&operands[0], size.range())?;
+                self.symbols.borrow_mut().extend(op.size_read().map(|id| (id, own)));
+                Vec::new()
+            }
+            Op::Require(condition) => {
+                let condition = condition.substitute(&|symbol| self.value_of(symbol));
+                ensure!(Ambient.require(condition), Shape, "the sizes of this call never fit it");
+                Vec::new()
+            }
             _ => {
                 let mut op = op.clone();
-                op.substitute(self.value_of);
+                op.substitute(&|symbol| self.value_of(symbol));
                 vec![apply(op, &operands.iter().collect::<Vec<_>>())?]
             }
         })

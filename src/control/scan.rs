@@ -8,7 +8,7 @@ use crate::autograd::sources;
 use crate::base::{DType, Expr, Origin, Result, bail, ensure};
 use crate::graph::{Facts, Op, Type};
 use crate::tensor::tape::{self, next_serial};
-use crate::tensor::trace::{Captures, Nested, Session, SizeHistory, is_compiling, record_several};
+use crate::tensor::trace::{Captures, Nested, Session, SizePolicy, is_compiling, record_several};
 use crate::tensor::tree::{Parts, Snapshot, Tree};
 use crate::tensor::{Ambient, Dim, Tensor, attempt, on_own_lines, undoing_globals};
 
@@ -112,7 +112,7 @@ impl Scan {
         let types = if cfg!(feature = "compiler") {
             let mut example = self.start.clone();
             example.append(self.item(|item| Tensor::fake(&item.shape()[1..], item.dtype())));
-            let (_session, leaves) = Session::begin(&example.flat(), SizeHistory::default(), None, origin)?;
+            let (_session, leaves) = Session::begin(&example.flat(), SizePolicy::default(), None, origin)?;
             let mut parts = Parts::new(&example.tokens, leaves);
             let (state, item) = (parts.snapshot().leaves.tensors, parts.snapshot().leaves.tensors);
             self.output.insert(step(self.start.with_tensors(state), self.items.with_tensors(item)).1).types()?

@@ -1,27 +1,53 @@
 //! Evaluates verified blocks, node by node.
 
+use std::cell::RefCell;
+
 use super::{CustomOp, evaluate, scatter};
 use crate::base::{Array, Result, error};
-use crate::graph::{Block, Constant, Node, NodeId, Op};
+use crate::graph::{Block, Constant, Graph, Node, NodeId, Op, Signature, SymbolValues, store_size};
 
 pub(crate) struct Interpreter<'a> {
-    pub constants: &'a [Constant],
-    /// The value of each symbol.
-    pub sizes: &'a [i64],
+    constants: &'a [Constant],
+    signature: &'a Signature,
+    /// The value of each symbol. Nodes set those that depend on data.
+    sizes: RefCell<SymbolValues>,
     /// It is shown each node's results, in blocks within blocks too.
-    pub watch: Option<&'a Watch<'a>>,
+    watch: Option<&'a Watch<'a>>,
 }
 
 type Watch<'a> = dyn Fn(&Node, &[Array]) + 'a;
 
 impl<'a> Interpreter<'a> {
-    pub fn new(constants: &'a [Constant], sizes: &'a [i64]) -> Interpreter<'a> {
-        Interpreter { constants, sizes, watch: None }
+    /// `sizes` has the value of each of the graph's symbols, or of only those that its arguments give.
+    pub fn new(graph: &'a Graph, sizes: &[i64]) -> Interpreter<'a> {
+        let signature = &graph.signature;
+        let sizes = if sizes.len() > signature.symbols.len() { sizes.into() } else { signature.values_for(sizes) };
+        Interpreter { constants: &graph.constants, signature, sizes: RefCell::new(sizes), watch: None }
     }
 
-    /// The values of the nodes `wanted`. Nodes that they do not need are skipped.
+    pub fn watched_by(self, watch: &'a Watch<'a>) -> Interpreter<'a> {
+        Interpreter { watch: Some(watch), ..self }
+    }
+
+    /// The value of each symbol, after what has been run.
+    pub fn sizes(&self) -> SymbolValues {
+        self.sizes.borrow().clone()
+    }
+
+    /// The value of a node that depends on no input and no symbol.
+    pub fn constant_value(block: &Block, node: NodeId, constants: &[Constant]) -> Result<Array> {
+        let signature = &Signature::default();
+        let interpreter = Interpreter { constants, signature, sizes: RefCell::default(), watch: None };
+        Ok(interpreter.run_needed(block, &[], &[node], &block.needed_by(&[node]))?.remove(0))
+    }
+
+    /// The values of the nodes `wanted`. Nodes that neither they nor an effect need are skipped.
     pub fn run(&self, block: &Block, inputs: &[Array], wanted: &[NodeId]) -> Result<Vec<Array>> {
-        let needed = block.needed_by(wanted);
+        let roots: Vec<NodeId> = wanted.iter().copied().chain(block.effects()).collect();
+        self.run_needed(block, inputs, wanted, &block.needed_by(&roots))
+    }
+
+    fn run_needed(&self, block: &Block, inputs: &[Array], wanted: &[NodeId], needed: &[bool]) -> Result<Vec<Array>> {
         let live = || block.iter().filter(|(id, _)| needed[id.index()]);
         let mut uses = vec![0usize; block.nodes.len()];
         live().flat_map(|(_, node)| &node.inputs).chain(wanted).for_each(|id| uses[id.index()] += 1);
@@ -64,12 +90,17 @@ impl<'a> Interpreter<'a> {
             }
             Op::Call { name, results } => {
                 let promised: Option<Vec<_>> =
-                    results.iter().map(|ty| Some((ty.dtype, ty.sizes_at(self.sizes)?))).collect();
+                    results.iter().map(|ty| Some((ty.dtype, ty.sizes_at(&self.sizes.borrow())?))).collect();
                 promised
                     .ok_or_else(|| error!(Limit, "a size overflows"))
                     .and_then(|promised| CustomOp::find(name)?.run(operands, &promised))
             }
-            op => evaluate(op, &operands.iter().collect::<Vec<_>>(), &node.ty, self.sizes).map(|result| vec![result]),
+            Op::ReadSize(size) => {
+                store_size(size, operands[0].view::<i64>()[[]], &mut self.sizes.borrow_mut()).map(|()| Vec::new())
+            }
+            Op::Require(condition) => self.signature.require(condition, &self.sizes.borrow()).map(|()| Vec::new()),
+            op => evaluate(op, &operands.iter().collect::<Vec<_>>(), &node.ty, &self.sizes.borrow())
+                .map(|result| vec![result]),
         };
         results.map_err(|error| error.at(&node.origin))
     }

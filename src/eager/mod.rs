@@ -26,7 +26,14 @@ pub(crate) fn evaluate(op: &Op, operands: &[&Array], ty: &Type, sizes: &[i64]) -
     let shape = ty.sizes_at(sizes).ok_or_else(overflow)?;
     element_count(&shape)?;
     match op {
-        Op::Input(_) | Op::Constant(_) | Op::Cond(_) | Op::While(_) | Op::Call { .. } | Op::Result(_) => {
+        Op::Input(_)
+        | Op::Constant(_)
+        | Op::Cond(_)
+        | Op::While(_)
+        | Op::Call { .. }
+        | Op::Result(_)
+        | Op::ReadSize(_)
+        | Op::Require(_) => {
             unreachable!("these mean something only in a block")
         }
         Op::Literal(dtype, number) => filled(*dtype, *number, &[]),

@@ -1,4 +1,4 @@
-//! Primitives that move elements: concat, gather and scatter. Also `nonzero`, whose shape no graph can know.
+//! Primitives that move elements: concat, gather and scatter. Also `nonzero`, as eager mode does it.
 
 use super::elementwise::combined;
 use crate::base::{Array, Error, Result, error, with_element};

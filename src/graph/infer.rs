@@ -154,6 +154,11 @@ pub(crate) fn infer(op: &Op, operands: &[&Type], facts: &mut dyn Facts) -> Resul
             }
             Type::of_several()
         }
+        (Op::ReadSize(_), [value]) => {
+            ensure!(**value == Type::scalar(DType::I64), DType, "a size must be one i64");
+            Type::of_several()
+        }
+        (Op::Require(_), []) => Type::of_several(),
         _ => bail!(Argument, "{} operands do not fit {op:?}", operands.len()),
     };
     within_limits(&result, facts)?;
@@ -221,16 +226,21 @@ fn contraction(a: &Type, b: &Type, facts: &mut dyn Facts) -> Result<Type> {
 
 /// Checks what can be told now. Symbolic shapes are checked again at each call.
 fn within_limits(ty: &Type, facts: &dyn Facts) -> Result<()> {
-    check_intricacy(&ty.shape)?;
+    check_rank(&ty.shape)?;
     let span = ty.shape.iter().fold(1i64, |span, size| span.saturating_mul(size.range().0.max(1)));
     ensure!(span <= MAX_ELEMENTS, Limit, "shape {} passes the limit of 2^48 elements", facts.show_shape(&ty.shape));
     Ok(())
 }
 
-/// Limits each size, and the product of the sizes, so that the algebra on them stays quick.
-pub(super) fn check_intricacy(shape: &[Expr]) -> Result<()> {
-    const MOST_PARTS_MULTIPLIED: usize = 1 << 14;
+fn check_rank(shape: &[Expr]) -> Result<()> {
     ensure!(shape.len() <= MAX_RANK, Limit, "a tensor has at most {MAX_RANK} axes, not {}", shape.len());
+    Ok(())
+}
+
+/// Limits each size, and the product of the sizes, so that the algebra on them stays quick.
+pub(crate) fn check_intricacy(shape: &[Expr]) -> Result<()> {
+    const MOST_PARTS_MULTIPLIED: usize = 1 << 14;
+    check_rank(shape)?;
     let parts = shape.iter().filter(|size| size.as_const().is_none()).map(Expr::weight);
     let simple = parts.clone().all(|parts| parts <= MAX_SIZE_PARTS)
         && parts.fold(1, usize::saturating_mul) <= MOST_PARTS_MULTIPLIED;

@@ -4,7 +4,9 @@ mod constant;
 mod infer;
 mod op;
 mod print;
+mod reach;
 mod signature;
+mod sizes;
 mod verify;
 
 use std::collections::BTreeSet;
@@ -12,12 +14,11 @@ use std::collections::BTreeSet;
 use smallvec::SmallVec;
 
 pub(crate) use constant::{Constant, Packed, View};
-pub(crate) use infer::{Facts, infer};
+pub(crate) use infer::{Facts, check_intricacy, infer};
 pub use op::Precision;
 pub(crate) use op::{BinaryOp, CompareOp, Op, ReduceOp, UnaryOp};
-pub(crate) use signature::{
-    Guard, Pattern, Signature, SizeSymbol, TensorSpec, Token, Tracking, token_paths, tree_length,
-};
+pub(crate) use signature::{Guard, Pattern, Signature, TensorSpec, Token, Tracking, token_paths, tree_length};
+pub(crate) use sizes::{DerivedSize, Fate, MAX_DERIVED, SizeSymbol, SymbolValues, check_size, store_size};
 
 use crate::base::{Array, DType, Expr, List, Origin, Sizes, Symbol, id_type};
 
@@ -57,7 +58,7 @@ impl Type {
         Type { dtype: array.dtype(), shape: array.shape().iter().map(|&size| size.into()).collect() }
     }
 
-    /// What stands for the type of an op that has several results.
+    /// What stands for the type of an op that has several results, or none.
     pub fn of_several() -> Type {
         Type { dtype: DType::Bool, shape: smallvec::smallvec![Expr::ZERO] }
     }
@@ -135,6 +136,16 @@ impl Block {
         self.nodes.iter_mut().flat_map(|node| node.op.blocks_mut()).for_each(|block| block.change_each_block(change));
     }
 
+    /// The nodes that read or check sizes. Later nodes rely on them with no operand to show it, so they always run.
+    pub fn effects(&self) -> impl Iterator<Item = NodeId> {
+        self.iter().filter(|(_, node)| node.op.is_effect()).map(|(id, _)| id)
+    }
+
+    /// For each node, whether an output or an effect needs it.
+    pub fn needed(&self) -> Vec<bool> {
+        self.needed_by(&self.outputs.iter().copied().chain(self.effects()).collect::<Vec<_>>())
+    }
+
     /// For each node, whether any of `roots` needs it.
     pub fn needed_by(&self, roots: &[NodeId]) -> Vec<bool> {
         let mut needed = vec![false; self.nodes.len()];
@@ -149,7 +160,6 @@ impl Block {
 
     /// Builds a new block. `replace` is given each node, with its inputs renumbered, and returns the node of
     /// the new block that stands for it, or `None` if nothing will ask.
-    #[cfg(feature = "compiler")]
     pub fn rewrite(&self, mut replace: impl FnMut(&mut Block, NodeId, Node) -> Option<NodeId>) -> Block {
         let mut new = Block { nodes: Vec::with_capacity(self.nodes.len()), outputs: Vec::new() };
         let mut renumbered: Vec<Option<NodeId>> = Vec::with_capacity(self.nodes.len());

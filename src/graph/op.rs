@@ -5,7 +5,7 @@ use std::sync::Arc;
 use smallvec::{SmallVec, smallvec};
 
 use super::{Block, ConstantId, Shape, Type};
-use crate::base::{DType, Expr, LibraryFn, Scalar, Symbol};
+use crate::base::{Condition, DType, Expr, LibraryFn, Scalar, Symbol};
 
 /// A primitive. Operands have one dtype and one shape unless a variant says otherwise: the API layer
 /// has already turned promotion and broadcasting into nodes.
@@ -97,6 +97,11 @@ pub(crate) enum Op {
     },
     /// One result of an op that has several. Nothing else may use such an op.
     Result(u32),
+    /// Gives this symbol the value of the operand, an i64 of rank 0, or fails if that is outside the symbol's range. It
+    /// has no result. The nodes after it in its block, and the blocks within those, may mention the symbol.
+    ReadSize(Expr),
+    /// Fails unless the condition holds. It has no result, and the same nodes may rely on it.
+    Require(Condition),
 }
 
 impl Op {
@@ -115,10 +120,21 @@ impl Op {
         matches!(self, Op::Reshape(_) | Op::Permute(_) | Op::Broadcast(_) | Op::Slice { .. } | Op::Window { .. })
     }
 
+    /// Whether it reads or checks sizes for the nodes after it.
+    pub fn is_effect(&self) -> bool {
+        matches!(self, Op::ReadSize(_) | Op::Require(_))
+    }
+
+    /// The number of the symbol that it reads.
+    pub fn size_read(&self) -> Option<usize> {
+        if let Op::ReadSize(size) = self { size.as_symbol()?.size_id() } else { None }
+    }
+
     /// The sizes that the op holds, besides those in its blocks and results.
     pub fn sizes(&self) -> SmallVec<[&Expr; 4]> {
         match self {
-            Op::Size(size) | Op::Iota(size) | Op::Sort { count: size, .. } => smallvec![size],
+            Op::Size(size) | Op::Iota(size) | Op::Sort { count: size, .. } | Op::ReadSize(size) => smallvec![size],
+            Op::Require(condition) => smallvec![condition.expr()],
             Op::Reshape(shape) | Op::Broadcast(shape) => shape.iter().collect(),
             Op::Slice { start: a, len: b, .. }
             | Op::Window { count: a, size: b, .. }
@@ -127,18 +143,20 @@ impl Op {
         }
     }
 
-    /// The types of the results, for an op that has several.
+    /// The types of the results, for an op that has several, or none.
     pub fn results(&self) -> Option<Vec<Type>> {
         match self {
             Op::Cond([block, _]) => Some(block.output_types()),
             Op::While(block) => Some(block.output_types().into_iter().skip(1).collect()),
             Op::Call { results, .. } => Some(results.clone()),
+            Op::ReadSize(_) | Op::Require(_) => Some(Vec::new()),
             _ => None,
         }
     }
 
+    /// Whether its results, if it has any, are picked by `Result` nodes.
     pub fn has_several_results(&self) -> bool {
-        matches!(self, Op::Cond(_) | Op::While(_) | Op::Call { .. })
+        matches!(self, Op::Cond(_) | Op::While(_) | Op::Call { .. }) || self.is_effect()
     }
 
     pub fn blocks(&self) -> &[Arc<Block>] {
@@ -161,7 +179,8 @@ impl Op {
     pub fn substitute(&mut self, replacement: &dyn Fn(Symbol) -> Option<Expr>) {
         let replace = |size: &mut Expr| *size = size.substitute(replacement);
         match self {
-            Op::Size(size) | Op::Iota(size) | Op::Sort { count: size, .. } => replace(size),
+            Op::Size(size) | Op::Iota(size) | Op::Sort { count: size, .. } | Op::ReadSize(size) => replace(size),
+            Op::Require(condition) => *condition = condition.substitute(replacement),
             Op::Reshape(shape) | Op::Broadcast(shape) => shape.iter_mut().for_each(replace),
             Op::Slice { start: a, len: b, .. }
             | Op::Window { count: a, size: b, .. }

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::{Block, Graph, Node, Op, Precision, Token, UnaryOp};
+use super::{Block, DerivedSize, Graph, Node, Op, Precision, Token, UnaryOp};
 use crate::base::{Expr, List};
 
 impl fmt::Display for Graph {
@@ -12,9 +12,13 @@ impl fmt::Display for Graph {
         let names = signature.symbol_names();
         writeln!(f, "graph{} {{", signature.show())?;
         signature.symbols.iter().try_for_each(|symbol| writeln!(f, "  size {symbol}"))?;
+        for DerivedSize { symbol, formula } in &signature.derived {
+            let source = formula.as_ref().map_or("from data".into(), |formula| format!("is {}", formula.show(&names)));
+            writeln!(f, "  size {symbol} {source}")?;
+        }
         let inputs = signature.arguments.paths_of("args", &Token::Tensor);
         let mut printer = Printer { f, names: &names, inputs: &inputs };
-        for guard in &signature.guards {
+        for guard in signature.binding_guards() {
             printer.line(1, format!("guard {}", guard.condition.show(&names)), &guard.origin)?;
         }
         printer.block(&self.body, 1)?;
@@ -73,7 +77,8 @@ impl Node {
             Op::Call { name, .. } => Some(format!("{name:?}")),
             Op::Constant(id) => Some(format!("#{}", id.0)),
             Op::Literal(_, value) => return value.to_string(),
-            Op::Size(size) => Some(show(size)),
+            Op::Size(size) | Op::ReadSize(size) => Some(show(size)),
+            Op::Require(condition) => Some(condition.show(names)),
             Op::Permute(order) => Some(List(order).to_string()),
             Op::Slice { axis, start, step: 1, .. } => Some(format!("axis={axis}, start={}", show(start))),
             Op::Slice { axis, start, step, .. } => Some(format!("axis={axis}, start={}, step={step}", show(start))),
@@ -112,6 +117,7 @@ impl Op {
             Op::Reduce { op, .. } => format!("{op:?}"),
             Op::Cond(_) => "cond".into(),
             Op::While(_) => "while".into(),
+            Op::ReadSize(_) => return "read_size".into(),
             other => format!("{other:?}"),
         };
         variant.chars().take_while(char::is_ascii_alphanumeric).collect::<String>().to_lowercase()

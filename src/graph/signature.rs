@@ -3,8 +3,9 @@
 use std::borrow::Cow;
 use std::fmt;
 
-use super::Type;
-use crate::base::{Condition, Expr, List, MAX_ELEMENTS, Origin, Result, Scalar, Symbol, ensure};
+use super::{DerivedSize, SizeSymbol, Type};
+use crate::base::observe::printable;
+use crate::base::{Condition, Expr, List, Origin, Result, Scalar, Symbol, ensure};
 
 /// One node of a tree of values, written parents first. Two trees have the same structure and the same
 /// plain values exactly when their tokens are equal.
@@ -185,11 +186,12 @@ impl Pattern {
         self.tensors.extend(types.map(TensorSpec::plain));
     }
 
-    /// Adds a list of the values of `symbols`, as one more tree.
-    pub fn push_symbols(&mut self, symbols: &[SizeSymbol]) {
-        self.tokens.push(Token::List(symbols.len()));
-        self.tokens.extend(std::iter::repeat_n(Token::Dim, symbols.len()));
-        self.dims.extend((0..).zip(symbols).map(|(id, symbol)| Expr::size(id, symbol.min, symbol.max)));
+    /// Adds a list of the values of `symbols`, each given with its number, as one more tree.
+    pub fn push_symbols<'a>(&mut self, symbols: impl Iterator<Item = (usize, &'a SizeSymbol)>) {
+        let sizes: Vec<Expr> = symbols.map(|(id, symbol)| symbol.numbered(id)).collect();
+        self.tokens.push(Token::List(sizes.len()));
+        self.tokens.extend(std::iter::repeat_n(Token::Dim, sizes.len()));
+        self.dims.extend(sizes);
     }
 
     /// Checks that `tokens` are whole trees, with these numbers of tensors and `Dim`s.
@@ -241,26 +243,13 @@ impl Pattern {
     }
 }
 
-/// A size that may change from call to call, within `min..=max`.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct SizeSymbol {
-    pub name: String,
-    pub min: i64,
-    pub max: i64,
-}
-
-/// As `name in min..=max`, with no end if it has only the limit of all sizes.
-impl fmt::Display for SizeSymbol {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} in {}..", self.name.escape_debug(), self.min)?;
-        if self.max < MAX_ELEMENTS { write!(f, "={}", self.max) } else { Ok(()) }
-    }
-}
-
 /// A condition on sizes that the trace relied on.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Guard {
     pub condition: Condition,
+    /// Whether it follows from the ranges and the other guards. It is checked all the same, so that nothing which reads
+    /// the graph need prove it, but it is not shown.
+    pub is_implied: bool,
     pub origin: Origin,
 }
 
@@ -271,9 +260,13 @@ pub(crate) struct Guard {
 pub(crate) struct Signature {
     /// Each takes its value from the first size in `arguments` that is `a * symbol + b`.
     pub symbols: Vec<SizeSymbol>,
+    /// They are numbered on from `symbols`.
+    pub derived: Vec<DerivedSize>,
     /// A tuple, even of one. Then each global that the function reads, by name.
     pub arguments: Pattern,
     pub guards: Vec<Guard>,
+    /// For people: each way in which the function serves less than the ranges that were declared for it.
+    pub narrowings: Vec<String>,
     /// The returned tree, the new value of each `&mut` argument, then each global that is set, by name. A
     /// function with a backward half ends with the list of tensors that it saves for that.
     pub results: Pattern,
@@ -289,20 +282,26 @@ impl Signature {
             .collect()
     }
 
-    /// The range of each symbol, then each guard with the line that needed it.
+    /// The guards that can refuse a call.
+    pub fn binding_guards(&self) -> impl Iterator<Item = &Guard> {
+        self.guards.iter().filter(|guard| !guard.is_implied)
+    }
+
+    /// The range of each symbol that the arguments give, then each binding guard with the line that needed it.
     pub fn show_guards(&self) -> Vec<String> {
         let names = self.symbol_names();
         let condition = |guard: &Guard| format!("{}, for {}", guard.condition.show(&names), guard.origin);
-        self.symbols.iter().map(ToString::to_string).chain(self.guards.iter().map(condition)).collect()
+        self.symbols.iter().map(ToString::to_string).chain(self.binding_guards().map(condition)).collect()
+    }
+
+    /// A line for each narrowing. Those of a loaded function are text from a file, so they are escaped.
+    pub fn show_narrowings(&self) -> impl Iterator<Item = String> {
+        self.narrowings.iter().map(|why| format!("serves less than its declared ranges: {}", printable(why)))
     }
 
     /// The arguments and the results, as in `(f32[n]) -> f32[]`.
     pub fn show(&self) -> String {
         let names = self.symbol_names();
         format!("{} -> {}", self.arguments.show(&names), self.results.show(&names))
-    }
-
-    pub fn symbol_names(&self) -> Vec<String> {
-        self.symbols.iter().map(|symbol| symbol.name.escape_debug().to_string()).collect()
     }
 }

@@ -216,7 +216,7 @@ impl Tuner<'_> {
     /// A call that works, with these sizes. It has the example's tensors where they fit, and made-up ones elsewhere.
     fn call_at(&self, point: &BTreeMap<String, usize>, example: &Snapshot) -> Result<Snapshot> {
         let (graph, signature) = (self.executable.compiled.graph(), self.executable.signature());
-        let values = symbol_values(signature, point, example)?;
+        let values = signature.values_for(&symbol_values(signature, point, example)?);
         let value_of =
             |size: &Expr| size.evaluate_at(&values).map(Dim::from).ok_or_else(|| error!(Limit, "a size overflows"));
         let mut has_loop = false;
@@ -248,7 +248,11 @@ impl Tuner<'_> {
 
 fn symbol_values(signature: &Signature, point: &BTreeMap<String, usize>, example: &Snapshot) -> Result<Vec<i64>> {
     if let Some(unknown) = point.keys().find(|&name| signature.symbols.iter().all(|symbol| symbol.name != *name)) {
-        bail!(Argument, "Autotune::at names {unknown:?}, but the dynamic sizes are {:?}", signature.symbol_names());
+        bail!(
+            Argument,
+            "Autotune::at names {unknown:?}, but the dynamic sizes are {:?}",
+            &signature.symbol_names()[..signature.symbols.len()]
+        );
     }
     let mut values: Vec<i64> =
         signature.symbols.iter().map(|symbol| USUAL_SIZE.clamp(symbol.min, symbol.max)).collect();
@@ -259,7 +263,7 @@ fn symbol_values(signature: &Signature, point: &BTreeMap<String, usize>, example
     let dims = signature.arguments.dims.iter().zip(&example.leaves.dims);
     for (size, value) in real.flatten().chain(dims.filter_map(|(size, dim)| Some((size, dim.expr().ok()?.as_const()?))))
     {
-        if let Some((id, value)) = size.solve_for(value) {
+        if let Some((id, value)) = size.solve_for(value).filter(|&(id, _)| id < values.len()) {
             values[id] = value;
         }
     }

@@ -1,29 +1,25 @@
 //! [`Compiled`]: a closure, its variants, and the policy for adding one.
 
-use std::cell::RefCell;
 use std::fmt;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, TryLockError};
-use std::time::{Duration, Instant};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use super::compiler::Purpose;
 use super::function::{invoke, invoke_with};
 use super::record::{self, Path, Recorded};
+use super::threads::{Refusal, Tracing, away_from_other_jobs, take_turn};
 use super::variants::{Leg, Variants, Walk};
 use super::{Compiler, Function, Signature};
 use crate::aot::AotFunction;
-use crate::base::observe::log;
-use crate::base::{Error, Origin, Result, bail, ensure, intern};
+use crate::base::observe::{Topic, log, say};
+use crate::base::{Error, Origin, Result, Scalar, bail, ensure, intern};
 use crate::call::{Accepted, Executable};
 use crate::graph::{Graph, Token, Type};
 use crate::tensor::tape::any_linked;
-use crate::tensor::trace::{Break, Segment, SizeHistory, is_compiling};
+use crate::tensor::trace::{Break, Segment, SizePolicy, is_compiling};
 use crate::tensor::tree::{Arguments, Flat, Snapshot};
 use crate::tensor::{attempt, on_own_lines, undoing_globals, undoing_globals_on_error};
 
 const UNTRACEABLE_KEPT: usize = 16;
-/// A closure that uses rayon may be waiting for the very pool thread that waits for its trace. So such a thread
-/// gives up after this long, and runs its call eagerly.
-const POOL_THREAD_PATIENCE: Duration = Duration::from_secs(5);
 
 /// A closure that is traced and compiled when it is called. [`compile`](super::compile) makes one.
 ///
@@ -60,7 +56,7 @@ pub struct Stats {
 /// What traces have learnt.
 #[derive(Default)]
 struct History {
-    sizes: SizeHistory,
+    sizes: SizePolicy,
     /// The plain values and the types of the latest calls that could not be traced, so as not to try again.
     untraceable: Vec<CallKind>,
 }
@@ -81,22 +77,20 @@ struct Log {
 /// How a call goes on after it has missed.
 enum Route<'a> {
     Eager,
+    /// Another thread's trace is taking too long, so it compiles a copy of its own.
+    Alone,
     /// The variants have changed, so it looks again.
     Again,
     /// Tracing has run every graph of a new path but this last one.
     Resume(&'a Leg, Snapshot),
 }
 
-thread_local! {
-    /// The functions that this thread is tracing. An untraced function may call one of them again.
-    static TRACING: RefCell<Vec<*const Variants>> = const { RefCell::new(Vec::new()) };
-}
-
-struct Turn<'a>(MutexGuard<'a, History>);
-
-impl Drop for Turn<'_> {
-    fn drop(&mut self) {
-        TRACING.with_borrow_mut(Vec::pop);
+/// Calls have become slow, which a program that has no subscriber must hear of too.
+fn warn_visibly(warning: &str) {
+    log!(Recompiles, WARN, "{warning}");
+    let is_unheard = tracing::dispatcher::get_default(tracing::Dispatch::is::<tracing::subscriber::NoSubscriber>);
+    if is_unheard && !Topic::Recompiles.is_shown() {
+        say(format_args!("{warning}"));
     }
 }
 
@@ -133,8 +127,8 @@ impl<'f, S: Signature> Compiled<'f, S> {
     /// [marked](crate::Tensor::mark_dynamic).
     ///
     /// # Errors
-    /// The first mistake that the closure makes, with its line. `GraphBreak` if it reads a traced tensor, and `Guard`
-    /// if it fixes a dynamic size or branches on one.
+    /// The first mistake that the closure makes, with its line. `GraphBreak` if it reads a traced tensor, `Trace` if it
+    /// fixes a dynamic size or branches on one, and `Guard` if no call could pass its guards.
     ///
     /// ```
     /// use tracekiln::prelude::*;
@@ -148,12 +142,23 @@ impl<'f, S: Signature> Compiled<'f, S> {
     pub fn aot_compile(&self, example: S::Arguments<'_>) -> Result<AotFunction> {
         let origin = Origin::here("aot_compile");
         let build = || {
-            let mut executable = self.compiler.build(self.trace_example(&example, &origin)?, Purpose::Save)?;
+            let mut segment = self.trace_example(&example, SizePolicy::default(), &origin)?;
+            // The calls in which a size of 1 is broadcast to a dynamic one get a slower variant of their own.
+            let stretching =
+                segment.could_stretch.then(|| self.trace_example(&example, SizePolicy::stretching(), &origin));
+            let stretching = stretching.and_then(Result::ok);
+            if stretching.is_some() {
+                segment.graph.signature.narrowings.clear();
+            }
+            let mut executable = self.compiler.build(segment, Purpose::Save)?;
             if let Some(settings) = &self.compiler.autotune {
                 ensure!(!is_compiling(), Trace, "autotuning runs the function, which cannot be done inside a trace");
                 settings.tune(&mut executable, &Snapshot::of_arguments(&example))?;
             }
-            Ok(AotFunction::new(executable, self.compiler.backend_name()))
+            let function = AotFunction::new(executable, self.compiler.backend_name());
+            let Some(segment) = stretching else { return Ok(function) };
+            Ok(function
+                .or(AotFunction::new(self.compiler.build(segment, Purpose::Save)?, self.compiler.backend_name())))
         };
         build().map_err(|error: Error| error.at(&origin))
     }
@@ -163,7 +168,9 @@ impl<'f, S: Signature> Compiled<'f, S> {
     #[track_caller]
     pub fn trace(&self, example: S::Arguments<'_>) -> Result<Graph> {
         let origin = Origin::here("trace");
-        self.trace_example(&example, &origin).map(|segment| segment.graph).map_err(|error| error.at(&origin))
+        self.trace_example(&example, SizePolicy::default(), &origin)
+            .map(|segment| segment.graph)
+            .map_err(|error| error.at(&origin))
     }
 
     /// What calls have compiled so far.
@@ -176,8 +183,9 @@ impl<'f, S: Signature> Compiled<'f, S> {
         lock(&self.log).recompiles.iter().map(|(_, reason)| reason.clone()).collect()
     }
 
-    fn trace_example(&self, example: &S::Arguments<'_>, origin: &Origin) -> Result<Segment> {
-        Ok(record::trace(&*self.function, &Snapshot::of_arguments(example), SizeHistory::default(), None, origin)?.0)
+    fn trace_example(&self, example: &S::Arguments<'_>, policy: SizePolicy, origin: &Origin) -> Result<Segment> {
+        let example = Snapshot::of_arguments(example);
+        Ok(away_from_other_jobs(|| record::trace(&*self.function, &example, policy.clone(), None, origin))?.0)
     }
 
     /// The warm path: a variant that is one graph.
@@ -208,6 +216,12 @@ impl<'f, S: Signature> Compiled<'f, S> {
                     lock(&self.log).stats.eager_calls += 1;
                     return self.call_closure(call, arguments);
                 }
+                Route::Alone => {
+                    log!(Recompiles, WARN, "{origin} compiles for itself alone, since another thread's trace goes on");
+                    let _tracing = Tracing::of(&self.variants);
+                    return Compiled::new(self.function.clone(), self.compiler.clone())
+                        .call_otherwise(arguments, origin);
+                }
                 Route::Resume(leg, next_call) => {
                     if let Some(results) = leg.run(&next_call) {
                         return leg.executable.deliver(results?, arguments);
@@ -226,28 +240,33 @@ impl<'f, S: Signature> Compiled<'f, S> {
 
     /// Traces for a call that none of the first `known` graphs served, if the policy allows.
     fn add_variant(&self, call: &Snapshot, known: usize, origin: &Origin) -> Result<Route<'_>> {
-        let Some(mut turn) = self.take_turn() else { return Ok(Route::Eager) };
+        let mut turn = match take_turn(&self.history, &self.variants) {
+            Ok(turn) => turn,
+            Err(Refusal::WaitedTooLong) => return Ok(Route::Alone),
+            Err(Refusal::IsInside) => {
+                lock(&self.log)
+                    .note_fallback(format!("{origin} runs eagerly: it is made while the function is traced"));
+                return Ok(Route::Eager);
+            }
+        };
         // Another thread may have added what this call needs.
         if self.variants.len() != known || self.variants.whole(&call.flat(), &mut Accepted::default()).is_some() {
             return Ok(Route::Again);
         }
         let kind = (call.tokens.clone(), call.types()?, any_linked(&call.leaves.tensors));
-        if turn.0.untraceable.contains(&kind) || self.is_past_limit(call, origin)? {
+        if turn.history.untraceable.contains(&kind) || self.is_past_limit(call, origin)? {
             return Ok(Route::Eager);
         }
-        let sizes = turn.0.sizes.clone();
-        let path = match record::record(&*self.function, &self.compiler, &self.variants, call, sizes, origin)? {
+        let path = match self.record(call, &turn.history.sizes, origin)? {
             Recorded::Path(path, sizes) => {
-                turn.0.sizes = sizes;
+                turn.history.sizes = sizes;
                 *path
             }
             Recorded::Interrupted => return Ok(Route::Eager),
             Recorded::Untraceable(why) => {
-                let fallbacks = &mut lock(&self.log).fallbacks;
-                intern(fallbacks, format!("{origin} runs eagerly: {why}"));
-                fallbacks.truncate(UNTRACEABLE_KEPT);
-                turn.0.untraceable.insert(0, kind);
-                turn.0.untraceable.truncate(UNTRACEABLE_KEPT);
+                lock(&self.log).note_fallback(format!("{origin} runs eagerly: {why}"));
+                turn.history.untraceable.insert(0, kind);
+                turn.history.untraceable.truncate(UNTRACEABLE_KEPT);
                 return Ok(Route::Eager);
             }
         };
@@ -256,23 +275,28 @@ impl<'f, S: Signature> Compiled<'f, S> {
         Ok(if unbroken { Route::Again } else { Route::Resume(self.variants.leg(last), last_call) })
     }
 
-    /// `None` if waiting for it might never end.
-    fn take_turn(&self) -> Option<Turn<'_>> {
-        let (own, started) = (Arc::as_ptr(&self.variants), Instant::now());
-        if TRACING.with_borrow(|functions| functions.contains(&own)) {
-            return None;
-        }
-        let history = loop {
-            match self.history.try_lock() {
-                Ok(history) => break history,
-                Err(TryLockError::Poisoned(poisoned)) => break poisoned.into_inner(),
-                Err(TryLockError::WouldBlock) if rayon::current_thread_index().is_none() => break lock(&self.history),
-                Err(TryLockError::WouldBlock) if started.elapsed() > POOL_THREAD_PATIENCE => return None,
-                Err(TryLockError::WouldBlock) => std::thread::sleep(Duration::from_millis(1)),
-            }
+    /// Traces with the sizes that `policy` leaves dynamic, or if that fails, with all of them fixed.
+    fn record(&self, call: &Snapshot, policy: &SizePolicy, origin: &Origin) -> Result<Recorded> {
+        let record = |policy: &SizePolicy| {
+            away_from_other_jobs(|| {
+                record::record(&*self.function, &self.compiler, &self.variants, call, policy.clone(), origin)
+            })
         };
-        TRACING.with_borrow_mut(|functions| functions.push(own));
-        Some(Turn(history))
+        let failure = match record(policy) {
+            Err(failure) if policy.may_be_dynamic(&call.leaves) => failure,
+            outcome => return outcome,
+        };
+        let mut recorded = record(&policy.fixing_all())?;
+        if let Recorded::Path(_, learnt) = &mut recorded {
+            learnt.is_static = false;
+            let warning = format!("{origin} is compiled for its sizes alone, since dynamic ones fail: {failure}");
+            let mut log = lock(&self.log);
+            if !log.fallbacks.contains(&warning) {
+                warn_visibly(&warning);
+            }
+            log.note_fallback(warning);
+        }
+        Ok(recorded)
     }
 
     fn is_past_limit(&self, call: &Snapshot, origin: &Origin) -> Result<bool> {
@@ -281,27 +305,55 @@ impl<'f, S: Signature> Compiled<'f, S> {
             return Ok(false);
         }
         if self.compiler.fail_on_recompile_limit {
-            bail!(RecompileLimit, "the function has reached its limit of {limit} traces: {}", self.refusals(call));
+            bail!(
+                RecompileLimit,
+                "the function has reached its limit of {limit} traces: {}{}",
+                self.refusals(call),
+                self.advice(call)
+            );
         }
         if !std::mem::replace(&mut log.warned, true) {
-            let why = self.refusals(call);
-            let warning =
-                format!("past the limit of {limit} traces, new kinds of call run eagerly, from the {origin}: {why}");
-            log!(Recompiles, WARN, "{warning}");
+            let (why, advice) = (self.refusals(call), self.advice(call));
+            let warning = format!(
+                "past the limit of {limit} traces, new kinds of call run eagerly, from the {origin}: {why}{advice}"
+            );
+            warn_visibly(&warning);
             log.fallbacks.insert(0, warning);
         }
         Ok(true)
+    }
+
+    /// What to do about a call that differs from a variant's in a plain number.
+    fn advice(&self, call: &Snapshot) -> &'static str {
+        let changed_number = |number: usize| {
+            let compiled_for = &self.variants.leg(number).executable.signature().arguments.tokens;
+            match compiled_for.iter().zip(&call.tokens).find(|(old, new)| old != new)? {
+                (Token::Number(_), Token::Number(new)) => Some(*new),
+                _ => None,
+            }
+        };
+        match self.variants.following(None).find_map(changed_number) {
+            Some(Scalar::Float(_)) => ". Pass a float that changes as a tensor, with Tensor::scalar",
+            Some(Scalar::Int(_)) => ". Pass an integer that changes as a Dim, or as a tensor",
+            Some(Scalar::Bool(_)) | None => "",
+        }
     }
 
     /// Why each variant does not serve the call.
     fn refusals(&self, call: &Snapshot) -> String {
         let refusal = |leg: &Leg| match (leg.executable.refusal(&call.flat()), &leg.then) {
             (Some(refusal), _) => refusal.to_string(),
-            (None, Some((Break::Read(origin), _))) => format!("the call takes a new path from {origin}"),
+            (None, Some((Break::Read(origin) | Break::Size(origin), _))) => {
+                format!("the call takes a new path from {origin}")
+            }
             (None, Some((Break::Call(_, name), _))) => format!("the call takes a new path from {name}"),
             (None, None) => "a global has changed back".to_string(),
         };
-        self.variants.following(None).map(|number| refusal(self.variants.leg(number))).collect::<Vec<_>>().join("; ")
+        let mut reasons = Vec::new();
+        for number in self.variants.following(None) {
+            intern(&mut reasons, refusal(self.variants.leg(number)));
+        }
+        reasons.join("; ")
     }
 
     /// Adds a traced path. Returns its last graph, and what that is called with.
@@ -356,6 +408,13 @@ impl<S: Signature> Compiled<'_, S> {
             }
         })?;
         results.check().map(|()| results)
+    }
+}
+
+impl Log {
+    fn note_fallback(&mut self, why: String) {
+        intern(&mut self.fallbacks, why);
+        self.fallbacks.truncate(UNTRACEABLE_KEPT);
     }
 }
 

@@ -8,7 +8,7 @@ use super::{Autotune, Compiled, Function, Signature};
 use crate::artifact::format::manifest::NATIVE;
 use crate::backend::dump::compile_observed;
 use crate::backend::{Backend, DiskCache, Native};
-use crate::base::Result;
+use crate::base::{DefaultFloatMode, Result};
 use crate::call::{CompiledGraph, Executable};
 use crate::compiler::{multiply_in_bf16, partition};
 use crate::graph::{Graph, Precision};
@@ -156,6 +156,8 @@ impl Compiler {
     }
 
     pub(super) fn build(&self, mut segment: Segment, purpose: Purpose) -> Result<Executable> {
+        // Constants are folded, and weights rounded.
+        let _mode = DefaultFloatMode::set();
         if self.precision == Precision::Bf16 {
             multiply_in_bf16(&mut segment.graph);
         }

@@ -3,16 +3,16 @@
 use rustc_hash::FxHashMap;
 
 use crate::autograd::{propagate, sources};
-use crate::base::Result;
-use crate::call::InputGradients;
-use crate::graph::Tracking;
-use crate::tensor::tape::Link;
-use crate::tensor::trace::{Joint, Segment, Session, SizeHistory};
+use crate::base::{DType, Result};
+use crate::call::{InputFlags, InputGradients};
+use crate::graph::{Tracking, Type};
+use crate::tensor::tape::{Gradient, Link, Presence};
+use crate::tensor::trace::{Joint, Segment, Session, SizePolicy};
 use crate::tensor::tree::Snapshot;
 use crate::tensor::{Tensor, attempt};
 
 /// Ends the trace. If a result depends on an input that requires gradients, the graph goes on to compute them.
-pub(super) fn finish(session: Session, results: Snapshot) -> Result<(Segment, SizeHistory)> {
+pub(super) fn finish(session: Session, results: Snapshot) -> Result<(Segment, SizePolicy)> {
     let (mut results, inputs, floor) = (session.gather(results), session.tracked_inputs(), session.floor());
     results.check()?;
     let leaves: FxHashMap<_, u32> = inputs.iter().map(|(number, leaf)| (leaf.key(), *number)).collect();
@@ -34,19 +34,9 @@ pub(super) fn finish(session: Session, results: Snapshot) -> Result<(Segment, Si
     let (reached, captured): (Vec<_>, Vec<_>) = outside.partition(|link| leaves.contains_key(&link.key()));
     let mut joint = None;
     if !reached.is_empty() {
-        let seeds = session.more_inputs(tracked.iter().map(Tensor::ty).collect::<Result<_>>()?);
-        let seeds = tracked.iter().filter_map(|result| result.link().cloned()).zip(seeds).collect();
-        let flows = attempt("backward", || Ok(propagate(seeds, floor, false)))?;
-        let flows: FxHashMap<_, Tensor> = flows.into_iter().map(|(link, gradient)| (link.key(), gradient)).collect();
-        let of_input = |(_, leaf): &(u32, Link)| match flows.get(&leaf.key()) {
-            Some(gradient) => gradient
-                .check()
-                .map_or_else(|error| (None, Some(error.to_string())), |()| (Some(gradient.clone()), None)),
-            None => (None, None),
-        };
-        let gradients = Snapshot::of(&inputs.iter().map(of_input).collect::<InputGradients>());
+        let (seed_count, gradients) = trace_backward(&session, &tracked, &inputs)?;
         joint = Some(Joint {
-            seeds: tracked.len(),
+            seeds: seed_count,
             tokens: gradients.tokens.len(),
             gradients: gradients.leaves.tensors.len(),
         });
@@ -68,4 +58,39 @@ pub(super) fn finish(session: Session, results: Snapshot) -> Result<(Segment, Si
         .zip(trackings)
         .for_each(|(spec, tracking)| spec.tracking = tracking);
     Ok((Segment { joint, captured, ..segment }, history))
+}
+
+/// Adds the seeds of the `tracked` results to the trace's arguments. Returns how many tensors those are, and what the
+/// backward half returns for `inputs`.
+fn trace_backward(session: &Session, tracked: &[Tensor], inputs: &[(u32, Link)]) -> Result<(usize, Snapshot)> {
+    let mut types = tracked.iter().map(Tensor::ty).collect::<Result<Vec<_>>>()?;
+    // A lone result always has a gradient, since otherwise the half is not called.
+    if tracked.len() > 1 {
+        types.resize(2 * tracked.len(), Type::scalar(DType::Bool));
+    }
+    let parameters = session.more_inputs(types);
+    let (values, flags) = parameters.split_at(tracked.len());
+    let seed = |(number, value): (usize, &Tensor)| match flags.get(number) {
+        Some(flag) => Gradient::when(flag.clone(), value.clone()),
+        None => Gradient::always(value.clone()),
+    };
+    let seeds = tracked.iter().filter_map(|result| result.link().cloned()).zip(values.iter().enumerate().map(seed));
+    let flows = attempt("backward", || Ok(propagate(seeds.collect(), session.floor(), false)))?;
+    let mut flows: FxHashMap<_, Gradient> = flows.into_iter().map(|(link, gradient)| (link.key(), gradient)).collect();
+
+    let (mut gradients, mut flags): (InputGradients, InputFlags) = (Vec::new(), Vec::new());
+    for (_, leaf) in inputs {
+        let flow = flows.remove(&leaf.key());
+        gradients.push(match flow.as_ref().map(|flow| (flow.value.check(), &flow.value)) {
+            Some((Ok(()), value)) => (Some(value.clone()), None),
+            Some((Err(error), _)) => (None, Some(error.to_string())),
+            None => (None, None),
+        });
+        flags.push(flow.and_then(|flow| if let Presence::When(flag) = flow.presence { Some(flag) } else { None }));
+    }
+    let mut results = Snapshot::of(&gradients);
+    if flags.iter().any(Option::is_some) {
+        results.append(Snapshot::of(&flags));
+    }
+    Ok((parameters.len(), results))
 }

@@ -6,6 +6,7 @@ mod compiler;
 mod function;
 mod joint;
 mod record;
+mod threads;
 mod untraced;
 mod variants;
 

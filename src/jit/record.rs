@@ -4,6 +4,7 @@ use std::cell::RefCell;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::rc::Rc;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::compiler::Purpose;
 use super::function::invoke;
@@ -11,19 +12,19 @@ use super::variants::{Leg, Variants};
 use super::{Compiler, Function, Signature};
 use crate::base::observe::{log, stage};
 use crate::base::{Array, Error, ErrorKind, Origin, Result, error};
-use crate::tensor::Tensor;
-use crate::tensor::trace::{Break, Runner, Segment, Session, SizeHistory};
+use crate::tensor::trace::{Break, Runner, Segment, Session, SizePolicy};
 use crate::tensor::tree::Snapshot;
+use crate::tensor::{Dim, Tensor};
 
 pub(super) fn trace<S: Signature>(
     function: &dyn Function<S>,
     call: &Snapshot,
-    history: SizeHistory,
+    policy: SizePolicy,
     runner: Option<Box<dyn Runner>>,
     origin: &Origin,
-) -> Result<(Segment, SizeHistory)> {
+) -> Result<(Segment, SizePolicy)> {
     let _stage = stage!("trace");
-    let (session, leaves) = Session::begin(&call.flat(), history, runner, origin)?;
+    let (session, leaves) = Session::begin(&call.flat(), policy, runner, origin)?;
     // A closure may unwrap a read that fails only because it is being traced. The reason then counts, not the panic.
     let outcome = catch_unwind(AssertUnwindSafe(|| invoke(function, &call.tokens, leaves)));
     session.deferred()?;
@@ -49,7 +50,7 @@ pub(super) struct Path {
 }
 
 pub(super) enum Recorded {
-    Path(Box<Path>, SizeHistory),
+    Path(Box<Path>, SizePolicy),
     /// This call must run eagerly, for the values that it has.
     Interrupted,
     /// The closure breaks the graph where no break can be.
@@ -61,7 +62,7 @@ pub(super) fn record<S: Signature>(
     compiler: &Compiler,
     variants: &Arc<Variants>,
     call: &Snapshot,
-    history: SizeHistory,
+    policy: SizePolicy,
     origin: &Origin,
 ) -> Result<Recorded> {
     let path = Path {
@@ -77,12 +78,12 @@ pub(super) fn record<S: Signature>(
     };
     let path = Rc::new(RefCell::new(path));
     let runner = (!compiler.fullgraph).then(|| Box::new(path.clone()) as Box<dyn Runner>);
-    let traced = trace(function, call, history, runner, origin);
+    let traced = trace(function, call, policy, runner, origin);
     let mut path = Rc::into_inner(path).expect("the trace has ended").into_inner();
     match traced {
-        Ok((segment, history)) => {
+        Ok((segment, policy)) => {
             path.extend(segment, None)?;
-            Ok(Recorded::Path(Box::new(path), history))
+            Ok(Recorded::Path(Box::new(path), policy))
         }
         Err(error) if path.interruption.is_some() || error.kind() == ErrorKind::GraphBreak && !compiler.fullgraph => {
             log!(GraphBreaks, INFO, "{origin} runs eagerly: {error}");
@@ -98,8 +99,10 @@ impl Path {
             self.diversion = Some(self.explain_diversion());
         }
         let then = then.map(|then| (then, segment.graph.clone()));
-        let executable = self.compiler.build(segment, Purpose::Run)?;
-        self.new_legs.push(Leg { executable, after: self.read.take(), then, next: Default::default() });
+        self.variants.is_compiling.store(true, Relaxed);
+        let executable = self.compiler.build(segment, Purpose::Run);
+        self.variants.is_compiling.store(false, Relaxed);
+        self.new_legs.push(Leg { executable: executable?, after: self.read.take(), then, next: Default::default() });
         Ok(())
     }
 
@@ -137,7 +140,7 @@ impl Path {
 }
 
 impl Runner for Rc<RefCell<Path>> {
-    fn run(&mut self, segment: Segment, then: Break) -> Result<Snapshot> {
+    fn run(&mut self, segment: Segment, then: Break) -> Result<(Snapshot, Vec<Dim>)> {
         let path = &mut *self.borrow_mut();
         if let Some(error) = &path.interruption {
             return Err(error.clone());
@@ -159,6 +162,6 @@ impl Runner for Rc<RefCell<Path>> {
             .and_then(|results| leg.cross(results))
             .inspect_err(|error| path.interruption = Some(error.clone()))?;
         (path.read, path.call) = (crossing.read, crossing.next_call);
-        Ok(crossing.answer)
+        Ok((crossing.answer, path.call.leaves.dims.to_vec()))
     }
 }

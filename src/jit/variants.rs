@@ -2,7 +2,7 @@
 //! a call follows the path that its guards and the values that it reads select.
 
 use std::rc::Rc;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 use crate::base::{Array, Result};
 use crate::call::{Accepted, Executable, Settings};
@@ -18,6 +18,8 @@ pub(super) struct Variants {
     roots: boxcar::Vec<usize>,
     /// How many legs can be reached.
     reachable: AtomicUsize,
+    /// Whether the trace in progress is in the compiler, and not in the closure.
+    pub is_compiling: AtomicBool,
 }
 
 /// One graph of a path.
@@ -94,7 +96,7 @@ impl Variants {
                 return Ok(Walk::Finished(&leg.executable, outcome?));
             }
             let Ok(crossing) = outcome.and_then(|leaves| leg.cross(leaves)) else { return Ok(Walk::Interrupted) };
-            if crossing.read.is_none() {
+            if matches!(leg.then, Some((Break::Call(..), _))) {
                 // Another path would run the untraced function again.
                 pending.clear();
             }
@@ -134,6 +136,7 @@ impl Leg {
                 answer: operand,
                 next_call,
             }),
+            Break::Size(_) => Ok(Crossing { answer: operand, read: None, next_call }),
             Break::Call(function, name) => {
                 let answer = function(&operand)?;
                 next_call.append(answer.clone().named(name.clone()));

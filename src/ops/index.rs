@@ -5,6 +5,7 @@ use super::operand::broadcast_to;
 use super::options::Reduction;
 use crate::base::{DType, Expr, Result, bail, ensure, error};
 use crate::graph::Op;
+use crate::tensor::tape::record_as;
 use crate::tensor::{Axis, Dim, Tensor, apply, op};
 
 /// Indexing. Indices are `i64` or `i32`, and one outside `0..n` is an error, even a negative one.
@@ -16,7 +17,9 @@ impl Tensor {
         op("gather", || {
             let (x, positions) = (self.at_least_1d(), index.as_indices()?.at_least_1d());
             let (axis, _) = x.axis_and_size(axis)?;
-            Ok(index.keep_rank_0(apply(Op::Gather { axis }, &[&x.corner(&positions, Some(axis))?, &positions])?))
+            // The corner stays off the tape, where it would make the gradient cost the whole tensor.
+            let found = apply(Op::Gather { axis }, &[&x.detach().corner(&positions, Some(axis))?, &positions])?;
+            Ok(index.keep_rank_0(record_as(Op::Gather { axis }, &[&x, &positions], found)?))
         })
     }
 
@@ -41,7 +44,7 @@ impl Tensor {
     /// Python's `x[i, :, j]`, written `x.index([Some(&i), None, Some(&j)])`, or `x.index([&i, &j])` with no gap.
     ///
     /// The indices broadcast together. Their shape takes their place if they are neighbours, and otherwise comes
-    /// first. A bool tensor stands for its [`nonzero`](Tensor::nonzero) positions, and so is a graph break.
+    /// first. A bool tensor stands for its [`nonzero`](Tensor::nonzero) positions.
     #[must_use]
     #[track_caller]
     pub fn index<'a>(&self, indices: impl IntoIterator<Item = impl Into<Option<&'a Tensor>>>) -> Tensor {
@@ -109,7 +112,7 @@ impl Tensor {
     }
 
     /// A list of positions along `axis`, repeated over the other axes of `target`.
-    pub(super) fn spread_along(&self, axis: usize, target: &Tensor) -> Result<Tensor> {
+    pub(crate) fn spread_along(&self, axis: usize, target: &Tensor) -> Result<Tensor> {
         let (ty, mut shape) = (self.ty()?, target.ty()?.shape);
         ensure!(ty.rank() <= 1, Shape, "indices {} must have one axis", self.shown());
         shape[axis] = ty.count();

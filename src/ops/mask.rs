@@ -1,15 +1,12 @@
 //! Ops that choose elements by a mask.
 
-use std::sync::{Arc, LazyLock};
-
 use super::check::shared_dtype;
 use super::operand::{Input, Operand, apply_broadcast, broadcast_shapes, broadcast_to, result_type};
-use crate::base::{DType, Result};
+use crate::base::{Condition, DType, Result};
 use crate::eager;
 use crate::graph::{CompareOp, Op};
-use crate::tensor::trace::{UntracedCall, call_between_graphs, is_compiling};
-use crate::tensor::tree::Snapshot;
-use crate::tensor::{Dim, Tensor, op};
+use crate::tensor::trace::is_compiling;
+use crate::tensor::{Ambient, Dim, Tensor, op};
 
 /// Masks. They are `bool` tensors, and broadcast.
 impl Tensor {
@@ -65,44 +62,35 @@ impl Tensor {
 
     /// The index of each element that is not zero, one in each row.
     ///
-    /// The shape depends on the data, so in a trace this is a graph break, after which the count is a dynamic size.
-    /// Where the graph must be whole, use [`nonzero_static`](Tensor::nonzero_static).
+    /// The number of rows depends on the data. In a trace it is a size such as [`to_dim`](Tensor::to_dim) gives.
     #[must_use]
     #[track_caller]
     pub fn nonzero(&self) -> Tensor {
-        static BETWEEN_GRAPHS: LazyLock<UntracedCall> =
-            LazyLock::new(|| Arc::new(|mask| Ok(Snapshot::of(&indices_of(&mask.restore())?.mark_dynamic(0)))));
         op("nonzero", || {
             let mask = self.cast(DType::Bool);
             mask.check()?;
             if !is_compiling() {
-                return indices_of(&mask);
+                return eager::nonzero(&*mask.array()?).map(Tensor::real);
             }
-            let (act, way_out) = ("a shape that depends on data", "use nonzero_static, masked_fill or where_cond");
-            Ok(call_between_graphs(BETWEEN_GRAPHS.clone(), &Snapshot::of(&mask), act, way_out)?.restore())
+            let (list, most) = (mask.flatten(0, -1), self.numel().expr()?);
+            let count = list.sum(0).to_dim(0..=most.range().1 as usize);
+            Ambient::assume(Condition::at_most(&count.expr()?, &most));
+            Ok(self.indices_at(&first_true(&list, count)))
         })
     }
 
-    /// The first `count` rows of [`nonzero`](Tensor::nonzero), then rows of -1. It breaks no graph.
+    /// The first `count` rows of [`nonzero`](Tensor::nonzero), then rows of -1.
     #[must_use]
     #[track_caller]
     pub fn nonzero_static(&self, count: impl Into<Dim>) -> Tensor {
         op("nonzero_static", || {
-            let (count, mask) = (count.into(), self.cast(DType::Bool).flatten(0, -1));
-            // What is not wanted goes to one more row, which is dropped.
-            let row = mask.where_cond((mask.cumsum(0) - 1).minimum(count), count);
-            let offsets = Tensor::full([count + 1], -1, DType::I64).scatter(0, &row, mask.positions_on(0));
-            let (offsets, mut stride) = (offsets.narrow(0, 0, count).unsqueeze(1), Dim::from(1));
-            let mut columns = vec![offsets.narrow(1, 0, 0)];
-            for size in self.shape().into_iter().rev() {
-                columns.insert(0, offsets.lt(0).where_cond(-1, offsets.floor_divide(stride.max(1)) % size.max(1)));
-                stride = stride * size;
-            }
-            Ok(Tensor::cat(&columns, 1))
+            let offsets = first_true(&self.cast(DType::Bool).flatten(0, -1), count.into());
+            Ok(offsets.unsqueeze(1).lt(0).where_cond(-1, self.indices_at(&offsets)))
         })
     }
 
-    /// The elements where `mask` is true, as a list. Like [`nonzero`](Tensor::nonzero), it is a graph break.
+    /// The elements where `mask` is true, as a list. Their number depends on the data, as that of
+    /// [`nonzero`](Tensor::nonzero) does.
     #[must_use]
     #[track_caller]
     pub fn masked_select(&self, mask: &Tensor) -> Tensor {
@@ -110,6 +98,21 @@ impl Tensor {
             let (x, mask) = self.beside(mask)?;
             Ok(x.take(&mask.flatten(0, -1).nonzero().squeeze(1)))
         })
+    }
+
+    /// The index at each of a list of row-major offsets, one in each row.
+    fn indices_at(&self, offsets: &Tensor) -> Tensor {
+        let mut rest = offsets.unsqueeze(1);
+        if self.rank() == 0 {
+            return rest.narrow(1, 0, 0);
+        }
+        let mut columns = Vec::new();
+        for size in self.shape().into_iter().skip(1).rev() {
+            columns.insert(0, &rest % size.max(1));
+            rest = rest.floor_divide(size.max(1));
+        }
+        columns.insert(0, rest);
+        Tensor::cat(&columns, 1)
     }
 
     /// This tensor and `mask`, broadcast to one shape.
@@ -125,6 +128,9 @@ impl Tensor {
     }
 }
 
-fn indices_of(mask: &Tensor) -> Result<Tensor> {
-    eager::nonzero(&*mask.array()?).map(Tensor::real)
+/// The first `count` positions at which a list of bools is true, then -1.
+fn first_true(list: &Tensor, count: Dim) -> Tensor {
+    // What is not wanted goes to one more position, which is dropped.
+    let turn = list.where_cond((list.cumsum(0) - 1).minimum(count), count);
+    Tensor::full([count + 1], -1, DType::I64).scatter(0, &turn, list.positions_on(0)).narrow(0, 0, count)
 }

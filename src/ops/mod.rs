@@ -29,12 +29,16 @@ mod random;
 mod reduce;
 
 mod resample;
+mod scale;
 mod scatter;
 mod slice;
+mod to_dim;
+mod unique;
 mod view;
 mod window;
 
 pub use builtin::TensorType;
 pub(crate) use builtin::call_custom;
+pub use join::Repeats;
 pub use operand::Operand;
 pub use per_axis::PerAxis;

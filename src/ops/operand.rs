@@ -4,8 +4,10 @@ use std::fmt;
 use std::ops::RangeInclusive;
 
 use super::check::at_most;
-use crate::base::{DType, Expr, MAX_ELEMENTS, Result, Scalar, bail, ensure};
+use crate::base::{Condition, DType, Expr, MAX_ELEMENTS, Result, Scalar, bail, ensure, error};
 use crate::graph::{Facts, Op, Shape};
+use crate::tensor::tape::{no_grad, record_as};
+use crate::tensor::trace::named_as_length;
 use crate::tensor::{Ambient, Dim, Tensor, apply};
 
 /// What an elementwise op takes: a tensor, a number, a `bool` or a [`Dim`].
@@ -184,29 +186,48 @@ pub(super) fn broadcast_shapes(a: &[Expr], b: &[Expr]) -> Result<Shape> {
     let rank = a.len().max(b.len());
     let mut shape = Shape::new();
     for (x, y) in padded(a, rank).into_iter().zip(padded(b, rank)) {
-        shape.push(match (stretches(&x, &y), stretches(&y, &x)) {
-            (true, _) => y,
-            (_, true) => x,
-            _ if Ambient.equal(&x, &y) => {
-                if y.as_const().is_some() {
-                    y
-                } else {
-                    x
-                }
-            }
-            _ => bail!(Shape, "shapes {} and {} cannot be broadcast", Ambient.show_shape(a), Ambient.show_shape(b)),
-        });
+        let size = common_size(x, y);
+        let misfit =
+            || error!(Shape, "shapes {} and {} cannot be broadcast", Ambient.show_shape(a), Ambient.show_shape(b));
+        shape.push(size.ok_or_else(misfit)?);
     }
     Ok(shape)
+}
+
+/// The size to which two are broadcast, if there can be one.
+fn common_size(x: Expr, y: Expr) -> Option<Expr> {
+    match (stretches(&x, &y), stretches(&y, &x)) {
+        (true, _) => return Some(y),
+        (_, true) => return Some(x),
+        _ => {}
+    }
+    match (Ambient::may_stretch(&x, &y), Ambient::may_stretch(&y, &x)) {
+        (false, false) => Ambient.equal(&x, &y).then(|| if y.as_const().is_some() { y } else { x }),
+        (true, false) => Some(y),
+        (false, true) => Some(x),
+        _ if Ambient::has_required(&is_one_or_equal(&x, &y)) => Some(y),
+        _ if Ambient::has_required(&is_one_or_equal(&y, &x)) => Some(x),
+        // The greater, but for a 0 that meets a 1.
+        _ => Some(named_as_length(x.greater(&y).lesser(&(&x * &y)))),
+    }
+}
+
+fn is_one_or_equal(size: &Expr, other: &Expr) -> Condition {
+    Condition::equal(&((size - 1) * (size - other)), &Expr::ZERO)
 }
 
 pub(super) fn broadcast_to(tensor: &Tensor, shape: &[Expr]) -> Result<Tensor> {
     let own = tensor.ty()?.shape;
     let mut aligned = padded(&own, shape.len());
     let mut fits = own.len() <= shape.len();
-    for (from, to) in aligned.iter_mut().zip(shape) {
+    // The axes that have a size of 1 in some calls, and the wanted size in others.
+    let mut undecided = Vec::new();
+    for (axis, (from, to)) in aligned.iter_mut().zip(shape).enumerate() {
         if stretches(from, to) {
             *from = Expr::ONE;
+        } else if Ambient::may_stretch(from, to) {
+            fits &= Ambient.require(is_one_or_equal(from, to));
+            undecided.push(axis);
         } else {
             fits &= Ambient.equal(from, to);
         }
@@ -214,8 +235,22 @@ pub(super) fn broadcast_to(tensor: &Tensor, shape: &[Expr]) -> Result<Tensor> {
     if !fits {
         bail!(Shape, "cannot broadcast {} to {}", Ambient.show_shape(&own), Ambient.show_shape(shape));
     }
-    let aligned_tensor = tensor.reshape_to(aligned.clone())?;
-    if aligned[..] == *shape { Ok(aligned_tensor) } else { apply(Op::Broadcast(shape.into()), &[&aligned_tensor]) }
+    let added = shape.len() - own.len();
+    let mut x = tensor.reshape_to(aligned[added..].into())?;
+    for axis in undecided {
+        let positions = Tensor::positions(Dim::of(shape[axis].clone()));
+        x = x.index_select(axis - added, &positions.minimum(x.size(axis - added) - 1));
+    }
+    let own = x.ty()?.shape;
+    if own[..] == *shape {
+        return Ok(x);
+    }
+    // On the tape it is one step, whose derivative knows which axes were added.
+    let result = no_grad(|| match x.reshape_to(padded(&own, shape.len()))? {
+        aligned if aligned.ty()?.shape[..] == *shape => Ok(aligned),
+        aligned => apply(Op::Broadcast(shape.into()), &[&aligned]),
+    })?;
+    record_as(Op::Broadcast(shape.into()), &[&x], result)
 }
 
 /// Whether `size` is a 1 that repeats to meet `other`. Two dynamic sizes that are both 1 in the example are

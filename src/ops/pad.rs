@@ -3,7 +3,7 @@
 use super::check::at_most;
 use super::operand::Operand;
 use super::options::PadMode;
-use crate::base::{Condition, Error, Expr, Result, ensure};
+use crate::base::{Condition, Error, Result, ensure};
 use crate::tensor::{Ambient, Dim, IntoShape, Tensor, op};
 
 /// Padding.
@@ -32,13 +32,10 @@ impl Tensor {
     }
 
     fn pad_axis(&self, axis: usize, widths: [Dim; 2], mode: PadMode) -> Result<Tensor> {
-        // What is added, and what is cut. A dynamic width with no example may do either.
+        // What is added, and what is cut. A dynamic width may do either.
         let split = |width: Dim| {
-            Ok::<_, Error>(match Ambient::decide(Condition::at_most(&Expr::ZERO, &width.expr()?)) {
-                Ok(true) => (width, 0.into()),
-                Ok(false) => (0.into(), 0 - width),
-                Err(_) => (width.max(0), (0 - width).max(0)),
-            })
+            let adds = Ambient::always(Condition::NonNegative(width.expr()?));
+            Ok::<_, Error>(if adds { (width, 0.into()) } else { (width.max(0), (0 - width).max(0)) })
         };
         let ((before, cut_before), (after, cut_after)) = (split(widths[0])?, split(widths[1])?);
         let crop = |x: &Tensor| {
@@ -56,6 +53,7 @@ impl Tensor {
     }
 
     fn with_margins(&self, axis: usize, before: Dim, after: Dim, mode: PadMode) -> Result<Tensor> {
+        self.check()?;
         let size = self.size(axis);
         let margin = |width: Dim, at_end: bool| {
             let mut shape = self.shape();

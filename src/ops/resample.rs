@@ -2,6 +2,7 @@
 
 use super::check::{at_most, equal, shared_dtype};
 use super::options::{Extent, Interpolation, PadMode, Resize};
+use super::scale::scaled;
 use crate::base::{DType, MAX_ELEMENTS, Result, bail, ensure};
 use crate::graph::ReduceOp;
 use crate::tensor::{Dim, Tensor, op};
@@ -103,11 +104,7 @@ impl Stretch {
             Extent::Scale(factors) if factors.len() == 1 || factors.len() == spatial => {
                 let factor = factors[axis % factors.len()];
                 ensure!(factor > 0.0 && factor <= MAX_ELEMENTS as f64, Argument, "cannot scale by {factor}");
-                let to = match factor * 256.0 {
-                    whole if whole.fract() == 0.0 => from * whole as i64 / 256,
-                    _ => Dim::from((from.get()? as f64 * factor) as i64),
-                };
-                (to, Some(factor))
+                (scaled(from, factor)?, Some(factor))
             }
             _ => bail!(Argument, "the sizes or factors are not one for each of {spatial} spatial axes"),
         };

@@ -1,8 +1,10 @@
 //! Parts of a tensor, at positions that are known without reading one.
 
 use super::check::{at_most, equal};
-use crate::base::{DType, Expr, MAX_ELEMENTS, Result, ensure};
+use crate::base::{Condition, DType, Expr, MAX_ELEMENTS, Result, ensure};
 use crate::graph::{Facts, MAX_NODES, Op};
+use crate::tensor::tape::record_as;
+use crate::tensor::trace::keep_small;
 use crate::tensor::{Ambient, Axes, Axis, Dim, IntoShape, Tensor, apply, attempt, op, resolve_axes};
 
 /// Slices. A negative position counts from the end.
@@ -13,8 +15,12 @@ impl Tensor {
     pub fn narrow(&self, axis: impl Axis, start: impl Into<Dim>, len: impl Into<Dim>) -> Tensor {
         op("narrow", || {
             let (axis, size) = self.axis_and_size(axis)?;
-            let start = start.into().expr()?;
-            let position = from_either_end(&start, &size);
+            let (start, len) = (start.into().expr()?, len.into().expr()?);
+            // A start such as `size - 1` is negative only where it would not fit from the end either.
+            let fits_from_end =
+                || [&start * -1 - 1, &start + &size, &start * -1 - &len, len.clone()].map(Condition::NonNegative);
+            let is_from_start = start.range().0 >= 0 || Ambient::never(fits_from_end().into());
+            let position = if is_from_start { start.clone() } else { from_either_end(&start, &size) };
             let inside = Ambient.at_most(&Expr::ZERO, &position);
             ensure!(
                 inside,
@@ -23,7 +29,7 @@ impl Tensor {
                 Ambient.show(&start),
                 Ambient.show(&size)
             );
-            self.slice_to(axis, position, len.into().expr()?, 1)
+            self.slice_to(axis, position, len, 1)
         })
     }
 
@@ -35,13 +41,16 @@ impl Tensor {
             ensure!(step > 0, Argument, "the step is 0");
             let ((axis, size), step) = (self.axis_and_size(axis)?, step.min(MAX_ELEMENTS as usize) as i64);
             let edge = |position: Dim| -> Result<Expr> {
-                let position =
-                    position.known().map_or(position, |known| known.clamp(-MAX_ELEMENTS, MAX_ELEMENTS).into());
-                Ok(from_either_end(&position.expr()?, &size).greater(&Expr::ZERO).lesser(&size))
+                Ok(match position.known() {
+                    Some(MAX_ELEMENTS..) => size.clone(),
+                    Some(far) if far <= -MAX_ELEMENTS => Expr::ZERO,
+                    _ => keep_small(from_either_end(&position.expr()?, &size)),
+                })
             };
-            let start = edge(start.into())?;
-            let len = (edge(end.into())? - &start + (step - 1)).div_floor(&Expr::Const(step)).greater(&Expr::ZERO);
-            self.slice_to(axis, start, len, step)
+            // Each edge is clamped only on the side that can change the length, which keeps that length simple.
+            let (start, end) = (edge(start.into())?.at_least_zero(), edge(end.into())?.lesser(&size));
+            let len = (end - &start + (step - 1)).div_floor(&Expr::Const(step)).at_least_zero();
+            self.slice_to(axis, start.lesser(&size), len, step)
         })
     }
 
@@ -166,13 +175,24 @@ impl Tensor {
 
     fn slice_to(&self, axis: usize, start: Expr, len: Expr, step: i64) -> Result<Tensor> {
         let whole = step == 1 && start == Expr::ZERO && len == self.ty()?.shape[axis];
-        if whole { Ok(self.clone()) } else { apply(Op::Slice { axis, start, len, step }, &[self]) }
+        let slice = Op::Slice { axis, start, len, step };
+        // Another variant may not know that it is whole, and both must add up gradients in the same order.
+        if whole { record_as(slice, &[self], self.clone()) } else { apply(slice, &[self]) }
     }
 }
 
-/// With no example to go by, a position that may be negative is taken to count from the start.
+/// `position`, counted from the end if it is negative. One that may have either sign needs no guard.
 fn from_either_end(position: &Expr, size: &Expr) -> Expr {
-    if Ambient.at_most(&Expr::ZERO, position) { position.clone() } else { position + size }
+    let is_from_start = Condition::NonNegative(position.clone());
+    if position.range().1 < 0 {
+        position + size
+    } else if Ambient::always(is_from_start.clone()) {
+        position.clone()
+    } else if Ambient::always(is_from_start.negated()) {
+        position + size
+    } else {
+        position + size * (position * -1).greater(&Expr::ZERO).lesser(&Expr::ONE)
+    }
 }
 
 /// The length of a list of tensors.

@@ -4,6 +4,7 @@
 use super::operand::broadcast_to;
 use crate::base::{Condition, Expr, MAX_RANK, Result, bail, ensure};
 use crate::graph::{Facts, Op, Shape};
+use crate::tensor::tape::record_as;
 use crate::tensor::{Ambient, Axes, Axis, Dim, IntoShape, Tensor, apply, op};
 use crate::tensor::{resolve_axes, resolve_axis, resolve_shape};
 
@@ -14,7 +15,10 @@ impl Tensor {
     #[track_caller]
     #[doc(alias = "view")]
     pub fn reshape(&self, shape: impl IntoShape) -> Tensor {
-        op("reshape", || self.reshape_to(completed(resolve_shape(shape)?, &self.ty()?.shape)?))
+        op("reshape", || {
+            let shape = completed(resolve_shape(shape)?, &self.ty()?.shape)?;
+            self.with_a_step(Op::Reshape(shape.clone()), self.reshape_to(shape)?)
+        })
     }
 
     /// Joins the axes from `first` to `last`, both included.
@@ -98,7 +102,7 @@ impl Tensor {
                     *size = own;
                 }
             }
-            broadcast_to(self, &shape)
+            self.with_a_step(Op::Broadcast(self.ty()?.shape), broadcast_to(self, &shape)?)
         })
     }
 
@@ -163,6 +167,12 @@ impl Tensor {
     /// Each element's position on `axis`, shaped so that it broadcasts.
     pub(super) fn positions_on(&self, axis: usize) -> Tensor {
         self.along_axis(axis, &Tensor::positions(self.size(axis)))
+    }
+
+    /// `view`, with `op` on the tape if it is this very tensor. Another variant may not know that the op changes nothing,
+    /// and both must add up gradients in the same order.
+    fn with_a_step(&self, op: Op, view: Tensor) -> Result<Tensor> {
+        if view.is_same_handle(self) { record_as(op, &[self], view) } else { Ok(view) }
     }
 
     pub(crate) fn reshape_to(&self, shape: Shape) -> Result<Tensor> {

@@ -10,4 +10,4 @@ mod sizes;
 
 pub(crate) use math::MathFn;
 pub(crate) use plan::{Control, ControlKind, HeldId, Output, Place, Plan, Program, Step};
-pub(crate) use sizes::{SizeId, SizeTable, Sizes, Slot, SlotId, SlotLayout};
+pub(crate) use sizes::{Phase, PhaseId, SizeId, SizeTable, Sizes, Slot, SlotId, SlotLayout};

@@ -1,7 +1,7 @@
 //! [`Program`], and its plan: the steps of a call, in order.
 
-use super::sizes::{SizeId, SizeTable, Slot, SlotId};
-use crate::base::{DType, Origin, id_type};
+use super::sizes::{PhaseId, SizeId, SizeTable, Slot, SlotId};
+use crate::base::{Condition, DType, Expr, Origin, id_type};
 use crate::graph::ConstantId;
 
 id_type! {
@@ -42,6 +42,8 @@ pub(crate) enum Step<Launch> {
     Release(HeldId),
     Launch(Launch),
     Control(Box<Control<Launch>>),
+    /// Evaluates the phase's sizes, and lays out its part of the workspace.
+    Enter(PhaseId),
 }
 
 /// Where a value's elements lie.
@@ -87,6 +89,8 @@ pub(crate) enum ControlKind<Launch> {
         op: usize,
         results: Vec<(DType, Vec<SizeId>)>,
     },
+    ReadSize(Expr),
+    Require(Condition),
 }
 
 impl<Launch> Plan<Launch> {
@@ -97,7 +101,7 @@ impl<Launch> Plan<Launch> {
             match step {
                 Step::Launch(launch) => launches.push(launch),
                 Step::Control(control) => launches.extend(control.kind.plans().iter().flat_map(Plan::launches)),
-                Step::Allocate { .. } | Step::Release(_) => {}
+                Step::Allocate { .. } | Step::Release(_) | Step::Enter(_) => {}
             }
         }
         launches
@@ -112,7 +116,7 @@ impl<Launch> Plan<Launch> {
                 Step::Control(control) => {
                     launches.extend(control.kind.plans_mut().iter_mut().flat_map(Plan::launches_mut));
                 }
-                Step::Allocate { .. } | Step::Release(_) => {}
+                Step::Allocate { .. } | Step::Release(_) | Step::Enter(_) => {}
             }
         }
         launches
@@ -124,7 +128,11 @@ impl<Launch> ControlKind<Launch> {
         match self {
             ControlKind::Cond(branches) => branches,
             ControlKind::While(body) => std::slice::from_ref(body),
-            ControlKind::TakeOver | ControlKind::Sort { .. } | ControlKind::Call { .. } => &[],
+            ControlKind::TakeOver
+            | ControlKind::Sort { .. }
+            | ControlKind::Call { .. }
+            | ControlKind::ReadSize(_)
+            | ControlKind::Require(_) => &[],
         }
     }
 
@@ -132,7 +140,11 @@ impl<Launch> ControlKind<Launch> {
         match self {
             ControlKind::Cond(branches) => branches,
             ControlKind::While(body) => std::slice::from_mut(body),
-            ControlKind::TakeOver | ControlKind::Sort { .. } | ControlKind::Call { .. } => &mut [],
+            ControlKind::TakeOver
+            | ControlKind::Sort { .. }
+            | ControlKind::Call { .. }
+            | ControlKind::ReadSize(_)
+            | ControlKind::Require(_) => &mut [],
         }
     }
 }

@@ -13,14 +13,35 @@ id_type! {
     SlotId
 }
 
-/// Every size that a plan mentions. A call evaluates each once, and its steps look them up.
+id_type! {
+    /// A position in [`SizeTable::phases`].
+    PhaseId
+}
+
+impl PhaseId {
+    /// The phase in which a call begins.
+    pub const FIRST: PhaseId = PhaseId(0);
+}
+
+/// Every size that a plan mentions. A call evaluates each as it enters its phase, and the steps look them up.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct SizeTable {
     pub expressions: Vec<Expr>,
+    /// At least one.
+    pub phases: Vec<Phase>,
+}
+
+/// A run of steps, from where sizes were last read or checked. Its own may mean nothing before that. Most programs have
+/// only one.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) struct Phase {
+    pub sizes: Vec<SizeId>,
     /// The element count of each symbolic shape, with empty axes counted as 1. A call checks them against the limit.
     pub spans: Vec<SizeId>,
     /// What the graph divides sizes by. A call checks that they are positive.
     pub divisors: Vec<SizeId>,
+    /// Its part of the workspace. No value in one outlives the phase.
+    pub slots: Vec<SlotId>,
 }
 
 impl SizeTable {
@@ -29,15 +50,18 @@ impl SizeTable {
         self.expressions.iter().map(Expr::as_const).collect()
     }
 
-    /// The value of each size, given those of the graph's symbols.
-    pub fn evaluate(&self, symbols: &[i64]) -> Result<SmallVec<[i64; 32]>> {
-        let values: Option<SmallVec<_>> = self.expressions.iter().map(|size| size.evaluate_at(symbols)).collect();
-        let values = values.ok_or_else(|| error!(Limit, "a size overflows when the dynamic sizes are {symbols:?}"))?;
-        let within = self.spans.iter().all(|span| values[span.index()] <= MAX_ELEMENTS);
+    /// Puts the value of each of the phase's sizes in `values`, given those of the graph's symbols.
+    pub fn evaluate(&self, phase: &Phase, symbols: &[i64], values: &mut [i64]) -> Result<()> {
+        for &size in &phase.sizes {
+            let value = self[size].evaluate_at(symbols);
+            values[size.index()] =
+                value.ok_or_else(|| error!(Limit, "a size overflows when the dynamic sizes are {symbols:?}"))?;
+        }
+        let within = phase.spans.iter().all(|span| values[span.index()] <= MAX_ELEMENTS);
         ensure!(within, Limit, "a tensor passes the limit of 2^48 elements when the dynamic sizes are {symbols:?}");
-        let defined = self.divisors.iter().all(|divisor| values[divisor.index()] > 0);
+        let defined = phase.divisors.iter().all(|divisor| values[divisor.index()] > 0);
         ensure!(defined, DivisionByZero, "a divisor is not positive when the dynamic sizes are {symbols:?}");
-        Ok(values)
+        Ok(())
     }
 }
 
@@ -100,7 +124,7 @@ pub(crate) struct SlotLayout {
 
 impl SlotLayout {
     #[inline]
-    pub fn new(slots: &[Slot], bytes_of: impl Fn(&Slot) -> usize) -> SlotLayout {
+    pub fn new<'a>(slots: impl IntoIterator<Item = &'a Slot>, bytes_of: impl Fn(&Slot) -> usize) -> SlotLayout {
         let mut layout = SlotLayout { offsets: SmallVec::new(), bytes: 0 };
         for slot in slots {
             layout.offsets.push(layout.bytes);

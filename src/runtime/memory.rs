@@ -17,31 +17,34 @@ pub(super) struct Memory<'a> {
     pub sizes: Sizes<'a>,
     pub held: &'a [Option<Cow<'a, Array>>],
     pub constants: &'a [Constant],
-    pub workspace: *mut u8,
-    /// Where each slot starts in the workspace.
-    pub slot_offsets: &'a [usize],
+    /// Where each slot of the workspace starts.
+    pub slots: &'a [*mut u8],
 }
 
-// SAFETY: the one pointer is only an address. Whoever writes through it shows that no other thread has those bytes.
+// SAFETY: the pointers are only addresses. Whoever writes through one shows that no other thread has those bytes.
 unsafe impl Sync for Memory<'_> {}
 
-impl<'a> Memory<'a> {
+impl Memory<'_> {
     /// The address of a value's first element.
     #[inline]
     pub fn address(&self, place: Place) -> *mut u8 {
         match place {
-            Place::Workspace(slot) => self.workspace.wrapping_add(self.slot_offsets[slot.index()]),
-            Place::Held(_) | Place::Constant(_) => self.array(place).as_ptr(),
+            Place::Workspace(slot) => self.slots[slot.index()],
+            Place::Held(_) | Place::Constant(_) => whole_tensor(place, self.held, self.constants).as_ptr(),
         }
     }
+}
 
-    /// A value that is a tensor of its own.
-    #[inline]
-    pub fn array(&self, place: Place) -> &'a Array {
-        match place {
-            Place::Held(id) => self.held[id.index()].as_deref().expect("a plan fills a place before it reads it"),
-            Place::Constant(id) => self.constants[id.index()].stored(),
-            Place::Workspace(_) => unreachable!("a value in the workspace is no tensor"),
-        }
+/// A value that is a tensor of its own.
+#[inline]
+pub(super) fn whole_tensor<'a>(
+    place: Place,
+    held: &'a [Option<Cow<'a, Array>>],
+    constants: &'a [Constant],
+) -> &'a Array {
+    match place {
+        Place::Held(id) => held[id.index()].as_deref().expect("a plan fills a place before it reads it"),
+        Place::Constant(id) => constants[id.index()].stored(),
+        Place::Workspace(_) => unreachable!("a value in the workspace is no tensor"),
     }
 }

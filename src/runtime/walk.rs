@@ -3,13 +3,14 @@
 use std::borrow::Cow;
 use std::sync::Arc;
 
-use super::memory::{Held, Memory};
-use super::spares::Spares;
+use smallvec::SmallVec;
+
+use super::memory::{Held, Memory, whole_tensor};
 use super::workspace::{Pool, Workspace};
 use crate::base::{Array, Result};
 use crate::eager::{CustomOp, sort};
-use crate::graph::{Constant, Graph};
-use crate::program::{Control, ControlKind, Output, Place, Plan, Program, Sizes, SlotLayout, Step};
+use crate::graph::{Graph, store_size};
+use crate::program::{Control, ControlKind, Output, PhaseId, Place, Plan, Program, Sizes, SlotLayout, Step};
 
 /// What carries out the launches of one call.
 pub(super) trait Device {
@@ -44,7 +45,14 @@ impl<Launch, Code> Runner<Launch, Code> {
         self.program.plan.steps.iter().any(|step| matches!(step, Step::Control(_) | Step::Release(_)))
     }
 
-    /// Runs the program on the inputs in `held`, and gives each output to `emit`.
+    /// The sizes of a call that has `evaluated` the program's table, if it had to.
+    #[inline]
+    fn sizes<'a>(&'a self, symbols: &'a [i64], evaluated: &'a [i64]) -> Sizes<'a> {
+        Sizes { symbols, values: self.constant_sizes.as_deref().unwrap_or(evaluated) }
+    }
+
+    /// Runs the program on the inputs in `held`, and gives each output to `emit`. The sizes that it reads from data
+    /// are left in `symbols`.
     ///
     /// # Safety
     /// The program must be what the compiler made of the graph, and `device` must run its code. The inputs must be
@@ -54,33 +62,24 @@ impl<Launch, Code> Runner<Launch, Code> {
         &self,
         device: &mut impl Device<Launch = Launch>,
         held: &mut Held<'_>,
-        symbols: &[i64],
+        symbols: &mut [i64],
         emit: &mut dyn FnMut(Array),
     ) -> Result<()> {
-        let evaluated;
-        let values = match &self.constant_sizes {
-            Some(values) => &values[..],
-            None => {
-                evaluated = self.program.sizes.evaluate(symbols)?;
-                &evaluated[..]
-            }
-        };
-        let sizes = Sizes { symbols, values };
-        let slots = SlotLayout::new(&self.program.workspace, |slot| slot.bytes(sizes));
         let mut workspace = self.workspaces.take();
         let mut walk = Walk {
             device,
-            sizes,
-            constants: &self.graph.constants,
-            custom_ops: &self.custom_ops,
-            workspace: workspace.slots.reserve(slots.bytes)?,
-            slot_offsets: &slots.offsets,
-            spares: &mut workspace.spares,
+            runner: self,
+            symbols,
+            values: SmallVec::new(),
+            slots: SmallVec::new(),
+            workspace: &mut workspace,
             depth: 0,
         };
-        // SAFETY: inputs that pass the guards have the types that the plan was compiled for, and the workspace has room
-        // for every slot at these sizes.
+        walk.enter(PhaseId::FIRST)?;
+        // SAFETY: inputs that pass the guards have the types that the plan was compiled for, and the first phase's slots
+        // have room at these sizes.
         let outcome = unsafe { walk.plan(&self.program.plan, held, emit) };
+        drop(walk);
         if workspace.end_call() {
             self.workspaces.give_back(workspace);
         }
@@ -89,19 +88,42 @@ impl<Launch, Code> Runner<Launch, Code> {
 }
 
 /// The state of one call.
-struct Walk<'a, D> {
+struct Walk<'a, D: Device, Code> {
     device: &'a mut D,
-    sizes: Sizes<'a>,
-    constants: &'a [Constant],
-    custom_ops: &'a [&'static CustomOp],
-    workspace: *mut u8,
-    slot_offsets: &'a [usize],
-    spares: &'a mut Spares,
+    runner: &'a Runner<D::Launch, Code>,
+    /// The value of each of the graph's symbols.
+    symbols: &'a mut [i64],
+    /// The value of each size in the program's table, unless all are constant.
+    values: SmallVec<[i64; 32]>,
+    /// Where each slot of the workspace starts.
+    slots: SmallVec<[*mut u8; 16]>,
+    workspace: &'a mut Workspace,
     /// How many branches and loops the plan in hand lies within.
     depth: usize,
 }
 
-impl<'a, D: Device> Walk<'a, D> {
+impl<D: Device, Code> Walk<'_, D, Code> {
+    #[inline]
+    fn enter(&mut self, phase: PhaseId) -> Result<()> {
+        let Program { sizes: table, workspace, .. } = &*self.runner.program;
+        let phase = &table.phases[phase.index()];
+        if self.runner.constant_sizes.is_none() {
+            self.values.resize(table.expressions.len(), 0);
+            table.evaluate(phase, self.symbols, &mut self.values)?;
+        }
+        if phase.slots.is_empty() {
+            return Ok(());
+        }
+        let slots = phase.slots.iter().map(|slot| &workspace[slot.index()]);
+        let layout = SlotLayout::new(slots, |slot| slot.bytes(self.sizes()));
+        let start = self.workspace.arena(self.depth).reserve(layout.bytes)?;
+        self.slots.resize(workspace.len(), std::ptr::null_mut());
+        for (slot, offset) in phase.slots.iter().zip(layout.offsets) {
+            self.slots[slot.index()] = start.wrapping_add(offset);
+        }
+        Ok(())
+    }
+
     /// # Safety
     /// `plan` must be one of the program's, and `held` must be dense inputs of the types that it was compiled for.
     unsafe fn plan(&mut self, plan: &Plan<D::Launch>, held: &mut Held<'_>, emit: &mut dyn FnMut(Array)) -> Result<()> {
@@ -110,9 +132,10 @@ impl<'a, D: Device> Walk<'a, D> {
         for step in &plan.steps {
             match step {
                 Step::Allocate { held: id, dtype, shape } => {
+                    let shape = self.sizes().shape(shape);
                     // SAFETY: a later launch writes every element. If the call fails first, the tensor is dropped
                     // unread.
-                    let array = unsafe { self.spares.allocate(*dtype, self.sizes.shape(shape))? };
+                    let array = unsafe { self.workspace.spares.allocate(*dtype, shape)? };
                     held[id.index()] = Some(Cow::Owned(array));
                 }
                 Step::Release(id) => {
@@ -120,15 +143,18 @@ impl<'a, D: Device> Walk<'a, D> {
                     if let Some(Cow::Owned(array)) = held[id.index()].take()
                         && self.depth == 0
                     {
-                        self.spares.release(array);
+                        self.workspace.spares.release(array);
                     }
                 }
                 Step::Launch(launch) => {
-                    let memory = self.memory(held);
+                    let (sizes, constants) =
+                        (self.runner.sizes(self.symbols, &self.values), &self.runner.graph.constants);
+                    let memory = Memory { sizes, held, constants, slots: &self.slots };
                     // SAFETY: the compiler orders a launch after the steps that fill the places that it reads, and
                     // lets it write only what the plan has allocated or taken over.
                     unsafe { self.device.launch(launch, &memory)? };
                 }
+                Step::Enter(phase) => self.enter(*phase)?,
                 Step::Control(control) => {
                     let operands = control.operands.iter().map(|operand| self.take(operand, held));
                     let operands = operands.collect::<Result<_>>()?;
@@ -155,7 +181,7 @@ impl<'a, D: Device> Walk<'a, D> {
         match &control.kind {
             ControlKind::TakeOver => Ok(vec![operands.remove(0).into_exclusive()?]),
             ControlKind::Sort { count, descending } => {
-                Ok(vec![sort(&operands[0], self.sizes.get(*count), *descending)?])
+                Ok(vec![sort(&operands[0], self.sizes().get(*count), *descending)?])
             }
             ControlKind::Cond([if_true, if_false]) => {
                 let branch = if is_true(operands.remove(0)) { if_true } else { if_false };
@@ -174,8 +200,15 @@ impl<'a, D: Device> Walk<'a, D> {
                 Ok(operands)
             }
             ControlKind::Call { op, results } => {
-                let promised: Vec<_> = results.iter().map(|(dtype, shape)| (*dtype, self.sizes.shape(shape))).collect();
-                self.custom_ops[*op].run(operands, &promised)
+                let promised: Vec<_> =
+                    results.iter().map(|(dtype, shape)| (*dtype, self.sizes().shape(shape))).collect();
+                self.runner.custom_ops[*op].run(operands, &promised)
+            }
+            ControlKind::ReadSize(size) => {
+                store_size(size, operands[0].view::<i64>()[[]], self.symbols).map(|()| Vec::new())
+            }
+            ControlKind::Require(condition) => {
+                self.runner.graph.signature.require(condition, self.symbols).map(|()| Vec::new())
             }
         }
     }
@@ -194,12 +227,8 @@ impl<'a, D: Device> Walk<'a, D> {
     }
 
     #[inline]
-    fn memory<'h>(&self, held: &'h Held<'_>) -> Memory<'h>
-    where
-        'a: 'h,
-    {
-        let Walk { sizes, constants, workspace, slot_offsets, .. } = *self;
-        Memory { sizes, held, constants, workspace, slot_offsets }
+    fn sizes(&self) -> Sizes<'_> {
+        self.runner.sizes(self.symbols, &self.values)
     }
 
     /// The tensor that leaves. At its last use the plan keeps no reference, so that the receiver may write to it.
@@ -207,9 +236,9 @@ impl<'a, D: Device> Walk<'a, D> {
     fn take(&self, output: &Output, held: &mut Held<'_>) -> Result<Array> {
         let array = match output.place {
             Place::Held(id) if output.last_use => held[id.index()].take().expect("the place is filled").into_owned(),
-            place => self.memory(held).array(place).clone(),
+            place => whole_tensor(place, held, &self.runner.graph.constants).clone(),
         };
-        let has_shape = array.shape().iter().copied().eq(output.shape.iter().map(|&size| self.sizes.get(size)));
-        if has_shape { Ok(array) } else { array.reshape(&self.sizes.shape(&output.shape)) }
+        let has_shape = array.shape().iter().copied().eq(output.shape.iter().map(|&size| self.sizes().get(size)));
+        if has_shape { Ok(array) } else { array.reshape(&self.sizes().shape(&output.shape)) }
     }
 }

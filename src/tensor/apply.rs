@@ -4,11 +4,10 @@ use std::cell::RefCell;
 
 use smallvec::SmallVec;
 
-use super::tape::{self, Rule};
-use super::{Tensor, Value, trace};
-use crate::base::{Atom, Condition, Expr, Origin, Result};
+use super::{Ambient, Tensor, Value, tape, trace};
+use crate::base::{DefaultFloatMode, Origin, Result};
 use crate::eager;
-use crate::graph::{Facts, Op, Type, infer};
+use crate::graph::{Op, Type, infer};
 
 thread_local! {
     /// The outermost public op in progress. Errors and nodes are blamed on it, not on its helpers.
@@ -36,12 +35,17 @@ pub(super) fn current_origin() -> Origin {
     ORIGIN.with_borrow(Clone::clone).unwrap_or(fallback)
 }
 
+/// Whether a public op is in progress, and not the user's own code.
+pub(super) fn is_within_op() -> bool {
+    ORIGIN.with_borrow(Option::is_some)
+}
+
 /// Runs the body of the public function `name`, and blames its errors on the user's call.
 #[track_caller]
 pub(crate) fn attempt<T>(name: &'static str, body: impl FnOnce() -> Result<T>) -> Result<T> {
     let here = Origin::here(name);
     let origin = ORIGIN.with_borrow(Clone::clone).unwrap_or(here);
-    let _scope = OriginScope::set(Some(origin.clone()));
+    let (_scope, _mode) = (OriginScope::set(Some(origin.clone())), DefaultFloatMode::set());
     body().map_err(|error| error.at(&origin))
 }
 
@@ -68,59 +72,21 @@ pub(crate) fn apply(op: Op, operands: &[&Tensor]) -> Result<Tensor> {
     if !tape::any_linked(operands.iter().copied()) {
         return trace_or_evaluate(op, operands);
     }
-    let mut result = trace_or_evaluate(op.clone(), operands)?;
-    if result.dtype().is_float() {
-        tape::record(Rule::Primitive(op), operands, std::slice::from_mut(&mut result))?;
-    }
-    Ok(result)
+    let result = trace_or_evaluate(op.clone(), operands)?;
+    tape::record_as(op, operands, result)
 }
 
 /// Records a primitive if this thread is tracing, and evaluates it if not.
 fn trace_or_evaluate(op: Op, operands: &[&Tensor]) -> Result<Tensor> {
     let types = operands.iter().map(|operand| operand.ty()).collect::<Result<SmallVec<[Type; 3]>>>()?;
-    let ty = infer(&op, &types.iter().collect::<SmallVec<[&Type; 3]>>(), &mut Ambient)?;
+    let types: SmallVec<[&Type; 3]> = types.iter().collect();
+    let ty = infer(&op, &types, &mut Ambient)?;
     if trace::is_compiling() {
-        return trace::record(op, operands, ty);
+        return trace::record(op, operands, &types, ty);
     }
     let arrays = operands.iter().map(|operand| match operand.value() {
         Value::Real(array) => array,
         _ => unreachable!("outside a trace, only a real tensor has a type"),
     });
     eager::evaluate(&op, &arrays.collect::<SmallVec<[_; 3]>>(), &ty, &[]).map(Tensor::real)
-}
-
-/// What this thread knows of sizes: the trace's symbols if there is one, and otherwise plain numbers.
-pub(crate) struct Ambient;
-
-impl Facts for Ambient {
-    fn require(&mut self, condition: Condition) -> bool {
-        match condition.settled() {
-            Some(true) if condition.expr().any_atom(&mut |atom| !matches!(atom, Atom::Var { .. })) => {
-                // Merging symbols rewrites divisions, which can lose the proof. If it does not, the guard is dropped.
-                trace::with_sizes(|sizes| sizes.guard(condition));
-                true
-            }
-            settled => settled.or_else(|| trace::with_sizes(|sizes| sizes.require(condition))).unwrap_or(false),
-        }
-    }
-
-    fn show(&self, size: &Expr) -> String {
-        trace::with_sizes(|sizes| sizes.show(size)).unwrap_or_else(|| size.to_string())
-    }
-}
-
-impl Ambient {
-    /// Which way `condition` goes, where either answer is legal.
-    pub fn decide(condition: Condition) -> Result<bool> {
-        match condition.settled() {
-            Some(truth) => Ok(truth),
-            None => trace::with_sizes(|sizes| sizes.decide(condition)).unwrap_or_else(|| Err(super::dim::no_value())),
-        }
-    }
-
-    /// Whether `size` is 1 in the example, or with none, is never more. It guards nothing: the caller goes on to
-    /// require what it finds.
-    pub fn looks_like_one(size: &Expr) -> bool {
-        size.as_const().or_else(|| trace::with_sizes(|sizes| sizes.example(size))?).unwrap_or(size.range().1) == 1
-    }
 }

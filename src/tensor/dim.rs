@@ -6,9 +6,11 @@ use std::fmt;
 use std::ops::{Bound, RangeBounds};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+use super::apply::is_within_op;
+use super::declared::{Declared, Handle};
 use super::trace::{self, TraceId};
 use super::{Ambient, attempt};
-use crate::base::{Condition, Error, Expr, MAX_ELEMENTS, Result, Symbol, ensure, error, intern};
+use crate::base::{Condition, Error, Expr, MAX_ELEMENTS, Result, ensure, error};
 use crate::graph::{Facts, SizeSymbol};
 
 /// A size, a position or a length. It goes wherever a number does.
@@ -23,7 +25,7 @@ pub struct Dim(Repr);
 #[derive(Clone, Copy)]
 enum Repr {
     Known(i64),
-    Declared(usize),
+    Declared(Handle),
     Traced(TraceId, usize),
     Failed(u64),
 }
@@ -31,26 +33,30 @@ enum Repr {
 /// How many of the latest errors a failed `Dim` can still name.
 const ERRORS_KEPT: usize = 256;
 
-struct Tables {
-    /// Each distinct declaration, for the life of the process. `Symbol::Size(i)` is `symbols[i]` in `sizes`.
-    symbols: Vec<SizeSymbol>,
-    sizes: Vec<Expr>,
-    errors: VecDeque<(u64, Error)>,
-}
-
-fn tables() -> MutexGuard<'static, Tables> {
-    static TABLES: Mutex<Tables> =
-        Mutex::new(Tables { symbols: Vec::new(), sizes: Vec::new(), errors: VecDeque::new() });
-    TABLES.lock().unwrap_or_else(PoisonError::into_inner)
+/// The latest errors, each with its serial.
+fn errors() -> MutexGuard<'static, VecDeque<(u64, Error)>> {
+    static ERRORS: Mutex<VecDeque<(u64, Error)>> = Mutex::new(VecDeque::new());
+    ERRORS.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 pub(super) fn no_value() -> Error {
     error!(Trace, "a dynamic size has no value here; use it in Tensor::fake, or pass it to aot_compile")
 }
 
-/// The declaration of the size that `Symbol::Size(id)` means in [`Dim::declared`].
-pub(super) fn declaration(id: u32) -> SizeSymbol {
-    tables().symbols[id as usize].clone()
+/// The least and the greatest size in `range`.
+pub(crate) fn bounds_of(range: impl RangeBounds<usize>) -> (i64, i64) {
+    let limited = |size: usize| size.min(MAX_ELEMENTS as usize) as i64;
+    let min = match range.start_bound() {
+        Bound::Included(&start) => limited(start),
+        Bound::Excluded(&start) => limited(start) + 1,
+        Bound::Unbounded => 0,
+    };
+    let max = match range.end_bound() {
+        Bound::Included(&end) => limited(end),
+        Bound::Excluded(&end) => limited(end) - 1,
+        Bound::Unbounded => MAX_ELEMENTS,
+    };
+    (min, max)
 }
 
 impl Dim {
@@ -70,22 +76,10 @@ impl Dim {
     #[must_use]
     #[track_caller]
     pub fn dynamic(name: &str, range: impl RangeBounds<usize>) -> Dim {
-        let limited = |size: usize| size.min(MAX_ELEMENTS as usize) as i64;
-        let min = match range.start_bound() {
-            Bound::Included(&start) => limited(start),
-            Bound::Excluded(&start) => limited(start) + 1,
-            Bound::Unbounded => 0,
-        };
-        let max = match range.end_bound() {
-            Bound::Included(&end) => limited(end),
-            Bound::Excluded(&end) => limited(end) - 1,
-            Bound::Unbounded => MAX_ELEMENTS,
-        };
+        let (min, max) = bounds_of(range);
         let declared = attempt("dynamic", || {
             ensure!(min <= max, Argument, "the range {min}..={max} of {name:?} is empty");
-            let mut tables = tables();
-            let id = intern(&mut tables.symbols, SizeSymbol { name: name.into(), min, max });
-            Ok(Dim(Repr::Declared(intern(&mut tables.sizes, Expr::size(id as u32, min, max)))))
+            Ok(Dim(Repr::Declared(Declared::symbol(SizeSymbol { name: name.into(), min, max }).into_handle())))
         });
         declared.unwrap_or_else(Dim::failed)
     }
@@ -96,7 +90,7 @@ impl Dim {
         attempt("get", || {
             let value = match self.expr()? {
                 Expr::Const(value) => value,
-                size => trace::with_sizes(|sizes| sizes.fix(&size)).unwrap_or_else(|| Err(no_value()))?,
+                size => Ambient::fix(&size)?,
             };
             usize::try_from(value).map_err(|_| error!(Argument, "{value} is negative"))
         })
@@ -113,11 +107,11 @@ impl Dim {
     #[must_use]
     #[track_caller]
     pub fn max(self, other: impl Into<Dim>) -> Dim {
-        self.combine("max", other.into(), |a, b| Ok(a.greater(&b)))
+        self.combine("max", other.into(), |a, b| Ok(if b == Expr::ZERO { a.at_least_zero() } else { a.greater(&b) }))
     }
 
     /// Requires the two to be equal, as `torch._check` does. Unlike `==`, it needs no answer while tracing: it becomes a
-    /// guard, which refuses any other call.
+    /// guard, which refuses any other call. Of a size that depends on data, it is checked when the call gets there.
     ///
     /// ```
     /// use tracekiln::prelude::*;
@@ -149,7 +143,7 @@ impl Dim {
         attempt(name, || {
             let (a, b) = (self.expr()?, other.expr()?);
             ensure!(
-                Ambient.require(condition(&a, &b)),
+                Ambient::require_throughout(condition(&a, &b)),
                 Shape,
                 "{} is not {how} {}",
                 Ambient.show(&a),
@@ -159,19 +153,19 @@ impl Dim {
         })
     }
 
-    /// `size` is over the trace's symbols if there is a trace, and otherwise over declared ones.
+    /// `size` is a number, or is over the symbols of this thread's trace.
     pub(crate) fn of(size: Expr) -> Dim {
         Dim(match size {
             Expr::Const(value) => Repr::Known(value),
-            size => match trace::with_sizes(|sizes| sizes.handle(size.clone())) {
-                Some((trace, index)) => Repr::Traced(trace, index),
-                None => Repr::Declared(intern(&mut tables().sizes, size)),
-            },
+            size => {
+                let (trace, handle) = trace::handle_of(size);
+                Repr::Traced(trace, handle)
+            }
         })
     }
 
     pub(crate) fn failed(error: Error) -> Dim {
-        let errors = &mut tables().errors;
+        let mut errors = errors();
         let serial = errors.back().map_or(0, |(last, _)| last + 1);
         if errors.len() == ERRORS_KEPT {
             errors.pop_front();
@@ -188,49 +182,58 @@ impl Dim {
     /// The value, over the symbols of this thread's trace.
     pub(crate) fn expr(self) -> Result<Expr> {
         match self.0 {
-            Repr::Traced(trace, index) => trace::with_sizes(|sizes| sizes.resolve(trace, index))
-                .flatten()
-                .ok_or_else(|| error!(Trace, "a traced size is used outside its trace; return it from the closure")),
-            Repr::Declared(_) => {
-                let declared = self.declared()?;
-                trace::with_sizes(|sizes| sizes.translate(&declared)).flatten().ok_or_else(no_value)
-            }
-            Repr::Known(_) | Repr::Failed(_) => self.declared(),
+            Repr::Known(value) => Ok(Expr::Const(value)),
+            Repr::Traced(trace, handle) => trace::resolve(trace, handle),
+            Repr::Declared(_) | Repr::Failed(_) => trace::translate(&self.declared()?).ok_or_else(no_value),
         }
     }
 
     /// The value, over declared symbols.
-    pub(super) fn declared(self) -> Result<Expr> {
+    pub(super) fn declared(self) -> Result<Declared> {
         match self.0 {
-            Repr::Known(value) => Ok(Expr::Const(value)),
-            Repr::Declared(index) => Ok(tables().sizes[index].clone()),
+            Repr::Known(value) => Ok(Declared::number(value)),
+            Repr::Declared(handle) => Ok(handle.get()),
             Repr::Traced(..) => Err(error!(Trace, "a traced size cannot describe an example")),
             Repr::Failed(serial) => {
-                let found = tables().errors.iter().find(|(own, _)| *own == serial).map(|(_, error)| error.clone());
+                let found = errors().iter().find(|(own, _)| *own == serial).map(|(_, error)| error.clone());
                 Err(found.unwrap_or_else(|| error!(Argument, "this size comes from a call that failed")))
             }
         }
     }
 
-    fn ambient(self) -> Result<Expr> {
-        if matches!(self.0, Repr::Declared(_)) && !trace::is_compiling() { self.declared() } else { self.expr() }
+    /// The two over the same symbols: those of the trace, or outside one, the declared symbols that come with them.
+    fn beside(self, other: Dim) -> Result<(Expr, Expr, Vec<SizeSymbol>)> {
+        let is = |kind: fn(Repr) -> bool| kind(self.0) || kind(other.0);
+        if trace::is_compiling()
+            || !is(|own| matches!(own, Repr::Declared(_)))
+            || is(|own| matches!(own, Repr::Traced(..)))
+        {
+            return Ok((self.expr()?, other.expr()?, Vec::new()));
+        }
+        let mut first = self.declared()?;
+        let second = first.adopt(other.declared()?);
+        Ok((first.size, second, first.symbols))
     }
 
     #[track_caller]
     fn combine(self, name: &'static str, other: Dim, f: impl FnOnce(Expr, Expr) -> Result<Expr>) -> Dim {
         let result = attempt(name, || {
-            let result = f(self.ambient()?, other.ambient()?)?;
-            let saturated = result.terms().iter().any(|term| term.coefficient.unsigned_abs() >= i64::MAX as u64);
+            let (a, b, symbols) = self.beside(other)?;
+            let size = f(a, b)?;
+            let saturated = size.terms().iter().any(|term| term.coefficient.unsigned_abs() >= i64::MAX as u64);
             ensure!(!saturated, Limit, "the result for {self} and {other} overflows");
-            Ok(result)
+            if symbols.is_empty() || size.as_const().is_some() {
+                return Ok(Dim::of(trace::keep_small(size)));
+            }
+            Ok(Dim(Repr::Declared(Declared { symbols, size }.into_handle())))
         });
-        result.map_or_else(Dim::failed, Dim::of)
+        result.unwrap_or_else(Dim::failed)
     }
 
     /// A comparison has no way to return an error, so the trace reports it when it ends.
     #[track_caller]
     fn compare(self, other: Dim, condition: impl FnOnce(&Expr, &Expr) -> Condition) -> bool {
-        let truth = attempt("compare", || Ambient::decide(condition(&self.ambient()?, &other.ambient()?)));
+        let truth = attempt("compare", || self.beside(other).and_then(|(a, b, _)| Ambient::decide(condition(&a, &b))));
         truth.map_err(trace::defer).unwrap_or(false)
     }
 }
@@ -332,16 +335,14 @@ impl From<&Dim> for Dim {
 impl fmt::Display for Dim {
     #[track_caller]
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match (self.0, self.ambient()) {
+        match (self.0, self.expr()) {
             (Repr::Known(value), _) => fmt::Display::fmt(&value, f),
-            (Repr::Declared(index), _) => {
-                let size = tables().sizes[index].clone();
-                let names: Vec<String> = tables().symbols.iter().map(|symbol| symbol.name.clone()).collect();
-                f.pad(&size.show(&names))
-            }
-            (_, Ok(size)) => match attempt("print", || trace::with_sizes(|sizes| sizes.fix(&size)).transpose()) {
-                Ok(Some(value)) => fmt::Display::fmt(&value, f),
-                _ => f.pad(&Ambient.show(&size)),
+            (Repr::Declared(handle), _) => f.pad(&handle.get().show()),
+            // An op's message must not break the graph.
+            (_, Ok(size)) if is_within_op() && Ambient::depends_on_data(&size) => f.pad(&Ambient.show(&size)),
+            (_, Ok(size)) => match attempt("print", || Ambient::fix(&size)) {
+                Ok(value) => fmt::Display::fmt(&value, f),
+                Err(_) => f.pad(&Ambient.show(&size)),
             },
             (_, Err(error)) => write!(f, "<{error}>"),
         }
@@ -352,14 +353,4 @@ impl fmt::Debug for Dim {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         fmt::Display::fmt(self, f)
     }
-}
-
-/// The declared symbols that `size` mentions.
-pub(super) fn symbols_in(size: &Expr) -> Vec<u32> {
-    let mut ids = Vec::new();
-    size.any_symbol(|symbol| {
-        ids.extend(if let Symbol::Size(id) = symbol { Some(id) } else { None });
-        false
-    });
-    ids
 }

@@ -61,6 +61,26 @@ thread_local! {
     static UNDO: RefCell<Vec<UndoLog>> = const { RefCell::new(Vec::new()) };
 }
 
+/// A thread's logs, on their way to one that does some of its work, or back.
+pub(crate) struct UndoLogs(Vec<UndoLog>);
+
+impl UndoLogs {
+    pub fn of_this_thread() -> UndoLogs {
+        UndoLogs(UNDO.with_borrow(Vec::clone))
+    }
+
+    /// Makes them this thread's.
+    pub fn install(self) {
+        UNDO.set(self.0);
+    }
+
+    /// Runs `work` with them on a thread that has none, and returns them with what it has added.
+    pub fn carried_through<T>(self, work: impl FnOnce() -> T) -> (T, UndoLogs) {
+        self.install();
+        (work(), UndoLogs(UNDO.take()))
+    }
+}
+
 /// Runs a closure so that, like compiled code, it leaves the globals as they were if it fails.
 pub(crate) fn undoing_globals_on_error<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
     struct Attempt(bool);
@@ -145,6 +165,9 @@ impl<T: Tree> Global<T> {
     }
 
     /// Replaces the value. Inside a compiled function, the change lasts only if the call succeeds.
+    ///
+    /// `global.set(global.get() + 1)` is not atomic, in a compiled function either. Of calls that overlap, the last to
+    /// finish wins, so guard such an update with a lock of your own.
     #[track_caller]
     pub fn set(&self, value: T) {
         let value = Snapshot::of(&value);

@@ -2,6 +2,7 @@
 
 mod apply;
 mod data;
+mod declared;
 mod dim;
 mod display;
 mod files;
@@ -13,13 +14,15 @@ pub(crate) mod tree;
 
 use std::sync::{Arc, OnceLock};
 
-pub(crate) use apply::{Ambient, apply, attempt, on_own_lines, op, op_with_pair};
+pub(crate) use apply::{apply, attempt, on_own_lines, op, op_with_pair};
 pub use dim::Dim;
+pub(crate) use dim::bounds_of;
 pub use files::{load_safetensors, save_safetensors};
 pub use global::Global;
-pub(crate) use global::{Bindings, Cell, Linkage, undoing_globals, undoing_globals_on_error};
+pub(crate) use global::{Bindings, Cell, Linkage, UndoLogs, undoing_globals, undoing_globals_on_error};
 pub use shape::{Axes, Axis, IntoShape};
 pub(crate) use shape::{resolve_axes, resolve_axis, resolve_shape};
+pub(crate) use trace::Ambient;
 
 use crate::base::{Array, DType, Error, Result, bail, ensure};
 use crate::graph::Type;
@@ -80,7 +83,7 @@ impl Tensor {
             let dims = shape.into_dims();
             let mut known = Vec::new();
             for dim in &dims {
-                let (least, _) = dim.declared()?.range();
+                let (least, _) = dim.declared()?.size.range();
                 ensure!(least >= 0, Shape, "shape {dims:?} has a negative size");
                 known.push(least as usize);
             }
@@ -219,6 +222,11 @@ impl Tensor {
             external: external.clone(),
             link,
         }))
+    }
+
+    /// Whether the two are clones of each other.
+    pub(crate) fn is_same_handle(&self, other: &Tensor) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
     }
 
     pub(crate) fn failed(error: Error) -> Tensor {

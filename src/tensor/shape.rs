@@ -3,6 +3,7 @@
 use std::ops::RangeFull;
 
 use super::Dim;
+use super::trace::keep_count_small;
 use crate::base::{Result, Seal, ensure};
 use crate::graph::Shape;
 
@@ -121,7 +122,9 @@ macro_rules! slice_axes {
 slice_axes!([] &[T], [const N: usize] [T; N], [const N: usize] &[T; N], [] Vec<T>, [] &Vec<T>);
 
 pub(crate) fn resolve_shape(shape: impl IntoShape) -> Result<Shape> {
-    shape.into_dims().into_iter().map(Dim::expr).collect()
+    let mut shape = shape.into_dims().into_iter().map(Dim::expr).collect::<Result<Shape>>()?;
+    keep_count_small(&mut shape);
+    Ok(shape)
 }
 
 /// As in PyTorch, a tensor of rank 0 answers to the axes of rank 1.

@@ -40,8 +40,32 @@ pub(crate) struct Kept {
     pub value: Option<Tensor>,
 }
 
-/// From the gradient of each result to that of each operand. `None` is an operand that no result depends on.
-pub(crate) type Pullback = Box<dyn Fn(Vec<Tensor>) -> Result<Vec<Option<Tensor>>> + Send + Sync>;
+/// A gradient on its way back.
+#[derive(Clone)]
+pub(crate) struct Gradient {
+    pub value: Tensor,
+    pub presence: Presence,
+    /// Whether the value is zero in a call that does not have the gradient. Otherwise it may be anything, NaN too.
+    pub is_masked: bool,
+}
+
+/// The calls in which the loss reaches a tensor. Only in a trace can that differ from call to call.
+#[derive(Clone)]
+pub(crate) enum Presence {
+    Never,
+    /// Those in which this bool of rank 0 is true.
+    When(Tensor),
+    Always,
+}
+
+/// From the gradient of each result to that of each operand. `None` is an operand that none of them reaches.
+pub(crate) type Pullback = Box<dyn Fn(Vec<Gradient>, &mut dyn Totals) -> Result<Vec<Option<Gradient>>> + Send + Sync>;
+
+/// The gradients that have reached a step's operands before it.
+pub(crate) trait Totals {
+    /// Takes an operand's total, which the step must then return with its own gradient added.
+    fn take(&mut self, operand: usize) -> Option<Gradient>;
+}
 
 pub(crate) enum Rule {
     /// A tensor whose gradient is wanted. It has an operand if it had a tape of its own.
@@ -227,6 +251,14 @@ pub(crate) fn record(rule: Rule, operands: &[&Tensor], results: &mut [Tensor]) -
     Ok(())
 }
 
+/// Gives `result` the derivative of `op` applied to `operands`. Its value may have come from other views of them.
+pub(crate) fn record_as(op: Op, operands: &[&Tensor], mut result: Tensor) -> Result<Tensor> {
+    if result.dtype().is_float() && any_linked(operands.iter().copied()) {
+        record(Rule::Primitive(op), operands, std::slice::from_mut(&mut result))?;
+    }
+    Ok(result)
+}
+
 /// Links the floats among `results` to a step whose gradients `pullback` finds, one for each of `links`.
 pub(crate) fn record_opaque(links: Vec<Link>, results: &mut [Tensor], pullback: Pullback) -> Result<()> {
     if !links.is_empty() {
@@ -241,7 +273,7 @@ pub(crate) fn record_opaque(links: Vec<Link>, results: &mut [Tensor], pullback: 
 
 /// Makes each gradient that would flow from `results` to `links` carry `error`.
 pub(crate) fn record_refusal(links: Vec<Link>, results: &mut [Tensor], error: Error) -> Result<()> {
-    record_opaque(links, results, Box::new(move |_| Err(error.clone())))
+    record_opaque(links, results, Box::new(move |_, _| Err(error.clone())))
 }
 
 fn link_floats(step: Arc<Step>, results: &mut [Tensor]) {

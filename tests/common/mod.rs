@@ -132,3 +132,19 @@ pub fn child(name: &str, task: impl AsRef<std::ffi::OsStr>) -> std::process::Com
 pub fn child_task() -> Option<std::path::PathBuf> {
     std::env::var_os("TRACEKILN_TEST_TASK").map(Into::into)
 }
+
+/// A number from the kernel's account of this process, such as the kB of `VmRSS:`.
+pub fn status(field: &str) -> usize {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap();
+    status.lines().find_map(|line| line.strip_prefix(field)?.split_whitespace().next()?.parse().ok()).unwrap()
+}
+
+/// Returns whether this is the child. The parent only checks that the child passed.
+pub fn is_alone(name: &str) -> bool {
+    let is_child = child_task().is_some();
+    if !is_child {
+        let output = child(name, "").output().unwrap();
+        assert!(output.status.success() && String::from_utf8_lossy(&output.stdout).contains("1 passed"), "{output:?}");
+    }
+    is_child
+}

@@ -9,15 +9,16 @@ pub(crate) mod manifest;
 #[cfg(test)]
 mod tests;
 mod v1;
+mod v2;
 
+use serde::de::DeserializeOwned;
 use v1::{Normalizer, Stored};
 
 use crate::base::Result;
 use crate::graph::{Constant, Graph, Token};
 use crate::program::cpu::Program;
 
-/// The version of the files that are written. Every one from 1 on is read. Version 2 has the sections of version 1, and
-/// its manifest says which constants are packed.
+/// The version of the files that are written. Every one from 1 on is read.
 pub(crate) const VERSION: u32 = 2;
 
 /// Numbers the contract between stored machine code and the runtime: the frame, the imports, and what each step does.
@@ -26,28 +27,42 @@ pub(crate) const ABI: u32 = 1;
 
 /// Encodes all of the graph but its constants.
 pub(crate) fn encode_graph(graph: &Graph) -> Result<Vec<u8>> {
-    codec::encode(&v1::Graph { signature: Stored::store(&graph.signature), body: Stored::store(&graph.body) })
+    codec::encode(&v2::Graph { signature: Stored::store(&graph.signature), body: Stored::store(&graph.body) })
 }
 
-/// The one way to a graph that was not traced here, so it verifies.
-pub(crate) fn decode_graph(bytes: &[u8], constants: Vec<Constant>) -> Result<Graph> {
-    verified(decode_unverified(bytes, constants)?)
+/// Reads a graph of this `version`. It is the one way to a graph that was not traced here, so it verifies.
+pub(crate) fn decode_graph(bytes: &[u8], constants: Vec<Constant>, version: u32) -> Result<Graph> {
+    verified(decode_unverified(bytes, constants, version)?)
 }
 
-/// Like [`decode_graph`], for a native variant in a file of this `version`. The graph gets the form that it would be
+/// Like [`decode_graph`], for a file of the debug folder, which does not say its version.
+#[cfg(feature = "cli")]
+pub(crate) fn decode_bare_graph(bytes: &[u8], constants: Vec<Constant>) -> Result<Graph> {
+    decode_graph(bytes, constants.clone(), VERSION).or_else(|why| decode_graph(bytes, constants, 1).or(Err(why)))
+}
+
+/// Like [`decode_graph`], for a native variant. The graph gets the form that it would be
 /// saved in today, and its programs still fit it.
 pub(crate) fn decode_native_graph(bytes: &[u8], constants: Vec<Constant>, version: u32) -> Result<Graph> {
-    let mut graph = decode_unverified(bytes, constants)?;
+    let mut graph = decode_unverified(bytes, constants, version)?;
     if version == 1 {
         v1::find_packed_weights(&mut graph);
     }
     verified(graph)
 }
 
-fn decode_unverified(bytes: &[u8], constants: Vec<Constant>) -> Result<Graph> {
-    let v1::Graph { signature, body } = codec::decode(bytes)?;
+fn decode_unverified(bytes: &[u8], constants: Vec<Constant>, version: u32) -> Result<Graph> {
+    let v2::Graph { signature, body } = decoded::<v1::Graph, _>(bytes, version)?;
     let sizes = &mut Normalizer::for_graph();
     Ok(Graph { signature: signature.load(sizes)?, body: body.load(sizes)?, constants })
+}
+
+/// A section of a file of this `version`, as the present version's type.
+fn decoded<First: DeserializeOwned + Into<Present>, Present: DeserializeOwned>(
+    bytes: &[u8],
+    version: u32,
+) -> Result<Present> {
+    if version == 1 { codec::decode::<First>(bytes).map(Into::into) } else { codec::decode(bytes) }
 }
 
 fn verified(graph: Graph) -> Result<Graph> {
@@ -55,12 +70,12 @@ fn verified(graph: Graph) -> Result<Graph> {
 }
 
 pub(crate) fn encode_program(program: &Program) -> Result<Vec<u8>> {
-    codec::encode(&v1::Program::store(program))
+    codec::encode(&v2::Program::store(program))
 }
 
 /// Fails for a program that has something which this runtime lacks. Nothing here proves it safe to run.
-pub(crate) fn decode_program(bytes: &[u8]) -> Result<Program> {
-    codec::decode::<v1::Program>(bytes)?.load(&mut Normalizer::for_program())
+pub(crate) fn decode_program(bytes: &[u8], version: u32) -> Result<Program> {
+    decoded::<v1::Program, v2::Program>(bytes, version)?.load(&mut Normalizer::for_program())
 }
 
 /// The value of a global, but for its tensors, which are stored as weights.

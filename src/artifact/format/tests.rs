@@ -5,10 +5,12 @@ use std::collections::BTreeSet;
 use serde::de::value::{Error, StrDeserializer};
 use serde_json::Value;
 
-use super::codec;
-use super::v1::graph::{BinaryOp, CompareOp, Graph, LibraryFn, Op, ReduceOp, Token, Tracking, UnaryOp};
-use super::v1::program::{ControlKind, Fault, Place, Program, RightLayout, Sharing, Stage, Step, Target};
+use super::v1::graph::{BinaryOp, CompareOp, LibraryFn, ReduceOp, Token, Tracking, UnaryOp};
+use super::v1::program::{Fault, Place, RightLayout, Sharing, Stage, Target};
 use super::v1::sizes::{Atom, Condition, DType, Expr, Precision, Scalar, Symbol};
+use super::v2::graph::{Graph, Op};
+use super::v2::program::{ControlKind, Program, Step};
+use super::{VERSION, decoded, v1};
 use crate::artifact::{Contents, Source};
 use crate::graph::Constant;
 
@@ -72,10 +74,11 @@ fn the_golden_files_have_every_variant_and_section() -> crate::base::Result<()> 
         let (index, mut contents) = Contents::open(&file)?;
         collect(&serde_json::to_value(&index).unwrap(), &mut found);
         for entry in index.halves() {
-            let graph: Graph = codec::decode(contents.section(&entry.graph)?.bytes())?;
+            let graph = decoded::<v1::Graph, Graph>(contents.section(&entry.graph)?.bytes(), contents.version)?;
             collect(&serde_json::to_value(graph).unwrap(), &mut found);
             for program in &entry.programs {
-                let program: Program = codec::decode(contents.section(&program.section)?.bytes())?;
+                let program =
+                    decoded::<v1::Program, Program>(contents.section(&program.section)?.bytes(), contents.version)?;
                 collect(&serde_json::to_value(program).unwrap(), &mut found);
             }
         }
@@ -88,6 +91,7 @@ fn the_golden_files_have_every_variant_and_section() -> crate::base::Result<()> 
         ("external", false),
         ("eager", false),
         ("doublings", true),
+        ("formula", true),
         ("permute", true),
         ("reshape", true),
     ];
@@ -100,20 +104,32 @@ fn the_golden_files_have_every_variant_and_section() -> crate::base::Result<()> 
 
 /// So the conversions lose nothing, and a size that is canonical already stays as it is.
 #[test]
-fn what_is_loaded_is_stored_again_as_the_same_bytes() -> crate::base::Result<()> {
-    for name in ["1-primitives", "1-structure"] {
+fn what_is_loaded_is_stored_again_as_it_was() -> crate::base::Result<()> {
+    for name in ["1-primitives", "1-structure", "2-sizes"] {
         let file = Source::from(format!("{}/tests/golden/{name}.kiln", env!("CARGO_MANIFEST_DIR"))).read()?;
         let (index, mut contents) = Contents::open(&file)?;
+        let version = contents.version;
         for entry in index.halves() {
             let stored = contents.section(&entry.graph)?;
             let constants = contents.graph(entry)?.constants;
             let as_stored = constants.iter().map(|constant| Constant::Dense(constant.stored().clone())).collect();
-            assert!(super::encode_graph(&super::decode_graph(stored.bytes(), as_stored)?)? == stored.bytes());
+            let again = super::encode_graph(&super::decode_graph(stored.bytes(), as_stored, version)?)?;
+            assert!(again == super::codec::encode(&decoded::<v1::Graph, Graph>(stored.bytes(), version)?)?);
+            assert!(version < VERSION || again == stored.bytes());
             for program in &entry.programs {
                 let stored = contents.section(&program.section)?;
-                assert!(super::encode_program(&super::decode_program(stored.bytes())?)? == stored.bytes());
+                let again = super::encode_program(&super::decode_program(stored.bytes(), version)?)?;
+                assert!(again == super::codec::encode(&decoded::<v1::Program, Program>(stored.bytes(), version)?)?);
+                assert!(version < VERSION || again == stored.bytes());
             }
         }
     }
     Ok(())
+}
+
+#[test]
+fn version_1_has_the_first_variants_of_each_enum_that_has_grown() {
+    assert!(variants::<Op>().starts_with(&variants::<v1::graph::Op>()));
+    assert!(variants::<Step>().starts_with(&variants::<v1::program::Step>()));
+    assert!(variants::<ControlKind>().starts_with(&variants::<v1::program::ControlKind>()));
 }

@@ -85,7 +85,7 @@ impl Expr {
         Expr::atom(Atom::Div(self.clone(), divisor.clone()))
     }
 
-    fn constant_term(&self) -> Option<i64> {
+    pub(super) fn constant_term(&self) -> Option<i64> {
         self.terms().last().filter(|term| term.factors.is_empty()).map(|term| term.coefficient)
     }
 }

@@ -9,10 +9,12 @@ mod bounds;
 mod condition;
 mod divide;
 mod print;
+mod prove;
 #[cfg(test)]
 mod tests;
 
 use std::borrow::Cow;
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 pub(crate) use condition::Condition;
@@ -21,12 +23,20 @@ pub(crate) use print::List;
 /// The name of a variable.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) enum Symbol {
-    /// A size that is known when the function is called.
+    /// A size that changes from call to call.
     Size(u32),
     /// The counter of a loop.
     Loop(u32),
     /// An index that a kernel reads from a tensor.
     Loaded(u32),
+}
+
+impl Symbol {
+    /// Its number, if it is a size.
+    #[inline]
+    pub fn size_id(self) -> Option<usize> {
+        if let Symbol::Size(id) = self { Some(id as usize) } else { None }
+    }
 }
 
 /// A factor that the polynomial does not look into.
@@ -139,6 +149,17 @@ impl Expr {
         self.choose(other, Atom::Max, |_, most| most)
     }
 
+    /// Like [`Expr::greater`] with zero. `max(max(a, 0) - 2, 0)` is `max(a - 2, 0)`, so a chain of crops stays one clamp.
+    pub fn at_least_zero(&self) -> Expr {
+        if let (1, rest, offset) = self.factored()
+            && let Some(Atom::Max(Expr::Const(least), inner)) = rest.as_atom()
+            && least.saturating_add(offset) <= 0
+        {
+            return (inner + offset).greater(&Expr::ZERO);
+        }
+        self.greater(&Expr::ZERO)
+    }
+
     /// Whether `wanted` accepts any atom, at any depth. The bounds of variables are not searched.
     pub fn any_atom(&self, wanted: &mut dyn FnMut(&Atom) -> bool) -> bool {
         let Expr::Sum(terms) = self else { return false };
@@ -152,6 +173,40 @@ impl Expr {
 
     pub fn mentions(&self, symbol: Symbol) -> bool {
         self.any_symbol(|found| found == symbol)
+    }
+
+    /// The numbers of the sizes that it mentions.
+    pub fn size_ids(&self) -> BTreeSet<usize> {
+        let mut ids = BTreeSet::new();
+        self.any_symbol(|symbol| {
+            ids.extend(symbol.size_id());
+            false
+        });
+        ids
+    }
+
+    /// Whether all its atoms are variables.
+    pub fn is_polynomial(&self) -> bool {
+        !self.any_atom(&mut |atom| !matches!(atom, Atom::Var { .. }))
+    }
+
+    /// Writes it as `factor * rest + offset`, with the greatest factor and no constant term in the rest.
+    pub fn factored(&self) -> (i64, Expr, i64) {
+        let offset = self.constant_term().unwrap_or(0);
+        let mut terms: Vec<Term> = self.terms().iter().filter(|term| !term.factors.is_empty()).cloned().collect();
+        let factor = terms.iter().fold(0, |common, term| divide::gcd(common, term.coefficient));
+        terms.iter_mut().for_each(|term| term.coefficient /= factor);
+        (factor, Expr::sum(terms), offset)
+    }
+
+    /// The greatest magnitude of a coefficient, at any depth.
+    pub fn greatest_number(&self) -> u64 {
+        let within = |atom: &Atom| match atom {
+            Atom::Var { .. } => 0,
+            Atom::Div(a, b) | Atom::Min(a, b) | Atom::Max(a, b) => a.greatest_number().max(b.greatest_number()),
+        };
+        let of_term = |term: &Term| term.factors.iter().map(within).fold(term.coefficient.unsigned_abs(), u64::max);
+        self.terms().iter().map(of_term).max().unwrap_or(0)
     }
 
     /// The number of atoms at any depth, and one more for a constant term.
@@ -221,10 +276,7 @@ impl Expr {
     /// The value when size `i` is `sizes[i]`.
     #[inline]
     pub fn evaluate_at(&self, sizes: &[i64]) -> Option<i64> {
-        self.evaluate(&|symbol| match symbol {
-            Symbol::Size(id) => sizes.get(id as usize).copied(),
-            Symbol::Loop(_) | Symbol::Loaded(_) => None,
-        })
+        self.evaluate(&|symbol| sizes.get(symbol.size_id()?).copied())
     }
 
     fn atom(atom: Atom) -> Expr {

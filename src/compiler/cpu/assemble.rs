@@ -20,7 +20,7 @@ use crate::graph::{Block, Constant, Graph, NodeId, NodeNumber, Op};
 use crate::program::cpu::{
     Check, Fault, Import, Kernel, LeftMatrix, Location, Loop, Matmul, Program, RightMatrix, Stage, Target,
 };
-use crate::program::{Control, ControlKind, HeldId, Output, Place, Plan, SizeId, Slot, Step};
+use crate::program::{Control, ControlKind, HeldId, Output, PhaseId, Place, Plan, SizeId, Step};
 
 /// Compiles an optimized graph. The program reads each constant as the graph holds it, packed or not.
 pub(crate) fn compile(graph: &Graph, target: Target) -> Result<Program> {
@@ -39,9 +39,10 @@ fn assemble(graph: &Graph, codegen: Codegen) -> Result<Listing> {
     }
     let plan = assembly.plan(&graph.body, graph.signature.arguments.tensors.len())?;
 
-    let Assembly { codegen, sizes, workspace, custom_ops, separations, .. } = assembly;
+    let Assembly { codegen, sizes, custom_ops, separations, .. } = assembly;
     let (code, routines) = codegen.finish();
-    let mut program = Program { sizes: sizes.finish(), custom_ops, workspace, plan, code };
+    let (sizes, workspace) = sizes.finish();
+    let mut program = Program { sizes, custom_ops, workspace, plan, code };
     program.number_kernels();
     Ok(Listing { program, separations, routines })
 }
@@ -53,7 +54,6 @@ struct Assembly<'g> {
     /// The number of each block's first node, by the block's address.
     first_numbers: FxHashMap<*const Block, usize>,
     sizes: SizeTableBuilder,
-    workspace: Vec<Slot>,
     custom_ops: Vec<String>,
     separations: Vec<Separation<NodeNumber>>,
 }
@@ -89,8 +89,7 @@ impl<'g> Assembly<'g> {
             constants: &graph.constants,
             codegen,
             first_numbers,
-            sizes: SizeTableBuilder::default(),
-            workspace: Vec::new(),
+            sizes: SizeTableBuilder::new(),
             custom_ops: Vec::new(),
             separations: Vec::new(),
         }
@@ -99,10 +98,10 @@ impl<'g> Assembly<'g> {
     /// The plan for a block of the graph, which has so many `inputs`.
     fn plan(&mut self, given: &Block, inputs: usize) -> Result<Plan<Kernel>> {
         let schedule = schedule(given, self.constants);
-        for node in &schedule.block.nodes {
-            self.sizes.check_node(node);
-        }
-        let memory = memory::plan(&schedule, inputs, &mut self.sizes, &mut self.workspace);
+        let outer = self.sizes.phase;
+        let (phases, last) = self.phases(&schedule);
+        let memory = memory::plan(&schedule, inputs, &phases, &mut self.sizes);
+        self.sizes.phase = outer;
         let planned = &Planned { schedule, memory, first_number: self.first_numbers[&std::ptr::from_ref(given)] };
         let Planned { schedule, memory, .. } = planned;
         for &Separation { user, value, obstacle } in &schedule.separations {
@@ -111,6 +110,7 @@ impl<'g> Assembly<'g> {
 
         let mut steps = Vec::new();
         for (position, (kernel, own_memory)) in schedule.kernels.iter().zip(&memory.kernels).enumerate() {
+            steps.extend(self.enter(phases[position]));
             steps.extend(own_memory.releases.iter().copied().map(Step::Release));
             for &value in &own_memory.allocations {
                 let ty = &schedule.block[value].ty;
@@ -136,7 +136,44 @@ impl<'g> Assembly<'g> {
                 }),
             });
         }
-        Ok(Plan { held: memory.held, steps, outputs: self.hand_over(planned, &schedule.block.outputs, |_| true) })
+        steps.extend(self.enter(last));
+        let outputs = self.hand_over(planned, &schedule.block.outputs, |_| true);
+        self.sizes.phase = outer;
+        Ok(Plan { held: memory.held, steps, outputs })
+    }
+
+    /// The phase of each kernel, and the one in which the block ends. It begins in the phase in hand, and another begins
+    /// after each run of effects. Each phase checks the sizes of its own nodes.
+    fn phases(&mut self, schedule: &Schedule) -> (Vec<PhaseId>, PhaseId) {
+        let (first, nodes) = (self.sizes.phase, &schedule.block.nodes);
+        let mut phase_after: FxHashMap<NodeId, PhaseId> = FxHashMap::default();
+        let mut run = Vec::new();
+        for (id, node) in schedule.block.iter() {
+            if !node.op.is_effect() {
+                self.sizes.check_node(node);
+                continue;
+            }
+            run.push(node);
+            if nodes.get(id.index() + 1).is_none_or(|next| !next.op.is_effect()) {
+                self.sizes.phase = self.sizes.add_phase();
+                phase_after.insert(id, self.sizes.phase);
+                run.drain(..).for_each(|effect| self.sizes.check_node(effect));
+            }
+        }
+
+        let (mut phases, mut current) = (Vec::new(), first);
+        for kernel in &schedule.kernels {
+            phases.push(current);
+            if let [kernels::Stage::Control(control)] = &kernel.stages[..] {
+                current = phase_after.get(&control.node).copied().unwrap_or(current);
+            }
+        }
+        (phases, current)
+    }
+
+    /// The step that enters `phase`, unless the plan is in it.
+    fn enter(&mut self, phase: PhaseId) -> Option<Step<Kernel>> {
+        (std::mem::replace(&mut self.sizes.phase, phase) != phase).then_some(Step::Enter(phase))
     }
 
     /// Whole tensors that leave the plan, which gives up its own reference to those that it `is_done_with`.
@@ -170,6 +207,8 @@ impl<'g> Assembly<'g> {
                 ControlKind::Sort { count: self.sizes.id(count), descending: *descending }
             }
             Op::Scatter { .. } => ControlKind::TakeOver,
+            Op::ReadSize(size) => ControlKind::ReadSize(size.clone()),
+            Op::Require(condition) => ControlKind::Require(condition.clone()),
             op => unreachable!("{op:?} is no step of a plan"),
         };
         let is_last_reader = |value| planned.memory.last_readers.get(&value) == Some(&position);

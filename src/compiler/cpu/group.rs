@@ -55,7 +55,10 @@ pub(super) fn group(block: &Block, storage: &Storage, mut products: FxHashMap<No
             } else {
                 vec![(0, id)]
             };
-            grouper.add_control(id, &node.inputs, results, Vec::new());
+            let kernel = grouper.add_control(id, &node.inputs, results, Vec::new());
+            if node.op.is_effect() {
+                grouper.first_open = kernel;
+            }
         } else if let Some(operands) = products.remove(&id) {
             grouper.add_product(Product { node: id, operands, has_epilogue: false });
         } else if storage.is_stored(id) {
@@ -110,6 +113,8 @@ struct Grouper<'a> {
     separations: Vec<Separation<NodeId>>,
     /// The latest [`Draft::time`].
     clock: usize,
+    /// The kernels before this one run before sizes are read or checked, which later nodes may rely on.
+    first_open: KernelId,
 }
 
 impl<'a> Grouper<'a> {
@@ -123,6 +128,7 @@ impl<'a> Grouper<'a> {
             readers: FxHashMap::default(),
             separations: Vec::new(),
             clock: 0,
+            first_open: 0,
         }
     }
 
@@ -297,6 +303,8 @@ impl<'a> Grouper<'a> {
         };
         if draft.is_sealed {
             Err(Obstacle::WholeTensors)
+        } else if kernel < self.first_open {
+            Err(Obstacle::SizesBetween)
         } else if draft.is_awaited && !awaits.iter().all(can_precede) {
             Err(Obstacle::Cycle)
         } else if self.drafts.len() - kernel > LONG_AGO {

@@ -2,7 +2,7 @@
 //!
 //! | a value that | lives in |
 //! |---|---|
-//! | is an output, or goes in or out of a control step | a tensor of its own, which the plan holds |
+//! | is an output, goes in or out of a control step, or outlives its phase | a tensor of its own, which the plan holds |
 //! | a later kernel reads | a slot of the workspace |
 //! | a later stage of its kernel reads | a slot of that kernel's scratch, for one block of rows |
 //! | only its own loop reads | registers |
@@ -18,7 +18,7 @@ use crate::base::observe::stage;
 use crate::compiler::fuse::{Action, behind_reshapes};
 use crate::graph::{NodeId, Op};
 use crate::program::cpu::Location;
-use crate::program::{HeldId, Place, Slot, SlotId};
+use crate::program::{HeldId, PhaseId, Place, Slot, SlotId};
 
 pub(super) struct MemoryPlan {
     /// A value that only its own loop reads has no location.
@@ -75,13 +75,9 @@ struct Liveness {
     control_results: FxHashSet<NodeId>,
 }
 
-/// Plans a block that has so many `inputs`. Its slots are added to the `workspace`, which all blocks of a graph share.
-pub(super) fn plan(
-    schedule: &Schedule,
-    inputs: usize,
-    sizes: &mut SizeTableBuilder,
-    workspace: &mut Vec<Slot>,
-) -> MemoryPlan {
+/// Plans a block that has so many `inputs`, and whose kernels run in `phases`. Its slots are added to the workspace,
+/// which all blocks of a graph share.
+pub(super) fn plan(schedule: &Schedule, inputs: usize, phases: &[PhaseId], sizes: &mut SizeTableBuilder) -> MemoryPlan {
     let _stage = stage!("memory");
     let block = &schedule.block;
     let mut liveness = Liveness::of(schedule);
@@ -93,12 +89,14 @@ pub(super) fn plan(
         last_readers: liveness.last_readers,
         kernels: vec![KernelMemory::default(); schedule.kernels.len()],
     };
-    let mut workspace_slots = SlotAllocator::default();
+    // For each phase, its slots and their numbers in the workspace.
+    let mut workspace_slots: FxHashMap<PhaseId, (SlotAllocator, Vec<SlotId>)> = FxHashMap::default();
     let mut scratch_slots: Vec<SlotAllocator> = schedule.kernels.iter().map(|_| SlotAllocator::default()).collect();
     for id in liveness.written {
         let (Lifetime { start, end }, ty) = (liveness.lifetimes[&id], &block[id].ty);
         debug_assert!(start <= end);
-        let location = if liveness.whole_tensors.contains(&id) {
+        sizes.phase = phases[start.kernel];
+        let location = if liveness.whole_tensors.contains(&id) || phases[end.kernel] != phases[start.kernel] {
             if !liveness.control_results.contains(&id) {
                 plan.kernels[start.kernel].allocations.push(id);
             }
@@ -106,8 +104,12 @@ pub(super) fn plan(
             Location::Whole(Place::Held(HeldId::new(plan.held - 1)))
         } else if end.kernel != start.kernel {
             // Threads are at different stages at once, so the workspace changes hands only between kernels.
-            let slot = workspace_slots.assign(start.kernel..=end.kernel, &ty.bytes(), sizes);
-            Location::Whole(Place::Workspace(SlotId::new(workspace.len() + slot)))
+            let (slots, ids) = workspace_slots.entry(sizes.phase).or_default();
+            let slot = slots.assign(start.kernel..=end.kernel, &ty.bytes(), sizes);
+            if slot == ids.len() {
+                ids.push(sizes.add_slot());
+            }
+            Location::Whole(Place::Workspace(ids[slot]))
         } else if end.stage != start.stage {
             let row_bytes = &schedule.row_lengths[&id] * ty.dtype.size_in_bytes() as i64;
             let slot = scratch_slots[start.kernel].assign(start.stage..=end.stage, &row_bytes, sizes);
@@ -129,7 +131,9 @@ pub(super) fn plan(
         plan.locations.insert(id, Location::Whole(place));
     }
 
-    workspace.extend(workspace_slots.finish());
+    for (slots, ids) in workspace_slots.into_values() {
+        ids.into_iter().zip(slots.finish()).for_each(|(id, slot)| sizes.set_slot(id, slot));
+    }
     for (kernel, slots) in plan.kernels.iter_mut().zip(scratch_slots) {
         kernel.scratch = slots.finish();
     }

@@ -14,6 +14,7 @@ pub(crate) struct Separation<Id> {
 pub(crate) enum Obstacle {
     WholeTensors,
     RunsAlone,
+    SizesBetween,
     Cycle,
     LongAgo,
     Full,
@@ -32,6 +33,7 @@ impl fmt::Display for Obstacle {
                 "a branch, a loop, a sort, a scatter or a custom op takes and gives whole tensors"
             }
             Obstacle::RunsAlone => "a check of indices or divisors, or a write in place, is a kernel of its own",
+            Obstacle::SizesBetween => "a size is read from data, or checked, between the two",
             Obstacle::Cycle => "it also needs a kernel that must run after that one",
             Obstacle::LongAgo => "that kernel runs long before it",
             Obstacle::Full => "that kernel has as many stages as one may have",

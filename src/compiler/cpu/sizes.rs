@@ -1,26 +1,36 @@
-//! Builds the table of sizes that a program evaluates at each call.
-
-use std::collections::BTreeSet;
+//! Builds the table of sizes that a program evaluates at each call, and the phases in which it does.
 
 use rustc_hash::FxHashMap;
 
 use crate::base::{Atom, Expr};
 use crate::graph::Node;
-use crate::program::{SizeId, SizeTable};
+use crate::program::{Phase, PhaseId, SizeId, SizeTable, Slot, SlotId};
 
-#[derive(Default)]
 pub(super) struct SizeTableBuilder {
-    expressions: Vec<Expr>,
-    ids: FxHashMap<Expr, SizeId>,
-    spans: BTreeSet<SizeId>,
-    divisors: BTreeSet<SizeId>,
+    table: SizeTable,
+    ids: FxHashMap<(PhaseId, Expr), SizeId>,
+    /// The phase that sizes and slots are added to.
+    pub phase: PhaseId,
+    workspace: Vec<Slot>,
 }
 
 impl SizeTableBuilder {
+    pub fn new() -> SizeTableBuilder {
+        let table = SizeTable { expressions: Vec::new(), phases: vec![Phase::default()] };
+        SizeTableBuilder { table, ids: FxHashMap::default(), phase: PhaseId::FIRST, workspace: Vec::new() }
+    }
+
+    pub fn add_phase(&mut self) -> PhaseId {
+        self.table.phases.push(Phase::default());
+        PhaseId::new(self.table.phases.len() - 1)
+    }
+
     pub fn id(&mut self, size: &Expr) -> SizeId {
-        *self.ids.entry(size.clone()).or_insert_with(|| {
-            self.expressions.push(size.clone());
-            SizeId::new(self.expressions.len() - 1)
+        *self.ids.entry((self.phase, size.clone())).or_insert_with(|| {
+            let id = SizeId::new(self.table.expressions.len());
+            self.table.expressions.push(size.clone());
+            self.table.phases[self.phase.index()].sizes.push(id);
+            id
         })
     }
 
@@ -28,12 +38,24 @@ impl SizeTableBuilder {
         shape.iter().map(|size| self.id(size)).collect()
     }
 
+    /// Adds an empty slot to the workspace.
+    pub fn add_slot(&mut self) -> SlotId {
+        let id = SlotId::new(self.workspace.len());
+        self.workspace.push(Slot::default());
+        self.table.phases[self.phase.index()].slots.push(id);
+        id
+    }
+
+    pub fn set_slot(&mut self, id: SlotId, slot: Slot) {
+        self.workspace[id.index()] = slot;
+    }
+
     /// Has each call check what the compiler assumes of the node's sizes: that its shape is within the limit, and that
     /// its divisors are positive.
     pub fn check_node(&mut self, node: &Node) {
         if node.ty.shape.iter().any(|size| size.as_const().is_none()) {
             let span = self.id(&node.ty.shape.iter().fold(Expr::ONE, |span, size| span * size.greater(&Expr::ONE)));
-            self.spans.insert(span);
+            self.table.phases[self.phase.index()].spans.push(span);
         }
         for size in node.ty.shape.iter().chain(node.op.sizes()) {
             self.check_divisors(size);
@@ -45,17 +67,18 @@ impl SizeTableBuilder {
         size.any_atom(&mut |atom| {
             if let Atom::Div(_, divisor @ Expr::Sum(_)) = atom {
                 let divisor = self.id(divisor);
-                self.divisors.insert(divisor);
+                self.table.phases[self.phase.index()].divisors.push(divisor);
             }
             false
         });
     }
 
-    pub fn finish(self) -> SizeTable {
-        SizeTable {
-            expressions: self.expressions,
-            spans: self.spans.into_iter().collect(),
-            divisors: self.divisors.into_iter().collect(),
+    /// The table, and the slots of the workspace.
+    pub fn finish(mut self) -> (SizeTable, Vec<Slot>) {
+        for checked in self.table.phases.iter_mut().flat_map(|phase| [&mut phase.spans, &mut phase.divisors]) {
+            checked.sort_unstable();
+            checked.dedup();
         }
+        (self.table, self.workspace)
     }
 }

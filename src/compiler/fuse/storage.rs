@@ -14,6 +14,8 @@ use crate::graph::{Block, Node, NodeId, Op};
 pub(crate) const MOST_INLINED: usize = 96;
 /// The most views, or steps of scalar arithmetic, that are repeated rather than stored.
 const MOST_REPEATED: usize = 12;
+/// The most that the steps of inlined views multiply to, which keeps their offsets far from overflow.
+const GREATEST_STRIDE: u64 = 1 << 24;
 /// A reduction across the lanes is unrolled up to this depth, which is that of a window of 5 by 5.
 const DEEPEST_UNROLLED: i64 = 25;
 
@@ -46,6 +48,7 @@ impl Storage {
         for &output in &block.outputs {
             decider.store(behind_reshapes(block, output));
         }
+        block.effects().for_each(|effect| decider.store(effect));
         // Going backwards, every user of a node has been decided before the node is.
         for (id, _) in block.iter().rev() {
             decider.decide(id);
@@ -69,6 +72,8 @@ struct Demand {
     usage: Usage,
     /// The longest chain of inlined views between it and a loop. Each use repeats their index arithmetic.
     views_above: usize,
+    /// The greatest product of the steps of those views.
+    stride_above: u64,
     /// Whether an inlined broadcast reads it, directly or through reshapes.
     is_broadcast: bool,
     /// The index with the deepest divisions at which it is read, unless no reshape lies above it.
@@ -152,6 +157,9 @@ impl Decider<'_> {
         if exists_only_in_memory(&node.op) || demand.hardest_index.as_ref().is_some_and(|at| tangles(&node.op, at)) {
             return true;
         }
+        if demand.stride_above > GREATEST_STRIDE && stride(&node.op) > 1 {
+            return true;
+        }
         if self.is_free[id.index()] {
             return false;
         }
@@ -188,6 +196,9 @@ impl Decider<'_> {
 
         let demand = &mut self.demands[node.inputs[position].index()];
         demand.usage = if demand.usage == Usage::Never || demand.usage == usage { usage } else { Usage::Repeatedly };
+
+        let user_stride = inherited.map_or(1, |demand| demand.stride_above);
+        demand.stride_above = demand.stride_above.max(user_stride.saturating_mul(stride(&node.op)));
 
         let user_index = inherited.and_then(|demand| demand.hardest_index.as_ref());
         if let Some(index) = operand_index(self.block, node, position, user_index)
@@ -235,7 +246,7 @@ fn exists_only_in_memory(op: &Op) -> bool {
     match op {
         Op::Input(_) | Op::Constant(_) | Op::Concat { .. } | Op::Reduce { .. } | Op::Contract(_) => true,
         Op::Scan { .. } | Op::Sort { .. } | Op::Scatter { .. } => true,
-        Op::Cond(_) | Op::While(_) | Op::Call { .. } | Op::Result(_) => true,
+        Op::Cond(_) | Op::While(_) | Op::Call { .. } | Op::Result(_) | Op::ReadSize(_) | Op::Require(_) => true,
         Op::Literal(..) | Op::Size(_) | Op::Iota(_) | Op::Gather { .. } => false,
         Op::Unary(_) | Op::Binary(_) | Op::Compare(_) | Op::Select | Op::Cast(_) => false,
         Op::Reshape(_) | Op::Permute(_) | Op::Broadcast(_) | Op::Slice { .. } => false,
@@ -266,6 +277,15 @@ fn operand_index(block: &Block, node: &Node, position: usize, index: Option<&Ind
             Some(found)
         }
         _ => index.cloned(),
+    }
+}
+
+/// By how much the op multiplies an index.
+fn stride(op: &Op) -> u64 {
+    match *op {
+        Op::Slice { step, .. } => step.unsigned_abs(),
+        Op::Window { step, dilation, .. } => step.max(dilation).unsigned_abs(),
+        _ => 1,
     }
 }
 

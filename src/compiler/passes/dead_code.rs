@@ -1,4 +1,4 @@
-//! Drops the nodes and constants that no output needs.
+//! Drops the nodes and constants that no output or effect needs.
 
 use crate::graph::{ConstantId, Graph, Op};
 
@@ -6,7 +6,7 @@ pub(super) fn remove(graph: &mut Graph) {
     let mut kept = Vec::new();
     let mut renumbered = vec![None; graph.constants.len()];
     graph.body.change_each_block(&mut |original| {
-        let needed = original.needed_by(&original.outputs);
+        let needed = original.needed();
         *original = original.rewrite(|block, id, mut node| {
             if !needed[id.index()] {
                 return None;

@@ -1,6 +1,7 @@
 //! Rewrites of the graph. Those that always run change no result by a bit. Each takes linear time, with no recursion.
 
 mod dead_code;
+mod effects;
 mod layout;
 mod partition;
 mod precision;
@@ -20,6 +21,7 @@ pub(crate) fn optimize(graph: &Graph) -> Result<Graph> {
     let _stage = stage!("passes");
     let mut graph = graph.clone();
     simplify::tidy(&mut graph);
+    effects::hoist_requirements(&mut graph);
     if layout::sink_permutes(&mut graph) {
         simplify::tidy(&mut graph);
     }

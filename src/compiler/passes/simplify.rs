@@ -24,6 +24,9 @@ fn simplify_block(original: &mut Block, constants: &mut Vec<Constant>) {
         if changes_nothing(block, &node) {
             return Some(node.inputs[0]);
         }
+        if let Some(chosen) = chosen_operand(block, &node) {
+            return Some(chosen);
+        }
         // Folding it again would make a second constant, which nothing could tell from the first.
         let unfolded = (node.op.clone(), node.inputs.clone());
         if let Some(&same) = seen.get(&unfolded) {
@@ -65,6 +68,13 @@ fn changes_nothing(block: &Block, node: &Node) -> bool {
         _ => false,
     };
     identity && block[node.inputs[0]].ty == node.ty
+}
+
+/// The operand that a selection gives, if its condition is a literal.
+fn chosen_operand(block: &Block, node: &Node) -> Option<NodeId> {
+    let (Op::Select, &[holds, if_true, if_false]) = (&node.op, &node.inputs[..]) else { return None };
+    let Op::Literal(_, holds) = view_chain(block, holds)?[0].op else { return None };
+    Some(if holds.to() { if_true } else { if_false }).filter(|&chosen| block[chosen].ty == node.ty)
 }
 
 /// The node's value, if it can be had now, and storing it takes no more room than its operands.

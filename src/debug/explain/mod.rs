@@ -161,6 +161,7 @@ impl fmt::Display for Explanation {
             let signature = &part.graph.signature;
             write!(f, "\n\n{}: {}\n  {}", part.title, part.summary(), signature.show())?;
             signature.show_guards().iter().try_for_each(|guard| write!(f, "\n  guard {guard}"))?;
+            signature.show_narrowings().try_for_each(|narrowing| write!(f, "\n  {narrowing}"))?;
             // A model's layers make the same kernels over and over.
             let (kernels, mut firsts) = (part.kernels(), FxHashMap::default());
             let paragraphs = kernels.iter().map(|kernel| {

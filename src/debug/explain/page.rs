@@ -206,7 +206,11 @@ impl Display for View<'_> {
         if self.part.listing().is_some() {
             write!(f, " &middot; <a href=#g{id}k>kernels</a> &middot; <a href=#g{id}r>code</a>")?;
         }
-        list(f, "</p><h3>Guards</h3>", &[vec![signature.show()], signature.show_guards()].concat())?;
+        list(
+            f,
+            "</p><h3>Guards</h3>",
+            &[vec![signature.show()], signature.show_guards(), signature.show_narrowings().collect()].concat(),
+        )?;
         self.drawing(f)?;
         self.source_lines(f)?;
         self.kernels_and_code(f)?;

@@ -9,8 +9,11 @@ use crate::backend::{Backend, CompiledGraph, Inputs, Native, compile_checked};
 use crate::base::{Array, DType, Result, ensure};
 use crate::call::{Executable, Settings};
 use crate::eager::Interpreter;
-use crate::graph::{Block, Graph, Node, NodeId, Op, Pattern, Precision, Signature, Token, Tracking, Type};
+use crate::graph::{
+    Block, Graph, Node, NodeId, Op, Pattern, Precision, Signature, SymbolValues, Token, Tracking, Type,
+};
 use crate::jit::{self, Compiled};
+use crate::tensor::tape::Gradient;
 use crate::tensor::tree::Snapshot;
 use crate::tensor::{Bindings, Dim, Tensor};
 
@@ -19,13 +22,14 @@ use crate::tensor::{Bindings, Dim, Tensor};
 pub(crate) struct Case {
     pub graph: Graph,
     pub inputs: Vec<Array>,
+    /// The value of each symbol that the arguments give.
     pub sizes: Vec<i64>,
 }
 
 impl Case {
     /// What `body` needs of dense `inputs`, with the symbols, the guards and the constants of `graph`.
     pub fn new(graph: &Graph, body: &Block, inputs: &[Array], sizes: &[i64]) -> Case {
-        let needed = body.needed_by(&body.outputs);
+        let needed = body.needed();
         let (mut numbers, mut kept, mut types) = (FxHashMap::default(), Vec::new(), Vec::new());
         let body = body.rewrite(|block, id, mut node| {
             if let (true, Op::Input(number)) = (needed[id.index()], &mut node.op) {
@@ -40,7 +44,7 @@ impl Case {
         let (mut arguments, mut results) =
             (Pattern { tokens: vec![Token::Tuple(2)], ..Pattern::default() }, Pattern::default());
         arguments.push_tensors(types.into_iter());
-        arguments.push_symbols(&graph.signature.symbols);
+        arguments.push_symbols(graph.signature.symbols.iter().enumerate());
         results.push_tensors(body.output_types().into_iter());
         let signature = Signature { arguments, results, ..graph.signature.clone() };
         Case { graph: Graph { signature, body, constants: graph.constants.clone() }, inputs: kept, sizes: sizes.into() }
@@ -59,7 +63,15 @@ impl Case {
     }
 
     pub(super) fn interpreter(&self) -> Interpreter<'_> {
-        Interpreter::new(&self.graph.constants, &self.sizes)
+        Interpreter::new(&self.graph, &self.sizes)
+    }
+
+    /// The value of every symbol, with those that eager mode reads from data.
+    pub(super) fn every_size(&self) -> SymbolValues {
+        let interpreter = self.interpreter();
+        // After a failure, the sizes that are left unread are those of nodes that no one gets to.
+        drop(interpreter.run(self.body(), &self.inputs, &[]));
+        interpreter.sizes()
     }
 
     pub(super) fn run_eagerly(&self) -> Result<Vec<Array>> {
@@ -185,10 +197,10 @@ pub(super) fn each_stored_case(
     let saved = results.split_off(results.len() - executable.saved_results());
     let tracked =
         results.iter().zip(&graph.signature.results.tensors).filter(|(_, spec)| spec.tracking == Tracking::On);
-    let seeds: Vec<Tensor> = tracked.map(|(result, _)| seed_like(result)).collect();
+    let seeds = tracked.map(|(result, _)| Gradient::always(seed_like(result))).collect();
     each_stored_case(
         half,
-        &Snapshot::of(&(saved, case.sizes.iter().copied().map(Dim::from).collect::<Vec<_>>(), seeds)),
+        &half.backward_call(&saved, &executable.sizes_for_backward(&case.every_size()), seeds),
         visit,
     )
 }

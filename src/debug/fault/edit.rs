@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 
 use super::case::Case;
-use crate::base::{Array, Condition, Expr, Result, Symbol};
-use crate::graph::{Block, Constant, ConstantId, Facts, Graph, Node, NodeId, Op, Type, infer};
+use crate::base::{Array, Condition, Expr, Result};
+use crate::graph::{Block, Constant, ConstantId, Facts, Fate, Graph, Node, NodeId, Op, Type, infer};
 
 /// What each node gives in eager mode. An op with several results has none of its own.
 pub(super) struct Values(Vec<Option<Array>>);
@@ -30,9 +30,10 @@ impl Case {
     /// Whether the graph is well formed, and its guards hold.
     pub(super) fn is_valid(&self) -> bool {
         let signature = &self.graph.signature;
+        let sizes = signature.values_for(&self.sizes);
         !self.body().outputs.is_empty()
             && self.graph.verify().is_ok()
-            && signature.guards.iter().all(|guard| guard.condition.holds_at(&self.sizes))
+            && signature.guards.iter().all(|guard| guard.condition.holds_at(&sizes))
     }
 
     pub(super) fn without_outputs(&self, dropped: Range<usize>) -> Case {
@@ -64,7 +65,7 @@ impl Case {
             }
         }
         let mut candidates = vec![Case::new(&self.graph, &body, &inputs, &self.sizes)];
-        let needed = body.needed_by(&body.outputs);
+        let needed = body.needed();
         orphans.retain(|&id| !needed[id.index()] && !body[id].op.is_source() && !body[id].op.has_several_results());
         if !orphans.is_empty() {
             body.outputs.extend(orphans);
@@ -87,12 +88,14 @@ impl Case {
 
     /// With each dynamic size fixed at its value.
     pub(super) fn with_static_sizes(&self) -> Case {
-        let mut graph = self.graph.clone();
-        graph.body.substitute(&|symbol| {
-            if let Symbol::Size(id) = symbol { Some(Expr::Const(self.sizes[id as usize])) } else { None }
-        });
-        graph.signature.symbols.clear();
+        let (mut graph, values) = (self.graph.clone(), self.every_size());
+        let mut fates = graph.fates();
+        for id in (0..self.sizes.len()).chain(self.graph.sizes_read()) {
+            fates[id] = Fate::Fixed(values[id]);
+        }
+        graph.rearrange_sizes(fates);
         graph.signature.guards.clear();
+        graph.body = graph.body.rewrite(|block, _, node| (!node.op.is_effect()).then(|| block.push(node)));
         Case::new(&graph, &graph.body, &self.inputs, &[])
     }
 
@@ -100,9 +103,10 @@ impl Case {
     pub(super) fn with_symbol(&self, symbol: usize, value: i64, end: End) -> Option<Case> {
         let mut sizes = self.sizes.clone();
         sizes[symbol] = Some(value).filter(|&value| value >= self.graph.signature.symbols[symbol].min)?;
+        let values = self.graph.signature.values_for(&sizes);
         let specs = self.graph.signature.arguments.tensors.iter().zip(&self.inputs);
         let inputs =
-            specs.map(|(spec, input)| cropped(input, &spec.ty.sizes_at(&sizes)?, end)).collect::<Option<_>>()?;
+            specs.map(|(spec, input)| cropped(input, &spec.ty.sizes_at(&values)?, end)).collect::<Option<_>>()?;
         Some(Case { graph: self.graph.clone(), inputs, sizes })
     }
 
@@ -122,8 +126,11 @@ impl Case {
             node.ty.shape = node.ty.shape.iter().map(new).collect();
             match &mut node.op {
                 Op::Input(number) => {
-                    inputs[*number as usize] =
-                        cropped(&inputs[*number as usize], &node.ty.sizes_at(&self.sizes)?, end)?;
+                    inputs[*number as usize] = cropped(
+                        &inputs[*number as usize],
+                        &node.ty.sizes_at(&self.graph.signature.values_for(&self.sizes))?,
+                        end,
+                    )?;
                 }
                 Op::Constant(id) => {
                     let value = self.graph.constants[id.index()].value().ok()?;

@@ -202,7 +202,8 @@ struct Shrinker<'a> {
 impl Shrinker<'_> {
     /// Tries each kind of edit, and returns whether any was kept.
     fn shrink(&mut self) -> Result<bool> {
-        let mut shrank = !self.case.sizes.is_empty() && self.adopt([self.case.with_static_sizes()])?;
+        let is_dynamic = !self.case.sizes.is_empty() || self.case.body().effects().next().is_some();
+        let mut shrank = is_dynamic && self.adopt([self.case.with_static_sizes()])?;
         shrank |=
             self.drop_parts(|case| case.body().outputs.len(), |this, part| vec![this.case.without_outputs(part)])?;
         shrank |= self.drop_parts(
@@ -273,7 +274,8 @@ fn lesser_sizes(size: i64) -> impl Iterator<Item = (i64, End)> {
 }
 
 fn elements(case: &Case) -> i64 {
-    case.body().nodes.iter().filter_map(|node| node.ty.count().evaluate_at(&case.sizes)).sum()
+    let sizes = case.every_size();
+    case.body().nodes.iter().filter_map(|node| node.ty.count().evaluate_at(&sizes)).sum()
 }
 
 impl Reproduction {

@@ -12,6 +12,7 @@ const INDENT: &str = "    ";
 
 pub(super) fn test(case: &Case, fault: &str, compiler: &str) -> Result<String> {
     let mut writer = Writer { case, lines: Vec::new(), values: 0, constants: BTreeMap::new() };
+    writer.symbols(2);
     writer.block(case.body(), 2, &|number| format!("x[{number}]"));
     let mut set_up = Vec::new();
     for (id, name) in &writer.constants {
@@ -104,7 +105,7 @@ fn size(size: &Expr) -> String {
 
 fn dim(size: &Expr) -> String {
     let atom = |atom: &Atom| match atom {
-        Atom::Var { symbol: Symbol::Size(id) | Symbol::Loop(id) | Symbol::Loaded(id), .. } => format!("n[{id}]"),
+        Atom::Var { symbol: Symbol::Size(id) | Symbol::Loop(id) | Symbol::Loaded(id), .. } => format!("n{id}"),
         Atom::Div(a, b) => format!("(({}) / ({}))", dim(a), dim(b)),
         Atom::Min(a, b) => format!("Dim::min({}, {})", dim(a), dim(b)),
         Atom::Max(a, b) => format!("Dim::max({}, {})", dim(a), dim(b)),
@@ -134,6 +135,15 @@ struct Writer<'a> {
 }
 
 impl Writer<'_> {
+    /// A statement for each symbol that is given or has a formula.
+    fn symbols(&mut self, depth: usize) {
+        let (signature, indent) = (&self.case.graph.signature, INDENT.repeat(depth));
+        let given = (0..signature.symbols.len()).map(|id| Some(format!("n[{id}]")));
+        let values = given.chain(signature.derived.iter().map(|derived| derived.formula.as_ref().map(dim)));
+        self.lines
+            .extend(values.enumerate().filter_map(|(id, value)| Some(format!("{indent}let n{id} = {};", value?))));
+    }
+
     /// A statement for each op, then the list of the outputs.
     fn block(&mut self, block: &Block, depth: usize, input: &dyn Fn(usize) -> String) {
         let (indent, mut names) = (INDENT.repeat(depth), Vec::<String>::new());
@@ -177,6 +187,13 @@ impl Writer<'_> {
                 self.block(body, depth + 1, &input);
                 self.lines.push(format!("{indent}}}).split_off(1);"));
             }
+            Op::ReadSize(size) => {
+                let ((min, max), value) = (size.range(), &operands[0]);
+                let read = format!("(&{value} - {}).to_dim(0..={}) + {}", integer(min), max - min, integer(min));
+                self.lines.push(format!("{indent}let {} = {read};", dim(size)));
+            }
+            // The ops that need it require it again.
+            Op::Require(_) => {}
             _ => self.lines.push(format!("{indent}let {name} = {};", call(node, operands))),
         }
         name
@@ -255,7 +272,13 @@ fn call(node: &Node, operands: &[String]) -> String {
         Op::Call { name, .. } => {
             format!("Builtin::named({name:?}).and_then(|op| op.call::<Vec<Tensor>>(&{all})).unwrap()")
         }
-        Op::Input(_) | Op::Constant(_) | Op::Result(_) | Op::Cond(_) | Op::While(_) => unreachable!("they are no call"),
+        Op::Input(_)
+        | Op::Constant(_)
+        | Op::Result(_)
+        | Op::Cond(_)
+        | Op::While(_)
+        | Op::ReadSize(_)
+        | Op::Require(_) => unreachable!("they are no call"),
     }
 }
 

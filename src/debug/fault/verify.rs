@@ -10,7 +10,7 @@ use crate::base::observe::muted;
 use crate::base::{Array, Error, Origin, Result, ensure, error};
 use crate::call::{Executable, Settings};
 use crate::eager::evaluate;
-use crate::graph::{BinaryOp, Node, NodeId, Op, Precision, ReduceOp, UnaryOp};
+use crate::graph::{BinaryOp, Node, NodeId, Op, Precision, ReduceOp, Type, UnaryOp};
 use crate::jit::{Compiled, Signature};
 use crate::tensor::Tensor;
 use crate::tensor::trace::is_compiling;
@@ -148,11 +148,12 @@ pub(super) fn locate(case: &Case, got: &[Array], backend: &dyn Backend) -> Resul
 
     // Each op is judged on the operands that it was really given, so no error builds up.
     let (mut values, mut outputs) = (Vec::<Vec<Array>>::new(), unfused.iter());
+    let interpreter = case.interpreter();
     for node in &body.nodes {
         let operands: Vec<Array> = node.inputs.iter().flat_map(|input| values[input.index()].clone()).collect();
-        let mut results = case.interpreter().node(node, &case.inputs, operands.clone())?;
+        let mut results = interpreter.node(node, &case.inputs, operands.clone())?;
         if let Some(own) = is_exposed(node).then(|| outputs.next()).flatten() {
-            let comparison = Comparison::of_pair(own, &results[0], scale_of_terms(case, node, &operands)?)?;
+            let comparison = Comparison::of_pair(own, &results[0], scale_of_terms(node, &operands, &Type::of(own))?)?;
             if !comparison.passes() {
                 let culprit = if let Op::Result(_) = node.op { &body[node.inputs[0]] } else { node };
                 return Ok(Divergence::at(culprit, "", &comparison, false));
@@ -171,17 +172,15 @@ pub(super) fn locate(case: &Case, got: &[Array], backend: &dyn Backend) -> Resul
 }
 
 /// A sum may cancel, so its error is measured against its terms. They add up to some 16 times what is left of them.
-fn scale_of_terms(case: &Case, node: &Node, operands: &[Array]) -> Result<f64> {
+fn scale_of_terms(node: &Node, operands: &[Array], result: &Type) -> Result<f64> {
     let sums =
         matches!(node.op, Op::Contract(_) | Op::Reduce { op: ReduceOp::Sum, .. } | Op::Scan { op: BinaryOp::Add, .. });
     if !sums || !node.ty.dtype.is_float() {
         return Ok(0.0);
     }
-    let magnitude = |(operand, &id): (&Array, &NodeId)| {
-        evaluate(&Op::Unary(UnaryOp::Abs), &[operand], &case.body()[id].ty, &case.sizes)
-    };
-    let magnitudes = operands.iter().zip(&node.inputs).map(magnitude).collect::<Result<Vec<Array>>>()?;
-    Ok(typical_magnitude(&evaluate(&node.op, &magnitudes.iter().collect::<Vec<_>>(), &node.ty, &case.sizes)?)? / 16.0)
+    let magnitude = |operand: &Array| evaluate(&Op::Unary(UnaryOp::Abs), &[operand], &Type::of(operand), &[]);
+    let magnitudes = operands.iter().map(magnitude).collect::<Result<Vec<Array>>>()?;
+    Ok(typical_magnitude(&evaluate(&node.op, &magnitudes.iter().collect::<Vec<_>>(), result, &[])?)? / 16.0)
 }
 
 fn first_difference(got: &[Array], ids: &[NodeId], values: &[Vec<Array>]) -> Result<Option<Comparison>> {

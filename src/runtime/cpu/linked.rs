@@ -57,7 +57,7 @@ impl Linked {
     pub unsafe fn run(
         &self,
         held: &mut Held<'_>,
-        symbols: &[i64],
+        symbols: &mut [i64],
         probes: Probes<'_>,
         emit: &mut dyn FnMut(Array),
     ) -> Result<()> {

@@ -5,18 +5,34 @@
 //! arrive, only for tasks that were begun, so a busy pool cannot block it.
 
 use std::cell::UnsafeCell;
+use std::error::Error;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 
 use crossbeam_utils::{Backoff, CachePadded};
 
+use crate::base::DefaultFloatMode;
 use crate::base::observe::switches;
 
 /// A helper with nothing to do for this long goes back to the pool.
 const PATIENCE: Duration = Duration::from_micros(500);
+
+/// A thread has at most this many requests for each helper waiting in the pool. In a forked child none is ever taken up.
+const MOST_UNANSWERED: usize = 16;
+
+thread_local! {
+    /// Each request of this thread's that no helper has taken up holds a clone.
+    static UNANSWERED: Arc<()> = Arc::default();
+}
+
+/// Whether rayon's global pool has threads. It starts them on first use, and would panic if the system refused.
+static HAS_GLOBAL_POOL: LazyLock<bool> = LazyLock::new(|| {
+    // The error for a pool that is there already has no source.
+    rayon::ThreadPoolBuilder::new().build_global().err().is_none_or(|error| error.source().is_none())
+});
 
 /// A function of a task's number, and of the number of the worker that runs it. A panic in it aborts the process.
 type Task<'a> = dyn Fn(usize, usize) + Sync + 'a;
@@ -31,7 +47,11 @@ pub(crate) struct Team {
 impl Team {
     /// The most threads that a job should ask for: those of the caller's pool, or else of the global one.
     pub fn size() -> usize {
-        if switches().one_thread { 1 } else { rayon::current_num_threads() }
+        if switches().one_thread || rayon::current_thread_index().is_none() && !*HAS_GLOBAL_POOL {
+            1
+        } else {
+            rayon::current_num_threads()
+        }
     }
 
     /// Runs the tasks `0..count`, and returns when all have finished. Each gets a worker's number that is below
@@ -121,8 +141,7 @@ impl Scheduler {
 
         for worker in 1..self.queues.len().min(count) {
             if !self.queues[worker].has_helper.swap(true, AcqRel) {
-                let scheduler = Arc::clone(self);
-                rayon::spawn(move || scheduler.help(worker));
+                self.ask_for_helper(worker);
             }
         }
         self.work(0);
@@ -130,6 +149,18 @@ impl Scheduler {
         while self.unfinished_tasks.load(Acquire) != 0 {
             backoff.snooze();
         }
+    }
+
+    fn ask_for_helper(self: &Arc<Scheduler>, worker: usize) {
+        let request = UNANSWERED.try_with(Arc::clone).unwrap_or_default();
+        if Arc::strong_count(&request) > MOST_UNANSWERED * self.queues.len() {
+            return self.queues[worker].has_helper.store(false, Release);
+        }
+        let scheduler = Arc::clone(self);
+        rayon::spawn(move || {
+            drop(request);
+            scheduler.help(worker);
+        });
     }
 
     /// Sends the helpers back to the pool.
@@ -161,6 +192,7 @@ impl Scheduler {
 
     /// The life of a helper, on a thread of the pool.
     fn help(&self, worker: usize) {
+        let _mode = DefaultFloatMode::set();
         loop {
             let seen = self.jobs_started.load(Acquire);
             self.work(worker);

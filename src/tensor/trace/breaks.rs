@@ -16,7 +16,7 @@ use crate::graph::{NodeId, Op, Pattern, Token};
 use crate::tensor::apply::{OriginScope, current_origin};
 use crate::tensor::tape::{self, Recording};
 use crate::tensor::tree::Snapshot;
-use crate::tensor::{Tensor, Value};
+use crate::tensor::{Dim, Tensor, Value};
 
 /// A function that must run on real values, from its arguments to its results.
 pub(crate) type UntracedCall = Arc<dyn Fn(&Snapshot) -> Result<Snapshot> + Send + Sync>;
@@ -28,12 +28,14 @@ pub(crate) enum Break {
     Read(Origin),
     /// What follows takes the function's results as the tree of this name.
     Call(UntracedCall, String),
+    /// The closure asks about a size that depends on data. What follows has it as an argument, and guards the answer.
+    Size(Origin),
 }
 
 impl Break {
     pub fn is_same(&self, other: &Break) -> bool {
         match (self, other) {
-            (Break::Read(_), Break::Read(_)) => true,
+            (Break::Read(_), Break::Read(_)) | (Break::Size(_), Break::Size(_)) => true,
             (Break::Call(a, _), Break::Call(b, _)) => Arc::ptr_eq(a, b),
             _ => false,
         }
@@ -44,6 +46,7 @@ impl std::fmt::Display for Break {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match self {
             Break::Read(origin) => write!(f, "{origin} reads a traced tensor"),
+            Break::Size(origin) => write!(f, "{origin} needs the value of a size that depends on data"),
             Break::Call(_, name) => write!(f, "{name} is worked out between two graphs"),
         }
     }
@@ -51,8 +54,9 @@ impl std::fmt::Display for Break {
 
 /// The JIT's side of a break.
 pub(crate) trait Runner {
-    /// Compiles and runs the segment, and returns the value that was read or the function's results.
-    fn run(&mut self, segment: Segment, then: Break) -> Result<Snapshot>;
+    /// Compiles and runs the segment. Returns the value that was read or the function's results, and the values of the
+    /// symbols that are carried over.
+    fn run(&mut self, segment: Segment, then: Break) -> Result<(Snapshot, Vec<Dim>)>;
 }
 
 /// The value of a live traced tensor.
@@ -67,10 +71,10 @@ pub(in crate::tensor) fn read(tensor: &Tensor) -> Result<Array> {
                 || node.op.has_several_results()
                 || node.ty.shape.iter().chain(node.op.sizes()).any(symbolic)
         });
-        (!changes).then(|| Interpreter::new(&trace.draft.constants, &[]).run(block, &[], &[node]))
+        (!changes).then(|| Interpreter::constant_value(block, node, &trace.draft.constants))
     });
     match constant {
-        Some(values) => Ok(values?.remove(0)),
+        Some(value) => value,
         None => {
             let way_out = "branch with `cond`, loop with `while_loop`, or return the tensor and read it after the call";
             let value =
@@ -78,6 +82,12 @@ pub(in crate::tensor) fn read(tensor: &Tensor) -> Result<Array> {
             value.restore::<Tensor>().into_array()
         }
     }
+}
+
+/// Runs the graph so far, after which each size that depends on data has a value in the example. `act` is why.
+pub(super) fn learn_sizes(act: &str) -> Result<()> {
+    let way_out = "put it in a tensor, with Tensor::full, and branch with `cond`";
+    cross(&Snapshot::of(&()), Break::Size(current_origin()), act, way_out).map(drop)
 }
 
 /// Has `function` run on the real values of `arguments`, and returns what stands for its results.
@@ -92,16 +102,7 @@ pub(crate) fn call_untraced(function: UntracedCall, arguments: &Snapshot) -> Res
         return Err(error);
     }
     in_trace(|trace| trace.globals.clear());
-    call_between_graphs(function, arguments, act, "register it as a custom op, with Builtin::register")
-}
-
-/// Like [`call_untraced`], for a function that touches no global. `act` and `way_out` explain a refusal.
-pub(crate) fn call_between_graphs(
-    function: UntracedCall,
-    arguments: &Snapshot,
-    act: &str,
-    way_out: &str,
-) -> Result<Snapshot> {
+    let way_out = "register it as a custom op, with Builtin::register";
     let name = format!("the result of {}", current_origin());
     let results = cross(arguments, Break::Call(function, name.clone()), act, way_out)?;
     let results = inputs::enter_named(name, &results)?;
@@ -129,16 +130,19 @@ fn cross(operand: &Snapshot, then: Break, act: &str, way_out: &str) -> Result<Sn
         );
         let _as_in_a_warm_call = Recording::set(in_trace(|trace| trace.caller_records));
         let (pattern, nodes) = describe_results(operand)?;
-        let segment = in_trace(|trace| trace.cut(pattern, nodes));
+        let segment = in_trace(|trace| trace.cut(pattern, nodes))?;
         let (mut suspended, _scope) = (Suspension(TRACE.take()), OriginScope::set(None));
-        suspended.0.as_mut().and_then(|trace| trace.runner.as_mut()).expect("there is a runner").run(segment, then)
+        let trace = suspended.0.as_mut().expect("this thread was tracing");
+        let (answer, sizes) = trace.runner.as_mut().expect("there is a runner").run(segment, then)?;
+        trace.sizes.resume_with(sizes.into_iter().map(Dim::known));
+        Ok(answer)
     };
     // The closure may ignore the error, but the trace cannot be trusted after it.
     crossing().map_err(|error| error.at(&current_origin())).inspect_err(|error| defer(error.clone()))
 }
 
 impl Trace {
-    fn cut(&mut self, operand: Pattern, operand_nodes: Vec<NodeId>) -> Segment {
+    fn cut(&mut self, operand: Pattern, operand_nodes: Vec<NodeId>) -> Result<Segment> {
         self.handles.retain(|handle| handle.strong_count() > 0);
         let mut held: BTreeMap<NodeId, Vec<_>> = BTreeMap::new();
         self.handles
@@ -148,19 +152,19 @@ impl Trace {
 
         let mut carried = Pattern { tokens: vec![Token::Tuple(2)], ..Pattern::default() };
         carried.push_tensors(held.keys().map(|&node| self.frames[0].block[node].ty.clone()));
-        carried.push_symbols(&self.sizes.symbols);
+        carried.push_symbols(self.sizes.carried().into_iter().map(|id| (id, &self.sizes.symbols[id].symbol)));
         let results = Pattern {
             tokens: [carried.tokens.clone(), operand.tokens].concat(),
             tensors: [carried.tensors.clone(), operand.tensors].concat(),
             dims: [carried.dims.clone(), operand.dims].concat(),
         };
-        let segment = self.seal(results, held.keys().copied().chain(operand_nodes).collect());
+        let segment = self.seal(results, held.keys().copied().chain(operand_nodes).collect())?;
 
         for ((number, handles), spec) in (0..).zip(held.values()).zip(&carried.tensors) {
             let input = self.frames[0].push(Op::Input(number), &[], spec.ty.clone());
             handles.iter().for_each(|handle| handle.store(input.0, Relaxed));
         }
         self.draft.arguments = carried;
-        segment
+        Ok(segment)
     }
 }

@@ -4,20 +4,42 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
+use super::sizes::TraceSymbol;
 use super::{Trace, in_trace};
 use crate::base::{Expr, MAX_ELEMENTS, Result, bail, ensure};
 use crate::graph::{Op, Pattern, Shape, SizeSymbol, TensorSpec, Token, Tracking, Type};
 use crate::tensor::tree::{Flat, Leaves, Snapshot};
 use crate::tensor::{Cell, Dim, Tensor, Value};
 
-/// The sizes that earlier traces saw, by the path of each tensor. A size that has changed is `None`.
+/// Which sizes of its arguments a trace leaves symbolic, and what it assumes of them.
 #[derive(Clone, Default)]
-pub(crate) struct SizeHistory(FxHashMap<String, Vec<Option<usize>>>);
+pub(crate) struct SizePolicy {
+    /// The sizes that earlier traces saw, by the path of each tensor. A size that has changed is `None`.
+    seen: FxHashMap<String, Vec<Option<usize>>>,
+    /// Fixes every size of a real argument, whatever has been seen or marked.
+    pub is_static: bool,
+    /// Lets a declared size that is 1 repeat to meet another. Otherwise the two must be equal.
+    pub(super) stretches_declared: bool,
+}
 
-impl SizeHistory {
+impl SizePolicy {
+    /// With every size of a real argument fixed.
+    pub fn fixing_all(&self) -> SizePolicy {
+        SizePolicy { is_static: true, ..self.clone() }
+    }
+
+    pub fn stretching() -> SizePolicy {
+        SizePolicy { stretches_declared: true, ..SizePolicy::default() }
+    }
+
+    /// Whether a trace of `call` might leave a size symbolic.
+    pub fn may_be_dynamic(&self, call: &Leaves) -> bool {
+        !self.seen.is_empty() || !call.dims.is_empty() || call.tensors.iter().any(|tensor| tensor.0.marks.dynamic != 0)
+    }
+
     /// Notes a shape, and returns it with `None` for each size that has ever differed.
     fn observe(&mut self, path: String, shape: &[usize]) -> Vec<Option<usize>> {
-        let seen = self.0.entry(path).or_default();
+        let seen = self.seen.entry(path).or_default();
         if seen.len() != shape.len() {
             *seen = shape.iter().copied().map(Some).collect();
         }
@@ -114,7 +136,9 @@ impl Trace {
             pattern.tensors.push(self.describe(tensor, path)?);
         }
         for (dim, path) in example.dims.iter().zip(pattern.paths_of("args", &Token::Dim)) {
-            pattern.dims.push(match dim.declared()? {
+            let declared = dim.declared()?;
+            pattern.dims.push(match declared.size {
+                Expr::Const(value) if self.policy.is_static => Expr::Const(value),
                 Expr::Const(value) => {
                     ensure!(
                         value.unsigned_abs() <= MAX_ELEMENTS as u64,
@@ -123,10 +147,10 @@ impl Trace {
                     );
                     self.fresh_symbol(path, value)
                 }
-                declared => self.sizes.adopt(&declared)?,
+                Expr::Sum(_) => self.sizes.adopt(&declared)?,
             });
         }
-        for (id, symbol) in self.sizes.symbols.iter().enumerate().skip(first_symbol) {
+        for (id, TraceSymbol { symbol, .. }) in self.sizes.symbols.iter().enumerate().skip(first_symbol) {
             let (name, is_given) =
                 (&symbol.name, pattern.sizes().any(|size| size.as_multiple().is_some_and(|own| own.0 == id)));
             ensure!(
@@ -152,12 +176,12 @@ impl Trace {
     fn describe(&mut self, example: &Tensor, path: String) -> Result<TensorSpec> {
         let (dtype, shape, order) = match example.value() {
             Value::Real(array) => {
-                let (marks, steady) = (example.0.marks, self.history.observe(path.clone(), array.shape()));
+                let (marks, steady) = (example.0.marks, self.policy.observe(path.clone(), array.shape()));
                 let mut shape = Shape::new();
                 for (axis, &size) in array.shape().iter().enumerate() {
                     let dynamic =
                         marks.dynamic >> axis & 1 == 1 || steady[axis].is_none() && marks.fixed >> axis & 1 == 0;
-                    shape.push(if dynamic {
+                    shape.push(if dynamic && !self.policy.is_static {
                         self.fresh_symbol(format!("{path}.size({axis})"), size as i64)
                     } else {
                         size.into()
@@ -179,6 +203,6 @@ impl Trace {
 
     fn fresh_symbol(&mut self, name: String, example: i64) -> Expr {
         let min = if example < 0 { -MAX_ELEMENTS } else { 0 };
-        self.sizes.add_symbol(SizeSymbol { name, min, max: MAX_ELEMENTS }, Some(example))
+        self.sizes.add_symbol(TraceSymbol::new(SizeSymbol { name, min, max: MAX_ELEMENTS }, Some(example)))
     }
 }

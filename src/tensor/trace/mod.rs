@@ -1,8 +1,11 @@
 //! The ambient trace: while a thread has one, primitives are recorded instead of evaluated.
 
 mod breaks;
+mod coverage;
+mod derived;
 mod inputs;
 mod nested;
+mod questions;
 mod session;
 mod sizes;
 mod unify;
@@ -12,20 +15,25 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 
 pub(super) use breaks::read;
-pub(crate) use breaks::{Break, Runner, UntracedCall, call_between_graphs, call_untraced};
-pub(crate) use inputs::SizeHistory;
+pub(crate) use breaks::{Break, Runner, UntracedCall, call_untraced};
+pub(crate) use derived::{keep_count_small, keep_small, named_as_length, read_size};
+pub(crate) use inputs::SizePolicy;
 pub(super) use inputs::undoing_writes_on_error;
 pub(crate) use inputs::{read_global, write_global};
 pub(crate) use nested::{Captures, Nested, Subgraph, record_several};
+pub(crate) use questions::Ambient;
 use rustc_hash::FxHashMap;
 pub(crate) use session::{Joint, Segment, Session};
 use sizes::TraceSizes;
 
 use super::apply::current_origin;
+use super::declared::Declared;
 use super::tape::Link;
 use super::{Cell, Inner, Tensor, Value};
-use crate::base::{Array, Error, Origin, Result, ensure, inverse_order};
-use crate::graph::{Block, Constant, ConstantId, MAX_NODES, Node, NodeId, Op, Pattern, TensorSpec, Type, View};
+use crate::base::{Array, Error, Expr, Origin, Result, ensure, error, inverse_order};
+use crate::graph::{
+    Block, Constant, ConstantId, MAX_NODES, Node, NodeId, Op, Pattern, TensorSpec, Type, View, check_intricacy,
+};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct TraceId(u64);
@@ -73,6 +81,7 @@ struct Frame {
     captures: Vec<NodeId>,
     lifted: FxHashMap<NodeId, NodeId>,
     constants: FxHashMap<ConstantId, NodeId>,
+    sizes_read: derived::SizesRead,
 }
 
 /// What belongs to the graph in hand, and starts afresh after a break.
@@ -97,7 +106,9 @@ struct ConstantKey {
 struct Trace {
     id: TraceId,
     sizes: TraceSizes,
-    history: SizeHistory,
+    policy: SizePolicy,
+    /// Whether two declared sizes have been required to be equal, where one that is 1 could have been repeated.
+    could_stretch: bool,
     /// The function's own block, then each nested one that is open.
     frames: Vec<Frame>,
     frames_made: u32,
@@ -160,8 +171,24 @@ pub fn is_compiling() -> bool {
     cfg!(feature = "compiler") && TRACE.with_borrow(Option::is_some)
 }
 
-pub(super) fn with_sizes<T>(f: impl FnOnce(&mut TraceSizes) -> T) -> Option<T> {
-    with_trace(|trace| f(&mut trace.sizes))
+/// What a `Dim` keeps of a size of this thread's trace.
+pub(super) fn handle_of(size: Expr) -> (TraceId, usize) {
+    in_trace(|trace| (trace.id, trace.sizes.handles.intern(size)))
+}
+
+/// Undoes [`handle_of`].
+pub(super) fn resolve(id: TraceId, handle: usize) -> Result<Expr> {
+    let size = with_trace(|trace| {
+        let size = (trace.id == id).then(|| trace.sizes.handles[handle].clone())?;
+        Some(trace.check_in_scope(&size).map(|()| size))
+    });
+    let outside = || Err(error!(Trace, "a traced size is used outside its trace; return it from the closure"));
+    size.flatten().unwrap_or_else(outside)
+}
+
+/// A declared size in terms of this thread's trace, if its arguments have brought in each declaration.
+pub(super) fn translate(declared: &Declared) -> Option<Expr> {
+    with_trace(|trace| trace.sizes.translate(declared))?
 }
 
 /// Makes the trace, if there is one, fail with `error` when it ends.
@@ -169,8 +196,11 @@ pub(crate) fn defer(error: Error) {
     with_trace(|trace| trace.deferred = trace.deferred.take().or(Some(error)));
 }
 
-pub(super) fn record(op: Op, operands: &[&Tensor], ty: Type) -> Result<Tensor> {
+/// Adds a node for `op`, whose rule gives `ty` for operands of these `types`.
+pub(super) fn record(op: Op, operands: &[&Tensor], types: &[&Type], mut ty: Type) -> Result<Tensor> {
     in_trace(|trace| {
+        trace.keep_type_small(&op, types, &mut ty);
+        check_intricacy(&ty.shape)?;
         let inputs = operands.iter().map(|operand| trace.node_of(operand)).collect::<Result<Vec<_>>>()?;
         let (depth, block) = (trace.depth(), &trace.frames[trace.depth()].block);
         ensure!(block.nodes.len() < MAX_NODES, Limit, "a graph has at most {MAX_NODES} nodes");
@@ -195,6 +225,20 @@ impl Frame {
 impl Trace {
     fn depth(&self) -> usize {
         self.frames.len() - 1
+    }
+
+    /// Eager mode has no such limit, so this is a graph break, and the JIT runs the call eagerly.
+    fn check_in_scope(&mut self, size: &Expr) -> Result<()> {
+        if self.sizes.is_in_scope(size) {
+            return Ok(());
+        }
+        let error = error!(
+            GraphBreak,
+            "the size {} depends on data, and leaves the branch or the loop that found it; pad to a size that is \
+             known outside, and return the length as a tensor",
+            self.sizes.show(size)
+        );
+        Err(self.deferred.get_or_insert(error.at(&current_origin())).clone())
     }
 
     fn tensor_of(&mut self, depth: usize, id: NodeId) -> Tensor {

@@ -1,5 +1,6 @@
 //! Blocks within blocks: the branches of a `cond`, and the body of a loop.
 
+use super::sizes::Scope;
 use super::{Frame, FrameId, Trace, in_trace, with_trace};
 use crate::base::{Result, ensure};
 use crate::graph::{Block, Constant, MAX_NESTING, NodeId, Op, Type, infer};
@@ -10,7 +11,7 @@ use crate::tensor::{Ambient, Tensor};
 pub(crate) struct Captures(Vec<NodeId>);
 
 /// A nested block, for as long as it is being recorded.
-pub(crate) struct Nested(FrameId);
+pub(crate) struct Nested(FrameId, Scope);
 
 /// A block that is no part of the graph, but can be replayed into it.
 pub(crate) struct Subgraph {
@@ -27,7 +28,7 @@ impl Nested {
             ensure!(trace.depth() < MAX_NESTING, Limit, "branches and loops lie at most {MAX_NESTING} deep");
             trace.frames_made += 1;
             trace.frames.push(Frame { id: FrameId(trace.frames_made), captures: captures.0, ..Frame::default() });
-            Ok(Nested(FrameId(trace.frames_made)))
+            Ok(Nested(FrameId(trace.frames_made), trace.sizes.open_scope()))
         })
     }
 
@@ -43,14 +44,17 @@ impl Nested {
     }
 
     pub fn exit(self, outputs: &[Tensor]) -> Result<(Block, Captures)> {
-        close(outputs)
+        close(outputs, self.1)
     }
 
     /// A copy of the block so far, with what `more` adds to it and returns. The block itself stays as it was.
     pub fn fork(&self, more: impl FnOnce() -> Vec<Tensor>) -> Result<Subgraph> {
         let (depth, original) = in_trace(|trace| (trace.depth(), trace.frames[trace.depth()].clone()));
-        let closed = close(&more());
+        // What `more` reads or requires is no part of the block itself.
+        let scope = in_trace(|trace| trace.sizes.open_scope());
+        let closed = close(&more(), scope);
         in_trace(|trace| {
+            trace.sizes.close_scope(scope);
             trace.frames.truncate(depth);
             trace.frames.push(original);
             let (block, Captures(nodes)) = closed?;
@@ -60,9 +64,11 @@ impl Nested {
     }
 }
 
-fn close(outputs: &[Tensor]) -> Result<(Block, Captures)> {
-    outputs.iter().try_for_each(|output| output.ty().map(drop))?;
+fn close(outputs: &[Tensor], scope: Scope) -> Result<(Block, Captures)> {
+    let types = outputs.iter().map(Tensor::ty).collect::<Result<Vec<_>>>()?;
     in_trace(|trace| {
+        trace.sizes.close_scope(scope);
+        types.iter().flat_map(|ty| &ty.shape).try_for_each(|size| trace.check_in_scope(size))?;
         let outputs = outputs.iter().map(|output| trace.node_of(output)).collect::<Result<_>>()?;
         let Frame { mut block, parameters, captures, lifted, .. } = trace.frames.pop().expect("the block is open");
         for (position, outer) in captures.iter().enumerate() {
@@ -76,7 +82,10 @@ fn close(outputs: &[Tensor]) -> Result<(Block, Captures)> {
 
 impl Drop for Nested {
     fn drop(&mut self) {
-        with_trace(|trace| trace.frames.pop_if(|frame| frame.id == self.0));
+        with_trace(|trace| {
+            trace.sizes.close_scope(self.1);
+            trace.frames.pop_if(|frame| frame.id == self.0);
+        });
     }
 }
 

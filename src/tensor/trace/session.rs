@@ -6,10 +6,10 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use rustc_hash::FxHashMap;
 
 use super::breaks::Runner;
-use super::sizes::TraceSizes;
-use super::{Draft, Frame, SizeHistory, Suspension, TRACE, Trace, TraceId, in_trace, inputs, unify};
+use super::sizes::{TraceSizes, TraceSymbol};
+use super::{Draft, Frame, SizePolicy, Suspension, TRACE, Trace, TraceId, coverage, in_trace, inputs, unify};
 use crate::base::{Origin, Result};
-use crate::graph::{Block, Graph, NodeId, Op, Pattern, Signature, Type};
+use crate::graph::{Block, DerivedSize, Fate, Graph, NodeId, Op, Pattern, Signature, Type};
 use crate::tensor::apply::OriginScope;
 use crate::tensor::tape::{Link, Recording, next_serial};
 use crate::tensor::tree::{Flat, Leaves, Snapshot};
@@ -23,14 +23,17 @@ pub(crate) struct Segment {
     pub joint: Option<Joint>,
     /// The tensors that require gradients, but that the closure captured as constants.
     pub captured: Vec<Link>,
+    /// Whether a trace that [stretches declared sizes](SizePolicy::stretching) would serve more calls.
+    pub could_stretch: bool,
 }
 
-/// A graph whose last argument is a list with the gradient of each tracked result, and whose last result is a tree
-/// with those of its inputs.
+/// A graph whose last argument is a list with the gradient of each tracked result, and whose last results are those of
+/// its inputs. Each comes with flags, if some calls may not have it.
 #[derive(Clone, Copy)]
 pub(crate) struct Joint {
+    /// The tensors in that list.
     pub seeds: usize,
-    /// The tokens and the tensors in that last result.
+    /// The tokens and the tensors in those last results.
     pub tokens: usize,
     pub gradients: usize,
 }
@@ -47,7 +50,7 @@ impl Session {
     /// Starts to trace a call like `example`, and returns the leaves to pass to the closure.
     pub fn begin(
         example: &Flat<'_>,
-        history: SizeHistory,
+        policy: SizePolicy,
         runner: Option<Box<dyn Runner>>,
         origin: &Origin,
     ) -> Result<(Session, Leaves)> {
@@ -55,12 +58,12 @@ impl Session {
         let id = TraceId(NEXT.fetch_add(1, Relaxed));
         let recording = Recording::set(true);
         let caller_records = recording.before;
-        let (sizes, frames) = (TraceSizes::new(id), vec![Frame::default()]);
         let trace = Trace {
             id,
-            sizes,
-            history,
-            frames,
+            sizes: TraceSizes::default(),
+            policy,
+            could_stretch: false,
+            frames: vec![Frame::default()],
             frames_made: 0,
             draft: Draft::default(),
             globals: Vec::new(),
@@ -126,15 +129,15 @@ impl Session {
     }
 
     /// Ends the trace with what was [gathered](Session::gather) as the graph's results.
-    pub fn finish(self, results: &Snapshot) -> Result<(Segment, SizeHistory)> {
+    pub fn finish(self, results: &Snapshot) -> Result<(Segment, SizePolicy)> {
         self.deferred()?;
         let _scope = OriginScope::set(Some(self.origin.clone()));
         let (pattern, outputs) = describe_results(results)?;
         in_trace(|trace| {
-            let mut segment = trace.seal(pattern, outputs);
+            let mut segment = trace.seal(pattern, outputs)?;
             segment.globals.writes =
                 trace.globals.iter().filter(|global| global.written).map(|global| global.cell.clone()).collect();
-            Ok((segment, std::mem::take(&mut trace.history)))
+            Ok((segment, std::mem::take(&mut trace.policy)))
         })
     }
 }
@@ -149,18 +152,31 @@ pub(super) fn describe_results(results: &Snapshot) -> Result<(Pattern, Vec<NodeI
 
 impl Trace {
     /// Takes what has been recorded as a graph. The symbols and their guards stay, for the next.
-    pub(super) fn seal(&mut self, results: Pattern, outputs: Vec<NodeId>) -> Segment {
+    pub(super) fn seal(&mut self, results: Pattern, outputs: Vec<NodeId>) -> Result<Segment> {
         let (draft, Frame { block, .. }) = (std::mem::take(&mut self.draft), std::mem::take(&mut self.frames[0]));
         self.given.clear();
-        let (symbols, guards) = (self.sizes.symbols.clone(), self.sizes.guards.clone());
-        let signature = Signature { symbols, arguments: draft.arguments, guards, results };
+        let mut guards = self.sizes.guards();
+        let narrowings = coverage::narrowings(&self.sizes, &mut guards)?;
+        let signature = Signature { arguments: draft.arguments, guards, narrowings, results, ..Signature::default() };
         let mut graph = Graph { signature, body: Block { outputs, ..block }, constants: draft.constants };
-        unify::unify_sizes(&mut graph);
-        Segment {
+        graph.rearrange_sizes(self.sizes.symbols.iter().map(fate).collect());
+        unify::unify_sizes(&mut graph)?;
+        Ok(Segment {
             graph,
             globals: Bindings { reads: draft.globals_read, writes: Vec::new() },
             joint: None,
             captured: Vec::new(),
-        }
+            could_stretch: self.could_stretch,
+        })
+    }
+}
+
+/// What a symbol of the trace is to its graph.
+fn fate(own: &TraceSymbol) -> Fate {
+    let symbol = own.symbol.clone();
+    if own.is_given() {
+        Fate::Given(symbol)
+    } else {
+        Fate::Derived(DerivedSize { symbol, formula: own.formula.clone().filter(|_| own.read_in.is_none()) })
     }
 }

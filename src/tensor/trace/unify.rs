@@ -1,8 +1,8 @@
 //! Turns guards of equality into equal expressions, so that the compiler sees one size where the trace
 //! had two symbols, and a number where it fixed one.
 
-use crate::base::{Condition, Expr, Symbol};
-use crate::graph::{Graph, SizeSymbol};
+use crate::base::{Condition, Error, Expr, List, Result, Symbol, error};
+use crate::graph::{Fate, Graph, Guard};
 
 /// The symbol and the value for which `expr` is zero, if it has one symbol and is linear in it.
 pub(super) fn solve(expr: &Expr) -> Option<(usize, i64)> {
@@ -13,7 +13,7 @@ pub(super) fn solve(expr: &Expr) -> Option<(usize, i64)> {
 }
 
 /// The two symbols of which `expr` is the difference, the earlier first.
-fn difference(expr: &Expr) -> Option<(usize, usize)> {
+pub(super) fn difference(expr: &Expr) -> Option<(usize, usize)> {
     let first @ Symbol::Size(a) = leading_symbol(expr)? else { return None };
     let (rest, Expr::Const(1)) = expr.affine_in(first)? else { return None };
     let Symbol::Size(b) = (rest * -1).as_symbol()? else { return None };
@@ -26,55 +26,41 @@ fn leading_symbol(expr: &Expr) -> Option<Symbol> {
     leading
 }
 
-#[derive(Clone, Copy)]
-enum Fate {
-    Kept,
-    Fixed(i64),
-    SameAs(usize),
+/// Fails if that leaves a guard which no call could pass.
+pub(super) fn unify_sizes(graph: &mut Graph) -> Result<()> {
+    while let Some(fates) = merged(graph)? {
+        graph.rearrange_sizes(fates);
+    }
+    graph.signature.guards.retain(|guard| guard.condition.settled() != Some(true));
+    match graph.signature.guards.iter().find(|guard| guard.condition.settled() == Some(false)) {
+        Some(guard) => Err(never_holds(graph, guard)),
+        None => Ok(()),
+    }
 }
 
-pub(super) fn unify_sizes(graph: &mut Graph) {
-    loop {
-        let signature = &mut graph.signature;
-        let mut symbols = signature.symbols.clone();
-        let mut fates = vec![Fate::Kept; symbols.len()];
-        for guard in &signature.guards {
-            let Condition::Zero(expr) = &guard.condition else { continue };
-            if let Some((id, value)) = solve(expr)
-                && matches!(fates[id], Fate::Kept)
-                && (symbols[id].min..=symbols[id].max).contains(&value)
-            {
-                fates[id] = Fate::Fixed(value);
-            } else if let Some((kept, merged)) = difference(expr)
-                && matches!((fates[kept], fates[merged]), (Fate::Kept, Fate::Kept))
-            {
-                fates[merged] = Fate::SameAs(kept);
-                symbols[kept].min = symbols[kept].min.max(symbols[merged].min);
-                symbols[kept].max = symbols[kept].max.min(symbols[merged].max);
-            }
-        }
-        if fates.iter().all(|fate| matches!(fate, Fate::Kept)) {
-            return signature.guards.retain(|guard| guard.condition.settled() != Some(true));
-        }
+fn never_holds(graph: &Graph, guard: &Guard) -> Error {
+    let ranges = List(&graph.signature.symbols);
+    error!(Guard, "what it needs of sizes never holds together with the other guards, for {ranges}").at(&guard.origin)
+}
 
-        let mut kept: Vec<SizeSymbol> = Vec::new();
-        let mut values: Vec<Expr> = Vec::new();
-        for (symbol, fate) in symbols.into_iter().zip(fates) {
-            values.push(match fate {
-                Fate::Fixed(value) => Expr::Const(value),
-                Fate::SameAs(earlier) => values[earlier].clone(),
-                Fate::Kept => {
-                    let size = Expr::size(kept.len() as u32, symbol.min, symbol.max);
-                    kept.push(symbol);
-                    size
-                }
-            });
+/// The fates of the symbols, if a guard fixes any that an argument gives, or makes two of those equal.
+fn merged(graph: &Graph) -> Result<Option<Vec<Fate>>> {
+    let (mut fates, mut is_changed) = (graph.fates(), false);
+    for guard in &graph.signature.guards {
+        let Condition::Zero(expr) = &guard.condition else { continue };
+        if let Some((id, value)) = solve(expr)
+            && matches!(&fates[id], Fate::Given(symbol) if (symbol.min..=symbol.max).contains(&value))
+        {
+            (fates[id], is_changed) = (Fate::Fixed(value), true);
+        } else if let Some((first, second)) = difference(expr)
+            && let Ok([Fate::Given(kept), Fate::Given(merged)]) = fates.get_disjoint_mut([first, second])
+        {
+            (kept.min, kept.max) = (kept.min.max(merged.min), kept.max.min(merged.max));
+            if kept.min > kept.max {
+                return Err(never_holds(graph, guard));
+            }
+            (fates[second], is_changed) = (Fate::SameAs(first), true);
         }
-        let replacement = |symbol| if let Symbol::Size(id) = symbol { Some(values[id as usize].clone()) } else { None };
-        signature.symbols = kept;
-        signature.arguments.substitute(&replacement);
-        signature.results.substitute(&replacement);
-        signature.guards.iter_mut().for_each(|guard| guard.condition = guard.condition.substitute(&replacement));
-        graph.body.substitute(&replacement);
     }
+    Ok(is_changed.then_some(fates))
 }

@@ -6,7 +6,7 @@ use rand::{RngExt, SeedableRng};
 use tracekiln::prelude::*;
 
 use super::from_table::{self, ROWS};
-use super::steps;
+use super::{sizes, steps};
 use crate::samples::DTYPES;
 use crate::table::Kind;
 
@@ -132,6 +132,12 @@ impl Program {
         Ok(self.outputs.iter().map(|&output| values[output].tensor.clone()).collect())
     }
 
+    /// Like `run`, but a mistake in any step is an error. It would be a guard, though no output used it.
+    pub fn run_checking_all(&self, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
+        self.values(inputs)?.iter().try_for_each(|value| value.tensor.check())?;
+        self.run(inputs)
+    }
+
     /// The rows of the table that it uses.
     pub fn rows(&self) -> impl Iterator<Item = usize> {
         self.steps.iter().filter_map(|step| step.row)
@@ -202,9 +208,13 @@ impl Step {
             || usable[usable.len() - 1 - rng.random_range(0..usable.len()).min(rng.random_range(0..usable.len()))];
         let (first, second) = (operand(), operand());
         let (x, y, exact) = (&first.tensor, &second.tensor, first.exact && second.exact);
-        let (tensor, exact) = match (self.row, rng.random_range(0..15), family) {
+        let (tensor, exact) = match (self.row, rng.random_range(0..17), family) {
             (Some(row), ..) => (from_table::step(rng, row, family, [x, y])?, ROWS[row].0.kind != Kind::Close),
             (_, 0..5, _) => (steps::view(rng, x, y), exact),
+            (_, 15, _) if x.dtype() == DType::F32 => {
+                (sizes::arithmetic(rng, &small_and_whole(x, exact), y.size(0)), exact)
+            }
+            (_, 16, _) if x.dtype() == DType::F32 && exact => (sizes::from_data(rng, &small_and_whole(x, exact)), true),
             (_, 5, Family::Exact) => (steps::image(rng, x), true),
             (_, _, Family::Exact) => (steps::exact(rng, x, y), true),
             (_, _, Family::Smooth) => (steps::smooth(rng, x, y), false),
@@ -212,6 +222,11 @@ impl Step {
         let widen = family == Family::Smooth && tensor.dtype() != DType::F64;
         Ok(Value { tensor: if widen { tensor.cast(DType::F32) } else { tensor }, exact })
     }
+}
+
+/// Such numbers add up the same in any order. Rounding jumps, so only an `exact` value is rounded.
+fn small_and_whole(x: &Tensor, exact: bool) -> Tensor {
+    if exact { (x.cast(DType::I8) % 7).cast(DType::F32) } else { x.clone() }
 }
 
 fn as_values(inputs: &[Tensor]) -> Vec<Value> {

@@ -3,9 +3,10 @@
 
 mod from_table;
 mod generate;
+mod sizes;
 mod steps;
+mod whole_ranges;
 
-use std::collections::BTreeSet;
 use std::io::Write;
 
 use generate::{Family, Program};
@@ -43,29 +44,19 @@ fn agree(got: &[Tensor], expected: &[Tensor], family: Family) -> Result<(), Stri
     Ok(())
 }
 
-/// Returns whether the artifact took every case.
 fn check(
     program: &Program,
     target: Target,
     path: &std::path::Path,
     fixed_cases: &[usize],
     expected: &[(Vec<Tensor>, Vec<Tensor>)],
-) -> Result<bool, Box<dyn std::error::Error + Send + Sync>> {
+) -> Result<(), Box<dyn std::error::Error + Send + Sync>> {
     let function = Compiler::new().targets([target]).compile(|inputs: &[Tensor]| program.run(inputs));
     function.aot_compile(&program.fake_inputs())?.save(path)?;
     // SAFETY: this test wrote the file.
     let loaded = unsafe { tracekiln::load(path) }?;
-    let mut took_all = true;
     for (number, (case, (inputs, expected))) in program.cases.iter().zip(expected).enumerate() {
-        let dynamic: Vec<Tensor> = match protected(|| loaded.call(inputs)) {
-            // With no example, two dynamic sizes that meet must be equal. A case in which one is a 1 that broadcasts is
-            // refused, and needs a variant of its own.
-            Err(error) if error.kind() == ErrorKind::Guard && error.to_string().contains(" == ") => {
-                took_all = false;
-                function.call(inputs)?
-            }
-            results => results?,
-        };
+        let dynamic: Vec<Tensor> = protected(|| loaded.call(inputs))?;
         agree(&dynamic, expected, program.family).map_err(|why| format!("loaded, at {case:?}: {why}"))?;
         if fixed_cases.contains(&number) {
             function.call(inputs)?;
@@ -74,7 +65,16 @@ fn check(
                 .map_err(|why| format!("compiled against loaded, at {case:?}: {why}"))?;
         }
     }
-    Ok(took_all)
+    // At the least sizes, where guards are likeliest to refuse, it has an answer if eager mode has one.
+    for case in [[0, 0], [0, 2], [1, 0], [1, 1], [1, 3], [2, 1]] {
+        let inputs = program.inputs_for(case);
+        let Ok(expected) = program.run_checking_all(&inputs) else { continue };
+        let got: Vec<Tensor> = protected(|| loaded.call(&inputs)).map_err(|why| format!("at {case:?}: {why}"))?;
+        if program.family == Family::Exact {
+            agree(&got, &expected, Family::Exact).map_err(|why| format!("loaded, at {case:?}: {why}"))?;
+        }
+    }
+    Ok(())
 }
 
 /// The gradients of a smooth program, from one artifact for all its cases, and from a step that computes them itself.
@@ -113,8 +113,8 @@ fn sweep(seeds: std::ops::Range<u64>, thorough: bool) -> Vec<usize> {
     let (folder, targets) = (tempfile::tempdir().unwrap(), Target::supported());
     // An odd number of threads, whatever the machine has, makes the splits uneven.
     let pool = rayon::ThreadPoolBuilder::new().num_threads(3).build().unwrap();
-    let (mut uses, mut failed, mut refused) = (vec![0; from_table::ROWS.len()], Vec::new(), BTreeSet::new());
-    for seed in seeds.clone() {
+    let (mut uses, mut failed) = (vec![0; from_table::ROWS.len()], Vec::new());
+    for seed in seeds {
         // After a signal, this is all that says which one it was.
         print!("\r{seed} ");
         let _ = std::io::stdout().flush();
@@ -131,11 +131,9 @@ fn sweep(seeds: std::ops::Range<u64>, thorough: bool) -> Vec<usize> {
                 || pool.install(|| check(&program, target, &folder.path().join("f.kiln"), fixed_cases, &expected));
             let outcome =
                 std::panic::catch_unwind(std::panic::AssertUnwindSafe(check)).unwrap_or(Err("it panics".into()));
-            refused.extend(matches!(outcome, Ok(false)).then_some(seed));
             outcome.err().map(|why| format!("seed {seed} on {target}: {why}"))
         });
-        let has_gradients =
-            program.family == Family::Smooth && !refused.contains(&seed) && (thorough || (turn / 4).is_multiple_of(4));
+        let has_gradients = program.family == Family::Smooth && (thorough || (turn / 4).is_multiple_of(4));
         let failure = failure.or_else(|| {
             has_gradients.then(|| {
                 pool.install(|| check_gradients(&program, &expected)).err().map(|why| format!("seed {seed}: {why}"))
@@ -148,8 +146,6 @@ fn sweep(seeds: std::ops::Range<u64>, thorough: bool) -> Vec<usize> {
         }
     }
     assert!(failed.is_empty(), "the seeds {failed:?} fail");
-    println!("\nthe seeds {refused:?} needed a second variant");
-    assert!(refused.len() <= 1 + seeds.count() / 1000);
     uses
 }
 
@@ -163,13 +159,18 @@ fn another_quick_share() {
     sweep(from_table::ROWS.len() as u64 / 2..from_table::ROWS.len() as u64, true);
 }
 
+/// The range that the variable `SEEDS` names.
+fn seeds() -> std::ops::Range<u64> {
+    let seeds = std::env::var("SEEDS").unwrap_or("0..20000".into());
+    let (first, end) = seeds.split_once("..").expect("SEEDS is a range");
+    first.parse().unwrap()..end.parse().unwrap()
+}
+
 /// `SEEDS=0..200000 cargo test --release --test ops long_sweep -- --ignored --nocapture`
 #[test]
 #[ignore = "takes many minutes"]
 fn a_long_sweep() {
-    let seeds = std::env::var("SEEDS").unwrap_or("0..20000".into());
-    let (first, end) = seeds.split_once("..").expect("SEEDS is a range");
-    let seeds: std::ops::Range<u64> = first.parse().unwrap()..end.parse().unwrap();
+    let seeds = seeds();
     let (uses, row) =
         sweep(seeds.clone(), false).into_iter().zip(&*from_table::ROWS).min_by_key(|(uses, _)| *uses).unwrap();
     println!("the rarest row is used {uses} times: {}", row.0.rust);

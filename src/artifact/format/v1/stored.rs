@@ -74,7 +74,7 @@ macro_rules! as_numbers {
     )*};
 }
 
-pub(super) use {as_numbers, same_fields, same_variants};
+pub(in crate::artifact::format) use {as_numbers, same_fields, same_variants};
 
 macro_rules! as_themselves {
     ($($type:ty),*) => {$(

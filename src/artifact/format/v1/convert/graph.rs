@@ -1,48 +1,25 @@
-//! Signatures and nodes.
-
-use std::sync::Arc;
+//! The parts of signatures and nodes.
 
 use crate::artifact::format::v1::graph as v1;
 use crate::artifact::format::v1::normalize::Normalizer;
 use crate::artifact::format::v1::stored::{Stored, as_numbers, same_fields, same_variants};
 use crate::base::{LibraryFn, Result};
 use crate::graph::{
-    BinaryOp, Block, CompareOp, ConstantId, Guard, Node, NodeId, Op, Pattern, ReduceOp, Signature, SizeSymbol,
-    TensorSpec, Token, Tracking, UnaryOp,
+    BinaryOp, CompareOp, ConstantId, NodeId, Pattern, ReduceOp, SizeSymbol, TensorSpec, Token, Tracking, UnaryOp,
 };
 
 as_numbers!(NodeId, ConstantId);
 
 same_fields! {
-    v1::Signature => Signature { symbols, arguments, guards, results }
     v1::SizeSymbol => SizeSymbol { name, min, max }
-    v1::Guard => Guard { condition, origin }
     v1::Pattern => Pattern { tokens, tensors, dims }
     v1::TensorSpec => TensorSpec { ty, order, tracking }
-    v1::Block => Block { nodes, outputs }
-    v1::Node => Node { op, inputs, ty, origin }
 }
 
 same_variants! {
     v1::Tracking => Tracking { Off, On, AsInput(a) }
     v1::Token => Token<'static> {
         Tensor, Dim, Number(a), Text(a), Builtin(a), None, Some, Mutable, Tuple(a), List(a), Map(a), Named(a)
-    }
-    v1::Op => Op {
-        Input(a), Constant(a), Literal(a, b), Size(a), Iota(a),
-        Unary(a), Binary(a), Compare(a), Select, Cast(a),
-        Reshape(a), Permute(a), Broadcast(a),
-        Slice { axis, start, len, step },
-        Window { axis, count, size, step, dilation },
-        Pad { axis, before, after, fill },
-        Concat { axis },
-        Reduce { op, axis },
-        Scan { op, axis },
-        Sort { count, descending },
-        Contract(a),
-        Gather { axis },
-        Scatter { axis, combine },
-        Cond(a), While(a), Call { name, results }, Result(a)
     }
     v1::UnaryOp => UnaryOp {
         Neg, Abs, Not, Sqrt, Floor, Ceil, Trunc, Round, Exp, Log, Tanh, Erf, Sigmoid, Expm1, Log1p, Library(a)
@@ -57,14 +34,4 @@ same_variants! {
     }
     v1::CompareOp => CompareOp { Eq, Ne, Lt, Le, Gt, Ge }
     v1::ReduceOp => ReduceOp { Sum, Prod, Min, Max }
-}
-
-impl Stored<Arc<Block>> for v1::Block {
-    fn store(block: &Arc<Block>) -> v1::Block {
-        Stored::<Block>::store(block)
-    }
-
-    fn load(self, sizes: &mut Normalizer) -> Result<Arc<Block>> {
-        Stored::<Block>::load(self, sizes).map(Arc::new)
-    }
 }

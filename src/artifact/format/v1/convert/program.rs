@@ -1,4 +1,4 @@
-//! Programs. Loading one fails if it has an import, or a product of dtypes, that this runtime lacks.
+//! The parts of programs. Loading one fails if it has an import, or a product of dtypes, that this runtime lacks.
 
 use crate::artifact::format::v1::normalize::Normalizer;
 use crate::artifact::format::v1::program as v1;
@@ -6,18 +6,16 @@ use crate::artifact::format::v1::stored::{Stored, as_numbers, same_fields, same_
 use crate::base::{DType, Result, bail, ensure};
 use crate::graph::NodeNumber;
 use crate::program::cpu::{
-    Axis, Check, Choice, Fault, Import, ImportId, Kernel, LeftLayout, LeftMatrix, Location, Loop, MachineCode, Matmul,
-    Notes, Program, RightLayout, RightMatrix, Routine, RoutineId, Sharing, Stage, Target, Tuning,
+    Axis, Check, Choice, Fault, Import, ImportId, Kernel, LeftLayout, LeftMatrix, Location, Loop, Matmul, Notes,
+    RightLayout, RightMatrix, Routine, RoutineId, Sharing, Stage, Target, Tuning,
 };
-use crate::program::{Control, ControlKind, HeldId, Output, Place, Plan, SizeId, SizeTable, Slot, SlotId, Step};
+use crate::program::{HeldId, Output, Place, SizeId, Slot, SlotId};
 
 as_numbers!(SizeId, RoutineId, ImportId, SlotId, HeldId, NodeNumber);
 
 same_fields! {
     v1::Routine => Routine { entry, strip }
-    v1::Plan => Plan<Kernel> { held, steps, outputs }
     v1::Output => Output { place, shape, last_use }
-    v1::Control => Control<Kernel> { kind, operands, results, origin }
     v1::Notes => Notes { traffic, nodes, results }
     v1::Tuning => Tuning { rows, threads, choice }
     v1::Choice => Choice { doublings, sharing, panels }
@@ -29,52 +27,10 @@ same_fields! {
 
 same_variants! {
     v1::Target => Target { X86_64V2, X86_64V3, X86_64V4, Aarch64 }
-    v1::Step => Step<Kernel> { Allocate { held, dtype, shape }, Release(a), Launch(a), Control(a) }
-    v1::ControlKind => ControlKind<Kernel> {
-        TakeOver, Sort { count, descending }, Cond(a), While(a), Call { op, results }
-    }
     v1::Sharing => Sharing { Alone, ByBlocks, ByStage }
     v1::Stage => Stage { Loop(a), Matmul(a) }
     v1::Fault => Fault { Index { size }, ZeroDivisor }
     v1::RightLayout => RightLayout<SizeId> { Strided { row, column }, Panels { stride }, Pairs { stride } }
-}
-
-impl Stored<Program> for v1::Program {
-    fn store(Program { sizes, custom_ops, workspace, plan, code }: &Program) -> v1::Program {
-        v1::Program {
-            target: Stored::store(&code.target),
-            sizes: Stored::store(&sizes.expressions),
-            spans: Stored::store(&sizes.spans),
-            divisors: Stored::store(&sizes.divisors),
-            custom_ops: custom_ops.clone(),
-            imports: Stored::store(&code.imports),
-            code: code.bytes.clone(),
-            routines: Stored::store(&code.routines),
-            slots: Stored::store(workspace),
-            plan: Stored::store(plan),
-        }
-    }
-
-    fn load(self, sizes: &mut Normalizer) -> Result<Program> {
-        let mut program = Program {
-            sizes: SizeTable {
-                expressions: self.sizes.load(sizes)?,
-                spans: self.spans.load(sizes)?,
-                divisors: self.divisors.load(sizes)?,
-            },
-            custom_ops: self.custom_ops,
-            workspace: self.slots.load(sizes)?,
-            plan: self.plan.load(sizes)?,
-            code: MachineCode {
-                target: self.target.load(sizes)?,
-                imports: self.imports.load(sizes)?,
-                bytes: self.code,
-                routines: self.routines.load(sizes)?,
-            },
-        };
-        program.number_kernels();
-        Ok(program)
-    }
 }
 
 impl Stored<Import> for String {

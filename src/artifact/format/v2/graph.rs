@@ -1,0 +1,84 @@
+//! Signatures and nodes.
+
+use serde::{Deserialize, Serialize};
+
+use crate::artifact::format::codec::nested;
+use crate::artifact::format::v1::graph::{BinaryOp, CompareOp, Pattern, ReduceOp, SizeSymbol, UnaryOp};
+use crate::artifact::format::v1::sizes::{Condition, DType, Expr, Origin, Precision, Scalar, Type};
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Graph {
+    pub signature: Signature,
+    pub body: Block,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Signature {
+    pub symbols: Vec<SizeSymbol>,
+    pub arguments: Pattern,
+    pub guards: Vec<Guard>,
+    pub results: Pattern,
+    pub derived: Vec<DerivedSize>,
+    pub narrowings: Vec<String>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Guard {
+    pub condition: Condition,
+    pub origin: Origin,
+    pub is_implied: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct DerivedSize {
+    pub symbol: SizeSymbol,
+    pub formula: Option<Expr>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Block {
+    #[serde(deserialize_with = "nested")]
+    pub nodes: Vec<Node>,
+    pub outputs: Vec<u32>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Node {
+    pub op: Op,
+    pub inputs: Vec<u32>,
+    pub ty: Type,
+    pub origin: Origin,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Op {
+    Input(u32),
+    Constant(u32),
+    Literal(DType, Scalar),
+    Size(Expr),
+    Iota(Expr),
+    Unary(UnaryOp),
+    Binary(BinaryOp),
+    Compare(CompareOp),
+    Select,
+    Cast(DType),
+    Reshape(Vec<Expr>),
+    Permute(Vec<usize>),
+    Broadcast(Vec<Expr>),
+    Slice { axis: usize, start: Expr, len: Expr, step: i64 },
+    Window { axis: usize, count: Expr, size: Expr, step: i64, dilation: i64 },
+    Pad { axis: usize, before: Expr, after: Expr, fill: Scalar },
+    Concat { axis: usize },
+    Reduce { op: ReduceOp, axis: usize },
+    Scan { op: BinaryOp, axis: usize },
+    Sort { count: Expr, descending: bool },
+    Contract(Precision),
+    Gather { axis: usize },
+    Scatter { axis: usize, combine: Option<BinaryOp> },
+    Cond([Block; 2]),
+    While(Block),
+    Call { name: String, results: Vec<Type> },
+    Result(u32),
+    ReadSize(Expr),
+    Require(Condition),
+}

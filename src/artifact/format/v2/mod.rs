@@ -1,0 +1,11 @@
+//! The types in which format version 2 differs from version 1. It shares the rest.
+//!
+//! Version 1's are [upgraded](upgrade) to these, and only these are [converted](convert) to and from the working types.
+
+mod convert;
+pub(super) mod graph;
+pub(super) mod program;
+mod upgrade;
+
+pub(super) use graph::Graph;
+pub(super) use program::Program;

@@ -1,0 +1,67 @@
+//! Programs and their plans.
+
+use serde::{Deserialize, Serialize};
+
+use crate::artifact::format::codec::nested;
+use crate::artifact::format::v1::program::{Kernel, Output, Routine, Target};
+use crate::artifact::format::v1::sizes::{Condition, DType, Expr, Origin};
+
+/// A position in [`Program::sizes`].
+type Size = u32;
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Program {
+    pub target: Target,
+    pub sizes: Vec<Expr>,
+    pub phases: Vec<Phase>,
+    pub custom_ops: Vec<String>,
+    pub imports: Vec<String>,
+    pub code: Vec<u8>,
+    pub routines: Vec<Routine>,
+    pub slots: Vec<Vec<Size>>,
+    pub plan: Plan,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Phase {
+    pub sizes: Vec<Size>,
+    pub spans: Vec<Size>,
+    pub divisors: Vec<Size>,
+    pub slots: Vec<u32>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Plan {
+    pub held: usize,
+    #[serde(deserialize_with = "nested")]
+    pub steps: Vec<Step>,
+    pub outputs: Vec<Output>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Step {
+    Allocate { held: u32, dtype: DType, shape: Vec<Size> },
+    Release(u32),
+    Launch(Kernel),
+    Control(Box<Control>),
+    Enter(u32),
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Control {
+    pub kind: ControlKind,
+    pub operands: Vec<Output>,
+    pub results: Vec<(usize, u32)>,
+    pub origin: Origin,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) enum ControlKind {
+    TakeOver,
+    Sort { count: Size, descending: bool },
+    Cond([Plan; 2]),
+    While(Plan),
+    Call { op: usize, results: Vec<(DType, Vec<Size>)> },
+    ReadSize(Expr),
+    Require(Condition),
+}
