@@ -31,7 +31,8 @@ use crate::graph::{Token, token_paths};
 use crate::nn::shaped;
 use crate::ops::Operand;
 use crate::ops::options::setters;
-use crate::tensor::tree::{Snapshot, Tree};
+use crate::tensor::trace::is_compiling;
+use crate::tensor::tree::{Flat, Parts, Snapshot, Tree};
 use crate::tensor::{Tensor, attempt, op};
 
 /// The settings of [`sgd`]. They start from PyTorch's defaults: no momentum and no weight decay.
@@ -98,7 +99,7 @@ pub fn sgd<T: Tree>(
         let (SgdOptions { momentum, nesterov, weight_decay }, rate) =
             (options, Tensor::full((), learning_rate, DType::F64).detach());
         ensure!(momentum >= 0.0 && weight_decay >= 0.0, Argument, "{options:?} has a negative setting");
-        update(parameters, gradients, [&mut state.momentum_buffer], |parameter, gradient, [buffer]| {
+        update(parameters, gradients, [&mut state.momentum_buffer], |_, parameter, gradient, [buffer]| {
             let mut direction = if weight_decay > 0.0 { gradient + &parameter * weight_decay } else { gradient };
             if momentum > 0.0 {
                 *buffer = &*buffer * momentum + &direction;
@@ -141,20 +142,56 @@ impl Default for AdamWOptions {
 }
 
 /// What [`adamw`] keeps from step to step. It is a tree.
+///
+/// As in PyTorch, a parameter's running means are corrected by the number of steps in which it had a gradient. A
+/// compiled function counts those in a state that is among its arguments. One that it captures, or reads from a
+/// [`Global`](crate::Global), must keep its structure, and so is counted only if such a call or an eager step began to.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct AdamWState {
-    /// The number of steps so far, as an `i64` of rank 0. It is one count for all parameters.
+    /// The number of steps so far, as an `i64` of rank 0. It counts each step, whichever parameters that moved.
     pub step: Tensor,
     exp_avg: Vec<Tensor>,
     exp_avg_sq: Vec<Tensor>,
+    /// For each parameter, how many of the steps gave it no gradient.
+    skipped: Tensor,
+    /// If not, `skipped` is zeros, and is in the tree only as a call's argument.
+    counts_skipped: bool,
 }
-crate::impl_tree!(AdamWState { step, exp_avg, exp_avg_sq });
+
+impl Tree for AdamWState {
+    fn flatten_tree<'a>(&'a self, flat: &mut Flat<'a>) {
+        let shows_skipped = flat.shows_added("skipped_steps", self.counts_skipped);
+        flat.fields(3 + usize::from(shows_skipped));
+        flat.field("step", &self.step);
+        flat.field("exp_avg", &self.exp_avg);
+        flat.field("exp_avg_sq", &self.exp_avg_sq);
+        if shows_skipped {
+            flat.field("skipped_steps", &self.skipped);
+        }
+    }
+
+    fn rebuild(parts: &mut Parts<'_>) -> Result<AdamWState> {
+        let counts_skipped = parts.fields_and_added("AdamWState", 3)?;
+        let (step, exp_avg, exp_avg_sq): (_, Vec<Tensor>, _) =
+            (parts.field("step")?, parts.field("exp_avg")?, parts.field("exp_avg_sq")?);
+        let skipped =
+            if counts_skipped { parts.field("skipped_steps")? } else { Tensor::zeros([exp_avg.len()], DType::I64) };
+        Ok(AdamWState { step, exp_avg, exp_avg_sq, skipped, counts_skipped })
+    }
+}
 
 impl AdamWState {
     /// The state before the first step.
     pub fn new(parameters: &impl Tree) -> AdamWState {
-        AdamWState { step: Tensor::scalar(0i64), exp_avg: moments(parameters), exp_avg_sq: moments(parameters) }
+        let exp_avg = moments(parameters);
+        AdamWState {
+            step: Tensor::scalar(0i64),
+            skipped: Tensor::zeros([exp_avg.len()], DType::I64),
+            counts_skipped: is_compiling(),
+            exp_avg,
+            exp_avg_sq: moments(parameters),
+        }
     }
 }
 
@@ -172,20 +209,33 @@ pub fn adamw<T: Tree>(
         let valid = [first, second].iter().all(|beta| (0.0..1.0).contains(beta)) && eps >= 0.0 && weight_decay >= 0.0;
         ensure!(valid, Argument, "{options:?} has a beta outside 0..1, or a negative setting");
         let (step, rate) = (&state.step + 1, Tensor::full((), learning_rate, DType::F64).detach());
-        let correction = |beta: f64| 1.0 - Tensor::scalar(beta).pow(&step);
-        let factors = [1.0 - &rate * weight_decay, &rate / correction(first), correction(second).rsqrt()];
+        let absent = gradients.tensors().into_iter().map(is_absent).collect::<Result<Vec<_>>>()?;
+        // `step` is public, and may have been set back.
+        let own_steps = (&step - &state.skipped).clamp_min(1);
+        let correction = |beta: f64| 1.0 - Tensor::scalar(beta).pow(&own_steps);
+        let kept = 1.0 - &rate * weight_decay;
+        let factors = [&rate / correction(first), correction(second).rsqrt()];
+        let narrow_factors = factors.each_ref().map(|factor| factor.cast(DType::F32));
         update(
             parameters,
             gradients,
             [&mut state.exp_avg, &mut state.exp_avg_sq],
-            |parameter, gradient, [mean, square]| {
-                let [kept, size, scale] = factors.each_ref().map(|factor| factor.cast(parameter.dtype()));
+            |number, parameter, gradient, [mean, square]| {
+                let factors = if parameter.dtype() == DType::F64 { &factors } else { &narrow_factors };
+                let [size, scale] = factors.each_ref().map(|factor| factor.select(0, number));
+                let kept = kept.cast(parameter.dtype());
                 *mean = (&gradient - &*mean) * (1.0 - first) + &*mean;
                 *square = &*square * second + gradient.square() * (1.0 - second);
                 parameter * kept - &*mean / (square.sqrt() * scale + eps) * size
             },
         )?;
         state.step = step;
+        // A loop, and a function that is compiled ahead of time, must give back the structure that they took.
+        if absent.contains(&true) && (state.counts_skipped || !is_compiling()) {
+            let count = absent.len();
+            state.skipped += Tensor::from_vec(absent, [count]);
+            state.counts_skipped = true;
+        }
         Ok(())
     })
 }
@@ -219,12 +269,13 @@ fn moments(parameters: &impl Tree) -> Vec<Tensor> {
         .collect()
 }
 
-/// Gives `step` each parameter that has a gradient, with that and its moments, in the dtype of the moments.
+/// Gives `step` each parameter that has a gradient: its number, then itself, its gradient and its moments, in the dtype
+/// of the moments.
 fn update<T: Tree, const N: usize>(
     parameters: &mut T,
     gradients: &T,
     moments: [&mut Vec<Tensor>; N],
-    step: impl Fn(Tensor, Tensor, [&mut Tensor; N]) -> Tensor,
+    step: impl Fn(usize, Tensor, Tensor, [&mut Tensor; N]) -> Tensor,
 ) -> Result<()> {
     let (tree, gradients) = (Snapshot::of(parameters), Snapshot::of(gradients));
     let (mut tensors, mut next) = (tree.leaves.tensors.to_vec(), moments.each_ref().map(|own| own.to_vec()));
@@ -245,7 +296,8 @@ fn update<T: Tree, const N: usize>(
         shaped(format_args!("the gradient of {path}"), gradient, &shape)?;
         next.iter().try_for_each(|own| shaped(format_args!("the state of {path}"), &own[number], &shape).map(drop))?;
         let wide = |x: &Tensor| x.detach().cast(dtype.widened());
-        *parameter = step(wide(parameter), wide(gradient), next.each_mut().map(|own| &mut own[number])).cast(dtype);
+        *parameter =
+            step(number, wide(parameter), wide(gradient), next.each_mut().map(|own| &mut own[number])).cast(dtype);
         parameter.check()?;
     }
     *parameters = tree.restore_with(tensors);

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use super::Artifact;
 use crate::base::{Error, ErrorKind, Origin, Result, error};
 use crate::call::{Accepted, Executable, inline};
-use crate::graph::Graph;
+use crate::graph::{Graph, Token};
 use crate::program::cpu::Target;
 use crate::tensor::attempt;
 use crate::tensor::trace::{is_compiling, read_global, write_global};
@@ -108,7 +108,7 @@ impl AotFunction {
     #[inline]
     fn run<R: Tree>(&self, arguments: &mut impl Arguments) -> Result<R> {
         let (mut call, mut accepted) = (Flat::default(), Accepted::default());
-        arguments.flatten_arguments(&mut call);
+        call.take_arguments(arguments, self.executables().map(argument_tokens));
         let mut executables = self.executables();
         let found = match self.checks_guards {
             true => executables.find(|executable| executable.accepts(&call, &mut accepted)),
@@ -127,7 +127,9 @@ impl AotFunction {
         let mut refusals = Vec::new();
         let mut candidates = Vec::new();
         for executable in self.executables() {
-            let mut call = Snapshot::of_arguments(arguments);
+            let mut flat = Flat::default();
+            flat.take_arguments(arguments, std::iter::once(argument_tokens(executable)));
+            let mut call = Snapshot::from(&flat);
             for cell in &executable.globals.reads {
                 call.append(read_global(cell)?.named(cell.label.clone()));
             }
@@ -154,6 +156,10 @@ impl AotFunction {
         }
         Err(refusal(refusals.into_iter()))
     }
+}
+
+fn argument_tokens(executable: &Executable) -> &[Token<'static>] {
+    &executable.signature().arguments.tokens
 }
 
 /// One error from each variant's reason to refuse a call. A mistake that an argument carries comes first.

@@ -1,13 +1,13 @@
 //! Parameters by name.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::{self, Display};
 use std::path::Path;
 use std::sync::Arc;
 
 use crate::base::{DType, Error, Result, ensure, error};
 use crate::graph::{Facts, Token, token_paths};
-use crate::tensor::tree::{Snapshot, Tree};
+use crate::tensor::tree::{AddedState, Snapshot, Tree};
 use crate::tensor::{Ambient, Dim, IntoShape, Tensor, attempt, load_safetensors, resolve_shape};
 
 /// Where layers get their parameters: a checkpoint, or a seed. It stands at a prefix such as `encoder.layer.0`, and
@@ -164,8 +164,13 @@ pub fn state_dict(model: &impl Tree) -> BTreeMap<String, Tensor> {
 pub fn load_state_dict<T: Tree>(model: &mut T, weights: &Weights) -> Result<()> {
     attempt("load_state_dict", || {
         ensure!(matches!(weights.source, Source::Checkpoint(_)), Argument, "random weights have no values to load");
-        let tree = Snapshot::of(model);
+        let tree = Snapshot::showing(model, AddedState::Always);
+        let needed: BTreeSet<String> = names(&Snapshot::showing(model, AddedState::Never)).collect();
         let load = |(name, old): (String, &Tensor)| {
+            // State that was added to a tree is saved only once it is used, and is zeros until then.
+            if !needed.contains(&name) && !weights.contains(&name) {
+                return Ok(old.zeros_like());
+            }
             weights.get(&name, old.shape(), Init::Constant(0.0)).map(|new| new.cast(old.dtype()))
         };
         *model = tree.restore_with(names(&tree).zip(&tree.leaves.tensors).map(load).collect::<Result<Vec<_>>>()?);

@@ -3,7 +3,7 @@
 use std::borrow::Borrow;
 
 use super::impls::flatten_list;
-use super::{Flat, Parts, Tree};
+use super::{AddedState, Flat, Parts, Tree};
 use crate::base::{Result, Seal};
 use crate::graph::Token;
 
@@ -130,6 +130,9 @@ macro_rules! arguments {
             #[inline]
             fn flatten_arguments<'a>(&'a self, flat: &mut Flat<'a>) {
                 let $pattern = self;
+                if flat.added == AddedState::IfUsed {
+                    flat.added = AddedState::Always;
+                }
                 flat.tokens.push(Token::Tuple($len));
                 $(Argument::flatten_argument($name, flat);)*
             }

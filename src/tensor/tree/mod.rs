@@ -1,11 +1,13 @@
 //! Trees of values: what a compiled function takes and returns.
 
+mod added;
 mod arguments;
 mod impls;
 mod snapshot;
 
 use smallvec::SmallVec;
 
+pub(crate) use added::{AddedState, impl_tree_with_added};
 pub use arguments::{Argument, Arguments, Referent};
 pub(crate) use snapshot::Snapshot;
 
@@ -129,6 +131,9 @@ pub struct Flat<'a> {
     pub(crate) tokens: SmallVec<[Token<'a>; 8]>,
     pub(crate) tensors: SmallVec<[&'a Tensor; 4]>,
     pub(crate) dims: SmallVec<[Dim; 2]>,
+    added: AddedState,
+    /// The name of the added state that the tree has, shown or not.
+    added_name: Option<&'static str>,
 }
 
 impl<'a> Flat<'a> {
@@ -177,6 +182,11 @@ impl<'a> Parts<'a> {
     /// Opens the struct `wanted`.
     pub fn fields(&mut self, wanted: &str, count: usize) -> Result<()> {
         self.take(wanted, |token| (*token == Token::Map(count)).then_some(()))
+    }
+
+    /// Whether a struct comes next.
+    pub(crate) fn is_at_struct(&self) -> bool {
+        matches!(self.tokens.as_slice().first(), Some(Token::Map(_)))
     }
 
     /// Reads a struct's next field.

@@ -1,0 +1,94 @@
+//! Fields that the library's own trees have gained since their first release.
+//!
+//! A saved function compares its arguments field by field. So an added field is in the tree only when it has to be,
+//! and a function that was saved without it still takes the value.
+
+use super::{Arguments, Flat, Parts, Snapshot, Tree};
+use crate::base::Result;
+use crate::graph::Token;
+
+/// Like [`impl_tree!`](crate::impl_tree), with a last field that is left out while it has its default.
+macro_rules! impl_tree_with_added {
+    ($name:ty { $($field:ident),+ } + $added:ident = $default:expr) => {
+        impl $crate::Tree for $name {
+            fn flatten_tree<'a>(&'a self, flat: &mut $crate::__private::Flat<'a>) {
+                let is_set = self.$added != $default;
+                flat.fields([$(stringify!($field)),+].len() + usize::from(is_set));
+                $(flat.field(stringify!($field), &self.$field);)+
+                if is_set {
+                    flat.field(stringify!($added), &self.$added);
+                }
+            }
+
+            fn rebuild(parts: &mut $crate::__private::Parts<'_>) -> $crate::Result<Self> {
+                let is_set = parts.fields_and_added(stringify!($name), [$(stringify!($field)),+].len())?;
+                Ok(Self {
+                    $($field: parts.field(stringify!($field))?,)+
+                    $added: if is_set { parts.field(stringify!($added))? } else { $default },
+                })
+            }
+        }
+    };
+}
+pub(crate) use impl_tree_with_added;
+
+/// Whether a tree shows a tensor that was added to some state, and that is zeros until a step changes it.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(crate) enum AddedState {
+    /// Once a step may have changed it.
+    #[default]
+    IfUsed,
+    /// As in a call's arguments. A step then gives back the structure that it took, and so takes its own result.
+    Always,
+    /// For a function that was saved without it.
+    Never,
+}
+
+impl<'a> Flat<'a> {
+    /// Adds a struct's next field.
+    pub(crate) fn field(&mut self, name: &'a str, value: &'a impl Tree) {
+        self.text(name);
+        value.flatten_tree(self);
+    }
+
+    /// Whether the added state `name` is to be in the tree.
+    pub(crate) fn shows_added(&mut self, name: &'static str, is_used: bool) -> bool {
+        self.added_name = Some(name);
+        self.added == AddedState::Always || self.added == AddedState::IfUsed && is_used
+    }
+
+    /// Takes `arguments` for a function whose variants have these tokens, with added state only if they know of it.
+    #[inline]
+    pub(crate) fn take_arguments<'t>(
+        &mut self,
+        arguments: &'a impl Arguments,
+        mut variants: impl Iterator<Item = &'t [Token<'static>]>,
+    ) {
+        arguments.flatten_arguments(self);
+        if let Some(name) = self.added_name
+            && !variants.any(|tokens| tokens.contains(&Token::Text(name.into())))
+        {
+            *self = Flat { added: AddedState::Never, ..Flat::default() };
+            arguments.flatten_arguments(self);
+        }
+    }
+}
+
+impl Parts<'_> {
+    /// Opens the struct `wanted`, and says whether it has an added field after its first `count`.
+    pub(crate) fn fields_and_added(&mut self, wanted: &str, count: usize) -> Result<bool> {
+        self.take(wanted, |token| match token {
+            Token::Map(found) if (count..=count + 1).contains(found) => Some(*found > count),
+            _ => None,
+        })
+    }
+}
+
+impl Snapshot {
+    /// The tree, with or without its added state.
+    pub fn showing(tree: &impl Tree, added: AddedState) -> Snapshot {
+        let mut flat = Flat { added, ..Flat::default() };
+        tree.flatten_tree(&mut flat);
+        Snapshot::from(&flat)
+    }
+}
