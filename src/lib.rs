@@ -81,7 +81,7 @@ pub use eager::Builtin;
 pub use graph::{Graph, Precision};
 #[cfg(feature = "compiler")]
 pub use jit::{Autotune, Compiled, Compiler, Stats, TuningProgress, Untraced, compile, untraced};
-pub use ops::{TensorType, options};
+pub use ops::{Subscript, TensorType, options};
 pub use program::cpu::Target;
 pub use tensor::tape::no_grad;
 pub use tensor::trace::is_compiling;
@@ -93,7 +93,7 @@ pub use {half, ndarray};
 pub mod traits {
     #[cfg(feature = "compiler")]
     pub use crate::jit::{Function, Returned, Signature};
-    pub use crate::ops::{Operand, PerAxis, Repeats};
+    pub use crate::ops::{Operand, PerAxis, Repeats, Subscripts};
     pub use crate::tensor::tree::{Argument, Arguments, Referent};
     pub use crate::tensor::{Axes, Axis, IntoShape};
 }
@@ -101,10 +101,10 @@ pub mod traits {
 /// What most programs need: `use tracekiln::prelude::*`.
 pub mod prelude {
     pub use crate::options::{
-        AttentionOptions, ConvOptions, CrossEntropyOptions, Interpolation, LossReduction, PadMode, PoolOptions,
-        Reduction, Resize,
+        AttentionOptions, BinaryCrossEntropyOptions, ConvOptions, CrossEntropyOptions, Interpolation, LossReduction,
+        PadMode, PoolOptions, Reduction, Resize,
     };
-    pub use crate::{AotFunction, Builtin, DType, Dim, Error, ErrorKind, Global, Result, Tensor, Tree};
+    pub use crate::{AotFunction, Builtin, DType, Dim, Error, ErrorKind, Global, Result, Subscript, Tensor, Tree};
     #[cfg(feature = "compiler")]
     pub use crate::{Compiled, Compiler, compile};
     pub use crate::{cond, map, no_grad, scan, while_loop};

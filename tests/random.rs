@@ -54,3 +54,26 @@ fn a_seed_changes_with_no_new_compile() -> Result<()> {
     assert_eq!(compiled.stats().compiles, 1);
     Ok(())
 }
+
+#[test]
+fn no_number_is_rounded_out_of_its_range() -> Result<()> {
+    let extremes = |x: Tensor| Tensor::stack(&[x.amin(..), x.amax(..)], 0);
+    let (seed, far) = ([Tensor::scalar(0i64)], |power: u32| 1i64 << power);
+    for (dtype, low, high, least, greatest) in [
+        (DType::BF16, 0, 1000, 0, 996),
+        (DType::BF16, -1001, -989, -1000, -992),
+        (DType::BF16, 257, 264, 258, 262),
+        (DType::F16, 4097, 4108, 4100, 4104),
+        (DType::F32, far(25) + 1, far(25) + 12, far(25) + 4, far(25) + 8),
+        (DType::F64, far(54) + 1, far(54) + 12, far(54) + 4, far(54) + 8),
+    ] {
+        let drawn = |x: &[Tensor]| extremes(Tensor::randint(low, high, [DRAWS], dtype, &x[0]));
+        gives(drawn, &seed, &[least as f64, greatest as f64], 0.0);
+        let uniform = Tensor::rand([DRAWS], dtype, 0);
+        assert!((uniform.ge(0) & uniform.lt(1)).all(..).item::<bool>()?);
+        let certain = Tensor::arange(0, 2, dtype).expand([DRAWS, 2]);
+        assert!(certain.bernoulli(0).eq(&certain).all(..).item::<bool>()?);
+    }
+    refused(Tensor::randint(257, 258, [1], DType::BF16, 0).check(), ErrorKind::Argument, &["bf16", "257..258"]);
+    Ok(())
+}

@@ -3,6 +3,9 @@
 use super::weights::shaped;
 use super::{Init, Linear, Weights};
 use crate::base::{DType, Result, ensure};
+use crate::ops::Operand;
+use crate::ops::options::AttentionOptions;
+use crate::tensor::tree::impl_tree_with_added;
 use crate::tensor::{Dim, Tensor, attempt, op};
 
 /// `torch.nn.MultiheadAttention`, with one width for queries, keys and values.
@@ -29,8 +32,12 @@ pub struct MultiheadAttention {
     pub heads: usize,
     /// Whether a batch is `[batch, length, width]`, and not `[length, batch, width]`.
     pub batch_first: bool,
+    /// The share of the attention weights that [`forward_training`](Self::forward_training) drops. It starts as 0.
+    pub dropout: f64,
 }
-crate::impl_tree!(MultiheadAttention { in_proj_weight, in_proj_bias, out_proj, heads, batch_first });
+impl_tree_with_added!(
+    MultiheadAttention { in_proj_weight, in_proj_bias, out_proj, heads, batch_first } + dropout = 0.0
+);
 
 impl MultiheadAttention {
     /// Takes `in_proj_weight`, `in_proj_bias`, `out_proj.weight` and `out_proj.bias`.
@@ -50,6 +57,12 @@ impl MultiheadAttention {
         MultiheadAttention::with(weights, width, heads, batch_first, false)
     }
 
+    /// The same layer, with this [`dropout`](Self::dropout).
+    #[must_use]
+    pub fn with_dropout(self, dropout: f64) -> MultiheadAttention {
+        MultiheadAttention { dropout, ..self }
+    }
+
     /// The attended values, shaped as `query`. With no batch, each operand is `[length, width]`.
     ///
     /// `key_padding_mask` is `[batch, keys]`. `attn_mask` is `[queries, keys]` or `[batch * heads, queries, keys]`.
@@ -64,6 +77,33 @@ impl MultiheadAttention {
         value: &Tensor,
         key_padding_mask: Option<&Tensor>,
         attn_mask: Option<&Tensor>,
+    ) -> Tensor {
+        self.attend([query, key, value], key_padding_mask, attn_mask, AttentionOptions::new())
+    }
+
+    /// [`forward`](Self::forward) with the layer's [`dropout`](Self::dropout), as after `train()`.
+    #[must_use]
+    #[track_caller]
+    pub fn forward_training(
+        &self,
+        query: &Tensor,
+        key: &Tensor,
+        value: &Tensor,
+        key_padding_mask: Option<&Tensor>,
+        attn_mask: Option<&Tensor>,
+        seed: impl Operand,
+    ) -> Tensor {
+        let options = AttentionOptions::new().dropout(self.dropout, seed);
+        self.attend([query, key, value], key_padding_mask, attn_mask, options)
+    }
+
+    #[track_caller]
+    fn attend(
+        &self,
+        [query, key, value]: [&Tensor; 3],
+        key_padding_mask: Option<&Tensor>,
+        attn_mask: Option<&Tensor>,
+        options: AttentionOptions,
     ) -> Tensor {
         op("MultiheadAttention", || {
             let ranks = [query.ty()?.rank(), key.ty()?.rank(), value.ty()?.rank()];
@@ -94,7 +134,8 @@ impl MultiheadAttention {
                     _ => as_bias(shaped("attn_mask", mask, &[queries, keys])?)?,
                 });
             }
-            let context = q.scaled_dot_product_attention(&k, &v, masks.into_iter().reduce(|a, b| a + b).as_ref());
+            let options = masks.into_iter().reduce(|a, b| a + b).iter().fold(options, AttentionOptions::mask);
+            let context = q.scaled_dot_product_attention(&k, &v, options);
             Ok(self.out_proj.forward(&context.movedim(-2, length_axis).flatten(-2, -1)))
         })
     }
@@ -127,6 +168,7 @@ impl MultiheadAttention {
                 },
                 heads,
                 batch_first,
+                dropout: 0.0,
             })
         })
     }

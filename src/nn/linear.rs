@@ -2,6 +2,7 @@
 
 use super::{Init, Weights};
 use crate::base::Result;
+use crate::tensor::tree::impl_tree_with_added;
 use crate::tensor::{Tensor, attempt};
 
 /// `torch.nn.Linear`.
@@ -53,20 +54,40 @@ impl Linear {
 pub struct Embedding {
     /// `[ids, width]`.
     pub weight: Tensor,
+    /// The row that gets no gradient. A negative one counts from the end.
+    pub padding_idx: Option<i64>,
 }
-crate::impl_tree!(Embedding { weight });
+impl_tree_with_added!(Embedding { weight } + padding_idx = None);
 
 impl Embedding {
     /// Takes `weight`.
     #[track_caller]
     pub fn new(weights: &Weights, ids: usize, width: usize) -> Result<Embedding> {
-        attempt("Embedding", || Ok(Embedding { weight: weights.get("weight", [ids, width], Init::Normal(1.0))? }))
+        attempt("Embedding", || {
+            Ok(Embedding { weight: weights.get("weight", [ids, width], Init::Normal(1.0))?, padding_idx: None })
+        })
     }
 
-    /// [`Tensor::embedding`].
+    /// Takes `weight`, whose row `padding_idx` is not trained. In fresh weights that row is zeros.
+    #[track_caller]
+    pub fn with_padding_idx(weights: &Weights, ids: usize, width: usize, padding_idx: i64) -> Result<Embedding> {
+        attempt("Embedding", || {
+            let mut weight = Embedding::new(weights, ids, width)?.weight;
+            let row = weight.padding_row(padding_idx)?;
+            if !weights.contains("weight") {
+                weight = weight.subscript_put(row, 0);
+            }
+            weight.check().map(|()| Embedding { weight, padding_idx: Some(padding_idx) })
+        })
+    }
+
+    /// [`Tensor::embedding`], or [`Tensor::embedding_with_padding_idx`].
     #[must_use]
     #[track_caller]
     pub fn forward(&self, ids: &Tensor) -> Tensor {
-        ids.embedding(&self.weight)
+        match self.padding_idx {
+            Some(row) => ids.embedding_with_padding_idx(&self.weight, row),
+            None => ids.embedding(&self.weight),
+        }
     }
 }

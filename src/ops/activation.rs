@@ -32,8 +32,9 @@ impl Tensor {
             let [min, max] = [min, max].map(|bound| Tensor::scalar(bound).cast(self.dtype()));
             Ok(self
                 .numbers_only()?
-                .clamp(&min, &max)
-                .differentiated_as(|| (self.le(&min) | self.ge(&max)).where_cond(0, self)))
+                .clamp_min(&min)
+                .clamp_max(&max)
+                .differentiated_as(|| (self.gt(&min) & self.lt(&max)).where_cond(self, 0)))
         })
     }
 
@@ -54,7 +55,9 @@ impl Tensor {
                 true => slopes.reshape(()),
                 false => self.along_axis(1, slopes.per_channel("the weight", self.size(1))?),
             };
-            Ok(self.gt(0).where_cond(self, self * slopes))
+            let positive = self.gt(0);
+            let sloped = (self * &slopes).differentiated_as(|| positive.where_cond(0, self) * &slopes);
+            Ok(positive.where_cond(self, sloped))
         })
     }
 

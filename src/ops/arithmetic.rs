@@ -3,7 +3,7 @@
 use std::convert::identity;
 
 use super::check::shared_dtype;
-use super::operand::{Input, Operand, apply_broadcast, floating, promoted, result_type};
+use super::operand::{Input, Kind, Operand, apply_broadcast, floating, promoted, result_type};
 use crate::base::{Category, DType, Result, Scalar, ensure};
 use crate::graph::{BinaryOp, Op, UnaryOp};
 use crate::tensor::{Tensor, apply, op};
@@ -164,7 +164,8 @@ impl Tensor {
         op("trunc_divide", || {
             let other = other.into_input();
             if result_type(&[&self.into_input(), &other])?.is_float() {
-                return Ok((self / other).trunc());
+                // The quotient's own slope may be infinite, and zero times that is NaN.
+                return Ok((self / other.clone()).trunc().differentiated_as(|| (self + other).floor()));
             }
             let (a, b) = promoted(self, other, identity)?;
             Ok((&a - a.fmod(&b)).floor_divide(b))
@@ -210,7 +211,7 @@ impl Tensor {
                     0.5 => wide.sqrt(),
                     -0.5 => wide.rsqrt(),
                     -1.0 => wide.reciprocal(),
-                    -2.0 => wide.square().reciprocal(),
+                    -2.0 => wide.square().reciprocal().differentiated_as(|| wide.reciprocal().square()),
                     _ => binary(BinaryOp::Pow, wide, exponent)?,
                 },
                 _ => binary(BinaryOp::Pow, wide, exponent.to_tensor(dtype.widened())?)?,
@@ -223,7 +224,13 @@ impl Tensor {
     #[must_use]
     #[track_caller]
     pub fn clamp(&self, min: impl Operand, max: impl Operand) -> Tensor {
-        op("clamp", || Ok(self.clamp_min(min).clamp_max(max)))
+        op("clamp", || {
+            let (min, max) = (min.into_input(), max.into_input());
+            let clamped = self.clamp_min(min.clone()).clamp_max(max.clone());
+            let (Kind::Tensor(min), Kind::Tensor(max)) = (min.0, max.0) else { return Ok(clamped) };
+            let dtype = clamped.ty()?.dtype;
+            Ok(clamped.differentiated_as(|| clamp_slopes([self, &min, &max].map(|operand| operand.cast(dtype)))))
+        })
     }
 
     /// Each element raised to at least `min`.
@@ -260,7 +267,7 @@ impl Tensor {
     pub fn copysign(&self, other: impl Operand) -> Tensor {
         op("copysign", || {
             let (a, b) = promoted(self, other, floating)?;
-            Ok(b.signbit().where_cond(-a.abs(), a.abs()))
+            Ok(b.signbit().where_cond(-a.abs(), a.abs()).with_zero_slope_in(&b))
         })
     }
 
@@ -294,7 +301,18 @@ impl Tensor {
 
 fn ignoring_nan(kind: BinaryOp, a: &Tensor, b: impl Operand) -> Result<Tensor> {
     let (a, b) = promoted(a, b, identity)?;
-    binary(kind, a.isnan().where_cond(&b, &a), b.isnan().where_cond(&a, &b))
+    Ok(b.isnan().where_cond(&a, a.isnan().where_cond(&b, binary(kind, &a, &b)?)))
+}
+
+/// A function with PyTorch's slopes for a clamp between two tensors. A NaN bound gets no gradient, and a tie is shared
+/// only where the bounds leave room between them.
+fn clamp_slopes([x, min, max]: [Tensor; 3]) -> Tensor {
+    let (in_order, has_room) = (min.le(&max), min.lt(&max));
+    let (on_min, on_max) = (x.eq(&min) & &has_room, x.eq(&max) & &has_room);
+    let share = |of: &Tensor, half: &Tensor, all: Tensor| half.where_cond(of * 0.5, all.where_cond(of, 0));
+    share(&x, &(&on_min | &on_max), !(x.lt(&min) | x.gt(&max)))
+        + share(&min, &on_min, x.lt(&min) & &in_order)
+        + share(&max, &on_max, x.gt(&max) & &in_order | max.lt(&min))
 }
 
 /// As in PyTorch, an element that is on a bare number's bound has no gradient.

@@ -55,6 +55,11 @@ impl Tensor {
             // The peak itself has weight 1, so only a query that attends nowhere sums to less.
             let total = weights.sum_keepdim(-1);
             let share = total.lt(1).where_cond(1, &total).reciprocal();
+            let weights = match &options.dropout {
+                Some((0.0, seed)) => seed.check().map(|()| weights)?,
+                Some((p, seed)) => weights.dropout(*p, seed),
+                None => weights,
+            };
             Ok((product(&weights, &value.cast(working))? * share).cast(dtype))
         })
     }

@@ -2,7 +2,7 @@
 
 use super::check::{at_most, equal};
 use super::linalg::{product_dtype, summing, wide_product};
-use super::options::ConvOptions;
+use super::options::{ConvOptions, PadMode};
 use super::window::{Slide, setting};
 use crate::base::{Result, Scalar, ensure};
 use crate::tensor::{Dim, Tensor, op};
@@ -66,7 +66,16 @@ fn forward(x: &Tensor, weight: &Tensor, slides: &[Slide], options: &ConvOptions)
         Argument,
         "only a transposed convolution has output padding"
     );
-    let windows = x.windows(slides, Scalar::Int(0))?;
+    let windows = match options.padding_mode {
+        PadMode::ZEROS => x.windows(slides, Scalar::Int(0))?,
+        mode => {
+            let margins = slides.iter().rev().flat_map(|slide| [slide.before, slide.after]);
+            let padded = x.pad([Dim::from(0); 2].into_iter().chain(margins).collect::<Vec<_>>(), mode);
+            let bare = |slide: &Slide| Slide { before: 0.into(), after: 0.into(), ..*slide };
+            padded.check()?;
+            padded.windows(&slides.iter().map(bare).collect::<Vec<_>>(), Scalar::Int(0))?
+        }
+    };
     let kernels = weight.movedim(1, -1).flatten(1, -1);
     if groups == 1 {
         return wide_product(&windows.flatten(-2, -1), &kernels.transpose(0, 1));
@@ -87,6 +96,8 @@ fn transposed(x: &Tensor, weight: &Tensor, slides: &[Slide], options: &ConvOptio
     let (groups, inputs) = (options.groups, weight.size(0) / options.groups);
     check_channels(x, weight.size(0), weight)?;
     ensure!(options.padding.is_some(), Argument, "a transposed convolution has no same padding");
+    let mode = options.padding_mode;
+    ensure!(mode == PadMode::ZEROS, Argument, "a transposed convolution is padded with zeros, not as {mode:?}");
     let (mut size, mut counts) = (Vec::new(), Vec::new());
     for (axis, slide) in slides.iter().enumerate() {
         let extra = setting("output padding", &options.output_padding, 0, axis, slides.len())?;

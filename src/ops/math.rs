@@ -172,9 +172,13 @@ impl Tensor {
         })
     }
 
-    /// These values, as a function of `x` that is flat almost everywhere. Its gradient is zero, and not absent.
+    /// These values, as also a function of `x` that is flat almost everywhere. Its gradient is zero, and not absent.
     pub(super) fn with_zero_slope_in(self, x: &Tensor) -> Tensor {
-        if x.link().is_some() { self.linked(x.floor().link().cloned()) } else { self }
+        if x.link().is_none() || !self.dtype().is_float() {
+            return self;
+        }
+        let formula = &self + x.floor().sum(..).cast(self.dtype());
+        if formula.check().is_ok() { self.linked(formula.link().cloned()) } else { formula }
     }
 
     /// Applies `f` in at least f32, and rounds its result once.

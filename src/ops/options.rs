@@ -8,8 +8,13 @@
 //! assert_eq!(features.max_pool2d(PoolOptions::new(3).stride([2, 1])).dims(), [1, 8, 7, 14]);
 //! ```
 
-use super::PerAxis;
-use crate::tensor::{Dim, IntoShape, Tensor};
+use std::panic::{RefUnwindSafe, UnwindSafe};
+
+use super::random::seed_tensor;
+use super::{Operand, PerAxis};
+use crate::base::Result;
+use crate::tensor::tree::{Flat, Parts, Tree, impl_tree_with_added};
+use crate::tensor::{Dim, IntoShape, Tensor, op};
 
 /// Defines methods that each set one field.
 macro_rules! setters {
@@ -34,13 +39,23 @@ pub struct ConvOptions {
     pub(crate) output_padding: Vec<usize>,
     pub(crate) dilation: Vec<usize>,
     pub(crate) groups: usize,
+    pub(crate) padding_mode: PadMode,
 }
-crate::impl_tree!(ConvOptions { stride, padding, output_padding, dilation, groups });
+impl_tree_with_added!(
+    ConvOptions { stride, padding, output_padding, dilation, groups } + padding_mode = PadMode::ZEROS
+);
 
 impl ConvOptions {
     /// A stride of 1, no padding, no dilation and one group.
     pub fn new() -> ConvOptions {
-        ConvOptions { stride: vec![1], padding: Some(vec![0]), output_padding: vec![0], dilation: vec![1], groups: 1 }
+        ConvOptions {
+            stride: vec![1],
+            padding: Some(vec![0]),
+            output_padding: vec![0],
+            dilation: vec![1],
+            groups: 1,
+            padding_mode: PadMode::ZEROS,
+        }
     }
 
     setters! {
@@ -50,6 +65,8 @@ impl ConvOptions {
         padding(padding: impl PerAxis) => padding = Some(padding.numbers());
         /// As many zeros as keep the size, with an odd one at the end: `padding="same"`. It needs a stride of 1.
         same_padding() => padding = None;
+        /// What the padding holds in place of zeros: `padding_mode`. A transposed convolution has only zeros.
+        padding_mode(mode: impl Into<PadMode>) => padding_mode = mode.into();
         /// What a transposed convolution adds at the end of an axis.
         output_padding(padding: impl PerAxis) => output_padding = padding.numbers();
         /// How far apart the positions in a window are.
@@ -118,6 +135,8 @@ pub struct AttentionOptions {
     pub(super) causal: bool,
     pub(super) grouped: bool,
     pub(super) scale: Option<f64>,
+    /// The probability, and the seed.
+    pub(super) dropout: Option<(f64, Tensor)>,
 }
 
 impl AttentionOptions {
@@ -135,6 +154,14 @@ impl AttentionOptions {
         grouped(grouped: bool) => grouped = grouped;
         /// What the scores are multiplied by, in place of `1 / sqrt(d)`.
         scale(scale: f64) => scale = Some(scale);
+    }
+
+    /// Applies [`dropout`](Tensor::dropout) to the weights that the softmax gives: `dropout_p`.
+    #[must_use]
+    #[track_caller]
+    pub fn dropout(mut self, p: f64, seed: impl Operand) -> Self {
+        self.dropout = Some((p, op("dropout", || seed_tensor(seed))));
+        self
     }
 }
 
@@ -234,6 +261,37 @@ pub enum PadMode {
     Circular,
 }
 
+impl PadMode {
+    pub(crate) const ZEROS: PadMode = PadMode::Constant(0.0);
+}
+
+impl Tree for PadMode {
+    fn flatten_tree<'a>(&'a self, flat: &mut Flat<'a>) {
+        match self {
+            PadMode::Constant(value) => {
+                flat.fields(1);
+                flat.field("Constant", value);
+            }
+            PadMode::Reflect => flat.text("Reflect"),
+            PadMode::Replicate => flat.text("Replicate"),
+            PadMode::Circular => flat.text("Circular"),
+        }
+    }
+
+    fn rebuild(parts: &mut Parts<'_>) -> Result<PadMode> {
+        if parts.is_at_struct() {
+            parts.fields("PadMode", 1)?;
+            return parts.field("Constant").map(PadMode::Constant);
+        }
+        parts.named("PadMode", |name| match name {
+            "Reflect" => Some(PadMode::Reflect),
+            "Replicate" => Some(PadMode::Replicate),
+            "Circular" => Some(PadMode::Circular),
+            _ => None,
+        })
+    }
+}
+
 macro_rules! constant_modes {
     ($($type:ty),*) => {$(
         impl From<$type> for PadMode {
@@ -282,6 +340,8 @@ pub enum LossReduction {
     Sum,
     /// They stay as they are.
     None,
+    /// Their sum, over the size of the input's first axis: `"batchmean"`. Only [`kl_div`](Tensor::kl_div) takes it.
+    BatchMean,
 }
 
 crate::impl_tree!(
@@ -289,21 +349,28 @@ crate::impl_tree!(
         Mean,
         Sum,
         None,
+        BatchMean,
     }
 );
 
-/// How [`cross_entropy`](Tensor::cross_entropy) counts. A [`LossReduction`] converts to one.
+/// How [`cross_entropy`](Tensor::cross_entropy) and [`nll_loss`](Tensor::nll_loss) count.
+/// A [`LossReduction`] converts to one.
 #[derive(Clone, Debug)]
 pub struct CrossEntropyOptions {
     pub(super) reduction: LossReduction,
     pub(super) label_smoothing: f64,
     pub(super) ignore_index: i64,
+    pub(super) weight: Option<Tensor>,
 }
+
+// A tensor never changes, so a panic cannot leave the weight half made.
+impl UnwindSafe for CrossEntropyOptions {}
+impl RefUnwindSafe for CrossEntropyOptions {}
 
 impl CrossEntropyOptions {
     /// With no smoothing, and -100 as the class that is ignored.
     pub fn new(reduction: LossReduction) -> CrossEntropyOptions {
-        CrossEntropyOptions { reduction, label_smoothing: 0.0, ignore_index: -100 }
+        CrossEntropyOptions { reduction, label_smoothing: 0.0, ignore_index: -100, weight: None }
     }
 
     setters! {
@@ -311,11 +378,42 @@ impl CrossEntropyOptions {
         label_smoothing(share: f64) => label_smoothing = share;
         /// The class of samples that have no loss, and that a mean does not count.
         ignore_index(class: i64) => ignore_index = class;
+        /// How much each class counts. With class numbers as the target, a mean divides by the sum of their weights.
+        weight(weight: &Tensor) => weight = Some(weight.clone());
     }
 }
 
 impl From<LossReduction> for CrossEntropyOptions {
     fn from(reduction: LossReduction) -> CrossEntropyOptions {
         CrossEntropyOptions::new(reduction)
+    }
+}
+
+/// How [`binary_cross_entropy`](Tensor::binary_cross_entropy) counts, with or without logits. A [`LossReduction`]
+/// converts to one.
+#[derive(Clone, Debug)]
+pub struct BinaryCrossEntropyOptions {
+    pub(super) reduction: LossReduction,
+    pub(super) weight: Option<Tensor>,
+    pub(super) pos_weight: Option<Tensor>,
+}
+
+impl BinaryCrossEntropyOptions {
+    /// Every element counts the same.
+    pub fn new(reduction: LossReduction) -> BinaryCrossEntropyOptions {
+        BinaryCrossEntropyOptions { reduction, weight: None, pos_weight: None }
+    }
+
+    setters! {
+        /// What each loss is multiplied by. It broadcasts to the input.
+        weight(weight: &Tensor) => weight = Some(weight.clone());
+        /// What the term for a target of 1 is multiplied by. It broadcasts to the input, which must be logits.
+        pos_weight(weight: &Tensor) => pos_weight = Some(weight.clone());
+    }
+}
+
+impl From<LossReduction> for BinaryCrossEntropyOptions {
+    fn from(reduction: LossReduction) -> BinaryCrossEntropyOptions {
+        BinaryCrossEntropyOptions::new(reduction)
     }
 }

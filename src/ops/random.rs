@@ -18,12 +18,7 @@ impl Tensor {
     pub fn rand(shape: impl IntoShape, dtype: DType, seed: impl Operand) -> Tensor {
         op("rand", || {
             floats_only(dtype)?;
-            let digits = match dtype {
-                DType::F64 => 53,
-                DType::F16 => 11,
-                DType::BF16 => 8,
-                _ => 24,
-            };
+            let digits = digits(dtype);
             Ok(fraction(&random_bits(resolve_shape(shape)?, seed)?, 64 - digits, digits).cast(dtype))
         })
     }
@@ -56,7 +51,7 @@ impl Tensor {
         op("randn_like", || Ok(Tensor::randn(self.shape(), self.ty()?.dtype, seed)))
     }
 
-    /// Uniform random integers in `low..high`.
+    /// Uniform random integers in `low..high`. One that a float type cannot hold becomes its nearest in that range.
     #[must_use]
     #[track_caller]
     pub fn randint(low: i64, high: i64, shape: impl IntoShape, dtype: DType, seed: impl Operand) -> Tensor {
@@ -64,7 +59,13 @@ impl Tensor {
             let (least, greatest) = (dtype.least() as i64, dtype.greatest() as i64);
             let count = high.checked_sub(low).filter(|&count| count > 0 && least <= low && high - 1 <= greatest);
             let count = count.ok_or_else(|| error!(Argument, "{low}..{high} is empty, or does not fit in {dtype}"))?;
-            Ok((bit_field(&random_bits(resolve_shape(shape)?, seed)?, 1, 63) % count + low).cast(dtype))
+            let drawn = bit_field(&random_bits(resolve_shape(shape)?, seed)?, 1, 63) % count + low;
+            if !dtype.is_float() {
+                return Ok(drawn.cast(dtype));
+            }
+            let (first, last) = (-rounded_down(-i128::from(low), dtype), rounded_down(i128::from(high) - 1, dtype));
+            ensure!(first <= last, Argument, "{dtype} holds no integer in {low}..{high}");
+            Ok(drawn.clamp(first as i64, last as i64).cast(dtype))
         })
     }
 
@@ -79,7 +80,7 @@ impl Tensor {
     #[must_use]
     #[track_caller]
     pub fn bernoulli(&self, seed: impl Operand) -> Tensor {
-        op("bernoulli", || Ok(self.uniform_like(seed)?.lt(self).cast(self.dtype())))
+        op("bernoulli", || Ok(self.uniform_like(seed)?.lt(self).cast(self.dtype()).with_zero_slope_in(self)))
     }
 
     /// Zeroes each element with probability `p`, and scales the rest by `1 / (1 - p)`.
@@ -124,15 +125,36 @@ fn floats_only(dtype: DType) -> Result<()> {
     Ok(())
 }
 
-/// 64 random bits for each element: the SplitMix64 sequence that starts from the mixed seed.
-fn random_bits(shape: Shape, seed: impl Operand) -> Result<Tensor> {
+/// The seed, as an `i64` of rank 0.
+pub(super) fn seed_tensor(seed: impl Operand) -> Result<Tensor> {
     let seed = match seed.into_input() {
         Input(Kind::Huge(bits)) => bits.cast_signed().into_input(),
         seed => seed,
     };
     let seed_type = result_type(&[&seed])?;
     ensure!(!seed_type.is_float(), DType, "a seed is an integer, not {seed_type}");
+    Ok(seed.to_tensor(DType::I64)?.reshape(()))
+}
 
+/// The binary digits of a float type.
+fn digits(dtype: DType) -> i64 {
+    match dtype {
+        DType::F64 => 53,
+        DType::F16 => 11,
+        DType::BF16 => 8,
+        _ => 24,
+    }
+}
+
+/// The greatest integer up to `number` that a float type holds.
+fn rounded_down(number: i128, dtype: DType) -> i128 {
+    let dropped = (i64::from(i128::BITS - number.abs().leading_zeros()) - digits(dtype)).max(0);
+    number >> dropped << dropped
+}
+
+/// 64 random bits for each element: the SplitMix64 sequence that starts from the mixed seed.
+fn random_bits(shape: Shape, seed: impl Operand) -> Result<Tensor> {
+    let seed = seed_tensor(seed)?;
     let scramble = |z: Tensor, by: i64| &z ^ bit_field(&z, by, 64 - by);
     let mix = |z: Tensor| {
         scramble(
@@ -142,7 +164,7 @@ fn random_bits(shape: Shape, seed: impl Operand) -> Result<Tensor> {
         )
     };
     let counter = apply(Op::Iota(Expr::product(&shape)), &[])?.reshape_to(shape)?;
-    Ok(mix((counter + 1) * 0x9e37_79b9_7f4a_7c15_u64.cast_signed() + mix(seed.to_tensor(DType::I64)?.reshape(()))))
+    Ok(mix((counter + 1) * 0x9e37_79b9_7f4a_7c15_u64.cast_signed() + mix(seed)))
 }
 
 fn bit_field(bits: &Tensor, lowest: i64, count: i64) -> Tensor {

@@ -165,8 +165,13 @@ fn norm(x: &Tensor, axes: &[usize], p: f64) -> Result<Tensor> {
     x.floats_only()?.in_working_precision(|x| match p {
         f64::INFINITY => extreme(ReduceOp::Max, &x.abs(), axes),
         f64::NEG_INFINITY => extreme(ReduceOp::Min, &x.abs(), axes),
-        0.0 => Ok(x.count_nonzero_keepdim(axes)),
+        0.0 => Ok(x.count_nonzero_keepdim(axes).cast(x.dtype()).with_zero_slope_in(&x)),
         2.0 => Ok(root(x.square().sum_keepdim(axes), p)),
+        // As in PyTorch, the infinite slope of such a power at 0 counts as none.
+        ..1.0 => {
+            let powers = x.abs().pow(p).differentiated_as(|| x.eq(0).where_cond(1, &x).abs().pow(p));
+            Ok(root(powers.sum_keepdim(axes), p))
+        }
         _ => Ok(root(x.abs().pow(p).sum_keepdim(axes), p)),
     })
 }

@@ -178,7 +178,8 @@ impl Side {
         };
         let (positions, weights) = match mode {
             Interpolation::Nearest => {
-                (self.brought_in(&source).round().unsqueeze(-1), source.ones_like().unsqueeze(-1))
+                let weights = source.ones_like().with_zero_slope_in(&source);
+                (self.brought_in(&source).round().unsqueeze(-1), weights.unsqueeze(-1))
             }
             Interpolation::Linear => filter(&self.brought_in(&source), mode),
             Interpolation::Cubic => {

@@ -104,8 +104,12 @@ impl Tensor {
     pub fn index_fill(&self, axis: impl Axis, index: &Tensor, value: impl Operand) -> Tensor {
         op("index_fill", || {
             let x = self.at_least_1d();
-            let positions = index.spread_along(x.axis_and_size(axis)?.0, &x)?;
-            Ok(self.keep_rank_0(x.scatter(axis, &positions, Tensor::full(positions.shape(), value, x.dtype()))))
+            let (axis, _) = x.axis_and_size(axis)?;
+            let (positions, value) = (index.spread_along(axis, &x)?, value.into_input().to_element(x.dtype())?);
+            let filled = x.scatter(axis, &positions, value.expand(positions.shape()));
+            // A slice that is named twice holds the value once.
+            let named = || Tensor::zeros([x.size(axis)], DType::Bool).scatter(0, &index.flatten(0, -1), true);
+            Ok(self.keep_rank_0(filled.differentiated_as(|| x.along_axis(axis, &named()).where_cond(value, &x))))
         })
     }
 

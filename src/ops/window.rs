@@ -5,7 +5,7 @@
 
 use super::PerAxis;
 use super::check::{at_most, equal};
-use super::options::ConvOptions;
+use super::options::{ConvOptions, PadMode};
 use crate::base::{DType, Result, Scalar, bail, ensure};
 use crate::graph::Op;
 use crate::tensor::{Dim, IntoShape, Tensor, apply, op};
@@ -170,6 +170,8 @@ impl Tensor {
 fn planar_slides(kernel: impl PerAxis, options: &ConvOptions) -> Result<Vec<Slide>> {
     let plain = options.groups == 1 && options.output_padding == [0];
     ensure!(plain, Argument, "windows as columns have neither groups nor output padding");
+    let mode = options.padding_mode;
+    ensure!(mode == PadMode::ZEROS, Argument, "windows as columns are padded with zeros, not as {mode:?}");
     let kernel = kernel.numbers();
     let size = |axis| setting("kernel", &kernel, 1, axis, 2).map(Dim::from);
     Slide::of_convolution(&[size(0)?, size(1)?], options)

@@ -6,15 +6,17 @@ use std::sync::LazyLock;
 use serde::{Deserialize, Serialize};
 use tracekiln::prelude::*;
 
-use crate::gradients;
 use crate::samples::{self, Sample};
 use crate::table::{self, Kind, Row, differences};
+use crate::{edges, gradients};
 
 /// What `expect.py` writes.
 #[derive(Deserialize)]
 pub struct Answers {
     pub version: String,
     pub core_aten: Vec<String>,
+    /// By op, the optional parameters of PyTorch's that no row passes.
+    pub unused_options: BTreeMap<String, Vec<String>>,
     /// By question, each sample's results, or `None` for an error.
     results: BTreeMap<String, Vec<Option<Vec<Values>>>>,
 }
@@ -44,6 +46,11 @@ impl Values {
 
     pub fn is_zero(&self) -> bool {
         self.2.split_whitespace().all(|number| number.parse() == Ok(0.0))
+    }
+
+    /// Which of NaN and the infinities comes of an infinity depends on the order of a formula's terms.
+    pub fn nan_if_infinite(&self) -> Values {
+        Values(self.0, self.1.clone(), self.2.replace("-inf", "nan").replace("inf", "nan"))
     }
 
     /// By the default tolerances of `torch.testing.assert_close`.
@@ -86,6 +93,10 @@ impl<'a> Question<'a> {
         Question::about(&row.torch, row, gradients::samples(row), true)
     }
 
+    pub fn at_edges(row: &'a Row) -> Question<'a> {
+        Question::about(&row.torch, row, edges::samples(row), true)
+    }
+
     fn about(code: &'a str, row: &'a Row, samples: Vec<Sample>, gradients: bool) -> Question<'a> {
         let values = |sample: Sample| sample.inputs.iter().map(|input| Values::of(input).unwrap()).collect();
         Question { code, names: row.names, samples: samples.into_iter().map(values).collect(), gradients }
@@ -119,8 +130,10 @@ fn write_the_questions() {
     let (rows, differences) = (table::rows(), differences::all());
     let both =
         differences.iter().flat_map(|own| [own.pytorch, &own.ours.torch].map(|code| Question::new(code, &own.ours)));
-    let questions =
-        rows.iter().flat_map(|row| [Question::new(&row.torch, row), Question::of_gradients(row)]).chain(both);
+    let questions = rows
+        .iter()
+        .flat_map(|row| [Question::new(&row.torch, row), Question::of_gradients(row), Question::at_edges(row)])
+        .chain(both);
     let keyed: BTreeMap<String, Question<'_>> = questions.map(|question| (question.key(), question)).collect();
     std::fs::write(path, serde_json::to_vec(&keyed).unwrap()).unwrap();
 }

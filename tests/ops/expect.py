@@ -5,6 +5,7 @@ usage: python tests/ops/expect.py
 It needs `torch` and `numpy`. The tests need neither: they read the file.
 """
 
+import inspect
 import json
 import math
 import os
@@ -17,6 +18,7 @@ from typing import Any
 
 import numpy
 import torch
+from signatures import unused_options
 from torch import Tensor, nn
 
 HERE = Path(__file__).resolve().parent
@@ -46,8 +48,18 @@ def load(module: nn.Module, **weights: Tensor) -> nn.Module:
 def attention(weight: Tensor, bias: Tensor, batch_first: bool) -> nn.Module:
     output = {"out_proj.weight": weight[1:5], "out_proj.bias": bias[1:5]}
     return load(
-        nn.MultiheadAttention(4, 2, batch_first=batch_first), in_proj_weight=weight, in_proj_bias=bias, **output
+        nn.MultiheadAttention(4, 2, 0.5, batch_first=batch_first), in_proj_weight=weight, in_proj_bias=bias, **output
     )
+
+
+def call(module: nn.Module, x: Tensor, **weights: Tensor) -> Any:
+    """Unlike `load`, it lets gradients reach the weights."""
+    return torch.func.functional_call(module, weights, x, strict=True)
+
+
+def put(x: Tensor, subscripts: Any, value: Tensor | int) -> Tensor:
+    x[subscripts] = value
+    return x
 
 
 def refused() -> None:
@@ -55,7 +67,8 @@ def refused() -> None:
 
 
 SCOPE = {"torch": torch, "F": nn.functional, "nn": nn, "aten": torch.ops.aten, "inf": math.inf, "nan": math.nan}
-SCOPE |= {"load": load, "attention": attention, "refused": refused}
+SCOPE |= {"load": load, "attention": attention, "refused": refused, "call": call, "put": put, "s": numpy.s_}
+SCOPE |= {"REDUCTIONS": ("none", "sum", "mean")}
 
 
 def decode(values: Values) -> Tensor:
@@ -125,7 +138,7 @@ def core_aten() -> list[str]:
 def questions() -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "questions.json"
-        command = ["cargo", "test", "--test", "ops", "write_the_questions", "--", "--ignored"]
+        command = ["cargo", "test", "--all-features", "--test", "ops", "write_the_questions", "--", "--ignored"]
         subprocess.run(command, cwd=HERE, env=os.environ | {"QUESTIONS": str(path)}, check=True)
         parsed: dict[str, Any] = json.loads(path.read_text())
         return parsed
@@ -134,10 +147,13 @@ def questions() -> dict[str, Any]:
 def main() -> None:
     warnings.simplefilter("ignore")
     torch.manual_seed(0)
-    results = {
-        key: [respond(question, sample) for sample in question["samples"]] for key, question in questions().items()
+    asked = questions()
+    answers = {
+        "version": torch.__version__.partition("+")[0],
+        "core_aten": core_aten(),
+        "unused_options": unused_options([inspect.getsource(attention), *(own["code"] for own in asked.values())]),
+        "results": {key: [respond(own, sample) for sample in own["samples"]] for key, own in asked.items()},
     }
-    answers = {"version": torch.__version__.partition("+")[0], "core_aten": core_aten(), "results": results}
     (HERE / "expected.json.zlib").write_bytes(zlib.compress(json.dumps(answers, separators=(",", ":")).encode(), 9))
 
 

@@ -30,18 +30,18 @@ pub fn loss(outputs: &[Tensor]) -> Tensor {
 }
 
 /// The gradient of each input, or why there is none.
-fn gradients(outputs: Result<Vec<Tensor>>, inputs: &[Tensor]) -> Vec<Result<Values>> {
+pub fn gradients(outputs: Result<Vec<Tensor>>, inputs: &[Tensor]) -> Vec<Result<Values>> {
     let gradients = outputs.and_then(|outputs| loss(&outputs).backward());
     inputs.iter().map(|input| Values::of(&gradients.clone()?.wrt(input))).collect()
 }
 
 fn against_pytorch(row: &Row, inputs: &[Tensor], expected: &[Values]) -> Result<(), String> {
+    let is_random = row.kind == Kind::Random;
     let judge = |form: &str, got: Vec<Result<Values>>| {
         let agrees = |(got, expected): &(&Result<Values>, &Values)| match got {
-            _ if expected.is_none() || row.kind == Kind::Random => true,
-            Ok(got) => got.agrees_with(expected, Kind::Close),
-            // PyTorch gives zeros for some operands that have no effect.
-            Err(error) => error.kind() == ErrorKind::Gradient && expected.is_zero(),
+            _ if expected.is_none() => true,
+            Ok(got) => got.agrees_with(expected, if is_random && !expected.is_zero() { row.kind } else { Kind::Close }),
+            Err(_) => false,
         };
         let wrong = got.iter().zip(expected).find(|pair| !agrees(pair));
         wrong.map_or(Ok(()), |(got, expected)| {
@@ -137,9 +137,10 @@ fn every_gradient_agrees_with_pytorch() {
 
 #[test]
 fn every_gradient_agrees_with_finite_differences() {
-    // As in PyTorch, a write that a later one replaces still gets a gradient, and running statistics get none.
+    // As in PyTorch, a write that a later one replaces still gets a gradient, and running statistics and a row
+    // for padding get none.
     // Beside 1e9, a difference has no digits left.
-    let skipped = ["x.scatter(1, i, y)", "layer.running_mean", "-1e9"];
+    let skipped = ["x.scatter(1, i, y)", "layer.running_mean", "padding_idx", "-1e9"];
     let compared: usize = for_each_sample(against_differences, &skipped).into_iter().sum();
     assert!(compared > 2000 || std::env::var_os("OPS").is_some(), "only {compared} derivatives were compared");
 }

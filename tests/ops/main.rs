@@ -5,6 +5,7 @@
 mod answers;
 #[path = "../common/mod.rs"]
 mod common;
+mod edges;
 mod gradients;
 mod manual;
 mod protected;

@@ -1,9 +1,10 @@
 //! docs/ops.md is made from the table.
 
+use std::collections::BTreeSet;
 use std::fmt::Write;
 
 use crate::answers::ANSWERS;
-use crate::table::{self, aten, differences};
+use crate::table::{self, aten, differences, options};
 
 const INTRODUCTION: &str = "\
 # Ops
@@ -17,6 +18,7 @@ differences. `cargo doc` describes each op, and the layers in `nn`.
 
 - Rust has no keyword or default arguments. An op takes its usual ones in order, or an options value such as
   `ConvOptions`. `keepdim=True` is the `_keepdim` twin of a reduction, and `..` is every axis.
+- Where PyTorch takes several axes or none, `roll` and `repeat_interleave` take one. `embedding_bag` takes a list of ids.
 - Random ops take a seed, and give other numbers than PyTorch's. A seed that is a tensor or a `Dim` may change from
   call to call.
 - `nonzero`, `masked_select` and indexing by a bool tensor have shapes that depend on data. They break the graph, and
@@ -36,6 +38,20 @@ fn page() -> String {
     for difference in differences::all() {
         writeln!(page, "- {}", difference.text).unwrap();
     }
+    page += "\n## Gradients that differ from PyTorch's\n\n";
+    page += "- Where PyTorch's is NaN or infinite, so is this one, though not always the same of the three.\n";
+    for difference in differences::AT_EDGES {
+        writeln!(page, "- {}", difference.text).unwrap();
+    }
+    let list = |names: &str| names.split_whitespace().map(code).collect::<Vec<_>>().join(", ");
+    page += "\n## PyTorch's options that are absent\n\n`Nd` stands for `1d`, `2d` and `3d`.\n\n";
+    page += "| op | lacks | instead |\n|---|---|---|\n";
+    for (names, text) in options::NOWHERE {
+        writeln!(page, "| any | {} | {text} |", list(names)).unwrap();
+    }
+    for (ops, names, text) in options::LACKING.iter().chain(options::BEYOND_SIGNATURES) {
+        writeln!(page, "| {} | {} | {text} |", list(ops), list(names)).unwrap();
+    }
     for (title, ops) in table::sections() {
         writeln!(page, "\n## {title}\n\n| PyTorch | tracekiln |\n|---|---|").unwrap();
         for op in ops {
@@ -47,8 +63,7 @@ fn page() -> String {
     {
         writeln!(page, "\n## Core ATen ops {title}\n\n| ATen | {column} |\n|---|---|").unwrap();
         for (names, text) in entries {
-            writeln!(page, "| {} | {text} |", names.split_whitespace().map(code).collect::<Vec<_>>().join(", "))
-                .unwrap();
+            writeln!(page, "| {} | {text} |", list(names)).unwrap();
         }
     }
     page
@@ -74,4 +89,21 @@ fn each_core_aten_op_is_tested_renamed_or_listed_as_absent() {
     listed.sort_unstable();
     uncalled.sort_unstable();
     assert_eq!(uncalled, listed);
+}
+
+#[test]
+fn each_option_of_pytorchs_is_tested_or_listed_as_absent() {
+    let nowhere: Vec<&str> = options::NOWHERE.iter().flat_map(|(names, _)| names.split_whitespace()).collect();
+    let mut unused = BTreeSet::new();
+    for (op, names) in &ANSWERS.unused_options {
+        unused
+            .extend(names.iter().filter(|name| !nowhere.contains(&name.as_str())).map(|name| format!("{op}({name})")));
+    }
+    let mut listed = BTreeSet::new();
+    for (ops, names, _) in options::LACKING {
+        listed.extend(ops.split(' ').flat_map(|op| names.split(' ').map(move |name| format!("{op}({name})"))));
+    }
+    let (unlisted, stale): (Vec<_>, Vec<_>) =
+        (unused.difference(&listed).collect(), listed.difference(&unused).collect());
+    assert!(unlisted.is_empty() && stale.is_empty(), "no row passes {unlisted:?}, and some row passes {stale:?}");
 }

@@ -97,3 +97,49 @@ pub fn all() -> Vec<Difference> {
                 "f16[2,3]";
     }
 }
+
+/// A gradient that differs from PyTorch's on the samples of `edges.rs`. The test fails if none does.
+pub struct EdgeDifference {
+    pub text: &'static str,
+    /// It is for the rows whose call has one of these texts, where an operand has one of these values.
+    pub calls: &'static [&'static str],
+    pub edges: &'static [&'static str],
+}
+
+pub const AT_EDGES: &[EdgeDifference] = &[
+    EdgeDifference {
+        text: "Among equal elements, `topk` gives the gradient to those that it picks, which are the first.",
+        calls: &["topk"],
+        edges: &["0"],
+    },
+    EdgeDifference {
+        text: "Equal winners of an `embedding_bag` share its gradient, and a NaN among its rows spreads to them. \
+               PyTorch gives it all to one row.",
+        calls: &["embedding_bag(w, at, Reduction::Amax)"],
+        edges: &["0", "NaN", "-inf"],
+    },
+    EdgeDifference {
+        text: "Without `include_self`, what `scatter_reduce` replaces takes no share of a tie. In PyTorch it does. A \
+               greatest element of `-inf` gets only a part of the gradient.",
+        calls: &["scatter_reduce"],
+        edges: &["0", "-inf"],
+    },
+    EdgeDifference {
+        text: "A max pool gives its gradient to the first NaN of a window, and PyTorch to the last. Where a window has \
+               only `-inf`, its padding may take the gradient.",
+        calls: &["max_pool"],
+        edges: &["NaN", "-inf"],
+    },
+    EdgeDifference {
+        text: "In `prod`, the gradient of an element that is not finite is the product of the others. In `pdist`, a NaN \
+               with `p = 1` has a slope of 0. PyTorch gives NaN for both.",
+        calls: &["x.prod", "pdist"],
+        edges: &["NaN", "inf", "-inf"],
+    },
+    EdgeDifference {
+        text: "A transposed convolution counts the results that its padding crops as having a gradient of 0, which \
+               with an input that is not finite gives NaN.",
+        calls: &["conv_transpose", "ConvTranspose"],
+        edges: &["NaN", "inf", "-inf"],
+    },
+];

@@ -31,7 +31,7 @@ pub fn arithmetic() -> Vec<Vec<Row>> {
         }
         Exact { |x| -x => "torch.neg(x)", ONE; }
         Exact { |x, y| x.floor_divide(y) => "torch.div(x, y, rounding_mode='floor')", DIVISIONS; }
-        Exact { |x, y| x.trunc_divide(y) => "torch.div(x, y, rounding_mode='trunc')", DIVISIONS; }
+        Exact { |x, y| x.trunc_divide(y) => "torch.div(x, y, rounding_mode='trunc')", DIVISIONS, "f32[2]=1 f32[2]=1e-30,0"; }
         Tied {
             |x, y| x % y => "torch.remainder(x, y)", DIVISIONS;
             |x| x.remainder(3) => "x % 3", "T[9]";
@@ -41,7 +41,7 @@ pub fn arithmetic() -> Vec<Vec<Row>> {
             |x, y| x.pow(y) => "torch.pow(x, y)", TWO;
             |x| [2, 3, 0, 5].map(|power| x.pow(power)) => "[x ** p for p in (2, 3, 0, 5)]", "T[9]; f32[12]!";
             |x| [0.5, -0.5, 1.7].map(|power| x.pow(power)) => "[x ** p for p in (0.5, -0.5, 1.7)]", "T[9]; f32[12]!";
-            |x| [-1, -2].map(|power| x.pow(power)) => "[x ** p for p in (-1, -2)]", "f32[12]!; i32[3]";
+            |x| [-1, -2].map(|power| x.pow(power)) => "[x ** p for p in (-1, -2)]", "f32[9]+; f32[12]!; i32[3]";
         }
         Exact { |x, y| x << y => "x << y", "T[12,1]! T[12]!; i32[] i64[3]+"; }
         Exact { |x, y| x >> y => "x >> y", "T[12,1]! T[12]!; i32[] i64[3]+"; }
@@ -51,6 +51,10 @@ pub fn arithmetic() -> Vec<Vec<Row>> {
             |x, a, b| x.clamp(a, b) => "x.clamp(a, b)",
                 "f32[5]=0,1,2,3,4 f32[1]=1 f32[1]=3; f32[3,1] f32[4] f32[4]; f32[12,1]! f32[7]! f32[7]; \
                  i32[5] i32[5] i64[5]";
+            |x, a, b| x.clamp(a.unsqueeze(1), b.unsqueeze(1).unsqueeze(1)) => "x.clamp(a[:, None], b[:, None, None])",
+                "f32[4]=0,0,1,2 f32[4]=0,0,1,2 f32[4]=0,0,1,2";
+            |x, a| [x.clamp_min(a.unsqueeze(1)), x.clamp_max(a.unsqueeze(1))]
+                => "x.clamp_min(a[:, None]), x.clamp_max(a[:, None])", "f32[3]=0,1,2 f32[3]=0,1,2";
         }
         Tied { |x| x.clamp_min(1) => "x.clamp_min(1)", ONE; }
         Tied {

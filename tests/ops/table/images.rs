@@ -43,6 +43,11 @@ fn convolutions() -> Vec<Vec<Row>> {
                 "F[2,9,3,4] F[9,1,3,3]; f32[1,9,6,6] f32[9,1,7,7]";
         }
         Close {
+            |x, w| x.conv2d(w, None, ConvOptions::new().padding(1).padding_mode(PadMode::Reflect))
+                => "F.conv2d(F.pad(x, [1] * 4, 'reflect'), w)",
+                "F[1,2,4,3] F[3,2,3,3]; f32[0,1,2,2] f32[1,1,3,3]; f32[1,1,1,3] f32[1,1,3,3]";
+        }
+        Close {
             |x, w| x.conv3d(w, None, ConvOptions::new().padding(1)) => "F.conv3d(x, w, padding=1)",
                 "f32[1,2,2,3,2] f32[2,2,3,2,3]";
         }
@@ -69,10 +74,14 @@ fn convolutions() -> Vec<Vec<Row>> {
         Exact {
             |x| x.im2col([2, 3], ConvOptions::new().padding(1).stride(2)) => "F.unfold(x, (2, 3), padding=1, stride=2)",
                 "F[1,2,3,4]; ^f32[2,3,3]; f32[0,1,3,3]; f32[3,3]";
+            |x| x.im2col(2, ConvOptions::new().dilation(2)) => "F.unfold(x, 2, dilation=2)", "f32[1,2,3,4]";
+            |x| x.im2col(2, ConvOptions::new().padding(1).padding_mode(PadMode::Reflect)) => "refused()", "f32[1,3,3]";
         }
         Exact {
             |x| x.col2im([3, 4], 2, ConvOptions::new().padding([1, 0])) => "F.fold(x, (3, 4), 2, padding=(1, 0))",
                 "F[2,8,12]; ^f32[4,12]; f32[1,4,11]; f32[1,5,12]";
+            |x| x.col2im([3, 5], 2, ConvOptions::new().dilation(2).stride(2)) => "F.fold(x, (3, 5), 2, dilation=2, stride=2)",
+                "f32[1,8,2]";
         }
     }
 }
@@ -96,6 +105,8 @@ fn pools() -> Vec<Vec<Row>> {
             |x| x.max_pool2d_with_indices(PoolOptions::new(3).padding(1))
                 => "F.max_pool2d_with_indices(x, 3, padding=1)",
                 IMAGES, "f32[1,1,4,4]=-inf; f32[1,1,4,4]=nan,1,2";
+            |x| x.max_pool2d_with_indices(PoolOptions::new(2).stride(3).dilation(2).ceil_mode(true))
+                => "F.max_pool2d_with_indices(x, 2, 3, 0, 2, True, True)", "f32[1,2,5,7]";
         }
         Close { |x| x.max_pool3d_with_indices(2) => "F.max_pool3d_with_indices(x, 2)", "f32[1,2,4,3,5]"; }
         Close { |x| x.avg_pool1d(2) => "F.avg_pool1d(x, 2)", "F[2,3,7]; f32[1,1]"; }
@@ -168,6 +179,7 @@ fn resampling() -> Vec<Vec<Row>> {
             |x, g| x.grid_sample(g, Linear, 0, false) => "F.grid_sample(x, g, 'bilinear', 'zeros', False)", POINTS,
                 "f32[0,1,2,2] f32[0,1,1,2]; f32[1,1,2,2] f32[2,1,1,2]; f32[1,1,2,2] f32[1,1,1,3]; \
                  f32[1,1,2,2] f64[1,1,1,2]";
+            |x, g| x.grid_sample(g, Nearest, 0, false) => "F.grid_sample(x, g, 'nearest')", POINTS;
             |x, g| [Nearest, Linear, Cubic].map(|mode| x.grid_sample(g, mode, PadMode::Replicate, true))
                 => "[F.grid_sample(x, g, m, 'border', True) for m in ('nearest', 'bilinear', 'bicubic')]", POINTS;
             |x, g| [Nearest, Linear, Cubic].map(|mode| x.grid_sample(g, mode, PadMode::Reflect, false))

@@ -40,6 +40,12 @@ pub fn all() -> Vec<Vec<Row>> {
                 "i64[2,3]<4 T[4,2]; i32[]=1 ^f32[4,19]; i64[0] f32[4,2]; i64[1]=4 f32[4,2]; i64[1]=-1 f32[4,2]; \
                  i64[1]=0 f32[4]";
         }
+        Exact {
+            |ids, w| ids.embedding_with_padding_idx(w, 1) => "F.embedding(ids, w, padding_idx=1)",
+                "i64[2,3]=1,0,1,3 T[4,2]; i32[]=1 ^f32[4,19]; i64[0] f32[4,2]; i64[1]=0 f32[1,2]; i64[1]=4 f32[4,2]";
+            |ids, w| ids.embedding_with_padding_idx(w, -3) => "F.embedding(ids, w, padding_idx=-3)",
+                "i64[4]=1,0,1,3 f32[4,2]; i64[1]=0 f32[2,2]";
+        }
         Tied {
             |ids, w, at| ids.embedding_bag(w, at, Reduction::Mean) => "F.embedding_bag(ids, w, at, mode='mean')",
                 "i64[6]<4 F[4,3] i64[4]=0,2,2,5; i64[2]<4 f32[4,3] i64[2]=0,2; i64[1]=4 f32[4,3] i64[1]=0";
@@ -76,6 +82,8 @@ pub fn all() -> Vec<Vec<Row>> {
         Exact {
             |x, i| x.index_fill(-1, i, 2) => "x.index_fill(-1, i, 2)",
                 "T[2,4] i64[2]<4; f32[] i64[]=0; f32[3] i64[1]=3";
+            |x, i, v| x.index_fill(0, i, v) => "x.index_fill(0, i, v)",
+                "f32[2]=0 i64[2]=0 f32[]; f64[3,2] i64[3]=2,0,2 f64[]; f32[] i64[]=0 f32[]; f32[2] i64[1]=0 f32[1]";
         }
         Exact {
             |x, i, j, y| x.index_put([i, j], y, true) => "x.index_put([i, j], y, accumulate=True)",
@@ -94,6 +102,15 @@ pub fn all() -> Vec<Vec<Row>> {
         Exact {
             |x, y| x.select_scatter(y, 0, -1) => "x.select_scatter(y, 0, -1)",
                 "T[2,3] T[3]; f32[1] f32[]; f32[2,3] f32[2]; f32[0] f32[]";
+        }
+        Exact {
+            |x, y| x.subscript_put((1.., Subscript::step(.., 2), 3), y) => "put(x, s[1:, ::2, 3], y)",
+                "T[3,5,4] T[2,3]; ^f32[2,3,5,2] f64[2]; f32[3,5,4] f32[]; f32[3,5,4] f32[1,1,2,1]; f32[1,2,4] f32[1]",
+                "f32[3,5,4] f32[2]; f32[3,5,4] f32[2,2,3]; f32[3,5,3] f32[]; f32[3,5] f32[]";
+            |x, y| x.subscript_put((Subscript::NEW_AXIS, -1, Subscript::ELLIPSIS, ..x.size(-1) / 2), y)
+                => "put(x, s[None, -1, ..., :x.size(-1) // 2], y)", "f32[2,3,5] f32[3,1]; f32[2,4] f32[1,2]";
+            |x, y| x.subscript_put(.., y) => "put(x, s[:], y)", "f32[2,3] f32[3]; i32[2] f32[2]; f32[] f32[]";
+            |x| x.subscript_put((.., Subscript::range(1, -1)), 300) => "put(x, s[:, 1:-1], 300)", "T[2,4]; f32[2,1]";
         }
         Exact {
             |c, x, y| c.where_cond(x, y) => "torch.where(c, x, y)",

@@ -45,6 +45,7 @@ mod elementwise;
 mod images;
 mod indexing;
 mod layers;
+pub mod options;
 mod products;
 mod reductions;
 mod shapes;

@@ -67,6 +67,12 @@ pub fn all() -> Vec<Vec<Row>> {
                  f32[3,2,4] f32[2,2,4] f32[2,2,4]";
         }
         Close {
+            |q, k, v| [0.0, 1.0].map(|p| q.scaled_dot_product_attention(k, v, AttentionOptions::new().dropout(p, 7)))
+                => "[F.scaled_dot_product_attention(q, k, v, dropout_p=p) for p in (0.0, 1.0)]", "f32[2,3,4] f32[2,5,4] f32[2,5,2]";
+            |q, k, v| q.scaled_dot_product_attention(k, v, AttentionOptions::new().dropout(1.5, 7))
+                => "F.scaled_dot_product_attention(q, k, v, dropout_p=1.5)", "f32[2,3,4] f32[2,5,4] f32[2,5,2]";
+        }
+        Close {
             |x| x.normalize(-1, 2.0, 1e-12) => "F.normalize(x, 2.0, -1, 1e-12)", "T[2,5]; f32[3]=0; f32[0,2]; f32[]";
         }
         Close {
@@ -77,6 +83,9 @@ pub fn all() -> Vec<Vec<Row>> {
             |x, y| x.cdist(y, 2.0) => "torch.cdist(x, y, 2.0)",
                 "f32[2,3,4] f32[2,4]; ^f64[3,2] f64[1,2]; f32[0,2] f32[3,2]; f32[2,3] f32[2,1]; f32[3] f32[3]; \
                  i32[1,1] i32[1,1]";
+            |x, y| [0.0, 0.5, 1.0, 1.5, f64::INFINITY].map(|p| x.cdist(y, p))
+                => "[torch.cdist(x, y, p) for p in (0.0, 0.5, 1.0, 1.5, inf)]",
+                "f32[1,3]=1,2,3 f32[1,3]=1,6,4; f64[2,2]=1,2,3,5 f64[1,2]=1,2";
         }
         Close { |x| x.pdist(1.0) => "F.pdist(x, 1.0)", "f32[4,3]; f64[1,3]; f32[0,2]; f32[3]"; }
     }
