@@ -121,12 +121,15 @@ fn saved_state_resumes_with_or_without_its_counts() -> Result<()> {
         Ok::<_, Error>(1.0 - parameters[1].item::<f32>()?)
     };
 
-    let (mut skipping, mut resumed) = (AdamWState::new(&ones()), AdamWState::new(&ones()));
-    (0..3).try_for_each(|_| adamw_step(&mut ones(), &gradients(None), &mut skipping))?;
-    nn::load_state_dict(&mut resumed, &Weights::from(nn::state_dict(&skipping)))?;
+    // Only the second of these has counts to save.
+    let [mut saved, mut both] = [(); 2].map(|()| [(); 2].map(|()| AdamWState::new(&ones())));
+    (0..3).try_for_each(|_| adamw_step(&mut ones(), &gradients(None), &mut saved[1]))?;
+    nn::load_state_dict(&mut both, &Weights::from(nn::state_dict(&saved)))?;
+    let [_, mut resumed] = both;
     // Rightly corrected, a constant gradient moves its parameter by the learning rate.
     assert!((next_move(&mut resumed)? - 0.01).abs() < 1e-6);
-    nn::load_state_dict(&mut resumed, &Weights::from(old))?;
+    nn::load_state_dict(&mut resumed, &Weights::from(old.clone()))?;
+    assert!(nn::state_dict(&resumed).keys().eq(old.keys()));
     assert!((next_move(&mut resumed)? - 0.01).abs() < 1e-6);
     assert_eq!(resumed.step.item::<i64>()?, 6);
     Ok(())

@@ -164,18 +164,21 @@ pub fn state_dict(model: &impl Tree) -> BTreeMap<String, Tensor> {
 pub fn load_state_dict<T: Tree>(model: &mut T, weights: &Weights) -> Result<()> {
     attempt("load_state_dict", || {
         ensure!(matches!(weights.source, Source::Checkpoint(_)), Argument, "random weights have no values to load");
-        let tree = Snapshot::showing(model, AddedState::Always);
-        let needed: BTreeSet<String> = names(&Snapshot::showing(model, AddedState::Never)).collect();
+        let tree = tree_to_load(model, weights);
         let load = |(name, old): (String, &Tensor)| {
-            // State that was added to a tree is saved only once it is used, and is zeros until then.
-            if !needed.contains(&name) && !weights.contains(&name) {
-                return Ok(old.zeros_like());
-            }
             weights.get(&name, old.shape(), Init::Constant(0.0)).map(|new| new.cast(old.dtype()))
         };
         *model = tree.restore_with(names(&tree).zip(&tree.leaves.tensors).map(load).collect::<Result<Vec<_>>>()?);
         Ok(())
     })
+}
+
+/// The model with just the added state that `weights` has. Any other was never used, and so starts again from zeros.
+fn tree_to_load(model: &impl Tree, weights: &Weights) -> Snapshot {
+    let needed: BTreeSet<String> = names(&Snapshot::showing(model, AddedState::Never)).collect();
+    let whole = Snapshot::showing(model, AddedState::Always);
+    let added = names(&whole).filter(|name| !needed.contains(name));
+    Snapshot::showing(model, AddedState::Listed(&added.map(|name| weights.contains(&name)).collect::<Vec<_>>()))
 }
 
 fn names(tree: &Snapshot) -> impl Iterator<Item = String> {

@@ -33,8 +33,8 @@ macro_rules! impl_tree_with_added {
 pub(crate) use impl_tree_with_added;
 
 /// Whether a tree shows a tensor that was added to some state, and that is zeros until a step changes it.
-#[derive(Clone, Copy, Default, PartialEq)]
-pub(crate) enum AddedState {
+#[derive(Clone, Copy, Default)]
+pub(crate) enum AddedState<'a> {
     /// Once a step may have changed it.
     #[default]
     IfUsed,
@@ -42,6 +42,8 @@ pub(crate) enum AddedState {
     Always,
     /// For a function that was saved without it.
     Never,
+    /// For each such tensor in turn, whether it does.
+    Listed(&'a [bool]),
 }
 
 impl<'a> Flat<'a> {
@@ -54,7 +56,12 @@ impl<'a> Flat<'a> {
     /// Whether the added state `name` is to be in the tree.
     pub(crate) fn shows_added(&mut self, name: &'static str, is_used: bool) -> bool {
         self.added_name = Some(name);
-        self.added == AddedState::Always || self.added == AddedState::IfUsed && is_used
+        match &mut self.added {
+            AddedState::IfUsed => is_used,
+            AddedState::Always => true,
+            AddedState::Never => false,
+            AddedState::Listed(rest) => rest.split_off_first() == Some(&true),
+        }
     }
 
     /// Takes `arguments` for a function whose variants have these tokens, with added state only if they know of it.
@@ -86,7 +93,7 @@ impl Parts<'_> {
 
 impl Snapshot {
     /// The tree, with or without its added state.
-    pub fn showing(tree: &impl Tree, added: AddedState) -> Snapshot {
+    pub fn showing(tree: &impl Tree, added: AddedState<'_>) -> Snapshot {
         let mut flat = Flat { added, ..Flat::default() };
         tree.flatten_tree(&mut flat);
         Snapshot::from(&flat)

@@ -130,7 +130,7 @@ macro_rules! arguments {
             #[inline]
             fn flatten_arguments<'a>(&'a self, flat: &mut Flat<'a>) {
                 let $pattern = self;
-                if flat.added == AddedState::IfUsed {
+                if matches!(flat.added, AddedState::IfUsed) {
                     flat.added = AddedState::Always;
                 }
                 flat.tokens.push(Token::Tuple($len));

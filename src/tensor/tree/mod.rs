@@ -131,7 +131,7 @@ pub struct Flat<'a> {
     pub(crate) tokens: SmallVec<[Token<'a>; 8]>,
     pub(crate) tensors: SmallVec<[&'a Tensor; 4]>,
     pub(crate) dims: SmallVec<[Dim; 2]>,
-    added: AddedState,
+    added: AddedState<'a>,
     /// The name of the added state that the tree has, shown or not.
     added_name: Option<&'static str>,
 }
