@@ -15,7 +15,7 @@ pub(super) fn unary(op: UnaryOp, x: &Array) -> Result<Array> {
 
 pub(super) fn binary(op: BinaryOp, a: &Array, b: &Array) -> Result<Array> {
     with_element!(a.dtype(), T => {
-        let by_zero = op.divides_integers(T::DTYPE) && b.view::<T>().iter().any(|&b| !convert::<T, bool>(b));
+        let by_zero = op.divides_integers(T::DTYPE) && b.values::<T>()?.iter().any(|&b| !convert::<T, bool>(b));
         ensure!(!by_zero, DivisionByZero, "integer division by zero");
         zip(a, b, |a: T, b: T| combined(op, a, b))
     })

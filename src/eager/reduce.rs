@@ -6,13 +6,14 @@ use ndarray::{ArrayView1, ArrayView2, Axis, LinalgScalar};
 
 use super::convert;
 use super::elementwise::{combined, float_binary, integer_binary};
-use crate::base::{Array, DType, Element, Result, with_element};
+use crate::base::{Array, DType, Element, Result, reserve, with_element};
 use crate::graph::{BinaryOp, Precision, ReduceOp};
 
 /// Sums are added up in blocks of this many, so that even an f64 sum's error grows slowly.
 const BLOCK: usize = 1024;
 
 pub(super) fn reduce(op: ReduceOp, x: &Array, axis: usize, shape: &[usize]) -> Result<Array> {
+    check_fits(x)?;
     let combine = op.combiner();
     let identity = op.identity(x.dtype());
     with_element!(x.dtype(), T => {
@@ -22,6 +23,12 @@ pub(super) fn reduce(op: ReduceOp, x: &Array, axis: usize, shape: &[usize]) -> R
         };
         Array::collect(shape, x.view::<T>().lanes(Axis(axis)).into_iter().map(fold))
     })
+}
+
+/// A view may repeat more elements than any memory holds, and a pass over them would take hours. Compiled code refuses
+/// it too, when it copies its inputs. The memory is asked for, and never touched.
+fn check_fits(x: &Array) -> Result<()> {
+    if x.is_dense() { Ok(()) } else { reserve::<u8>(x.len()).map(drop) }
 }
 
 fn fold_by_blocks<T: Element, Wide: Element>(
@@ -46,6 +53,10 @@ pub(super) fn scan(op: BinaryOp, x: &Array, axis: usize) -> Result<Array> {
 }
 
 pub(super) fn contract(precision: Precision, a: &Array, b: &Array, shape: &[usize]) -> Result<Array> {
+    if shape.contains(&0) {
+        return with_element!(a.dtype(), T => Array::from_vec(Vec::<T>::new(), shape));
+    }
+    check_fits(a).and(check_fits(b))?;
     match a.dtype() {
         DType::F32 if precision == Precision::Bf16 => multiply_each::<f32>(a, b, shape, |a, b| {
             let round = |x: f32| half::bf16::from_f32(x).to_f32();

@@ -17,8 +17,8 @@ pub(super) struct Memory<'a> {
     pub sizes: Sizes<'a>,
     pub held: &'a [Option<Cow<'a, Array>>],
     pub constants: &'a [Constant],
-    /// Where each slot of the workspace starts.
-    pub slots: &'a [*mut u8],
+    /// The bytes of each slot of the workspace.
+    pub slots: &'a [*mut [u8]],
 }
 
 // SAFETY: the pointers are only addresses. Whoever writes through one shows that no other thread has those bytes.
@@ -29,8 +29,16 @@ impl Memory<'_> {
     #[inline]
     pub fn address(&self, place: Place) -> *mut u8 {
         match place {
-            Place::Workspace(slot) => self.slots[slot.index()],
+            Place::Workspace(slot) => self.slots[slot.index()].cast(),
             Place::Held(_) | Place::Constant(_) => whole_tensor(place, self.held, self.constants).as_ptr(),
+        }
+    }
+
+    /// A number that the elements of the value in this place do not exceed.
+    pub fn most_elements(&self, place: Place) -> usize {
+        match place {
+            Place::Workspace(slot) => self.slots[slot.index()].len(),
+            Place::Held(_) | Place::Constant(_) => whole_tensor(place, self.held, self.constants).len(),
         }
     }
 }

@@ -1,6 +1,7 @@
 //! The walk through a plan's steps. It allocates, branches and loops, and hands each launch to the device.
 
 use std::borrow::Cow;
+use std::ptr::{null_mut, slice_from_raw_parts_mut};
 use std::sync::Arc;
 
 use smallvec::SmallVec;
@@ -95,8 +96,8 @@ struct Walk<'a, D: Device, Code> {
     symbols: &'a mut [i64],
     /// The value of each size in the program's table, unless all are constant.
     values: SmallVec<[i64; 32]>,
-    /// Where each slot of the workspace starts.
-    slots: SmallVec<[*mut u8; 16]>,
+    /// The bytes of each slot of the workspace.
+    slots: SmallVec<[*mut [u8]; 16]>,
     workspace: &'a mut Workspace,
     /// How many branches and loops the plan in hand lies within.
     depth: usize,
@@ -117,9 +118,10 @@ impl<D: Device, Code> Walk<'_, D, Code> {
         let slots = phase.slots.iter().map(|slot| &workspace[slot.index()]);
         let layout = SlotLayout::new(slots, |slot| slot.bytes(self.sizes()));
         let start = self.workspace.arena(self.depth).reserve(layout.bytes)?;
-        self.slots.resize(workspace.len(), std::ptr::null_mut());
-        for (slot, offset) in phase.slots.iter().zip(layout.offsets) {
-            self.slots[slot.index()] = start.wrapping_add(offset);
+        self.slots.resize(workspace.len(), slice_from_raw_parts_mut(null_mut(), 0));
+        let ends = layout.offsets[1..].iter().chain([&layout.bytes]);
+        for ((slot, &offset), end) in phase.slots.iter().zip(&layout.offsets).zip(ends) {
+            self.slots[slot.index()] = slice_from_raw_parts_mut(start.wrapping_add(offset), end - offset);
         }
         Ok(())
     }

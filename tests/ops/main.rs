@@ -6,6 +6,7 @@ mod answers;
 #[path = "../common/mod.rs"]
 mod common;
 mod edges;
+mod extremes;
 mod gradients;
 mod manual;
 mod protected;

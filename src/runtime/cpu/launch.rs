@@ -13,8 +13,8 @@ use super::split::{SHARED_FROM, Split, TASKS_PER_THREAD, Tile, Tiles, tuned_choi
 use super::team::Team;
 use crate::base::{Error, Result, error};
 use crate::eager::index_error;
-use crate::program::Sizes;
-use crate::program::cpu::{Check, Choice, Fault, Kernel, Stage};
+use crate::program::cpu::{Check, Choice, Fault, Kernel, Location, Stage};
+use crate::program::{Place, Sizes};
 use crate::runtime::memory::Memory;
 
 /// One launch of a kernel.
@@ -43,12 +43,38 @@ impl Launch<'_> {
             && (stage.check.is_some() || rows.saturating_mul(sizes.get(stage.work)) < SHARED_FROM)
         {
             let whole = Tile { rows: 0..rows, columns: 0..sizes.get(stage.columns) };
+            if whole.columns.is_empty() && self.leaves_nothing(&self.kernel.stages[0]) {
+                return Ok(());
+            }
             // SAFETY: the tile is the whole stage, which this thread does alone. A lone stage has no scratch.
             let outcome = unsafe { self.block(Values::NONE).run_loop(stage, &whole) };
             return outcome.map_err(|culprit| fault(stage.check.as_ref().expect("only a check fails"), culprit, sizes));
         }
+        if self.kernel.stages.iter().all(|stage| self.leaves_nothing(stage)) {
+            return Ok(());
+        }
         // SAFETY: the kernel's places hold their values, and it has rows.
         unsafe { self.run_split(rows, team, arenas) }
+    }
+
+    /// Whether the stage surely writes nothing that outlasts the kernel. Empty rows take no memory, so there may be
+    /// more of them than could ever be visited.
+    fn leaves_nothing(&self, stage: &Stage) -> bool {
+        let (rows, has_no_columns) =
+            (self.memory.sizes.get(self.kernel.rows), self.memory.sizes.get(stage.columns()) == 0);
+        // With no columns, a stage can write only what it folds, which is an element for each row.
+        let is_too_small = |len: usize| len == 0 || has_no_columns && len < rows;
+        let is_passing = |location: &Location| match *location {
+            Location::Scratch { .. } | Location::Whole(Place::Constant(_)) => true,
+            Location::Whole(place) => is_too_small(self.memory.most_elements(place)),
+        };
+        match stage {
+            Stage::Loop(stage) => stage.divisible && has_no_columns || stage.operands.iter().all(is_passing),
+            Stage::Matmul(matmul) => {
+                let by_epilogue = matmul.epilogue.iter().flat_map(|epilogue| &epilogue.operands);
+                has_no_columns || by_epilogue.chain([&matmul.product]).all(is_passing)
+            }
+        }
     }
 
     /// # Safety
