@@ -77,3 +77,12 @@ fn no_number_is_rounded_out_of_its_range() -> Result<()> {
     refused(Tensor::randint(257, 258, [1], DType::BF16, 0).check(), ErrorKind::Argument, &["bf16", "257..258"]);
     Ok(())
 }
+
+#[test]
+fn a_draw_has_a_gradient_of_zero() {
+    let gradient = |x: &[Tensor]| {
+        let chances = x[0].requires_grad();
+        chances.bernoulli(0).sum(..).backward().unwrap().wrt(&chances)
+    };
+    gives(gradient, &[vector(&[0f32, 0.5, 1.0])], &[0.0; 3], 0.0);
+}

@@ -44,10 +44,6 @@ impl Values {
         self.0 == DType::Bool
     }
 
-    pub fn is_zero(&self) -> bool {
-        self.2.split_whitespace().all(|number| number.parse() == Ok(0.0))
-    }
-
     /// Which of NaN and the infinities comes of an infinity depends on the order of a formula's terms.
     pub fn nan_if_infinite(&self) -> Values {
         Values(self.0, self.1.clone(), self.2.replace("-inf", "nan").replace("inf", "nan"))

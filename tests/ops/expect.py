@@ -52,12 +52,12 @@ def attention(weight: Tensor, bias: Tensor, batch_first: bool) -> nn.Module:
     )
 
 
-def call(module: nn.Module, x: Tensor, **weights: Tensor) -> Any:
+def call(module: nn.Module, x: Tensor, **weights: Tensor) -> object:
     """Unlike `load`, it lets gradients reach the weights."""
     return torch.func.functional_call(module, weights, x, strict=True)
 
 
-def put(x: Tensor, subscripts: Any, value: Tensor | int) -> Tensor:
+def put(x: Tensor, subscripts: object, value: Tensor | int) -> Tensor:
     x[subscripts] = value
     return x
 

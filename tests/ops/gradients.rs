@@ -36,11 +36,10 @@ pub fn gradients(outputs: Result<Vec<Tensor>>, inputs: &[Tensor]) -> Vec<Result<
 }
 
 fn against_pytorch(row: &Row, inputs: &[Tensor], expected: &[Values]) -> Result<(), String> {
-    let is_random = row.kind == Kind::Random;
     let judge = |form: &str, got: Vec<Result<Values>>| {
         let agrees = |(got, expected): &(&Result<Values>, &Values)| match got {
             _ if expected.is_none() => true,
-            Ok(got) => got.agrees_with(expected, if is_random && !expected.is_zero() { row.kind } else { Kind::Close }),
+            Ok(got) => got.agrees_with(expected, if row.kind == Kind::Random { row.kind } else { Kind::Close }),
             Err(_) => false,
         };
         let wrong = got.iter().zip(expected).find(|pair| !agrees(pair));

@@ -18,7 +18,8 @@ differences. `cargo doc` describes each op, and the layers in `nn`.
 
 - Rust has no keyword or default arguments. An op takes its usual ones in order, or an options value such as
   `ConvOptions`. `keepdim=True` is the `_keepdim` twin of a reduction, and `..` is every axis.
-- Where PyTorch takes several axes or none, `roll` and `repeat_interleave` take one. `embedding_bag` takes a list of ids.
+- Where PyTorch takes several axes or none, `roll` and `repeat_interleave` take one. The ids of `embedding_bag` are
+  always one list.
 - Random ops take a seed, and give other numbers than PyTorch's. A seed that is a tensor or a `Dim` may change from
   call to call.
 - `nonzero`, `masked_select` and indexing by a bool tensor have shapes that depend on data. They break the graph, and

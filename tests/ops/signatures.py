@@ -24,7 +24,9 @@ def signatures(owner: str, name: str) -> Iterator[list[Parameter]]:
         parameters = inspect.signature(function).parameters.values()
         # A function that picks one of two by a flag shows no parameters of its own.
         if all(own.kind != own.VAR_POSITIONAL for own in parameters):
-            yield [Parameter(own.name, own.default is not own.empty, own.kind != own.KEYWORD_ONLY) for own in parameters]
+            yield [
+                Parameter(own.name, own.default is not own.empty, own.kind != own.KEYWORD_ONLY) for own in parameters
+            ]
             return
     for schema in torch._C._jit_get_schemas_for_operator(f"aten::{'linalg_' * (owner == 'linalg')}{name}"):
         is_for_tensors = torch._C._dispatch_has_kernel(f"{schema.name}.{schema.overload_name}".rstrip("."))

@@ -131,8 +131,8 @@ pub const AT_EDGES: &[EdgeDifference] = &[
         edges: &["NaN", "-inf"],
     },
     EdgeDifference {
-        text: "In `prod`, the gradient of an element that is not finite is the product of the others. In `pdist`, a NaN \
-               with `p = 1` has a slope of 0. PyTorch gives NaN for both.",
+        text: "In `prod`, the gradient of an element that is not finite is the product of the others. In `pdist`, a \
+               NaN with `p = 1` has a slope of 0. PyTorch gives NaN for both.",
         calls: &["x.prod", "pdist"],
         edges: &["NaN", "inf", "-inf"],
     },

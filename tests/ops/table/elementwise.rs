@@ -31,7 +31,9 @@ pub fn arithmetic() -> Vec<Vec<Row>> {
         }
         Exact { |x| -x => "torch.neg(x)", ONE; }
         Exact { |x, y| x.floor_divide(y) => "torch.div(x, y, rounding_mode='floor')", DIVISIONS; }
-        Exact { |x, y| x.trunc_divide(y) => "torch.div(x, y, rounding_mode='trunc')", DIVISIONS, "f32[2]=1 f32[2]=1e-30,0"; }
+        Exact {
+            |x, y| x.trunc_divide(y) => "torch.div(x, y, rounding_mode='trunc')", DIVISIONS, "f32[2]=1 f32[2]=1e-30,0";
+        }
         Tied {
             |x, y| x % y => "torch.remainder(x, y)", DIVISIONS;
             |x| x.remainder(3) => "x % 3", "T[9]";

@@ -80,7 +80,8 @@ fn convolutions() -> Vec<Vec<Row>> {
         Exact {
             |x| x.col2im([3, 4], 2, ConvOptions::new().padding([1, 0])) => "F.fold(x, (3, 4), 2, padding=(1, 0))",
                 "F[2,8,12]; ^f32[4,12]; f32[1,4,11]; f32[1,5,12]";
-            |x| x.col2im([3, 5], 2, ConvOptions::new().dilation(2).stride(2)) => "F.fold(x, (3, 5), 2, dilation=2, stride=2)",
+            |x| x.col2im([3, 5], 2, ConvOptions::new().dilation(2).stride(2))
+                => "F.fold(x, (3, 5), 2, dilation=2, stride=2)",
                 "f32[1,8,2]";
         }
     }

@@ -13,8 +13,9 @@ const LAST: &str = "T[2,5] T[5] T[5]; ^f32[3,37] f32[37] f32[37]; f32[2,3,4] f32
     f32[0,2] f32[2] f32[2]; f32[3,3]! f32[3] f32[3]; f16[2,5] f32[5] f32[5]; f32[2,5] f32[4] f32[4]; \
     f32[2,5] i32[5] i32[5]";
 
-const WEIGHTED: &str = "f32[4,5] i64[4]=0,4,1,4 f32[5]+; ^f64[2,3,4] i64[2,4]=0,2,-100 f64[3]+; f32[3] i64[]=2 f32[3]+; \
-    f32[2,3] i64[2]=0,2 f32[3]=0,1,2; f32[2,3] i64[2]<3 f32[2]+; f32[2,3] i64[2]<3 f32[1,3]+; f32[2,3] i64[2]=3 f32[3]+";
+const WEIGHTED: &str = "f32[4,5] i64[4]=0,4,1,4 f32[5]+; ^f64[2,3,4] i64[2,4]=0,2,-100 f64[3]+; \
+    f32[3] i64[]=2 f32[3]+; f32[2,3] i64[2]=0,2 f32[3]=0,1,2; f32[2,3] i64[2]<3 f32[2]+; \
+    f32[2,3] i64[2]<3 f32[1,3]+; f32[2,3] i64[2]=3 f32[3]+";
 const PAIRS: &str = "f32[2,5] f32[2,5]; ^f64[3,7] f64[7]; f32[] f32[]; f32[0] f32[0]; f32[5]=0,0.5,1,-1,3 f32[5]=0; \
     f32[12]! f32[12]; f32[2] f32[3]; f32[2] f64[2]";
 /// `expect.py` has the same list.
@@ -81,7 +82,8 @@ pub fn all() -> Vec<Vec<Row>> {
         Close {
             |x, t, w| x.cross_entropy(t, CrossEntropyOptions::new(LossReduction::Mean).weight(w))
                 => "F.cross_entropy(x, t, weight=w)", WEIGHTED, "f32[2,3] f32[2,3]+ f32[3]+";
-            |x, t, w| REDUCTIONS.map(|how| x.cross_entropy(t, CrossEntropyOptions::new(how).weight(w).label_smoothing(0.2)))
+            |x, t, w| REDUCTIONS
+                .map(|how| x.cross_entropy(t, CrossEntropyOptions::new(how).weight(w).label_smoothing(0.2)))
                 => "[F.cross_entropy(x, t, w, reduction=r, label_smoothing=0.2) for r in REDUCTIONS]",
                 WEIGHTED, "f64[2,3,2] f64[2,3,2]+ f64[3]+";
         }
@@ -112,21 +114,24 @@ pub fn all() -> Vec<Vec<Row>> {
                 "f32[6]=-200,200,0 f32[6]=0,1; f32[2] f64[2]+; f32[2] i64[2]<2; i64[2] i64[2]<2";
         }
         Close {
-            |x, t, w, p| x.binary_cross_entropy_with_logits(t, BinaryCrossEntropyOptions::new(LossReduction::None).weight(w).pos_weight(p))
+            |x, t, w, p| x.binary_cross_entropy_with_logits(t,
+                BinaryCrossEntropyOptions::new(LossReduction::None).weight(w).pos_weight(p))
                 => "F.binary_cross_entropy_with_logits(x, t, w, reduction='none', pos_weight=p)",
                 "f32[2,3] f32[2,3]+ f32[2,1]+ f32[3]+; f64[4]=0,-90,90 f64[4]<2 f64[]+ f64[4]+; \
                  f32[3] f32[3]+ f32[3]+ f32[2]+";
         }
         Close {
             |x, y| x.l1_loss(y, LossReduction::Mean) => "F.l1_loss(x, y)", PAIRS;
-            |x, y| REDUCTIONS.map(|how| x.l1_loss(y, how)) => "[F.l1_loss(x, y, reduction=r) for r in REDUCTIONS]", PAIRS;
+            |x, y| REDUCTIONS.map(|how| x.l1_loss(y, how))
+                => "[F.l1_loss(x, y, reduction=r) for r in REDUCTIONS]", PAIRS;
             |x, y| x.l1_loss(y, LossReduction::BatchMean) => "F.l1_loss(x, y, reduction='batchmean')", "f32[2] f32[2]";
         }
         Close {
             |x, y| x.smooth_l1_loss(y, LossReduction::Mean, 1.0) => "F.smooth_l1_loss(x, y, beta=1.0)", PAIRS;
             |x, y| [0.0, 0.5].map(|beta| x.smooth_l1_loss(y, LossReduction::None, beta))
                 => "[F.smooth_l1_loss(x, y, reduction='none', beta=b) for b in (0.0, 0.5)]", PAIRS;
-            |x, y| x.smooth_l1_loss(y, LossReduction::Sum, -1.0) => "F.smooth_l1_loss(x, y, beta=-1.0)", "f32[2] f32[2]";
+            |x, y| x.smooth_l1_loss(y, LossReduction::Sum, -1.0)
+                => "F.smooth_l1_loss(x, y, beta=-1.0)", "f32[2] f32[2]";
         }
         Close {
             |x, y| x.huber_loss(y, LossReduction::Mean, 1.0) => "F.huber_loss(x, y, delta=1.0)", PAIRS;
@@ -134,11 +139,13 @@ pub fn all() -> Vec<Vec<Row>> {
             |x, y| x.huber_loss(y, LossReduction::Sum, 0.0) => "F.huber_loss(x, y, 'sum', 0.0)", "f32[2] f32[2]";
         }
         Close {
-            |x, t| x.kl_div(t, LossReduction::BatchMean, false) => "F.kl_div(x, t, reduction='batchmean', log_target=False)",
+            |x, t| x.kl_div(t, LossReduction::BatchMean, false)
+                => "F.kl_div(x, t, reduction='batchmean', log_target=False)",
                 "f32[2,5] f32[2,5]+; f64[5] f64[2,5]+; f32[] f32[]+; f32[0,2] f32[2]+; f32[4] f32[4]=0,1; \
                  f32[2] f32[3]+; f32[2] f64[2]+; f32[2] i64[2]+";
             |x, t| REDUCTIONS.map(|how| x.kl_div(t, how, true))
-                => "[F.kl_div(x, t, reduction=r, log_target=True) for r in REDUCTIONS]", "f32[2,5] f32[2,5]+; f64[3] f64[]";
+                => "[F.kl_div(x, t, reduction=r, log_target=True) for r in REDUCTIONS]",
+                "f32[2,5] f32[2,5]+; f64[3] f64[]";
         }
         Close {
             |x, y| x.mse_loss(y, LossReduction::Mean) => "F.mse_loss(x, y)",
@@ -164,18 +171,23 @@ pub fn modules() -> Vec<Vec<Row>> {
             |x, w| Embedding::with_padding_idx(&named(["weight"], [w]), 4, 2, -1).map(|layer| layer.forward(x))
                 => "call(nn.Embedding(4, 2, padding_idx=-1), x, weight=w)", "i64[5]=3,0,3,1,0 f32[4,2]";
             |x, w, b| [PadMode::Reflect, PadMode::Replicate, PadMode::Circular].iter()
-                .map(|&mode| Ok(Conv::new(&affine(w, b), 2, 3, [3, 2], ConvOptions::new().padding([2, 1]).stride([1, 2]).padding_mode(mode))?.forward(x)))
+                .map(|&mode| Ok(Conv::new(&affine(w, b), 2, 3, [3, 2],
+                    ConvOptions::new().padding([2, 1]).stride([1, 2]).padding_mode(mode))?.forward(x)))
                 .collect::<Result<Vec<_>>>()
                 => "[call(nn.Conv2d(2, 3, (3, 2), (1, 2), (2, 1), padding_mode=m), x, weight=w, bias=b) \
                     for m in ('reflect', 'replicate', 'circular')]",
                 "f32[2,2,4,5] f32[3,2,3,2] f32[3]; ^f32[2,3,2] f32[3,2,3,2] f32[3]; f32[1,2,2,5] f32[3,2,3,2] f32[3]";
-            |x, w| Conv::without_bias(&named(["weight"], [w]), 2, 2, [4], ConvOptions::new().same_padding().dilation(3).groups(2).padding_mode(PadMode::Circular))
+            |x, w| Conv::without_bias(&named(["weight"], [w]), 2, 2, [4],
+                ConvOptions::new().same_padding().dilation(3).groups(2).padding_mode(PadMode::Circular))
                 .map(|layer| layer.forward(x))
-                => "call(nn.Conv1d(2, 2, 4, padding='same', dilation=3, groups=2, bias=False, padding_mode='circular'), x, weight=w)",
+                => "call(nn.Conv1d(2, 2, 4, padding='same', dilation=3, groups=2, bias=False, \
+                    padding_mode='circular'), x, weight=w)",
                 "f32[2,2,7] f32[2,1,4]; f32[2,2,4] f32[2,1,4]";
-            |x, w| ConvTranspose::without_bias(&named(["weight"], [w]), 1, 1, [2], ConvOptions::new().padding_mode(PadMode::Reflect))
+            |x, w| ConvTranspose::without_bias(&named(["weight"], [w]), 1, 1, [2],
+                ConvOptions::new().padding_mode(PadMode::Reflect))
                 .map(|layer| layer.forward(x))
-                => "call(nn.ConvTranspose1d(1, 1, 2, bias=False, padding_mode='reflect'), x, weight=w)", "f32[1,1,4] f32[1,1,2]";
+                => "call(nn.ConvTranspose1d(1, 1, 2, bias=False, padding_mode='reflect'), x, weight=w)",
+                "f32[1,1,4] f32[1,1,2]";
             |x, w, b| ConvTranspose::new(&affine(w, b), 4, 6, [2, 1], ConvOptions::new().groups(2)).map(|layer| layer.forward(x))
                 => "load(nn.ConvTranspose2d(4, 6, (2, 1), groups=2), weight=w, bias=b)(x)",
                 "f32[1,4,2,2] f32[4,3,2,1] f32[6]";
@@ -183,12 +195,16 @@ pub fn modules() -> Vec<Vec<Row>> {
                 => "load(nn.LayerNorm((2, 3), 0.1), weight=w, bias=b)(x)", "f32[2,2,3] f32[2,3] f32[2,3]";
             |x, w| LayerNorm::without_bias(&named(["weight"], [w]), [3], 0.1).map(|layer| layer.forward(x))
                 => "call(nn.LayerNorm(3, 0.1, bias=False), x, weight=w)", "f32[2,3] f32[3]";
-            |x, w| ConvTranspose::without_bias(&named(["weight"], [w]), 1, 2, [2], ConvOptions::new().stride(3).padding(1).output_padding(2).dilation(2))
+            |x, w| ConvTranspose::without_bias(&named(["weight"], [w]), 1, 2, [2],
+                ConvOptions::new().stride(3).padding(1).output_padding(2).dilation(2))
                 .map(|layer| layer.forward(x))
-                => "call(nn.ConvTranspose1d(1, 2, 2, 3, 1, 2, bias=False, dilation=2), x, weight=w)", "f32[1,1,4] f32[1,2,2]";
-            |x, w| MultiheadAttention::without_bias(&named(["in_proj_weight", "out_proj.weight"], [w, &w.narrow(0, 1, 4)]), 4, 2, false)
+                => "call(nn.ConvTranspose1d(1, 2, 2, 3, 1, 2, bias=False, dilation=2), x, weight=w)",
+                "f32[1,1,4] f32[1,2,2]";
+            |x, w| MultiheadAttention::without_bias(
+                &named(["in_proj_weight", "out_proj.weight"], [w, &w.narrow(0, 1, 4)]), 4, 2, false)
                 .map(|layer| layer.forward(x, x, x, None, None))
-                => "load(nn.MultiheadAttention(4, 2, bias=False), in_proj_weight=w, **{'out_proj.weight': w[1:5]})(x, x, x)[0]",
+                => "load(nn.MultiheadAttention(4, 2, bias=False), in_proj_weight=w, \
+                    **{'out_proj.weight': w[1:5]})(x, x, x)[0]",
                 "f32[3,4]+ f32[12,4]=0.5,-0.25,0.75,0.125,-1,0.25,-0.5";
             |x, w| RmsNorm::new(&named(["weight"], [w]), [3], 0.1).map(|layer| layer.forward(x))
                 => "load(nn.RMSNorm(3, 0.1), weight=w)(x)", "f32[2,3] f32[3]";
@@ -197,8 +213,9 @@ pub fn modules() -> Vec<Vec<Row>> {
             |x, w, b, mean, var| batch_norm(w, b, mean, var).map(|layer| layer.forward(x))
                 => "load(nn.BatchNorm2d(3), weight=w, bias=b, running_mean=mean, running_var=var)(x)", NORMED;
             |x, w, b, mean, var| batch_norm(w, b, mean, var).map(|mut layer| [layer.forward_training(x, 0.1), layer.running_mean, layer.running_var])
-                => "(n := load(nn.BatchNorm2d(3, 1e-5, 0.1), weight=w, bias=b, running_mean=mean, running_var=var)).train()(x), \
-                    n.running_mean, n.running_var", NORMED, "f32[0,3,2,2] f32[3] f32[3] f32[3] f32[3]+";
+                => "(n := load(nn.BatchNorm2d(3, 1e-5, 0.1), weight=w, bias=b, running_mean=mean, \
+                    running_var=var)).train()(x), n.running_mean, n.running_var",
+                NORMED, "f32[0,3,2,2] f32[3] f32[3] f32[3] f32[3]+";
             |x, w, b, mean, var, k| Conv::new(&affine(k, w), 3, 3, [2, 1], ConvOptions::new())
                 .and_then(|conv| Ok(conv.fold_batch_norm(&batch_norm(w, b, mean, var)?)?.forward(x)))
                 => "F.batch_norm(F.conv2d(x, k, w), mean, var, w, b)",

@@ -68,7 +68,8 @@ pub fn all() -> Vec<Vec<Row>> {
         }
         Close {
             |q, k, v| [0.0, 1.0].map(|p| q.scaled_dot_product_attention(k, v, AttentionOptions::new().dropout(p, 7)))
-                => "[F.scaled_dot_product_attention(q, k, v, dropout_p=p) for p in (0.0, 1.0)]", "f32[2,3,4] f32[2,5,4] f32[2,5,2]";
+                => "[F.scaled_dot_product_attention(q, k, v, dropout_p=p) for p in (0.0, 1.0)]",
+                "f32[2,3,4] f32[2,5,4] f32[2,5,2]";
             |q, k, v| q.scaled_dot_product_attention(k, v, AttentionOptions::new().dropout(1.5, 7))
                 => "F.scaled_dot_product_attention(q, k, v, dropout_p=1.5)", "f32[2,3,4] f32[2,5,4] f32[2,5,2]";
         }

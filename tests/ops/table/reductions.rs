@@ -40,7 +40,8 @@ pub fn all() -> Vec<Vec<Row>> {
             |x| x.norm(-1, 2.0) => "torch.linalg.vector_norm(x, 2.0, -1)", LAST;
             |x| [0.0, 1.0, 3.0, -1.5].map(|p| x.norm_keepdim([0, 2], p))
                 => "[torch.linalg.vector_norm(x, p, (0, 2), True) for p in (0.0, 1.0, 3.0, -1.5)]", SEVERAL;
-            |x| [0.5, -0.5, 1.5].map(|p| x.norm(-1, p)) => "[torch.linalg.vector_norm(x, p, -1) for p in (0.5, -0.5, 1.5)]",
+            |x| [0.5, -0.5, 1.5].map(|p| x.norm(-1, p))
+                => "[torch.linalg.vector_norm(x, p, -1) for p in (0.5, -0.5, 1.5)]",
                 "f32[3]=0,-4,-1; f64[2,2]=0,0,1,2";
             |x| x.norm(-1, 0.0) => "torch.linalg.vector_norm(x, 0.0, -1)", "f32[3]=0,-4,-1";
             |x| [f64::INFINITY, f64::NEG_INFINITY].map(|p| x.norm(-1, p))

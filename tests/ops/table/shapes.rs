@@ -102,7 +102,8 @@ pub fn views() -> Vec<Vec<Row>> {
         Exact { |x| x.select(1, -1) => "x.select(1, -1)", CUBES; }
         Exact {
             |x| x.subscript((1.., Subscript::step(.., 2), 3)) => "x[1:, ::2, 3]", CUBES, "f32[3,5,4,2]; f32[1,0,4]";
-            |x| x.subscript((Subscript::NEW_AXIS, -1, Subscript::ELLIPSIS, Subscript::range(1, -1), Subscript::NEW_AXIS))
+            |x| x.subscript((Subscript::NEW_AXIS, -1, Subscript::ELLIPSIS, Subscript::range(1, -1),
+                Subscript::NEW_AXIS))
                 => "x[None, -1, ..., 1:-1, None]", CUBES, "f32[2,5]; f32[0,5]";
             |x| x.subscript((x.size(0) / 2.., Subscript::step(..x.size(1) - 1, 3), x.size(2) - 1))
                 => "x[x.size(0) // 2:, :x.size(1) - 1:3, x.size(2) - 1]", "f32[5,8,2]; f32[1,1,1]";
