@@ -1,6 +1,9 @@
 //! The disk cache.
 
 mod common;
+#[allow(dead_code)] // its `main`
+#[path = "../src/backend/source_hash.rs"]
+mod source_hash;
 
 use std::path::{Path, PathBuf};
 
@@ -34,6 +37,23 @@ fn the_key_covers_plain_values_and_targets_but_not_weights() -> Result<()> {
         let f = compiler.compile(|x: &Tensor| x.linear(&weight, None));
         assert!(f.call(&x)?.allclose(&x.linear(&weight, None), 1e-5, 1e-5)? && f.stats().disk_hits == hits);
     }
+    Ok(())
+}
+
+#[test]
+fn the_hash_in_the_key_is_of_todays_source_and_follows_each_change_to_it() -> std::io::Result<()> {
+    let own = source_hash::source_hash(&Path::new(env!("CARGO_MANIFEST_DIR")).join("src"))?;
+    assert_eq!(own.to_string(), env!("TRACEKILN_SOURCE_HASH"));
+
+    let hash = |name: &str, text: &str| {
+        let folder = tempfile::tempdir()?;
+        std::fs::create_dir(folder.path().join("compiler"))?;
+        std::fs::write(folder.path().join(name), text)?;
+        source_hash::source_hash(folder.path())
+    };
+    let first = hash("compiler/a.rs", "1")?;
+    assert_eq!(first, hash("compiler/a.rs", "1")?);
+    assert!(![hash("compiler/a.rs", "2")?, hash("compiler/b.rs", "1")?, hash("a.rs", "1")?].contains(&first));
     Ok(())
 }
 

@@ -16,6 +16,8 @@ use crate::graph::{Graph, Packed};
 use crate::program::cpu::{Program, Target};
 
 const EXTENSION: &str = "kilncode";
+/// This build of the crate. The hash of its source comes from the build script, `source_hash.rs`.
+const BUILD: &str = concat!(env!("CARGO_PKG_VERSION"), " ", env!("TRACEKILN_SOURCE_HASH"));
 
 #[derive(Clone, Debug)]
 pub(crate) struct DiskCache {
@@ -33,7 +35,7 @@ pub(super) struct Entry<'a> {
 impl DiskCache {
     /// The key covers all that shapes the code. The values of captured tensors do not: they are not in it.
     pub(super) fn entry(&self, graph: &Graph, target: Target) -> Option<Entry<'_>> {
-        let compiler = format!("{} {} {ABI} {target}", env!("CARGO_PKG_VERSION"), cranelift_codegen::VERSION);
+        let compiler = format!("{BUILD} {} {ABI} {target}", cranelift_codegen::VERSION);
         let packings: Vec<_> = graph.constants.iter().map(|constant| constant.as_packed().map(Packed::views)).collect();
         let graph = bypass("name an entry in", &self.folder, format::encode_graph(graph).map_err(io::Error::other))?;
         let key = xxh3_128(&[format!("{compiler} {packings:?}").as_bytes(), &graph].concat());
