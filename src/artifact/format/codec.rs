@@ -2,7 +2,7 @@
 
 use std::cell::Cell;
 
-use bincode::config::{self, Config};
+use bincode::config;
 use serde::de::{DeserializeOwned, Error};
 use serde::{Deserialize, Deserializer, Serialize};
 
@@ -10,22 +10,31 @@ use crate::base::{Result, ensure, error};
 
 /// The most bytes that one graph or program may take.
 const LIMIT: usize = 256 << 20;
-
-fn configuration() -> impl Config {
-    config::standard().with_limit::<LIMIT>()
-}
+/// bincode's own limit counts an integer by its decoded width, which is up to this many times its encoded one.
+const MOST_WIDENING: usize = 8;
 
 pub(super) fn encode(value: &impl Serialize) -> Result<Vec<u8>> {
-    let bytes = bincode::serde::encode_to_vec(value, configuration()).map_err(|cause| error!(Format, "{cause}"))?;
-    ensure!(bytes.len() <= LIMIT, Limit, "a graph or a program takes {} bytes, and the limit is {LIMIT}", bytes.len());
+    let bytes = bincode::serde::encode_to_vec(value, config::standard()).map_err(|cause| error!(Format, "{cause}"))?;
+    check_length(&bytes)?;
     Ok(bytes)
 }
 
 pub(super) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
-    let decoded = bincode::serde::decode_from_slice(bytes, configuration());
+    check_length(bytes)?;
+    // bincode's limit also bounds what a forged length can allocate, so only a large section gets the wide one.
+    let decoded = if bytes.len() <= LIMIT / MOST_WIDENING {
+        bincode::serde::decode_from_slice(bytes, config::standard().with_limit::<LIMIT>())
+    } else {
+        bincode::serde::decode_from_slice(bytes, config::standard().with_limit::<{ LIMIT * MOST_WIDENING }>())
+    };
     let (value, read) = decoded.map_err(|cause| error!(Format, "a section cannot be decoded: {cause}"))?;
     ensure!(read == bytes.len(), Format, "a section has {} bytes left over", bytes.len() - read);
     Ok(value)
+}
+
+fn check_length(bytes: &[u8]) -> Result<()> {
+    ensure!(bytes.len() <= LIMIT, Limit, "a graph or a program takes {} bytes, and the limit is {LIMIT}", bytes.len());
+    Ok(())
 }
 
 /// Decodes a field through which a type contains itself, and refuses to go so deep that the stack would overflow.
@@ -37,4 +46,28 @@ pub(super) fn nested<'de, D: Deserializer<'de>, T: Deserialize<'de>>(deserialize
         if level < MOST_LEVELS { T::deserialize(deserializer) } else { Err(D::Error::custom("it is nested too deep")) };
     LEVEL.set(level);
     value
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::base::ErrorKind;
+
+    /// An integer that is decoded and then takes no memory.
+    struct Dropped;
+
+    impl<'de> Deserialize<'de> for Dropped {
+        fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Dropped, D::Error> {
+            u64::deserialize(deserializer).map(|_| Dropped)
+        }
+    }
+
+    #[test]
+    fn the_limit_counts_the_bytes_of_a_section_and_not_the_widths_of_its_integers() -> Result<()> {
+        let count = LIMIT / size_of::<u64>() + 1;
+        let zeros = [encode(&count)?, encode(&0u64)?.repeat(count)].concat();
+        assert_eq!(decode::<Vec<Dropped>>(&zeros)?.len(), count);
+        assert_eq!(decode::<u8>(&vec![0; LIMIT + 1]).unwrap_err().kind(), ErrorKind::Limit);
+        Ok(())
+    }
 }
