@@ -4,7 +4,7 @@ mod common;
 
 use common::*;
 use tracekiln::prelude::*;
-use tracekiln::{Loader, Source};
+use tracekiln::{Loader, Precision, Source};
 
 fn packed_products(function: &AotFunction) -> usize {
     function.explain().kernels().join("\n").matches("by packed").count()
@@ -99,6 +99,50 @@ fn a_loaded_weight_stays_packed_when_it_is_inlined_or_compiled_again() -> Result
     for function in [&again, &inlined] {
         assert!(function.call::<_, Tensor>(&x)?.allclose(&model(&x), 1e-4, 1e-5)?);
         assert_eq!(packed_products(function), 2);
+    }
+    Ok(())
+}
+
+/// The function with products of this precision, as it loads, and the size of its file.
+fn saved(precision: Precision, model: impl Fn(&Tensor) -> Tensor + Sync, x: &Tensor) -> Result<(AotFunction, usize)> {
+    let (function, mut bytes) = (Compiler::new().matmul_precision(precision).compile(&model).aot_compile(x)?, vec![]);
+    function.write(&mut bytes)?;
+    Ok((reloaded(&function)?, bytes.len()))
+}
+
+fn rounded(x: &Tensor) -> Tensor {
+    x.cast(DType::BF16).cast(DType::F32)
+}
+
+#[test]
+fn a_tied_embedding_takes_half_the_room_in_bf16() -> Result<()> {
+    let (table, ids) = (random(&[1000, 64], 0), vector(&[999i64, 0, 17]));
+    let model = |ids: &Tensor| ids.embedding(&table).linear(&table, None);
+    let (function, bytes) = saved(Precision::Bf16, model, &ids)?;
+    assert!(bytes * 10 < saved(Precision::Full, model, &ids)?.1 * 6);
+    let expected = ids.embedding(&rounded(&table)).linear(&rounded(&table), None);
+    assert!(function.call::<_, Tensor>(&ids)?.allclose(&expected, 1e-4, 1e-4)?);
+    // The lookup widens its own rows, and not the table.
+    let kernels = function.explain().kernels().join("\n");
+    assert!(packed_products(&function) == 1 && !kernels.contains("1000 rows"), "{kernels}");
+
+    // A table that no product reads stays exact.
+    let (lookup, _) = saved(Precision::Bf16, |ids| ids.embedding(&table), &ids)?;
+    assert!(lookup.call::<_, Tensor>(&ids)?.allclose(&ids.embedding(&table), 0.0, 0.0)?);
+    Ok(())
+}
+
+#[test]
+fn a_weight_that_another_op_reads_stays_exact_and_is_stored_once_in_bf16() -> Result<()> {
+    let (weight, x) = (random(&[1000, 64], 0), random(&[1, 64], 1));
+    let plain = |x: &Tensor| (&weight * x).sum(1);
+    let in_branch = |x: &Tensor| cond(&x.square().sum(..).gt(0), || plain(x), || -plain(x));
+    for other in [&plain as &(dyn Fn(&Tensor) -> Tensor + Sync), &in_branch] {
+        let model = |x: &Tensor| x.linear(&weight, None) + other(x);
+        let (function, bytes) = saved(Precision::Bf16, model, &x)?;
+        assert!(bytes * 100 < saved(Precision::Full, model, &x)?.1 * 101);
+        let expected = rounded(&x).linear(&rounded(&weight), None) + plain(&x);
+        assert!(function.call::<_, Tensor>(&x)?.allclose(&expected, 1e-4, 1e-4)?);
     }
     Ok(())
 }

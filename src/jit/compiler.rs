@@ -131,8 +131,8 @@ impl Compiler {
     }
 
     /// What matrix products and convolutions of `f32` multiply: [`Precision::Full`] by default. With
-    /// [`Precision::Bf16`], constant weights are also stored in half the room, unless
-    /// another op reads them too. Eager mode is always exact.
+    /// [`Precision::Bf16`], constant weights are also stored in half the room, and lookups in a tied embedding get
+    /// those rounded values. A weight that any other op reads stays whole. Eager mode is always exact.
     pub fn matmul_precision(mut self, precision: Precision) -> Compiler {
         self.precision = precision;
         self
