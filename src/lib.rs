@@ -39,6 +39,8 @@ mod eager;
 
 mod tensor;
 
+mod checkpoint;
+
 mod ops;
 
 mod autograd;
@@ -76,6 +78,7 @@ pub use aot::{AotFunction, Artifact, Loader, load};
 pub use artifact::{Manifest, Source};
 pub use autograd::{Backward, Gradients};
 pub use base::{DType, Element, Error, ErrorKind, Result};
+pub use checkpoint::{load_safetensors, save_safetensors};
 pub use control::{cond, map, scan, while_loop};
 pub use eager::Builtin;
 pub use graph::{Graph, Precision};
@@ -86,7 +89,7 @@ pub use program::cpu::Target;
 pub use tensor::tape::no_grad;
 pub use tensor::trace::is_compiling;
 pub use tensor::tree::Tree;
-pub use tensor::{Dim, Global, Tensor, load_safetensors, save_safetensors};
+pub use tensor::{Dim, Global, Tensor};
 pub use {half, ndarray};
 
 /// The traits that say what a function accepts. They are sealed, and rarely need naming.

@@ -140,6 +140,7 @@ fn a_wrong_file_or_flag_gets_one_line_with_its_cause() -> Result<()> {
         ("cut.npy", &plain[..150]),
         ("huge.npy", huge),
         ("notes.csv", b"1,2\n"),
+        ("x.npz", b"PK\x03\x04"),
     ];
     files.iter().for_each(|(name, bytes)| std::fs::write(desk.path(name), bytes).unwrap());
     for (line, code, cause) in [
@@ -152,6 +153,7 @@ fn a_wrong_file_or_flag_gets_one_line_with_its_cause() -> Result<()> {
         ("run f.kiln cut.npy", 1, "cut.npy: it is cut short: it has 22 of the 96 bytes"),
         ("run f.kiln huge.npy", 1, "passes the limit"),
         ("run f.kiln notes.csv", 1, "neither .npy nor safetensors"),
+        ("run f.kiln x.npz", 1, "a zip file"),
         ("run f.kiln complex.npy", 1, "its dtype is \"<c8\""),
         ("run f.kiln records.npy", 1, "holds records"),
         ("run f.kiln f64.npy scalar.npy", 1, "args.0 is f64[2, 3, 4], but the function takes f32[batch, 3, 4]"),
@@ -170,6 +172,51 @@ fn a_wrong_file_or_flag_gets_one_line_with_its_cause() -> Result<()> {
         desk.refuses(line, code, cause);
     }
     desk.prints("--help", &["Runs none of its code", "Runs the file's code", "exit code"]);
+    Ok(())
+}
+
+#[test]
+fn an_output_never_replaces_an_input_of_another_kind() -> Result<()> {
+    let desk = Desk::new()?;
+    let artifact = std::fs::read(desk.path("f.kiln")).unwrap();
+    std::fs::write(desk.path("f.npy"), &artifact).unwrap();
+    save_safetensors(desk.path("w.safetensors"), [("w", Tensor::scalar(1f32))])?;
+    for line in [
+        "report f.kiln -o f.kiln",
+        "report ./f.kiln -o f.kiln",
+        "report f.kiln --profile plain.npy -o plain.npy",
+        "minify f.kiln -o f.kiln",
+        "minify f.kiln plain.npy -o plain.npy",
+        "bench f.kiln --trace f.kiln",
+        "bench f.kiln plain.npy --trace plain.npy",
+        "run f.npy plain.npy scalar.npy -o f.npy",
+        "run f.kiln plain.npy scalar.npy --externals w.safetensors -o w.safetensors",
+    ] {
+        desk.refuses(line, 1, "would replace the input");
+    }
+    #[cfg(unix)]
+    {
+        std::os::unix::fs::symlink("f.kiln", desk.path("report.html")).unwrap();
+        desk.refuses("report f.kiln", 1, "writing report.html would replace the input f.kiln");
+    }
+    assert!(std::fs::read(desk.path("f.kiln")).unwrap() == artifact);
+    desk.prints("run f.kiln plain.npy scalar.npy -o plain.npy", &[]);
+    Ok(())
+}
+
+#[cfg(unix)]
+#[test]
+fn an_input_may_come_through_a_pipe() -> Result<()> {
+    use std::io::Write;
+    let desk = Desk::new()?;
+    save_safetensors(desk.path("x.safetensors"), [("x", Tensor::arange(0, 24, DType::F32).reshape([2, 3, 4]))])?;
+    for name in ["x.safetensors", "plain.npy"] {
+        let mut command = desk.command("run f.kiln /dev/stdin scalar.npy");
+        let mut process = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+        process.stdin.take().unwrap().write_all(&std::fs::read(desk.path(name)).unwrap()).unwrap();
+        let printed = String::from_utf8(process.wait_with_output().unwrap().stdout).unwrap();
+        assert_eq!(printed, desk.prints(&format!("run f.kiln {name} scalar.npy"), &["f32[2, 3, 4]"]));
+    }
     Ok(())
 }
 

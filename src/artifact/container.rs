@@ -12,7 +12,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::format::VERSION;
 use super::format::manifest::{Index, Section};
-use crate::base::{Buffer, Result, bail, ensure, error};
+use crate::base::{Buffer, Result, bail, describe_start, ensure, error};
 use crate::runtime::cpu::Team;
 
 /// Like PNG's, it shows a transfer that took the file for text.
@@ -89,12 +89,7 @@ impl File<'_> {
 pub(super) fn front_length(file: &[u8]) -> Result<usize> {
     ensure!(!file.is_empty(), Format, "the file is empty");
     let is_artifact = file.iter().zip(&MAGIC).all(|(found, magic)| found == magic);
-    ensure!(
-        is_artifact,
-        Format,
-        "not a tracekiln artifact: it starts with \"{}\"",
-        file[..file.len().min(8)].escape_ascii()
-    );
+    ensure!(is_artifact, Format, "not a tracekiln artifact: {}", describe_start(file));
     ensure!(file.len() >= HEADER_BYTES, Format, "the file is cut short: it has {} bytes of its header", file.len());
     let (version, length) = (version_of(file), header_field(file, 12) as usize);
     ensure!(

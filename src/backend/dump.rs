@@ -6,10 +6,11 @@ use super::{Backend, CompiledGraph, compile_checked};
 use crate::artifact::format;
 use crate::base::observe::{folder, is_logged, log};
 use crate::base::{Error, Result};
+use crate::checkpoint::save_safetensors;
 use crate::compiler::cpu;
 use crate::graph::Graph;
 use crate::program::cpu::Target;
-use crate::tensor::{Tensor, save_safetensors};
+use crate::tensor::Tensor;
 
 /// The graph as it was traced, and its constants by their numbers, for the tools to read.
 pub(crate) const GRAPH: &str = "graph.bin";

@@ -7,11 +7,12 @@ use std::path::Path;
 
 use super::options::Given;
 use super::{made_up, npy};
-use crate::base::{Array, Error, Expr, List, Result, bail, ensure, error};
+use crate::base::{Array, Error, Expr, List, Result, TELLING_BYTES, bail, describe_start, ensure, error};
 use crate::call::Executable;
+use crate::checkpoint::{read_safetensors, starts_as_safetensors};
 use crate::graph::{Graph, Signature, Token, Tracking, Type};
 use crate::tensor::tree::{Leaves, Snapshot};
-use crate::tensor::{Dim, Tensor, load_safetensors};
+use crate::tensor::{Dim, Tensor};
 
 /// What the user has given.
 pub(super) struct Supplied {
@@ -146,23 +147,17 @@ impl Supplied {
     }
 }
 
-/// A file's first bytes tell its format, whatever it is called.
+/// A file's first bytes tell its format, whatever it is called. It is opened once, since it may be a pipe.
 fn read_tensors(path: &Path) -> Result<Vec<(Option<String>, Array)>> {
     let (failed, mut front) = (|cause| Error::io("read", path, cause), Vec::new());
     let mut file = File::open(path).map_err(failed)?;
-    file.by_ref().take(npy::MAGIC.len() as u64).read_to_end(&mut front).map_err(failed)?;
-    if front == npy::MAGIC {
-        return Ok(vec![(None, npy::read(file).map_err(|error| error.about(path.display()))?)]);
+    file.by_ref().take(TELLING_BYTES as u64).read_to_end(&mut front).map_err(failed)?;
+    if let Some(rest) = front.strip_prefix(npy::MAGIC) {
+        return Ok(vec![(None, npy::read(rest.chain(file)).map_err(|error| error.about(path.display()))?)]);
     }
-    ensure!(!front.starts_with(b"PK"), Format, "{} is a zip file, as .npz is; unzip it", path.display());
-    // A safetensors file has the length of its header, then a brace.
-    file.take(3).read_to_end(&mut front).map_err(failed)?;
-    let shown = front.escape_ascii();
-    ensure!(
-        front.get(8) == Some(&b'{'),
-        Format,
-        "{} is neither .npy nor safetensors: it starts with \"{shown}\"",
-        path.display()
-    );
-    load_safetensors(path)?.into_iter().map(|(name, tensor)| Ok((Some(name), tensor.into_array()?))).collect()
+    if !starts_as_safetensors(&front) {
+        bail!(Format, "{} is neither .npy nor safetensors: {}", path.display(), describe_start(&front));
+    }
+    let tensors = read_safetensors(front.chain(file), path)?;
+    tensors.into_iter().map(|(name, tensor)| Ok((Some(name), tensor.into_array()?))).collect()
 }

@@ -10,10 +10,11 @@ use crate::aot::{AotFunction, Artifact, Loader, Problems};
 use crate::base::observe::{muted, say};
 use crate::base::{Error, List, Result, bail, ensure, error};
 use crate::call::{Executable, Settings};
+use crate::checkpoint::{load_safetensors, save_safetensors};
 use crate::debug::{self, fault};
 use crate::graph::{Signature, Token, token_paths, tree_length};
+use crate::tensor::Tensor;
 use crate::tensor::tree::{Leaves, Snapshot};
-use crate::tensor::{Tensor, load_safetensors, save_safetensors};
 
 /// A profile ends after this many calls, so that its trace stays small enough to open.
 const MOST_PROFILED_CALLS: usize = 100;

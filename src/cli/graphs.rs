@@ -12,13 +12,13 @@ use crate::artifact::{Contents, Source, format};
 use crate::backend::dump::{CONSTANTS, GRAPH};
 use crate::base::observe::{Topic, folder, say};
 use crate::base::{Error, Result, ensure, error};
+use crate::checkpoint::load_safetensors;
 use crate::compiler::cpu;
 use crate::debug::explain::{Explanation, Part};
 use crate::debug::fault::{self, Case, Subject};
 use crate::debug::{PROFILE, Profile};
 use crate::graph::{Constant, Graph};
 use crate::program::cpu::Target;
-use crate::tensor::load_safetensors;
 
 /// A verified graph, with the targets that its file has code for.
 struct Found {

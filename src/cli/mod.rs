@@ -7,6 +7,7 @@ mod inspect;
 mod made_up;
 mod npy;
 mod options;
+mod overwrite;
 
 use std::io::{self, Write};
 use std::path::Path;
@@ -44,6 +45,7 @@ pub fn command_line() -> ExitCode {
 }
 
 fn run(command: Command) -> Result<()> {
+    overwrite::check(&command)?;
     match command {
         Command::Inspect { file, json } => inspect::inspect(&file, json),
         Command::Run { call, output } => calls::run(&call, output.as_deref()),

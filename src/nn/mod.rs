@@ -27,11 +27,13 @@ mod attention;
 mod conv;
 mod linear;
 mod norm;
+mod state_dict;
 mod weights;
 
 pub use attention::MultiheadAttention;
 pub use conv::{Conv, ConvTranspose};
 pub use linear::{Embedding, Linear};
 pub use norm::{BatchNorm, GroupNorm, LayerNorm, RmsNorm};
+pub use state_dict::{load_state_dict, load_state_dict_strict, state_dict};
 pub(crate) use weights::shaped;
-pub use weights::{Init, Weights, load_state_dict, state_dict};
+pub use weights::{Init, Weights};

@@ -1,14 +1,15 @@
 //! Parameters by name.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::fmt::{self, Display};
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
-use crate::base::{DType, Error, Result, ensure, error};
-use crate::graph::{Facts, Token, token_paths};
-use crate::tensor::tree::{AddedState, Snapshot, Tree};
-use crate::tensor::{Ambient, Dim, IntoShape, Tensor, attempt, load_safetensors, resolve_shape};
+use crate::base::{DType, Error, Result, bail, ensure, error};
+use crate::checkpoint::load_safetensors;
+use crate::graph::Facts;
+use crate::tensor::{Ambient, Dim, IntoShape, Tensor, attempt, resolve_shape};
 
 /// Where layers get their parameters: a checkpoint, or a seed. It stands at a prefix such as `encoder.layer.0`, and
 /// is cheap to clone.
@@ -21,8 +22,13 @@ pub struct Weights {
 
 #[derive(Clone)]
 enum Source {
-    Checkpoint(Arc<BTreeMap<String, Tensor>>),
+    Checkpoint(Arc<BTreeMap<String, Entry>>),
     Random { seed: u64 },
+}
+
+struct Entry {
+    tensor: Tensor,
+    is_taken: AtomicBool,
 }
 
 /// How [`Weights::random`] fills a parameter.
@@ -45,7 +51,8 @@ impl Init {
 }
 
 impl Weights {
-    /// The tensors of a safetensors file.
+    /// The tensors of a safetensors file, of an index of shards, or of a model's folder, as
+    /// [`load_safetensors`] reads them.
     #[track_caller]
     pub fn load(path: impl AsRef<Path>) -> Result<Weights> {
         load_safetensors(path).map(Weights::from)
@@ -73,13 +80,37 @@ impl Weights {
         matches!(&self.source, Source::Checkpoint(tensors) if tensors.contains_key(&self.full(name)))
     }
 
+    /// The whole names under this prefix that nothing has taken yet, through these weights or any others of the same
+    /// checkpoint. Ask after making a model, or after [`load_state_dict`](super::load_state_dict).
+    ///
+    /// ```
+    /// use tracekiln::nn::{self, Linear, Weights};
+    ///
+    /// let layer = Linear::new(&Weights::random(0), 4, 2)?;
+    /// let weights = Weights::from(nn::state_dict(&vec![layer.clone(), layer]));
+    /// Linear::new(&weights.at(0), 4, 2)?;
+    /// assert_eq!(weights.unused(), ["1.bias", "1.weight"]);
+    /// # Ok::<(), tracekiln::Error>(())
+    /// ```
+    pub fn unused(&self) -> Vec<String> {
+        let left = self.entries().filter(|(_, entry)| !entry.is_taken.load(Ordering::Relaxed));
+        left.map(|(name, _)| name.clone()).collect()
+    }
+
     /// The parameter `name`, which must have `shape`. An error gives its whole name.
+    ///
+    /// Where a checkpoint has a `gamma` and no `weight`, as old ones do for a norm, `gamma` and `beta` stand for
+    /// `weight` and `bias`.
     #[track_caller]
     pub fn get(&self, name: &str, shape: impl IntoShape, init: Init) -> Result<Tensor> {
         attempt("get", || {
-            let (name, shape) = (self.full(name), shape.into_dims());
+            let (name, shape) = (self.stored_name(name).unwrap_or_else(|| self.full(name)), shape.into_dims());
             let tensor = match &self.source {
-                Source::Checkpoint(tensors) => tensors.get(&name).cloned().ok_or_else(|| missing(&name, tensors))?,
+                Source::Checkpoint(entries) => {
+                    let entry = entries.get(&name).ok_or_else(|| missing(&name, entries))?;
+                    entry.is_taken.store(true, Ordering::Relaxed);
+                    entry.tensor.clone()
+                }
                 Source::Random { seed } => {
                     let seed = xxhash_rust::xxh3::xxh3_64_with_seed(name.as_bytes(), *seed);
                     match init {
@@ -98,26 +129,59 @@ impl Weights {
     #[track_caller]
     pub fn stored(&self, name: &str, shape: impl IntoShape) -> Result<Tensor> {
         attempt("stored", || {
-            let is_checkpoint = matches!(self.source, Source::Checkpoint(_));
-            ensure!(is_checkpoint, Argument, "random weights need an Init for {:?}; use get", self.full(name));
+            ensure!(self.is_checkpoint(), Argument, "random weights need an Init for {:?}; use get", self.full(name));
             self.get(name, shape, Init::Constant(0.0))
         })
     }
 
     /// The bias, if the layer is to have one. One that would be ignored is an error, not a wrong result.
     pub(super) fn bias(&self, wanted: bool, shape: impl IntoShape, init: Init) -> Result<Option<Tensor>> {
-        ensure!(
-            wanted || !self.contains("bias"),
-            Argument,
-            "there is a weight {:?}, but the layer has no bias",
-            self.full("bias")
-        );
+        if !wanted && let Some(name) = self.stored_name("bias") {
+            bail!(Argument, "there is a weight {name:?}, but the layer has no bias");
+        }
         wanted.then(|| self.get("bias", shape, init)).transpose()
     }
 
-    fn full(&self, name: &str) -> String {
+    pub(super) fn is_checkpoint(&self) -> bool {
+        matches!(self.source, Source::Checkpoint(_))
+    }
+
+    /// The whole name under which a checkpoint has the parameter `name`.
+    pub(super) fn stored_name(&self, name: &str) -> Option<String> {
+        if self.contains(name) {
+            return Some(self.full(name));
+        }
+        let (layer, parameter) = split(name);
+        let old_name = match parameter {
+            "weight" => format!("{layer}gamma"),
+            "bias" => format!("{layer}beta"),
+            _ => return None,
+        };
+        let has_old_names = self.contains(&format!("{layer}gamma")) && !self.contains(&format!("{layer}weight"));
+        (has_old_names && self.contains(&old_name)).then(|| self.full(&old_name))
+    }
+
+    /// The whole names of a checkpoint that are under this prefix.
+    pub(super) fn stored_names(&self) -> impl Iterator<Item = &String> {
+        self.entries().map(|(name, _)| name)
+    }
+
+    fn entries(&self) -> impl Iterator<Item = (&String, &Entry)> {
+        let all = match &self.source {
+            Source::Checkpoint(entries) => Some(entries.iter()),
+            Source::Random { .. } => None,
+        };
+        all.into_iter().flatten().filter(|(name, _)| name.starts_with(&self.prefix))
+    }
+
+    pub(super) fn full(&self, name: &str) -> String {
         format!("{}{name}", self.prefix)
     }
+}
+
+/// The layer's part of a name, with its last dot, and the parameter's.
+pub(super) fn split(name: &str) -> (&str, &str) {
+    name.split_at(name.rfind('.').map_or(0, |dot| dot + 1))
 }
 
 /// Refuses a tensor of any other shape, even one that would broadcast.
@@ -129,19 +193,20 @@ pub(crate) fn shaped<'a>(role: impl Display, tensor: &'a Tensor, shape: &[Dim]) 
 }
 
 /// Suggests the name that has most in common with `name` at its two ends.
-fn missing(name: &str, tensors: &BTreeMap<String, Tensor>) -> Error {
+fn missing(name: &str, entries: &BTreeMap<String, Entry>) -> Error {
     let shared = |other: &&String| {
         let same = |(a, b): &(u8, u8)| a == b;
         name.bytes().zip(other.bytes()).take_while(same).count()
             + name.bytes().rev().zip(other.bytes().rev()).take_while(same).count()
     };
-    let hint = tensors.keys().rev().max_by_key(shared).map(|nearest| format!("; the nearest is {nearest:?}"));
+    let hint = entries.keys().rev().max_by_key(shared).map(|nearest| format!("; the nearest is {nearest:?}"));
     error!(Argument, "there is no weight {name:?}{}", hint.unwrap_or_default())
 }
 
 impl From<BTreeMap<String, Tensor>> for Weights {
     fn from(tensors: BTreeMap<String, Tensor>) -> Weights {
-        Weights { source: Source::Checkpoint(Arc::new(tensors)), prefix: String::new(), dtype: None }
+        let entries = tensors.into_iter().map(|(name, tensor)| (name, Entry { tensor, is_taken: false.into() }));
+        Weights { source: Source::Checkpoint(Arc::new(entries.collect())), prefix: String::new(), dtype: None }
     }
 }
 
@@ -149,40 +214,4 @@ impl fmt::Debug for Weights {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Weights").field("prefix", &self.prefix).finish_non_exhaustive()
     }
-}
-
-/// Each tensor of a tree, named by its fields and positions as PyTorch would: `layers.0.weight`.
-/// [`save_safetensors`](crate::save_safetensors) takes the result.
-pub fn state_dict(model: &impl Tree) -> BTreeMap<String, Tensor> {
-    let tree = Snapshot::of(model);
-    names(&tree).zip(tree.leaves.tensors.iter().map(Tensor::detach)).collect()
-}
-
-/// Replaces each tensor of a tree by the one that has its name in [`state_dict`], and its shape. If one is missing,
-/// nothing changes.
-#[track_caller]
-pub fn load_state_dict<T: Tree>(model: &mut T, weights: &Weights) -> Result<()> {
-    attempt("load_state_dict", || {
-        ensure!(matches!(weights.source, Source::Checkpoint(_)), Argument, "random weights have no values to load");
-        let tree = tree_to_load(model, weights);
-        let load = |(name, old): (String, &Tensor)| {
-            weights.get(&name, old.shape(), Init::Constant(0.0)).map(|new| new.cast(old.dtype()))
-        };
-        *model = tree.restore_with(names(&tree).zip(&tree.leaves.tensors).map(load).collect::<Result<Vec<_>>>()?);
-        Ok(())
-    })
-}
-
-/// The model with just the added state that `weights` has. Any other was never used, and so starts again from zeros.
-fn tree_to_load(model: &impl Tree, weights: &Weights) -> Snapshot {
-    let needed: BTreeSet<String> = names(&Snapshot::showing(model, AddedState::Never)).collect();
-    let whole = Snapshot::showing(model, AddedState::Always);
-    let added = names(&whole).filter(|name| !needed.contains(name));
-    Snapshot::showing(model, AddedState::Listed(&added.map(|name| weights.contains(&name)).collect::<Vec<_>>()))
-}
-
-fn names(tree: &Snapshot) -> impl Iterator<Item = String> {
-    let paths =
-        token_paths("", &tree.tokens).into_iter().zip(&tree.tokens).filter(|(_, token)| **token == Token::Tensor);
-    paths.map(|(path, _)| path.replace('[', ".").replace(']', "").trim_start_matches('.').to_string())
 }

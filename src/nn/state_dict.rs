@@ -1,0 +1,108 @@
+//! The tensors of a tree by name, for saving and loading.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::Weights;
+use super::weights::split;
+use crate::base::{List, Result, bail, ensure};
+use crate::graph::{Token, token_paths};
+use crate::tensor::tree::{AddedState, Snapshot, Tree};
+use crate::tensor::{Tensor, attempt};
+
+/// An error lists this many unused names, and counts the rest.
+const MOST_NAMES_SHOWN: usize = 8;
+
+/// Each tensor of a tree, named by its fields and positions as PyTorch would: `layers.0.weight`.
+/// [`save_safetensors`](crate::save_safetensors) takes the result.
+pub fn state_dict(model: &impl Tree) -> BTreeMap<String, Tensor> {
+    let tree = Snapshot::of(model);
+    tensor_names(&tree).zip(tree.leaves.tensors.iter().map(Tensor::detach)).collect()
+}
+
+/// Replaces each tensor of a tree by the one that has its name in [`state_dict`], and its shape. After an error,
+/// nothing has changed.
+///
+/// It refuses a parameter that one of the tree's layers would go without, such as a bias for a
+/// [`Linear`](super::Linear) that has none. Any other name is passed over, and [`Weights::unused`] lists it.
+#[track_caller]
+pub fn load_state_dict<T: Tree>(model: &mut T, weights: &Weights) -> Result<()> {
+    attempt("load_state_dict", || {
+        *model = loaded(&tree_to_load(model, weights), weights)?;
+        Ok(())
+    })
+}
+
+/// Like [`load_state_dict`], and refuses every name under the prefix of `weights` that the tree does not have. That
+/// includes what only PyTorch keeps, such as a batch norm's `num_batches_tracked`.
+#[track_caller]
+pub fn load_state_dict_strict<T: Tree>(model: &mut T, weights: &Weights) -> Result<()> {
+    attempt("load_state_dict_strict", || {
+        let tree = tree_to_load(model, weights);
+        let new = loaded(&tree, weights)?;
+        let used: BTreeSet<String> = tensor_names(&tree).filter_map(|name| weights.stored_name(&name)).collect();
+        let unused: Vec<&String> = weights.stored_names().filter(|name| !used.contains(*name)).collect();
+        let shown = List(unused.iter().take(MOST_NAMES_SHOWN).map(|name| format!("{name:?}")));
+        let more = match unused.len().saturating_sub(MOST_NAMES_SHOWN) {
+            0 => String::new(),
+            count => format!(" and {count} more"),
+        };
+        ensure!(unused.is_empty(), Argument, "the model has no place for the weights {shown}{more}");
+        *model = new;
+        Ok(())
+    })
+}
+
+/// The model with just the added state that `weights` has. Any other was never used, and so starts again from zeros.
+fn tree_to_load(model: &impl Tree, weights: &Weights) -> Snapshot {
+    let needed: BTreeSet<String> = tensor_names(&Snapshot::showing(model, AddedState::Never)).collect();
+    let whole = Snapshot::showing(model, AddedState::Always);
+    let added = tensor_names(&whole).filter(|name| !needed.contains(name));
+    Snapshot::showing(model, AddedState::Listed(&added.map(|name| weights.contains(&name)).collect::<Vec<_>>()))
+}
+
+fn loaded<T: Tree>(tree: &Snapshot, weights: &Weights) -> Result<T> {
+    ensure!(weights.is_checkpoint(), Argument, "random weights have no values to load");
+    let names: BTreeSet<String> = tensor_names(tree).collect();
+    for lacked in lacked_parameters(tree, &names) {
+        if let Some(stored) = weights.stored_name(&lacked) {
+            bail!(Argument, "there is a weight {stored:?}, but the layer has no {}", split(&lacked).1);
+        }
+    }
+    let mut tensors = Vec::new();
+    for (name, old) in tensor_names(tree).zip(&tree.leaves.tensors) {
+        // A layer's own `gamma` does not stand for its `weight` too.
+        let has_gamma = names.contains(&format!("{}gamma", split(&name).0));
+        ensure!(!has_gamma || weights.contains(&name), Argument, "there is no weight {:?}", weights.full(&name));
+        let new = weights.stored(&name, old.shape())?.cast(old.dtype());
+        new.check()?;
+        tensors.push(new);
+    }
+    Ok(tree.restore_with(tensors))
+}
+
+/// The names of parameters that would change the results of the tree's layers, and that those have no tensor for.
+fn lacked_parameters(tree: &Snapshot, tensors: &BTreeSet<String>) -> Vec<String> {
+    let mut lacked = Vec::new();
+    for (name, token) in named_tokens(tree) {
+        let (layer, field) = split(&name);
+        match field {
+            _ if *token == Token::None => lacked.push(name),
+            // A norm that has no field for a bias, as `RmsNorm`.
+            "eps" if tensors.contains(&format!("{layer}weight")) => lacked.push(format!("{layer}bias")),
+            // What PyTorch's `MultiheadAttention` has with `add_bias_kv`.
+            "in_proj_weight" => lacked.extend([format!("{layer}bias_k"), format!("{layer}bias_v")]),
+            _ => {}
+        }
+    }
+    lacked.retain(|name| !tensors.contains(name));
+    lacked
+}
+
+fn named_tokens(tree: &Snapshot) -> impl Iterator<Item = (String, &Token<'static>)> {
+    let dotted = |path: String| path.replace('[', ".").replace(']', "").trim_start_matches('.').to_string();
+    token_paths("", &tree.tokens).into_iter().map(dotted).zip(&tree.tokens)
+}
+
+fn tensor_names(tree: &Snapshot) -> impl Iterator<Item = String> {
+    named_tokens(tree).filter(|(_, token)| **token == Token::Tensor).map(|(name, _)| name)
+}
