@@ -5,6 +5,7 @@ use serde::Deserialize;
 use tracekiln::{AotFunction, Compiler, DType, Dim, Tensor};
 
 use crate::checkpoint::{Affine, Checkpoint};
+use crate::pooling::Pooling;
 
 #[derive(Deserialize)]
 struct Config {
@@ -14,6 +15,9 @@ struct Config {
     num_attention_heads: usize,
     max_position_embeddings: usize,
     layer_norm_eps: f64,
+    position_embedding_type: Option<String>,
+    #[serde(default)]
+    is_decoder: bool,
 }
 
 /// An encoder with its weights.
@@ -24,6 +28,7 @@ pub struct Bert {
     segments: Tensor,
     embedding_norm: Affine,
     layers: Vec<Layer>,
+    pooling: Pooling,
 }
 
 struct Layer {
@@ -43,6 +48,9 @@ impl Bert {
         let config: Config = checkpoint.config()?;
         ensure!(config.model_type == "bert", "the model is a {:?}, not a \"bert\"", config.model_type);
         ensure!(config.hidden_act == "gelu", "the activation is {:?}, not \"gelu\"", config.hidden_act);
+        let positions = config.position_embedding_type.as_deref().unwrap_or("absolute");
+        ensure!(positions == "absolute", "the position_embedding_type is {positions:?}, not \"absolute\"");
+        ensure!(!config.is_decoder, "the model is a decoder");
         let layer = |number: usize| {
             let part = |name: &str| checkpoint.affine(&format!("encoder.layer.{number}.{name}"));
             Ok(Layer {
@@ -62,8 +70,14 @@ impl Bert {
             segments: checkpoint.weight("embeddings.token_type_embeddings.weight")?,
             embedding_norm: checkpoint.affine("embeddings.LayerNorm")?,
             layers: (0..config.num_hidden_layers).map(layer).collect::<Result<_>>()?,
+            pooling: Pooling::default(),
             config,
         })
+    }
+
+    /// The same encoder, with this way to make a sentence's embedding.
+    pub fn with_pooling(self, pooling: Pooling) -> Bert {
+        Bert { pooling, ..self }
     }
 
     /// The last hidden states, `[batch, length, width]`, for token ids and a mask that is 0 on padding.
@@ -85,11 +99,10 @@ impl Bert {
         })
     }
 
-    /// The hidden states, and each sentence's embedding: their mean over its tokens, scaled to length 1.
+    /// The hidden states, and each sentence's embedding.
     pub fn embed(&self, ids: &Tensor, mask: &Tensor) -> (Tensor, Tensor) {
         let hidden = self.hidden_states(ids, mask);
-        let total = (&hidden * mask.unsqueeze(-1)).sum(1);
-        let embedding = &total / total.square().sum_keepdim(-1).sqrt().clamp_min(1e-12);
+        let embedding = self.pooling.apply(&hidden, mask);
         (hidden, embedding)
     }
 

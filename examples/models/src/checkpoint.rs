@@ -4,11 +4,15 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use anyhow::{Context, Result};
+use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use tracekiln::nn::Weights;
 use tracekiln::{DType, Tensor};
 
-/// `config.json` and `model.safetensors`.
+pub(crate) const CONFIG: &str = "config.json";
+pub(crate) const WEIGHTS: &str = "model.safetensors";
+
+/// `config.json`, and `model.safetensors` or its shards.
 pub struct Checkpoint {
     config: serde_json::Value,
     weights: BTreeMap<String, Tensor>,
@@ -16,14 +20,11 @@ pub struct Checkpoint {
 
 impl Checkpoint {
     /// The files that [`Checkpoint::read`] needs.
-    pub const FILES: [&str; 2] = ["config.json", "model.safetensors"];
+    pub const FILES: [&str; 2] = [CONFIG, WEIGHTS];
 
-    /// Reads both files from `folder`.
+    /// Reads the model in `folder`.
     pub fn read(folder: &Path) -> Result<Checkpoint> {
-        let [config, weights] = Self::FILES.map(|name| folder.join(name));
-        let text = std::fs::read_to_string(&config).with_context(|| format!("cannot read {}", config.display()))?;
-        let config = serde_json::from_str(&text).with_context(|| format!("{} is not JSON", config.display()))?;
-        Ok(Checkpoint { config, weights: tracekiln::load_safetensors(weights)? })
+        Ok(Checkpoint { config: read_json(&folder.join(CONFIG))?, weights: tracekiln::load_safetensors(folder)? })
     }
 
     /// The configuration, as the fields that a model wants of it.
@@ -75,4 +76,31 @@ impl Affine {
     pub fn layer_norm(&self, x: &Tensor, eps: f64) -> Tensor {
         x.layer_norm(&self.weight, &self.bias, eps)
     }
+}
+
+/// A field that holds a value, or a list of them.
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "a field holds neither a known value nor a list of them")]
+pub(crate) enum OneOrMany<T> {
+    One(T),
+    Many(Vec<T>),
+}
+
+impl<T> OneOrMany<T> {
+    pub fn into_vec(self) -> Vec<T> {
+        match self {
+            OneOrMany::One(value) => vec![value],
+            OneOrMany::Many(values) => values,
+        }
+    }
+}
+
+pub(crate) fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
+    let unreadable = || format!("cannot read {}", path.display());
+    serde_json::from_slice(&std::fs::read(path).with_context(unreadable)?).with_context(unreadable)
+}
+
+/// Like [`read_json`], for a file that a model may lack.
+pub(crate) fn read_optional_json<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
+    path.exists().then(|| read_json(path)).transpose()
 }

@@ -16,6 +16,12 @@ pub struct Cache {
 tracekiln::impl_tree!(Cache { keys, values });
 
 impl Cache {
+    /// A cache for each layer, with room for `capacity` tokens.
+    pub fn for_each_layer(geometry: &Geometry, capacity: usize) -> Vec<Cache> {
+        let empty = || Tensor::zeros([geometry.heads, capacity, geometry.head_width], DType::F32);
+        (0..geometry.layers).map(|_| Cache { keys: empty(), values: empty() }).collect()
+    }
+
     /// Stores the keys and values of the tokens from `position` on, and lets each attend to itself and the past.
     /// Operands are `[heads, tokens, head width]`, and several query heads may share one head of keys.
     pub fn attend(&mut self, query: &Tensor, key: &Tensor, value: &Tensor, position: Dim) -> Tensor {
@@ -87,13 +93,12 @@ pub struct Generator<'m> {
 impl<'m> Generator<'m> {
     /// A generator with room for `capacity` tokens in all.
     pub fn new(model: &'m dyn Decoder, capacity: usize) -> Result<Generator<'m>> {
-        let Geometry { layers, heads, head_width, max_length } = model.geometry();
+        let geometry @ Geometry { max_length, .. } = model.geometry();
         ensure!(capacity <= max_length, "{capacity} tokens are more than the model's limit of {max_length}");
-        let empty = || Tensor::zeros([heads, capacity, head_width], DType::F32);
         let step = move |tokens: &Tensor, position: &Dim, caches: &mut Vec<Cache>| {
             model.logits(tokens, *position, caches).argmax(-1)
         };
-        let caches = (0..layers).map(|_| Cache { keys: empty(), values: empty() }).collect();
+        let caches = Cache::for_each_layer(&geometry, capacity);
         Ok(Generator { step: Compiler::new().fullgraph(true).compile(step), caches, capacity, position: 0 })
     }
 

@@ -15,6 +15,10 @@ struct Config {
     n_embd: usize,
     n_positions: usize,
     layer_norm_epsilon: f64,
+    scale_attn_weights: Option<bool>,
+    #[serde(default)]
+    scale_attn_by_inverse_layer_idx: bool,
+    tie_word_embeddings: Option<bool>,
 }
 
 /// The model with its weights.
@@ -24,11 +28,14 @@ pub struct Gpt2 {
     positions: Tensor,
     layers: Vec<Layer>,
     final_norm: Affine,
+    head: Tensor,
 }
 
 struct Layer {
     attention_norm: Affine,
     qkv: Affine,
+    /// What the scores are multiplied by, besides the usual scale of attention.
+    score_scale: f64,
     attention_output: Affine,
     mlp_norm: Affine,
     up: Affine,
@@ -44,6 +51,9 @@ impl Gpt2 {
             "the activation is {:?}, not \"gelu_new\"",
             config.activation_function
         );
+        ensure!(config.n_head > 0, "n_head is 0");
+        let unscaled = config.scale_attn_weights == Some(false);
+        let scale = if unscaled { ((config.n_embd / config.n_head) as f64).sqrt() } else { 1.0 };
         let layer = |number: usize| {
             let norm = |name: &str| checkpoint.affine(&format!("h.{number}.{name}"));
             // These weights are stored as [in, out].
@@ -52,17 +62,20 @@ impl Gpt2 {
             Ok(Layer {
                 attention_norm: norm("ln_1")?,
                 qkv: linear("attn.c_attn")?,
+                score_scale: if config.scale_attn_by_inverse_layer_idx { scale / (number + 1) as f64 } else { scale },
                 attention_output: linear("attn.c_proj")?,
                 mlp_norm: norm("ln_2")?,
                 up: linear("mlp.c_fc")?,
                 down: linear("mlp.c_proj")?,
             })
         };
+        let head = if config.tie_word_embeddings == Some(false) { "lm_head.weight" } else { "wte.weight" };
         Ok(Gpt2 {
             words: checkpoint.weight("wte.weight")?,
             positions: checkpoint.weight("wpe.weight")?,
             layers: (0..config.n_layer).map(layer).collect::<Result<_>>()?,
             final_norm: checkpoint.affine("ln_f")?,
+            head: checkpoint.weight(head)?,
             config,
         })
     }
@@ -80,9 +93,10 @@ impl Decoder for Gpt2 {
         for (layer, cache) in self.layers.iter().zip(caches) {
             let qkv = layer.qkv.linear(&layer.attention_norm.layer_norm(&x, eps));
             let [query, key, value] = qkv.chunk(1).map(|part| split_heads(&part, self.config.n_head));
+            let query = if layer.score_scale == 1.0 { query } else { query * layer.score_scale };
             x += layer.attention_output.linear(&cache.attend(&query, &key, &value, position));
             x += layer.down.linear(&layer.up.linear(&layer.mlp_norm.layer_norm(&x, eps)).gelu_tanh());
         }
-        self.final_norm.layer_norm(&x.select(0, -1), eps).linear(&self.words.cast(DType::F32), None)
+        self.final_norm.layer_norm(&x.select(0, -1), eps).linear(&self.head.cast(DType::F32), None)
     }
 }

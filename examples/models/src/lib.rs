@@ -4,10 +4,18 @@ pub mod bert;
 pub mod checkpoint;
 pub mod decoder;
 pub mod dinov2;
+pub mod efficientnet;
 pub mod gpt2;
 pub mod llama;
+pub mod pooling;
+#[cfg(feature = "cli")]
+pub mod prompt;
 pub mod resnet;
+mod rope;
+#[cfg(feature = "cli")]
+pub mod sentences;
 #[cfg(feature = "cli")]
 pub mod source;
+pub mod swin;
 pub mod training;
 pub mod vit;

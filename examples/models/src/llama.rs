@@ -6,6 +6,7 @@ use tracekiln::{DType, Dim, Tensor};
 
 use crate::checkpoint::Checkpoint;
 use crate::decoder::{Cache, Decoder, Geometry, split_heads};
+use crate::rope::Rope;
 
 #[derive(Deserialize)]
 struct Config {
@@ -13,44 +14,66 @@ struct Config {
     hidden_size: usize,
     num_hidden_layers: usize,
     num_attention_heads: usize,
-    num_key_value_heads: usize,
+    num_key_value_heads: Option<usize>,
+    head_dim: Option<usize>,
     max_position_embeddings: usize,
     rms_norm_eps: f64,
-    rope_theta: f32,
-    rope_scaling: Option<serde_json::Value>,
     #[serde(default)]
     attention_bias: bool,
     #[serde(default)]
+    mlp_bias: bool,
+    #[serde(default)]
     tie_word_embeddings: bool,
+}
+
+impl Config {
+    fn shared_heads(&self) -> usize {
+        self.num_key_value_heads.unwrap_or(self.num_attention_heads)
+    }
+
+    fn head_width(&self) -> usize {
+        self.head_dim.unwrap_or(self.hidden_size / self.num_attention_heads)
+    }
 }
 
 /// The model with its weights, which stay in the dtype that they came in.
 pub struct Llama {
     config: Config,
     words: Tensor,
-    /// The angle by which each pair of a head's features turns from one position to the next.
-    frequencies: Tensor,
+    rope: Rope,
     layers: Vec<Layer>,
     final_norm: Tensor,
-    head: Tensor,
+    head: Projection,
 }
 
 struct Layer {
     attention_norm: Tensor,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attention_output: Tensor,
+    query: Projection,
+    key: Projection,
+    value: Projection,
+    attention_output: Projection,
     mlp_norm: Tensor,
-    gate: Tensor,
-    up: Tensor,
-    down: Tensor,
+    gate: Projection,
+    up: Projection,
+    down: Projection,
 }
 
-/// Compiled code widens the weight as it reads it.
-#[track_caller]
-fn linear(x: &Tensor, weight: &Tensor) -> Tensor {
-    x.linear(&weight.cast(DType::F32), None)
+struct Projection {
+    weight: Tensor,
+    bias: Option<Tensor>,
+}
+
+impl Projection {
+    fn new(checkpoint: &Checkpoint, name: &str, has_bias: bool) -> Result<Projection> {
+        let bias = has_bias.then(|| checkpoint.weight(&format!("{name}.bias"))).transpose()?;
+        Ok(Projection { weight: checkpoint.weight(&format!("{name}.weight"))?, bias })
+    }
+
+    /// Compiled code widens the weight as it reads it.
+    #[track_caller]
+    fn forward(&self, x: &Tensor) -> Tensor {
+        x.linear(&self.weight.cast(DType::F32), &self.bias.as_ref().map(|bias| bias.cast(DType::F32)))
+    }
 }
 
 impl Llama {
@@ -58,36 +81,29 @@ impl Llama {
     pub fn new(checkpoint: &Checkpoint) -> Result<Llama> {
         let config: Config = checkpoint.config()?;
         ensure!(config.hidden_act == "silu", "the activation is {:?}, not \"silu\"", config.hidden_act);
-        ensure!(
-            config.rope_scaling.is_none() && !config.attention_bias,
-            "rope_scaling and attention_bias are not supported"
-        );
+        ensure!(config.num_attention_heads > 0, "num_attention_heads is 0");
         let layer = |number: usize| {
-            let weight = |name: &str| checkpoint.weight(&format!("layers.{number}.{name}.weight"));
+            let norm = |name: &str| checkpoint.weight(&format!("layers.{number}.{name}.weight"));
+            let projection = |name, has_bias| Projection::new(checkpoint, &format!("layers.{number}.{name}"), has_bias);
             Ok(Layer {
-                attention_norm: weight("input_layernorm")?,
-                query: weight("self_attn.q_proj")?,
-                key: weight("self_attn.k_proj")?,
-                value: weight("self_attn.v_proj")?,
-                attention_output: weight("self_attn.o_proj")?,
-                mlp_norm: weight("post_attention_layernorm")?,
-                gate: weight("mlp.gate_proj")?,
-                up: weight("mlp.up_proj")?,
-                down: weight("mlp.down_proj")?,
+                attention_norm: norm("input_layernorm")?,
+                query: projection("self_attn.q_proj", config.attention_bias)?,
+                key: projection("self_attn.k_proj", config.attention_bias)?,
+                value: projection("self_attn.v_proj", config.attention_bias)?,
+                attention_output: projection("self_attn.o_proj", config.attention_bias)?,
+                mlp_norm: norm("post_attention_layernorm")?,
+                gate: projection("mlp.gate_proj", config.mlp_bias)?,
+                up: projection("mlp.up_proj", config.mlp_bias)?,
+                down: projection("mlp.down_proj", config.mlp_bias)?,
             })
         };
-        let pairs = config.hidden_size / config.num_attention_heads / 2;
-        let frequencies = (0..pairs).map(|pair| config.rope_theta.powf(pair as f32 / pairs as f32).recip()).collect();
+        let head = if config.tie_word_embeddings { "embed_tokens" } else { "lm_head" };
         Ok(Llama {
             words: checkpoint.weight("embed_tokens.weight")?,
-            frequencies: Tensor::from_vec(frequencies, [pairs]),
+            rope: Rope::new(checkpoint.config()?, config.head_width(), config.max_position_embeddings)?,
             layers: (0..config.num_hidden_layers).map(layer).collect::<Result<_>>()?,
             final_norm: checkpoint.weight("norm.weight")?,
-            head: checkpoint.weight(if config.tie_word_embeddings {
-                "embed_tokens.weight"
-            } else {
-                "lm_head.weight"
-            })?,
+            head: Projection::new(checkpoint, head, false)?,
             config,
         })
     }
@@ -98,31 +114,26 @@ impl Decoder for Llama {
         let config = &self.config;
         Geometry {
             layers: config.num_hidden_layers,
-            heads: config.num_key_value_heads,
-            head_width: config.hidden_size / config.num_attention_heads,
+            heads: config.shared_heads(),
+            head_width: config.head_width(),
             max_length: config.max_position_embeddings,
         }
     }
 
     fn logits(&self, tokens: &Tensor, position: Dim, caches: &mut [Cache]) -> Tensor {
-        let Config { num_attention_heads: heads, num_key_value_heads: shared, rms_norm_eps: eps, .. } = self.config;
-        let angles = Tensor::arange(position, position + tokens.size(0), DType::F32).unsqueeze(1) * &self.frequencies;
-        let (cos, sin) = (angles.cos(), angles.sin());
-        let rotate = |x: Tensor| {
-            let [first, second] = x.chunk(-1);
-            Tensor::cat(&[&first * &cos - &second * &sin, second * &cos + first * &sin], -1)
-        };
-
+        let (heads, shared, eps) =
+            (self.config.num_attention_heads, self.config.shared_heads(), self.config.rms_norm_eps);
+        let rotate = self.rope.at(position, tokens.size(0));
         let mut x = tokens.embedding(&self.words).cast(DType::F32);
         for (layer, cache) in self.layers.iter().zip(caches) {
             let normed = x.rms_norm(&layer.attention_norm, eps);
-            let project = |weight: &Tensor, heads: usize| split_heads(&linear(&normed, weight), heads);
+            let project = |projection: &Projection, heads: usize| split_heads(&projection.forward(&normed), heads);
             let (query, key) = (rotate(project(&layer.query, heads)), rotate(project(&layer.key, shared)));
-            x += linear(&cache.attend(&query, &key, &project(&layer.value, shared), position), &layer.attention_output);
+            x += layer.attention_output.forward(&cache.attend(&query, &key, &project(&layer.value, shared), position));
 
             let normed = x.rms_norm(&layer.mlp_norm, eps);
-            x += linear(&(linear(&normed, &layer.gate).silu() * linear(&normed, &layer.up)), &layer.down);
+            x += layer.down.forward(&(layer.gate.forward(&normed).silu() * layer.up.forward(&normed)));
         }
-        linear(&x.select(0, -1).rms_norm(&self.final_norm, eps), &self.head)
+        self.head.forward(&x.select(0, -1).rms_norm(&self.final_norm, eps))
     }
 }

@@ -1,20 +1,15 @@
 //! Both ResNets against PyTorch.
 
+mod common;
+
 use std::process::{Command, Output};
 
 use anyhow::Result;
+use common::picture;
 use tracekiln::prelude::*;
 use tracekiln_models::checkpoint::Checkpoint;
 use tracekiln_models::resnet::ResNet;
 use tracekiln_models::source;
-
-/// Rings and stripes, which `reference/make.py` draws too.
-fn picture(width: u32, height: u32) -> image::RgbImage {
-    image::RgbImage::from_fn(width, height, |x, y| {
-        let ring = (x.abs_diff(width / 2).pow(2) + y.abs_diff(height / 2).pow(2)).isqrt();
-        image::Rgb([ring * 9, ring * 5 + x / 2, x + 2 * y].map(|level| (level % 510).abs_diff(255) as u8))
-    })
-}
 
 fn classify(arguments: &[&str]) -> Result<Output> {
     Ok(Command::new(env!("CARGO_BIN_EXE_classify")).args(arguments).output()?)

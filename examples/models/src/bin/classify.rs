@@ -12,6 +12,7 @@ use image::{DynamicImage, ImageDecoder, ImageReader, RgbImage};
 use serde::Deserialize;
 use tracekiln::prelude::*;
 use tracekiln_models::checkpoint::Checkpoint;
+use tracekiln_models::efficientnet::EfficientNet;
 use tracekiln_models::resnet::ResNet;
 use tracekiln_models::source;
 
@@ -21,7 +22,7 @@ const IMAGENET: &str = "microsoft/resnet-50";
 /// Compiles an image classifier, and prints the likeliest classes of each image.
 #[derive(Parser)]
 struct Arguments {
-    /// A ResNet of timm on the Hugging Face hub, or a folder with its config.json and model.safetensors
+    /// A ResNet or a tf_efficientnet of timm on the Hugging Face hub, or a folder with its config.json and weights
     #[arg(long, default_value = "timm/resnet18.a1_in1k")]
     model: String,
     /// A file with the name of one class on each line [default: the model's own names, or ImageNet's]
@@ -37,6 +38,7 @@ struct Arguments {
 
 #[derive(Deserialize)]
 struct Config {
+    architecture: String,
     num_classes: usize,
     label_names: Option<Vec<String>>,
     pretrained_cfg: Preprocessing,
@@ -52,10 +54,14 @@ struct Preprocessing {
     std: [f32; 3],
 }
 
+/// From normalized images to the score of each class.
+type Classifier = Box<dyn Fn(&Tensor) -> Tensor + Send + Sync>;
+
 fn main() -> Result<()> {
     let arguments = Arguments::parse();
     let checkpoint = Checkpoint::read(&source::fetch_files(&arguments.model, &Checkpoint::FILES)?)?;
-    let (model, config): (_, Config) = (ResNet::new(&checkpoint)?, checkpoint.config()?);
+    let config: Config = checkpoint.config()?;
+    let logits = classifier(&checkpoint, &config.architecture)?;
     let (labels, preprocessing) = (labels(&arguments, &config)?, &config.pretrained_cfg);
     let (size, share) = (preprocessing.input_size, preprocessing.crop_pct);
     ensure!(
@@ -66,7 +72,7 @@ fn main() -> Result<()> {
     let [mean, deviation] = [preprocessing.mean, preprocessing.std].map(|values| Tensor::from_vec(values.into(), [3]));
     let classify = compile(|pixels: &Tensor| {
         let images = ((pixels / 255.0 - &mean) / &deviation).movedim(-1, 0).unsqueeze(0);
-        model.logits(&images).select(0, 0).softmax(0).topk(arguments.top.min(labels.len()), 0, true)
+        logits(&images).select(0, 0).softmax(0).topk(arguments.top.min(labels.len()), 0, true)
     });
 
     for path in &arguments.images {
@@ -130,6 +136,16 @@ fn labels(arguments: &Arguments, config: &Config) -> Result<Vec<String>> {
     };
     ensure!(labels.len() == config.num_classes, "there are {} labels for {} classes", labels.len(), config.num_classes);
     Ok(labels)
+}
+
+fn classifier(checkpoint: &Checkpoint, architecture: &str) -> Result<Classifier> {
+    Ok(if architecture.contains("efficientnet") {
+        let model = EfficientNet::new(checkpoint)?;
+        Box::new(move |images| model.logits(images))
+    } else {
+        let model = ResNet::new(checkpoint)?;
+        Box::new(move |images| model.logits(images))
+    })
 }
 
 fn imagenet_labels() -> Result<Vec<String>> {

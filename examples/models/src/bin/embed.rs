@@ -6,20 +6,20 @@ use std::time::Instant;
 
 use anyhow::{Result, anyhow};
 use clap::Parser;
-use tokenizers::{PaddingParams, Tokenizer, TruncationParams};
 use tracekiln::{Compiler, Target, Tensor};
 use tracekiln_models::bert::Bert;
 use tracekiln_models::checkpoint::Checkpoint;
-use tracekiln_models::source;
+use tracekiln_models::pooling::{Pooling, unit_length};
+use tracekiln_models::{sentences, source};
 
 /// Sentences in one call, which bounds the memory that a long list takes.
 const BATCH: usize = 32;
 
 /// Compiles a sentence encoder into one artifact for any batch and length, loads it, and ranks sentences by
-/// their similarity to a query.
+/// their cosine similarity to a query.
 #[derive(Parser)]
 struct Arguments {
-    /// A model on the Hugging Face hub, or a folder with config.json, model.safetensors and tokenizer.json
+    /// A model on the Hugging Face hub, or a folder as sentence-transformers saves one
     #[arg(long, default_value = "sentence-transformers/all-MiniLM-L6-v2")]
     model: String,
     /// Where to keep the artifact, with the tokenizer beside it [default: a temporary file]
@@ -43,14 +43,9 @@ struct Arguments {
 
 fn main() -> Result<()> {
     let arguments = Arguments::parse();
-    let folder = source::fetch(&arguments.model)?;
-    let model = Bert::new(&Checkpoint::read(&folder)?)?;
-    let mut tokenizer = source::tokenizer(&folder)?;
-    let truncation = TruncationParams { max_length: model.max_length(), ..Default::default() };
-    tokenizer
-        .with_padding(Some(PaddingParams::default()))
-        .with_truncation(Some(truncation))
-        .map_err(|cause| anyhow!(cause))?;
+    let folder = source::fetch_with(&arguments.model, &[&Pooling::FILES[..], &sentences::FILES].concat())?;
+    let model = Bert::new(&Checkpoint::read(&folder)?)?.with_pooling(Pooling::read(&folder)?);
+    let tokenizer = sentences::tokenizer(&folder, model.max_length())?;
 
     let scratch = tempfile::tempdir()?;
     let path = arguments.artifact.unwrap_or_else(|| scratch.path().join("encoder.kiln"));
@@ -69,9 +64,9 @@ fn main() -> Result<()> {
     eprintln!("loaded {} in {:.0?}", path.display(), started.elapsed());
 
     let embed = |texts: &[String]| -> Result<Tensor> {
-        let (ids, mask) = tokenize(&tokenizer, texts)?;
+        let (ids, mask) = sentences::tokenize(&tokenizer, texts)?;
         let (_hidden, embeddings): (Tensor, Tensor) = encoder.call((&ids, &mask))?;
-        Ok(embeddings)
+        Ok(unit_length(&embeddings))
     };
     let query = embed(&[arguments.query])?.select(0, 0);
     let mut ranked = Vec::new();
@@ -84,14 +79,4 @@ fn main() -> Result<()> {
         Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => Err(error.into()),
         _ => Ok(()),
     }
-}
-
-/// The ids and the mask of `texts`, padded to the longest.
-fn tokenize(tokenizer: &Tokenizer, texts: &[String]) -> Result<(Tensor, Tensor)> {
-    let encodings = tokenizer.encode_batch(texts.to_vec(), true).map_err(|cause| anyhow!(cause))?;
-    let matrix = |field: fn(&tokenizers::Encoding) -> &[u32]| {
-        let values = encodings.iter().flat_map(field).map(|&value| i64::from(value)).collect();
-        Tensor::from_vec(values, [encodings.len(), encodings[0].len()])
-    };
-    Ok((matrix(|encoding| encoding.get_ids()), matrix(|encoding| encoding.get_attention_mask())))
 }

@@ -7,15 +7,13 @@ use anyhow::{Result, anyhow};
 use clap::Parser;
 use tracekiln_models::checkpoint::Checkpoint;
 use tracekiln_models::decoder::{self, Generator};
+use tracekiln_models::prompt::Prompter;
 use tracekiln_models::source;
-
-const END_OF_TEXT: [&str; 2] = ["<|endoftext|>", "<|im_end|>"];
 
 /// Continues a prompt with the likeliest tokens, from a GPT-2 or a Llama model.
 #[derive(Parser)]
 struct Arguments {
-    /// A model on the Hugging Face hub, such as openai-community/gpt2, or a folder with config.json,
-    /// model.safetensors and tokenizer.json
+    /// A model on the Hugging Face hub, such as openai-community/gpt2, or a folder as transformers saves one
     #[arg(long, default_value = "HuggingFaceTB/SmolLM2-135M-Instruct")]
     model: String,
     /// The most tokens to generate
@@ -24,7 +22,7 @@ struct Arguments {
     /// The tokens that the cache has room for [default: as many as are needed]
     #[arg(long)]
     capacity: Option<usize>,
-    /// Continue the prompt as it is, where an instruct model would take it as a user's message
+    /// Continue the prompt as it is, where a model with a chat template would take it as a user's message
     #[arg(long)]
     raw: bool,
     /// The text to continue, or to answer
@@ -34,26 +32,24 @@ struct Arguments {
 
 fn main() -> Result<()> {
     let arguments = Arguments::parse();
-    let folder = source::fetch(&arguments.model)?;
+    let folder = source::fetch_with(&arguments.model, &Prompter::FILES)?;
     let (model, tokenizer) = (decoder::from_checkpoint(&Checkpoint::read(&folder)?)?, source::tokenizer(&folder)?);
-    let prompt = match tokenizer.token_to_id("<|im_start|>") {
-        Some(_) if !arguments.raw => {
-            format!("<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n", arguments.prompt)
-        }
-        _ => arguments.prompt,
+    let prompter = Prompter::read(&folder)?;
+    let prompt = if arguments.raw {
+        prompter.plain(&tokenizer, &arguments.prompt)?
+    } else {
+        prompter.chat(&tokenizer, &arguments.prompt)?
     };
-    let prompt = tokenizer.encode(prompt, false).map_err(|cause| anyhow!(cause))?;
-    let ends = END_OF_TEXT.map(|token| tokenizer.token_to_id(token));
 
     let started = Instant::now();
     let mut generator =
         Generator::new(&*model, arguments.capacity.unwrap_or(prompt.len().saturating_add(arguments.tokens)))?;
-    let mut token = generator.next(prompt.get_ids())?;
+    let mut token = generator.next(&prompt)?;
     eprintln!("compiled, and read {} tokens, in {:.2?}", prompt.len(), started.elapsed());
 
     let (mut stream, mut out, started, mut count) =
         (tokenizer.decode_stream(true), std::io::stdout(), Instant::now(), 0);
-    while count < arguments.tokens && !ends.contains(&Some(token)) {
+    while count < arguments.tokens && !prompter.is_end(token) {
         let text = stream.step(token).map_err(|cause| anyhow!(cause))?.unwrap_or_default();
         match out.write_all(text.as_bytes()).and_then(|()| out.flush()) {
             Err(error) if error.kind() == ErrorKind::BrokenPipe => return Ok(()),
