@@ -15,7 +15,21 @@ fn weight(shape: &[usize], number: usize) -> Tensor {
     Tensor::from_vec((0..count).map(|at| ((at + number) % 7) as f32 * 0.01).collect(), shape)
 }
 
-const FAMILIES: [(&str, Family); 7] = [
+/// Step `number` of a chain of slices, pads, strides, windows, concatenations and resizes of a matrix's last axis.
+fn resized(x: Tensor, number: usize) -> Tensor {
+    let size = x.size(1);
+    match number % 7 {
+        0 => x.pad([1.into(), size % 3], 1),
+        1 => Tensor::cat(&[&x, &x.slice(1, 1, -1, 3)], 1),
+        2 => x.pad([2, 1], 0).unfold(1, 3, 2).sum(2),
+        3 => x.unsqueeze(0).interpolate(Resize::scale_factor(1.5)).squeeze(0),
+        4 => x.slice(1, size / 5 - 2, -1, 1),
+        5 => x.roll(size / 2, 1),
+        _ => x.slice(1, 1, -1, 1).tanh(),
+    }
+}
+
+const FAMILIES: [(&str, Family); 9] = [
     ("chain", |x, repeats| vec![(0..repeats).fold(x.clone(), |x, _| (&x + &x).tanh())]),
     // No two loops are alike, so that each needs its own code.
     ("distinct", |x, repeats| vec![(0..repeats).fold(x.clone(), |x, number| (x * (number as f64 + 0.5)).softmax(-1))]),
@@ -32,6 +46,9 @@ const FAMILIES: [(&str, Family); 7] = [
         };
         vec![(0..repeats).fold(x.clone(), layer)]
     }),
+    // Each size is a new formula of the one before it.
+    ("sizes", |x, repeats| vec![(0..repeats).fold(x.flatten(1, -1).t(), |x, _| (0..7).fold(x, resized))]),
+    ("masks", |x, repeats| vec![(0..repeats).fold(x.clone(), |x, _| x.masked_select(&x.gt(0)).diff(0))]),
     ("outputs", |x, repeats| (0..repeats).map(|number| (x + number).sum(-1)).collect()),
     ("concatenation", |x, repeats| vec![Tensor::cat(&(0..repeats).map(|number| x + number).collect::<Vec<_>>(), 1)]),
     ("scatters", |x, repeats| {
@@ -61,5 +78,24 @@ fn main() -> Result<()> {
         let ([a, b, c], time) = (times, steepest(times.map(|time| time.as_secs_f64())));
         println!("| {name} | {a:.0?} | {b:.0?} | {c:.1?} | {time:.1} | {:.1} |", steepest(peaks));
     }
+    if only.is_none_or(|only| only == "sizes") {
+        let chain = |ops: usize| compile(move |x: &Tensor| (0..ops).fold(x.flatten(1, -1).t(), resized));
+        let [short, long] = fastest([100, 1000], |ops| chain(ops).aot_compile(&example).map(drop))?;
+        println!(
+            "\na chain of 100 ops on a dynamic axis: {short:.0?}, and of 1,000: {long:.0?}, {:.1} times",
+            long.div_duration_f64(short)
+        );
+    }
     Ok(())
+}
+
+/// The least time of `work` at each of two scales, which take turns.
+fn fastest(scales: [usize; 2], work: impl Fn(usize) -> Result<()>) -> Result<[Duration; 2]> {
+    let mut times = [Duration::MAX; 2];
+    for turn in 0..10 {
+        let started = Instant::now();
+        work(scales[turn % 2])?;
+        times[turn % 2] = times[turn % 2].min(started.elapsed());
+    }
+    Ok(times)
 }

@@ -124,6 +124,7 @@ pub mod __private {
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]
 #[doc = include_str!("../docs/guide.md")]
+#[doc = include_str!("../docs/sizes.md")]
 #[doc = include_str!("../docs/training.md")]
 #[doc = include_str!("../docs/deploying.md")]
 #[doc = include_str!("../docs/debugging.md")]

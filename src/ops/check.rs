@@ -1,6 +1,6 @@
 //! What ops require of their arguments. In a trace, a requirement of a dynamic size becomes a guard.
 
-use crate::base::{DType, Expr, Result, ensure};
+use crate::base::{Condition, DType, Expr, Result, ensure};
 use crate::graph::Facts;
 use crate::tensor::{Ambient, Axis, Dim, Tensor, resolve_axis};
 
@@ -12,6 +12,12 @@ pub(super) fn at_most(a: impl Into<Dim>, b: impl Into<Dim>) -> Result<bool> {
 /// Whether `a == b`, where the op fails if not.
 pub(super) fn equal(a: impl Into<Dim>, b: impl Into<Dim>) -> Result<bool> {
     Ok(Ambient.equal(&a.into().expr()?, &b.into().expr()?))
+}
+
+/// Whether `a == b`, where the op only has a faster way if so. It never narrows a declared range.
+pub(super) fn is_known_equal(a: impl Into<Dim>, b: impl Into<Dim>) -> Result<bool> {
+    let are_equal = Condition::equal(&a.into().expr()?, &b.into().expr()?);
+    if Ambient::has_example(are_equal.expr()) { Ambient::decide(are_equal) } else { Ok(Ambient::always(are_equal)) }
 }
 
 /// The dtype of operands that may not differ in it.

@@ -1,6 +1,6 @@
 //! Convolutions, as matrix products of windows.
 
-use super::check::{at_most, equal};
+use super::check::{at_most, equal, is_known_equal};
 use super::linalg::{product_dtype, summing, wide_product};
 use super::options::{ConvOptions, PadMode};
 use super::window::{Slide, setting};
@@ -81,7 +81,7 @@ fn forward(x: &Tensor, weight: &Tensor, slides: &[Slide], options: &ConvOptions)
         return wide_product(&windows.flatten(-2, -1), &kernels.transpose(0, 1));
     }
     let outputs = weight.size(0) / groups;
-    if equal(inputs, 1)? && equal(weight.size(0), groups)? {
+    if is_known_equal(inputs, 1)? && is_known_equal(weight.size(0), groups)? {
         // No channel meets another, so the channels are the lanes of a plain loop.
         return Ok((windows * kernels.transpose(0, 1)).sum(-2));
     }

@@ -44,11 +44,14 @@ fn differences_of(row: &Row) -> Vec<(Sample, String)> {
     let (samples, function) = (samples(row), compile(row.call));
     let Some(first) = samples.first() else { return Vec::new() };
     let dynamic: Vec<Tensor> = first.inputs.requires_grad().iter().map(|input| input.mark_dynamic(..)).collect();
-    let loaded = (row.kind != Kind::Breaks).then(|| reloaded(&function.aot_compile(&dynamic).unwrap()).unwrap());
+    let loaded = reloaded(&function.aot_compile(&dynamic).unwrap()).unwrap();
     let difference = |(sample, expected): (Sample, &Option<Vec<Values>>)| {
         let (tracked, expected) = (sample.inputs.requires_grad(), expected.as_ref()?);
-        let mut forms = vec![("eager mode", (row.call)(&tracked)), ("compiled", function.call(&tracked))];
-        forms.extend(loaded.iter().map(|loaded| ("loaded", loaded.call(&tracked))));
+        let forms = [
+            ("eager mode", (row.call)(&tracked)),
+            ("compiled", function.call(&tracked)),
+            ("loaded", loaded.call(&tracked)),
+        ];
         let how = forms.into_iter().find_map(|(form, outputs)| {
             let agrees = |(got, expected): &(Result<Values>, &Values)| {
                 expected.is_none()

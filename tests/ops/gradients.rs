@@ -50,11 +50,9 @@ fn against_pytorch(row: &Row, inputs: &[Tensor], expected: &[Values]) -> Result<
     let (tracked, function) = (inputs.to_vec().requires_grad(), compile(row.call));
     judge("eager mode", gradients((row.call)(&tracked), &tracked))?;
     judge("compiled", gradients(function.call(&tracked), &tracked))?;
-    if row.kind != Kind::Breaks {
-        let dynamic: Vec<Tensor> = tracked.iter().map(|input| input.mark_dynamic(..)).collect();
-        let loaded = function.aot_compile(&dynamic).and_then(|saved| reloaded(&saved));
-        judge("loaded", protected(|| gradients(loaded.and_then(|loaded| loaded.call(&tracked)), &tracked)))?;
-    }
+    let dynamic: Vec<Tensor> = tracked.iter().map(|input| input.mark_dynamic(..)).collect();
+    let loaded = function.aot_compile(&dynamic).and_then(|saved| reloaded(&saved));
+    judge("loaded", protected(|| gradients(loaded.and_then(|loaded| loaded.call(&tracked)), &tracked)))?;
     Ok(())
 }
 

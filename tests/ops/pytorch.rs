@@ -30,14 +30,9 @@ fn check(row: &Row, inputs: &[Tensor], expected: Option<&Vec<Values>>) -> Result
             format!("compiled for {target}"),
             &outcome(function.call(inputs).and_then(|_| protected(|| function.call(inputs)))),
         )?;
-        match function.aot_compile(&dynamic) {
-            Err(error) if row.kind == Kind::Breaks && error.kind() == ErrorKind::GraphBreak => {}
-            saved => {
-                let results =
-                    saved.and_then(|saved| reloaded(&saved)).and_then(|loaded| protected(|| loaded.call(inputs)));
-                judge(format!("loaded with dynamic sizes for {target}"), &outcome(results))?;
-            }
-        }
+        let loaded = function.aot_compile(&dynamic).and_then(|saved| reloaded(&saved));
+        let results = loaded.and_then(|loaded| protected(|| loaded.call(inputs)));
+        judge(format!("loaded with dynamic sizes for {target}"), &outcome(results))?;
     }
     Ok(())
 }

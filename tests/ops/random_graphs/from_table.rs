@@ -10,11 +10,10 @@ use tracekiln::prelude::*;
 use super::generate::Family;
 use super::steps::{resized, with_rank};
 use crate::samples::{self, Sample};
-use crate::table::{self, Kind, Row};
+use crate::table::{self, Row};
 
-/// Every row that can be part of one whole graph, with its samples. First use must not be inside a trace.
+/// Every row, with the samples that it accepts. First use must not be inside a trace.
 pub static ROWS: LazyLock<Vec<(Row, Vec<Sample>)>> = LazyLock::new(|| {
-    let whole = table::rows().into_iter().filter(|row| row.kind != Kind::Breaks);
     let accepted = |row: Row| {
         let mut samples = samples::parse(&row.samples);
         samples.retain(|sample| {
@@ -22,7 +21,7 @@ pub static ROWS: LazyLock<Vec<(Row, Vec<Sample>)>> = LazyLock::new(|| {
         });
         (!samples.is_empty()).then_some((row, samples))
     };
-    whole.filter_map(accepted).collect()
+    table::rows().into_iter().filter_map(accepted).collect()
 });
 
 /// One result of row `number`. Its operands are made of `sources`, or are the sample's own.

@@ -12,6 +12,7 @@ const SLICES: &str = "T[4,3] i64[2]=3,0 T[2,3]; ^f32[4,19] i64[]=1 f32[1,19]; f3
     f32[4,3] i64[1]=4 f32[1,3]; f32[4,3] i64[2]<4 f32[3,3]; f32[4,3] i64[1]=0 f32[1,2]";
 const MASKS: &str =
     "T[3,4] bool[3,4]; ^f32[3,4] bool[4]; f32[] bool[]; f32[0,2] bool[2]; f32[3] bool[2]; f32[3] f32[3]";
+const DISTINCT: &str = "T[3,4]<5; ^f32[2,9]+; f32[5]=inf,2,-inf,inf,2; f32[0,2]; f32[]";
 
 pub fn all() -> Vec<Vec<Row>> {
     rows! {
@@ -133,11 +134,21 @@ pub fn all() -> Vec<Vec<Row>> {
         Exact {
             |x| x.nonzero_static(4) => "x.nonzero_static(size=4)", "T[2,3]; f32[12]!; i32[2,2,2]<2; f32[0,2]; f32[]";
         }
-        Breaks { |x| x.nonzero() => "x.nonzero()", "T[2,3]; f32[12]!; ^i32[2,2,2]<2; f32[0,2]; f32[]=1; f32[]=0"; }
-        Breaks { |x, m| x.masked_select(m) => "x.masked_select(m)", MASKS; }
-        Breaks {
+        Exact { |x| x.nonzero() => "x.nonzero()", "T[2,3]; f32[12]!; ^i32[2,2,2]<2; f32[0,2]; f32[]=1; f32[]=0"; }
+        Exact { |x, m| x.masked_select(m) => "x.masked_select(m)", MASKS; }
+        Exact {
             |x, m| x.index([m]) => "x[m]", "f32[3,4,2] bool[3,4]; f32[3,4] bool[3]=0";
             |x, m, y| x.index_put([m], y, false) => "x.index_put([m], y)", "f32[3,4,2] bool[3,4] f32[2]";
+        }
+        Exact { |x| x.detach().unique() => "torch.unique(x.detach())", DISTINCT; }
+        Exact {
+            |x| x.detach().unique_with_inverse_and_counts()
+                => "torch.unique(x.detach(), return_inverse=True, return_counts=True)", DISTINCT;
+        }
+        Exact { |x| x.detach().unique_consecutive() => "torch.unique_consecutive(x.detach())", DISTINCT; }
+        Exact {
+            |x, n| x.narrow(0, 0, n.to_dim(..)) => "x.narrow(0, 0, int(n))",
+                "T[4,2] i64[]=3; f32[4] u8[1]=0; f32[4] i32[1,1]=4; f32[4] i64[]=5; f32[4] i64[]=-1; f32[4] i64[2]=1";
         }
     }
 }

@@ -71,8 +71,6 @@ pub enum Kind {
     Close,
     /// Every form gives the same bits, but only the shape and dtype are PyTorch's.
     Random,
-    /// Exact, but a graph break.
-    Breaks,
 }
 
 /// What an op gives, as a list.

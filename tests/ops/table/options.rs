@@ -27,6 +27,7 @@ pub const LACKING: &[(&str, &str, &str)] = &[
     ("topk", "sorted", "It always sorts."),
     ("expand", "implicit", "It serves only PyTorch's own tracer."),
     ("repeat_interleave", "output_size", "It is only a hint."),
+    ("unique_consecutive", "dim return_counts return_inverse", ""),
     ("nonzero_static", "fill_value", "It is -1."),
     ("embedding Embedding", "max_norm norm_type scale_grad_by_freq", ""),
     (
@@ -56,6 +57,7 @@ pub const LACKING: &[(&str, &str, &str)] = &[
 pub const BEYOND_SIGNATURES: &[(&str, &str, &str)] = &[
     ("meshgrid", "indexing='xy'", "Swap the first two vectors, and their grids."),
     ("nonzero", "as_tuple", "Use `unbind(1)`."),
+    ("unique", "sorted dim", "It always sorts, and takes all the elements."),
     ("adaptive_max_poolNd", "return_indices", ""),
     ("MultiheadAttention.forward", "need_weights average_attn_weights is_causal", "For the last, pass `attn_mask`."),
     ("BatchNormNd", "momentum=None", "Pass `1 / n` at step `n`."),

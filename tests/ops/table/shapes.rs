@@ -155,6 +155,11 @@ pub fn joins() -> Vec<Vec<Row>> {
         Exact { |x| x.tile([2, 2]) => "x.tile(2, 2)", CUBES; }
         Exact { |x| x.repeat_interleave(2, 1) => "x.repeat_interleave(2, 1)", CUBES; }
         Exact {
+            |x, counts| x.repeat_interleave(counts, 1) => "x.repeat_interleave(counts, 1)",
+                "T[2,4] i64[4]=0,3,0,1; ^f32[2,3] i32[3]<3; f32[2,3] i64[1]=2; f32[2,3] i64[]=0; f32[2,0] i64[0]",
+                "f32[2,3] i64[2]=1; f32[2,2] i64[2]=3,-1; f32[2,2] f32[2]=1; f32[2,2] i64[1,2]=1";
+        }
+        Exact {
             |x| x.roll(1, -1) => "x.roll(1, -1)", CUBES;
             |x| x.roll(-7, 1) => "x.roll(-7, 1)", CUBES;
         }
