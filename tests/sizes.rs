@@ -221,6 +221,38 @@ fn what_a_branch_or_a_loop_needs_is_checked_only_where_it_runs() -> Result<()> {
 }
 
 #[test]
+fn a_branch_need_not_fit_the_sizes_at_which_it_is_not_taken() -> Result<()> {
+    let is_above = |x: &Tensor, length: usize| Tensor::full((), x.size(0), DType::I64).gt(length);
+    let functions: [&(dyn Fn(&Tensor) -> Tensor + Sync); 2] =
+        [&|x| cond(&is_above(x, 2), || x.select(0, 2).sqrt(), || x.sum(0)), &|x| {
+            cond(&!is_above(x, 0), || x.sum(0), || x.amax(0))
+        }];
+    for function in functions {
+        let (compiled, loaded) = (compile(function), reloaded(&compile(function).aot_compile(&fake(&[0..=9]))?)?);
+        for x in [0, 1, 4, 0, 2, 9].map(|length| saw(&[length])) {
+            let (inlined, tracked) = (compile(|x: &Tensor| loaded.call::<_, Tensor>(x)), x.requires_grad());
+            assert!(same(&compiled.call(&x)?, &function(&x))? && same(&inlined.call(&x)?, &function(&x))?);
+            let gradients = [compile(function).call(&tracked)?, function(&tracked)].map(|y| y.backward().unwrap());
+            assert!(same(&gradients[0].wrt(&tracked), &gradients[1].wrt(&tracked))?);
+        }
+        assert_eq!(compiled.stats().eager_calls, 0);
+    }
+
+    // A branch that is taken gives eager mode's error, and so does one that only data keeps a call out of.
+    let wrong = compile(|x: &Tensor| cond(&is_above(x, 1), || x.select(0, 5), || x.sum(0)));
+    assert!(wrong.call(&saw(&[1])).is_ok());
+    refused(wrong.call(&saw(&[3])), ErrorKind::Index, &["select"]);
+    refused(
+        wrong.aot_compile(&fake(&[0..=4]))?.call::<_, Tensor>(&saw(&[3])),
+        ErrorKind::Shape,
+        &["select", "do not fit"],
+    );
+    let on_data = compile(|x: &Tensor| cond(&x.sum(0).lt(0), || x.select(0, 5), || x.sum(0)));
+    refused(on_data.call(&saw(&[3])), ErrorKind::Index, &["select"]);
+    Ok(())
+}
+
+#[test]
 fn the_jit_takes_a_static_trace_where_a_dynamic_one_fails() -> Result<()> {
     // A symbolic size belongs to the thread that traces.
     let f = compile(|x: &Tensor| {

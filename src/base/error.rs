@@ -125,6 +125,10 @@ impl Error {
         self
     }
 
+    pub(crate) fn origin(&self) -> Option<&Origin> {
+        self.0.origin.as_ref()
+    }
+
     /// Puts `subject` in front of the message.
     pub(crate) fn about(mut self, subject: impl fmt::Display) -> Error {
         let details = Arc::make_mut(&mut self.0);

@@ -4,16 +4,17 @@ use std::sync::Arc;
 
 use super::conform::{conform, failed, flag};
 use super::derivative::{self, Body};
-use crate::autograd::sources;
-use crate::base::error;
-use crate::graph::Op;
+use crate::autograd::{sources, zeros};
+use crate::base::{ErrorKind, Origin, Result, error};
+use crate::graph::{Block, Op, Type};
 use crate::tensor::tape::{self, next_serial};
-use crate::tensor::trace::{Captures, Nested, is_compiling, record_several};
+use crate::tensor::trace::{Captures, Dependence, Nested, dependence, is_compiling, record_several};
 use crate::tensor::tree::{Snapshot, Tree};
 use crate::tensor::{Tensor, attempt, on_own_lines};
 
 /// `if holds { on_true() } else { on_false() }`, where `holds` is one bool. Only the chosen branch runs, and
-/// in a trace both must give the same structure, dtypes and shapes.
+/// in a trace both must give the same structure, dtypes and shapes. If `holds` tests only sizes, a branch need not fit
+/// the sizes at which it is not taken.
 ///
 /// ```
 /// use tracekiln::prelude::*;
@@ -32,20 +33,77 @@ pub fn cond<T: Tree>(holds: &Tensor, on_true: impl FnOnce() -> T, on_false: impl
         };
     }
     let (floor, nested) = (next_serial(), attempt("cond", || Nested::enter(Captures::default())));
-    let first = Snapshot::of(&on_true());
+    let mut model = Snapshot::of(&on_true());
     let results = attempt("cond", || {
-        let nested = nested?;
-        let first_body = Body::differentiate(&nested, &first.leaves.tensors, &[], floor)?;
-        let (taken, captures) = nested.exit(&first.leaves.tensors)?;
-        let nested = Nested::enter(captures)?;
-        let second = Snapshot::of(&on_own_lines(on_false));
-        let second = conform(&second, &first, &taken.output_types(), "the second branch", "the first")?;
-        let second_body = Body::differentiate(&nested, &second, &[], floor)?;
-        let (untaken, captures) = nested.exit(&second)?;
-        let mut results = record_several(Op::Cond([taken, untaken].map(Arc::new)), &[flag(holds)?], captures)?;
-        derivative::of_cond(flag(holds)?, [first_body, second_body], &mut results).map(|()| results)
+        let (nested, first) = (nested?, model.clone());
+        let ([first, second], captures) = match misfit(holds, true, &first) {
+            None => {
+                let (first, captures) = Branch::close(nested, &first.leaves.tensors, floor)?;
+                let (nested, types) = (Nested::enter(captures.clone())?, first.block.output_types());
+                let second = Snapshot::of(&on_own_lines(on_false));
+                let (second, captures) = match misfit(holds, false, &second) {
+                    None => Branch::close(
+                        nested,
+                        &conform(&second, &model, &types, "the second branch", "the first")?,
+                        floor,
+                    )?,
+                    Some(origin) => {
+                        drop(nested);
+                        Branch::refusing(origin, &types, captures)?
+                    }
+                };
+                ([first, second], captures)
+            }
+            Some(origin) => {
+                drop(nested);
+                let nested = Nested::enter(Captures::default())?;
+                model = Snapshot::of(&on_own_lines(on_false));
+                let (second, captures) = Branch::close(nested, &model.leaves.tensors, floor)?;
+                let (first, captures) = Branch::refusing(origin, &second.block.output_types(), captures)?;
+                ([first, second], captures)
+            }
+        };
+        let mut results =
+            record_several(Op::Cond([first.block, second.block].map(Arc::new)), &[flag(holds)?], captures)?;
+        derivative::of_cond(flag(holds)?, [first.body, second.body], &mut results).map(|()| results)
     });
-    results.map_or_else(|error| failed(&first, error), |results| first.restore_with(results))
+    results.map_or_else(|error| failed(&model, error), |results| model.restore_with(results))
+}
+
+/// One side of a traced [`cond`].
+struct Branch {
+    block: Block,
+    body: Option<Body>,
+}
+
+impl Branch {
+    fn close(nested: Nested, results: &[Tensor], floor: u64) -> Result<(Branch, Captures)> {
+        let body = Body::differentiate(&nested, results, &[], floor)?;
+        let (block, captures) = nested.exit(results)?;
+        Ok((Branch { block, body }, captures))
+    }
+
+    /// One with results of these `types`, which fails if it is taken.
+    fn refusing(origin: Origin, types: &[Type], captures: Captures) -> Result<(Branch, Captures)> {
+        let nested = Nested::enter(captures)?;
+        nested.refuse_to_run(origin);
+        let (block, captures) = nested.exit(&types.iter().map(zeros).collect::<Vec<_>>())?;
+        Ok((Branch { block, body: None }, captures))
+    }
+}
+
+/// The op to blame, if the branch for `truth` does not fit the sizes, and a test of sizes may well keep calls out of it.
+/// Under any other condition, that is a mistake to report now.
+fn misfit(holds: &Tensor, truth: bool, results: &Snapshot) -> Option<Origin> {
+    let error = results.check().err().filter(|error| matches!(error.kind(), ErrorKind::Shape | ErrorKind::Index))?;
+    holds.ty().ok()?;
+    let in_example = match dependence(holds) {
+        Dependence::OnNothing(value) => Some(value.ok()?),
+        Dependence::OnSizes(value) => value,
+        Dependence::OnData => return None,
+    };
+    let is_taken = in_example.is_some_and(|value| Tensor::real(value).item().ok() == Some(truth));
+    error.origin().filter(|_| !is_taken).cloned()
 }
 
 /// `while holds(&state) { state = body(state) }`. In a trace the state must keep its structure, dtypes and

@@ -48,7 +48,10 @@ impl Replay<'_> {
                 Ok(results) => values.push(results),
                 // What follows an effect means nothing without it, and no result may be there to carry the error.
                 Err(error) if node.op.is_effect() => {
-                    trace::defer(error.clone().at(&node.origin));
+                    let error = error.at(&node.origin);
+                    if block.outputs.is_empty() {
+                        trace::defer(error.clone());
+                    }
                     return vec![Tensor::failed(error); block.outputs.len()];
                 }
                 Err(error) => values.push(vec![Tensor::failed(error); count]),

@@ -34,10 +34,10 @@ impl<'a> Interpreter<'a> {
         self.sizes.borrow().clone()
     }
 
-    /// The value of a node that depends on no input and no symbol.
-    pub fn constant_value(block: &Block, node: NodeId, constants: &[Constant]) -> Result<Array> {
+    /// The value of a node that depends on no input, where the symbols have the values `sizes`.
+    pub fn constant_value(block: &Block, node: NodeId, constants: &[Constant], sizes: &[i64]) -> Result<Array> {
         let signature = &Signature::default();
-        let interpreter = Interpreter { constants, signature, sizes: RefCell::default(), watch: None };
+        let interpreter = Interpreter { constants, signature, sizes: RefCell::new(sizes.into()), watch: None };
         Ok(interpreter.run_needed(block, &[], &[node], &block.needed_by(&[node]))?.remove(0))
     }
 

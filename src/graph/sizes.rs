@@ -92,6 +92,9 @@ impl Signature {
 
     #[cold]
     fn unmet(&self, condition: &Condition, values: &[i64]) -> Error {
+        if condition.expr().as_const().is_some() {
+            return Error::new(ErrorKind::Shape, "the sizes of this call do not fit it");
+        }
         let names = self.symbol_names();
         let ids = condition.expr().size_ids();
         let found = List(ids.iter().map(|&id| format!("{} = {}", names[id], values[id])));

@@ -8,15 +8,15 @@ use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 
+use super::dependence::{Dependence, dependence};
 use super::session::{Segment, describe_results};
 use super::{Suspension, TRACE, Trace, defer, in_trace, inputs};
-use crate::base::{Array, Expr, Origin, Result, bail, ensure, error};
-use crate::eager::Interpreter;
+use crate::base::{Array, Origin, Result, bail, ensure, error};
 use crate::graph::{NodeId, Op, Pattern, Token};
 use crate::tensor::apply::{OriginScope, current_origin};
 use crate::tensor::tape::{self, Recording};
 use crate::tensor::tree::Snapshot;
-use crate::tensor::{Dim, Tensor, Value};
+use crate::tensor::{Dim, Tensor};
 
 /// A function that must run on real values, from its arguments to its results.
 pub(crate) type UntracedCall = Arc<dyn Fn(&Snapshot) -> Result<Snapshot> + Send + Sync>;
@@ -61,21 +61,9 @@ pub(crate) trait Runner {
 
 /// The value of a live traced tensor.
 pub(in crate::tensor) fn read(tensor: &Tensor) -> Result<Array> {
-    let Value::Traced(traced) = tensor.value() else { unreachable!("the caller has matched it") };
-    let constant = in_trace(|trace| {
-        let block = &trace.frames.iter().find(|frame| frame.id == traced.frame).expect("the tensor is alive").block;
-        let node = NodeId(traced.node.load(Relaxed));
-        let (needed, symbolic) = (block.needed_by(&[node]), |size: &Expr| size.as_const().is_none());
-        let changes = block.iter().filter(|(id, _)| needed[id.index()]).any(|(_, node)| {
-            matches!(node.op, Op::Input(_))
-                || node.op.has_several_results()
-                || node.ty.shape.iter().chain(node.op.sizes()).any(symbolic)
-        });
-        (!changes).then(|| Interpreter::constant_value(block, node, &trace.draft.constants))
-    });
-    match constant {
-        Some(value) => value,
-        None => {
+    match dependence(tensor) {
+        Dependence::OnNothing(value) => value,
+        Dependence::OnSizes(_) | Dependence::OnData => {
             let way_out = "branch with `cond`, loop with `while_loop`, or return the tensor and read it after the call";
             let value =
                 cross(&Snapshot::of(tensor), Break::Read(current_origin()), "reading a traced tensor", way_out)?;

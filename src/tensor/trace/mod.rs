@@ -2,6 +2,7 @@
 
 mod breaks;
 mod coverage;
+mod dependence;
 mod derived;
 mod inputs;
 mod nested;
@@ -16,6 +17,7 @@ use std::sync::{Arc, Weak};
 
 pub(super) use breaks::read;
 pub(crate) use breaks::{Break, Runner, UntracedCall, call_untraced};
+pub(crate) use dependence::{Dependence, dependence};
 pub(crate) use derived::{keep_count_small, keep_small, named_as_length, read_size};
 pub(crate) use inputs::SizePolicy;
 pub(super) use inputs::undoing_writes_on_error;

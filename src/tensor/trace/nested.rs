@@ -2,12 +2,13 @@
 
 use super::sizes::Scope;
 use super::{Frame, FrameId, Trace, in_trace, with_trace};
-use crate::base::{Result, ensure};
+use crate::base::{Condition, Expr, Origin, Result, ensure};
 use crate::graph::{Block, Constant, MAX_NESTING, NodeId, Op, Type, infer};
+use crate::tensor::apply::OriginScope;
 use crate::tensor::{Ambient, Tensor};
 
 /// The values of the enclosing block that nested ones use. They follow the parameters among a block's inputs.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Captures(Vec<NodeId>);
 
 /// A nested block, for as long as it is being recorded.
@@ -41,6 +42,12 @@ impl Nested {
             frame.parameters.push(node);
             trace.tensor_of(depth, node)
         })
+    }
+
+    /// Makes the block fail if it is ever run, and blames `origin`. Its outputs can then be anything.
+    pub fn refuse_to_run(&self, origin: Origin) {
+        let _scope = OriginScope::set(Some(origin));
+        in_trace(|trace| trace.require_here(Condition::Zero(Expr::ONE), false));
     }
 
     pub fn exit(self, outputs: &[Tensor]) -> Result<(Block, Captures)> {
