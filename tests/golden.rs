@@ -158,15 +158,15 @@ fn the_weights_of_version_1_are_still_read_as_panels_when_compiled_again() -> Re
     Ok(())
 }
 
-/// Their weights are found before their graphs are verified.
-#[test]
+/// Changes each byte of the function's graph in turn, and returns how often the file is then refused.
 #[cfg(feature = "compiler")]
-fn a_changed_graph_of_version_1_is_refused_or_compiles() {
-    let mut forgery = Forgery::open(&std::fs::read(path("1-structure", "kiln")).unwrap());
-    forgery.manifest["functions"].as_array_mut().unwrap().retain(|function| function["name"] == "bf16");
+fn refusals_of_changes(file: &str, name: &str, changes: &[u8], every: usize) -> usize {
+    let mut forgery = Forgery::open(&std::fs::read(path(file, "kiln")).unwrap());
+    forgery.manifest["functions"].as_array_mut().unwrap().retain(|function| function["name"] == name);
     let (graph, mut refusals) = (forgery.read(&forgery.manifest["functions"][0]["variants"][0]["graph"]), 0);
     // Bytes of text are names and lines, which change nothing.
-    for (at, change) in (0..graph.len()).filter(|&at| graph[at] < b' ').flat_map(|at| [(at, 1), (at, 9), (at, 255)]) {
+    let places = (0..graph.len()).filter(|&at| graph[at] < b' ').step_by(every);
+    for (at, change) in places.flat_map(|at| changes.iter().map(move |&change| (at, change))) {
         let (mut changed, mut forgery) = (graph.clone(), forgery.clone());
         changed[at] = changed[at].wrapping_add(change);
         forgery.manifest["functions"][0]["variants"][0]["graph"] = forgery.append(&changed);
@@ -175,7 +175,20 @@ fn a_changed_graph_of_version_1_is_refused_or_compiles() {
             refusals += 1;
         }
     }
-    assert!(refusals > 200, "{refusals}");
+    refusals
+}
+
+/// Their weights are found before their graphs are verified.
+#[test]
+#[cfg(feature = "compiler")]
+fn a_changed_graph_of_version_1_is_refused_or_compiles() {
+    assert!(refusals_of_changes("1-structure", "bf16", &[1, 9, 255], 1) > 200);
+}
+
+#[test]
+#[cfg(feature = "compiler")]
+fn so_is_one_with_derived_sizes() {
+    assert!(refusals_of_changes("2-sizes", "sizes", &[1, 255], 37) > 200);
 }
 
 /// With the compiler, files that were changed so are compiled again. Without it, the error says `why` they cannot run.

@@ -218,3 +218,29 @@ fn the_written_test_computes_the_same_for_every_primitive() -> Result<()> {
     assert!(failure.contains(digest), "{failure}\n{}", std::fs::read_to_string(folder.path().join("all.rs")).unwrap());
     Ok(())
 }
+
+#[test]
+fn sizes_from_data_are_shrunk_away_or_written_down() -> Result<()> {
+    let function = |x: &Tensor| {
+        let long =
+            (0..4).fold(x.clone(), |x, _| Tensor::cat(&[x.pad([1.into(), x.size(0) % 3], 1), x.slice(0, 1, -1, 3)], 0));
+        long.masked_select(&long.gt(0)).narrow(0, 1, 6).sin().erf()
+    };
+    let (x, wrong) = (random(&[9], 0).mark_dynamic(0), Compiler::new().backend(Faulty::WrongOp).compile(function));
+    refused(wrong.verify(&x), ErrorKind::Divergence, &["`erf`"]);
+    assert_eq!(wrong.minify(&x)?.unwrap().op_count(), 2);
+
+    let needs_both = Compiler::new().backend(Digest(&["= read_size(", " is ", "erf("])).compile(function);
+    let reproduction = needs_both.minify(&x)?.expect("the graph has each needle");
+    let text = reproduction.to_string();
+    let digest = &text[text.find("<digest").unwrap()..=text.find('>').unwrap()];
+    let folder = tempfile::tempdir().unwrap();
+    reproduction.with_compiler(backend("Digest(&[])")).save_test(folder.path().join("sizes.rs"))?;
+    let failure = failure_of(&build(folder.path(), &["sizes".into()]), "sizes");
+    assert!(
+        failure.contains(digest),
+        "{failure}\n{}",
+        std::fs::read_to_string(folder.path().join("sizes.rs")).unwrap()
+    );
+    Ok(())
+}

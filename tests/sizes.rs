@@ -192,12 +192,21 @@ fn a_declared_size_of_1_is_broadcast_to_another() -> Result<()> {
     let add = |[a, b]: &[Tensor; 2]| a * 10 + b;
     let lengths = ["n", "m"].map(|name| Tensor::fake([Dim::dynamic(name, 0..=4)], DType::F32));
     let loaded = reloaded(&compile(add).aot_compile(&lengths)?)?;
+    let nested = compile(|pair: &[Tensor; 2]| loaded.call::<_, Tensor>(pair)).aot_compile(&lengths)?;
+    assert!([&loaded, &nested].iter().all(|function| !function.graph().to_string().contains("gather")));
     for pair in (0..25).map(|both| [saw(&[both / 5]) + 1, saw(&[both % 5]) + 2]) {
         match add(&pair).check() {
-            Ok(()) => assert!(same(&loaded.call(&pair)?, &add(&pair))?, "{pair:?}"),
+            Ok(()) => assert!(same(&loaded.call(&pair)?, &add(&pair))? && same(&nested.call(&pair)?, &add(&pair))?),
             Err(_) => refused(loaded.call::<_, Tensor>(&pair), ErrorKind::Guard, &["add at tests/sizes.rs"]),
         }
     }
+    Ok(())
+}
+
+#[test]
+fn a_size_that_is_never_more_than_1_is_broadcast() -> Result<()> {
+    let f = compile(|x: &Tensor| x.slice(0, x.size(0) - 1, i64::MAX, 3) + saw(&[4])).aot_compile(&fake(&[0..=9]))?;
+    assert_eq!(f.call::<_, Tensor>(&saw(&[2]))?.to_vec::<f32>()?, [7.0, 14.0, 10.0, 17.0]);
     Ok(())
 }
 
@@ -223,10 +232,11 @@ fn what_a_branch_or_a_loop_needs_is_checked_only_where_it_runs() -> Result<()> {
 #[test]
 fn a_branch_need_not_fit_the_sizes_at_which_it_is_not_taken() -> Result<()> {
     let is_above = |x: &Tensor, length: usize| Tensor::full((), x.size(0), DType::I64).gt(length);
-    let functions: [&(dyn Fn(&Tensor) -> Tensor + Sync); 2] =
-        [&|x| cond(&is_above(x, 2), || x.select(0, 2).sqrt(), || x.sum(0)), &|x| {
-            cond(&!is_above(x, 0), || x.sum(0), || x.amax(0))
-        }];
+    let functions: [&(dyn Fn(&Tensor) -> Tensor + Sync); 3] = [
+        &|x| cond(&is_above(x, 2), || x.select(0, 2).sqrt(), || x.sum(0)),
+        &|x| cond(&!is_above(x, 0), || x.sum(0), || x.amax(0)),
+        &|x| cond(&Tensor::full((), x.size(0), DType::I64).eq(1), || x.reshape(()) * 3, || x.sum(0)),
+    ];
     for function in functions {
         let (compiled, loaded) = (compile(function), reloaded(&compile(function).aot_compile(&fake(&[0..=9]))?)?);
         for x in [0, 1, 4, 0, 2, 9].map(|length| saw(&[length])) {
@@ -247,6 +257,7 @@ fn a_branch_need_not_fit_the_sizes_at_which_it_is_not_taken() -> Result<()> {
         ErrorKind::Shape,
         &["select", "do not fit"],
     );
+    assert!(wrong.aot_compile(&fake(&[0..=4]))?.explain().to_string().contains("fails wherever its branch is taken"));
     let on_data = compile(|x: &Tensor| cond(&x.sum(0).lt(0), || x.select(0, 5), || x.sum(0)));
     refused(on_data.call(&saw(&[3])), ErrorKind::Index, &["select"]);
     Ok(())

@@ -176,6 +176,35 @@ fn gradients_pass_through_such_sizes() -> Result<()> {
     Ok(())
 }
 
+/// Each sum is wanted by a kernel that was opened before it, and so moves up, until the last would pass the size.
+#[test]
+fn no_kernel_moves_before_the_size_that_it_needs() -> Result<()> {
+    let function = |x: &[Tensor]| {
+        let (rows, p) = (x[0].to_dim(7..=1000), x[1].sum_keepdim(1));
+        let (total, q) = (p.sum_keepdim(0), x[2].sum_keepdim(1));
+        let (u, r) = (&p + q.narrow(0, 0, 3), x[3].sum_keepdim(1));
+        let (v, s) = (&q + r.narrow(0, 0, 5), x[4].narrow(0, 0, rows).sum_keepdim(1));
+        vec![total, u, v, &r + s.narrow(0, 0, 7), s]
+    };
+    let matrices = [3, 5, 7, 1000].map(|rows| random(&[rows, 40], rows as u64));
+    let inputs = [&[Tensor::scalar(1000i64)], &matrices[..]].concat();
+    for (got, expected) in compile(function).call(&inputs[..])?.iter().zip(function(&inputs)) {
+        assert!(got.allclose(&expected, 1e-4, 1e-4)?);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_sum_of_many_counts_of_any_size_reaches_the_backward_half() -> Result<()> {
+    let joined =
+        |x: &Tensor| Tensor::cat(&(0..9).map(|least| x.masked_select(&x.gt(least))).collect::<Vec<_>>(), 0).square();
+    let loaded =
+        reloaded(&compile(joined).aot_compile(&Tensor::fake([Dim::dynamic("n", 1..)], DType::F32).requires_grad())?)?;
+    let x = vector(&[2f32, 3.0]).requires_grad();
+    assert_eq!(loaded.call::<_, Tensor>(&x)?.sum(..).backward()?.wrt(&x).to_vec::<f32>()?, [8.0, 18.0]);
+    Ok(())
+}
+
 /// Runs each node alone, but for those that have this name.
 struct Skipping(&'static str);
 

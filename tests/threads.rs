@@ -142,6 +142,14 @@ fn a_trace_that_waits_on_rayon_leaves_other_jobs_alone() -> Result<()> {
 }
 
 #[test]
+fn a_closure_may_use_the_pool_that_calls_it() -> Result<()> {
+    let pool = rayon::ThreadPoolBuilder::new().num_threads(1).build().unwrap();
+    let f = compile(|x: &Tensor| x + pool.install(|| 1));
+    assert_eq!(pool.install(|| f.call(&Tensor::scalar(1i64)))?.item::<i64>()?, 2);
+    Ok(())
+}
+
+#[test]
 #[cfg(target_arch = "x86_64")]
 fn results_do_not_depend_on_the_callers_floating_point_mode() -> Result<()> {
     /// Flush to zero, round towards zero, and denormals are zero, on top of the default.

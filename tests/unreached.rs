@@ -74,6 +74,16 @@ fn nor_does_an_unused_result_of_a_branch() -> Result<()> {
 }
 
 #[test]
+fn and_it_leaves_what_has_reached_a_tensor_by_other_ways() -> Result<()> {
+    let whole_and_part: Function = |x| {
+        let uses = || x[0].sum(0) + x[0].select(0, 0);
+        let unused = [cond(&x[1].sum(..).gt(0), uses, uses), scan((), &x[2], |(), _| ((), uses())).1];
+        [&[&x[0] * 2], &unused[..]].concat()
+    };
+    has_eager_gradients(whole_and_part, &ones(), false)
+}
+
+#[test]
 fn nor_does_a_branch_that_is_not_taken() -> Result<()> {
     let either: Function = |x| {
         let steep = (&x[0] - &x[1]).sqrt();
@@ -93,7 +103,7 @@ fn nor_does_what_a_scan_gives_or_carries_in_vain() -> Result<()> {
     };
     let unused_state: Function = |x| {
         let start = (x[0].sum(..), x[2].sum(..));
-        let ((last, _), outputs) = scan(start, &x[1], |(a, b), item| (((&a - 1).sqrt(), (b * 0).sqrt()), a * item));
+        let ((last, _), outputs) = scan(start, &x[1], |(a, b), item| (((&a - 1).sqrt(), (b * 0.0).sqrt()), a * item));
         vec![outputs, last]
     };
     let forgotten_state: Function = |x| vec![scan(x[0].sum(..), &x[1], |_, item| (item.sqrt(), ())).0];

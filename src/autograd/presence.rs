@@ -1,8 +1,9 @@
 //! Gradients that only some calls have.
 //!
 //! In eager mode, what the loss does not reach gets no gradient, and its derivative is never taken. Compiled code takes
-//! them all, for results that may go unused and for branches that may not be taken. A zero would not do for those, since
-//! an infinite slope makes it NaN. So a flag goes with such a gradient, which is masked where it meets one with another.
+//! them all, for results that may go unused and for branches that may not be taken. A zero would not do for those,
+//! since an infinite slope makes it NaN. So a flag goes with such a gradient, which is masked where it meets one with
+//! another.
 
 use crate::graph::Type;
 use crate::tensor::tape::{Gradient, Presence};

@@ -79,8 +79,8 @@ impl Sum {
         self.whole.is_none().then(|| std::mem::take(&mut self.parts))
     }
 
-    /// Makes sure that the total has no negative zero. Whether it would, depends on how the sum is made: adding a margin
-    /// of zeros loses the sign, and so does a sum along an axis that one variant knows to have a size of 1.
+    /// Makes sure that the total has no negative zero. Whether it would, depends on how the sum is made: adding a
+    /// margin of zeros loses the sign, and so does a sum along an axis that one variant knows to have a size of 1.
     pub fn lose_signs_of_zeros(&mut self) {
         let slices = self.parts.iter_mut().filter(|part| matches!(part.positions, Positions::Range { .. }));
         for gradient in self.whole.iter_mut().chain(slices.map(|part| &mut part.gradient)) {
@@ -96,7 +96,7 @@ impl Sum {
         }
         let gradients = || whole.iter().chain(parts.iter().map(|part| &part.gradient));
         let presence = gradients().fold(Presence::Never, |any, own| any.or(&own.presence));
-        let is_masked = !gradients().all(|own| own.presence.is_same(&presence));
+        let is_masked = self.is_running || !gradients().all(|own| own.presence.is_same(&presence));
         let value_of = |gradient: Gradient| if is_masked { gradient.masked() } else { gradient.value };
 
         let alone = |Part { shape, axis, positions, gradient }| Run {
@@ -130,8 +130,8 @@ impl Sum {
     }
 }
 
-/// Sorts the first slices, for as long as each has known positions that are another's exactly or no other's at all. Those
-/// with the same positions are added up.
+/// Sorts the first slices, for as long as each has known positions that are another's exactly or no other's at all.
+/// Those with the same positions are added up.
 fn in_order(slices: Vec<Run>) -> Vec<Run> {
     let (mut sorted, mut rest) = (BTreeMap::<(i64, i64), Run>::new(), slices.into_iter().peekable());
     while let Some(next) = rest.peek() {

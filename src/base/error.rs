@@ -136,7 +136,6 @@ impl Error {
         self
     }
 
-    #[cfg(feature = "cli")]
     pub(crate) fn message(&self) -> &str {
         &self.0.message
     }

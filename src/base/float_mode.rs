@@ -45,7 +45,8 @@ mod register {
     }
 
     pub fn write(mode: Bits) {
-        // SAFETY: the mode is one that the register has held, with some bits cleared or none, so no reserved bit is set.
+        // SAFETY: the mode is one that the register has held, with some bits cleared or none, so no reserved bit is
+        // set.
         unsafe { asm!("ldmxcsr [{}]", in(reg) &raw const mode, options(nostack)) };
     }
 }
@@ -68,7 +69,8 @@ mod register {
     }
 
     pub fn write(mode: Bits) {
-        // SAFETY: the mode is one that the register has held, with some bits cleared or none, so no reserved bit is set.
+        // SAFETY: the mode is one that the register has held, with some bits cleared or none, so no reserved bit is
+        // set.
         unsafe { asm!("msr fpcr, {}", in(reg) mode, options(nostack, preserves_flags)) };
     }
 }

@@ -47,7 +47,8 @@ impl Accepted {
     /// A copy for the call, which adds the sizes that it reads from data.
     #[inline]
     fn sizes(&self) -> SymbolValues {
-        SymbolValues::from_slice(&self.sizes.values)
+        let values = &self.sizes.values;
+        if values.is_empty() { SymbolValues::new() } else { SymbolValues::from_slice(values) }
     }
 
     #[inline]

@@ -17,7 +17,12 @@ pub(crate) fn inline(graph: &Graph, call: &Snapshot, is_last_resort: bool) -> Re
     let (signature, flat) = (&graph.signature, call.flat());
     let mut binding = Expressions { values: Vec::new(), asking: Asking::CouldHold, failure: None };
     // A variant that can never take the call must leave no guard in the trace.
-    for asking in [Asking::CouldHold, if is_last_resort { Asking::Require } else { Asking::Decide }] {
+    let in_earnest = match (is_last_resort, signature.is_fast_path) {
+        (true, _) => Asking::Require,
+        (false, true) => Asking::Prefer,
+        (false, false) => Asking::Decide,
+    };
+    for asking in [Asking::CouldHold, in_earnest] {
         binding.asking = asking;
         if let Err(mismatch) = guards::check(signature, &flat, &mut binding) {
             return Err(binding.failure.take().unwrap_or_else(|| mismatch.explain(signature, &flat, &binding)));
@@ -57,6 +62,8 @@ enum Asking {
     CouldHold,
     /// That it hold.
     Require,
+    /// That it hold, unless the trace would rather take a slower variant that does not need it.
+    Prefer,
     /// Which way it goes.
     Decide,
 }
@@ -66,6 +73,7 @@ impl Expressions {
         match self.asking {
             Asking::CouldHold => condition.settled() != Some(false),
             Asking::Require => Ambient.require(condition),
+            Asking::Prefer => Ambient::prefer(condition),
             Asking::Decide => Ambient::decide(condition).unwrap_or_else(|failure| {
                 self.failure = Some(failure);
                 false

@@ -9,7 +9,8 @@ use crate::tensor::Tensor;
 const USUAL_SIZES: [i64; 12] = [3, 19, 5, 7, 1, 2, 4, 8, 16, 32, 64, 128];
 const MOST_TRIES: usize = 1 << 16;
 
-/// The value of every symbol. Those that the arguments give but that are not `known` pass the guards and fit the `given` tensors.
+/// The value of every symbol. Those that the arguments give but that are not `known` pass the guards and fit the
+/// `given` tensors.
 pub(super) fn sizes(signature: &Signature, known: &[Option<i64>], given: &[Option<Array>]) -> Result<Vec<i64>> {
     let choices = |(number, (symbol, known)): (usize, (&SizeSymbol, &Option<i64>))| match known {
         Some(value) => vec![*value],

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::conform::{conform, failed, flag};
 use super::derivative::{self, Body};
 use crate::autograd::{sources, zeros};
-use crate::base::{ErrorKind, Origin, Result, error};
+use crate::base::{Array, Error, ErrorKind, Result, error};
 use crate::graph::{Block, Op, Type};
 use crate::tensor::tape::{self, next_serial};
 use crate::tensor::trace::{Captures, Dependence, Nested, dependence, is_compiling, record_several};
@@ -32,39 +32,32 @@ pub fn cond<T: Tree>(holds: &Tensor, on_true: impl FnOnce() -> T, on_false: impl
             Err(error) => Snapshot::of(&on_true()).failed(error),
         };
     }
-    let (floor, nested) = (next_serial(), attempt("cond", || Nested::enter(Captures::default())));
+    let test = Test::of(holds);
+    let (floor, nested) = (next_serial(), attempt("cond", || test.enter(Captures::default())));
     let mut model = Snapshot::of(&on_true());
     let results = attempt("cond", || {
-        let (nested, first) = (nested?, model.clone());
-        let ([first, second], captures) = match misfit(holds, true, &first) {
-            None => {
-                let (first, captures) = Branch::close(nested, &first.leaves.tensors, floor)?;
-                let (nested, types) = (Nested::enter(captures.clone())?, first.block.output_types());
-                let second = Snapshot::of(&on_own_lines(on_false));
-                let (second, captures) = match misfit(holds, false, &second) {
-                    None => Branch::close(
-                        nested,
-                        &conform(&second, &model, &types, "the second branch", "the first")?,
-                        floor,
-                    )?,
-                    Some(origin) => {
-                        drop(nested);
-                        Branch::refusing(origin, &types, captures)?
-                    }
-                };
-                ([first, second], captures)
-            }
-            Some(origin) => {
+        let nested = nested?;
+        let ([first, second], captures) = if let Some(why) = test.misfit(true, &model) {
+            drop(nested);
+            let nested = test.enter(Captures::default())?;
+            model = Snapshot::of(&on_own_lines(on_false));
+            let (second, captures) = Branch::close(nested, &model.leaves.tensors, floor)?;
+            let (first, captures) = test.refusing(&why, &second.block.output_types(), captures)?;
+            ([first, second], captures)
+        } else {
+            let (first, captures) = Branch::close(nested, &model.leaves.tensors, floor)?;
+            let (nested, types) = (test.enter(captures.clone())?, first.block.output_types());
+            let results = Snapshot::of(&on_own_lines(on_false));
+            let (second, captures) = if let Some(why) = test.misfit(false, &results) {
                 drop(nested);
-                let nested = Nested::enter(Captures::default())?;
-                model = Snapshot::of(&on_own_lines(on_false));
-                let (second, captures) = Branch::close(nested, &model.leaves.tensors, floor)?;
-                let (first, captures) = Branch::refusing(origin, &second.block.output_types(), captures)?;
-                ([first, second], captures)
-            }
+                test.refusing(&why, &types, captures)?
+            } else {
+                Branch::close(nested, &conform(&results, &model, &types, "the second branch", "the first")?, floor)?
+            };
+            ([first, second], captures)
         };
-        let mut results =
-            record_several(Op::Cond([first.block, second.block].map(Arc::new)), &[flag(holds)?], captures)?;
+        let blocks = [first.block, second.block].map(Arc::new);
+        let mut results = record_several(Op::Cond(blocks), &[flag(holds)?], captures)?;
         derivative::of_cond(flag(holds)?, [first.body, second.body], &mut results).map(|()| results)
     });
     results.map_or_else(|error| failed(&model, error), |results| model.restore_with(results))
@@ -82,28 +75,48 @@ impl Branch {
         let (block, captures) = nested.exit(results)?;
         Ok((Branch { block, body }, captures))
     }
+}
 
-    /// One with results of these `types`, which fails if it is taken.
-    fn refusing(origin: Origin, types: &[Type], captures: Captures) -> Result<(Branch, Captures)> {
+/// What the condition of a traced [`cond`] asks about.
+#[derive(Clone, Copy)]
+enum Test {
+    Data,
+    /// With its truth in the example, if it has one there.
+    Sizes(Option<bool>),
+}
+
+impl Test {
+    fn of(holds: &Tensor) -> Test {
+        let truth = |value: Array| Tensor::real(value).item().ok();
+        match holds.ty().map(|_| dependence(holds)) {
+            Ok(Dependence::Constant(Ok(value))) => Test::Sizes(truth(value)),
+            Ok(Dependence::Sizes(value)) => Test::Sizes(value.and_then(truth)),
+            _ => Test::Data,
+        }
+    }
+
+    fn enter(self, captures: Captures) -> Result<Nested> {
         let nested = Nested::enter(captures)?;
-        nested.refuse_to_run(origin);
+        if let Test::Sizes(_) = self {
+            nested.note_size_test();
+        }
+        Ok(nested)
+    }
+
+    /// Why the branch for `truth` does not fit the sizes, if this test may well keep calls out of it. Otherwise that is
+    /// a mistake to report now.
+    fn misfit(self, truth: bool, results: &Snapshot) -> Option<Error> {
+        let may_be_untaken = matches!(self, Test::Sizes(in_example) if in_example != Some(truth));
+        results.check().err().filter(|why| may_be_untaken && matches!(why.kind(), ErrorKind::Shape | ErrorKind::Index))
+    }
+
+    /// A branch with results of these `types`, which fails if it is taken.
+    fn refusing(self, why: &Error, types: &[Type], captures: Captures) -> Result<(Branch, Captures)> {
+        let nested = self.enter(captures)?;
+        nested.refuse_to_run(why, matches!(self, Test::Sizes(Some(_))));
         let (block, captures) = nested.exit(&types.iter().map(zeros).collect::<Vec<_>>())?;
         Ok((Branch { block, body: None }, captures))
     }
-}
-
-/// The op to blame, if the branch for `truth` does not fit the sizes, and a test of sizes may well keep calls out of it.
-/// Under any other condition, that is a mistake to report now.
-fn misfit(holds: &Tensor, truth: bool, results: &Snapshot) -> Option<Origin> {
-    let error = results.check().err().filter(|error| matches!(error.kind(), ErrorKind::Shape | ErrorKind::Index))?;
-    holds.ty().ok()?;
-    let in_example = match dependence(holds) {
-        Dependence::OnNothing(value) => Some(value.ok()?),
-        Dependence::OnSizes(value) => value,
-        Dependence::OnData => return None,
-    };
-    let is_taken = in_example.is_some_and(|value| Tensor::real(value).item().ok() == Some(truth));
-    error.origin().filter(|_| !is_taken).cloned()
 }
 
 /// `while holds(&state) { state = body(state) }`. In a trace the state must keep its structure, dtypes and

@@ -1,6 +1,6 @@
 //! What branches and loops require of the trees that pass through them.
 
-use crate::base::{DType, Error, Expr, Result, bail, ensure};
+use crate::base::{Condition, DType, Error, Expr, Result, bail, ensure};
 use crate::graph::{Facts, Token, Type, token_paths};
 use crate::tensor::trace;
 use crate::tensor::tree::{Snapshot, Tree};
@@ -17,6 +17,11 @@ pub(super) fn flag(holds: &Tensor) -> Result<Tensor> {
     let is_flag = ty.dtype == DType::Bool && Ambient.equal(&ty.count(), &Expr::ONE);
     ensure!(is_flag, DType, "the condition must be one bool, not {}{}", ty.dtype, Ambient.show_shape(&ty.shape));
     holds.reshape_to(Default::default())
+}
+
+/// Eager mode lets them differ, so to find that they do only once a call has got there would be too late.
+fn are_equal(a: &Expr, b: &Expr) -> bool {
+    a == b || Ambient::require_throughout(Condition::equal(a, b))
 }
 
 /// The tensors of `tree` in exactly `types`, if it is a tree like `model`, whose tensors had those.
@@ -36,7 +41,7 @@ pub(super) fn conform(
         paths.iter().zip(&tree.tokens).filter(|(_, token)| **token == kind).nth(leaf).map_or("", |(path, _)| path)
     };
     for (leaf, (found, wanted)) in tree.leaves.dims.iter().zip(&model.leaves.dims).enumerate() {
-        let same = Ambient.equal(&found.expr()?, &wanted.expr()?);
+        let same = are_equal(&found.expr()?, &wanted.expr()?);
         ensure!(
             same,
             Shape,
@@ -47,7 +52,7 @@ pub(super) fn conform(
     let conformed = tree.leaves.tensors.iter().zip(types).enumerate().map(|(leaf, (tensor, wanted))| {
         let found = tensor.ty()?;
         let same = (found.dtype, found.rank()) == (wanted.dtype, wanted.rank())
-            && found.shape.iter().zip(&wanted.shape).all(|(a, b)| Ambient.equal(a, b));
+            && found.shape.iter().zip(&wanted.shape).all(|(a, b)| are_equal(a, b));
         let [found, wanted_text] = [&found, wanted].map(|ty| format!("{}{}", ty.dtype, Ambient.show_shape(&ty.shape)));
         ensure!(
             same,

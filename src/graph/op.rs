@@ -203,8 +203,8 @@ pub enum Precision {
     #[default]
     Full,
     /// The operands rounded to `bf16`, each with a relative error of at most 2^-8. CPUs with AVX-512 BF16 multiply
-    /// these twice as fast. They add in another order and count subnormal numbers as zero, so their last bits differ from
-    /// those of other CPUs of the same target. Those gain no speed.
+    /// these twice as fast. They add in another order and count subnormal numbers as zero, so their last bits differ
+    /// from those of other CPUs of the same target. Those gain no speed.
     Bf16,
 }
 

@@ -267,6 +267,8 @@ pub(crate) struct Signature {
     pub guards: Vec<Guard>,
     /// For people: each way in which the function serves less than the ranges that were declared for it.
     pub narrowings: Vec<String>,
+    /// Whether the function's next variant gives the same for every call that this one accepts, only more slowly.
+    pub is_fast_path: bool,
     /// The returned tree, the new value of each `&mut` argument, then each global that is set, by name. A
     /// function with a backward half ends with the list of tensors that it saves for that.
     pub results: Pattern,

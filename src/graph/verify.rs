@@ -1,8 +1,8 @@
 //! The verifier. A graph that passes it has these invariants:
 //!
 //! 1. Each pattern is whole trees, with one spec for each tensor and one value for each `Dim`.
-//! 2. Each symbol has a value before it is mentioned. A multiple of it plus a number is a size of an argument, or it has
-//!    a formula in earlier symbols, or one node reads it, and then only the rest of that node's block mentions it.
+//! 2. Each symbol has a value before it is mentioned. A multiple of it plus a number is a size of an argument, or it
+//!    has a formula in earlier symbols, or one node reads it, and then only the rest of that node's block mentions it.
 //! 3. Expressions are canonical, and mention only the graph's symbols, with the bounds that the signature checks.
 //! 4. A node uses only earlier nodes, and has the type that its op's rule gives, or equal sizes by other names.
 //! 5. Whatever a rule needs of sizes is proved by their bounds, or is a guard, a formula or an earlier `Require`.
@@ -232,7 +232,9 @@ impl Verifier<'_> {
             self.states[id] = State::Set;
         }
         node.op.sizes().into_iter().try_for_each(|size| self.expr(size))?;
-        if let Op::Require(condition) = &node.op {
+        if let Op::Require(condition) = &node.op
+            && condition.expr().as_const().is_none()
+        {
             self.known.insert(condition.clone());
         }
         let several = node.inputs.iter().find_map(|id| earlier[id.index()].op.results());
@@ -254,7 +256,11 @@ impl Verifier<'_> {
         let agrees = expected == *stated
             || may_rename
                 && (expected.dtype, expected.rank()) == (stated.dtype, stated.rank())
-                && stated.shape.iter().zip(&expected.shape).all(|(own, ruled)| self.equal(own, ruled));
+                && stated
+                    .shape
+                    .iter()
+                    .zip(&expected.shape)
+                    .all(|(own, ruled)| own == ruled || own.as_const().is_none() && self.equal(own, ruled));
         let names = &self.names;
         ensure!(agrees, Format, "its type is {}, not {}", expected.show(names), stated.show(names));
         Ok(())

@@ -3,19 +3,18 @@
 use std::fmt;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use super::compiler::Purpose;
 use super::function::{invoke, invoke_with};
+use super::log::{Log, Stats, warn_visibly};
 use super::record::{self, Path, Recorded};
 use super::threads::{Refusal, Tracing, away_from_other_jobs, take_turn};
 use super::variants::{Leg, Variants, Walk};
 use super::{Compiler, Function, Signature};
-use crate::aot::AotFunction;
-use crate::base::observe::{Topic, log, say};
-use crate::base::{Error, Origin, Result, Scalar, bail, ensure, intern};
+use crate::base::observe::log;
+use crate::base::{Origin, Result, bail};
 use crate::call::{Accepted, Executable};
-use crate::graph::{Graph, Token, Type};
+use crate::graph::{Token, Type};
 use crate::tensor::tape::any_linked;
-use crate::tensor::trace::{Break, Segment, SizePolicy, is_compiling};
+use crate::tensor::trace::{Break, SizePolicy, is_compiling};
 use crate::tensor::tree::{Arguments, Flat, Snapshot};
 use crate::tensor::{attempt, on_own_lines, undoing_globals, undoing_globals_on_error};
 
@@ -27,30 +26,12 @@ const UNTRACEABLE_KEPT: usize = 16;
 /// `Compiled<'static, fn(&Tensor, &mut Cache) -> Tensor>`. It is `Send + Sync`.
 #[must_use]
 pub struct Compiled<'f, S: Signature> {
-    function: Arc<dyn Function<S> + 'f>,
+    pub(super) function: Arc<dyn Function<S> + 'f>,
     pub(crate) compiler: Compiler,
-    variants: Arc<Variants>,
+    pub(super) variants: Arc<Variants>,
     /// Held while tracing, so that racing calls compile once. Warm calls never take it.
     history: Mutex<History>,
     log: Mutex<Log>,
-}
-
-/// What a [`Compiled`] function has done so far.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Stats {
-    /// Traces that gave a variant. This is what the recompile limit counts.
-    pub traces: usize,
-    /// Graphs compiled for calls. A trace has one more than it has graph breaks.
-    pub compiles: usize,
-    /// The graphs among those that end in a break.
-    pub graph_breaks: usize,
-    /// The graphs among those whose code came from the disk cache.
-    pub disk_hits: usize,
-    /// The kernels in those graphs. Each is one pass over memory.
-    pub kernels: usize,
-    /// Calls that ran the closure eagerly.
-    pub eager_calls: usize,
 }
 
 /// What traces have learnt.
@@ -64,16 +45,6 @@ struct History {
 /// A call's tokens, its types, and whether any of its tensors requires gradients.
 type CallKind = (Vec<Token<'static>>, Vec<Type>, bool);
 
-#[derive(Default)]
-struct Log {
-    stats: Stats,
-    /// Each call that traced again, and why.
-    recompiles: Vec<(Origin, String)>,
-    /// Why calls ran eagerly.
-    fallbacks: Vec<String>,
-    warned: bool,
-}
-
 /// How a call goes on after it has missed.
 enum Route<'a> {
     Eager,
@@ -83,15 +54,6 @@ enum Route<'a> {
     Again,
     /// Tracing has run every graph of a new path but this last one.
     Resume(&'a Leg, Snapshot),
-}
-
-/// Calls have become slow, which a program that has no subscriber must hear of too.
-fn warn_visibly(warning: &str) {
-    log!(Recompiles, WARN, "{warning}");
-    let is_unheard = tracing::dispatcher::get_default(tracing::Dispatch::is::<tracing::subscriber::NoSubscriber>);
-    if is_unheard && !Topic::Recompiles.is_shown() {
-        say(format_args!("{warning}"));
-    }
 }
 
 /// A closure that panics leaves nothing half done, so the lock is as good as before.
@@ -122,57 +84,6 @@ impl<'f, S: Signature> Compiled<'f, S> {
         outcome.map_err(|error| error.at(&origin))
     }
 
-    /// Compiles for arguments like `example`, into a function that can be saved. The example's tensors may be
-    /// [fake](crate::Tensor::fake), with dynamic sizes. A real tensor fixes the sizes that it has not
-    /// [marked](crate::Tensor::mark_dynamic).
-    ///
-    /// # Errors
-    /// The first mistake that the closure makes, with its line. `GraphBreak` if it reads a traced tensor, `Trace` if it
-    /// fixes a dynamic size or branches on one, and `Guard` if no call could pass its guards.
-    ///
-    /// ```
-    /// use tracekiln::prelude::*;
-    ///
-    /// let f = compile(|x: &Tensor| x.softmax(-1)).aot_compile(&Tensor::fake((Dim::dynamic("n", 1..), 4), DType::F32))?;
-    /// let y: Tensor = f.call(&Tensor::zeros([1, 4], DType::F32))?;
-    /// assert_eq!(y.to_vec::<f32>()?, [0.25; 4]);
-    /// # Ok::<(), Error>(())
-    /// ```
-    #[track_caller]
-    pub fn aot_compile(&self, example: S::Arguments<'_>) -> Result<AotFunction> {
-        let origin = Origin::here("aot_compile");
-        let build = || {
-            let mut segment = self.trace_example(&example, SizePolicy::default(), &origin)?;
-            // The calls in which a size of 1 is broadcast to a dynamic one get a slower variant of their own.
-            let stretching =
-                segment.could_stretch.then(|| self.trace_example(&example, SizePolicy::stretching(), &origin));
-            let stretching = stretching.and_then(Result::ok);
-            if stretching.is_some() {
-                segment.graph.signature.narrowings.clear();
-            }
-            let mut executable = self.compiler.build(segment, Purpose::Save)?;
-            if let Some(settings) = &self.compiler.autotune {
-                ensure!(!is_compiling(), Trace, "autotuning runs the function, which cannot be done inside a trace");
-                settings.tune(&mut executable, &Snapshot::of_arguments(&example))?;
-            }
-            let function = AotFunction::new(executable, self.compiler.backend_name());
-            let Some(segment) = stretching else { return Ok(function) };
-            Ok(function
-                .or(AotFunction::new(self.compiler.build(segment, Purpose::Save)?, self.compiler.backend_name())))
-        };
-        build().map_err(|error: Error| error.at(&origin))
-    }
-
-    /// The graph that the closure records for arguments like `example`, before any pass. If its results require
-    /// gradients, it goes on to compute them.
-    #[track_caller]
-    pub fn trace(&self, example: S::Arguments<'_>) -> Result<Graph> {
-        let origin = Origin::here("trace");
-        self.trace_example(&example, SizePolicy::default(), &origin)
-            .map(|segment| segment.graph)
-            .map_err(|error| error.at(&origin))
-    }
-
     /// What calls have compiled so far.
     pub fn stats(&self) -> Stats {
         lock(&self.log).stats
@@ -181,11 +92,6 @@ impl<'f, S: Signature> Compiled<'f, S> {
     /// For each trace after the first, the guards that failed, with the expected and the actual values.
     pub fn recompile_reasons(&self) -> Vec<String> {
         lock(&self.log).recompiles.iter().map(|(_, reason)| reason.clone()).collect()
-    }
-
-    fn trace_example(&self, example: &S::Arguments<'_>, policy: SizePolicy, origin: &Origin) -> Result<Segment> {
-        let example = Snapshot::of_arguments(example);
-        Ok(away_from_other_jobs(|| record::trace(&*self.function, &example, policy.clone(), None, origin))?.0)
     }
 
     /// The warm path: a variant that is one graph.
@@ -278,7 +184,7 @@ impl<'f, S: Signature> Compiled<'f, S> {
     /// Traces with the sizes that `policy` leaves dynamic, or if that fails, with all of them fixed.
     fn record(&self, call: &Snapshot, policy: &SizePolicy, origin: &Origin) -> Result<Recorded> {
         let record = |policy: &SizePolicy| {
-            away_from_other_jobs(|| {
+            away_from_other_jobs(&self.variants, || {
                 record::record(&*self.function, &self.compiler, &self.variants, call, policy.clone(), origin)
             })
         };
@@ -308,12 +214,12 @@ impl<'f, S: Signature> Compiled<'f, S> {
             bail!(
                 RecompileLimit,
                 "the function has reached its limit of {limit} traces: {}{}",
-                self.refusals(call),
-                self.advice(call)
+                self.variants.refusals(call),
+                self.variants.advice(call)
             );
         }
         if !std::mem::replace(&mut log.warned, true) {
-            let (why, advice) = (self.refusals(call), self.advice(call));
+            let (why, advice) = (self.variants.refusals(call), self.variants.advice(call));
             let warning = format!(
                 "past the limit of {limit} traces, new kinds of call run eagerly, from the {origin}: {why}{advice}"
             );
@@ -323,44 +229,11 @@ impl<'f, S: Signature> Compiled<'f, S> {
         Ok(true)
     }
 
-    /// What to do about a call that differs from a variant's in a plain number.
-    fn advice(&self, call: &Snapshot) -> &'static str {
-        let changed_number = |number: usize| {
-            let compiled_for = &self.variants.leg(number).executable.signature().arguments.tokens;
-            match compiled_for.iter().zip(&call.tokens).find(|(old, new)| old != new)? {
-                (Token::Number(_), Token::Number(new)) => Some(*new),
-                _ => None,
-            }
-        };
-        match self.variants.following(None).find_map(changed_number) {
-            Some(Scalar::Float(_)) => ". Pass a float that changes as a tensor, with Tensor::scalar",
-            Some(Scalar::Int(_)) => ". Pass an integer that changes as a Dim, or as a tensor",
-            Some(Scalar::Bool(_)) | None => "",
-        }
-    }
-
-    /// Why each variant does not serve the call.
-    fn refusals(&self, call: &Snapshot) -> String {
-        let refusal = |leg: &Leg| match (leg.executable.refusal(&call.flat()), &leg.then) {
-            (Some(refusal), _) => refusal.to_string(),
-            (None, Some((Break::Read(origin) | Break::Size(origin), _))) => {
-                format!("the call takes a new path from {origin}")
-            }
-            (None, Some((Break::Call(_, name), _))) => format!("the call takes a new path from {name}"),
-            (None, None) => "a global has changed back".to_string(),
-        };
-        let mut reasons = Vec::new();
-        for number in self.variants.following(None) {
-            intern(&mut reasons, refusal(self.variants.leg(number)));
-        }
-        reasons.join("; ")
-    }
-
     /// Adds a traced path. Returns its last graph, and what that is called with.
     fn adopt(&self, path: Path, call: &Snapshot, origin: &Origin) -> (usize, Snapshot) {
         let mut log = lock(&self.log);
         if log.stats.traces > 0 {
-            let reason = path.diversion.clone().unwrap_or_else(|| self.refusals(call));
+            let reason = path.diversion.clone().unwrap_or_else(|| self.variants.refusals(call));
             log!(Recompiles, INFO, "{origin}: {reason}");
             log.recompiles.push((origin.clone(), reason));
         }
@@ -408,22 +281,6 @@ impl<S: Signature> Compiled<'_, S> {
             }
         })?;
         results.check().map(|()| results)
-    }
-}
-
-impl Log {
-    fn note_fallback(&mut self, why: String) {
-        intern(&mut self.fallbacks, why);
-        self.fallbacks.truncate(UNTRACEABLE_KEPT);
-    }
-}
-
-impl Stats {
-    fn count(&mut self, executable: &Executable, ends_in_break: bool) {
-        self.compiles += 1;
-        self.graph_breaks += usize::from(ends_in_break);
-        self.disk_hits += usize::from(executable.compiled.is_from_disk_cache());
-        self.kernels += executable.compiled.any_program().map_or(0, |program| program.kernels().len());
     }
 }
 

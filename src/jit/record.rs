@@ -100,9 +100,10 @@ impl Path {
         }
         let then = then.map(|then| (then, segment.graph.clone()));
         self.variants.is_compiling.store(true, Relaxed);
-        let executable = self.compiler.build(segment, Purpose::Run);
+        let executable = catch_unwind(AssertUnwindSafe(|| self.compiler.build(segment, Purpose::Run)));
         self.variants.is_compiling.store(false, Relaxed);
-        self.new_legs.push(Leg { executable: executable?, after: self.read.take(), then, next: Default::default() });
+        let executable = executable.unwrap_or_else(|panic| resume_unwind(panic))?;
+        self.new_legs.push(Leg { executable, after: self.read.take(), then, next: Default::default() });
         Ok(())
     }
 

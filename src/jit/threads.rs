@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::mpsc::{Receiver, RecvTimeoutError, channel};
 use std::sync::{Mutex, MutexGuard, PoisonError, TryLockError};
 use std::time::{Duration, Instant};
 
@@ -88,7 +89,7 @@ fn address(function: &Variants) -> usize {
 /// A thread of a rayon pool that waits, in a `join` or a parallel loop, takes up any job of that pool. So from such a
 /// thread the trace moves to a pool of its own, and takes the thread's settings along. The thread that is left behind
 /// blocks, since it may hold a turn that the other jobs want. If no thread can be started, the trace stays.
-pub(super) fn away_from_other_jobs<T: Send>(trace: impl Fn() -> T + Sync) -> T {
+pub(super) fn away_from_other_jobs<T: Send>(function: &Variants, trace: impl Fn() -> T + Sync) -> T {
     if rayon::current_thread_index().is_none() {
         return trace();
     }
@@ -104,8 +105,13 @@ pub(super) fn away_from_other_jobs<T: Send>(trace: impl Fn() -> T + Sync) -> T {
         tracing::dispatcher::with_default(&subscriber, || span.in_scope(traced))
     };
     let outcome = std::thread::scope(|scope| {
-        let waiter = std::thread::Builder::new().spawn_scoped(scope, || pool.install(moved));
-        waiter.map(|waiter| waiter.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+        let (alive, ended) = channel::<()>();
+        let waiter = std::thread::Builder::new().spawn_scoped(scope, || {
+            let _alive = alive;
+            pool.install(moved)
+        })?;
+        wait_for(&ended, function);
+        Ok::<_, std::io::Error>(waiter.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
     });
     match outcome {
         Ok((traced, undo_logs)) => {
@@ -113,5 +119,21 @@ pub(super) fn away_from_other_jobs<T: Send>(trace: impl Fn() -> T + Sync) -> T {
             traced
         }
         Err(_) => trace(),
+    }
+}
+
+/// Waits until the sender is gone. A closure that takes very long may be waiting for this thread's own pool, whose jobs
+/// the thread then takes up after all.
+fn wait_for(trace: &Receiver<()>, function: &Variants) {
+    let mut waiting_since = Instant::now();
+    while trace.recv_timeout(Duration::from_millis(1)) == Err(RecvTimeoutError::Timeout) {
+        if function.is_compiling.load(Relaxed) {
+            waiting_since = Instant::now();
+        } else if waiting_since.elapsed() > POOL_THREAD_PATIENCE {
+            // Those jobs are no part of the trace.
+            let tracing = TRACING.take();
+            rayon::yield_now();
+            TRACING.set(tracing);
+        }
     }
 }

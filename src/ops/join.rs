@@ -8,7 +8,8 @@ use crate::base::{DType, Expr, MAX_ELEMENTS, Result, Seal, bail, ensure};
 use crate::graph::{Facts, Op};
 use crate::tensor::{Ambient, Axis, Dim, IntoShape, Tensor, apply, op};
 
-/// How often [`Tensor::repeat_interleave`] repeats: an integer or a [`Dim`], or a `&Tensor` with a count for each position.
+/// How often [`Tensor::repeat_interleave`] repeats: an integer or a [`Dim`], or a `&Tensor` with a count for each
+/// position.
 #[diagnostic::on_unimplemented(message = "`{Self}` is not an integer, a Dim or a &Tensor")]
 pub trait Repeats {
     #[doc(hidden)]
@@ -86,8 +87,8 @@ impl Tensor {
         })
     }
 
-    /// Each position of `axis`, `count` times in a row. With a tensor of counts, one for each position or one for all, the
-    /// length depends on the data, as that of [`nonzero`](Tensor::nonzero) does.
+    /// Each position of `axis`, `count` times in a row. With a tensor of counts, one for each position or one for all,
+    /// the length depends on the data, as that of [`nonzero`](Tensor::nonzero) does.
     #[must_use]
     #[track_caller]
     pub fn repeat_interleave(&self, count: impl Repeats, axis: impl Axis) -> Tensor {

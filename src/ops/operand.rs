@@ -257,7 +257,10 @@ pub(super) fn broadcast_to(tensor: &Tensor, shape: &[Expr]) -> Result<Tensor> {
 /// taken as equal instead, which also holds for larger calls.
 fn stretches(size: &Expr, other: &Expr) -> bool {
     *size == Expr::ONE
-        || Ambient::looks_like_one(size) && !Ambient::looks_like_one(other) && Ambient.equal(size, &Expr::ONE)
+        || size != other
+            && Ambient::looks_like_one(size)
+            && !Ambient::looks_like_one(other)
+            && Ambient.equal(size, &Expr::ONE)
 }
 
 fn padded(shape: &[Expr], rank: usize) -> Shape {

@@ -107,8 +107,10 @@ impl Tensor {
             let (axis, _) = x.axis_and_size(axis)?;
             let (positions, value) = (index.spread_along(axis, &x)?, value.into_input().to_element(x.dtype())?);
             let filled = x.scatter(axis, &positions, value.expand(positions.shape()));
-            // A slice that is named twice holds the value once.
-            let named = || Tensor::zeros([x.size(axis)], DType::Bool).scatter(0, &index.flatten(0, -1), true);
+            // A slice that is named twice holds the value once. If the slices are empty, any index has passed above.
+            let (size, list) = (x.size(axis), index.flatten(0, -1).cast(DType::I64));
+            let named =
+                || Tensor::zeros([size + 1], DType::Bool).scatter(0, &list.clamp(0, size), true).narrow(0, 0, size);
             Ok(self.keep_rank_0(filled.differentiated_as(|| x.along_axis(axis, &named()).where_cond(value, &x))))
         })
     }

@@ -8,11 +8,11 @@ use crate::tensor::{Ambient, Dim, Tensor, attempt, bounds_of, trace};
 
 /// Sizes from data.
 impl Tensor {
-    /// This tensor's one integer as a size, which must lie in `range`. Unlike [`item`](Tensor::item) it breaks no graph:
-    /// the compiled code reads the size and checks it, and checks what later ops need of it.
+    /// This tensor's one integer as a size, which must lie in `range`. Unlike [`item`](Tensor::item) it breaks no
+    /// graph: the compiled code reads the size and checks it, and checks what later ops need of it.
     ///
-    /// In a trace, to compare such a size or to [`get`](Dim::get) it is a graph break. One that is read in a branch or a
-    /// loop cannot be part of a shape that leaves it.
+    /// In a trace, to compare such a size or to [`get`](Dim::get) it is a graph break. One that is read in a branch or
+    /// a loop cannot be part of a shape that leaves it.
     ///
     /// ```
     /// use tracekiln::prelude::*;

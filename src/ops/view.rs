@@ -169,8 +169,8 @@ impl Tensor {
         self.along_axis(axis, &Tensor::positions(self.size(axis)))
     }
 
-    /// `view`, with `op` on the tape if it is this very tensor. Another variant may not know that the op changes nothing,
-    /// and both must add up gradients in the same order.
+    /// `view`, with `op` on the tape if it is this very tensor. Another variant may not know that the op changes
+    /// nothing, and both must add up gradients in the same order.
     fn with_a_step(&self, op: Op, view: Tensor) -> Result<Tensor> {
         if view.is_same_handle(self) { record_as(op, &[self], view) } else { Ok(view) }
     }

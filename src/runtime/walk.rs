@@ -71,16 +71,15 @@ impl<Launch, Code> Runner<Launch, Code> {
             device,
             runner: self,
             symbols,
-            values: SmallVec::new(),
-            slots: SmallVec::new(),
+            values: &mut SmallVec::new(),
+            slots: &mut SmallVec::new(),
             workspace: &mut workspace,
             depth: 0,
         };
         walk.enter(PhaseId::FIRST)?;
-        // SAFETY: inputs that pass the guards have the types that the plan was compiled for, and the first phase's slots
-        // have room at these sizes.
+        // SAFETY: inputs that pass the guards have the types that the plan was compiled for, and the first phase's
+        // slots have room at these sizes.
         let outcome = unsafe { walk.plan(&self.program.plan, held, emit) };
-        drop(walk);
         if workspace.end_call() {
             self.workspaces.give_back(workspace);
         }
@@ -95,9 +94,9 @@ struct Walk<'a, D: Device, Code> {
     /// The value of each of the graph's symbols.
     symbols: &'a mut [i64],
     /// The value of each size in the program's table, unless all are constant.
-    values: SmallVec<[i64; 32]>,
+    values: &'a mut SmallVec<[i64; 32]>,
     /// The bytes of each slot of the workspace.
-    slots: SmallVec<[*mut [u8]; 16]>,
+    slots: &'a mut SmallVec<[*mut [u8]; 16]>,
     workspace: &'a mut Workspace,
     /// How many branches and loops the plan in hand lies within.
     depth: usize,
@@ -110,7 +109,7 @@ impl<D: Device, Code> Walk<'_, D, Code> {
         let phase = &table.phases[phase.index()];
         if self.runner.constant_sizes.is_none() {
             self.values.resize(table.expressions.len(), 0);
-            table.evaluate(phase, self.symbols, &mut self.values)?;
+            table.evaluate(phase, self.symbols, self.values)?;
         }
         if phase.slots.is_empty() {
             return Ok(());
@@ -150,8 +149,8 @@ impl<D: Device, Code> Walk<'_, D, Code> {
                 }
                 Step::Launch(launch) => {
                     let (sizes, constants) =
-                        (self.runner.sizes(self.symbols, &self.values), &self.runner.graph.constants);
-                    let memory = Memory { sizes, held, constants, slots: &self.slots };
+                        (self.runner.sizes(self.symbols, self.values), &self.runner.graph.constants);
+                    let memory = Memory { sizes, held, constants, slots: self.slots };
                     // SAFETY: the compiler orders a launch after the steps that fill the places that it reads, and
                     // lets it write only what the plan has allocated or taken over.
                     unsafe { self.device.launch(launch, &memory)? };
@@ -230,7 +229,7 @@ impl<D: Device, Code> Walk<'_, D, Code> {
 
     #[inline]
     fn sizes(&self) -> Sizes<'_> {
-        self.runner.sizes(self.symbols, &self.values)
+        self.runner.sizes(self.symbols, self.values)
     }
 
     /// The tensor that leaves. At its last use the plan keeps no reference, so that the receiver may write to it.

@@ -110,8 +110,8 @@ impl Dim {
         self.combine("max", other.into(), |a, b| Ok(if b == Expr::ZERO { a.at_least_zero() } else { a.greater(&b) }))
     }
 
-    /// Requires the two to be equal, as `torch._check` does. Unlike `==`, it needs no answer while tracing: it becomes a
-    /// guard, which refuses any other call. Of a size that depends on data, it is checked when the call gets there.
+    /// Requires the two to be equal, as `torch._check` does. Unlike `==`, it needs no answer while tracing: it becomes
+    /// a guard, which refuses any other call. Of a size that depends on data, it is checked when the call gets there.
     ///
     /// ```
     /// use tracekiln::prelude::*;

@@ -109,8 +109,8 @@ impl Expr {
         }
     }
 
-    /// The size `n` of which this is `a * n + b` with `a` positive: its number, `a` and `b`. An argument with such a size
-    /// gives `n` its value.
+    /// The size `n` of which this is `a * n + b` with `a` positive: its number, `a` and `b`. An argument with such a
+    /// size gives `n` its value.
     #[inline]
     pub fn as_multiple(&self) -> Option<(usize, i64, i64)> {
         let Expr::Sum(terms) = self else { return None };
@@ -149,7 +149,8 @@ impl Expr {
         self.choose(other, Atom::Max, |_, most| most)
     }
 
-    /// Like [`Expr::greater`] with zero. `max(max(a, 0) - 2, 0)` is `max(a - 2, 0)`, so a chain of crops stays one clamp.
+    /// Like [`Expr::greater`] with zero. `max(max(a, 0) - 2, 0)` is `max(a - 2, 0)`, so a chain of crops stays one
+    /// clamp.
     pub fn at_least_zero(&self) -> Expr {
         if let (1, rest, offset) = self.factored()
             && let Some(Atom::Max(Expr::Const(least), inner)) = rest.as_atom()

@@ -277,7 +277,8 @@ impl Inequality {
         }
     }
 
-    /// The sum of multiples of this lower bound of `unknown` and an `upper` one, in which it cancels. `None` on overflow.
+    /// The sum of multiples of this lower bound of `unknown` and an `upper` one, in which it cancels. `None` on
+    /// overflow.
     fn cancelled_with(&self, upper: &Inequality, unknown: usize) -> Option<Inequality> {
         let (own_factor, upper_factor) = (-upper.of(unknown), self.of(unknown));
         let sum = |own: i128, other: i128| {

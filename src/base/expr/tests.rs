@@ -68,3 +68,31 @@ fn simplifying_and_proving_agree_with_plain_arithmetic() {
         }
     }
 }
+
+#[test]
+fn the_prover_finds_only_true_contradictions_and_bounds() {
+    let (mut rng, mut proved, mut contradictions) = (SmallRng::seed_from_u64(2), 0, 0);
+    let sizes = [Expr::size(0, 1, 9), Expr::size(1, 0, 6)];
+    for _ in 0..1500 {
+        let mut expr = || random(&mut rng, &[(sizes[0].clone(), 1), (sizes[1].clone(), 0)], 2).0;
+        let (value, conditions) =
+            (expr(), [Condition::NonNegative(expr()), Condition::NonZero(expr()), Condition::NonNegative(expr())]);
+        // A quotient means nothing where its divisor is not positive.
+        let divides_by_size =
+            |expr: &Expr| expr.any_atom(&mut |atom| matches!(atom, Atom::Div(_, by) if by.range().0 < 1));
+        if conditions.iter().map(Condition::expr).chain([&value]).any(divides_by_size) {
+            continue;
+        }
+        let points = (1..=9).flat_map(|n| (0..=6).map(move |m| [n, m]));
+        let solutions: Vec<_> = points.filter(|point| conditions.iter().all(|own| own.holds_at(point))).collect();
+        let is_proved = Condition::contradict(&conditions);
+        assert!(!is_proved || solutions.is_empty(), "{conditions:?}");
+        (proved, contradictions) =
+            (proved + usize::from(is_proved), contradictions + usize::from(solutions.is_empty()));
+        let range = value.range_given(&conditions);
+        for found in solutions.iter().map(|point| value.evaluate_at(point).unwrap()) {
+            assert!(range.is_some_and(|(low, high)| (low..=high).contains(&found)), "{value} given {conditions:?}");
+        }
+    }
+    assert!(contradictions > 100 && proved * 100 > contradictions * 95, "{proved} of {contradictions}");
+}

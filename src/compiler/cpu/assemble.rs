@@ -142,8 +142,8 @@ impl<'g> Assembly<'g> {
         Ok(Plan { held: memory.held, steps, outputs })
     }
 
-    /// The phase of each kernel, and the one in which the block ends. It begins in the phase in hand, and another begins
-    /// after each run of effects. Each phase checks the sizes of its own nodes.
+    /// The phase of each kernel, and the one in which the block ends. It begins in the phase in hand, and another
+    /// begins after each run of effects. Each phase checks the sizes of its own nodes.
     fn phases(&mut self, schedule: &Schedule) -> (Vec<PhaseId>, PhaseId) {
         let (first, nodes) = (self.sizes.phase, &schedule.block.nodes);
         let mut phase_after: FxHashMap<NodeId, PhaseId> = FxHashMap::default();

@@ -57,7 +57,7 @@ pub(super) fn group(block: &Block, storage: &Storage, mut products: FxHashMap<No
             };
             let kernel = grouper.add_control(id, &node.inputs, results, Vec::new());
             if node.op.is_effect() {
-                grouper.first_open = kernel;
+                grouper.last_effect = Some(kernel);
             }
         } else if let Some(operands) = products.remove(&id) {
             grouper.add_product(Product { node: id, operands, has_epilogue: false });
@@ -113,8 +113,8 @@ struct Grouper<'a> {
     separations: Vec<Separation<NodeId>>,
     /// The latest [`Draft::time`].
     clock: usize,
-    /// The kernels before this one run before sizes are read or checked, which later nodes may rely on.
-    first_open: KernelId,
+    /// The last step that reads or checks sizes. Later nodes may rely on it, so no kernel reaches or moves across it.
+    last_effect: Option<KernelId>,
 }
 
 impl<'a> Grouper<'a> {
@@ -128,7 +128,7 @@ impl<'a> Grouper<'a> {
             readers: FxHashMap::default(),
             separations: Vec::new(),
             clock: 0,
-            first_open: 0,
+            last_effect: None,
         }
     }
 
@@ -303,7 +303,7 @@ impl<'a> Grouper<'a> {
         };
         if draft.is_sealed {
             Err(Obstacle::WholeTensors)
-        } else if kernel < self.first_open {
+        } else if Some(kernel) < self.last_effect {
             Err(Obstacle::SizesBetween)
         } else if draft.is_awaited && !awaits.iter().all(can_precede) {
             Err(Obstacle::Cycle)
@@ -345,7 +345,8 @@ impl<'a> Grouper<'a> {
 
     fn open(&mut self, rows: Expr) -> KernelId {
         let kernel = Kernel { rows, matrix_rows: None, stages: Vec::new() };
-        self.drafts.push(Draft { kernel, time: 0, ready_after: 0, is_awaited: false, is_sealed: false });
+        let ready_after = self.last_effect.map_or(0, |effect| self.drafts[effect].time);
+        self.drafts.push(Draft { kernel, time: 0, ready_after, is_awaited: false, is_sealed: false });
         self.drafts.len() - 1
     }
 

@@ -36,7 +36,8 @@ pub(crate) fn partition(mut graph: Graph, joint: Joint) -> Result<(Graph, Graph)
     let symbols: Vec<_> = forward.every_symbol().collect();
     arguments.push_symbols((0..forward.symbols.len()).chain(read.iter().copied()).map(|id| (id, symbols[id])));
     arguments.push_tensors(seeds.tensors.into_iter().map(|spec| spec.ty));
-    let backward = Signature { arguments, results: gradients, narrowings: Vec::new(), ..forward.clone() };
+    let backward =
+        Signature { arguments, results: gradients, narrowings: Vec::new(), is_fast_path: false, ..forward.clone() };
     forward.results.push_tensors(saved_types());
 
     let backward_body =
@@ -64,8 +65,8 @@ pub(crate) fn partition(mut graph: Graph, joint: Joint) -> Result<(Graph, Graph)
     Ok((half(forward, forward_body), backward))
 }
 
-/// The effects that each half has. The forward one has all until a size is read that depends on a seed. The backward one
-/// has the rest, and every `Require`, since its nodes rely on those too.
+/// The effects that each half has. The forward one has all until a size is read that depends on a seed. The backward
+/// one has the rest, and every `Require`, since its nodes rely on those too.
 fn effects_of_halves(body: &Block, first_seed: u32) -> (Vec<NodeId>, Vec<NodeId>) {
     let after_seed = body.reached_from(&|input| input >= first_seed as usize);
     let forward: Vec<NodeId> = body.effects().take_while(|id| !after_seed[id.index()]).collect();

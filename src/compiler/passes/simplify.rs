@@ -6,19 +6,28 @@ use smallvec::{SmallVec, smallvec};
 use super::dead_code;
 use crate::base::{Array, Expr, Scalar, with_element};
 use crate::eager::evaluate;
-use crate::graph::{Block, Constant, ConstantId, Graph, Node, NodeId, Op};
+use crate::graph::{Block, Constant, ConstantId, Graph, Node, NodeId, Op, Type};
 
 /// A longer chain of views over a constant is not followed, which keeps the pass linear.
 const LONGEST_VIEW_CHAIN: usize = 16;
 
 /// Simplifies, and drops what is left unused.
 pub(super) fn tidy(graph: &mut Graph) {
-    graph.body.change_each_block(&mut |block| simplify_block(block, &mut graph.constants));
+    // A guard that no call passes vouches for views that are out of bounds, which folding would take.
+    if graph
+        .signature
+        .guards
+        .iter()
+        .all(|guard| guard.condition.expr().as_const().is_none() || guard.condition.holds_at(&[]))
+    {
+        graph.body.change_each_block(&mut |block| simplify_block(block, &mut graph.constants));
+    }
     dead_code::remove(graph);
 }
 
 fn simplify_block(original: &mut Block, constants: &mut Vec<Constant>) {
-    let mut seen: FxHashMap<(Op, SmallVec<[NodeId; 3]>), NodeId> = FxHashMap::default();
+    // Two nodes may know one size by different names, and their users count on those.
+    let mut seen: FxHashMap<(Op, SmallVec<[NodeId; 3]>, Type), NodeId> = FxHashMap::default();
     *original = original.rewrite(|block, _, mut node| {
         merge_views(block, &mut node);
         if changes_nothing(block, &node) {
@@ -28,7 +37,7 @@ fn simplify_block(original: &mut Block, constants: &mut Vec<Constant>) {
             return Some(chosen);
         }
         // Folding it again would make a second constant, which nothing could tell from the first.
-        let unfolded = (node.op.clone(), node.inputs.clone());
+        let unfolded = (node.op.clone(), node.inputs.clone(), node.ty.clone());
         if let Some(&same) = seen.get(&unfolded) {
             return Some(same);
         }
@@ -41,7 +50,11 @@ fn simplify_block(original: &mut Block, constants: &mut Vec<Constant>) {
                 constants.push(Constant::Dense(value));
                 Op::Constant(ConstantId::new(constants.len() - 1))
             };
-            id = Some(*seen.entry((node.op.clone(), SmallVec::new())).or_insert_with(|| block.push(node.clone())));
+            id = Some(
+                *seen
+                    .entry((node.op.clone(), SmallVec::new(), node.ty.clone()))
+                    .or_insert_with(|| block.push(node.clone())),
+            );
         }
         Some(*seen.entry(unfolded).or_insert_with(|| id.unwrap_or_else(|| block.push(node))))
     });

@@ -119,7 +119,8 @@ impl AotFunction {
 }
 
 impl Explanation {
-    /// For each kernel of each graph, a line for its rows, then one for each stage. The text may change between versions.
+    /// For each kernel of each graph, a line for its rows, then one for each stage. The text may change between
+    /// versions.
     pub fn kernels(&self) -> Vec<String> {
         self.parts.iter().flat_map(Part::kernels).map(|kernel| kernel.description).collect()
     }

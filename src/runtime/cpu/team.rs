@@ -20,7 +20,8 @@ use crate::base::observe::switches;
 /// A helper with nothing to do for this long goes back to the pool.
 const PATIENCE: Duration = Duration::from_micros(500);
 
-/// A thread has at most this many requests for each helper waiting in the pool. In a forked child none is ever taken up.
+/// A thread has at most this many requests for each helper waiting in the pool. In a forked child none is ever taken
+/// up.
 const MOST_UNANSWERED: usize = 16;
 
 thread_local! {

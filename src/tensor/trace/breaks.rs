@@ -62,8 +62,8 @@ pub(crate) trait Runner {
 /// The value of a live traced tensor.
 pub(in crate::tensor) fn read(tensor: &Tensor) -> Result<Array> {
     match dependence(tensor) {
-        Dependence::OnNothing(value) => value,
-        Dependence::OnSizes(_) | Dependence::OnData => {
+        Dependence::Constant(value) => value,
+        Dependence::Sizes(_) | Dependence::Data => {
             let way_out = "branch with `cond`, loop with `while_loop`, or return the tensor and read it after the call";
             let value =
                 cross(&Snapshot::of(tensor), Break::Read(current_origin()), "reading a traced tensor", way_out)?;

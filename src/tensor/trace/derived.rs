@@ -8,7 +8,7 @@ use smallvec::SmallVec;
 
 use super::sizes::TraceSymbol;
 use super::{Trace, in_trace, with_trace};
-use crate::base::{Condition, DType, Expr, Result};
+use crate::base::{Condition, DType, Expr, MAX_ELEMENTS, Result};
 use crate::graph::{Block, MAX_DERIVED, NodeId, Op, SizeSymbol, Type};
 use crate::tensor::Tensor;
 use crate::tensor::apply::current_origin;
@@ -119,8 +119,11 @@ impl Trace {
 
     fn name(&mut self, formula: Expr) -> Expr {
         let (least, most) = self.sizes.range_of(&formula);
-        let [min, max] = [least, most].map(|bound| bound.clamp(-MAX_DERIVED, MAX_DERIVED));
-        if !self.sizes.depends_on_data(&formula) {
+        // One that is read is an argument of what follows a graph break, and of the backward half.
+        let depends_on_data = self.sizes.depends_on_data(&formula);
+        let limit = if depends_on_data { MAX_ELEMENTS } else { MAX_DERIVED };
+        let [min, max] = [least, most].map(|bound| bound.clamp(-limit, limit));
+        if !depends_on_data {
             let symbol = SizeSymbol { name: format!("size{}", self.sizes.symbols.len()), min, max };
             let example = self.sizes.example(&formula);
             return self.sizes.add_symbol(TraceSymbol::new(symbol, example).naming(Some(formula)));

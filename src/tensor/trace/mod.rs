@@ -84,6 +84,8 @@ struct Frame {
     lifted: FxHashMap<NodeId, NodeId>,
     constants: FxHashMap<ConstantId, NodeId>,
     sizes_read: derived::SizesRead,
+    /// Whether it is a branch that only a test of sizes chooses.
+    is_under_size_test: bool,
 }
 
 /// What belongs to the graph in hand, and starts afresh after a break.
@@ -111,6 +113,8 @@ struct Trace {
     policy: SizePolicy,
     /// Whether two declared sizes have been required to be equal, where one that is 1 could have been repeated.
     could_stretch: bool,
+    /// Why each branch that some sizes may choose would always fail.
+    misfits: Vec<String>,
     /// The function's own block, then each nested one that is open.
     frames: Vec<Frame>,
     frames_made: u32,

@@ -2,7 +2,7 @@
 
 use super::sizes::Scope;
 use super::{Frame, FrameId, Trace, in_trace, with_trace};
-use crate::base::{Condition, Expr, Origin, Result, ensure};
+use crate::base::{Condition, Error, Expr, Result, ensure};
 use crate::graph::{Block, Constant, MAX_NESTING, NodeId, Op, Type, infer};
 use crate::tensor::apply::OriginScope;
 use crate::tensor::{Ambient, Tensor};
@@ -44,10 +44,22 @@ impl Nested {
         })
     }
 
-    /// Makes the block fail if it is ever run, and blames `origin`. Its outputs can then be anything.
-    pub fn refuse_to_run(&self, origin: Origin) {
-        let _scope = OriginScope::set(Some(origin));
-        in_trace(|trace| trace.require_here(Condition::Zero(Expr::ONE), false));
+    /// Notes that the block is a branch that only a test of sizes chooses. It may then need any size to be just one
+    /// number.
+    pub fn note_size_test(&self) {
+        in_trace(|trace| trace.frames.last_mut().expect("the block is open").is_under_size_test = true);
+    }
+
+    /// Makes the block fail if it is ever run, because of `why`. Its outputs can then be anything. Unless the branch is
+    /// known to be untaken, the function says so among its narrowings.
+    pub fn refuse_to_run(&self, why: &Error, is_untaken: bool) {
+        let _scope = OriginScope::set(why.origin().cloned());
+        in_trace(|trace| {
+            trace.require_here(Condition::Zero(Expr::ONE), false);
+            if let (false, Some(origin)) = (is_untaken, why.origin()) {
+                trace.misfits.push(format!("{origin} fails wherever its branch is taken: {}", why.message()));
+            }
+        });
     }
 
     pub fn exit(self, outputs: &[Tensor]) -> Result<(Block, Captures)> {

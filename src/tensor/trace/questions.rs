@@ -7,7 +7,7 @@
 //! | depends on data, or is needed only in a branch or a loop | a node, which checks it when the call gets there |
 //! | any other | a guard, by which the function serves less than its declared ranges |
 
-use super::{Trace, breaks, unify, with_trace};
+use super::{Trace, breaks, in_trace, unify, with_trace};
 use crate::base::{Condition, Expr, Result, error};
 use crate::graph::{Facts, Op, Type};
 use crate::tensor::dim::no_value;
@@ -104,7 +104,12 @@ impl Ambient {
     /// require what it finds.
     pub fn looks_like_one(size: &Expr) -> bool {
         let value = size.as_const().or_else(|| with_trace(|trace| trace.sizes.example(size))?);
-        value.map_or_else(|| size.range().1 == 1 && !Ambient::depends_on_data(size), |value| value == 1)
+        let is_never_more = || {
+            let at_most_one = Condition::at_most(size, &Expr::ONE);
+            size.range().1 == 1
+                || !size.is_polynomial() && with_trace(|trace| trace.sizes.proves(&at_most_one)) == Some(true)
+        };
+        value.map_or_else(|| !Ambient::depends_on_data(size) && is_never_more(), |value| value == 1)
     }
 
     /// Whether `size` has a value in the example.
@@ -138,6 +143,23 @@ impl Ambient {
         asked.unwrap_or(false)
     }
 
+    /// Whether to take a faster way that needs `condition`, where a slower one does not. For declared sizes, that is
+    /// settled as in [`may_stretch`](Ambient::may_stretch).
+    pub fn prefer(condition: Condition) -> bool {
+        if Ambient::always(condition.clone()) {
+            return true;
+        }
+        let is_worth_a_guard = in_trace(|trace| {
+            if trace.sizes.example(condition.expr()).is_some() {
+                return true;
+            }
+            let is_declared = !trace.sizes.depends_on_data(condition.expr());
+            trace.could_stretch |= is_declared && matches!(condition, Condition::Zero(_));
+            is_declared && !trace.policy.stretches_declared
+        });
+        is_worth_a_guard && Ambient.require(condition)
+    }
+
     /// Whether `condition` has been required, in just this form.
     pub fn has_required(condition: &Condition) -> bool {
         with_trace(|trace| trace.sizes.is_stated(condition)).unwrap_or(false)
@@ -167,8 +189,10 @@ impl Trace {
         }
         let zero = if let Condition::Zero(expr) = &condition { Some(expr) } else { None };
         let (fixes, merges) = (zero.and_then(unify::solve).is_some(), zero.and_then(unify::difference).is_some());
-        // Only a guard can merge two symbols, for which the compiler makes better code.
-        let is_local = extent == Extent::WhereReached && self.depth() > 0 && !fixes && !merges;
+        // Only a guard can merge two symbols, for which the compiler makes better code. And to fix a size is a mistake,
+        // unless the branch is there for that size.
+        let is_tested = self.frames.iter().any(|frame| frame.is_under_size_test);
+        let is_local = extent == Extent::WhereReached && self.depth() > 0 && (is_tested || !fixes && !merges);
         if is_local || self.sizes.depends_on_data(condition.expr()) {
             self.require_here(condition, false);
         } else if fixes || self.sizes.proves(&condition.negated()) {

@@ -63,6 +63,7 @@ impl Session {
             sizes: TraceSizes::default(),
             policy,
             could_stretch: false,
+            misfits: Vec::new(),
             frames: vec![Frame::default()],
             frames_made: 0,
             draft: Draft::default(),
@@ -156,7 +157,7 @@ impl Trace {
         let (draft, Frame { block, .. }) = (std::mem::take(&mut self.draft), std::mem::take(&mut self.frames[0]));
         self.given.clear();
         let mut guards = self.sizes.guards();
-        let narrowings = coverage::narrowings(&self.sizes, &mut guards)?;
+        let narrowings = [coverage::narrowings(&self.sizes, &mut guards)?, std::mem::take(&mut self.misfits)].concat();
         let signature = Signature { arguments: draft.arguments, guards, narrowings, results, ..Signature::default() };
         let mut graph = Graph { signature, body: Block { outputs, ..block }, constants: draft.constants };
         graph.rearrange_sizes(self.sizes.symbols.iter().map(fate).collect());

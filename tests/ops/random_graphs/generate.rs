@@ -116,7 +116,9 @@ impl Program {
     /// Such as `unbind` does, or `squeeze`, whose results differ in number or in rank.
     fn needs_fixed_sizes(&self) -> bool {
         let last = |inputs: &[Tensor]| Ok(self.values(inputs)?.pop().unwrap().tensor);
-        compile(last).trace(&self.fake_inputs()).is_err_and(|error| error.kind() == ErrorKind::Trace)
+        compile(last)
+            .trace(&self.fake_inputs())
+            .is_err_and(|error| matches!(error.kind(), ErrorKind::Trace | ErrorKind::GraphBreak))
     }
 
     fn values(&self, inputs: &[Tensor]) -> Result<Vec<Value>> {

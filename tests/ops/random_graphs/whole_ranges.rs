@@ -1,5 +1,6 @@
-//! Random chains of size arithmetic and of sizes from data. Each artifact is called at every size in its ranges, and has
-//! eager mode's answer, or fails where that has none. Its bits are those of a static variant, and so are its gradient's.
+//! Random chains of size arithmetic and of sizes from data. Each artifact is called at every size in its ranges, and
+//! has eager mode's answer, or fails where that has none. Its bits are those of a static variant, and so are its
+//! gradient's.
 
 use std::error::Error;
 use std::io::Write;

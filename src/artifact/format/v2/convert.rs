@@ -12,7 +12,7 @@ use crate::program::{Control, ControlKind, Phase, PhaseId, Plan, SizeTable, Step
 as_numbers!(PhaseId);
 
 same_fields! {
-    graph::Signature => Signature { symbols, derived, arguments, guards, narrowings, results }
+    graph::Signature => Signature { symbols, derived, arguments, guards, narrowings, is_fast_path, results }
     graph::DerivedSize => DerivedSize { symbol, formula }
     graph::Guard => Guard { condition, is_implied, origin }
     graph::Block => Block { nodes, outputs }

@@ -20,6 +20,7 @@ pub(crate) struct Signature {
     pub results: Pattern,
     pub derived: Vec<DerivedSize>,
     pub narrowings: Vec<String>,
+    pub is_fast_path: bool,
 }
 
 #[derive(Serialize, Deserialize)]

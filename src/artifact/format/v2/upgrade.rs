@@ -8,8 +8,15 @@ impl From<old_graph::Graph> for graph::Graph {
         let old_graph::Signature { symbols, arguments, guards, results } = signature;
         let guard = |old_graph::Guard { condition, origin }| graph::Guard { condition, origin, is_implied: false };
         let guards = guards.into_iter().map(guard).collect();
-        let signature =
-            graph::Signature { symbols, arguments, guards, results, derived: Vec::new(), narrowings: Vec::new() };
+        let signature = graph::Signature {
+            symbols,
+            arguments,
+            guards,
+            results,
+            derived: Vec::new(),
+            narrowings: Vec::new(),
+            is_fast_path: false,
+        };
         graph::Graph { signature, body: body.into() }
     }
 }
