@@ -211,6 +211,20 @@ fn a_size_that_is_never_more_than_1_is_broadcast() -> Result<()> {
 }
 
 #[test]
+fn a_size_that_is_0_or_1_is_broadcast_to_one_that_may_be_as_small() -> Result<()> {
+    let others: [fn(&Tensor) -> Tensor; 4] =
+        [|x| x.clone(), |x| x.pad([1, 0], 5), |x| x.masked_select(&x.gt(0)), |_| Tensor::zeros([0], DType::F32)];
+    for other in others {
+        let function = |x: &Tensor| x.slice(0, 0, 1, 1) * 10 + other(x);
+        let loaded = reloaded(&compile(function).aot_compile(&fake(&[0..=4]))?)?;
+        for x in (0..=4).map(|length| saw(&[length])) {
+            assert!(same(&loaded.call(&x)?, &function(&x))?);
+        }
+    }
+    Ok(())
+}
+
+#[test]
 fn what_a_branch_or_a_loop_needs_is_checked_only_where_it_runs() -> Result<()> {
     let third = |x: &Tensor| {
         let is_long = Tensor::full((), x.size(0), DType::I64).gt(2);

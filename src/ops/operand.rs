@@ -256,10 +256,14 @@ pub(super) fn broadcast_to(tensor: &Tensor, shape: &[Expr]) -> Result<Tensor> {
 /// Whether `size` is a 1 that repeats to meet `other`. Two dynamic sizes that are both 1 in the example are
 /// taken as equal instead, which also holds for larger calls.
 fn stretches(size: &Expr, other: &Expr) -> bool {
+    // With no example to go by, a guard that the size is 1 must refuse no call that eager mode takes.
+    let is_never_a_legal_zero =
+        || Ambient::never(vec![Condition::equal(size, &Expr::ZERO), Condition::at_most(other, &Expr::ONE)]);
     *size == Expr::ONE
         || size != other
             && Ambient::looks_like_one(size)
             && !Ambient::looks_like_one(other)
+            && (Ambient::has_example(size) || is_never_a_legal_zero())
             && Ambient.equal(size, &Expr::ONE)
 }
 

@@ -125,6 +125,7 @@ impl Ambient {
         if size.as_const().is_some() || size == other {
             return false;
         }
+        let is_usually_unequal = Ambient::looks_like_one(size) && !Ambient::looks_like_one(other);
         let asked = with_trace(|trace| {
             let (sizes, are_equal) = (&trace.sizes, Condition::equal(size, other));
             let is_undecided = sizes.example(size).is_none() || sizes.example(other).is_none();
@@ -132,7 +133,7 @@ impl Ambient {
             if !is_undecided || sizes.is_stated(&are_equal) || sizes.refutes(stretches) {
                 return false;
             }
-            if sizes.depends_on_data(size) || sizes.depends_on_data(other) {
+            if is_usually_unequal || sizes.depends_on_data(size) || sizes.depends_on_data(other) {
                 return true;
             }
             // A declared size that meets a number would be left only one or two values, which is a mistake.
