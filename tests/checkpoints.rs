@@ -202,6 +202,22 @@ fn loading_refuses_a_parameter_that_a_layer_would_go_without() -> Result<()> {
 }
 
 #[test]
+fn a_struct_of_the_users_is_not_taken_for_a_layer_by_the_names_of_its_fields() -> Result<()> {
+    struct Smoothed {
+        weight: Tensor,
+        in_proj_weight: Tensor,
+        eps: f64,
+    }
+    tracekiln::impl_tree!(Smoothed { weight, in_proj_weight, eps });
+    let mut model = Smoothed { weight: vector(&[9f32, 9.0]), in_proj_weight: vector(&[9f32, 9.0]), eps: 0.5 };
+    let weights = Weights::from(named(&["weight", "bias", "in_proj_weight", "bias_k"]));
+    nn::load_state_dict(&mut model, &weights)?;
+    assert_ne!(model.weight.to_vec::<f32>()?, [9.0, 9.0]);
+    assert_eq!(weights.unused(), ["bias", "bias_k"]);
+    Ok(())
+}
+
+#[test]
 fn other_unused_names_are_listed_and_only_the_strict_form_refuses_them() -> Result<()> {
     let stored = named(&["m.0.bias", "m.0.weight", "m.0.steps", "m.1.weight", "m.1.bias", "m2.weight"]);
     let weights = Weights::from(stored).at("m");

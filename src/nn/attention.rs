@@ -36,7 +36,8 @@ pub struct MultiheadAttention {
     pub dropout: f64,
 }
 impl_tree_with_added!(
-    MultiheadAttention { in_proj_weight, in_proj_bias, out_proj, heads, batch_first } + dropout = 0.0
+    MultiheadAttention { in_proj_weight, in_proj_bias, out_proj, heads, batch_first } + dropout = 0.0,
+    lacks bias_k, bias_v
 );
 
 impl MultiheadAttention {

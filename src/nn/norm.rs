@@ -2,6 +2,7 @@
 
 use super::{Init, Weights};
 use crate::base::{DType, Result};
+use crate::tensor::tree::{Flat, Parts, Tree};
 use crate::tensor::{IntoShape, Tensor, attempt, op};
 
 const ONES: Init = Init::Constant(1.0);
@@ -55,7 +56,19 @@ pub struct RmsNorm {
     /// What is added to the mean square.
     pub eps: f64,
 }
-crate::impl_tree!(RmsNorm { weight, eps });
+
+impl Tree for RmsNorm {
+    fn flatten_tree<'a>(&'a self, flat: &mut Flat<'a>) {
+        flat.fields_lacking(2, &["bias"]);
+        flat.field("weight", &self.weight);
+        flat.field("eps", &self.eps);
+    }
+
+    fn rebuild(parts: &mut Parts<'_>) -> Result<RmsNorm> {
+        parts.fields("RmsNorm", 2)?;
+        Ok(RmsNorm { weight: parts.field("weight")?, eps: parts.field("eps")? })
+    }
+}
 
 impl RmsNorm {
     /// Takes `weight`.

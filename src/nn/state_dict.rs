@@ -27,7 +27,7 @@ pub fn state_dict(model: &impl Tree) -> BTreeMap<String, Tensor> {
 #[track_caller]
 pub fn load_state_dict<T: Tree>(model: &mut T, weights: &Weights) -> Result<()> {
     attempt("load_state_dict", || {
-        *model = loaded(&tree_to_load(model, weights), weights)?;
+        *model = loaded(&tree_to_load(model, weights)?, weights)?;
         Ok(())
     })
 }
@@ -37,7 +37,7 @@ pub fn load_state_dict<T: Tree>(model: &mut T, weights: &Weights) -> Result<()> 
 #[track_caller]
 pub fn load_state_dict_strict<T: Tree>(model: &mut T, weights: &Weights) -> Result<()> {
     attempt("load_state_dict_strict", || {
-        let tree = tree_to_load(model, weights);
+        let tree = tree_to_load(model, weights)?;
         let new = loaded(&tree, weights)?;
         let used: BTreeSet<String> = tensor_names(&tree).filter_map(|name| weights.stored_name(&name)).collect();
         let unused: Vec<&String> = weights.stored_names().filter(|name| !used.contains(*name)).collect();
@@ -53,21 +53,28 @@ pub fn load_state_dict_strict<T: Tree>(model: &mut T, weights: &Weights) -> Resu
 }
 
 /// The model with just the added state that `weights` has. Any other was never used, and so starts again from zeros.
-fn tree_to_load(model: &impl Tree, weights: &Weights) -> Snapshot {
+fn tree_to_load(model: &impl Tree, weights: &Weights) -> Result<Snapshot> {
+    ensure!(weights.is_checkpoint(), Argument, "random weights have no values to load");
+    refuse_lacked_parameters(model, weights)?;
     let needed: BTreeSet<String> = tensor_names(&Snapshot::showing(model, AddedState::Never)).collect();
     let whole = Snapshot::showing(model, AddedState::Always);
     let added = tensor_names(&whole).filter(|name| !needed.contains(name));
-    Snapshot::showing(model, AddedState::Listed(&added.map(|name| weights.contains(&name)).collect::<Vec<_>>()))
+    let are_stored: Vec<bool> = added.map(|name| weights.contains(&name)).collect();
+    Ok(Snapshot::showing(model, AddedState::Listed(&are_stored)))
+}
+
+/// Refuses a stored parameter that would change the results of one of the layers, and that it has no tensor for.
+fn refuse_lacked_parameters(model: &impl Tree, weights: &Weights) -> Result<()> {
+    for (name, _) in named_tokens(&Snapshot::showing_lacked(model)).filter(|(_, token)| **token == Token::None) {
+        if let Some(stored) = weights.stored_name(&name) {
+            bail!(Argument, "there is a weight {stored:?}, but the layer has no {}", split(&name).1);
+        }
+    }
+    Ok(())
 }
 
 fn loaded<T: Tree>(tree: &Snapshot, weights: &Weights) -> Result<T> {
-    ensure!(weights.is_checkpoint(), Argument, "random weights have no values to load");
     let names: BTreeSet<String> = tensor_names(tree).collect();
-    for lacked in lacked_parameters(tree, &names) {
-        if let Some(stored) = weights.stored_name(&lacked) {
-            bail!(Argument, "there is a weight {stored:?}, but the layer has no {}", split(&lacked).1);
-        }
-    }
     let mut tensors = Vec::new();
     for (name, old) in tensor_names(tree).zip(&tree.leaves.tensors) {
         // A layer's own `gamma` does not stand for its `weight` too.
@@ -78,24 +85,6 @@ fn loaded<T: Tree>(tree: &Snapshot, weights: &Weights) -> Result<T> {
         tensors.push(new);
     }
     Ok(tree.restore_with(tensors))
-}
-
-/// The names of parameters that would change the results of the tree's layers, and that those have no tensor for.
-fn lacked_parameters(tree: &Snapshot, tensors: &BTreeSet<String>) -> Vec<String> {
-    let mut lacked = Vec::new();
-    for (name, token) in named_tokens(tree) {
-        let (layer, field) = split(&name);
-        match field {
-            _ if *token == Token::None => lacked.push(name),
-            // A norm that has no field for a bias, as `RmsNorm`.
-            "eps" if tensors.contains(&format!("{layer}weight")) => lacked.push(format!("{layer}bias")),
-            // What PyTorch's `MultiheadAttention` has with `add_bias_kv`.
-            "in_proj_weight" => lacked.extend([format!("{layer}bias_k"), format!("{layer}bias_v")]),
-            _ => {}
-        }
-    }
-    lacked.retain(|name| !tensors.contains(name));
-    lacked
 }
 
 fn named_tokens(tree: &Snapshot) -> impl Iterator<Item = (String, &Token<'static>)> {

@@ -1,4 +1,4 @@
-//! Fields that the library's own trees have gained since their first release.
+//! Fields that the library's own trees do not always show: those gained since their first release, and those lacked.
 //!
 //! A saved function compares its arguments field by field. So an added field is in the tree only when it has to be,
 //! and a function that was saved without it still takes the value.
@@ -7,13 +7,15 @@ use super::{Arguments, Flat, Parts, Snapshot, Tree};
 use crate::base::Result;
 use crate::graph::Token;
 
-/// Like [`impl_tree!`](crate::impl_tree), with a last field that is left out while it has its default.
+/// Like [`impl_tree!`](crate::impl_tree), with a last field that is left out while it has its default. A layer may go on
+/// to list the parameters that it [lacks](Flat::fields_lacking).
 macro_rules! impl_tree_with_added {
-    ($name:ty { $($field:ident),+ } + $added:ident = $default:expr) => {
+    ($name:ty { $($field:ident),+ } + $added:ident = $default:expr $(, lacks $($lacked:ident),+)?) => {
         impl $crate::Tree for $name {
             fn flatten_tree<'a>(&'a self, flat: &mut $crate::__private::Flat<'a>) {
                 let is_set = self.$added != $default;
-                flat.fields([$(stringify!($field)),+].len() + usize::from(is_set));
+                let count = [$(stringify!($field)),+].len() + usize::from(is_set);
+                flat.fields_lacking(count, &[$($(stringify!($lacked)),+)?]);
                 $(flat.field(stringify!($field), &self.$field);)+
                 if is_set {
                     flat.field(stringify!($added), &self.$added);
@@ -47,6 +49,13 @@ pub(crate) enum AddedState<'a> {
 }
 
 impl<'a> Flat<'a> {
+    /// Opens the struct of a layer that has no field for the parameters `lacked`, which PyTorch's may have.
+    pub(crate) fn fields_lacking(&mut self, count: usize, lacked: &[&'static str]) {
+        let shown = if self.shows_lacked { lacked } else { &[] };
+        self.fields(count + shown.len());
+        self.tokens.extend(shown.iter().flat_map(|&name| [Token::Text(name.into()), Token::None]));
+    }
+
     /// Adds a struct's next field.
     pub(crate) fn field(&mut self, name: &'a str, value: &'a impl Tree) {
         self.text(name);
@@ -92,6 +101,13 @@ impl Parts<'_> {
 }
 
 impl Snapshot {
+    /// The tree with a field that is `None` for each parameter that one of its layers lacks. It cannot be restored.
+    pub fn showing_lacked(tree: &impl Tree) -> Snapshot {
+        let mut flat = Flat { shows_lacked: true, ..Flat::default() };
+        tree.flatten_tree(&mut flat);
+        Snapshot::from(&flat)
+    }
+
     /// The tree, with or without its added state.
     pub fn showing(tree: &impl Tree, added: AddedState<'_>) -> Snapshot {
         let mut flat = Flat { added, ..Flat::default() };

@@ -134,6 +134,7 @@ pub struct Flat<'a> {
     added: AddedState<'a>,
     /// The name of the added state that the tree has, shown or not.
     added_name: Option<&'static str>,
+    shows_lacked: bool,
 }
 
 impl<'a> Flat<'a> {
