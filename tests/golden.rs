@@ -247,7 +247,9 @@ fn define(file: &str, compiler: &Compiler, tunes: bool, x: &Tensor, index: &Tens
             let short = (0..5).fold(x.clone(), |x, _| Tensor::cat(&[even(&x), x.slice(0, 1, -1, 3)], 0));
             let found = short.masked_select(&short.gt(0));
             let has_three = Tensor::full((), found.size(0), DType::I64).ge(3);
-            found.softmax(0) + cond(&has_three, || found.narrow(0, 0, 3).sum(..), || x.narrow(0, 3, 1).sum(..))
+            let shares = found.softmax(0);
+            shares.binary_cross_entropy(&shares, LossReduction::None)
+                + cond(&has_three, || found.narrow(0, 0, 3).sum(..), || x.narrow(0, 3, 1).sum(..))
         });
         let heads = compiler.compile(|[a, b]: &[Tensor; 2]| (a.masked_select(&a.gt(0)).square(), (b * 0.0).sqrt() + a));
         return Ok(Artifact::new()

@@ -25,6 +25,18 @@ fn floats_have_their_moments() -> Result<()> {
 }
 
 #[test]
+fn a_weight_that_cannot_be_drawn_is_named() {
+    let rows = |second: [f32; 2]| [Tensor::stack(&[vector(&[1f32, 2.0]), vector(&second)], 0)];
+    for (row, why) in
+        [([1.0, -0.5], "weight is -0.5"), ([f32::NAN, 1.0], "weight is NaN"), ([0.0; 2], "no weight above")]
+    {
+        for replacement in [false, true] {
+            fails(|x| x[0].multinomial(1, replacement, 0), &rows(row), ErrorKind::Index, &[why, "random.rs"]);
+        }
+    }
+}
+
+#[test]
 fn choices_have_their_shares() -> Result<()> {
     has_shares(Tensor::randint(-1, 2, [DRAWS], DType::I8, 0) + 1, &[1.0 / 3.0; 3]);
     has_shares(Tensor::full([DRAWS], 0.2, DType::F32).bernoulli(1), &[0.8, 0.2]);

@@ -223,8 +223,9 @@ fn the_attention_layer_drops_only_in_training() -> Result<()> {
 #[test]
 fn a_loss_names_what_it_refuses() {
     let (x, mean) = (vector(&[0.5f32, 1.5]), LossReduction::Mean);
-    refused(x.binary_cross_entropy(&x.zeros_like(), mean).check(), ErrorKind::Index, &["input holds 1.5"]);
-    let parts = ["binary_cross_entropy", "training.rs"];
+    let parts = ["binary_cross_entropy", "input holds 1.5", "training.rs"];
+    fails(|x| x[0].binary_cross_entropy(&x[0].zeros_like(), mean), std::slice::from_ref(&x), ErrorKind::Index, &parts);
+    let parts = ["binary_cross_entropy", "target holds 1.5", "training.rs"];
     fails(|x| x[0].zeros_like().binary_cross_entropy(&x[0], mean), std::slice::from_ref(&x), ErrorKind::Index, &parts);
     fails(|x| x[0].mse_loss(&x[0], LossReduction::BatchMean), &[x], ErrorKind::Argument, &["BatchMean", "training.rs"]);
 }

@@ -25,6 +25,7 @@ pub(super) fn derivative(op: &Op, step: StepView<'_>, g: &Tensor) -> Result<Vec<
 
         Op::Unary(op) => elementwise::unary(*op, step, g)?,
         Op::Cast(_) => g.cast(source.dtype),
+        Op::Check(_) => g.clone(),
         Op::Reshape(_) => g.reshape_to(source.shape.clone())?,
         Op::Permute(order) => g.permute(inverse_order(order)),
         Op::Broadcast(shape) => broadcast(g, &source.shape, shape)?,

@@ -17,7 +17,7 @@ pub enum ErrorKind {
     Shape,
     /// The op is not defined for the dtype, or a tensor was read as another type.
     DType,
-    /// An index lies outside its axis.
+    /// An index lies outside its axis, or a probability or a weight outside its range.
     Index,
     /// An integer was divided by zero.
     DivisionByZero,

@@ -1,6 +1,6 @@
 //! Each primitive, evaluated plainly. This is the reference that generated code is tested against, so
-//! it shares nothing with it but the library's functions of f64 and the sort, and prefers being obviously right to
-//! being fast.
+//! it shares nothing with it but the library's functions of f64, the sort and the check, and prefers being
+//! obviously right to being fast.
 
 mod builtin;
 mod elementwise;
@@ -12,7 +12,7 @@ mod sort;
 pub use builtin::Builtin;
 pub(crate) use builtin::{CustomOp, Kind as BuiltinKind};
 pub(crate) use interpret::Interpreter;
-pub(crate) use select::{index_error, nonzero, scatter};
+pub(crate) use select::{check, index_error, nonzero, scatter};
 pub(crate) use sort::sort;
 
 use crate::base::{Array, DType, Element, Expr, Result, Scalar, element_count, error, with_element};
@@ -43,6 +43,7 @@ pub(crate) fn evaluate(op: &Op, operands: &[&Array], ty: &Type, sizes: &[i64]) -
         Op::Binary(op) => elementwise::binary(*op, operands[0], operands[1]),
         Op::Compare(op) => elementwise::compare(*op, operands[0], operands[1]),
         Op::Select => elementwise::select(operands[0], operands[1], operands[2]),
+        Op::Check(message) => check(operands[0], operands[1], message),
         Op::Cast(dtype) => elementwise::cast(operands[0], *dtype),
         Op::Reshape(_) => operands[0].reshape(&shape),
         Op::Permute(order) => Ok(operands[0].permute(order)),

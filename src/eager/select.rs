@@ -1,12 +1,22 @@
-//! Primitives that move elements: concat, gather and scatter. Also `nonzero`, as eager mode does it.
+//! Primitives that move elements: concat, gather and scatter. Also the check, and `nonzero` as eager mode does it.
 
 use super::elementwise::combined;
-use crate::base::{Array, Error, Result, error, with_element};
+use crate::base::observe::printable;
+use crate::base::{Array, Error, Result, Scalar, error, with_element};
 use crate::graph::BinaryOp;
 
 /// The error for a position outside `0..size`, the same from eager and from compiled code.
 pub(crate) fn index_error(position: i64, size: i64) -> Error {
     error!(Index, "index {position} is outside 0..{size}")
+}
+
+/// What an `Op::Check` does. The message may come from a file, so it is escaped.
+pub(crate) fn check(values: &Array, valid: &Array, message: &str) -> Result<Array> {
+    let Some(position) = valid.values::<bool>()?.iter().position(|&is_valid| !is_valid) else {
+        return Ok(values.clone());
+    };
+    let culprit = with_element!(values.dtype(), T => Scalar::of(values.values::<T>()?[position]));
+    Err(error!(Index, "{}", printable(message).replacen("{}", &culprit.to_string(), 1)))
 }
 
 pub(super) fn concat(parts: &[&Array], axis: usize, shape: &[usize]) -> Result<Array> {

@@ -53,6 +53,11 @@ pub(crate) fn infer(op: &Op, operands: &[&Type], facts: &mut dyn Facts) -> Resul
             alike(a, b, None, facts)?;
             (*a).clone()
         }
+        (Op::Check(_), [x, valid]) => {
+            ensure!(valid.dtype == DType::Bool, DType, "the condition must be bool, not {}", valid.dtype);
+            same_shape(x, valid, None, facts)?;
+            (*x).clone()
+        }
         (Op::Cast(dtype), [x]) => ty(*dtype, &x.shape),
         (Op::Reshape(shape), [x]) => {
             let result = ty(x.dtype, &sized(shape, facts)?);

@@ -102,6 +102,9 @@ pub(crate) enum Op {
     ReadSize(Expr),
     /// Fails unless the condition holds. It has no result, and the same nodes may rely on it.
     Require(Condition),
+    /// The first operand, if every element of the second (bool) is true. Otherwise it fails with this message, in which
+    /// `{}` stands for the first element that is refused. Like any other node, it is dropped if nothing uses it.
+    Check(String),
 }
 
 impl Op {
@@ -188,7 +191,7 @@ impl Op {
             Op::Input(_) | Op::Constant(_) | Op::Literal(..) | Op::Permute(_) => {}
             Op::Unary(_) | Op::Binary(_) | Op::Compare(_) | Op::Select | Op::Cast(_) => {}
             Op::Concat { .. } | Op::Reduce { .. } | Op::Contract(_) | Op::Gather { .. } => {}
-            Op::Scan { .. } | Op::Scatter { .. } | Op::Result(_) => {}
+            Op::Scan { .. } | Op::Scatter { .. } | Op::Result(_) | Op::Check(_) => {}
             Op::Cond(_) | Op::While(_) => self.blocks_mut().for_each(|block| block.substitute(replacement)),
             Op::Call { results, .. } => results.iter_mut().for_each(|ty| ty.substitute(replacement)),
         }

@@ -74,7 +74,7 @@ impl Node {
         let attribute = match &self.op {
             Op::Input(number) => Some(inputs.get(*number as usize).cloned().unwrap_or(number.to_string())),
             Op::Result(number) => Some(number.to_string()),
-            Op::Call { name, .. } => Some(format!("{name:?}")),
+            Op::Call { name: text, .. } | Op::Check(text) => Some(format!("{text:?}")),
             Op::Constant(id) => Some(format!("#{}", id.0)),
             Op::Literal(_, value) => return value.to_string(),
             Op::Size(size) | Op::ReadSize(size) => Some(show(size)),

@@ -1,8 +1,8 @@
 //! What ops require of their arguments. In a trace, a requirement of a dynamic size becomes a guard.
 
 use crate::base::{Condition, DType, Expr, Result, ensure};
-use crate::graph::Facts;
-use crate::tensor::{Ambient, Axis, Dim, Tensor, resolve_axis};
+use crate::graph::{Facts, Op};
+use crate::tensor::{Ambient, Axis, Dim, Tensor, apply, resolve_axis};
 
 /// Whether `a <= b`, where the op fails if not.
 pub(super) fn at_most(a: impl Into<Dim>, b: impl Into<Dim>) -> Result<bool> {
@@ -54,6 +54,12 @@ impl Tensor {
         let dtype = self.ty()?.dtype;
         ensure!(dtype == DType::Bool, DType, "a mask must be bool, not {dtype}");
         Ok(self)
+    }
+
+    /// This tensor, which carries an error unless all of `valid` is true. In `message`, `{}` stands for the first
+    /// element that is not.
+    pub(super) fn only_where(&self, valid: &Tensor, message: impl Into<String>) -> Result<Tensor> {
+        apply(Op::Check(message.into()), &[self, valid])
     }
 
     /// Refuses a rank outside `ranks`. `role` names the operand.

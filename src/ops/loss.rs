@@ -5,8 +5,7 @@ use std::convert::identity;
 use super::check::{equal, shared_dtype};
 use super::operand::{broadcast_to, promoted};
 use super::options::{BinaryCrossEntropyOptions, CrossEntropyOptions, LossReduction};
-use crate::base::{DType, Error, Result, bail, ensure};
-use crate::tensor::trace::is_compiling;
+use crate::base::{Error, Result, bail, ensure};
 use crate::tensor::{Dim, Tensor, op};
 
 /// The least logarithm in a binary cross entropy, and the least divisor in its slope. Both are PyTorch's.
@@ -45,7 +44,7 @@ impl Tensor {
     }
 
     /// `-(target * log(x) + (1 - target) * log(1 - x))`, for probabilities of one shape. No logarithm counts as less
-    /// than -100. A number outside 0 to 1 is an `Index` error, which compiled code words as that of an index of -1.
+    /// than -100. A number outside 0 to 1 is an `Index` error.
     ///
     /// `options` is a [`LossReduction`], or [`BinaryCrossEntropyOptions`].
     #[must_use]
@@ -176,18 +175,7 @@ impl Tensor {
 
     /// This tensor, or an error if an element is outside 0 to 1.
     fn probabilities(&self, role: &str) -> Result<Tensor> {
-        let valid = self.ge(0) & self.le(1);
-        let all_valid = valid.all(..);
-        if is_compiling() {
-            // An index is all that a graph can check, and only one that its result depends on.
-            let zero = all_valid.where_cond(0, -1).positions_below(1.into())?;
-            return Ok(self - zero.cast(self.dtype()));
-        }
-        if !all_valid.item::<bool>()? {
-            let culprit = self.take(&valid.cast(self.dtype()).argmin(..)).cast(DType::F64).item::<f64>()?;
-            bail!(Index, "{role} holds {culprit}, which is not a probability in 0..=1");
-        }
-        Ok(self.clone())
+        self.only_where(&(self.ge(0) & self.le(1)), format!("{role} holds {{}}, which is not a probability in 0..=1"))
     }
 }
 

@@ -102,16 +102,18 @@ impl Tensor {
         op("multinomial", || {
             let (count, weights) = (count.into(), self.floats_only()?.of_rank("the weights", 1..=2)?.cast(DType::F64));
             ensure!(at_most(1, count)?, Argument, "cannot draw {count} samples");
+            let is_weight = weights.ge(0) & weights.isfinite();
+            let weights = weights.only_where(&is_weight, "a weight is {}, and must be finite and at least 0")?;
+            let can_draw = weights.any_keepdim(-1).expand(weights.shape());
+            let weights = weights.only_where(&can_draw, "a row has no weight above 0")?;
             // Each position waits an exponential time at the rate of its weight, and the first to arrive is drawn.
             let speed = |weights: Tensor| {
                 Ok::<_, Error>(&weights / -(-weights.uniform_like(seed)?).log1p().clamp_max(-f64::MIN_POSITIVE))
             };
-            let drawn = match replacement {
+            Ok(match replacement {
                 true => speed(weights.repeated_along(self.rank() - 1, count))?.argmax(-1),
-                false => speed(weights.clone())?.topk(count, -1, true).1,
-            };
-            let valid = (weights.ge(0) & weights.isfinite()).all_keepdim(-1) & weights.any_keepdim(-1);
-            valid.where_cond(drawn, -1).positions_below(self.size(-1))
+                false => speed(weights)?.topk(count, -1, true).1,
+            })
         })
     }
 

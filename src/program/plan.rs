@@ -91,6 +91,7 @@ pub(crate) enum ControlKind<Launch> {
     },
     ReadSize(Expr),
     Require(Condition),
+    Check(String),
 }
 
 impl<Launch> Plan<Launch> {
@@ -132,7 +133,8 @@ impl<Launch> ControlKind<Launch> {
             | ControlKind::Sort { .. }
             | ControlKind::Call { .. }
             | ControlKind::ReadSize(_)
-            | ControlKind::Require(_) => &[],
+            | ControlKind::Require(_)
+            | ControlKind::Check(_) => &[],
         }
     }
 
@@ -144,7 +146,8 @@ impl<Launch> ControlKind<Launch> {
             | ControlKind::Sort { .. }
             | ControlKind::Call { .. }
             | ControlKind::ReadSize(_)
-            | ControlKind::Require(_) => &mut [],
+            | ControlKind::Require(_)
+            | ControlKind::Check(_) => &mut [],
         }
     }
 }

@@ -9,7 +9,7 @@ use smallvec::SmallVec;
 use super::memory::{Held, Memory, whole_tensor};
 use super::workspace::{Pool, Workspace};
 use crate::base::{Array, Result};
-use crate::eager::{CustomOp, sort};
+use crate::eager::{CustomOp, check, sort};
 use crate::graph::{Graph, store_size};
 use crate::program::{Control, ControlKind, Output, PhaseId, Place, Plan, Program, Sizes, SlotLayout, Step};
 
@@ -184,6 +184,7 @@ impl<D: Device, Code> Walk<'_, D, Code> {
             ControlKind::Sort { count, descending } => {
                 Ok(vec![sort(&operands[0], self.sizes().get(*count), *descending)?])
             }
+            ControlKind::Check(message) => Ok(vec![check(&operands[0], &operands[1], message)?]),
             ControlKind::Cond([if_true, if_false]) => {
                 let branch = if is_true(operands.remove(0)) { if_true } else { if_false };
                 // SAFETY: both branches were compiled for the operands after the condition.

@@ -293,7 +293,7 @@ fn needs(op: &Op) -> (fn(usize) -> bool, bool) {
         Op::Unary(UnaryOp::Exp | UnaryOp::Tanh | UnaryOp::Sigmoid | UnaryOp::Sqrt) => (|_| false, true),
         Op::Unary(UnaryOp::Neg) | Op::Binary(BinaryOp::Add | BinaryOp::Sub) | Op::Cast(_) => (|_| false, false),
         Op::Reduce { op: ReduceOp::Sum, .. } | Op::Scan { op: BinaryOp::Add, .. } => (|_| false, false),
-        _ if op.is_view() || matches!(op, Op::Pad { .. } | Op::Concat { .. }) => (|_| false, false),
+        _ if op.is_view() || matches!(op, Op::Pad { .. } | Op::Concat { .. } | Op::Check(_)) => (|_| false, false),
         _ => (ALL, true),
     }
 }

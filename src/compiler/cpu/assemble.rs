@@ -209,6 +209,7 @@ impl<'g> Assembly<'g> {
             Op::Scatter { .. } => ControlKind::TakeOver,
             Op::ReadSize(size) => ControlKind::ReadSize(size.clone()),
             Op::Require(condition) => ControlKind::Require(condition.clone()),
+            Op::Check(message) => ControlKind::Check(message.clone()),
             op => unreachable!("{op:?} is no step of a plan"),
         };
         let is_last_reader = |value| planned.memory.last_readers.get(&value) == Some(&position);

@@ -231,7 +231,7 @@ impl Decider<'_> {
 
 /// Whether the op is a step of the plan, which takes and gives whole tensors.
 pub(crate) fn is_control(op: &Op) -> bool {
-    op.has_several_results() || matches!(op, Op::Sort { .. })
+    op.has_several_results() || matches!(op, Op::Sort { .. } | Op::Check(_))
 }
 
 /// A reshape of a stored value is the same bytes.
@@ -245,7 +245,7 @@ pub(crate) fn behind_reshapes(block: &Block, mut id: NodeId) -> NodeId {
 fn exists_only_in_memory(op: &Op) -> bool {
     match op {
         Op::Input(_) | Op::Constant(_) | Op::Concat { .. } | Op::Reduce { .. } | Op::Contract(_) => true,
-        Op::Scan { .. } | Op::Sort { .. } | Op::Scatter { .. } => true,
+        Op::Scan { .. } | Op::Sort { .. } | Op::Scatter { .. } | Op::Check(_) => true,
         Op::Cond(_) | Op::While(_) | Op::Call { .. } | Op::Result(_) | Op::ReadSize(_) | Op::Require(_) => true,
         Op::Literal(..) | Op::Size(_) | Op::Iota(_) | Op::Gather { .. } => false,
         Op::Unary(_) | Op::Binary(_) | Op::Compare(_) | Op::Select | Op::Cast(_) => false,

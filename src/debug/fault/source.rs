@@ -221,6 +221,7 @@ fn call(node: &Node, operands: &[String]) -> String {
         },
         Op::Compare(_) => format!("{a}.{name}(&{b})"),
         Op::Select => format!("{a}.where_cond(&{b}, &{c})"),
+        Op::Check(_) => format!("{a}.clone()"),
         Op::Cast(_) => format!("{a}.cast(DType::{dtype:?})"),
         Op::Reshape(sizes) => format!("{a}.reshape({})", shape(sizes)),
         Op::Permute(order) if order.is_empty() => format!("{a}.clone()"),

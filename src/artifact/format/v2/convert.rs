@@ -38,11 +38,12 @@ same_variants! {
         Gather { axis },
         Scatter { axis, combine },
         Cond(a), While(a), Call { name, results }, Result(a),
-        ReadSize(a), Require(a)
+        ReadSize(a), Require(a), Check(a)
     }
     program::Step => Step<Kernel> { Allocate { held, dtype, shape }, Release(a), Launch(a), Control(a), Enter(a) }
     program::ControlKind => ControlKind<Kernel> {
-        TakeOver, Sort { count, descending }, Cond(a), While(a), Call { op, results }, ReadSize(a), Require(a)
+        TakeOver, Sort { count, descending }, Cond(a), While(a), Call { op, results },
+        ReadSize(a), Require(a), Check(a)
     }
 }
 

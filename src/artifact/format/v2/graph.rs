@@ -82,4 +82,5 @@ pub(crate) enum Op {
     Result(u32),
     ReadSize(Expr),
     Require(Condition),
+    Check(String),
 }

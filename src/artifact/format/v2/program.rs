@@ -64,4 +64,5 @@ pub(crate) enum ControlKind {
     Call { op: usize, results: Vec<(DType, Vec<Size>)> },
     ReadSize(Expr),
     Require(Condition),
+    Check(String),
 }
