@@ -137,9 +137,10 @@ impl Executable {
     /// `call` must be one that this variant accepts, and `accepted` what that check found.
     #[inline]
     pub unsafe fn run(&self, call: &Flat<'_>, accepted: &Accepted, settings: &Settings) -> Result<Leaves> {
-        let (mut inputs, mut sizes) = (self.inputs(&call.tensors, accepted)?, accepted.sizes());
+        let (mut inputs, mut sizes, mut results) = (Held::new(), accepted.sizes(), Leaves::default());
+        self.fill_inputs(&mut inputs, &call.tensors, accepted)?;
         // SAFETY: these are the dense forms of tensors that passed the guards, with the sizes that the guards found.
-        let mut results = unsafe { self.execute(&mut inputs, &mut sizes, settings)? };
+        unsafe { self.execute(&mut inputs, &mut sizes, settings, &mut results)? };
         if self.differentiable.is_some() || has_idle_link(call) {
             let inputs: Vec<&Tensor> = call.tensors.iter().copied().chain(accepted.hidden()).collect();
             attempt("call", || self.link_results(&inputs, self.sizes_for_backward(&sizes), &mut results))?;
@@ -159,7 +160,8 @@ impl Executable {
     pub fn with_inputs<T>(&self, call: &Snapshot, work: impl FnOnce(&Inputs<'_>) -> Result<T>) -> Result<T> {
         let call = call.flat();
         let accepted = self.check(&call)?;
-        let inputs = self.inputs(&call.tensors, &accepted)?;
+        let mut inputs = Held::new();
+        self.fill_inputs(&mut inputs, &call.tensors, &accepted)?;
         work(&Inputs::new(self.signature(), &inputs, &accepted.sizes.values, Settings::ambient()))
     }
 
@@ -181,7 +183,9 @@ impl Executable {
             // SAFETY: this variant accepts the call, and `accepted` is what that check found.
             return unsafe { self.run(call, accepted, &Settings::ambient()) }.map(Begun::Finished);
         }
-        Ok(Begun::Waiting(self.inputs(&call.tensors, accepted)?.into_iter().flatten().map(Cow::into_owned).collect()))
+        let mut inputs = Held::new();
+        self.fill_inputs(&mut inputs, &call.tensors, accepted)?;
+        Ok(Begun::Waiting(inputs.into_iter().flatten().map(Cow::into_owned).collect()))
     }
 
     /// The second half: returns the function's value, and updates its `&mut` arguments and its globals.
@@ -233,42 +237,49 @@ impl Executable {
         arguments.update_states(&mut emptied.parts())?;
 
         let mut held: Held<'_> = inputs.into_iter().map(|array| Some(Cow::Owned(array))).collect();
+        let mut results = Leaves::default();
         // SAFETY: the inputs are dense and pass the guards.
-        unsafe { self.execute(&mut held, sizes, &Settings::ambient()) }.or_else(|error| {
+        if let Err(error) = unsafe { self.execute(&mut held, sizes, &Settings::ambient(), &mut results) } {
             let give_back = |&input: &usize| match (held[input].take(), &signature.arguments.tensors[input].order) {
                 (Some(array), Some(order)) => Tensor::real(array.permute(&inverse_order(order))),
                 (Some(array), None) => Tensor::real(array.into_owned()),
                 (None, _) => Tensor::failed(error.clone()),
             };
             arguments.update_states(&mut emptied.with_tensors(self.reusable.iter().map(give_back)).parts())?;
-            Err(error)
-        })
+            return Err(error);
+        }
+        Ok(results)
     }
 
+    /// `Held` and `Leaves` are hundreds of bytes, so a tiny call would notice if they were returned and not filled.
     #[inline]
-    fn inputs<'a>(&self, arguments: &[&'a Tensor], accepted: &'a Accepted) -> Result<Held<'a>> {
-        let mut held = Held::new();
+    fn fill_inputs<'a>(&self, held: &mut Held<'a>, arguments: &[&'a Tensor], accepted: &'a Accepted) -> Result<()> {
         for (tensor, spec) in
             arguments.iter().copied().chain(accepted.hidden()).zip(&self.signature().arguments.tensors)
         {
             let Value::Real(array) = tensor.value() else { unreachable!("the guards accept only real tensors") };
             held.push(Some(in_traced_layout(array, spec)?));
         }
-        Ok(held)
+        Ok(())
     }
 
     /// # Safety
     /// The inputs must be dense, and pass the guards with `sizes` as the values of the symbols.
     #[inline]
-    unsafe fn execute(&self, held: &mut Held<'_>, sizes: &mut [i64], settings: &Settings) -> Result<Leaves> {
-        let mut leaves = Leaves::default();
+    unsafe fn execute(
+        &self,
+        held: &mut Held<'_>,
+        sizes: &mut [i64],
+        settings: &Settings,
+        leaves: &mut Leaves,
+    ) -> Result<()> {
         // SAFETY: the inputs are dense, and pass the guards of the compiled graph's signature.
         unsafe { self.compiled.execute(held, sizes, settings, &mut |array| leaves.tensors.push(Tensor::real(array)))? };
         for dim in &self.signature().results.dims {
             let value = dim.evaluate_at(sizes).ok_or_else(|| error!(Limit, "a returned Dim overflows"))?;
             leaves.dims.push(Dim::of(Expr::Const(value)));
         }
-        Ok(leaves)
+        Ok(())
     }
 }
 
