@@ -93,6 +93,13 @@ pub(super) fn away_from_other_jobs<T: Send>(function: &Variants, trace: impl Fn(
     if rayon::current_thread_index().is_none() {
         return trace();
     }
+    let traced = Mutex::new(None);
+    run_in_own_pool(function, &|| *traced.lock().unwrap_or_else(PoisonError::into_inner) = Some(trace()));
+    traced.into_inner().unwrap_or_else(PoisonError::into_inner).expect("the trace has run")
+}
+
+/// It is not generic, so that a user's build has no copy of it for each compiled function.
+fn run_in_own_pool(function: &Variants, trace: &(dyn Fn() + Sync)) {
     let tracing = TRACING.with_borrow(Vec::clone);
     let builder = rayon::ThreadPoolBuilder::new().num_threads(rayon::current_num_threads()).stack_size(STACK_BYTES);
     let Ok(pool) = builder.start_handler(move |_| TRACING.set(tracing.clone())).build() else { return trace() };
@@ -101,7 +108,7 @@ pub(super) fn away_from_other_jobs<T: Send>(function: &Variants, trace: impl Fn(
     let (subscriber, span) = (tracing::dispatcher::get_default(Clone::clone), tracing::Span::current());
     let moved = || {
         let _recording = Recording::set(records);
-        let traced = || undo_logs.carried_through(|| settings.scope(&trace));
+        let traced = || undo_logs.carried_through(|| settings.scope(trace));
         tracing::dispatcher::with_default(&subscriber, || span.in_scope(traced))
     };
     let outcome = std::thread::scope(|scope| {
@@ -114,10 +121,7 @@ pub(super) fn away_from_other_jobs<T: Send>(function: &Variants, trace: impl Fn(
         Ok::<_, std::io::Error>(waiter.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
     });
     match outcome {
-        Ok((traced, undo_logs)) => {
-            undo_logs.install();
-            traced
-        }
+        Ok(((), undo_logs)) => undo_logs.install(),
         Err(_) => trace(),
     }
 }
