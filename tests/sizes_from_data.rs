@@ -67,9 +67,9 @@ fn what_an_op_needs_of_such_a_size_is_checked_in_the_call() -> Result<()> {
     compiles_whole(|x| positive(x).narrow(0, 1, 2))?;
     compiles_whole(|x| positive(x).reshape((-1, 2)))?;
     compiles_whole(|x| x.narrow(0, 0, x.size(0) / positive(x).size(0)))?;
-    let parts = ["narrow", "tests/sizes_from_data.rs", "nonzero"].map(|part| part.replace("nonzero", "masked_select"));
+    let parts = ["narrow", "tests/sizes_from_data.rs", "masked_select"];
     let loaded = reloaded(&compile(|x: &Tensor| positive(x).narrow(0, 1, 2)).aot_compile(&any_length())?)?;
-    refused(loaded.call::<_, Tensor>(&samples()[1]), ErrorKind::Shape, &parts.each_ref().map(String::as_str));
+    refused(loaded.call::<_, Tensor>(&samples()[1]), ErrorKind::Shape, &parts);
     Ok(())
 }
 

@@ -43,7 +43,7 @@ impl Executable {
         }
         if backward.is_some() || tracked(arguments) + tracked(results) > 0 {
             let backward = backward.map(|half| Arc::new(Executable::new(half, Bindings::default())));
-            let symbols = (0..self.signature().symbols.len()).chain(self.compiled.graph().sizes_read()).collect();
+            let symbols = self.compiled.graph().sizes_given_and_read().collect();
             self.differentiable = Some(Box::new(Differentiable { backward, saved, symbols, reached, captured }));
             self.reusable.clear();
         }

@@ -40,7 +40,7 @@ pub(crate) fn inline(graph: &Graph, call: &Snapshot, is_last_resort: bool) -> Re
         Ambient::assume(guard.condition.substitute(&value_of));
     }
     let tensors = no_grad(|| replay_graph(graph, &inputs, &mut binding.values)).iter().map(Tensor::detach).collect();
-    let symbols = (0..signature.symbols.len()).chain(graph.sizes_read()).map(|id| binding.symbol(id).map(Dim::of));
+    let symbols = graph.sizes_given_and_read().map(|id| binding.symbol(id).map(Dim::of));
     let symbols = symbols.collect::<Option<_>>().ok_or_else(|| error!(Shape, "the sizes of this call do not fit"))?;
     let dims =
         signature.results.dims.iter().map(|dim| Dim::of(dim.substitute(&|own| binding.substitute(own)))).collect();

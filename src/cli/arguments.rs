@@ -119,11 +119,7 @@ impl Supplied {
 
     fn named_sizes(&self, signature: &Signature) -> Result<Vec<Option<i64>>> {
         if let Some(unknown) = self.sizes.keys().find(|&name| signature.symbols.iter().all(|own| own.name != *name)) {
-            bail!(
-                Argument,
-                "--size names {unknown:?}, but the dynamic sizes are {}",
-                List(&signature.symbol_names()[..signature.symbols.len()])
-            );
+            bail!(Argument, "--size names {unknown:?}, but the dynamic sizes are {}", List(signature.given_names()));
         }
         Ok(signature.symbols.iter().map(|symbol| self.sizes.get(&symbol.name).copied()).collect())
     }

@@ -73,7 +73,7 @@ pub(super) fn joined(mut refusals: Vec<Error>) -> Error {
 }
 
 fn at_sizes(executable: &Executable, sizes: &[i64]) -> String {
-    let named = executable.signature().symbol_names().into_iter().zip(&sizes[..executable.signature().symbols.len()]);
+    let named = executable.signature().given_names().into_iter().zip(sizes);
     named.map(|(name, value)| format!(", {name} = {value}")).collect()
 }
 

@@ -168,6 +168,10 @@ impl Target {
     }
 }
 
+fn positions_by_key<'a>(targets: impl IntoIterator<Item = &'a Target>) -> FxHashMap<Key, usize> {
+    targets.into_iter().enumerate().map(|(position, target)| (target.key, position)).collect()
+}
+
 fn are_possible(seeds: &[Gradient]) -> Vec<bool> {
     seeds.iter().map(|seed| seed.presence.is_possible()).collect()
 }
@@ -194,7 +198,8 @@ pub(super) fn of_cond(holds: Tensor, bodies: [Option<Body>; 2], results: &mut [T
             }
         }
 
-        let total_of = |key: Key| targets.iter().find(|target| target.key == key)?.total.clone();
+        let positions = positions_by_key(&targets);
+        let total_of = |key: Key| targets[*positions.get(&key)?].total.clone();
         let take = |branch: usize| -> Vec<(Tensor, Tensor)> {
             let replayed = derivatives[branch].as_ref().map(|derivative| derivative.call(&[], &seeds, total_of));
             let reached = |target: &Target| {
@@ -261,6 +266,7 @@ impl BackwardScan {
         let carried: Vec<(Tensor, Tensor)> =
             seeds[..states].iter().map(|seed| (seed.clone().masked(), seed.presence.flag())).collect();
         let sums: Vec<Tensor> = targets.iter().map(|(target, _)| target.total()).collect();
+        let positions = positions_by_key(targets.iter().map(|(target, _)| target));
         // Whether each flag has been true at any step.
         let ever = vec![Tensor::scalar(false); derivative.flag_count];
 
@@ -273,7 +279,7 @@ impl BackwardScan {
                 let of_outputs = of_outputs.into_iter().zip(&seeds[states..]);
                 let of_outputs = of_outputs.map(|(value, seed)| Gradient { value, ..seed.clone() });
                 let seeds: Vec<Gradient> = of_state.chain(of_outputs).collect();
-                let total_of = |key: Key| Some(sums[targets.iter().position(|(own, _)| own.key == key)?].clone());
+                let total_of = |key: Key| Some(sums[*positions.get(&key)?].clone());
                 let step = derivative.call(&[vec![position], state].concat(), &seeds, total_of);
 
                 let given = |output: &Option<&Output>| output.and_then(|output| output.value_in(&step));

@@ -18,11 +18,11 @@ pub(crate) struct Interpreter<'a> {
 type Watch<'a> = dyn Fn(&Node, &[Array]) + 'a;
 
 impl<'a> Interpreter<'a> {
-    /// `sizes` has the value of each of the graph's symbols, or of only those that its arguments give.
+    /// `sizes` has the value of every one of the graph's symbols.
     pub fn new(graph: &'a Graph, sizes: &[i64]) -> Interpreter<'a> {
         let signature = &graph.signature;
-        let sizes = if sizes.len() > signature.symbols.len() { sizes.into() } else { signature.values_for(sizes) };
-        Interpreter { constants: &graph.constants, signature, sizes: RefCell::new(sizes), watch: None }
+        debug_assert_eq!(sizes.len(), signature.every_symbol().count());
+        Interpreter { constants: &graph.constants, signature, sizes: RefCell::new(sizes.into()), watch: None }
     }
 
     pub fn watched_by(self, watch: &'a Watch<'a>) -> Interpreter<'a> {

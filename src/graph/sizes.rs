@@ -55,6 +55,13 @@ impl Signature {
         self.every_symbol().map(|symbol| symbol.name.escape_debug().to_string()).collect()
     }
 
+    /// The name of each symbol that the arguments give.
+    pub fn given_names(&self) -> Vec<String> {
+        let mut names = self.symbol_names();
+        names.truncate(self.symbols.len());
+        names
+    }
+
     /// Whether a node gives the symbol its value.
     pub fn is_read(&self, symbol: Symbol) -> bool {
         let derived = symbol.size_id().and_then(|id| self.derived.get(id.checked_sub(self.symbols.len())?));
@@ -133,6 +140,11 @@ impl Graph {
     /// The numbers of the symbols that the body reads outside any branch or loop, in order.
     pub(crate) fn sizes_read(&self) -> impl Iterator<Item = usize> {
         self.body.nodes.iter().filter_map(|node| node.op.size_read())
+    }
+
+    /// The numbers of the symbols that a call settles for its caller: those that its arguments give, then those read.
+    pub(crate) fn sizes_given_and_read(&self) -> impl Iterator<Item = usize> {
+        (0..self.signature.symbols.len()).chain(self.sizes_read())
     }
 
     /// The fates that leave the symbols as they are.

@@ -248,11 +248,7 @@ impl Tuner<'_> {
 
 fn symbol_values(signature: &Signature, point: &BTreeMap<String, usize>, example: &Snapshot) -> Result<Vec<i64>> {
     if let Some(unknown) = point.keys().find(|&name| signature.symbols.iter().all(|symbol| symbol.name != *name)) {
-        bail!(
-            Argument,
-            "Autotune::at names {unknown:?}, but the dynamic sizes are {:?}",
-            &signature.symbol_names()[..signature.symbols.len()]
-        );
+        bail!(Argument, "Autotune::at names {unknown:?}, but the dynamic sizes are {:?}", signature.given_names());
     }
     let mut values: Vec<i64> =
         signature.symbols.iter().map(|symbol| USUAL_SIZE.clamp(symbol.min, symbol.max)).collect();

@@ -149,9 +149,7 @@ impl Tensor {
     pub fn subscript(&self, subscripts: impl Subscripts) -> Tensor {
         op("subscript", || {
             let entries = self.spelled_out(subscripts)?;
-            let cuts = entries.iter().filter(|entry| entry.takes_an_axis());
-            let part = cuts.enumerate().fold(self.clone(), |x, (axis, entry)| entry.cut(&x, axis));
-            part.check()?;
+            let part = self.cut_by(&entries)?;
             Ok(part.reshape(shape_of_result(&entries, &part.shape())))
         })
     }
@@ -171,12 +169,11 @@ impl Tensor {
     pub fn subscript_put(&self, subscripts: impl Subscripts, value: impl Operand) -> Tensor {
         op("subscript_put", || {
             let entries = self.spelled_out(subscripts)?;
-            let cuts: Vec<&Entry> = entries.iter().filter(|entry| entry.takes_an_axis()).collect();
-            let part = cuts.iter().enumerate().fold(self.clone(), |x, (axis, entry)| entry.cut(&x, axis));
-            part.check()?;
+            let part = self.cut_by(&entries)?;
             let values = spread(value.into_input(), &part, &shape_of_result(&entries, &part.shape()))?;
 
             // The axes from the first that is cut to the last count as one, so that one write serves them all.
+            let cuts: Vec<&Entry> = entries.iter().filter(|entry| entry.takes_an_axis()).collect();
             let is_cut = |entry: &&Entry| !matches!(entry, Entry::Whole);
             let (Some(first), Some(last)) = (cuts.iter().position(is_cut), cuts.iter().rposition(is_cut)) else {
                 return Ok(values.with_zero_slope_in(self));
@@ -188,6 +185,13 @@ impl Tensor {
                 self.flatten(first, last).index_copy(first, &positions.flatten(0, -1), &values.flatten(first, last));
             Ok(written.reshape(self.shape()))
         })
+    }
+
+    /// What the entries keep of each axis.
+    fn cut_by(&self, entries: &[Entry]) -> Result<Tensor> {
+        let cuts = entries.iter().filter(|entry| entry.takes_an_axis());
+        let part = cuts.enumerate().fold(self.clone(), |x, (axis, entry)| entry.cut(&x, axis));
+        part.check().map(|()| part)
     }
 
     /// The entries, with one for each axis of this tensor.

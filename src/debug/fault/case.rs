@@ -63,7 +63,7 @@ impl Case {
     }
 
     pub(super) fn interpreter(&self) -> Interpreter<'_> {
-        Interpreter::new(&self.graph, &self.sizes)
+        Interpreter::new(&self.graph, &self.graph.signature.values_for(&self.sizes))
     }
 
     /// The value of every symbol, with those that eager mode reads from data.

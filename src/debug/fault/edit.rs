@@ -90,7 +90,7 @@ impl Case {
     pub(super) fn with_static_sizes(&self) -> Case {
         let (mut graph, values) = (self.graph.clone(), self.every_size());
         let mut fates = graph.fates();
-        for id in (0..self.sizes.len()).chain(self.graph.sizes_read()) {
+        for id in self.graph.sizes_given_and_read() {
             fates[id] = Fate::Fixed(values[id]);
         }
         graph.rearrange_sizes(fates);

@@ -125,23 +125,26 @@ impl Ambient {
         if size.as_const().is_some() || size == other {
             return false;
         }
-        let is_usually_unequal = Ambient::looks_like_one(size) && !Ambient::looks_like_one(other);
-        let asked = with_trace(|trace| {
+        let is_open = with_trace(|trace| {
             let (sizes, are_equal) = (&trace.sizes, Condition::equal(size, other));
             let is_undecided = sizes.example(size).is_none() || sizes.example(other).is_none();
-            let stretches = vec![Condition::equal(size, &Expr::ONE), are_equal.negated()];
-            if !is_undecided || sizes.is_stated(&are_equal) || sizes.refutes(stretches) {
-                return false;
-            }
-            if is_usually_unequal || sizes.depends_on_data(size) || sizes.depends_on_data(other) {
-                return true;
-            }
-            // A declared size that meets a number would be left only one or two values, which is a mistake.
-            let could_stretch = other.as_const().is_none();
-            trace.could_stretch |= could_stretch;
-            could_stretch && trace.policy.stretches_declared
+            is_undecided
+                && !sizes.is_stated(&are_equal)
+                && !sizes.refutes(vec![Condition::equal(size, &Expr::ONE), are_equal.negated()])
         });
-        asked.unwrap_or(false)
+        if is_open != Some(true) {
+            return false;
+        }
+        let is_usually_unequal = || Ambient::looks_like_one(size) && !Ambient::looks_like_one(other);
+        if Ambient::depends_on_data(size) || Ambient::depends_on_data(other) || is_usually_unequal() {
+            return true;
+        }
+        // A declared size that meets a number would be left only one or two values, which is a mistake.
+        other.as_const().is_none()
+            && in_trace(|trace| {
+                trace.could_stretch = true;
+                trace.policy.stretches_declared
+            })
     }
 
     /// Whether to take a faster way that needs `condition`, where a slower one does not. For declared sizes, that is
