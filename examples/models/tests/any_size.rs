@@ -6,6 +6,7 @@ use std::ops::RangeInclusive;
 
 use anyhow::Result;
 use common::*;
+use tracekiln::Source;
 use tracekiln::prelude::*;
 use tracekiln_models::checkpoint::Checkpoint;
 use tracekiln_models::efficientnet::EfficientNet;
@@ -57,22 +58,43 @@ fn static_sizes_give_pytorchs_logits(name: &str, logits: impl Fn(&Tensor) -> Ten
     gives_pytorchs_logits(name, |image| compile(&logits).aot_compile(image)?.call(image))
 }
 
-fn one_artifact_serves_every_size(name: &str, logits: impl Fn(&Tensor) -> Tensor + Sync) -> Result<()> {
+fn loaded_for_every_size(logits: impl Fn(&Tensor) -> Tensor + Sync) -> Result<AotFunction> {
     let side = |name| Dim::dynamic(name, SIDES);
     let example = Tensor::fake((Dim::dynamic("batch", 0..=8), 3, side("height"), side("width")), DType::F32);
-    let folder = tempfile::tempdir()?;
-    let path = folder.path().join("model.kiln");
-    compile(&logits).aot_compile(&example)?.save(&path)?;
-    // SAFETY: this test has just written the file.
-    let function = unsafe { tracekiln::load(&path) }?;
-    gives_pytorchs_logits(name, |image| function.call(image))?;
+    let mut file = Vec::new();
+    compile(logits).aot_compile(&example)?.write(&mut file)?;
+    // SAFETY: this test has just written the bytes.
+    Ok(unsafe { tracekiln::load(Source::bytes(&file)) }?)
+}
 
-    // An empty batch meets the same guards as a full one, and takes little time.
-    for side in SIDES {
-        for [height, width] in [[side, side], [side, SIDES.start() + SIDES.end() - side]] {
-            let logits: Tensor = function.call(&Tensor::ones([0, 3, height, width], DType::F32))?;
-            assert_eq!(logits.dims(), [0, 1000]);
-        }
+/// An empty batch meets the same guards as a full one, and takes little time.
+fn accepts(function: &AotFunction, [height, width]: [usize; 2]) -> Result<()> {
+    let logits: Tensor = function.call(&Tensor::ones([0, 3, height, width], DType::F32))?;
+    assert_eq!(logits.dims(), [0, 1000]);
+    Ok(())
+}
+
+/// The side that is as far from the greatest as `side` is from the least.
+fn opposite(side: usize) -> usize {
+    SIDES.start() + SIDES.end() - side
+}
+
+fn one_artifact_serves_every_size(name: &str, logits: impl Fn(&Tensor) -> Tensor + Sync) -> Result<()> {
+    let function = loaded_for_every_size(logits)?;
+    gives_pytorchs_logits(name, |image| function.call(image))?;
+    SIDES.flat_map(|side| [[side, side], [side, opposite(side)]]).try_for_each(|sides| accepts(&function, sides))
+}
+
+/// It accepts every pair of sides, and at every fifth it has the bits of a static variant.
+fn sweep_every_size(logits: impl Fn(&Tensor) -> Tensor + Sync) -> Result<()> {
+    let function = loaded_for_every_size(&logits)?;
+    for height in SIDES {
+        SIDES.into_iter().try_for_each(|width| accepts(&function, [height, width]))?;
+    }
+    for height in SIDES.step_by(5) {
+        let image = Tensor::randn([1, 3, height, opposite(height)], DType::F32, height);
+        let (dynamic, fixed): (Tensor, Tensor) = (function.call(&image)?, compile(&logits).call(&image)?);
+        assert_eq!(dynamic.to_vec::<f32>()?, fixed.to_vec::<f32>()?, "at a height of {height}");
     }
     Ok(())
 }
@@ -99,4 +121,18 @@ fn efficientnet_at_static_sizes() -> Result<()> {
 fn efficientnet_from_one_artifact() -> Result<()> {
     let model = efficientnet()?;
     one_artifact_serves_every_size("efficientnet", |images| model.logits(images))
+}
+
+#[test]
+#[ignore = "takes minutes"]
+fn swin_in_a_sweep() -> Result<()> {
+    let model = swin()?;
+    sweep_every_size(|images| model.logits(images))
+}
+
+#[test]
+#[ignore = "takes minutes"]
+fn efficientnet_in_a_sweep() -> Result<()> {
+    let model = efficientnet()?;
+    sweep_every_size(|images| model.logits(images))
 }

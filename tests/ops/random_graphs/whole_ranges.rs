@@ -1,7 +1,8 @@
 //! Random chains of size arithmetic and of sizes from data. Each artifact is called at every size in its ranges, and
-//! has eager mode's answer, or fails where that has none. Its bits are those of a static variant, and so are its
+//! has eager mode's answer, or fails where that has none. Its bits are those of static variants, and so are its
 //! gradient's.
 
+use std::collections::BTreeSet;
 use std::error::Error;
 use std::io::Write;
 use std::ops::{Range, RangeInclusive};
@@ -108,16 +109,16 @@ impl Chain {
             }
         }
 
-        // The seeds take turns at the two edges and at what lies between.
-        let turn = (seed / 3) as usize;
-        let (case, dynamic) = &served[[0, served.len() - 1, turn % served.len()][turn % 3]];
-        let (x, k) = self.arguments(*case);
-        match compiler.compile(|x: &Tensor| self.run(x, &k)).call(&x) {
-            Ok(fixed) => {
-                Ok(agree(&fixed, dynamic, Family::Exact).map_err(|why| format!("static, at {case:?}: {why}"))?)
-            }
-            Err(error) => Err(format!("static, at {case:?}: {error}").into()),
+        // Both edges, and one case between them.
+        for position in BTreeSet::from([0, (seed / 3) as usize % served.len(), served.len() - 1]) {
+            let (case, dynamic) = &served[position];
+            let (x, k) = self.arguments(*case);
+            let fixed = compiler.compile(|x: &Tensor| self.run(x, &k)).call(&x).map_err(|error| error.to_string());
+            fixed
+                .and_then(|fixed| agree(&fixed, dynamic, Family::Exact))
+                .map_err(|why| format!("static, at {case:?}: {why}"))?;
         }
+        Ok(())
     }
 }
 
