@@ -7,8 +7,8 @@ use super::{Arguments, Flat, Parts, Snapshot, Tree};
 use crate::base::Result;
 use crate::graph::Token;
 
-/// Like [`impl_tree!`](crate::impl_tree), with a last field that is left out while it has its default. A layer may go on
-/// to list the parameters that it [lacks](Flat::fields_lacking).
+/// Like [`impl_tree!`](crate::impl_tree), with a last field that is left out while it has its default. A layer may go
+/// on to list the parameters that it [lacks](Flat::fields_lacking).
 macro_rules! impl_tree_with_added {
     ($name:ty { $($field:ident),+ } + $added:ident = $default:expr $(, lacks $($lacked:ident),+)?) => {
         impl $crate::Tree for $name {
