@@ -62,7 +62,7 @@ fn loaded_for_every_size(logits: impl Fn(&Tensor) -> Tensor + Sync) -> Result<Ao
     let side = |name| Dim::dynamic(name, SIDES);
     let example = Tensor::fake((Dim::dynamic("batch", 0..=8), 3, side("height"), side("width")), DType::F32);
     let mut file = Vec::new();
-    compile(logits).aot_compile(&example)?.write(&mut file)?;
+    compile(&logits).aot_compile(&example)?.write(&mut file)?;
     // SAFETY: this test has just written the bytes.
     Ok(unsafe { tracekiln::load(Source::bytes(&file)) }?)
 }
