@@ -40,6 +40,22 @@ fn extremes_can_keep_their_axis() -> Result<()> {
 }
 
 #[test]
+fn whatever_converts_to_a_dim_is_a_count_of_repeats() -> Result<()> {
+    struct Twice;
+    impl From<Twice> for Dim {
+        fn from(_: Twice) -> Dim {
+            2.into()
+        }
+    }
+    fn repeated(x: &Tensor, count: impl Into<Dim>) -> Tensor {
+        x.repeat_interleave(count, 0)
+    }
+    let x = Tensor::from_vec(vec![1i64, 2], [2]);
+    assert_eq!(repeated(&x, Twice).to_vec::<i64>()?, [1, 1, 2, 2]);
+    Ok(())
+}
+
+#[test]
 #[ignore = "it checks the library again, in a folder of its own"]
 fn mistakes_get_readable_messages_from_the_compiler() {
     trybuild::TestCases::new().compile_fail("tests/mistakes/*.rs");
