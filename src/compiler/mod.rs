@@ -1,7 +1,8 @@
 //! Graph in, program out.
 //!
-//! [`passes`] simplify the graph, [`fuse`] decides which values are stored, and [`kernel`] lowers a loop to IR. None of
-//! them knows a device. [`cpu`] drives the last two, and does all that is particular to a CPU.
+//! [`passes`] simplify the graph, [`fuse`] decides which values are stored, [`kernel`] lowers a loop to IR, and
+//! [`plan`] gives values their memory and puts the steps in order. None of them knows a device. [`cpu`] and `cuda` each
+//! drive the last three, and do all that is particular to theirs.
 
 // In order. Each imports only from those above it.
 mod typical;
@@ -11,6 +12,8 @@ mod passes;
 mod fuse;
 
 mod kernel;
+
+mod plan;
 
 pub(crate) mod cpu;
 

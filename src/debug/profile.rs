@@ -117,7 +117,7 @@ impl Trace {
                 let launch = Launch {
                     kernel: kernel.number,
                     description: kernel.show(&|id| program.sizes[id].evaluate_at(symbols).unwrap_or(0).to_string()),
-                    lines: kernel.origins(nodes).iter().map(ToString::to_string).collect(),
+                    lines: kernel.notes.origins(nodes).iter().map(ToString::to_string).collect(),
                     flops: timing.flops,
                     bytes: kernel.notes.traffic.evaluate_at(symbols).unwrap_or(0) as f64,
                 };

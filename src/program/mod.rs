@@ -5,9 +5,11 @@
 
 pub(crate) mod cpu;
 mod math;
+mod notes;
 mod plan;
 mod sizes;
 
 pub(crate) use math::MathFn;
+pub(crate) use notes::Notes;
 pub(crate) use plan::{Control, ControlKind, HeldId, Output, Place, Plan, Program, Step};
 pub(crate) use sizes::{Phase, PhaseId, SizeId, SizeTable, Sizes, Slot, SlotId, SlotLayout};

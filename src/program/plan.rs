@@ -21,6 +21,13 @@ pub(crate) struct Program<Launch, Code> {
     pub code: Code,
 }
 
+impl<Launch> Program<Launch, ()> {
+    pub fn with_code<Code>(self, code: Code) -> Program<Launch, Code> {
+        let Program { sizes, custom_ops, workspace, plan, code: () } = self;
+        Program { sizes, custom_ops, workspace, plan, code }
+    }
+}
+
 /// The steps of one block of the graph.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Plan<Launch> {

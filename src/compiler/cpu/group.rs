@@ -9,14 +9,15 @@ use std::collections::BTreeMap;
 
 use rustc_hash::FxHashMap;
 
-use super::kernels::{Control, Kernel, Product, Stage};
+use super::kernels::{Kernel, Product, Stage};
 use super::matrix::Operands;
 use super::obstacle::{Obstacle, Separation};
 use super::stages::{append_sweep, mark_epilogues};
 use crate::base::Expr;
 use crate::compiler::fuse::index::ROW;
-use crate::compiler::fuse::{Action, Footprint, Storage, Sweep, behind_reshapes, is_control};
-use crate::graph::{Block, NodeId, Op};
+use crate::compiler::fuse::{Action, Footprint, Storage, Sweep, is_control};
+use crate::compiler::plan::{Control, used_results};
+use crate::graph::{Block, NodeId};
 
 /// A sweep takes rows longer than its own only up to this many elements, which fit in L2.
 const LONGEST_ADOPTED_ROW: i64 = 1 << 15;
@@ -36,14 +37,7 @@ pub(super) struct Grouping {
 
 /// `products` has the operands of each contraction that is needed.
 pub(super) fn group(block: &Block, storage: &Storage, mut products: FxHashMap<NodeId, Operands>) -> Grouping {
-    // For each op with several results, those that are used, each with its number.
-    let mut used_results: FxHashMap<NodeId, Vec<(usize, NodeId)>> = FxHashMap::default();
-    for (id, node) in block.iter() {
-        if let Op::Result(number) = node.op {
-            used_results.entry(node.inputs[0]).or_default().push((number as usize, id));
-        }
-    }
-
+    let mut used_results = used_results(block);
     let mut grouper = Grouper::new(block, storage);
     for (id, node) in block.iter() {
         if let Some(check) = Sweep::checking(block, id) {
@@ -177,20 +171,21 @@ impl<'a> Grouper<'a> {
         results: Vec<(usize, NodeId)>,
         mut awaits: Vec<KernelId>,
     ) -> KernelId {
-        let reads: Vec<NodeId> = operands.iter().map(|&operand| behind_reshapes(self.block, operand)).collect();
-        awaits.extend(self.producers(&reads));
+        let control = Control::new(self.block, node, operands, results);
+        let reads = &control.reads;
+        awaits.extend(self.producers(reads));
         // Readers go before a step that may take their tensor over. Were one left until after, it would cost a copy.
         awaits.extend(reads.iter().filter_map(|id| self.readers.remove(id)).flatten());
 
         let kernel = self.open(Expr::ONE);
-        self.note_separations(node, kernel, &reads, |_| Obstacle::WholeTensors);
-        self.order(kernel, &awaits, &reads);
-        for &(_, result) in &results {
+        self.note_separations(node, kernel, reads, |_| Obstacle::WholeTensors);
+        self.order(kernel, &awaits, reads);
+        for &(_, result) in &control.results {
             self.homes.insert(result, Home { kernel, row_length: self.block[result].ty.count() });
         }
         let draft = &mut self.drafts[kernel];
         draft.is_sealed = true;
-        draft.kernel.stages.push(Stage::Control(Control { node, operands: operands.to_vec(), reads, results }));
+        draft.kernel.stages.push(Stage::Control(control));
         kernel
     }
 

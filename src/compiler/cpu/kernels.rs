@@ -3,6 +3,7 @@
 use super::matrix::Operands;
 use crate::base::Expr;
 use crate::compiler::fuse::{Read, Sweep};
+use crate::compiler::plan::{Control, Task};
 use crate::graph::NodeId;
 
 /// Stages over the same rows, each of which reads only its own row of the earlier ones.
@@ -39,14 +40,18 @@ pub(super) struct Product {
     pub has_epilogue: bool,
 }
 
-/// An op that takes and gives whole tensors: one with several results, a sort, or a scatter taking over its base.
-pub(super) struct Control {
-    pub node: NodeId,
-    pub operands: Vec<NodeId>,
-    /// The stored value behind each operand.
-    pub reads: Vec<NodeId>,
-    /// Each result that is used, with its number.
-    pub results: Vec<(usize, NodeId)>,
+impl Kernel {
+    pub fn task(&self) -> Task {
+        match &self.stages[..] {
+            [Stage::Control(control)] => control.task(),
+            stages => Task {
+                reads: stages.iter().flat_map(Stage::reads).collect(),
+                writes: stages.iter().flat_map(Stage::writes).collect(),
+                can_fail: matches!(stages, [Stage::Loop(stage)] if stage.sweeps[0].action.is_check()),
+                control: None,
+            },
+        }
+    }
 }
 
 impl Stage {
@@ -75,15 +80,6 @@ impl Stage {
         match self {
             Stage::Loop(stage) => stage.nodes().collect(),
             Stage::Product(Product { node, .. }) | Stage::Control(Control { node, .. }) => vec![*node],
-        }
-    }
-
-    /// Whether it can fail on its data.
-    pub fn can_fail(&self) -> bool {
-        match self {
-            Stage::Loop(stage) => stage.sweeps[0].action.is_check(),
-            Stage::Product(_) => false,
-            Stage::Control(_) => true,
         }
     }
 }

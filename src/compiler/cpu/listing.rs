@@ -37,7 +37,7 @@ impl Listing {
         let descriptions = self.program.show_kernels(&graph.signature.symbol_names());
         let listed = kernels.iter().zip(descriptions).enumerate().map(|(number, (&kernel, description))| {
             let routines = kernel.loops().map(|stage| stage.routine.index()).collect();
-            let (origins, unfused) = (kernel.origins(&nodes), BTreeSet::new());
+            let (origins, unfused) = (kernel.notes.origins(&nodes), BTreeSet::new());
             KernelListing { number, kernel, description, origins, routines, unfused }
         });
         let mut listed: Vec<KernelListing<'a>> = listed.collect();

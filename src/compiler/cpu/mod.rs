@@ -1,7 +1,7 @@
 //! Compiles a graph for a CPU.
 //!
 //! [`pack`] lays out the weights, once for all targets. [`schedule`] gathers the stored values into kernels, and
-//! [`memory`] decides where they lie. [`codegen`] turns each loop into machine code, and [`assemble`] joins the parts
+//! [`scratch`] has room for those that stay in one. [`codegen`] turns each loop into machine code, and [`assemble`] joins the parts
 //! as a program.
 
 mod assemble;
@@ -10,14 +10,11 @@ mod group;
 mod kernels;
 mod listing;
 mod matrix;
-mod memory;
-mod notes;
 mod obstacle;
 mod pack;
 mod schedule;
+mod scratch;
 mod shared_panels;
-mod sizes;
-mod slots;
 mod stages;
 mod vectors;
 

@@ -6,19 +6,17 @@ use super::group::{Grouping, group};
 use super::kernels::Kernel;
 use super::matrix::{Matrix, Operands, find_left, find_right};
 use super::obstacle::Separation;
-use super::pack::{Weight, push_unpacked};
+use super::pack::push_unpacked;
 use super::vectors::is_scalar_dtype;
 use crate::base::observe::stage;
 use crate::base::{DType, Expr};
-use crate::compiler::fuse::{Device, Storage, behind_reshapes, sum_of_products};
+use crate::compiler::fuse::{Device, Spelled, Storage, Weight, sum_of_products};
 use crate::graph::{Block, Constant, ConstantId, Node, NodeId, Op};
 use crate::program::cpu::RightLayout;
 
 pub(super) struct Schedule {
-    /// The block that the kernels speak of. It is the one that was given, with some nodes spelled out as several.
-    pub block: Block,
-    /// Where each of its nodes came from.
-    pub sources: Vec<Source>,
+    /// The block that the kernels speak of.
+    pub spelled: Spelled,
     pub storage: Storage,
     /// In the order in which they run.
     pub kernels: Vec<Kernel>,
@@ -27,29 +25,20 @@ pub(super) struct Schedule {
     pub separations: Vec<Separation<NodeId>>,
 }
 
-#[derive(Clone, Copy)]
-pub(super) struct Source {
-    /// The node of the given block that it was made for.
-    pub original: NodeId,
-    /// Whether it has that node's elements, and is not only a step on the way to them.
-    pub has_same_elements: bool,
-}
-
 pub(super) fn schedule(given: &Block, constants: &[Constant]) -> Schedule {
     let _stage = stage!("schedule");
     let mut cpu = Cpu::default();
-    let (block, sources) = spell_out(given, constants, &mut cpu);
-    let storage = Storage::decide(&block, &mut cpu);
-    let Grouping { kernels, row_lengths, separations } = group(&block, &storage, cpu.operands);
-    Schedule { block, sources, storage, kernels, row_lengths, separations }
+    let spelled = spell_out(given, constants, &mut cpu);
+    let storage = Storage::decide(&spelled.block, &mut cpu);
+    let Grouping { kernels, row_lengths, separations } = group(&spelled.block, &storage, cpu.operands);
+    Schedule { spelled, storage, kernels, row_lengths, separations }
 }
 
 /// Writes each packed constant as views of its panels, and each product that is not for the GEMM as a sum. It tells
 /// `cpu` which products read panels.
-fn spell_out(given: &Block, constants: &[Constant], cpu: &mut Cpu) -> (Block, Vec<Source>) {
-    let mut sources: Vec<Source> = Vec::new();
+fn spell_out(given: &Block, constants: &[Constant], cpu: &mut Cpu) -> Spelled {
     let mut panels_of: FxHashMap<ConstantId, NodeId> = FxHashMap::default();
-    let block = given.rewrite(|block, original, node| {
+    Spelled::new(given, |block, original, node| {
         let id = match node.op {
             Op::Constant(constant) if let Some(packed) = constants[constant.index()].as_packed() => {
                 let unpacked = push_unpacked(block, node, packed);
@@ -62,13 +51,8 @@ fn spell_out(given: &Block, constants: &[Constant], cpu: &mut Cpu) -> (Block, Ve
         if let Some(matrix) = packed_weight(given, &given[original], constants, &panels_of) {
             cpu.packed_weights.insert(id, matrix);
         }
-        sources.resize(block.nodes.len(), Source { original, has_same_elements: false });
-        for same in [id, behind_reshapes(block, id)] {
-            sources[same.index()].has_same_elements = true;
-        }
-        Some(id)
-    });
-    (block, sources)
+        id
+    })
 }
 
 /// The right-hand matrix of `product` in panels, if it is all or part of a matrix that has been packed.

@@ -3,9 +3,13 @@
 
 mod expand;
 pub(super) mod index;
+mod spelled;
 mod storage;
 mod sweep;
+mod weight;
 
 pub(super) use expand::sum_of_products;
+pub(super) use spelled::Spelled;
 pub(super) use storage::{Device, MOST_INLINED, Storage, behind_reshapes, is_control};
-pub(super) use sweep::{Action, Footprint, Read, Sweep};
+pub(super) use sweep::{Action, Footprint, Read, Sweep, label};
+pub(super) use weight::{Weight, push_views};

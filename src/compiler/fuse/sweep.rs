@@ -1,5 +1,7 @@
 //! A sweep: one pass over a shape that computes a value at each index, and does one thing with it.
 
+use std::collections::BTreeSet;
+
 use rustc_hash::FxHashSet;
 
 use super::index::{COLUMN, Index, ROW, along_axis, flatten, maps_indices, through_view, unflatten};
@@ -190,4 +192,18 @@ fn is_nonzero_literal(block: &Block, id: NodeId) -> bool {
     let mut behind =
         std::iter::successors(Some(&block[id]), |node| node.op.is_view().then(|| &block[node.inputs[0]])).take(4);
     behind.any(|node| matches!(node.op, Op::Literal(_, value) if value.to::<bool>()))
+}
+
+/// The ops among `nodes` that compute something, in the graph's order, for people to read.
+pub(crate) fn label(block: &Block, nodes: impl Iterator<Item = NodeId>, is_check: bool) -> String {
+    let ops = nodes.collect::<BTreeSet<NodeId>>().into_iter().map(|id| &block[id].op);
+    let computing = ops.filter(|op| !op.is_view() && !matches!(op, Op::Literal(..) | Op::Size(_)));
+    let names = computing.map(Op::name).collect::<Vec<_>>().join(" ");
+    if is_check {
+        format!("check for {names}")
+    } else if names.is_empty() {
+        "copy".into()
+    } else {
+        names
+    }
 }

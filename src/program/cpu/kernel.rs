@@ -3,8 +3,9 @@
 use super::code::{ImportId, MachineCode, RoutineId};
 use super::matrix::{LeftMatrix, RightMatrix};
 use super::tuning::Tuning;
-use crate::base::{Expr, Origin};
-use crate::graph::{NodeNumber, Precision};
+use crate::base::Origin;
+use crate::graph::Precision;
+use crate::program::notes::Notes;
 use crate::program::plan::{self, Place};
 use crate::program::sizes::{SizeId, Slot, SlotId};
 
@@ -91,17 +92,6 @@ pub(crate) struct Matmul {
     pub joined: bool,
     /// A divisible loop over the product, which follows the GEMM through the columns while they are in cache.
     pub epilogue: Option<Loop>,
-}
-
-/// What the debugging tools know of a kernel. An ordinary call does not read it.
-#[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Notes {
-    /// The bytes that it reads and writes outside its scratch.
-    pub traffic: Expr,
-    /// The nodes that it computes, in order.
-    pub nodes: Vec<NodeNumber>,
-    /// The nodes that it leaves in memory, each with its place.
-    pub results: Vec<(NodeNumber, Place)>,
 }
 
 impl Program {

@@ -8,7 +8,7 @@ mod target;
 mod tuning;
 
 pub(crate) use code::{Frame, Import, ImportId, MachineCode, Routine, RoutineId};
-pub(crate) use kernel::{Check, Fault, Kernel, Location, Loop, Matmul, Notes, Program, Stage};
+pub(crate) use kernel::{Check, Fault, Kernel, Location, Loop, Matmul, Program, Stage};
 pub(crate) use matrix::{Axis, LeftLayout, LeftMatrix, RightElement, RightLayout, RightMatrix};
 pub use target::Target;
 pub(crate) use tuning::{Choice, MOST_PANELS, Sharing, Tuning};

@@ -1,12 +1,9 @@
 //! A program's kernels as text.
 
-use rustc_hash::FxHashSet;
-
 use super::kernel::{Kernel, Program, Stage};
 use super::matrix::RightLayout;
 use super::tuning::Tuning;
-use crate::base::Origin;
-use crate::graph::{Node, Precision};
+use crate::graph::Precision;
 use crate::program::sizes::SizeId;
 
 impl Program {
@@ -29,19 +26,6 @@ impl Kernel {
             words.splice(MOST_WORDS.., ["..."]);
         }
         words.join(" ")
-    }
-
-    /// The user's calls that it computes, each once. `nodes` is every node of its graph.
-    pub fn origins<'g>(&self, nodes: &[(usize, &'g Node)]) -> Vec<&'g Origin> {
-        let own = || self.notes.nodes.iter().map(|number| nodes[number.index()].1);
-        // A view or a number may be shared with a line that has nothing else to do with the kernel.
-        let computes = |node: &Node| !node.op.is_view() && !node.op.is_source();
-        let (only_copies, mut seen) = (!own().any(computes), FxHashSet::default());
-        own()
-            .filter(|node| only_copies || computes(node))
-            .map(|node| &node.origin)
-            .filter(|o| seen.insert(*o))
-            .collect()
     }
 
     /// A line for its rows, then one for each stage and each tuning.

@@ -14,7 +14,7 @@ use crate::program::cpu::Program;
 pub(super) fn add(graph: &Graph, program: &Program, code: &Code) {
     let (nodes, mut names) = (graph.every_node(), BTreeMap::new());
     for kernel in program.kernels() {
-        let line = kernel.origins(&nodes).first().map_or(String::new(), |origin| format!(" at {}", origin.site));
+        let line = kernel.notes.origins(&nodes).first().map_or(String::new(), |origin| format!(" at {}", origin.site));
         for stage in kernel.loops() {
             let routine = program.code.routines[stage.routine.index()];
             // A wide loop lies just before the routine that calls it.

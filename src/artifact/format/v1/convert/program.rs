@@ -6,10 +6,10 @@ use crate::artifact::format::v1::stored::{Stored, as_numbers, same_fields, same_
 use crate::base::{DType, Result, bail, ensure};
 use crate::graph::NodeNumber;
 use crate::program::cpu::{
-    Axis, Check, Choice, Fault, Import, ImportId, Kernel, LeftLayout, LeftMatrix, Location, Loop, Matmul, Notes,
-    RightLayout, RightMatrix, Routine, RoutineId, Sharing, Stage, Target, Tuning,
+    Axis, Check, Choice, Fault, Import, ImportId, Kernel, LeftLayout, LeftMatrix, Location, Loop, Matmul, RightLayout,
+    RightMatrix, Routine, RoutineId, Sharing, Stage, Target, Tuning,
 };
-use crate::program::{HeldId, Output, Place, SizeId, Slot, SlotId};
+use crate::program::{HeldId, Notes, Output, Place, SizeId, Slot, SlotId};
 
 as_numbers!(SizeId, RoutineId, ImportId, SlotId, HeldId, NodeNumber);
 

@@ -12,7 +12,7 @@ use crate::program::Slot;
 const MOST_WASTE: u64 = 4;
 
 #[derive(Default)]
-pub(super) struct SlotAllocator {
+pub(in crate::compiler) struct SlotAllocator {
     slots: Vec<Slot>,
     free: BTreeSet<Room>,
     /// The slots that are in use, by the last time at which their value is read.

@@ -6,7 +6,7 @@ use crate::base::{Atom, Expr};
 use crate::graph::Node;
 use crate::program::{Phase, PhaseId, SizeId, SizeTable, Slot, SlotId};
 
-pub(super) struct SizeTableBuilder {
+pub(in crate::compiler) struct SizeTableBuilder {
     table: SizeTable,
     ids: FxHashMap<(PhaseId, Expr), SizeId>,
     /// The phase that sizes and slots are added to.
