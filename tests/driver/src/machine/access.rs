@@ -115,7 +115,7 @@ macro_rules! specialize {
         specialize!($warp.$method($transfer, $step, $block);
             (1, 1), (1, 2), (1, 4), (2, 2), (2, 4), (2, 8), (4, 4), (4, 8), (4, 16), (8, 8), (8, 16))
     };
-    ($warp:ident.$method:ident($transfer:ident, $step:ident, $block:ident); $(($element:literal, $total:literal)),+) => {
+    ($warp:ident.$method:ident($transfer:ident, $step:ident, $block:ident); $(($element:tt, $total:tt)),+) => {
         match ($transfer.element_bytes, $transfer.element_bytes * $transfer.count) {
             $(($element, $total) => $warp.$method::<$element, $total>($transfer, $step, $block),)+
             _ => unreachable!("the decoder accepts no other vectors"),
