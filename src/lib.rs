@@ -64,6 +64,8 @@ mod artifact;
 
 pub mod backend;
 
+mod devices;
+
 mod aot;
 
 #[cfg(feature = "compiler")]
@@ -77,7 +79,7 @@ mod cli;
 pub use aot::{AotFunction, Artifact, Loader, load};
 pub use artifact::{Manifest, Source};
 pub use autograd::{Backward, Gradients};
-pub use base::{DType, Element, Error, ErrorKind, Result};
+pub use base::{DType, Device, Element, Error, ErrorKind, Result};
 pub use checkpoint::{load_safetensors, save_safetensors};
 pub use control::{cond, map, scan, while_loop};
 pub use eager::Builtin;
@@ -86,6 +88,7 @@ pub use graph::{Graph, Precision};
 pub use jit::{Autotune, Compiled, Compiler, Stats, TuningProgress, Untraced, compile, untraced};
 pub use ops::{Subscript, TensorType, options};
 pub use program::cpu::Target;
+pub use program::cuda::Gpu;
 pub use tensor::tape::no_grad;
 pub use tensor::trace::is_compiling;
 pub use tensor::tree::Tree;
@@ -107,7 +110,9 @@ pub mod prelude {
         AttentionOptions, BinaryCrossEntropyOptions, ConvOptions, CrossEntropyOptions, Interpolation, LossReduction,
         PadMode, PoolOptions, Reduction, Resize,
     };
-    pub use crate::{AotFunction, Builtin, DType, Dim, Error, ErrorKind, Global, Result, Subscript, Tensor, Tree};
+    pub use crate::{
+        AotFunction, Builtin, DType, Device, Dim, Error, ErrorKind, Global, Result, Subscript, Tensor, Tree,
+    };
     #[cfg(feature = "compiler")]
     pub use crate::{Compiled, Compiler, compile};
     pub use crate::{cond, map, no_grad, scan, while_loop};

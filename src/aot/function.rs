@@ -6,7 +6,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::Artifact;
-use crate::base::{Error, ErrorKind, Origin, Result, error};
+use crate::base::{Device, Error, ErrorKind, Origin, Result, error};
 use crate::call::{Accepted, Executable, inline};
 use crate::graph::{Graph, Token};
 use crate::program::cpu::Target;
@@ -91,6 +91,25 @@ impl AotFunction {
     /// The instruction set of the code that the first variant runs here, if it runs native code.
     pub fn target(&self) -> Option<Target> {
         Some(self.variants[0].executable.compiled.running_program().ok()??.code.target)
+    }
+
+    /// Does now what the first calls on `device` would: it uploads the weights, and has the driver compile every kernel.
+    /// On the CPU there is nothing to do.
+    ///
+    /// # Errors
+    /// `Device` if the GPU cannot be used, `Limit` if it has no room, and `Target` if the function has no code for it and
+    /// none can be made.
+    #[track_caller]
+    pub fn warm(&self, device: Device) -> Result<()> {
+        let Device::Cuda(number) = device else { return Ok(()) };
+        attempt("warm", || {
+            let halves =
+                self.executables().flat_map(|executable| [executable].into_iter().chain(executable.backward()));
+            for compiled in halves.map(|half| &half.compiled).filter(|compiled| compiled.is_native()) {
+                compiled.gpu_code().warm(compiled.graph(), number)?;
+            }
+            device.synchronize()
+        })
     }
 
     /// Each variant, in the order in which calls try them.

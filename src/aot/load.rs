@@ -11,7 +11,7 @@ use crate::artifact::format::manifest::{Index, VariantEntry};
 use crate::artifact::{Contents, Source};
 use crate::backend::{self, Backend, CompiledGraph};
 use crate::base::observe::{log, stage};
-use crate::base::{Buffer, Result};
+use crate::base::{Buffer, Device, Result};
 use crate::call::Executable;
 use crate::graph::Graph;
 use crate::tensor::tree::{Snapshot, Tree};
@@ -237,12 +237,21 @@ impl Loader {
             let backend = self.backend_named(&entry.backend).expect("linking has found each back end");
             return backend::compile_checked(backend, graph);
         }
-        let linked = match trust {
-            // SAFETY: the programs are trusted to be the compiler's for this graph.
-            Trust::Code => unsafe { stored_code::link(manifest, entry, graph, contents)? },
-            Trust::Nothing => Err(Unusable::Untrusted),
+        if trust == Trust::Nothing {
+            return self.without_stored_code(graph, Unusable::Untrusted);
+        }
+        // SAFETY: the programs are trusted to be the compiler's for this graph.
+        let (linked, gpu) = unsafe {
+            (stored_code::link(manifest, entry, graph, contents)?, stored_code::gpu_code(manifest, entry, contents)?)
         };
-        linked.or_else(|why| self.without_stored_code(graph, why))
+        let compiled = match linked {
+            Ok(compiled) => compiled,
+            Err(why) if graph.signature.home == Device::Cpu => self.without_stored_code(graph, why)?,
+            Err(_) => CompiledGraph::for_gpu_alone(graph.clone(), false),
+        };
+        // Compiling again may change the graph, and the stored code is then not its own.
+        let keeps_graph = compiled.graph().body == graph.body;
+        Ok(if keeps_graph { compiled.with_gpu_code(gpu) } else { compiled })
     }
 
     #[cfg(feature = "compiler")]

@@ -37,10 +37,15 @@ fn encode_variant<'a>(
     backend: &str,
     hidden: &[HiddenInput],
 ) -> Result<VariantEntry> {
-    let programs = executable.compiled.programs_to_save();
+    let (programs, for_gpus) = (executable.compiled.programs_to_save(), executable.compiled.gpu_code().programs());
     // A back end that ends in native code is not needed again.
-    let own_backend = if programs.is_empty() { backend } else { NATIVE };
-    let mut entry = encoder.variant(executable.compiled.graph(), own_backend, programs.iter().map(Arc::as_ref))?;
+    let own_backend = if executable.compiled.is_native() { NATIVE } else { backend };
+    let mut entry = encoder.variant(
+        executable.compiled.graph(),
+        own_backend,
+        programs.iter().map(Arc::as_ref),
+        for_gpus.iter().map(Arc::as_ref),
+    )?;
 
     let number =
         |cell: &Arc<Cell>| hidden.iter().position(|input| Arc::ptr_eq(&input.cell, cell)).expect("all were gathered");
@@ -80,7 +85,7 @@ impl HiddenInput {
         let value = cell.load();
         value.check()?;
         let tensors = value.leaves.tensors.iter().map(|tensor| match cell.linkage {
-            Linkage::Global => tensor.array()?.to_dense(),
+            Linkage::Global => tensor.host_array()?.to_dense(),
             Linkage::External => Ok(tensor.array()?.into_owned()),
         });
         let dims = value.leaves.dims.iter().filter_map(|dim| dim.known()).collect();

@@ -5,9 +5,10 @@ use std::sync::Arc;
 use crate::artifact::Contents;
 use crate::artifact::format::manifest::{Index, VariantEntry};
 use crate::artifact::format::{self, ABI};
+use crate::backend::GPU_COMPILER;
 use crate::base::observe::log;
 use crate::base::{Error, Result, ensure};
-use crate::call::{CompiledGraph, EncodedProgram};
+use crate::call::{CompiledGraph, EncodedProgram, GpuCode, GpuProgram};
 use crate::graph::Graph;
 use crate::program::cpu::Target;
 use crate::runtime::cpu::{Code, Linked};
@@ -74,4 +75,20 @@ pub(super) unsafe fn link(
         return Ok(Ok(CompiledGraph::loaded(linked, others.collect())));
     }
     Ok(Err(first_refusal.expect("this machine runs one of the targets")))
+}
+
+/// The variant's programs for GPUs, which are decoded only when one is needed.
+///
+/// # Safety
+/// They must be what the compiler made of the variant's graph.
+pub(super) unsafe fn gpu_code(manifest: &Index, entry: &VariantEntry, contents: &mut Contents<'_>) -> Result<GpuCode> {
+    let mut programs = Vec::new();
+    for program in entry.programs.iter().filter(|_| manifest.abi == ABI) {
+        if let Some(gpu) = program.gpu() {
+            let bytes = contents.section(&program.section)?;
+            programs.push(GpuProgram::Encoded { gpu, bytes, decode: format::decode_gpu_program });
+        }
+    }
+    // SAFETY: the programs are the compiler's for this graph.
+    Ok(unsafe { GpuCode::new(programs, GPU_COMPILER) })
 }

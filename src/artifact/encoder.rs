@@ -12,6 +12,7 @@ use super::format::{self, ABI, GlobalValue, VERSION};
 use crate::base::{Array, DType, Result};
 use crate::graph::Graph;
 use crate::program::cpu::{Program, Target};
+use crate::program::cuda::{self, Gpu};
 
 const PRODUCER: &str = concat!("tracekiln ", env!("CARGO_PKG_VERSION"));
 
@@ -23,6 +24,7 @@ pub(crate) struct Encoder<'a> {
     /// The number of each weight, by its section's offset, its dtype and its shape.
     weight_numbers: FxHashMap<(usize, DType, Vec<usize>), usize>,
     targets: BTreeSet<Target>,
+    gpus: BTreeSet<Gpu>,
     /// Read off the graphs and the code as they are added, so that none can be forgotten.
     builtins: BTreeSet<String>,
 }
@@ -34,6 +36,7 @@ impl<'a> Encoder<'a> {
         graph: &'a Graph,
         backend: &str,
         programs: impl IntoIterator<Item = &'p Program>,
+        gpu_programs: impl IntoIterator<Item = &'p cuda::Program>,
     ) -> Result<VariantEntry> {
         // What loading would refuse is refused now.
         let encoded = format::encode_graph(graph)?;
@@ -43,12 +46,16 @@ impl<'a> Encoder<'a> {
         let (signature, names) = (&graph.signature, graph.signature.symbol_names());
         let constants = graph.constants.iter().enumerate();
         let packed = constants.filter_map(|(number, constant)| Some(PackedEntry::new(number, constant.as_packed()?)));
+        let mut programs = programs.into_iter().map(|program| self.program(program)).collect::<Result<Vec<_>>>()?;
+        for program in gpu_programs {
+            programs.push(self.gpu_program(program)?);
+        }
         Ok(VariantEntry {
             arguments: signature.arguments.show(&names),
             results: signature.results.show(&names),
             guards: signature.show_guards(),
             backend: backend.into(),
-            programs: programs.into_iter().map(|program| self.program(program)).collect::<Result<_>>()?,
+            programs,
             graph: self.writer.add(encoded),
             constants: graph.constants.iter().map(|constant| self.weight(constant.stored())).collect(),
             packed: packed.collect(),
@@ -75,7 +82,7 @@ impl<'a> Encoder<'a> {
         let manifest = Index {
             producer: PRODUCER.into(),
             abi: ABI,
-            targets: self.targets.iter().map(Target::to_string).collect(),
+            targets: self.targets.iter().map(Target::to_string).chain(self.gpus.iter().map(Gpu::to_string)).collect(),
             builtins: self.builtins.into_iter().collect(),
             functions,
             hidden_inputs,
@@ -83,6 +90,13 @@ impl<'a> Encoder<'a> {
         };
         manifest.check_limits()?;
         self.writer.finish(manifest.to_string())
+    }
+
+    fn gpu_program(&mut self, program: &cuda::Program) -> Result<ProgramEntry> {
+        let encoded = format::encode_gpu_program(program)?;
+        format::decode_gpu_program(&encoded)?;
+        self.gpus.insert(program.code.gpu);
+        Ok(ProgramEntry { target: program.code.gpu.to_string(), section: self.writer.add(encoded) })
     }
 
     fn program(&mut self, program: &Program) -> Result<ProgramEntry> {

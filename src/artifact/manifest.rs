@@ -9,6 +9,7 @@ use super::container;
 use super::format::manifest::Index;
 use crate::base::{Error, Result};
 use crate::program::cpu::Target;
+use crate::program::cuda::Gpu;
 use crate::tensor::{Linkage, attempt};
 
 /// What an artifact holds. Reading it runs none of the file's code. It prints as the JSON in the file.
@@ -32,6 +33,7 @@ struct Parsed {
     index: Index,
     /// The targets of the index that this version knows.
     targets: Vec<Target>,
+    gpus: Vec<Gpu>,
 }
 
 impl Manifest {
@@ -47,13 +49,19 @@ impl Manifest {
             (&file).take(rest as u64).read_to_end(&mut front).map_err(failed)?;
             let index = container::manifest_of(&front).map_err(|error| error.about(path.display()))?;
             let targets = index.targets.iter().filter_map(|name| name.parse().ok()).collect();
-            Ok(Manifest(Parsed { index, targets }))
+            let gpus = index.targets.iter().filter_map(|name| name.parse().ok()).collect();
+            Ok(Manifest(Parsed { index, targets, gpus }))
         })
     }
 
     /// The instruction sets for which the file has code.
     pub fn targets(&self) -> &[Target] {
         &self.0.targets
+    }
+
+    /// The kinds of GPU for which the file has code.
+    pub fn gpus(&self) -> &[Gpu] {
+        &self.0.gpus
     }
 
     /// The names of its functions.

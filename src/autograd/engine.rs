@@ -72,8 +72,10 @@ impl Walk {
                 parts.into_iter().for_each(|part| self.sum_for(link).add_part(part));
                 continue;
             }
-            let totals =
-                sums.into_iter().zip(&step.results).map(|(sum, result)| total(sum, &result.ty, step.is_leaf()));
+            let totals = sums.into_iter().zip(&step.results).map(|(sum, result)| {
+                let total = total(sum, &result.ty, step.is_leaf())?;
+                Some(Gradient { value: total.value.to(result.device), ..total })
+            });
             let gradients: Vec<Option<Gradient>> = totals.collect();
             if !is_inside || step.is_leaf() {
                 let flow = |(result, gradient): (usize, &Option<Gradient>)| {

@@ -3,6 +3,7 @@
 //! An entry is a checksum of its key and its program, then the program. It is renamed into place whole, so
 //! processes need no lock. Its time of modification is when it was last used.
 
+use std::fmt::Display;
 use std::fs::{self, DirBuilder, File, Metadata};
 use std::io::{self, ErrorKind, Read, Write};
 use std::path::{Path, PathBuf};
@@ -11,9 +12,9 @@ use std::time::SystemTime;
 use xxhash_rust::xxh3::{xxh3_128, xxh3_128_with_seed};
 
 use crate::artifact::format::{self, ABI};
+use crate::base::Result;
 use crate::base::observe::log;
 use crate::graph::{Graph, Packed};
-use crate::program::cpu::{Program, Target};
 
 const EXTENSION: &str = "kilncode";
 /// This build of the crate. The hash of its source comes from the build script, `source_hash.rs`.
@@ -34,7 +35,7 @@ pub(super) struct Entry<'a> {
 
 impl DiskCache {
     /// The key covers all that shapes the code. The values of captured tensors do not: they are not in it.
-    pub(super) fn entry(&self, graph: &Graph, target: Target) -> Option<Entry<'_>> {
+    pub(super) fn entry(&self, graph: &Graph, target: impl Display) -> Option<Entry<'_>> {
         let compiler = format!("{BUILD} {} {ABI} {target}", cranelift_codegen::VERSION);
         let packings: Vec<_> = graph.constants.iter().map(|constant| constant.as_packed().map(Packed::views)).collect();
         let graph = bypass("name an entry in", &self.folder, format::encode_graph(graph).map_err(io::Error::other))?;
@@ -77,17 +78,14 @@ impl DiskCache {
 }
 
 impl Entry<'_> {
-    pub fn read(&self) -> Option<Program> {
+    pub fn read<Program>(&self, decode: fn(&[u8]) -> Result<Program>) -> Option<Program> {
         let read = |mut file: File| {
             check_private(&file.metadata()?)?;
             let mut bytes = Vec::new();
             file.read_to_end(&mut bytes)?;
             let intact = bytes.split_first_chunk().filter(|(checksum, program)| **checksum == self.checksum(program));
-            let program = format::decode_program(
-                intact.ok_or_else(|| io::Error::other("it is cut or damaged"))?.1,
-                format::VERSION,
-            )
-            .map_err(io::Error::other)?;
+            let program =
+                decode(intact.ok_or_else(|| io::Error::other("it is cut or damaged"))?.1).map_err(io::Error::other)?;
             // A cache that cannot be written is still good to read.
             let _ = file.set_modified(SystemTime::now());
             Ok(program)
@@ -100,9 +98,9 @@ impl Entry<'_> {
         program
     }
 
-    pub fn write(&self, program: &Program) {
+    pub fn write(&self, encoded: Result<Vec<u8>>) {
         let write = || {
-            let bytes = format::encode_program(program).map_err(io::Error::other)?;
+            let bytes = encoded.map_err(io::Error::other)?;
             // It is private from the start. With this suffix, one that a crash leaves behind is trimmed in its turn.
             let mut draft =
                 tempfile::Builder::new().suffix(&format!(".{EXTENSION}")).tempfile_in(&self.cache.folder)?;

@@ -10,6 +10,7 @@ use crate::checkpoint::save_safetensors;
 use crate::compiler::cpu;
 use crate::graph::Graph;
 use crate::program::cpu::Target;
+use crate::program::cuda;
 use crate::tensor::Tensor;
 
 /// The graph as it was traced, and its constants by their numbers, for the tools to read.
@@ -30,7 +31,7 @@ pub(crate) fn compile_observed(backend: &dyn Backend, graph: &Graph) -> Result<C
         folder::write(CONSTANTS, |path| {
             let mut named = Vec::new();
             for (number, constant) in graph.constants.iter().enumerate() {
-                named.push((number.to_string(), Tensor::real(constant.value()?)));
+                named.push((number.to_string(), Tensor::real(constant.value()?.to_host()?)));
             }
             save_safetensors(path, named)
         });
@@ -56,4 +57,12 @@ pub(super) fn code(graph: &Graph, target: Target) -> Result<()> {
         folder::write_text(&format!("{target}.s"), disassembly);
     }
     Ok(())
+}
+
+pub(super) fn gpu_code(graph: &Graph, program: &cuda::Program) {
+    let gpu = program.code.gpu;
+    log!(Schedule, DEBUG, "for {gpu}:\n{}", program.show_schedule(graph));
+    log!(OutputCode, DEBUG, "for {gpu}:\n{}", program.show_modules());
+    folder::write_text(&format!("{gpu}.schedule.txt"), || program.show_schedule(graph));
+    folder::write_text(&format!("{gpu}.ptx"), || program.show_modules());
 }

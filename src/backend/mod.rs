@@ -42,8 +42,15 @@ pub use inspect::Node;
 pub use native::{Native, native};
 
 use crate::base::{Result, ensure};
+use crate::call::GpuCompiler;
 pub use crate::call::{CompiledGraph, Inputs};
 use crate::graph::Graph;
+
+/// What compiles a graph for a GPU that has no code of it, if this build can.
+#[cfg(all(feature = "compiler", feature = "cuda"))]
+pub(crate) const GPU_COMPILER: Option<GpuCompiler> = Some(native::compile_for_gpu);
+#[cfg(not(all(feature = "compiler", feature = "cuda")))]
+pub(crate) const GPU_COMPILER: Option<GpuCompiler> = None;
 
 /// Something that makes a graph ready to run. Tracing, guards, variants and state are the same for all.
 pub trait Backend: Send + Sync {

@@ -1,13 +1,17 @@
 //! The native back end: the compiler, with the disk cache in front of it.
 
+use std::fmt::Display;
 use std::sync::Arc;
 
-use super::{Backend, CompiledGraph, DiskCache, dump};
+use super::{Backend, CompiledGraph, DiskCache, GPU_COMPILER, dump};
+use crate::artifact::format;
 use crate::artifact::format::manifest::NATIVE;
-use crate::base::Result;
-use crate::compiler::cpu;
+use crate::base::{Device, Result, error};
+use crate::call::{GpuCode, GpuProgram};
+use crate::compiler::{cpu, optimize};
 use crate::graph::Graph;
-use crate::program::cpu::{Program, Target};
+use crate::program::cpu::Target;
+use crate::program::cuda::Gpu;
 use crate::runtime::cpu::Linked;
 
 /// Fuses the graph and compiles it to machine code. A [`Compiler`](crate::Compiler) uses it unless it is given another.
@@ -15,34 +19,70 @@ use crate::runtime::cpu::Linked;
 pub struct Native {
     /// Empty for the host.
     pub(crate) targets: Vec<Target>,
+    /// With none, code for a GPU is made when a call first needs it.
+    pub(crate) gpus: Vec<Gpu>,
     pub(crate) cache: Option<DiskCache>,
 }
 
 /// The [`Native`] back end, for this machine and with no disk cache, for a back end of your own to wrap.
 pub fn native() -> Native {
-    Native { targets: Vec::new(), cache: None }
+    Native { targets: Vec::new(), gpus: Vec::new(), cache: None }
 }
 
 impl Native {
-    /// The same back end, for only the target whose code runs here.
-    pub(crate) fn for_this_machine(&self) -> Result<Native> {
-        Ok(Native { targets: vec![self.local_target()?], cache: self.cache.clone() })
+    /// The same back end, for only the code with which calls of `graph` run here.
+    pub(crate) fn for_this_machine(&self, graph: &Graph) -> Result<Native> {
+        let (targets, gpus) = match graph.signature.home {
+            Device::Cpu => (vec![self.local_target()?], Vec::new()),
+            gpu => (Vec::new(), vec![gpu.best_of(&self.gpus)?]),
+        };
+        Ok(Native { targets, gpus, cache: self.cache.clone() })
     }
 
     fn local_target(&self) -> Result<Target> {
         if self.targets.is_empty() { Target::host() } else { Target::best_of(self.targets.iter().copied()) }
     }
 
-    /// Returns whether the program came from the cache.
-    fn program(&self, graph: &Graph, target: Target) -> Result<(Program, bool)> {
+    /// The program for `target` from the cache, or else from `compile`. Returns whether it came from the cache.
+    fn cached<Program>(
+        &self,
+        graph: &Graph,
+        target: impl Display,
+        (encode, decode): (fn(&Program) -> Result<Vec<u8>>, fn(&[u8]) -> Result<Program>),
+        compile: impl FnOnce() -> Result<Program>,
+    ) -> Result<(Arc<Program>, bool)> {
         let entry = self.cache.as_ref().and_then(|cache| cache.entry(graph, target));
-        if let Some(program) = entry.as_ref().and_then(|entry| entry.read()) {
-            return Ok((program, true));
+        if let Some(program) = entry.as_ref().and_then(|entry| entry.read(decode)) {
+            return Ok((Arc::new(program), true));
         }
-        let program = cpu::compile(graph, target)?;
-        entry.iter().for_each(|entry| entry.write(&program));
-        Ok((program, false))
+        let program = compile()?;
+        entry.iter().for_each(|entry| entry.write(encode(&program)));
+        Ok((Arc::new(program), false))
     }
+
+    /// Returns whether it all came from the cache.
+    fn gpu_code(&self, graph: &Graph) -> Result<(GpuCode, bool)> {
+        let (mut programs, mut from_disk_cache) = (Vec::new(), true);
+        for &gpu in &self.gpus {
+            let compile = GPU_COMPILER.ok_or_else(|| error!(Target, "code for {gpu} needs the feature `cuda`"))?;
+            let (program, hit) =
+                self.cached(graph, gpu, (format::encode_gpu_program, format::decode_gpu_program), || {
+                    compile(graph, gpu)
+                })?;
+            if hit {
+                dump::gpu_code(graph, &program);
+            }
+            programs.push(GpuProgram::Ready(program));
+            from_disk_cache &= hit;
+        }
+        // SAFETY: the programs are the compiler's for this graph, from just now or by way of the user's private cache.
+        Ok((unsafe { GpuCode::new(programs, GPU_COMPILER) }, from_disk_cache))
+    }
+}
+
+#[cfg(feature = "cuda")]
+pub(super) fn compile_for_gpu(graph: &Graph, gpu: Gpu) -> Result<crate::program::cuda::Program> {
+    crate::compiler::cuda::compile(graph, gpu).inspect(|program| dump::gpu_code(graph, program))
 }
 
 impl Backend for Native {
@@ -51,13 +91,23 @@ impl Backend for Native {
     }
 
     fn compile(&self, graph: &Graph) -> Result<CompiledGraph> {
-        let graph = Arc::new(cpu::prepare(graph)?);
+        let is_for_host = graph.signature.home == Device::Cpu;
+        let graph = Arc::new(if is_for_host { cpu::prepare(graph)? } else { optimize(graph)? });
         dump::optimized(&graph);
-        let (mut programs, mut from_disk_cache) = (Vec::new(), true);
+        let (gpu_code, mut from_disk_cache) = self.gpu_code(&graph)?;
+        if !is_for_host {
+            return Ok(
+                CompiledGraph::for_gpu_alone(graph, from_disk_cache && gpu_code.has_programs()).with_gpu_code(gpu_code)
+            );
+        }
+
+        let mut programs = Vec::new();
         for target in if self.targets.is_empty() { vec![Target::host()?] } else { self.targets.clone() } {
-            let (program, hit) = self.program(&graph, target)?;
+            let decode = |bytes: &[u8]| format::decode_program(bytes, format::VERSION);
+            let (program, hit) =
+                self.cached(&graph, target, (format::encode_program, decode), || cpu::compile(&graph, target))?;
             dump::code(&graph, target)?;
-            programs.push(Arc::new(program));
+            programs.push(program);
             from_disk_cache &= hit;
         }
         let linked = match self.local_target() {
@@ -70,6 +120,6 @@ impl Backend for Native {
             // It can still be saved for other machines.
             Err(why) => Err(why),
         };
-        Ok(CompiledGraph::compiled(graph, programs, linked, from_disk_cache))
+        Ok(CompiledGraph::compiled(graph, programs, linked, from_disk_cache).with_gpu_code(gpu_code))
     }
 }

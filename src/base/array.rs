@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use ndarray::{ArrayViewD, Axis, IxDyn, ShapeBuilder};
 use smallvec::SmallVec;
 
-use super::{Buffer, DType, Element, Result, Scalar, ensure, error, with_element};
+use super::{Buffer, DType, Device, Element, Result, Scalar, ensure, error, with_element};
 
 /// The most axes that a tensor may have.
 pub(crate) const MAX_RANK: usize = 16;
@@ -14,7 +14,7 @@ pub(crate) const MAX_ELEMENTS: i64 = 1 << 48;
 
 /// A concrete shape.
 pub(crate) type Sizes = SmallVec<[usize; 4]>;
-pub(super) type Strides = SmallVec<[isize; 4]>;
+pub(crate) type Strides = SmallVec<[isize; 4]>;
 
 /// The number of elements in `shape`, if it is within the limits.
 #[inline]
@@ -26,7 +26,12 @@ pub(crate) fn element_count(shape: &[usize]) -> Result<usize> {
     Ok(shape.iter().product())
 }
 
+/// The widest access of a GPU, in bytes.
+const DEVICE_ALIGNMENT: usize = 16;
+
 /// Elements in a buffer. Every index within `shape` lands on an aligned, valid element.
+///
+/// One on a GPU can be viewed and copied. Reading its elements panics: take them [to the host](Array::to_host) first.
 #[derive(Clone)]
 pub(crate) struct Array {
     dtype: DType,
@@ -88,6 +93,16 @@ impl Array {
         self.shape.iter().product()
     }
 
+    /// The bytes that the elements take when they are dense.
+    pub fn byte_len(&self) -> usize {
+        self.len() * self.dtype.size_in_bytes()
+    }
+
+    #[inline]
+    pub fn device(&self) -> Device {
+        self.buffer.device()
+    }
+
     /// Whether the elements lie in row-major order with no gaps.
     #[inline]
     pub fn is_dense(&self) -> bool {
@@ -111,7 +126,7 @@ impl Array {
 
     /// The elements, if they are dense. Panics unless `T` is the dtype.
     pub fn as_slice<T: Element>(&self) -> Option<&[T]> {
-        assert_eq!(T::DTYPE, self.dtype);
+        assert_eq!((T::DTYPE, Device::Cpu), (self.dtype, self.device()));
         // SAFETY: a dense array has `len` valid elements of its dtype, starting at `as_ptr`.
         self.is_dense().then(|| unsafe { std::slice::from_raw_parts(self.as_ptr().cast(), self.len()) })
     }
@@ -133,6 +148,11 @@ impl Array {
         // SAFETY: these are the array's own axes, and `T` is its dtype.
         unsafe { append_strided(self.as_ptr().cast(), &long_axes.collect::<SmallVec<[_; 8]>>(), &mut values) };
         Ok(Cow::Owned(values))
+    }
+
+    /// The first element, from any device. Panics unless there is one, and `T` is the dtype.
+    pub fn item<T: Element>(&self) -> Result<T> {
+        Ok(if self.device() == Device::Cpu { self.values()?[0] } else { self.to_host()?.values()?[0] })
     }
 
     /// The same elements as an ndarray view. Panics unless `T` is the dtype.
@@ -157,40 +177,89 @@ impl Array {
         if self.is_dense() {
             return Ok(self.clone());
         }
-        with_element!(self.dtype, T => Array::from_vec(self.values::<T>()?.into_owned(), &self.shape))
+        self.copied()
+    }
+
+    /// The same elements in row-major order, in new memory of the same device.
+    fn copied(&self) -> Result<Array> {
+        let buffer = match self.buffer.device_memory() {
+            Some(memory) => memory.copy(self)?,
+            None if self.is_dense() => Buffer::copy_of(self.bytes())?,
+            None => with_element!(self.dtype, T => Buffer::from_vec(self.values::<T>()?.into_owned())),
+        };
+        Ok(self.dense_in(buffer))
+    }
+
+    fn dense_in(&self, buffer: Buffer) -> Array {
+        Array { dtype: self.dtype, shape: self.shape.clone(), strides: None, offset: 0, buffer }
+    }
+
+    /// Whether a GPU's kernels can take it as it is.
+    pub fn is_aligned(&self) -> bool {
+        self.is_dense() && self.as_ptr().addr().is_multiple_of(DEVICE_ALIGNMENT)
+    }
+
+    /// The same elements on the same GPU, as its kernels take them.
+    pub fn into_aligned(self) -> Result<Array> {
+        if self.is_aligned() { Ok(self) } else { self.copied() }
+    }
+
+    /// The same elements on the host. If they are on a GPU, it waits for the work that writes them.
+    pub fn to_host(&self) -> Result<Array> {
+        if self.device() == Device::Cpu {
+            return Ok(self.clone());
+        }
+        self.moved_by(
+            |dense| Ok(dense.dense_in(dense.buffer.device_memory().expect("it is on a GPU").download(dense)?)),
+        )
+    }
+
+    /// The same view, of what `transfer` makes of the dense array behind it.
+    pub fn moved_by(&self, transfer: impl FnOnce(&Array) -> Result<Array>) -> Result<Array> {
+        let (stored, order) = self.compacted()?;
+        Ok(transfer(&stored)?.permute(&inverse_order(&order)).broadcast(&self.shape))
+    }
+
+    /// A dense array that has each repeated element once, and the order of this one's axes in it. It is a copy only if
+    /// the view has gaps.
+    pub fn compacted(&self) -> Result<(Array, Vec<usize>)> {
+        let mut unrepeated = self.clone();
+        for (axis, stride) in self.strides.iter().flatten().enumerate() {
+            if *stride == 0 {
+                unrepeated = unrepeated.slice(axis, 0, 1, 1);
+            }
+        }
+        let order = unrepeated.storage_order().unwrap_or_else(|| (0..self.shape.len()).collect());
+        Ok((unrepeated.permute(&order).to_dense()?, order))
     }
 
     /// Whether it is dense, fills its memory, and is that memory's only holder.
     pub fn is_exclusive(&mut self) -> bool {
-        self.is_dense() && self.bytes().len() == self.buffer.len() && self.buffer.is_exclusive()
+        self.is_dense() && self.byte_len() == self.buffer.len() && self.buffer.is_exclusive()
     }
 
     /// The same elements, dense, in memory that nothing else holds. They are copied only if they must be.
     pub fn into_exclusive(mut self) -> Result<Array> {
-        if !self.is_dense() {
-            return self.to_dense();
-        }
-        if !self.buffer.is_exclusive() {
-            (self.buffer, self.offset) = (Buffer::copy_of(self.bytes())?, 0);
-        }
-        Ok(self)
+        if self.is_dense() && self.buffer.is_exclusive() { Ok(self) } else { self.copied() }
     }
 
     /// The elements of an array from [`Array::into_exclusive`]. Panics unless `T` is the dtype.
     pub fn as_mut_slice<T: Element>(&mut self) -> &mut [T] {
-        assert!(T::DTYPE == self.dtype && self.is_dense() && self.buffer.is_exclusive());
+        assert!(self.as_slice::<T>().is_some() && self.buffer.is_exclusive());
         // SAFETY: as for `as_slice`, and nothing else can reach the buffer.
         unsafe { std::slice::from_raw_parts_mut(self.as_ptr().cast(), self.len()) }
     }
 
     pub fn has_nan(&self) -> bool {
-        with_element!(self.dtype, T => self.values::<T>().is_ok_and(|values| any_nan(&values)))
+        let search = |host: Array| with_element!(self.dtype, T => host.values::<T>().map(|values| any_nan(&values)));
+        self.dtype.is_float() && self.to_host().and_then(search).unwrap_or(false)
     }
 
     /// Whether the two hold the same bits in the same shape. Panics unless both are dense.
     pub fn is_identical(&self, other: &Array) -> bool {
-        (self.dtype, &self.shape) == (other.dtype, &other.shape)
-            && (self.as_ptr() == other.as_ptr() || self.bytes() == other.bytes())
+        let same_bytes = || matches!((self.to_host(), other.to_host()), (Ok(a), Ok(b)) if a.bytes() == b.bytes());
+        (self.dtype, &self.shape, self.device()) == (other.dtype, &other.shape, other.device())
+            && (self.as_ptr() == other.as_ptr() || same_bytes())
     }
 
     pub fn reshape(&self, shape: &[usize]) -> Result<Array> {
@@ -243,7 +312,7 @@ impl Array {
         self.restride(shape, strides, 0)
     }
 
-    pub(super) fn strides(&self) -> Strides {
+    pub fn strides(&self) -> Strides {
         self.strides.clone().unwrap_or_else(|| row_major(&self.shape))
     }
 

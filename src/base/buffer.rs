@@ -1,11 +1,11 @@
-//! Shared bytes, wherever they live: the heap, a user's `Vec`, or a mapped file.
+//! Shared bytes, wherever they live: the heap, a user's `Vec`, a mapped file, or a GPU.
 
 use std::alloc::{self, Layout};
 use std::ops::Range;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use super::{Element, Result, error};
+use super::{Device, DeviceMemory, Element, Result, error};
 
 /// A cache line, and the widest vector.
 pub(crate) const LINE: usize = 64;
@@ -30,6 +30,8 @@ enum Owner {
         writable: bool,
         _kept_alive: Box<dyn Send + Sync>,
     },
+    /// `start` is then the GPU's address, which the host must not follow.
+    Device(Box<dyn DeviceMemory>),
 }
 
 // SAFETY: the bytes belong to `owner`, which is `Send + Sync`, and are written only by a sole holder.
@@ -104,9 +106,26 @@ impl Buffer {
         Buffer(Arc::new(Storage { start, len, owner: Owner::Other { writable: false, _kept_alive: Box::new(map) } }))
     }
 
+    /// The `len` bytes at a GPU's `address`, which `memory` owns.
+    pub fn on_device(address: u64, len: usize, memory: Box<dyn DeviceMemory>) -> Buffer {
+        let start = NonNull::new(std::ptr::without_provenance_mut(address as usize)).expect("no allocation is at 0");
+        Buffer(Arc::new(Storage { start, len, owner: Owner::Device(memory) }))
+    }
+
+    /// Its owner, if it is on a GPU.
+    #[inline]
+    pub fn device_memory(&self) -> Option<&dyn DeviceMemory> {
+        if let Owner::Device(memory) = &self.0.owner { Some(&**memory) } else { None }
+    }
+
+    #[inline]
+    pub fn device(&self) -> Device {
+        self.device_memory().map_or(Device::Cpu, DeviceMemory::device)
+    }
+
     /// A part of this buffer that keeps the whole alive. Panics if `range` is not inside it.
     pub fn part(&self, range: Range<usize>) -> Buffer {
-        assert!(range.start <= range.end && range.end <= self.len(), "a part is inside its buffer");
+        assert!(range.start <= range.end && range.end <= self.bytes().len(), "a part is inside its buffer");
         let owner = Owner::Other { writable: false, _kept_alive: Box::new(self.clone()) };
         // SAFETY: the range is inside the buffer.
         Buffer(Arc::new(Storage { start: unsafe { self.0.start.add(range.start) }, len: range.len(), owner }))
@@ -127,7 +146,9 @@ impl Buffer {
         self.0.len
     }
 
+    /// Panics if they are on a GPU.
     pub fn bytes(&self) -> &[u8] {
+        assert!(self.device_memory().is_none(), "the host reads only its own memory");
         // SAFETY: the owner keeps `len` bytes alive, and whoever made the buffer has written them.
         unsafe { std::slice::from_raw_parts(self.as_ptr(), self.len()) }
     }

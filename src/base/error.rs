@@ -53,6 +53,8 @@ pub enum ErrorKind {
     Divergence,
     /// An error of the user's own, from [`Error::other`].
     Other,
+    /// A GPU or its driver is missing, too old or failing, or tensors are on two different GPUs.
+    Device,
 }
 
 /// An error that names its cause, the values involved and the caller's line. It is cheap to clone.
@@ -122,6 +124,12 @@ impl Error {
         if self.0.origin.is_none() {
             Arc::make_mut(&mut self.0).origin = Some(origin.clone());
         }
+        self
+    }
+
+    /// Blames nothing, so that a later [`Error::at`] counts.
+    pub(crate) fn without_origin(mut self) -> Error {
+        Arc::make_mut(&mut self.0).origin = None;
         self
     }
 

@@ -25,6 +25,11 @@ impl<T: Clone + Eq + Hash> Interner<T> {
             self.items.len() - 1
         })
     }
+
+    #[cfg(feature = "cuda")]
+    pub fn into_items(self) -> Vec<T> {
+        self.items
+    }
 }
 
 impl<T> Default for Interner<T> {

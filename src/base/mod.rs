@@ -2,6 +2,7 @@
 
 mod array;
 mod buffer;
+mod device;
 mod dtype;
 mod error;
 mod expr;
@@ -19,6 +20,8 @@ pub(crate) use array::{
     Array, MAX_ELEMENTS, MAX_RANK, Sizes, any_nan, element_count, inverse_order, is_order, reserve,
 };
 pub(crate) use buffer::{Buffer, LINE};
+pub use device::Device;
+pub(crate) use device::DeviceMemory;
 pub(crate) use dtype::{Category, with_element};
 pub use dtype::{DType, Element};
 pub use error::{Error, ErrorKind, Result};

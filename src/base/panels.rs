@@ -88,10 +88,10 @@ impl Panels {
         if self.has_pairs() { &[1, 3, 0, 2] } else { &[1, 0, 2] }
     }
 
-    /// A copy of the plain matrix.
-    pub fn unpack(&self) -> Result<Array> {
+    /// The plain matrix, copied from `panels`: this one's array, on any device.
+    pub fn unpack(&self, panels: &Array) -> Result<Array> {
         let padded = [self.rows, self.columns.next_multiple_of(PANEL)];
-        Ok(self.array.permute(self.row_major_order()).reshape(&padded)?.slice(1, 0, self.columns, 1))
+        Ok(panels.permute(self.row_major_order()).reshape(&padded)?.slice(1, 0, self.columns, 1))
     }
 
     /// Whether packing `matrix` would give these very bytes.
@@ -205,7 +205,9 @@ mod tests {
             let original = matrix(0.0);
             // SAFETY: the buffer is new, and packing fills it.
             let panels = unsafe { Panels::pack(&original, Buffer::uninit(Panels::bytes_for(&original)).unwrap()) };
-            assert!(panels.unpack().unwrap().to_dense().unwrap().is_identical(&original.to_dense().unwrap()));
+            assert!(
+                panels.unpack(panels.array()).unwrap().to_dense().unwrap().is_identical(&original.to_dense().unwrap())
+            );
             assert!(panels.hold(&original.to_dense().unwrap()) && !panels.hold(&matrix(-0.0)));
             assert_eq!(Panels::fingerprint(&original), Panels::fingerprint(&original.to_dense().unwrap()));
         }

@@ -4,13 +4,14 @@ use std::borrow::Cow;
 use std::fmt;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use super::gpu::GpuCode;
 use super::nan;
 use super::settings::Settings;
-use crate::base::{Array, Buffer, DefaultFloatMode, Error, Result, ensure};
+use crate::base::{Array, Buffer, DefaultFloatMode, Device, Error, Result, ensure, error};
 use crate::graph::{Graph, NodeNumber, Signature, SymbolValues};
 use crate::program::cpu::Program;
-use crate::runtime::Held;
-use crate::runtime::cpu::{Linked, NanScan, Probes};
+use crate::runtime::cpu::{Linked, Probes};
+use crate::runtime::{Held, NanScan};
 use crate::tensor::Tensor;
 
 /// A graph that a [`Backend`](crate::backend::Backend) has made ready to run.
@@ -21,12 +22,15 @@ pub struct CompiledGraph {
     programs: Vec<Arc<Program>>,
     /// The other programs of the file that it was loaded from.
     encoded_programs: Vec<EncodedProgram>,
+    gpu: GpuCode,
+    /// Whether a call could use the memory of an input that nothing else holds.
+    pub(super) may_reuse_inputs: bool,
     is_from_disk_cache: bool,
 }
 
 type Function = dyn Fn(&Inputs<'_>) -> Result<Vec<Tensor>> + Send + Sync;
 
-/// What runs the graph.
+/// What runs the graph on the host.
 enum Engine {
     Cpu(Box<Linked>),
     /// A back end's own function.
@@ -107,7 +111,25 @@ impl CompiledGraph {
     }
 
     fn with_engine(graph: Arc<Graph>, engine: Engine) -> CompiledGraph {
-        CompiledGraph { graph, engine, programs: Vec::new(), encoded_programs: Vec::new(), is_from_disk_cache: false }
+        let may_reuse_inputs = matches!(&engine, Engine::Cpu(linked) if linked.program().plan.may_reuse_inputs());
+        let (programs, encoded_programs, gpu) = (Vec::new(), Vec::new(), GpuCode::default());
+        CompiledGraph { graph, engine, programs, encoded_programs, gpu, may_reuse_inputs, is_from_disk_cache: false }
+    }
+
+    /// The same, with code for GPUs.
+    pub(crate) fn with_gpu_code(self, gpu: GpuCode) -> CompiledGraph {
+        // A GPU's plan takes over and releases the same tensors as the CPU's, if there is one to ask.
+        let may_reuse_inputs = self.may_reuse_inputs || matches!(self.engine, Engine::Unavailable(_));
+        CompiledGraph { gpu, may_reuse_inputs, ..self }
+    }
+
+    pub(crate) fn gpu_code(&self) -> &GpuCode {
+        &self.gpu
+    }
+
+    /// Whether it is the compiler's, and not a back end's own function.
+    pub(crate) fn is_native(&self) -> bool {
+        !matches!(self.engine, Engine::Function(_)) || self.gpu.has_programs()
     }
 
     /// Fresh `programs` for `graph`, with the one that is `linked` to run here, or the reason why none is.
@@ -119,6 +141,12 @@ impl CompiledGraph {
     ) -> CompiledGraph {
         let engine = linked.map_or_else(Engine::Unavailable, |linked| Engine::Cpu(Box::new(linked)));
         CompiledGraph { programs, is_from_disk_cache, ..CompiledGraph::with_engine(graph, engine) }
+    }
+
+    /// For a graph whose calls all run on a GPU. It has no code yet.
+    pub(crate) fn for_gpu_alone(graph: Arc<Graph>, is_from_disk_cache: bool) -> CompiledGraph {
+        let why = error!(Target, "the function runs on {}, and has no code for a CPU", graph.signature.home);
+        CompiledGraph::compiled(graph, Vec::new(), Err(why), is_from_disk_cache)
     }
 
     /// A stored program that is `linked` to run here, with the `others` that were stored beside it.
@@ -168,11 +196,6 @@ impl CompiledGraph {
 
     pub(crate) fn is_from_disk_cache(&self) -> bool {
         self.is_from_disk_cache
-    }
-
-    /// Whether a call could use the memory of an input that nothing else holds.
-    pub(super) fn may_reuse_inputs(&self) -> bool {
-        matches!(&self.engine, Engine::Cpu(linked) if linked.may_reuse_inputs())
     }
 
     /// Runs the graph on the inputs in `held`, and gives each output to `emit`. The sizes that it reads from data are
@@ -242,6 +265,11 @@ impl CompiledGraph {
         nan_scan: Option<&NanScan<'_>>,
         emit: &mut dyn FnMut(Array),
     ) -> Result<()> {
+        let device = Device::shared_by(held.iter().flatten().map(|input| input.device()))?;
+        if let Device::Cuda(number) = device.or(self.graph.signature.home) {
+            // SAFETY: the inputs are dense and pass the guards, and the scan is for this graph.
+            return unsafe { self.run_on_gpu(number, held, sizes, settings, nan_scan, emit) };
+        }
         match &self.engine {
             Engine::Cpu(linked) => {
                 let probes = Probes { timer: settings.timer.as_deref(), nan_scan };
@@ -256,6 +284,36 @@ impl CompiledGraph {
             }
             Engine::Unavailable(error) => Err(error.clone()),
         }
+    }
+
+    /// # Safety
+    /// As for [`CompiledGraph::dispatch`].
+    #[inline(never)]
+    unsafe fn run_on_gpu(
+        &self,
+        number: usize,
+        held: &mut Held<'_>,
+        sizes: &mut [i64],
+        settings: &Settings,
+        nan_scan: Option<&NanScan<'_>>,
+        emit: &mut dyn FnMut(Array),
+    ) -> Result<()> {
+        let were_on_gpu = held.iter().flatten().map(|input| input.device() != Device::Cpu).collect();
+        let mut outputs = Vec::new();
+        if let (Engine::Function(function), false) = (&self.engine, self.gpu.has_programs()) {
+            let mut inputs = Inputs::new(&self.graph.signature, held, sizes, settings.clone());
+            // With no argument there, nothing would take the back end's ops to the GPU.
+            if inputs.tensors.iter().all(|input| input.device() == Device::Cpu) {
+                inputs.tensors.iter_mut().for_each(|input| *input = input.to(Device::Cuda(number)));
+            }
+            let found = self.call_function(function, &inputs, &mut |output| outputs.push(output))?;
+            sizes.copy_from_slice(&found);
+        } else {
+            // SAFETY: the code is for this graph, whose guards the inputs pass.
+            outputs =
+                unsafe { self.gpu.run(&self.graph, number, held, sizes, (settings.gpu_log.as_deref(), nan_scan))? };
+        }
+        self.gpu.land(&self.graph, Device::Cuda(number), were_on_gpu, outputs, emit)
     }
 
     /// Nothing that a back end's own function returns is trusted to have the promised types. This returns the value of

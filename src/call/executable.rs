@@ -78,7 +78,7 @@ impl Executable {
                 _ => {}
             }
         }
-        if !compiled.may_reuse_inputs() {
+        if !compiled.may_reuse_inputs {
             reusable.clear();
         }
         Executable { compiled, globals, reusable, differentiable: None }

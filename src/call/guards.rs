@@ -3,7 +3,7 @@
 
 use crate::base::{DType, Error, Expr, List, Symbol, error};
 use crate::graph::{
-    Facts, Guard, Pattern, Signature, SizeSymbol, SymbolValues, TensorSpec, Token, Tracking, token_paths,
+    Facts, Guard, Pattern, Placement, Signature, SizeSymbol, SymbolValues, TensorSpec, Token, Tracking, token_paths,
 };
 use crate::tensor::tree::Flat;
 use crate::tensor::{Ambient, Dim, Tensor, Value};
@@ -17,6 +17,8 @@ pub(super) enum Mismatch {
     Type(usize),
     /// This tensor requires gradients, or does not.
     Tracking(usize),
+    /// This tensor is on another device.
+    Device(usize),
     /// This size would give its symbol a value outside the symbol's range.
     Range(SizePosition),
     /// This size is not what the values of the symbols make it.
@@ -84,6 +86,9 @@ pub(super) fn check<B: Binding>(signature: &Signature, call: &Flat<'_>, binding:
         }
         if !B::tracks_as(given, spec) {
             return Err(Mismatch::Tracking(tensor));
+        }
+        if matches!(spec.placement, Placement::On(device) if device != given.device()) {
+            return Err(Mismatch::Device(tensor));
         }
     }
     let outside = bind_symbols(signature, call, binding)?;
@@ -233,6 +238,13 @@ impl Mismatch {
                     if pattern.tensors[tensor].tracking == Tracking::On { ("no ", "does") } else { ("", "does not") };
                 let path = path(Token::Tensor, tensor);
                 format!("{path} requires {given}gradients, but the function was compiled for one that {wanted}")
+            }
+            Mismatch::Device(tensor) => {
+                let Placement::On(wanted) = pattern.tensors[tensor].placement else {
+                    unreachable!("any device would do")
+                };
+                let (path, given) = (path(Token::Tensor, tensor), call.tensors[tensor].device());
+                format!("{path} is on {given}, but the function was compiled for {wanted}")
             }
             Mismatch::Range(position) | Mismatch::Size(position) => {
                 let wanted = |size: &Expr| match self {

@@ -1,9 +1,9 @@
 //! A call of a finished graph from inside a trace. Its guards become the trace's, and its nodes are applied again.
 
 use super::guards::{self, Binding};
-use crate::base::{Condition, DType, Error, Expr, Result, Symbol, error};
+use crate::base::{Condition, DType, Device, Error, Expr, Result, Symbol, error};
 use crate::control::replay_graph;
-use crate::graph::{Facts, Graph, Guard, Signature, SizeSymbol, TensorSpec};
+use crate::graph::{Facts, Graph, Guard, Placement, Signature, SizeSymbol, TensorSpec};
 use crate::tensor::tape::no_grad;
 use crate::tensor::trace::named_as_length;
 use crate::tensor::tree::{Leaves, Snapshot};
@@ -39,7 +39,14 @@ pub(crate) fn inline(graph: &Graph, call: &Snapshot, is_last_resort: bool) -> Re
     for guard in signature.guards.iter().filter(|guard| guard.is_implied) {
         Ambient::assume(guard.condition.substitute(&value_of));
     }
-    let tensors = no_grad(|| replay_graph(graph, &inputs, &mut binding.values)).iter().map(Tensor::detach).collect();
+    let device = inputs.iter().fold(Device::Cpu, |device, input| device.or(input.device())).or(signature.home);
+    let landed = |(output, spec): (&Tensor, &TensorSpec)| match spec.placement {
+        Placement::Follows => output.detach(),
+        Placement::On(device) => output.detach().to(device),
+        Placement::WithCall => output.detach().to(device),
+    };
+    let outputs = no_grad(|| replay_graph(graph, &inputs, &mut binding.values));
+    let tensors = outputs.iter().zip(&signature.results.tensors).map(landed).collect();
     let symbols = graph.sizes_given_and_read().map(|id| binding.symbol(id).map(Dim::of));
     let symbols = symbols.collect::<Option<_>>().ok_or_else(|| error!(Shape, "the sizes of this call do not fit"))?;
     let dims =

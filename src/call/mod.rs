@@ -4,6 +4,7 @@
 mod backward;
 mod compiled_graph;
 mod executable;
+mod gpu;
 mod guards;
 mod inline;
 mod nan;
@@ -13,5 +14,6 @@ pub(crate) use backward::{InputFlags, InputGradients};
 pub(crate) use compiled_graph::EncodedProgram;
 pub use compiled_graph::{CompiledGraph, Inputs};
 pub(crate) use executable::{Accepted, Executable};
+pub(crate) use gpu::{GpuCode, GpuCompiler, GpuProgram};
 pub(crate) use inline::inline;
 pub(crate) use settings::Settings;

@@ -18,8 +18,9 @@ pub(super) fn blame(graph: &Graph, holder: NodeNumber, finding: &str, inputs: &[
         }
     };
     let interpreter = Interpreter::new(graph, sizes).watched_by(&note);
-    // A NaN may well make a later op fail.
-    drop(interpreter.run(&graph.body, inputs, &graph.body.outputs));
+    // A NaN may well make a later op fail. The replay is on the host, where eager mode needs no compiler.
+    let inputs: Result<Vec<Array>, Error> = inputs.iter().map(Array::to_host).collect();
+    drop(inputs.and_then(|inputs| interpreter.run(&graph.body, &inputs, &graph.body.outputs)));
 
     let (nodes, holders) = (graph.every_node(), holders.into_inner());
     let holds_nan = |(_, node): &(usize, &Node)| holders.contains(&std::ptr::from_ref(*node));

@@ -4,6 +4,7 @@ use std::cell::RefCell;
 use std::sync::Arc;
 
 use crate::base::observe::switches;
+use crate::runtime::LaunchLog;
 use crate::runtime::cpu::Timer;
 
 /// A call takes these once, as it starts, and carries them down to its launches.
@@ -11,12 +12,13 @@ use crate::runtime::cpu::Timer;
 pub(crate) struct Settings {
     /// Whether the call fails at the first NaN that it stores.
     pub check_nan: bool,
-    /// What times its launches.
+    /// What times its launches on the CPU, and those on a GPU.
     pub timer: Option<Arc<Timer>>,
+    pub gpu_log: Option<Arc<LaunchLog>>,
 }
 
 thread_local! {
-    static AMBIENT: RefCell<Settings> = RefCell::new(Settings { check_nan: switches().check_nan, timer: None });
+    static AMBIENT: RefCell<Settings> = RefCell::new(Settings { check_nan: switches().check_nan, ..Settings::default() });
 }
 
 impl Settings {

@@ -89,7 +89,7 @@ pub(super) fn save(
 ) -> Result<()> {
     let mut entries = BTreeMap::new();
     for (name, tensor) in tensors {
-        let (name, entry) = (name.as_ref(), Entry(tensor.borrow().array()?.to_dense()?));
+        let (name, entry) = (name.as_ref(), Entry(tensor.borrow().host_array()?.to_dense()?));
         ensure!(name != "__metadata__", Argument, "the format reserves the name {name:?}");
         ensure!(entries.insert(name.to_string(), entry).is_none(), Argument, "two tensors are called {name:?}");
     }

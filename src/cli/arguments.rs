@@ -7,7 +7,7 @@ use std::path::Path;
 
 use super::options::Given;
 use super::{made_up, npy};
-use crate::base::{Array, Error, Expr, List, Result, TELLING_BYTES, bail, describe_start, ensure, error};
+use crate::base::{Array, Device, Error, Expr, List, Result, TELLING_BYTES, bail, describe_start, ensure, error};
 use crate::call::Executable;
 use crate::checkpoint::{read_safetensors, starts_as_safetensors};
 use crate::graph::{Graph, Signature, Token, Tracking, Type};
@@ -19,6 +19,7 @@ pub(super) struct Supplied {
     /// Each tensor, with its name if its file has names, and where it came from.
     tensors: Vec<(Option<String>, Array, String)>,
     sizes: BTreeMap<String, i64>,
+    device: Device,
 }
 
 /// What to do for a tensor or a size that was not given.
@@ -41,7 +42,7 @@ impl Supplied {
             tensors
                 .extend(read_tensors(path)?.into_iter().map(|(name, array)| (name, array, path.display().to_string())));
         }
-        Ok(Supplied { tensors, sizes: given.sizes.iter().cloned().collect() })
+        Ok(Supplied { tensors, sizes: given.sizes.iter().cloned().collect(), device: given.device })
     }
 
     pub fn is_empty(&self) -> bool {
@@ -127,13 +128,14 @@ impl Supplied {
     /// A call of the variant, and the values of its symbols.
     pub fn call_of(&self, executable: &Executable, missing: Missing) -> Result<(Snapshot, Vec<i64>)> {
         let globals = executable.globals.reads.iter().flat_map(|cell| cell.load().leaves.tensors.clone());
-        let hidden = globals.map(Tensor::into_array).collect::<Result<_>>()?;
+        let hidden = globals.map(|global| global.to(Device::Cpu).into_array()).collect::<Result<_>>()?;
         let Bound { tensors, sizes } = self.bind(executable.compiled.graph(), hidden, missing)?;
         let pattern = &executable.signature().arguments;
         let tokens: Vec<_> =
             pattern.tokens.iter().take_while(|token| !matches!(token, Token::Named(_))).cloned().collect();
         let count = |kind: Token<'_>| tokens.iter().filter(|token| **token == kind).count();
-        let tensors = tensors.into_iter().map(Tensor::real).zip(&pattern.tensors).take(count(Token::Tensor));
+        let tensors = tensors.into_iter().map(|array| Tensor::real(array).to(self.device));
+        let tensors = tensors.zip(&pattern.tensors).take(count(Token::Tensor));
         let tensors = tensors.map(|(own, spec)| if spec.tracking == Tracking::On { own.requires_grad() } else { own });
         let dim =
             |size: &Expr| size.evaluate_at(&sizes).map(Dim::from).ok_or_else(|| error!(Limit, "a size overflows"));

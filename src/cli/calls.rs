@@ -14,7 +14,7 @@ use crate::checkpoint::{load_safetensors, save_safetensors};
 use crate::debug::{self, fault};
 use crate::graph::{Signature, Token, token_paths, tree_length};
 use crate::tensor::Tensor;
-use crate::tensor::tree::{Leaves, Snapshot};
+use crate::tensor::tree::{Leaves, Snapshot, Tree};
 
 /// A profile ends after this many calls, so that its trace stays small enough to open.
 const MOST_PROFILED_CALLS: usize = 100;
@@ -22,7 +22,9 @@ const MOST_TIMED_CALLS: usize = 1 << 24;
 
 /// The functions that were asked for: one by name, or all.
 fn load(call: &Call) -> Result<Vec<(String, AotFunction)>> {
-    let externals = call.externals.as_ref().map(load_safetensors).transpose()?.unwrap_or_default();
+    call.given.device.check()?;
+    let externals =
+        call.externals.as_ref().map(load_safetensors).transpose()?.unwrap_or_default().to(call.given.device);
     let loader = externals.into_iter().fold(Loader::new(), |loader, (name, tensor)| loader.external(name, tensor));
     // SAFETY: the help says that these commands run the file's code.
     let loaded = if call.recompile { loader.recompile_all(&call.file) } else { unsafe { loader.load_all(&call.file) } };
@@ -88,7 +90,7 @@ pub(super) fn run(call: &Call, output: Option<&Path>) -> Result<()> {
     match (format, &results[..]) {
         (None, _) => results.iter().try_for_each(|(name, tensor)| print(format_args!("{name} = {tensor}"))),
         (Some((path, format)), _) if format == "safetensors" => save_safetensors(path, results),
-        (Some((path, _)), [(_, only)]) => npy::write(path, &*only.array()?),
+        (Some((path, _)), [(_, only)]) => npy::write(path, &*only.host_array()?),
         _ => {
             let names = List(results.iter().map(|(name, _)| name));
             bail!(Argument, "a .npy file holds one tensor, and the results are {names}; write a .safetensors file")
@@ -121,7 +123,8 @@ pub(super) fn bench(call: &Call, duration: Duration, trace: Option<&Path>) -> Re
     let (executable, arguments, sizes) = choose(&function, &Supplied::read(&call.given)?, Missing::MakeUp)?;
     let time = || {
         let started = Instant::now();
-        executable.check_and_run(&arguments, &Settings::ambient()).map(|_| started.elapsed())
+        executable.check_and_run(&arguments, &Settings::ambient())?;
+        call.given.device.or(executable.signature().home).synchronize().map(|()| started.elapsed())
     };
     let first = time()?;
     say(format_args!("timing for {duration:?}{}", at_sizes(executable, &sizes)));

@@ -1,5 +1,6 @@
 //! The commands that work from graphs, and trust nothing else in a file: `retarget`, `minify` and `report`.
 
+use std::fmt::Display;
 use std::fs;
 use std::path::Path;
 use std::sync::Arc;
@@ -13,18 +14,20 @@ use crate::backend::dump::{CONSTANTS, GRAPH};
 use crate::base::observe::{Topic, folder, say};
 use crate::base::{Error, Result, ensure, error};
 use crate::checkpoint::load_safetensors;
-use crate::compiler::cpu;
+use crate::compiler::{cpu, cuda};
 use crate::debug::explain::{Explanation, Part};
 use crate::debug::fault::{self, Case, Subject};
 use crate::debug::{PROFILE, Profile};
 use crate::graph::{Constant, Graph};
 use crate::program::cpu::Target;
+use crate::program::cuda::Gpu;
 
 /// A verified graph, with the targets that its file has code for.
 struct Found {
     title: String,
     graph: Graph,
     targets: Vec<Target>,
+    gpu: Option<Gpu>,
 }
 
 /// The graphs of an artifact, of a debug folder, or of one graph's folder in that.
@@ -59,6 +62,7 @@ fn in_artifact(path: &Path) -> Result<Vec<Found>> {
                     title: format!("{title}{suffix}"),
                     graph: contents.graph(half).map_err(about)?,
                     targets,
+                    gpu: half.programs.iter().filter_map(|program| program.gpu()).max(),
                 });
             }
         }
@@ -78,24 +82,27 @@ fn in_folder(folder: &Path) -> Result<Found> {
     let mut targets: Vec<Target> =
         Target::ALL.into_iter().filter(|own| folder.join(format!("{own}.s")).exists()).collect();
     targets.extend(Target::host().ok().filter(|_| targets.is_empty()));
-    Ok(Found { title, graph, targets })
+    let gpu = Gpu::ALL.into_iter().rfind(|own| folder.join(format!("{own}.ptx")).exists());
+    Ok(Found { title, graph, targets, gpu })
 }
 
-pub(super) fn retarget(path: &Path, targets: Vec<Target>, output: &Path) -> Result<()> {
+pub(super) fn retarget(path: &Path, targets: Option<Vec<Target>>, gpus: Option<Vec<Gpu>>, output: &Path) -> Result<()> {
     let file = Source::from(path).read()?;
-    let starting = |function: &str, target| say(format_args!("compiling {function:?} for {target}"));
-    let outcome = crate::aot::retarget(&file, &targets.into_iter().collect(), output, &starting);
+    let starting = |function: &str, target: &dyn Display| say(format_args!("compiling {function:?} for {target}"));
+    let outcome = crate::aot::retarget(&file, targets, gpus, output, &starting);
     outcome.map_err(|error| error.about(path.display()))
 }
 
 pub(super) fn minify(path: &Path, given: &Given, target: Option<Target>, output: &Path) -> Result<()> {
     let (supplied, target) = (Supplied::read(given)?, target.map_or_else(Target::host, Ok)?);
     target.check_supported()?;
+    given.device.check()?;
     let (mut cases, mut refusals) = (Vec::new(), Vec::new());
     for Found { title, graph, .. } in graphs_in(path)? {
         match supplied.bind(&graph, Vec::new(), Missing::MakeUp) {
             Ok(bound) => {
-                cases.push(Case::new(&graph, &graph.body, &graph.signature.inputs_from(&bound.tensors)?, &bound.sizes))
+                let case = Case::new(&graph, &graph.body, &graph.signature.inputs_from(&bound.tensors)?, &bound.sizes);
+                cases.push(case.on(given.device.or(graph.signature.home)));
             }
             Err(error) => refusals.push(error.about(title)),
         }
@@ -104,7 +111,7 @@ pub(super) fn minify(path: &Path, given: &Given, target: Option<Target>, output:
         return Err(joined(refusals));
     }
     refusals.iter().for_each(|refusal| say(format_args!("skipping {refusal}")));
-    let found = fault::minify(cases, &Subject::native(target), &|line| say(format_args!("{line}")))?;
+    let found = fault::minify(cases, &Subject::native(target, Vec::new()), &|line| say(format_args!("{line}")))?;
     let reproduction = found.ok_or_else(|| {
         error!(Argument, "each graph compiles, runs and agrees with eager mode, so there is nothing to shrink")
     })?;
@@ -116,11 +123,14 @@ pub(super) fn report(path: &Path, profile: Option<&Path>, output: &Path) -> Resu
     let own_profile = Some(path.join(PROFILE)).filter(|own| own.is_file());
     let profile = profile.or(own_profile.as_deref()).map(Profile::read).transpose()?;
     let mut parts = Vec::new();
-    for Found { title, graph, targets } in graphs_in(path)? {
+    for Found { title, graph, targets, gpu } in graphs_in(path)? {
         say(format_args!("listing {title:?}"));
         let target = Target::best_of(targets.iter().copied()).ok().or(targets.last().copied());
-        let graph = if target.is_some() { cpu::prepare(&graph)? } else { graph };
-        parts.push(Part::new(title, Arc::new(graph), target));
+        let graph = if target.is_some() || gpu.is_some() { cpu::prepare(&graph)? } else { graph };
+        let for_gpu = gpu.map(|gpu| cuda::compile(&graph, gpu)).transpose()?;
+        let mut part = Part::new(title, Arc::new(graph), target);
+        part.gpu = for_gpu.map(Arc::new);
+        parts.push(part);
     }
     let log = fs::read_to_string(path.join(folder::LOG)).unwrap_or_default();
     let events = |topic: Topic| {

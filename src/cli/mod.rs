@@ -51,7 +51,7 @@ fn run(command: Command) -> Result<()> {
         Command::Run { call, output } => calls::run(&call, output.as_deref()),
         Command::Bench { call, seconds, trace } => calls::bench(&call, seconds, trace.as_deref()),
         Command::Verify { call } => calls::verify(&call),
-        Command::Retarget { file, targets, output } => graphs::retarget(&file, targets, &output),
+        Command::Retarget { file, targets, gpus, output } => graphs::retarget(&file, targets, gpus, &output),
         Command::Minify { file, given, target, output } => graphs::minify(&file, &given, target, &output),
         Command::Report { file, profile, output } => graphs::report(&file, profile.as_deref(), &output),
     }

@@ -5,7 +5,9 @@ use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand};
 
+use crate::base::Device;
 use crate::program::cpu::Target;
+use crate::program::cuda::Gpu;
 
 const TRUST: &str = "\
 `run`, `bench` and `verify` run the machine code in the file, so give them only files that
@@ -55,13 +57,16 @@ pub(super) enum Command {
         #[command(flatten)]
         call: Call,
     },
-    /// Writes an artifact again, with code for other targets. Runs none of its code
+    /// Writes an artifact again, with code for other CPUs or GPUs. Runs none of its code
     Retarget {
         /// The artifact
         file: PathBuf,
-        /// Any of x86-64-v2, x86-64-v3, x86-64-v4 and aarch64, with commas between them
-        #[arg(long, required = true, value_delimiter = ',')]
-        targets: Vec<Target>,
+        /// Any of x86-64-v2, x86-64-v3, x86-64-v4 and aarch64, with commas between them [default: those that it has]
+        #[arg(long, required_unless_present = "gpus", value_delimiter = ',')]
+        targets: Option<Vec<Target>>,
+        /// Either or both of sm_80 and sm_90a, or nothing for no GPU code [default: those that it has]
+        #[arg(long, value_delimiter = ',', num_args = 0..=1)]
+        gpus: Option<Vec<Gpu>>,
         /// The new artifact, which may replace the old
         #[arg(short, long, value_name = "FILE")]
         output: PathBuf,
@@ -116,6 +121,9 @@ pub(super) struct Given {
     /// The value of a dynamic size that no input gives
     #[arg(long = "size", value_name = "NAME=VALUE", value_parser = named_size)]
     pub sizes: Vec<(String, i64)>,
+    /// Where to put the arguments, and so where to run: cpu, cuda or cuda:N
+    #[arg(long, default_value = "cpu")]
+    pub device: Device,
 }
 
 fn duration(text: &str) -> Result<Duration, &'static str> {

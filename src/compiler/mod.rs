@@ -17,4 +17,7 @@ mod plan;
 
 pub(crate) mod cpu;
 
-pub(crate) use passes::{multiply_in_bf16, optimize, partition};
+#[cfg(feature = "cuda")]
+pub(crate) mod cuda;
+
+pub(crate) use passes::{lower_precision, optimize, partition};

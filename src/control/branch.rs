@@ -144,7 +144,7 @@ pub fn while_loop<T: Tree>(mut state: T, mut holds: impl FnMut(&T) -> Tensor, mu
     let (start, enters) = (Snapshot::of(&state), holds(&state));
     let results = attempt("while_loop", || {
         let (floor, nested, types) = (next_serial(), Nested::enter(Captures::default())?, start.types()?);
-        let current = start.restore_with(types.iter().map(|ty| nested.parameter(ty.clone())));
+        let current = start.restore_with(start.leaves.tensors.iter().map(|first| nested.parameter_for(first)));
         let next = on_own_lines(|| body(current));
         let carries_on = flag(&on_own_lines(|| holds(&next)))?;
         let next = conform(&Snapshot::of(&next), &start, &types, "the next state", "the first")?;

@@ -130,7 +130,8 @@ impl Scan {
         let (floor, nested) = (next_serial(), Nested::enter(Captures::default())?);
         let position = nested.parameter(Type::scalar(DType::I64));
         // Any float of the state may come to depend on a tensor that requires gradients.
-        let current = types.iter().map(|ty| nested.parameter(ty.clone()).as_stand_in(floor, false)).collect::<Vec<_>>();
+        let stand_in = |first: &Tensor| nested.parameter_for(first).as_stand_in(floor, false);
+        let current: Vec<Tensor> = self.start.leaves.tensors.iter().map(stand_in).collect();
         let item = self.item(|whole| {
             let item = whole.detach().index_select(0, &position).squeeze(0);
             if whole.link().is_some() { item.as_stand_in(floor, false) } else { item }

@@ -13,12 +13,14 @@ use crate::base::observe::folder;
 use crate::base::{Result, write_atomically};
 use crate::call::Settings;
 use crate::runtime::cpu::{Timer, Timing};
+use crate::runtime::{LaunchLog, TimedLaunch};
 use crate::tensor::attempt;
 
 /// The latest profile's name in a debug folder.
 pub(crate) const PROFILE: &str = "profile.json";
 
-/// Runs `work`, and times each kernel of the compiled or loaded functions that it calls on this thread.
+/// Runs `work`, and times each kernel of the compiled or loaded functions that it calls on this thread. On a GPU
+/// it waits for each kernel, so the whole takes longer than it otherwise would.
 ///
 /// ```
 /// use tracekiln::prelude::*;
@@ -33,9 +35,10 @@ pub(crate) const PROFILE: &str = "profile.json";
 /// ```
 pub fn profile<T>(work: impl FnOnce() -> T) -> (T, Profile) {
     let started = Instant::now();
-    let timer = Arc::new(Timer::default());
-    let result = Settings { timer: Some(timer.clone()), ..Settings::ambient() }.scope(work);
-    let profile = Profile::new(Trace::new(started, &timer.take_timings()));
+    let (timer, gpu_log) = (Arc::new(Timer::default()), Arc::new(LaunchLog::default()));
+    let result =
+        Settings { timer: Some(timer.clone()), gpu_log: Some(gpu_log.clone()), ..Settings::ambient() }.scope(work);
+    let profile = Profile::new(Trace::new(started, &timer.take_timings(), gpu_log.take()));
     folder::write_in_root(PROFILE, |path| profile.save_trace(path));
     (result, profile)
 }
@@ -102,7 +105,7 @@ pub struct KernelProfile {
 }
 
 impl Trace {
-    fn new(started: Instant, timings: &[Timing]) -> Trace {
+    fn new(started: Instant, timings: &[Timing], on_gpus: Vec<TimedLaunch>) -> Trace {
         let event = |name, from: Instant, duration: Duration, args| {
             let [ts, dur] = [from - started, duration].map(|time| time.as_nanos() as f64 / 1e3);
             Event { name, ph: 'X', pid: std::process::id(), tid: 0, ts, dur, args, stages: Vec::new() }
@@ -125,6 +128,10 @@ impl Trace {
             });
             let whole = event(name.clone(), timing.started, timing.duration, Some(launch.clone()));
             trace_events.push(Event { stages: timing.stages.clone(), ..whole });
+        }
+        for TimedLaunch { kernel, name, description, lines, flops, bytes, started, duration } in on_gpus {
+            let launch = Launch { kernel, description, lines, flops, bytes };
+            trace_events.push(event(name.into(), started, duration, Some(Arc::new(launch))));
         }
         Trace { trace_events }
     }

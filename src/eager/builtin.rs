@@ -5,7 +5,7 @@ use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{PoisonError, RwLock};
 
-use crate::base::{Array, DType, List, Result, Sizes, ensure, error, panic_message};
+use crate::base::{Array, DType, Device, List, Result, Sizes, ensure, error, panic_message};
 use crate::graph::Type;
 
 /// A function as a value, which can be [called](Builtin::call), and which a compiled function can take and
@@ -57,8 +57,11 @@ impl CustomOp {
         self.guarded("shape rule", || (self.rule)(operands))
     }
 
-    /// Runs the body, and checks its results against what the rule `promised`. They come back dense.
+    /// Runs the body on the host, and checks its results against what the rule `promised`. They come back dense, on the
+    /// device of the operands.
     pub fn run(&self, operands: Vec<Array>, promised: &[(DType, Sizes)]) -> Result<Vec<Array>> {
+        let device = Device::shared_by(operands.iter().map(Array::device))?;
+        let operands = operands.into_iter().map(|operand| operand.to_host()).collect::<Result<_>>()?;
         let results = self.guarded("body", || (self.body)(operands))?;
         let given: Vec<(DType, Sizes)> = results.iter().map(|result| (result.dtype(), result.shape().into())).collect();
         let show =
@@ -71,7 +74,7 @@ impl CustomOp {
             show(&given),
             show(promised)
         );
-        results.iter().map(Array::to_dense).collect()
+        results.iter().map(|result| device.receive(&result.to_dense()?)).collect()
     }
 
     /// Turns a panic in the user's code into an error.

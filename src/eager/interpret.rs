@@ -68,7 +68,7 @@ impl<'a> Interpreter<'a> {
 
     /// The node's results, of which most have one. The operands of `Result` are all the results of its op.
     pub fn node(&self, node: &Node, inputs: &[Array], mut operands: Vec<Array>) -> Result<Vec<Array>> {
-        let is_true = |holds: Array| holds.view::<bool>()[[]];
+        let is_true = |holds: Array| holds.item::<bool>();
         let results = match &node.op {
             Op::Input(number) => Ok(vec![inputs[*number as usize].clone()]),
             Op::Constant(id) => self.constants[id.index()].value().map(|value| vec![value]),
@@ -77,11 +77,11 @@ impl<'a> Interpreter<'a> {
                 scatter(operands.remove(0), &operands[0], &operands[1], *axis, *combine).map(|result| vec![result])
             }
             Op::Cond(branches) => {
-                let branch = &branches[usize::from(!is_true(operands.remove(0)))];
+                let branch = &branches[usize::from(!is_true(operands.remove(0))?)];
                 self.run(branch, &operands, &branch.outputs)
             }
             Op::While(body) => {
-                while is_true(operands.remove(0)) {
+                while is_true(operands.remove(0))? {
                     let next = self.run(body, &operands, &body.outputs)?;
                     operands.splice(..body.outputs.len() - 1, next);
                 }
@@ -96,7 +96,7 @@ impl<'a> Interpreter<'a> {
                     .and_then(|promised| CustomOp::find(name)?.run(operands, &promised))
             }
             Op::ReadSize(size) => {
-                store_size(size, operands[0].view::<i64>()[[]], &mut self.sizes.borrow_mut()).map(|()| Vec::new())
+                store_size(size, operands[0].item()?, &mut self.sizes.borrow_mut()).map(|()| Vec::new())
             }
             Op::Require(condition) => self.signature.require(condition, &self.sizes.borrow()).map(|()| Vec::new()),
             op => evaluate(op, &operands.iter().collect::<Vec<_>>(), &node.ty, &self.sizes.borrow())

@@ -12,19 +12,25 @@ mod sort;
 pub use builtin::Builtin;
 pub(crate) use builtin::{CustomOp, Kind as BuiltinKind};
 pub(crate) use interpret::Interpreter;
-pub(crate) use select::{check, index_error, nonzero, scatter};
+pub(crate) use select::{check, index_error, nonzero, refusal, scatter};
 pub(crate) use sort::sort;
 
-use crate::base::{Array, DType, Element, Expr, Result, Scalar, element_count, error, with_element};
+use crate::base::{Array, DType, Device, Element, Expr, Result, Scalar, element_count, error, with_element};
 use crate::graph::{Op, Type};
 
 /// Applies a primitive whose operands have passed its typing rule, which gave `ty`.
-/// Size `i` has the value `sizes[i]`.
+/// Size `i` has the value `sizes[i]`. If an operand is on a GPU, that computes it.
 pub(crate) fn evaluate(op: &Op, operands: &[&Array], ty: &Type, sizes: &[i64]) -> Result<Array> {
     let overflow = || error!(Limit, "a size overflows");
     let value = |size: &Expr| size.evaluate_at(sizes).ok_or_else(overflow);
     let shape = ty.sizes_at(sizes).ok_or_else(overflow)?;
     element_count(&shape)?;
+    let device = Device::shared_by(operands.iter().map(|operand| operand.device()))?;
+    if device != Device::Cpu && !op.is_view() {
+        let mut op = op.clone();
+        op.substitute(&|symbol| sizes.get(symbol.size_id()?).copied().map(Expr::Const));
+        return device.evaluate(op, operands.iter().copied().cloned().collect(), ty.dtype, &shape);
+    }
     match op {
         Op::Input(_)
         | Op::Constant(_)

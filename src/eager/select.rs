@@ -2,21 +2,26 @@
 
 use super::elementwise::combined;
 use crate::base::observe::printable;
-use crate::base::{Array, Error, Result, Scalar, error, with_element};
-use crate::graph::BinaryOp;
+use crate::base::{Array, Device, Error, Result, Scalar, Sizes, error, with_element};
+use crate::graph::{BinaryOp, Op};
 
 /// The error for a position outside `0..size`, the same from eager and from compiled code.
 pub(crate) fn index_error(position: i64, size: i64) -> Error {
     error!(Index, "index {position} is outside 0..{size}")
 }
 
-/// What an `Op::Check` does. The message may come from a file, so it is escaped.
+/// What an `Op::Check` does.
 pub(crate) fn check(values: &Array, valid: &Array, message: &str) -> Result<Array> {
-    let Some(position) = valid.values::<bool>()?.iter().position(|&is_valid| !is_valid) else {
-        return Ok(values.clone());
-    };
+    match valid.values::<bool>()?.iter().position(|&is_valid| !is_valid) {
+        None => Ok(values.clone()),
+        Some(position) => Err(refusal(values, position, message)?),
+    }
+}
+
+/// The error of a check that refuses the element at `position`. The message may come from a file, so it is escaped.
+pub(crate) fn refusal(values: &Array, position: usize, message: &str) -> Result<Error> {
     let culprit = with_element!(values.dtype(), T => Scalar::of(values.values::<T>()?[position]));
-    Err(error!(Index, "{}", printable(message).replacen("{}", &culprit.to_string(), 1)))
+    Ok(error!(Index, "{}", printable(message).replacen("{}", &culprit.to_string(), 1)))
 }
 
 pub(super) fn concat(parts: &[&Array], axis: usize, shape: &[usize]) -> Result<Array> {
@@ -44,6 +49,16 @@ pub(crate) fn scatter(
     axis: usize,
     combine: Option<BinaryOp>,
 ) -> Result<Array> {
+    let device = Device::shared_by([&base, index, source].map(Array::device))?;
+    if device != Device::Cpu {
+        let (dtype, shape) = (base.dtype(), Sizes::from(base.shape()));
+        return device.evaluate(
+            Op::Scatter { axis, combine },
+            vec![base, index.clone(), source.clone()],
+            dtype,
+            &shape,
+        );
+    }
     let size = base.shape()[axis];
     let positions = checked_positions(index, size)?;
     let mut result = base.into_exclusive()?;

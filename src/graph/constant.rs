@@ -10,7 +10,7 @@ use crate::base::{Array, Panels, Result, Sizes, element_count, ensure, error, in
 
 #[derive(Clone)]
 pub(crate) enum Constant {
-    /// In row-major order with no gaps.
+    /// In row-major order with no gaps. It may be on a GPU, unless the graph has code for a CPU or is to be saved.
     Dense(Array),
     Packed(Packed),
 }
@@ -32,20 +32,27 @@ pub(crate) enum View {
 }
 
 impl Constant {
-    pub fn ty(&self) -> Type {
+    pub fn shape(&self) -> &[usize] {
         match self {
-            Constant::Dense(array) => Type::of(array),
-            Constant::Packed(Packed { shape, panels, .. }) => {
-                Type { dtype: panels.array().dtype(), shape: shape.iter().map(|&size| size.into()).collect() }
-            }
+            Constant::Dense(array) => array.shape(),
+            Constant::Packed(packed) => packed.shape(),
         }
+    }
+
+    pub fn ty(&self) -> Type {
+        Type { dtype: self.stored().dtype(), shape: self.shape().iter().map(|&size| size.into()).collect() }
     }
 
     /// The tensor itself, which need not be dense. A packed one is copied.
     pub fn value(&self) -> Result<Array> {
+        self.value_from(self.stored().clone())
+    }
+
+    /// The tensor, on the device of this copy of what is [stored](Constant::stored).
+    pub fn value_from(&self, stored: Array) -> Result<Array> {
         match self {
-            Constant::Dense(array) => Ok(array.clone()),
-            Constant::Packed(packed) => View::apply_all(&packed.views_back(), packed.panels.unpack()?),
+            Constant::Dense(_) => Ok(stored),
+            Constant::Packed(packed) => View::apply_all(&packed.views_back(), packed.panels.unpack(&stored)?),
         }
     }
 
@@ -97,16 +104,7 @@ impl Packed {
 
     /// What leads from the matrix back to the constant.
     pub fn views_back(&self) -> Vec<View> {
-        let (mut shape, mut back) = (self.shape.clone(), Vec::new());
-        for view in self.views.iter() {
-            back.push(match view {
-                View::Permute(order) => View::Permute(inverse_order(order)),
-                View::Reshape(_) => View::Reshape(shape.clone()),
-            });
-            shape = view.shape_of(&shape);
-        }
-        back.reverse();
-        back
+        View::undoing(&self.views, &self.shape)
     }
 
     pub fn panels(&self) -> &Panels {
@@ -121,6 +119,20 @@ impl View {
             View::Permute(order) => order.iter().map(|&axis| shape[axis]).collect(),
             View::Reshape(new) => new.clone(),
         }
+    }
+
+    /// The views that lead back from where `views` take a value of this `shape`.
+    pub fn undoing(views: &[View], shape: &[usize]) -> Vec<View> {
+        let (mut shape, mut back) = (Sizes::from(shape), Vec::new());
+        for view in views {
+            back.push(match view {
+                View::Permute(order) => View::Permute(inverse_order(order)),
+                View::Reshape(_) => View::Reshape(shape.clone()),
+            });
+            shape = view.shape_of(&shape);
+        }
+        back.reverse();
+        back
     }
 
     pub fn apply_all(views: &[View], array: Array) -> Result<Array> {

@@ -3,6 +3,7 @@
 mod constant;
 mod infer;
 mod op;
+mod placement;
 mod print;
 mod reach;
 mod signature;
@@ -17,6 +18,7 @@ pub(crate) use constant::{Constant, Packed, View};
 pub(crate) use infer::{Facts, check_intricacy, infer};
 pub use op::Precision;
 pub(crate) use op::{BinaryOp, CompareOp, Op, ReduceOp, UnaryOp};
+pub(crate) use placement::Placement;
 pub(crate) use signature::{Guard, Pattern, Signature, TensorSpec, Token, Tracking, token_paths, tree_length};
 pub(crate) use sizes::{DerivedSize, Fate, MAX_DERIVED, SizeSymbol, SymbolValues, check_size, store_size};
 

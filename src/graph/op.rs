@@ -209,6 +209,9 @@ pub enum Precision {
     /// these twice as fast. They add in another order and count subnormal numbers as zero, so their last bits differ
     /// from those of other CPUs of the same target. Those gain no speed.
     Bf16,
+    /// On a GPU, the operands rounded to TF32 for its tensor cores, each with a relative error of at most 2^-11. A CPU
+    /// multiplies them as they are.
+    Tf32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

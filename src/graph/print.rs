@@ -92,6 +92,7 @@ impl Node {
                 Some(format!("axis={axis}"))
             }
             Op::Contract(Precision::Bf16) => Some("precision=bf16".into()),
+            Op::Contract(Precision::Tf32) => Some("precision=tf32".into()),
             // The node's type says the rest.
             Op::Iota(_) | Op::Cast(_) | Op::Reshape(_) | Op::Broadcast(_) => None,
             Op::Unary(_)

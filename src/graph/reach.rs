@@ -20,8 +20,8 @@ impl Block {
             });
             results.push(match &node.op {
                 Op::Cond([first, second]) => {
-                    let both =
-                        first.outputs_reached(&operands[1..]).into_iter().zip(second.outputs_reached(&operands[1..]));
+                    let is_given = |number: usize| operands[1 + number];
+                    let both = first.outputs_reached(&is_given).into_iter().zip(second.outputs_reached(&is_given));
                     both.map(|(first, second)| operands[0] || first || second).collect()
                 }
                 Op::While(body) => body.state_reached(operands),
@@ -31,8 +31,9 @@ impl Block {
         reached
     }
 
-    fn outputs_reached(&self, inputs: &[bool]) -> Vec<bool> {
-        let reached = self.reached_from(&|number| inputs[number]);
+    /// Like [`Block::reached_from`], for each output.
+    pub fn outputs_reached(&self, is_source: &dyn Fn(usize) -> bool) -> Vec<bool> {
+        let reached = self.reached_from(is_source);
         self.outputs.iter().map(|output| reached[output.index()]).collect()
     }
 
@@ -40,7 +41,7 @@ impl Block {
     fn state_reached(&self, mut operands: Vec<bool>) -> Vec<bool> {
         loop {
             let before = operands.clone();
-            for (own, next) in operands.iter_mut().zip(self.outputs_reached(&before[1..])) {
+            for (own, next) in operands.iter_mut().zip(self.outputs_reached(&|number| before[1 + number])) {
                 *own |= next;
             }
             if operands == before {

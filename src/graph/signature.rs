@@ -3,9 +3,9 @@
 use std::borrow::Cow;
 use std::fmt;
 
-use super::{DerivedSize, SizeSymbol, Type};
+use super::{DerivedSize, Placement, SizeSymbol, Type};
 use crate::base::observe::printable;
-use crate::base::{Condition, Expr, List, Origin, Result, Scalar, Symbol, ensure};
+use crate::base::{Condition, Device, Expr, List, Origin, Result, Scalar, Symbol, ensure};
 
 /// One node of a tree of values, written parents first. Two trees have the same structure and the same
 /// plain values exactly when their tokens are equal.
@@ -143,6 +143,7 @@ pub(crate) struct TensorSpec {
     /// outermost first. The graph's input is the argument permuted into that order.
     pub order: Option<Vec<usize>>,
     pub tracking: Tracking,
+    pub placement: Placement,
 }
 
 /// Whether a tensor requires gradients.
@@ -155,9 +156,9 @@ pub(crate) enum Tracking {
 }
 
 impl TensorSpec {
-    /// Row-major, with no gradient.
+    /// Row-major, with no gradient, on any device.
     pub fn plain(ty: Type) -> TensorSpec {
-        TensorSpec { ty, order: None, tracking: Tracking::Off }
+        TensorSpec { ty, order: None, tracking: Tracking::Off, placement: Placement::Follows }
     }
 
     /// The type of the graph's input.
@@ -269,6 +270,8 @@ pub(crate) struct Signature {
     pub narrowings: Vec<String>,
     /// Whether the function's next variant gives the same for every call that this one accepts, only more slowly.
     pub is_fast_path: bool,
+    /// Where a call runs if none of its arguments is on a GPU.
+    pub home: Device,
     /// The returned tree, the new value of each `&mut` argument, then each global that is set, by name. A
     /// function with a backward half ends with the list of tensors that it saves for that.
     pub results: Pattern,

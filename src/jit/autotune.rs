@@ -204,7 +204,7 @@ impl Tuner<'_> {
     /// Changes no argument and no global.
     fn run(&self, call: &Snapshot, timer: Option<Arc<Timer>>) -> Result<()> {
         // Made-up data may well give NaN.
-        let settings = Settings { check_nan: false, timer };
+        let settings = Settings { timer, ..Settings::default() };
         self.executable.check_and_run(call, &settings).map(drop).map_err(|error| match error.kind() {
             ErrorKind::Guard => {
                 error.about("autotuning needs sizes that the function takes; give them with Autotune::at")

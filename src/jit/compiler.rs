@@ -10,9 +10,10 @@ use crate::backend::dump::compile_observed;
 use crate::backend::{Backend, DiskCache, Native};
 use crate::base::{DefaultFloatMode, Result};
 use crate::call::{CompiledGraph, Executable};
-use crate::compiler::{multiply_in_bf16, partition};
+use crate::compiler::{lower_precision, partition};
 use crate::graph::{Graph, Precision};
 use crate::program::cpu::Target;
+use crate::program::cuda::Gpu;
 use crate::tensor::trace::Segment;
 
 /// Compiles `function` with the default settings. Nothing happens until it is first called.
@@ -44,6 +45,7 @@ pub fn compile<'f, S: Signature>(function: impl Function<S> + 'f) -> Compiled<'f
 #[must_use]
 pub struct Compiler {
     pub(crate) targets: Vec<Target>,
+    pub(crate) gpus: Vec<Gpu>,
     cache_dir: Option<PathBuf>,
     cache_limit: u64,
     backend: Option<Arc<dyn Backend>>,
@@ -65,6 +67,7 @@ impl Default for Compiler {
     fn default() -> Compiler {
         Compiler {
             targets: Vec::new(),
+            gpus: Vec::new(),
             cache_dir: None,
             cache_limit: 256 << 20,
             backend: None,
@@ -130,9 +133,20 @@ impl Compiler {
         self
     }
 
+    /// The kinds of GPU to build for, which needs the feature `cuda` but no GPU. An artifact gets code for each beside
+    /// the CPU's, and calls use the best that their GPU runs. By default, an artifact has code for every kind if its
+    /// example is on a GPU, and for none if not.
+    pub fn gpus(mut self, gpus: impl IntoIterator<Item = Gpu>) -> Compiler {
+        self.gpus = gpus.into_iter().collect();
+        self.gpus.sort();
+        self.gpus.dedup();
+        self
+    }
+
     /// What matrix products and convolutions of `f32` multiply: [`Precision::Full`] by default. With
     /// [`Precision::Bf16`], constant weights are also stored in half the room, and lookups in a tied embedding get
-    /// those rounded values. A weight that any other op reads stays whole. Eager mode is always exact.
+    /// those rounded values. A weight that any other op reads stays whole. [`Precision::Tf32`] lets a GPU use its
+    /// tensor cores. Eager mode is always exact.
     pub fn matmul_precision(mut self, precision: Precision) -> Compiler {
         self.precision = precision;
         self
@@ -158,9 +172,10 @@ impl Compiler {
     pub(super) fn build(&self, mut segment: Segment, purpose: Purpose) -> Result<Executable> {
         // Constants are folded, and weights rounded.
         let _mode = DefaultFloatMode::set();
-        if self.precision == Precision::Bf16 {
-            multiply_in_bf16(&mut segment.graph);
+        if purpose == Purpose::Save {
+            segment.graph.fetch_constants()?;
         }
+        lower_precision(&mut segment.graph, self.precision);
         let (forward, backward) = match segment.joint {
             Some(joint) => partition(segment.graph, joint).map(|(forward, backward)| (forward, Some(backward)))?,
             None => (segment.graph, None),
@@ -170,26 +185,38 @@ impl Compiler {
             .with_gradients(backward, segment.captured)
     }
 
-    fn chosen_backend(&self, purpose: Purpose) -> Result<Arc<dyn Backend>> {
+    fn native(&self) -> Native {
         let cache = self.cache_dir.clone().map(|folder| DiskCache { folder, limit: self.cache_limit });
-        let native = Native { targets: self.targets.clone(), cache };
-        Ok(match &self.backend {
-            Some(backend) => backend.clone(),
-            None if purpose == Purpose::Run => Arc::new(native.for_this_machine()?),
-            None => Arc::new(native),
-        })
+        Native { targets: self.targets.clone(), gpus: self.gpus.clone(), cache }
     }
 
     /// The back end that calls use, with no disk cache for a tool's many graphs to flood.
-    pub(crate) fn backend_for_tools(&self) -> Result<Arc<dyn Backend>> {
-        Compiler { cache_dir: None, ..self.clone() }.chosen_backend(Purpose::Run)
+    pub(crate) fn backend_for_tools(&self) -> Arc<dyn Backend> {
+        self.backend.clone().unwrap_or_else(|| Arc::new(ForCalls(Native { cache: None, ..self.native() })))
     }
 
     fn build_graph(&self, graph: &Graph, purpose: Purpose) -> Result<CompiledGraph> {
         if cfg!(debug_assertions) {
             graph.verify()?;
         }
-        compile_observed(&*self.chosen_backend(purpose)?, graph)
+        match (&self.backend, purpose) {
+            (Some(backend), _) => compile_observed(&**backend, graph),
+            (None, Purpose::Run) => compile_observed(&ForCalls(self.native()), graph),
+            (None, Purpose::Save) => compile_observed(&self.native(), graph),
+        }
+    }
+}
+
+/// The native back end, making only the code that runs here.
+struct ForCalls(Native);
+
+impl Backend for ForCalls {
+    fn name(&self) -> &str {
+        NATIVE
+    }
+
+    fn compile(&self, graph: &Graph) -> Result<CompiledGraph> {
+        self.0.for_this_machine(graph)?.compile(graph)
     }
 }
 

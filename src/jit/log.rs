@@ -51,7 +51,10 @@ impl Stats {
         self.compiles += 1;
         self.graph_breaks += usize::from(ends_in_break);
         self.disk_hits += usize::from(executable.compiled.is_from_disk_cache());
-        self.kernels += executable.compiled.any_program().map_or(0, |program| program.kernels().len());
+        self.kernels += match executable.compiled.any_program() {
+            Some(program) => program.kernels().len(),
+            None => executable.compiled.gpu_code().any_program().map_or(0, |program| program.kernels().len()),
+        };
     }
 }
 

@@ -132,7 +132,7 @@ impl Leg {
         let (mut next_call, operand) = (parts.snapshot(), parts.snapshot());
         match &self.then.as_ref().expect("the graph ends in a break").0 {
             Break::Read(_) => Ok(Crossing {
-                read: Some(operand.restore::<Tensor>().into_array()?.to_dense()?),
+                read: Some(operand.restore::<Tensor>().into_array()?.to_host()?.to_dense()?),
                 answer: operand,
                 next_call,
             }),

@@ -29,26 +29,26 @@ impl Tensor {
         op("ones", || Ok(Tensor::full(shape, 1, dtype)))
     }
 
-    /// Zeros of this tensor's shape and dtype.
+    /// Zeros of this tensor's shape and dtype, on its device.
     #[must_use]
     #[track_caller]
     pub fn zeros_like(&self) -> Tensor {
-        op("zeros_like", || Ok(Tensor::zeros(self.shape(), self.ty()?.dtype)))
+        op("zeros_like", || Ok(Tensor::zeros(self.shape(), self.ty()?.dtype).to(self.device())))
     }
 
-    /// Ones of this tensor's shape and dtype.
+    /// Ones of this tensor's shape and dtype, on its device.
     #[must_use]
     #[track_caller]
     pub fn ones_like(&self) -> Tensor {
-        op("ones_like", || Ok(Tensor::ones(self.shape(), self.ty()?.dtype)))
+        op("ones_like", || Ok(Tensor::ones(self.shape(), self.ty()?.dtype).to(self.device())))
     }
 
-    /// `value`, in this tensor's shape and dtype.
+    /// `value`, in this tensor's shape and dtype, on its device.
     #[must_use]
     #[track_caller]
     #[doc(alias = "fill")]
     pub fn full_like(&self, value: impl Operand) -> Tensor {
-        op("full_like", || Ok(Tensor::full(self.shape(), value, self.ty()?.dtype)))
+        op("full_like", || Ok(Tensor::full(self.shape(), value, self.ty()?.dtype).to(self.device())))
     }
 
     /// The integers of `start..end`.

@@ -2,7 +2,7 @@
 
 use super::check::shared_dtype;
 use super::operand::{Input, Operand, apply_broadcast, broadcast_shapes, broadcast_to, result_type};
-use crate::base::{Condition, DType, Result};
+use crate::base::{Condition, DType, Device, Result};
 use crate::eager;
 use crate::graph::{CompareOp, Op};
 use crate::tensor::trace::is_compiling;
@@ -69,7 +69,7 @@ impl Tensor {
         op("nonzero", || {
             let mask = self.cast(DType::Bool);
             mask.check()?;
-            if !is_compiling() {
+            if !is_compiling() && mask.device() == Device::Cpu {
                 return eager::nonzero(&*mask.array()?).map(Tensor::real);
             }
             let (list, most) = (mask.flatten(0, -1), self.numel().expr()?);

@@ -41,14 +41,14 @@ impl Tensor {
     #[must_use]
     #[track_caller]
     pub fn rand_like(&self, seed: impl Operand) -> Tensor {
-        op("rand_like", || Ok(Tensor::rand(self.shape(), self.ty()?.dtype, seed)))
+        op("rand_like", || Ok(Tensor::rand(self.shape(), self.ty()?.dtype, &self.seed_beside(seed)?)))
     }
 
     /// [`randn`](Tensor::randn), in this tensor's shape and dtype.
     #[must_use]
     #[track_caller]
     pub fn randn_like(&self, seed: impl Operand) -> Tensor {
-        op("randn_like", || Ok(Tensor::randn(self.shape(), self.ty()?.dtype, seed)))
+        op("randn_like", || Ok(Tensor::randn(self.shape(), self.ty()?.dtype, &self.seed_beside(seed)?)))
     }
 
     /// Uniform random integers in `low..high`. One that a float type cannot hold becomes its nearest in that range.
@@ -118,7 +118,13 @@ impl Tensor {
     }
 
     fn uniform_like(&self, seed: impl Operand) -> Result<Tensor> {
-        Ok(Tensor::rand(self.floats_only()?.shape(), DType::F64, seed))
+        Ok(Tensor::rand(self.floats_only()?.shape(), DType::F64, &self.seed_beside(seed)?))
+    }
+
+    /// Random numbers are made where their seed is.
+    fn seed_beside(&self, seed: impl Operand) -> Result<Tensor> {
+        let seed = seed_tensor(seed)?;
+        Ok(seed.to(self.device().or(seed.device())))
     }
 }
 
@@ -165,7 +171,7 @@ fn random_bits(shape: Shape, seed: impl Operand) -> Result<Tensor> {
             31,
         )
     };
-    let counter = apply(Op::Iota(Expr::product(&shape)), &[])?.reshape_to(shape)?;
+    let counter = apply(Op::Iota(Expr::product(&shape)), &[])?.reshape_to(shape)?.to(seed.device());
     Ok(mix((counter + 1) * 0x9e37_79b9_7f4a_7c15_u64.cast_signed() + mix(seed)))
 }
 

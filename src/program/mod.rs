@@ -4,6 +4,7 @@
 //! Sizes and the plan of steps are the same for every device. What a step launches is the device's own.
 
 pub(crate) mod cpu;
+pub(crate) mod cuda;
 mod math;
 mod notes;
 mod plan;

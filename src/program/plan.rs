@@ -102,6 +102,11 @@ pub(crate) enum ControlKind<Launch> {
 }
 
 impl<Launch> Plan<Launch> {
+    /// Whether a step could use the memory of an input that nothing else holds.
+    pub fn may_reuse_inputs(&self) -> bool {
+        self.steps.iter().any(|step| matches!(step, Step::Control(_) | Step::Release(_)))
+    }
+
     /// Every launch in the order of the steps, those of branches and loops among them.
     pub fn launches(&self) -> Vec<&Launch> {
         let mut launches = Vec::new();

@@ -124,11 +124,11 @@ pub(crate) struct SlotLayout {
 
 impl SlotLayout {
     #[inline]
-    pub fn new<'a>(slots: impl IntoIterator<Item = &'a Slot>, bytes_of: impl Fn(&Slot) -> usize) -> SlotLayout {
+    pub fn new(slot_bytes: impl Iterator<Item = usize>) -> SlotLayout {
         let mut layout = SlotLayout { offsets: SmallVec::new(), bytes: 0 };
-        for slot in slots {
+        for bytes in slot_bytes {
             layout.offsets.push(layout.bytes);
-            layout.bytes = layout.bytes.saturating_add(bytes_of(slot).next_multiple_of(LINE));
+            layout.bytes = layout.bytes.saturating_add(bytes.next_multiple_of(LINE));
         }
         layout
     }

@@ -7,15 +7,30 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use super::memory::{Held, Memory, whole_tensor};
-use super::workspace::{Pool, Workspace};
-use crate::base::{Array, Result};
+use crate::base::{self, Array, DType, Result};
 use crate::eager::{CustomOp, check, sort};
-use crate::graph::{Graph, store_size};
-use crate::program::{Control, ControlKind, Output, PhaseId, Place, Plan, Program, Sizes, SlotLayout, Step};
+use crate::graph::{Constant, Graph, store_size};
+use crate::program::{Control, ControlKind, Output, PhaseId, Place, Plan, Program, Sizes, Step};
 
-/// What carries out the launches of one call.
+/// What has the memory of one call, and carries out its launches. It may put them off until it must settle.
 pub(super) trait Device {
     type Launch;
+
+    /// Slots of so many `bytes` each, for a plan within `depth` branches and loops. They replace that depth's last ones.
+    fn reserve(&mut self, depth: usize, bytes: impl Iterator<Item = usize>) -> Result<SmallVec<[*mut [u8]; 16]>>;
+
+    /// # Safety
+    /// Each element must be written before it is read.
+    unsafe fn allocate(&mut self, dtype: DType, shape: base::Sizes) -> Result<Array>;
+
+    /// Takes a tensor that a plan within `depth` branches and loops has no more use for.
+    fn release(&mut self, array: Array, depth: usize);
+
+    /// A dense result of a custom op, where launches can read it.
+    fn receive(&mut self, array: Array) -> Result<Array>;
+
+    /// Starts every launch so far, and fails if one of them does. Their tensors may then be read, copied or dropped.
+    fn settle(&mut self) -> Result<()>;
 
     /// # Safety
     /// Each place that the launch names must hold a value of the type that it was compiled for, written if the launch
@@ -30,7 +45,6 @@ pub(super) struct Runner<Launch, Code> {
     custom_ops: Vec<&'static CustomOp>,
     /// The values of the program's sizes, if none is symbolic.
     constant_sizes: Option<Vec<i64>>,
-    workspaces: Pool<Workspace>,
 }
 
 impl<Launch, Code> Runner<Launch, Code> {
@@ -38,12 +52,7 @@ impl<Launch, Code> Runner<Launch, Code> {
     pub fn new(graph: Arc<Graph>, program: Arc<Program<Launch, Code>>) -> Result<Self> {
         let custom_ops = program.custom_ops.iter().map(|name| CustomOp::find(name)).collect::<Result<_>>()?;
         let constant_sizes = program.sizes.constant_values();
-        Ok(Runner { program, graph, custom_ops, constant_sizes, workspaces: Pool::new() })
-    }
-
-    /// Whether a step could use the memory of an input that nothing else holds.
-    pub fn may_reuse_inputs(&self) -> bool {
-        self.program.plan.steps.iter().any(|step| matches!(step, Step::Control(_) | Step::Release(_)))
+        Ok(Runner { program, graph, custom_ops, constant_sizes })
     }
 
     /// The sizes of a call that has `evaluated` the program's table, if it had to.
@@ -56,34 +65,30 @@ impl<Launch, Code> Runner<Launch, Code> {
     /// are left in `symbols`.
     ///
     /// # Safety
-    /// The program must be what the compiler made of the graph, and `device` must run its code. The inputs must be
-    /// dense, and pass the graph's guards with `symbols` as the values of its symbols.
+    /// The program must be what the compiler made of the graph, and `device` must run its code and hold the
+    /// `constants` as that reads them. The inputs must be dense, and pass the graph's guards with `symbols` as the values of its symbols.
     #[inline]
     pub unsafe fn run(
         &self,
         device: &mut impl Device<Launch = Launch>,
+        constants: &[Constant],
         held: &mut Held<'_>,
         symbols: &mut [i64],
         emit: &mut dyn FnMut(Array),
     ) -> Result<()> {
-        let mut workspace = self.workspaces.take();
         let mut walk = Walk {
             device,
             runner: self,
             symbols,
             values: &mut SmallVec::new(),
             slots: &mut SmallVec::new(),
-            workspace: &mut workspace,
+            constants,
             depth: 0,
         };
         walk.enter(PhaseId::FIRST)?;
         // SAFETY: inputs that pass the guards have the types that the plan was compiled for, and the first phase's
         // slots have room at these sizes.
-        let outcome = unsafe { walk.plan(&self.program.plan, held, emit) };
-        if workspace.end_call() {
-            self.workspaces.give_back(workspace);
-        }
-        outcome
+        unsafe { walk.plan(&self.program.plan, held, emit) }
     }
 }
 
@@ -97,7 +102,7 @@ struct Walk<'a, D: Device, Code> {
     values: &'a mut SmallVec<[i64; 32]>,
     /// The bytes of each slot of the workspace.
     slots: &'a mut SmallVec<[*mut [u8]; 16]>,
-    workspace: &'a mut Workspace,
+    constants: &'a [Constant],
     /// How many branches and loops the plan in hand lies within.
     depth: usize,
 }
@@ -114,13 +119,12 @@ impl<D: Device, Code> Walk<'_, D, Code> {
         if phase.slots.is_empty() {
             return Ok(());
         }
-        let slots = phase.slots.iter().map(|slot| &workspace[slot.index()]);
-        let layout = SlotLayout::new(slots, |slot| slot.bytes(self.sizes()));
-        let start = self.workspace.arena(self.depth).reserve(layout.bytes)?;
+        let sizes = self.runner.sizes(self.symbols, self.values);
+        let memory =
+            self.device.reserve(self.depth, phase.slots.iter().map(|slot| workspace[slot.index()].bytes(sizes)))?;
         self.slots.resize(workspace.len(), slice_from_raw_parts_mut(null_mut(), 0));
-        let ends = layout.offsets[1..].iter().chain([&layout.bytes]);
-        for ((slot, &offset), end) in phase.slots.iter().zip(&layout.offsets).zip(ends) {
-            self.slots[slot.index()] = slice_from_raw_parts_mut(start.wrapping_add(offset), end - offset);
+        for (slot, bytes) in phase.slots.iter().zip(memory) {
+            self.slots[slot.index()] = bytes;
         }
         Ok(())
     }
@@ -136,21 +140,17 @@ impl<D: Device, Code> Walk<'_, D, Code> {
                     let shape = self.sizes().shape(shape);
                     // SAFETY: a later launch writes every element. If the call fails first, the tensor is dropped
                     // unread.
-                    let array = unsafe { self.workspace.spares.allocate(*dtype, shape)? };
+                    let array = unsafe { self.device.allocate(*dtype, shape)? };
                     held[id.index()] = Some(Cow::Owned(array));
                 }
                 Step::Release(id) => {
-                    // A loop's body keeps no spares, since it may release more at each step than it ever allocates.
-                    if let Some(Cow::Owned(array)) = held[id.index()].take()
-                        && self.depth == 0
-                    {
-                        self.workspace.spares.release(array);
+                    if let Some(Cow::Owned(array)) = held[id.index()].take() {
+                        self.device.release(array, self.depth);
                     }
                 }
                 Step::Launch(launch) => {
-                    let (sizes, constants) =
-                        (self.runner.sizes(self.symbols, self.values), &self.runner.graph.constants);
-                    let memory = Memory { sizes, held, constants, slots: self.slots };
+                    let sizes = self.runner.sizes(self.symbols, self.values);
+                    let memory = Memory { sizes, held, constants: self.constants, slots: self.slots };
                     // SAFETY: the compiler orders a launch after the steps that fill the places that it reads, and
                     // lets it write only what the plan has allocated or taken over.
                     unsafe { self.device.launch(launch, &memory)? };
@@ -168,6 +168,7 @@ impl<D: Device, Code> Walk<'_, D, Code> {
                 }
             }
         }
+        self.device.settle()?;
         for output in &plan.outputs {
             emit(self.take(output, held)?);
         }
@@ -177,7 +178,15 @@ impl<D: Device, Code> Walk<'_, D, Code> {
     /// # Safety
     /// `control` must be a step of the program, and `operands` must be dense and of the types that it names.
     unsafe fn control(&mut self, control: &Control<D::Launch>, mut operands: Vec<Array>) -> Result<Vec<Array>> {
-        let is_true = |holds: Array| holds.bytes() != [0];
+        let touches_memory = match control.kind {
+            ControlKind::TakeOver => !operands[0].is_exclusive(),
+            ControlKind::Require(_) => false,
+            _ => true,
+        };
+        if touches_memory {
+            self.device.settle()?;
+        }
+        let is_true = |holds: Array| holds.item::<bool>();
         let owned = |arrays: Vec<Array>| arrays.into_iter().map(|array| Some(Cow::Owned(array)));
         match &control.kind {
             ControlKind::TakeOver => Ok(vec![operands.remove(0).into_exclusive()?]),
@@ -186,14 +195,14 @@ impl<D: Device, Code> Walk<'_, D, Code> {
             }
             ControlKind::Check(message) => Ok(vec![check(&operands[0], &operands[1], message)?]),
             ControlKind::Cond([if_true, if_false]) => {
-                let branch = if is_true(operands.remove(0)) { if_true } else { if_false };
+                let branch = if is_true(operands.remove(0))? { if_true } else { if_false };
                 // SAFETY: both branches were compiled for the operands after the condition.
                 unsafe { self.nested(branch, owned(operands).collect()) }
             }
             ControlKind::While(body) => {
                 // The condition and the carried values come first, and each step gives them anew.
                 let captures = operands.split_off(body.outputs.len());
-                while is_true(operands.remove(0)) {
+                while is_true(operands.remove(0))? {
                     let borrowed = captures.iter().map(|array| Some(Cow::Borrowed(array)));
                     // SAFETY: the body was compiled for the carried values and the captures, and gives back the types
                     // that it was given.
@@ -204,11 +213,10 @@ impl<D: Device, Code> Walk<'_, D, Code> {
             ControlKind::Call { op, results } => {
                 let promised: Vec<_> =
                     results.iter().map(|(dtype, shape)| (*dtype, self.sizes().shape(shape))).collect();
-                self.runner.custom_ops[*op].run(operands, &promised)
+                let results = self.runner.custom_ops[*op].run(operands, &promised)?;
+                results.into_iter().map(|result| self.device.receive(result)).collect()
             }
-            ControlKind::ReadSize(size) => {
-                store_size(size, operands[0].view::<i64>()[[]], self.symbols).map(|()| Vec::new())
-            }
+            ControlKind::ReadSize(size) => store_size(size, operands[0].item()?, self.symbols).map(|()| Vec::new()),
             ControlKind::Require(condition) => {
                 self.runner.graph.signature.require(condition, self.symbols).map(|()| Vec::new())
             }
@@ -238,7 +246,7 @@ impl<D: Device, Code> Walk<'_, D, Code> {
     fn take(&self, output: &Output, held: &mut Held<'_>) -> Result<Array> {
         let array = match output.place {
             Place::Held(id) if output.last_use => held[id.index()].take().expect("the place is filled").into_owned(),
-            place => whole_tensor(place, held, &self.runner.graph.constants).clone(),
+            place => whole_tensor(place, held, self.constants).clone(),
         };
         let has_shape = array.shape().iter().copied().eq(output.shape.iter().map(|&size| self.sizes().get(size)));
         if has_shape { Ok(array) } else { array.reshape(&self.sizes().shape(&output.shape)) }

@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use ndarray::{ArrayD, Dimension};
 
 use super::{IntoShape, Tensor, Value, attempt, op, trace};
-use crate::base::{Array, Element, Result, ensure};
+use crate::base::{Array, Device, Element, Result, ensure};
 
 impl Tensor {
     /// Takes over `values`, in row-major order, with no copy.
@@ -25,7 +25,8 @@ impl Tensor {
         Tensor::from_vec(vec![value], ())
     }
 
-    /// The elements in row-major order. Only a view (a transpose, say) is copied, and only once.
+    /// The elements in row-major order. Only a view (a transpose, say) or a tensor on a GPU is copied, and only
+    /// once.
     #[track_caller]
     pub fn as_slice<T: Element>(&self) -> Result<&[T]> {
         attempt("as_slice", || Ok(self.dense_as::<T>()?.as_slice().expect("the array is dense")))
@@ -56,7 +57,7 @@ impl Tensor {
         })
     }
 
-    /// The tensor's data, in whatever layout it has.
+    /// The tensor's data, in whatever layout and on whatever device it is.
     pub(crate) fn array(&self) -> Result<Cow<'_, Array>> {
         self.ty()?;
         match self.value() {
@@ -70,13 +71,26 @@ impl Tensor {
         }
     }
 
+    /// Like [`Tensor::array`], for the host to read.
+    pub(crate) fn host_array(&self) -> Result<Cow<'_, Array>> {
+        let array = self.array()?;
+        if array.device() == Device::Cpu { Ok(array) } else { array.to_host().map(Cow::Owned) }
+    }
+
     fn array_as<T: Element>(&self) -> Result<Cow<'_, Array>> {
         let dtype = self.ty()?.dtype;
         ensure!(dtype == T::DTYPE, DType, "the tensor holds {dtype}, not {}; cast it first", T::DTYPE);
-        self.array()
+        self.host_array()
     }
 
     fn dense_as<T: Element>(&self) -> Result<&Array> {
+        // What has been fetched from a GPU is not fetched again.
+        if let Some(dense) = self.0.dense.get()
+            && (dense.dtype(), trace::is_compiling()) == (T::DTYPE, false)
+            && matches!(self.value(), Value::Real(_))
+        {
+            return Ok(dense);
+        }
         match (self.array_as::<T>()?, self.0.dense.get()) {
             (Cow::Borrowed(array), _) if array.is_dense() => Ok(array),
             (_, Some(dense)) => Ok(dense),

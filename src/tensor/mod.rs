@@ -3,6 +3,7 @@
 mod apply;
 mod data;
 mod declared;
+mod device;
 mod dim;
 mod display;
 mod global;
@@ -22,7 +23,7 @@ pub use shape::{Axes, Axis, IntoShape};
 pub(crate) use shape::{resolve_axes, resolve_axis, resolve_shape};
 pub(crate) use trace::Ambient;
 
-use crate::base::{Array, DType, Error, Result, bail, ensure};
+use crate::base::{Array, DType, Device, Error, Result, bail, ensure};
 use crate::graph::Type;
 
 /// An immutable n-dimensional array. It is cheap to clone, and `Send + Sync`.
@@ -66,6 +67,7 @@ pub(crate) enum Value {
     Fake {
         dtype: DType,
         dims: Vec<Dim>,
+        device: Device,
     },
     Traced(Box<trace::Traced>),
     Failed(Error),
@@ -73,7 +75,8 @@ pub(crate) enum Value {
 
 impl Tensor {
     /// A tensor with a dtype and a shape but no data, as an example for
-    /// [`aot_compile`](crate::Compiled::aot_compile). Its sizes may be [`Dim::dynamic`].
+    /// [`aot_compile`](crate::Compiled::aot_compile). Its sizes may be [`Dim::dynamic`]. Moving it [`to`](Tensor::to) a GPU
+    /// needs none.
     #[must_use]
     #[track_caller]
     pub fn fake(shape: impl IntoShape, dtype: DType) -> Tensor {
@@ -86,7 +89,7 @@ impl Tensor {
                 known.push(least as usize);
             }
             crate::base::element_count(&known)?;
-            Ok(Tensor::new(Value::Fake { dtype, dims }))
+            Ok(Tensor::new(Value::Fake { dtype, dims, device: Device::Cpu }))
         })
     }
 

@@ -9,7 +9,7 @@ use smallvec::{SmallVec, smallvec};
 
 use super::apply::current_origin;
 use super::{Tensor, Value, op};
-use crate::base::{Error, Origin, Result, ensure};
+use crate::base::{Device, Error, Origin, Result, ensure};
 use crate::graph::{BinaryOp, Op, ReduceOp, Type, UnaryOp};
 
 /// One result of a step.
@@ -37,6 +37,8 @@ pub(crate) struct Operand {
 /// A type, with the value if the step's derivative needs it. The value has no link, so only steps hold steps.
 pub(crate) struct Kept {
     pub ty: Type,
+    /// Where the value is, and so where its gradient goes.
+    pub device: Device,
     pub value: Option<Tensor>,
 }
 
@@ -135,6 +137,10 @@ impl Link {
         &self.step.results[self.result].ty
     }
 
+    pub fn device(&self) -> Device {
+        self.step.results[self.result].device
+    }
+
     pub fn key(&self) -> (u64, usize) {
         (self.step.serial, self.result)
     }
@@ -153,7 +159,7 @@ impl Tensor {
             let dtype = self.dtype();
             ensure!(dtype.is_float(), Gradient, "{dtype} tensors have no gradient; cast to a float type first");
             // A fake tensor has no type here, and only says that its argument will require gradients.
-            let kept = || Kept { ty: self.ty().unwrap_or(Type::scalar(dtype)), value: None };
+            let kept = || Kept { ty: self.ty().unwrap_or(Type::scalar(dtype)), device: self.device(), value: None };
             let operands = self.link().map(|link| Operand { link: Some(link.clone()), kept: kept() });
             let is_outer = operands.is_none() && matches!(self.value(), Value::Real(_));
             let step = Step::new(
@@ -170,7 +176,12 @@ impl Tensor {
     pub(crate) fn as_stand_in(&self, floor: u64, is_input: bool) -> Tensor {
         let Some(ty) = self.ty().ok().filter(|ty| ty.dtype.is_float()) else { return self.clone() };
         let serials = if is_input { &OUTER_SERIAL } else { &SERIAL };
-        let step = Step::new(serials, Rule::StandIn { floor }, SmallVec::new(), smallvec![Kept { ty, value: None }]);
+        let step = Step::new(
+            serials,
+            Rule::StandIn { floor },
+            SmallVec::new(),
+            smallvec![Kept { ty, device: self.device(), value: None }],
+        );
         self.linked(Some(Link { step, result: 0 }))
     }
 
@@ -242,7 +253,9 @@ pub(crate) fn record(rule: Rule, operands: &[&Tensor], results: &mut [Tensor]) -
         Rule::Primitive(op) => needs(op),
         _ => (ALL, true),
     };
-    let kept = |tensor: &Tensor, keeps: bool| Ok(Kept { ty: tensor.ty()?, value: keeps.then(|| tensor.detach()) });
+    let kept = |tensor: &Tensor, keeps: bool| {
+        Ok(Kept { ty: tensor.ty()?, device: tensor.device(), value: keeps.then(|| tensor.detach()) })
+    };
     let operand =
         |(number, x): (usize, &&Tensor)| Ok(Operand { link: x.link().cloned(), kept: kept(x, keeps_operand(number))? });
     let operands = operands.iter().enumerate().map(operand).collect::<Result<_>>()?;
@@ -262,10 +275,14 @@ pub(crate) fn record_as(op: Op, operands: &[&Tensor], mut result: Tensor) -> Res
 /// Links the floats among `results` to a step whose gradients `pullback` finds, one for each of `links`.
 pub(crate) fn record_opaque(links: Vec<Link>, results: &mut [Tensor], pullback: Pullback) -> Result<()> {
     if !links.is_empty() {
-        let operands = links
-            .into_iter()
-            .map(|link| Operand { kept: Kept { ty: link.ty().clone(), value: None }, link: Some(link) });
-        let kept = results.iter().map(|result| Ok(Kept { ty: result.ty()?, value: None })).collect::<Result<_>>()?;
+        let operands = links.into_iter().map(|link| Operand {
+            kept: Kept { ty: link.ty().clone(), device: link.device(), value: None },
+            link: Some(link),
+        });
+        let kept = results
+            .iter()
+            .map(|result| Ok(Kept { ty: result.ty()?, device: result.device(), value: None }))
+            .collect::<Result<_>>()?;
         link_floats(Step::new(&SERIAL, Rule::Opaque(pullback), operands.collect(), kept), results);
     }
     Ok(())

@@ -9,6 +9,8 @@ mod edges;
 mod extremes;
 mod gradients;
 mod manual;
+#[cfg(feature = "cuda")]
+mod on_gpu;
 mod protected;
 mod pytorch;
 mod random_graphs;

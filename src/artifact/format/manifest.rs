@@ -8,6 +8,7 @@ use super::v1::{self, Normalizer, Stored};
 use crate::base::{Array, Buffer, Result, ensure, error};
 use crate::graph::{Packed, View};
 use crate::program::cpu::Target;
+use crate::program::cuda::Gpu;
 use crate::tensor::Linkage;
 
 /// The back end of a variant that has programs.
@@ -193,8 +194,13 @@ impl From<Linkage> for LinkageEntry {
 }
 
 impl ProgramEntry {
-    /// `None` for a target that this version does not know.
+    /// `None` unless it is for a CPU that this version knows.
     pub fn target(&self) -> Option<Target> {
+        self.target.parse().ok()
+    }
+
+    /// `None` unless it is for a kind of GPU that this version knows.
+    pub fn gpu(&self) -> Option<Gpu> {
         self.target.parse().ok()
     }
 }

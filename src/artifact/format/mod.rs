@@ -17,6 +17,7 @@ use v1::{Normalizer, Stored};
 use crate::base::Result;
 use crate::graph::{Constant, Graph, Token};
 use crate::program::cpu::Program;
+use crate::program::cuda;
 
 /// The version of the files that are written. Every one from 1 on is read.
 pub(crate) const VERSION: u32 = 2;
@@ -76,6 +77,15 @@ pub(crate) fn encode_program(program: &Program) -> Result<Vec<u8>> {
 /// Fails for a program that has something which this runtime lacks. Nothing here proves it safe to run.
 pub(crate) fn decode_program(bytes: &[u8], version: u32) -> Result<Program> {
     decoded::<v1::Program, v2::Program>(bytes, version)?.load(&mut Normalizer::for_program())
+}
+
+pub(crate) fn encode_gpu_program(program: &cuda::Program) -> Result<Vec<u8>> {
+    codec::encode(&v2::GpuProgram::store(program))
+}
+
+/// Like [`decode_program`]. Version 1 has none.
+pub(crate) fn decode_gpu_program(bytes: &[u8]) -> Result<cuda::Program> {
+    codec::decode::<v2::GpuProgram>(bytes)?.load(&mut Normalizer::for_program())
 }
 
 /// The value of a global, but for its tensors, which are stored as weights.

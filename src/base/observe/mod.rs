@@ -17,6 +17,7 @@ pub(crate) struct Switches {
     pub one_thread: bool,
     pub perf_map: bool,
     pub check_nan: bool,
+    pub no_gpu_pool: bool,
 }
 
 #[inline]
@@ -37,6 +38,7 @@ pub(crate) fn switches() -> &'static Switches {
             one_thread: is_on("TRACEKILN_ONE_THREAD"),
             perf_map: is_on("TRACEKILN_PERF_MAP"),
             check_nan: is_on("TRACEKILN_CHECK_NAN"),
+            no_gpu_pool: is_on("TRACEKILN_NO_GPU_POOL"),
         }
     })
 }

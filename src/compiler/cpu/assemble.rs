@@ -11,7 +11,7 @@ use crate::base::{DType, Expr, Result};
 use crate::compiler::fuse::{Action, Spelled, label};
 use crate::compiler::kernel::{self, Form};
 use crate::compiler::plan::{self, Planned, SizeTableBuilder, Task};
-use crate::graph::{Block, Constant, Graph, NodeId, NodeNumber, Op};
+use crate::graph::{Block, Constant, Graph, NodeId, NodeNumber, Op, Precision};
 use crate::program::cpu::{
     Check, Fault, Import, Kernel, LeftMatrix, Location, Loop, Matmul, Program, RightMatrix, Stage, Target,
 };
@@ -178,7 +178,7 @@ impl Stages<'_> {
             },
             columns: self.sizes.id(columns),
             depth: self.sizes.id(depth),
-            precision,
+            precision: if precision == Precision::Tf32 { Precision::Full } else { precision },
             product: self.location(product.node),
             joined: false,
             epilogue: None,

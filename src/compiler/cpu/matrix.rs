@@ -1,16 +1,13 @@
 //! Finds a contraction's operands as strided matrices inside stored values.
 
-use crate::base::{DType, Expr, PANEL, Panels, Symbol};
-use crate::compiler::fuse::index::{Index, flatten, through_view, unflatten};
+use crate::base::{Expr, PANEL, Panels, Symbol};
+use crate::compiler::fuse::index::{behind_views, unflatten};
 use crate::graph::{Block, NodeId, Op};
 use crate::program::cpu::{Axis, LeftLayout, RightLayout};
 
 const BATCH: Symbol = Symbol::Loop(0);
 const DOWN: Symbol = Symbol::Loop(1);
 const ACROSS: Symbol = Symbol::Loop(2);
-
-/// An operand behind more views than this is copied.
-const MOST_VIEWS: usize = 16;
 
 #[derive(Clone)]
 pub(super) struct Matrix<Layout> {
@@ -140,22 +137,6 @@ pub(super) fn find_right(block: &Block, operand: NodeId) -> Matrix<RightLayout<E
         offset: &position * Expr::product(matrix),
         layout: layout(matrix[1].clone(), Expr::ONE),
     })
-}
-
-/// The value that `id` views, and the offset of `index` in it. On the right, the GEMM `widens` halves itself.
-fn behind_views(block: &Block, mut id: NodeId, mut index: Index, widens: bool) -> Option<(NodeId, Expr)> {
-    for _ in 0..MOST_VIEWS {
-        let node = &block[id];
-        let is_half = |input: NodeId| node.ty.dtype == DType::F32 && block[input].ty.dtype.widened() == DType::F32;
-        match node.op {
-            Op::Cast(_) if widens && is_half(node.inputs[0]) => {}
-            _ if index.iter().any(|position| position.division_depth() > 2) => return None,
-            _ if node.op.is_view() => index = through_view(block, node, &index),
-            _ => return Some((id, flatten(&index, &node.ty.shape))),
-        }
-        id = node.inputs[0];
-    }
-    None
 }
 
 /// Splits off a loop whose stride is the same throughout the call.

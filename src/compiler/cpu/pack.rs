@@ -16,6 +16,7 @@ use crate::graph::{Block, Constant, ConstantId, Graph, Node, NodeId, Op, Packed,
 /// Packs each constant that a product multiplies by, for the first such product. Every other constant ends up dense.
 pub(super) fn pack_weights(mut graph: Graph) -> Result<Graph> {
     let _stage = stage!("pack");
+    graph.fetch_constants()?;
     let mut wanted: BTreeMap<ConstantId, Vec<View>> = BTreeMap::new();
     graph.body.each_block(&mut |block| {
         for Weight { constant, views } in block.nodes.iter().filter_map(|node| Weight::of(block, node)) {

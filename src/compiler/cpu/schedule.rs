@@ -83,6 +83,10 @@ impl Device for Cpu {
         is_scalar_dtype(dtype)
     }
 
+    fn widens_for_free(&self) -> bool {
+        false
+    }
+
     fn matrices(&mut self, block: &Block, contraction: NodeId) -> [NodeId; 2] {
         let inputs = &block[contraction].inputs;
         let right = self.packed_weights.remove(&contraction).unwrap_or_else(|| find_right(block, inputs[1]));

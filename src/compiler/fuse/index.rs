@@ -1,7 +1,7 @@
 //! Views as maps of indices.
 
-use crate::base::{Expr, Symbol};
-use crate::graph::{Block, Node, Op, Shape};
+use crate::base::{DType, Expr, Symbol};
+use crate::graph::{Block, Node, NodeId, Op, Shape};
 
 /// The loop over a kernel's rows.
 pub(crate) const ROW: Symbol = Symbol::Loop(0);
@@ -94,4 +94,24 @@ pub(crate) fn maps_indices(op: &Op) -> bool {
 /// The offset of the element at [`ROW`] and [`COLUMN`].
 pub(crate) fn same_place(rows: &Expr, columns: &Expr) -> Expr {
     Expr::index(ROW, rows) * columns + Expr::index(COLUMN, columns)
+}
+
+/// An operand behind more views than this is copied.
+const MOST_VIEWS: usize = 16;
+
+/// The value that `id` views, and the offset of `index` in it. A reader that `widens` halves itself looks
+/// behind that cast too.
+pub(crate) fn behind_views(block: &Block, mut id: NodeId, mut index: Index, widens: bool) -> Option<(NodeId, Expr)> {
+    for _ in 0..MOST_VIEWS {
+        let node = &block[id];
+        let is_half = |input: NodeId| node.ty.dtype == DType::F32 && block[input].ty.dtype.widened() == DType::F32;
+        match node.op {
+            Op::Cast(_) if widens && is_half(node.inputs[0]) => {}
+            _ if index.iter().any(|position| position.division_depth() > 2) => return None,
+            _ if node.op.is_view() => index = through_view(block, node, &index),
+            _ => return Some((id, flatten(&index, &node.ty.shape))),
+        }
+        id = node.inputs[0];
+    }
+    None
 }

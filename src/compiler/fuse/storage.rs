@@ -24,6 +24,9 @@ pub(crate) trait Device {
     /// Whether one value of this dtype makes a whole loop scalar.
     fn is_scalar(&self, dtype: DType) -> bool;
 
+    /// Whether a half is widened again by each of its users, sooner than be stored at twice the size.
+    fn widens_for_free(&self) -> bool;
+
     /// The two values in which the device reads the operands of `contraction`. They may lie behind views.
     fn matrices(&mut self, block: &Block, contraction: NodeId) -> [NodeId; 2];
 }
@@ -326,7 +329,8 @@ fn free_values(block: &Block, device: &dyn Device) -> Vec<bool> {
         uniform_steps.push(steps);
 
         let is_cast_on_load = matches!(node.op, Op::Cast(_))
-            && matches!(block[node.inputs[0]].op, Op::Input(_) | Op::Constant(_))
+            && (matches!(block[node.inputs[0]].op, Op::Input(_) | Op::Constant(_))
+                || device.widens_for_free() && block[node.inputs[0]].ty.dtype.widened() == node.ty.dtype)
             && !ends_scalar_work(block, node, device);
         is_free.push(steps.is_some() || matches!(node.op, Op::Iota(_)) || is_cast_on_load);
     }

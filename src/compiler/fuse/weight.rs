@@ -58,6 +58,11 @@ impl Weight {
         None
     }
 
+    /// The fewest views that lead from the constant, which has this `shape`, to the transpose of its matrix.
+    pub fn views_to_transpose(&self, shape: &[usize]) -> Vec<View> {
+        simplified(shape, self.views.iter().cloned().chain([View::Permute(vec![1, 0])]))
+    }
+
     /// The weight whose matrix is the view `last` of `node`, if that node only rearranges a constant.
     fn behind<'b>(block: &'b Block, mut node: &'b Node, last: View) -> Option<Weight> {
         // From the matrix down to the constant.

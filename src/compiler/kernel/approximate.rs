@@ -7,7 +7,7 @@
 use std::f64::consts::{LN_2, LOG2_E};
 
 use super::builder::Builder;
-use super::{Binary, Inst, Shift, Ty, Value};
+use super::{Binary, Dialect, Inst, Native, Shift, Ty, Value};
 use crate::graph::CompareOp::{Eq, Ge, Lt};
 
 /// `(e^r - 1) / r`, for `|r| <= ln(2) / 2`.
@@ -34,6 +34,10 @@ const LN_2_HIGH: f64 = 355.0 / 512.0;
 
 impl Builder {
     pub fn exp(&mut self, x: Value) -> Value {
+        if self.dialect == Dialect::NativeForHalves {
+            let exponent = self.mul(x, LOG2_E);
+            return self.push(Ty::F32, Inst::Native(Native::Exp2, exponent));
+        }
         // The lower limit is far enough below the last subnormal that no slow underflow is taken.
         let x = self.clamp(x, -120.0, 89.0);
         let (rounded, exponent, r) = self.reduce_by_ln_2(x, 2.0 * BIAS);
@@ -152,17 +156,25 @@ impl Builder {
         // Beyond 4, erfc is less than half an ULP of 1.
         let limited = self.binary(Binary::Min, size, 4.0);
         let log2_erfc = self.polynomial(limited, &LOG2_ERFC);
-        let rounded = self.add(log2_erfc, ROUNDER);
+        let far = self.one_minus_exp2(log2_erfc);
+        let far = self.with_sign_of(far, x);
+        self.when((size, Ge, 1.0), far, near)
+    }
+
+    /// `1 - 2^x`, where that power is a normal number below 1/4.
+    fn one_minus_exp2(&mut self, x: Value) -> Value {
+        if self.dialect != Dialect::Portable {
+            let power = self.push(Ty::F32, Inst::Native(Native::Exp2, x));
+            return self.mul_add(power, -1.0, 1.0);
+        }
+        let rounded = self.add(x, ROUNDER);
         let exponent = self.sub(rounded, ROUNDER);
-        let r = self.sub(log2_erfc, exponent);
+        let r = self.sub(x, exponent);
         let slope = self.polynomial(r, &EXP2);
         let mantissa = self.mul_add(slope, r, 1.0);
         let low_bits = self.bitcast(rounded, Ty::I32);
         let minus_power = self.times_power_of_two(-1.0, low_bits);
-        let far = self.mul_add(mantissa, minus_power, 1.0);
-
-        let far = self.with_sign_of(far, x);
-        self.when((size, Ge, 1.0), far, near)
+        self.mul_add(mantissa, minus_power, 1.0)
     }
 
     fn polynomial(&mut self, x: Value, coefficients: &[f64]) -> Value {

@@ -2,11 +2,12 @@
 
 use rustc_hash::FxHashMap;
 
-use super::{Binary, Inst, Shift, Ty, Value};
+use super::{Binary, Dialect, Inst, Shift, Ty, Value};
 use crate::graph::CompareOp;
 
 #[derive(Default)]
 pub(super) struct Builder {
+    pub dialect: Dialect,
     pub insts: Vec<(Ty, Inst)>,
     known: FxHashMap<(Ty, Inst), Value>,
     /// The 16 bits that each rounded half came from, so that storing it does not round it again.
@@ -47,6 +48,10 @@ macro_rules! binary_methods {
 }
 
 impl Builder {
+    pub fn new(dialect: Dialect) -> Builder {
+        Builder { dialect, ..Builder::default() }
+    }
+
     pub fn push(&mut self, ty: Ty, inst: Inst) -> Value {
         *self.known.entry((ty, inst)).or_insert_with_key(|inst| {
             self.insts.push(inst.clone());

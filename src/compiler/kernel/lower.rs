@@ -4,7 +4,7 @@ use rustc_hash::FxHashMap;
 
 use super::builder::Builder;
 use super::loops::{self, Loops};
-use super::{Access, Effect, Inst, Nest, Ty, Value};
+use super::{Access, Dialect, Effect, Inst, Nest, Ty, Value};
 use crate::base::{Expr, Result, Symbol, error};
 use crate::compiler::fuse::index::{Index, along_axis, flatten, through_view};
 use crate::compiler::fuse::{Action, Storage, Sweep};
@@ -19,14 +19,8 @@ pub(in crate::compiler) fn lower(
     is_kept: impl Fn(NodeId) -> bool,
 ) -> Result<(Nest, Vec<NodeId>)> {
     let loops = Loops::over(sweeps, rows);
-    let mut lowering = Lowering {
-        block,
-        storage,
-        builder: Builder::default(),
-        operands: Vec::new(),
-        values: FxHashMap::default(),
-        fresh: FxHashMap::default(),
-    };
+    let is_stored = |id| storage.is_stored(id);
+    let mut lowering = Lowering::new(block, &is_stored, Dialect::Portable);
     let mut effects = Vec::new();
     for sweep in sweeps {
         let (index, dtype) = (loops.index(sweep, rows), block[sweep.value].ty.dtype);
@@ -96,29 +90,36 @@ pub(in crate::compiler) fn lower(
     Ok((nest, lowering.operands))
 }
 
-struct Lowering<'a> {
-    block: &'a Block,
-    storage: &'a Storage,
-    builder: Builder,
-    operands: Vec<NodeId>,
+/// Builds the straight-line code for one lane.
+pub(in crate::compiler) struct Lowering<'a> {
+    pub(super) block: &'a Block,
+    /// Whether a node is loaded, and not computed.
+    is_in_memory: &'a dyn Fn(NodeId) -> bool,
+    pub(super) builder: Builder,
+    pub(super) operands: Vec<NodeId>,
     values: FxHashMap<(NodeId, Index), Value>,
     /// What earlier sweeps of this nest computed. Later ones read it only at the same place.
-    fresh: FxHashMap<NodeId, Value>,
+    pub(super) fresh: FxHashMap<NodeId, Value>,
 }
 
-impl Lowering<'_> {
-    fn access(&mut self, id: NodeId, index: &[Expr]) -> Access {
+impl<'a> Lowering<'a> {
+    pub fn new(block: &'a Block, is_in_memory: &'a dyn Fn(NodeId) -> bool, dialect: Dialect) -> Lowering<'a> {
+        let (values, fresh) = (FxHashMap::default(), FxHashMap::default());
+        Lowering { block, is_in_memory, builder: Builder::new(dialect), operands: Vec::new(), values, fresh }
+    }
+
+    pub(super) fn access(&mut self, id: NodeId, index: &[Expr]) -> Access {
         let operand = crate::base::intern(&mut self.operands, id);
         let ty = &self.block[id].ty;
         Access { operand, dtype: ty.dtype, offset: flatten(index, &ty.shape) }
     }
 
     /// Fusion limits how much is inlined, and so how deep this goes.
-    fn value(&mut self, id: NodeId, index: &Index) -> Value {
+    pub fn value(&mut self, id: NodeId, index: &Index) -> Value {
         if let Some(&value) = self.fresh.get(&id).or_else(|| self.values.get(&(id, index.clone()))) {
             return value;
         }
-        let value = if self.storage.is_stored(id) {
+        let value = if (self.is_in_memory)(id) {
             let access = self.access(id, index);
             self.builder.load(access)
         } else {
@@ -171,7 +172,7 @@ impl Lowering<'_> {
     }
 
     /// `op` of what the node being written holds at `index`, and of `value`.
-    fn onto_own(&mut self, op: BinaryOp, id: NodeId, index: &[Expr], value: Value) -> Value {
+    pub fn onto_own(&mut self, op: BinaryOp, id: NodeId, index: &[Expr], value: Value) -> Value {
         let access = self.access(id, index);
         let (dtype, held) = (access.dtype, self.builder.load(access));
         self.builder.apply_binary(op, dtype, held, value)

@@ -2,13 +2,15 @@
 //! devices, and has none of the graph's narrow dtypes or transcendentals: lowering spells those out.
 
 mod approximate;
+mod body;
 mod builder;
 mod loops;
 mod lower;
 mod numeric;
 mod print;
 
-pub(super) use lower::lower;
+pub(super) use body::Body;
+pub(super) use lower::{Lowering, lower};
 use smallvec::{SmallVec, smallvec};
 
 pub(super) use super::fuse::index::{COLUMN as LANE, ROW};
@@ -77,7 +79,7 @@ pub(super) enum Inst {
     Const(u64),
     Index(Expr),
     Load(Access),
-    /// What the fold of this number has combined so far.
+    /// What the fold of this number has combined so far. In a [`Body`], the value of this number that it is given.
     Partial(usize),
     Unary(Unary, Value),
     Binary(Binary, Value, Value),
@@ -97,6 +99,29 @@ pub(super) enum Inst {
         spelled_out: Value,
     },
     Call(MathFn, SmallVec<[Value; 2]>),
+    Native(Native, Value),
+}
+
+/// Which instructions a target has, besides those that all have.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(super) enum Dialect {
+    #[default]
+    Portable,
+    /// It has each [`Native`] instruction.
+    Native,
+    /// Likewise, and its results will be rounded to halves, so `exp` may be a few ULP of `f32` further off.
+    NativeForHalves,
+}
+
+/// What a GPU does in one instruction, and a CPU spells out.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) enum Native {
+    /// The bits of the nearest half of this dtype.
+    Narrow(DType),
+    /// The value of the bits of an `f16`.
+    WidenF16,
+    /// `2^x`, within 2 ULP.
+    Exp2,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -178,7 +203,9 @@ impl Inst {
         match self {
             Inst::Const(_) | Inst::Partial(_) => smallvec![],
             Inst::Index(offset) | Inst::Load(Access { offset, .. }) => loaded_in(offset),
-            Inst::Unary(_, a) | Inst::Shift(_, a, _) | Inst::Convert(a) | Inst::Bitcast(a) => smallvec![*a],
+            Inst::Unary(_, a) | Inst::Shift(_, a, _) | Inst::Convert(a) | Inst::Bitcast(a) | Inst::Native(_, a) => {
+                smallvec![*a]
+            }
             Inst::Binary(_, a, b) | Inst::Compare(_, a, b) => smallvec![*a, *b],
             Inst::Select(a, b, c) | Inst::MulAdd(a, b, c) => smallvec![*a, *b, *c],
             Inst::Scale { value, exponent, .. } if scales => smallvec![*value, *exponent],

@@ -4,7 +4,7 @@
 //! its result back into that form, by wrapping or by rounding.
 
 use super::builder::Builder;
-use super::{Access, Binary, Inst, Shift, Ty, Unary, Value};
+use super::{Access, Binary, Dialect, Inst, Native, Shift, Ty, Unary, Value};
 use crate::base::{DType, Scalar};
 use crate::graph::CompareOp::{self, Eq, Ge, Gt, Lt, Ne};
 use crate::graph::{BinaryOp, UnaryOp};
@@ -210,6 +210,8 @@ impl Builder {
         let high = self.bitcast(high, Ty::F32);
         let value = if dtype == DType::BF16 {
             high
+        } else if self.dialect != Dialect::Portable {
+            self.push(Ty::F32, Inst::Native(Native::WidenF16, bits))
         } else {
             // Multiplying corrects the exponent's bias, for subnormals too.
             let magnitude = self.and(bits, 0x7fff);
@@ -227,6 +229,9 @@ impl Builder {
     fn narrow_half(&mut self, x: Value, dtype: DType) -> Value {
         if let Some(&bits) = self.half_bits.get(&(x, dtype)) {
             return bits;
+        }
+        if self.dialect != Dialect::Portable {
+            return self.push(Ty::I32, Inst::Native(Native::Narrow(dtype), x));
         }
         let (bits, nan) = (self.bitcast(x, Ty::I32), self.is_nan(x));
         if dtype == DType::BF16 {

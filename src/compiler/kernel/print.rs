@@ -49,6 +49,7 @@ fn show(ty: Ty, inst: &Inst) -> String {
         Inst::Scale { value, exponent, spelled_out } => return format!("scale {value}, {exponent}, or {spelled_out}"),
         Inst::Shift(shift, value, by) => return format!("shift({}) {value}, {by}", name(shift)),
         Inst::Unary(op, _) => name(op),
+        Inst::Native(op, _) => name(op),
         Inst::Binary(op, ..) => name(op),
         Inst::Compare(op, ..) => name(op),
         Inst::Select(..) => "select".into(),

@@ -9,7 +9,7 @@ mod recompute;
 mod simplify;
 
 pub(crate) use partition::partition;
-pub(crate) use precision::multiply_in_bf16;
+pub(crate) use precision::lower_precision;
 
 use crate::base::Result;
 use crate::base::observe::stage;

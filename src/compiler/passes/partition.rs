@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 use super::recompute::Cut;
 use super::simplify::tidy;
 use crate::base::{Result, ensure};
-use crate::graph::{Block, DerivedSize, Fate, Graph, Node, NodeId, Op, Pattern, Signature, Token};
+use crate::graph::{Block, DerivedSize, Fate, Graph, Node, NodeId, Op, Pattern, Placement, Signature, Token};
 use crate::tensor::trace::Joint;
 
 /// The forward half ends its results with a list of what it saves. The backward half takes that list, the values
@@ -21,7 +21,9 @@ pub(crate) fn partition(mut graph: Graph, joint: Joint) -> Result<(Graph, Graph)
         Gradient,
         "the derivative of a custom op may not read a global"
     );
-    let gradients = split_off(&mut forward.results, joint.tokens, joint.gradients);
+    let mut gradients = split_off(&mut forward.results, joint.tokens, joint.gradients);
+    // The walk back along the tape moves each to where its tensor is.
+    gradients.tensors.iter_mut().for_each(|spec| spec.placement = Placement::WithCall);
     let (results, gradient_nodes) = body.outputs.split_at(forward.results.tensors.len());
     let first_seed = forward.arguments.tensors.len() as u32;
     let (forward_effects, backward_effects) = effects_of_halves(&body, first_seed);
@@ -39,6 +41,7 @@ pub(crate) fn partition(mut graph: Graph, joint: Joint) -> Result<(Graph, Graph)
     let backward =
         Signature { arguments, results: gradients, narrowings: Vec::new(), is_fast_path: false, ..forward.clone() };
     forward.results.push_tensors(saved_types());
+    forward.results.tensors[results.len()..].iter_mut().for_each(|spec| spec.placement = Placement::WithCall);
 
     let backward_body =
         part(&body, gradient_nodes.to_vec(), &in_backward, |id, node| match (saved.binary_search(&id), &node.op) {

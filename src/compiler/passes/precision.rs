@@ -6,9 +6,24 @@ use smallvec::smallvec;
 use crate::base::DType;
 use crate::graph::{Block, ConstantId, Graph, Node, NodeId, Op, Precision, Type};
 
+/// Gives each product of f32 this `precision`.
+pub(crate) fn lower_precision(graph: &mut Graph, precision: Precision) {
+    match precision {
+        Precision::Full => {}
+        Precision::Bf16 => multiply_in_bf16(graph),
+        Precision::Tf32 => graph.body.change_each_block(&mut |block| {
+            block
+                .nodes
+                .iter_mut()
+                .filter(|node| is_f32_product(node))
+                .for_each(|node| node.op = Op::Contract(precision));
+        }),
+    }
+}
+
 /// Makes each product of f32 round its operands to bf16. A constant weight is rounded by a node of its own, so that
 /// constant folding stores it in half the room.
-pub(crate) fn multiply_in_bf16(graph: &mut Graph) {
+fn multiply_in_bf16(graph: &mut Graph) {
     let weights = weights_to_round(&graph.body);
     graph.body.change_each_block(&mut |original| {
         // For each node that is a rounded weight or a view of one, the same values as bf16.

@@ -96,7 +96,9 @@ fn chosen_operand(block: &Block, node: &Node) -> Option<NodeId> {
 /// one, and which of them serves a call must not show in the result.
 fn fold(block: &Block, node: &Node, constants: &[Constant]) -> Option<Array> {
     let exact = match &node.op {
-        Op::Constant(id) => return (node.ty.rank() == 0).then(|| constants[id.index()].value().ok())?,
+        Op::Constant(id) => {
+            return (node.ty.rank() == 0).then(|| constants[id.index()].value().ok()?.to_host().ok())?;
+        }
         Op::Unary(op) => op.is_exact(),
         Op::Size(_)
         | Op::Binary(_)
@@ -137,7 +139,7 @@ fn view_chain(block: &Block, id: NodeId) -> Option<Vec<&Node>> {
 
 fn value_of(chain: &[&Node], constants: &[Constant]) -> Option<Array> {
     let root = match chain[0].op {
-        Op::Constant(id) => constants[id.index()].value().ok()?,
+        Op::Constant(id) => constants[id.index()].value().ok()?.to_host().ok()?,
         _ => evaluate(&chain[0].op, &[], &chain[0].ty, &[]).ok()?,
     };
     chain[1..].iter().try_fold(root, |value, view| evaluate(&view.op, &[&value], &view.ty, &[]).ok())

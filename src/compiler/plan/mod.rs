@@ -38,7 +38,7 @@ pub(super) trait Backend {
     ) -> Result<Self::Launch>;
 
     /// Is shown each schedule once it has its memory.
-    fn note(&mut self, schedule: &Self::Schedule, planned: &Planned<'_>);
+    fn note(&mut self, _schedule: &Self::Schedule, _planned: &Planned<'_>) {}
 }
 
 /// A kernel or a control step, as far as memory is concerned.

@@ -17,6 +17,7 @@ use crate::compiler::cpu::{self, KernelListing, Listing};
 use crate::graph::Graph;
 use crate::jit::{Compiled, Signature};
 use crate::program::cpu::{Program, Target};
+use crate::program::cuda;
 use crate::tensor::attempt;
 
 /// A function's graphs, breaks, guards, recompiles and kernels, each with its line of source, and why ops were not
@@ -37,12 +38,14 @@ pub(crate) struct Part {
     graph: Arc<Graph>,
     /// `None` for a back end other than the native one.
     listing: Option<Result<Listing>>,
+    /// Its code for a GPU, if it has any.
+    pub gpu: Option<Arc<cuda::Program>>,
 }
 
 impl Part {
     /// With a `target`, the graph must have had its passes.
     pub fn new(title: String, graph: Arc<Graph>, target: Option<Target>) -> Part {
-        Part { title, listing: target.map(|target| cpu::list(&graph, target)), graph }
+        Part { title, listing: target.map(|target| cpu::list(&graph, target)), graph, gpu: None }
     }
 
     /// The variant, then its backward half if it has one.
@@ -51,6 +54,7 @@ impl Part {
         [(title, executable)].into_iter().chain(backward).map(|(title, Executable { compiled, .. })| {
             let program = compiled.any_program();
             let mut part = Part::new(title, compiled.graph().clone(), program.map(|own| own.code.target));
+            part.gpu = compiled.gpu_code().any_program();
             // The function's own program has the tunings, if this version compiles the same code.
             if let (Some(Ok(listing)), Some(own)) = (&mut part.listing, program)
                 && listing.program.code == own.code
@@ -69,13 +73,31 @@ impl Part {
         self.listing().map_or(Vec::new(), |listing| listing.kernels(&self.graph))
     }
 
+    /// The description of each of the CPU's kernels, or of the GPU's if it runs only there.
+    fn descriptions(&self) -> Vec<String> {
+        match &self.gpu {
+            Some(program) if self.listing.is_none() => program.show_kernels(&self.graph.signature.symbol_names()),
+            _ => self.kernels().into_iter().map(|kernel| kernel.description).collect(),
+        }
+    }
+
+    fn gpu_schedule(&self) -> Option<String> {
+        let program = self.gpu.as_ref()?;
+        Some(format!("on {}:\n{}", program.code.gpu, program.show_schedule(&self.graph).trim_end()))
+    }
+
     fn summary(&self) -> String {
         let nodes = counted(self.graph.every_node().len(), "node");
-        match &self.listing {
-            None => format!("{nodes}, with no native code"),
-            Some(Err(error)) => format!("{nodes}, which fail to compile: {error}"),
-            Some(Ok(Listing { program, .. })) => {
-                format!("{nodes} in {}, for {}", counted(program.kernels().len(), "kernel"), program.code.target)
+        let for_gpu =
+            self.gpu.as_ref().map(|own| format!("in {}, for {}", counted(own.kernels().len(), "kernel"), own.code.gpu));
+        match (&self.listing, for_gpu) {
+            (None, None) => format!("{nodes}, with no native code"),
+            (None, Some(for_gpu)) => format!("{nodes} {for_gpu}"),
+            (Some(Err(error)), _) => format!("{nodes}, which fail to compile: {error}"),
+            (Some(Ok(Listing { program, .. })), for_gpu) => {
+                let (kernels, more) =
+                    (counted(program.kernels().len(), "kernel"), for_gpu.map(|own| format!(", and {own}")));
+                format!("{nodes} in {kernels}, for {}{}", program.code.target, more.unwrap_or_default())
             }
         }
     }
@@ -122,7 +144,7 @@ impl Explanation {
     /// For each kernel of each graph, a line for its rows, then one for each stage. The text may change between
     /// versions.
     pub fn kernels(&self) -> Vec<String> {
-        self.parts.iter().flat_map(Part::kernels).map(|kernel| kernel.description).collect()
+        self.parts.iter().flat_map(Part::descriptions).collect()
     }
 
     /// Adds a profile to the report.
@@ -139,7 +161,7 @@ impl Explanation {
     }
 
     fn summary(&self) -> String {
-        let kernels = self.parts.iter().filter_map(Part::listing).map(|own| own.program.kernels().len()).sum();
+        let kernels = self.kernels().len();
         let counts = [
             (self.parts.len(), "graph"),
             (kernels, "kernel"),
@@ -172,7 +194,10 @@ impl fmt::Display for Explanation {
                 }
             });
             let nodes = f.alternate().then(|| part.graph.to_string());
-            paragraphs.chain(nodes).try_for_each(|text| write!(f, "\n  {}", text.replace('\n', "\n  ")))?;
+            paragraphs
+                .chain(part.gpu_schedule())
+                .chain(nodes)
+                .try_for_each(|text| write!(f, "\n  {}", text.replace('\n', "\n  ")))?;
         }
         self.profile.iter().try_for_each(|profile| write!(f, "\n\n{profile}"))
     }

@@ -214,6 +214,10 @@ impl Display for View<'_> {
         self.drawing(f)?;
         self.source_lines(f)?;
         self.kernels_and_code(f)?;
+        if let (Some(schedule), Some(program)) = (self.part.gpu_schedule(), &self.part.gpu) {
+            write!(f, "<h3>Kernels for a GPU</h3><pre>{}</pre>", Text(schedule))?;
+            writeln!(f, "<details><summary>PTX</summary><pre>{}</pre></details>", Text(program.show_modules()))?;
+        }
         writeln!(f, "</section>")
     }
 }

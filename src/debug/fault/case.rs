@@ -6,7 +6,7 @@ use rustc_hash::FxHashMap;
 use smallvec::smallvec;
 
 use crate::backend::{Backend, CompiledGraph, Inputs, Native, compile_checked};
-use crate::base::{Array, DType, Result, ensure};
+use crate::base::{Array, DType, Device, Result, ensure};
 use crate::call::{Executable, Settings};
 use crate::eager::Interpreter;
 use crate::graph::{
@@ -17,7 +17,8 @@ use crate::tensor::tape::Gradient;
 use crate::tensor::tree::Snapshot;
 use crate::tensor::{Bindings, Dim, Tensor};
 
-/// Its graph takes a list of tensors and a list of sizes, returns a list of tensors, and has no dead node.
+/// Its graph takes a list of tensors and a list of sizes, returns a list of tensors, and has no dead node. Its data
+/// is on the host, where eager mode is the reference. A back end runs it on the graph's home.
 #[derive(Clone)]
 pub(crate) struct Case {
     pub graph: Graph,
@@ -51,7 +52,21 @@ impl Case {
     }
 
     pub(super) fn of_call(graph: &Graph, inputs: &Inputs<'_>) -> Result<Case> {
-        Ok(Case::new(graph, &graph.body, &inputs.arrays_for(graph)?, inputs.sizes()))
+        let arrays = inputs.arrays_for(graph)?;
+        let on_host = arrays.iter().map(Array::to_host).collect::<Result<Vec<_>>>()?;
+        let mut case = Case::new(graph, &graph.body, &on_host, inputs.sizes());
+        case.graph.fetch_constants()?;
+        Ok(case.on(Device::shared_by(arrays.iter().map(Array::device))?.or(graph.signature.home)))
+    }
+
+    /// The same case, to be run on `device`.
+    pub fn on(mut self, device: Device) -> Case {
+        self.graph.signature.home = device;
+        self
+    }
+
+    pub(super) fn device(&self) -> Device {
+        self.graph.signature.home
     }
 
     pub(super) fn body(&self) -> &Block {
@@ -189,15 +204,18 @@ pub(super) fn each_stored_case(
     let graph = executable.compiled.graph();
     let case = executable.with_inputs(call, |inputs| {
         let case = Case::of_call(graph, inputs)?;
-        visit(case.clone(), &|| executable.compiled.run(inputs)?.into_iter().map(Tensor::into_array).collect())?;
+        visit(case.clone(), &|| {
+            executable.compiled.run(inputs)?.iter().map(|output| Ok(output.host_array()?.into_owned())).collect()
+        })?;
         Ok(case)
     })?;
     let Some(half) = executable.backward() else { return Ok(()) };
-    let mut results: Vec<Tensor> = case.run_eagerly()?.into_iter().map(Tensor::real).collect();
+    let mut results: Vec<Tensor> =
+        case.run_eagerly()?.into_iter().map(|result| Tensor::real(result).to(case.device())).collect();
     let saved = results.split_off(results.len() - executable.saved_results());
     let tracked =
         results.iter().zip(&graph.signature.results.tensors).filter(|(_, spec)| spec.tracking == Tracking::On);
-    let seeds = tracked.map(|(result, _)| Gradient::always(seed_like(result))).collect();
+    let seeds = tracked.map(|(result, _)| Gradient::always(seed_like(result).to(case.device()))).collect();
     each_stored_case(
         half,
         &half.backward_call(&saved, &executable.sizes_for_backward(&case.every_size()), seeds),
@@ -207,6 +225,7 @@ pub(super) fn each_stored_case(
 
 /// The back end that compiles as the variant's own code was compiled, if that is native.
 pub(super) fn native_like(executable: &Executable) -> Option<Native> {
-    let program = executable.compiled.running_program().ok()??;
-    Some(Native { targets: vec![program.code.target], cache: None })
+    let compiled = Some(&executable.compiled).filter(|compiled| compiled.is_native())?;
+    let targets = compiled.running_program().into_iter().flatten().map(|program| program.code.target).collect();
+    Some(Native { targets, gpus: compiled.gpu_code().kinds(), cache: None })
 }

@@ -17,7 +17,7 @@ pub(super) enum Outcome<T> {
     TimedOut,
 }
 
-fn caught<T>(trial: impl FnOnce() -> T) -> Outcome<T> {
+pub(super) fn caught<T>(trial: impl FnOnce() -> T) -> Outcome<T> {
     let panicked = |payload: Box<_>| Outcome::Panicked(panic_message(&*payload).into());
     catch_unwind(AssertUnwindSafe(trial)).map_or_else(panicked, Outcome::Returned)
 }

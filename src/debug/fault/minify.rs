@@ -12,16 +12,17 @@ use serde::{Deserialize, Serialize};
 use super::case::{Case, each_stored_case, native_like, traced_cases};
 use super::compare::Comparison;
 use super::edit::{End, Values};
-use super::isolate::{Outcome, isolated};
+use super::isolate::{Outcome, caught, isolated};
 use super::source::{self, stock_tensors};
 use super::verify::{as_tool, locate};
 use crate::aot::AotFunction;
 use crate::artifact::format::manifest::NATIVE;
 use crate::backend::{Backend, Native};
-use crate::base::{Error, Result, bail, error, write_atomically};
+use crate::base::{Device, Error, List, Result, bail, error, write_atomically};
 use crate::graph::{Graph, Op, Precision};
 use crate::jit::{Compiled, Signature};
 use crate::program::cpu::Target;
+use crate::program::cuda::Gpu;
 use crate::tensor::attempt;
 use crate::tensor::tree::{Arguments, Snapshot};
 
@@ -43,8 +44,8 @@ impl<S: Signature> Compiled<'_, S> {
     /// Shrinks a call that fails to compile, crashes or gives a wrong result to the fewest ops and the least sizes that
     /// fail in the same way. It is `None` if the call does none of those. It changes no argument and no global.
     ///
-    /// On Unix, each trial runs in a forked copy of this process, so even a signal is survived. Elsewhere only a panic
-    /// is.
+    /// On Unix, each trial runs in a forked copy of this process, so even a signal is survived. Elsewhere, and on a
+    /// GPU, only a panic is.
     ///
     /// ```
     /// use tracekiln::prelude::*;
@@ -61,11 +62,14 @@ impl<S: Signature> Compiled<'_, S> {
         as_tool("minify", || {
             let (cases, _) = traced_cases(self, &Snapshot::of_arguments(&arguments))?;
             let settings = match self.compiler.backend_name() {
-                NATIVE => targets(Target::best_of(self.compiler.targets.iter().copied()).or(Target::host())?),
+                NATIVE => targets(
+                    Target::best_of(self.compiler.targets.iter().copied()).or(Target::host())?,
+                    &self.compiler.gpus,
+                ),
                 own @ ("eager" | "aot_eager") => format!(".backend(tracekiln::backend::{own}())"),
                 _ => ".backend(backend())".into(),
             };
-            let subject = Subject { backend: self.compiler.backend_for_tools()?, settings };
+            let subject = Subject { backend: self.compiler.backend_for_tools(), settings };
             minify(cases, &subject, &|_| {})
         })
     }
@@ -82,8 +86,9 @@ impl AotFunction {
                 cases.push(case);
                 Ok(())
             })?;
-            let target = native_like(executable).map_or_else(Target::host, |native| Ok(native.targets[0]))?;
-            minify(cases, &Subject::native(target), &|_| {})
+            let (targets, gpus) =
+                native_like(executable).map(|native| (native.targets, native.gpus)).unwrap_or_default();
+            minify(cases, &Subject::native(targets.first().copied().map_or_else(Target::host, Ok)?, gpus), &|_| {})
         })
     }
 }
@@ -96,13 +101,18 @@ pub(crate) struct Subject {
 }
 
 impl Subject {
-    pub fn native(target: Target) -> Subject {
-        Subject { backend: Arc::new(Native { targets: vec![target], cache: None }), settings: targets(target) }
+    pub fn native(target: Target, gpus: Vec<Gpu>) -> Subject {
+        Subject {
+            settings: targets(target, &gpus),
+            backend: Arc::new(Native { targets: vec![target], gpus, cache: None }),
+        }
     }
 }
 
-fn targets(target: Target) -> String {
-    format!(".targets([tracekiln::Target::{target:?}])")
+fn targets(target: Target, gpus: &[Gpu]) -> String {
+    let kinds = List(gpus.iter().map(|gpu| format!("tracekiln::Gpu::{gpu:?}")));
+    let gpus = if gpus.is_empty() { String::new() } else { format!(".gpus({kinds})") };
+    format!(".targets([tracekiln::Target::{target:?}]){gpus}")
 }
 
 /// Shrinks the first of `cases` that fails. `progress` gets a line for each step.
@@ -123,8 +133,12 @@ pub(crate) fn minify(cases: Vec<Case>, subject: &Subject, progress: &dyn Fn(&str
         shrinker.simplify_inputs()?;
         let Shrinker { case, fault, .. } = shrinker;
         let located = trial(&case, backend, Depth::Locate, patience)?.filter(|found| found.symptom == fault.symptom);
-        let rounds = case.graph.every_node().iter().any(|(_, node)| node.op == Op::Contract(Precision::Bf16));
-        let precision = if rounds { ".matmul_precision(tracekiln::Precision::Bf16)" } else { "" };
+        let lowered = case.graph.every_node().into_iter().find_map(|(_, node)| match node.op {
+            Op::Contract(precision) if precision != Precision::Full => Some(precision),
+            _ => None,
+        });
+        let precision =
+            lowered.map_or(String::new(), |own| format!(".matmul_precision(tracekiln::Precision::{own:?})"));
         let compiler = format!("Compiler::new(){}{precision}", subject.settings);
         return Ok(Some(Reproduction { case, fault: located.unwrap_or(fault).message, compiler }));
     }
@@ -157,7 +171,10 @@ enum Depth {
 }
 
 fn trial(case: &Case, backend: &dyn Backend, depth: Depth, patience: Duration) -> Result<Option<Fault>> {
-    let (symptom, message) = match isolated(patience, &|| observe(case, backend, depth).err())? {
+    let attempt = || observe(case, backend, depth).err();
+    // A forked copy cannot use the GPU of the process that it came from.
+    let outcome = if case.device() == Device::Cpu { isolated(patience, &attempt)? } else { caught(attempt) };
+    let (symptom, message) = match outcome {
         Outcome::Returned(fault) => return Ok(fault),
         Outcome::Panicked(message) => (Symptom::Panic, format!("it panics: {message}")),
         Outcome::Died(how) => (Symptom::Death(how.clone()), format!("it crashes, with {how}")),

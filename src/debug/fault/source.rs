@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::case::Case;
 use crate::base::observe::printable;
-use crate::base::{Array, Atom, DType, Expr, List, Result, Scalar, Symbol, with_element};
+use crate::base::{Array, Atom, DType, Device, Expr, List, Result, Scalar, Symbol, with_element};
 use crate::graph::{BinaryOp, Block, ConstantId, Node, Op, ReduceOp, Type, UnaryOp};
 use crate::tensor::Tensor;
 
@@ -29,6 +29,9 @@ pub(super) fn test(case: &Case, fault: &str, compiler: &str) -> Result<String> {
         set_up.push(format!("{INDENT}{}{mark},", tensor(input, number)?));
     }
     set_up.push("];".into());
+    if case.device() != Device::Cpu {
+        set_up.push(format!("let inputs = inputs.to(Device::{:?});", case.device()));
+    }
     let (parameters, arguments) = if case.sizes.is_empty() {
         ("x: &Vec<Tensor>", "&inputs")
     } else {

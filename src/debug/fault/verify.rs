@@ -49,7 +49,7 @@ impl<S: Signature> Compiled<'_, S> {
     #[track_caller]
     pub fn verify(&self, arguments: S::Arguments<'_>) -> Result<Verified> {
         as_tool("verify", || {
-            let (call, backend) = (Snapshot::of_arguments(&arguments), self.compiler.backend_for_tools()?);
+            let (call, backend) = (Snapshot::of_arguments(&arguments), self.compiler.backend_for_tools());
             let (eager, (cases, replayed)) = (self.rehearse(&call, None)?, traced_cases(self, &call)?);
             if self.compiler.precision == Precision::Full {
                 compare_with_closure(&replayed, &eager)?;
@@ -98,7 +98,7 @@ fn compare_with_closure(replayed: &Snapshot, eager: &Snapshot) -> Result<()> {
     let [traced, own] = [replayed.pattern()?, eager.pattern()?];
     ensure!(traced == own, Divergence, "{CAUSE}: it gives {}, not {}", traced.show(&[]), own.show(&[]));
     for (number, (got, expected)) in replayed.leaves.tensors.iter().zip(&eager.leaves.tensors).enumerate() {
-        let [got, expected] = [got, expected].map(Tensor::array);
+        let [got, expected] = [got, expected].map(Tensor::host_array);
         let comparison = Comparison::of_pair(&*got?, &*expected?, 0.0)?;
         ensure!(comparison.passes(), Divergence, "{CAUSE}: in tensor {number} of its results, {comparison}");
     }

@@ -5,8 +5,8 @@
 
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 
+use super::workspace::{Arena, Pool};
 use crate::base::Result;
-use crate::runtime::workspace::{Arena, Pool};
 
 /// A launch whose values take more than this uses its function's own arenas.
 const MOST_SHARED_BYTES: usize = 8 << 20;

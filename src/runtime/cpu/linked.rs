@@ -1,6 +1,9 @@
 //! [`Linked`]: a program that is ready to run on this machine.
 
+use std::ptr::slice_from_raw_parts_mut;
 use std::sync::Arc;
+
+use smallvec::SmallVec;
 
 use super::arenas::{Arenas, CallArenas};
 use super::block::Routines;
@@ -10,9 +13,11 @@ use super::launch::Launch;
 use super::perf_map;
 use super::probe::{Probes, StageClocks};
 use super::team::Team;
+use super::workspace::{Pool, Workspace};
 use crate::base::observe::switches;
-use crate::base::{Array, Result};
+use crate::base::{Array, DType, Result, Sizes, any_nan, with_element};
 use crate::graph::Graph;
+use crate::program::SlotLayout;
 use crate::program::cpu::{Kernel, MachineCode, Program};
 use crate::runtime::memory::{Held, Memory};
 use crate::runtime::walk::{Device, Runner};
@@ -22,6 +27,7 @@ pub(crate) struct Linked {
     runner: Runner<Kernel, MachineCode>,
     routines: Routines,
     arenas: Arenas,
+    workspaces: Pool<Workspace>,
 }
 
 impl Linked {
@@ -33,7 +39,7 @@ impl Linked {
             perf_map::add(&graph, &program, &code);
         }
         let routines = Routines { code, table: program.code.routines.clone(), imports: Imports::link(&program.code) };
-        Ok(Linked { runner: Runner::new(graph, program)?, routines, arenas: Arenas::new() })
+        Ok(Linked { runner: Runner::new(graph, program)?, routines, arenas: Arenas::new(), workspaces: Pool::new() })
     }
 
     pub fn program(&self) -> &Arc<Program> {
@@ -42,11 +48,6 @@ impl Linked {
 
     pub fn graph(&self) -> &Arc<Graph> {
         &self.runner.graph
-    }
-
-    /// Whether a call could use the memory of an input that nothing else holds.
-    pub fn may_reuse_inputs(&self) -> bool {
-        self.runner.may_reuse_inputs()
     }
 
     /// Runs the program on the inputs in `held`, and gives each output to `emit`.
@@ -61,9 +62,14 @@ impl Linked {
         probes: Probes<'_>,
         emit: &mut dyn FnMut(Array),
     ) -> Result<()> {
-        let mut cpu = Cpu { linked: self, team: Team::default(), arenas: self.arenas.for_call(), probes };
+        let (team, arenas, workspace) = (Team::default(), self.arenas.for_call(), self.workspaces.take());
+        let mut cpu = Cpu { linked: self, team, arenas, workspace, probes };
         // SAFETY: `link` was given the graph's own program and code, and the inputs pass the graph's guards.
-        unsafe { self.runner.run(&mut cpu, held, symbols, emit) }
+        let outcome = unsafe { self.runner.run(&mut cpu, &self.runner.graph.constants, held, symbols, emit) };
+        if cpu.workspace.end_call() {
+            self.workspaces.give_back(cpu.workspace);
+        }
+        outcome
     }
 }
 
@@ -72,11 +78,43 @@ struct Cpu<'a> {
     linked: &'a Linked,
     team: Team,
     arenas: CallArenas<'a>,
+    workspace: Workspace,
     probes: Probes<'a>,
 }
 
 impl Device for Cpu<'_> {
     type Launch = Kernel;
+
+    #[inline]
+    fn reserve(&mut self, depth: usize, bytes: impl Iterator<Item = usize>) -> Result<SmallVec<[*mut [u8]; 16]>> {
+        let layout = SlotLayout::new(bytes);
+        let start = self.workspace.arena(depth).reserve(layout.bytes)?;
+        let ends = layout.offsets[1..].iter().chain([&layout.bytes]);
+        let slot = |(&offset, end)| slice_from_raw_parts_mut(start.wrapping_add(offset), end - offset);
+        Ok(layout.offsets.iter().zip(ends).map(slot).collect())
+    }
+
+    #[inline]
+    unsafe fn allocate(&mut self, dtype: DType, shape: Sizes) -> Result<Array> {
+        // SAFETY: each element is written before it is read.
+        unsafe { self.workspace.spares.allocate(dtype, shape) }
+    }
+
+    fn release(&mut self, array: Array, depth: usize) {
+        // A loop's body keeps no spares, since it may release more at each step than it ever allocates.
+        if depth == 0 {
+            self.workspace.spares.release(array);
+        }
+    }
+
+    fn receive(&mut self, array: Array) -> Result<Array> {
+        array.to_host()
+    }
+
+    #[inline]
+    fn settle(&mut self) -> Result<()> {
+        Ok(())
+    }
 
     #[inline]
     unsafe fn launch(&mut self, kernel: &Kernel, memory: &Memory<'_>) -> Result<()> {
@@ -92,8 +130,18 @@ impl Device for Cpu<'_> {
             Some(timer) => timer.time((linked.program(), linked.graph()), kernel, memory.sizes, &mut launch)?,
         }
         if let Some(nan_scan) = nan_scan {
-            // SAFETY: the scan is for this program's graph, and the kernel has just run.
-            unsafe { nan_scan.scan(kernel, memory)? };
+            nan_scan.scan(
+                kernel.number,
+                || kernel.name(),
+                &kernel.notes,
+                memory.sizes,
+                |place, dtype, count| {
+                    Ok(with_element!(dtype, T => {
+                        // SAFETY: the kernel has just written so many elements at this place.
+                        any_nan(unsafe { std::slice::from_raw_parts(memory.address(place).cast::<T>(), count) })
+                    }))
+                },
+            )?;
         }
         Ok(())
     }

@@ -16,10 +16,12 @@ mod perf_map;
 mod probe;
 mod ranges;
 mod scratch;
+mod spares;
 mod split;
 mod team;
+mod workspace;
 
 pub(crate) use code::Code;
 pub(crate) use linked::Linked;
-pub(crate) use probe::{NanScan, Probes, Timer, Timing};
+pub(crate) use probe::{Probes, Timer, Timing};
 pub(crate) use team::Team;

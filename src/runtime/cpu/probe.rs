@@ -1,14 +1,14 @@
-//! What a call may ask to know of each kernel that it launches: how long it took, and whether it stored a NaN.
+//! What a call may ask to know of each kernel that it launches on the CPU: how long each of its stages took.
 
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use crate::base::{Result, any_nan, bail, with_element};
-use crate::graph::{Graph, Node, NodeNumber};
+use crate::base::Result;
+use crate::graph::Graph;
 use crate::program::Sizes;
 use crate::program::cpu::{Choice, Kernel, Program, Stage};
-use crate::runtime::memory::Memory;
+use crate::runtime::probe::NanScan;
 
 /// The probes of one call. An ordinary call has none.
 #[derive(Clone, Copy, Default)]
@@ -103,52 +103,5 @@ impl StageClocks {
         if let Some((clock, started)) = running {
             clock.fetch_add(started.elapsed().as_nanos() as u64, Ordering::Relaxed);
         }
-    }
-}
-
-/// Scans what each kernel leaves in memory, and ends the call at the first NaN.
-pub(crate) struct NanScan<'g> {
-    /// Every node of the graph that is running.
-    nodes: &'g [(usize, &'g Node)],
-    found: OnceLock<StoredNan>,
-}
-
-/// The first NaN that a call stored.
-pub(crate) struct StoredNan {
-    /// The kernel that stored it, in words.
-    pub launch: String,
-    pub node: NodeNumber,
-}
-
-impl<'g> NanScan<'g> {
-    pub fn new(nodes: &'g [(usize, &'g Node)]) -> NanScan<'g> {
-        NanScan { nodes, found: OnceLock::new() }
-    }
-
-    pub fn found(&self) -> Option<&StoredNan> {
-        self.found.get()
-    }
-
-    /// # Safety
-    /// The kernel must belong to the scan's graph, and must have just run in `memory`.
-    #[cold]
-    pub(super) unsafe fn scan(&self, kernel: &Kernel, memory: &Memory<'_>) -> Result<()> {
-        for &(node, place) in &kernel.notes.results {
-            let ty = &self.nodes[node.index()].1.ty;
-            let count = ty.count().evaluate_at(memory.sizes.symbols).unwrap_or(0) as usize;
-            let has_nan = count > 0
-                && with_element!(ty.dtype, T => {
-                    // SAFETY: the kernel has written each element of the node's value, which lies at this place.
-                    any_nan(unsafe { std::slice::from_raw_parts(memory.address(place).cast::<T>(), count) })
-                });
-            if has_nan {
-                self.found.get_or_init(|| StoredNan {
-                    launch: format!("kernel {} ({})", kernel.number, kernel.name()),
-                    node,
-                });
-                bail!(NotANumber, "a kernel stored a NaN");
-            }
-        }
-        Ok(())
     }
 }

@@ -92,7 +92,7 @@ impl Scratch {
             Some(bands) => (bands.most_rows, 1),
             None => (split.blocks.most_rows, workers),
         };
-        let slots = SlotLayout::new(&kernel.scratch, |slot| slot.bytes(sizes) * rows);
+        let slots = SlotLayout::new(kernel.scratch.iter().map(|slot| slot.bytes(sizes) * rows));
         let start = arenas.reserve(worker_bytes * workers, slots.bytes.saturating_mul(value_sets))?;
         for CacheRoom { offset, .. } in right_caches.iter().flatten() {
             for worker in 0..workers {

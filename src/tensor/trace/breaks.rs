@@ -11,8 +11,8 @@ use std::sync::{Arc, Weak};
 use super::dependence::{Dependence, dependence};
 use super::session::{Segment, describe_results};
 use super::{Suspension, TRACE, Trace, defer, in_trace, inputs};
-use crate::base::{Array, Origin, Result, bail, ensure, error};
-use crate::graph::{NodeId, Op, Pattern, Token};
+use crate::base::{Array, Device, Origin, Result, bail, ensure, error};
+use crate::graph::{NodeId, Op, Pattern, Placement, Token};
 use crate::tensor::apply::{OriginScope, current_origin};
 use crate::tensor::tape::{self, Recording};
 use crate::tensor::tree::Snapshot;
@@ -140,6 +140,8 @@ impl Trace {
 
         let mut carried = Pattern { tokens: vec![Token::Tuple(2)], ..Pattern::default() };
         carried.push_tensors(held.keys().map(|&node| self.frames[0].block[node].ty.clone()));
+        let devices: Vec<Device> = held.keys().map(|node| self.frames[0].devices[node.index()]).collect();
+        carried.tensors.iter_mut().zip(&devices).for_each(|(spec, &device)| spec.placement = Placement::On(device));
         carried.push_symbols(self.sizes.carried().into_iter().map(|id| (id, &self.sizes.symbols[id].symbol)));
         let results = Pattern {
             tokens: [carried.tokens.clone(), operand.tokens].concat(),
@@ -148,8 +150,9 @@ impl Trace {
         };
         let segment = self.seal(results, held.keys().copied().chain(operand_nodes).collect())?;
 
-        for ((number, handles), spec) in (0..).zip(held.values()).zip(&carried.tensors) {
-            let input = self.frames[0].push(Op::Input(number), &[], spec.ty.clone());
+        for ((number, handles), (spec, device)) in (0..).zip(held.values()).zip(carried.tensors.iter().zip(devices)) {
+            self.use_device(device)?;
+            let input = self.frames[0].push_on(device, Op::Input(number), &[], spec.ty.clone());
             handles.iter().for_each(|handle| handle.store(input.0, Relaxed));
         }
         self.draft.arguments = carried;

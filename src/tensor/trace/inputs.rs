@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 use super::sizes::TraceSymbol;
 use super::{Trace, in_trace};
 use crate::base::{Expr, MAX_ELEMENTS, Result, bail, ensure};
-use crate::graph::{Op, Pattern, Shape, SizeSymbol, TensorSpec, Token, Tracking, Type};
+use crate::graph::{Op, Pattern, Placement, Shape, SizeSymbol, TensorSpec, Token, Tracking, Type};
 use crate::tensor::tree::{Flat, Leaves, Snapshot};
 use crate::tensor::{Cell, Dim, Tensor, Value};
 
@@ -161,9 +161,11 @@ impl Trace {
         }
 
         let mut tensors = Vec::new();
-        for spec in pattern.tensors {
+        for (spec, example) in pattern.tensors.into_iter().zip(&example.tensors) {
+            self.use_device(example.device())?;
             let (function, arguments) = (&mut self.frames[0], &mut self.draft.arguments);
-            let stored = function.push(Op::Input(arguments.tensors.len() as u32), &[], spec.stored());
+            let stored =
+                function.push_on(example.device(), Op::Input(arguments.tensors.len() as u32), &[], spec.stored());
             let node = function.restore_order(stored, &spec);
             arguments.tensors.push(spec);
             tensors.push(self.tensor_of(0, node));
@@ -189,7 +191,7 @@ impl Trace {
                 }
                 (array.dtype(), shape, array.storage_order().filter(|_| !array.is_dense()))
             }
-            Value::Fake { dtype, dims } => {
+            Value::Fake { dtype, dims, .. } => {
                 (*dtype, dims.iter().map(|dim| self.sizes.adopt(&dim.declared()?)).collect::<Result<_>>()?, None)
             }
             Value::Traced(traced) => {
@@ -198,7 +200,7 @@ impl Trace {
             Value::Failed(error) => return Err(error.clone()),
         };
         let tracking = if self.caller_records && example.own_link().is_some() { Tracking::On } else { Tracking::Off };
-        Ok(TensorSpec { ty: Type { dtype, shape }, order, tracking })
+        Ok(TensorSpec { ty: Type { dtype, shape }, order, tracking, placement: Placement::On(example.device()) })
     }
 
     fn fresh_symbol(&mut self, name: String, example: i64) -> Expr {

@@ -4,6 +4,7 @@ mod breaks;
 mod coverage;
 mod dependence;
 mod derived;
+mod devices;
 mod inputs;
 mod nested;
 mod questions;
@@ -19,6 +20,7 @@ pub(super) use breaks::read;
 pub(crate) use breaks::{Break, Runner, UntracedCall, call_untraced};
 pub(crate) use dependence::{Dependence, dependence};
 pub(crate) use derived::{keep_count_small, keep_small, named_as_length, read_size};
+pub(super) use devices::relabel;
 pub(crate) use inputs::SizePolicy;
 pub(super) use inputs::undoing_writes_on_error;
 pub(crate) use inputs::{read_global, write_global};
@@ -32,7 +34,7 @@ use super::apply::current_origin;
 use super::declared::Declared;
 use super::tape::Link;
 use super::{Cell, Inner, Tensor, Value};
-use crate::base::{Array, Error, Expr, Origin, Result, ensure, error, inverse_order};
+use crate::base::{Array, Device, Error, Expr, Origin, Result, ensure, error, inverse_order};
 use crate::graph::{
     Block, Constant, ConstantId, MAX_NODES, Node, NodeId, Op, Pattern, TensorSpec, Type, View, check_intricacy,
 };
@@ -48,6 +50,7 @@ pub(crate) struct Traced {
     /// A graph break points it at an input of the next graph.
     node: Arc<AtomicU32>,
     pub ty: Type,
+    pub device: Device,
     origin: Origin,
 }
 
@@ -77,6 +80,8 @@ struct FrameId(u32);
 struct Frame {
     id: FrameId,
     block: Block,
+    /// Where eager mode would have each of its nodes.
+    devices: Vec<Device>,
     /// The nodes of a nested block's own inputs.
     parameters: Vec<NodeId>,
     /// The nodes of the enclosing block that this one uses, and the inputs that stand for them.
@@ -95,6 +100,10 @@ struct Draft {
     globals_read: Vec<Arc<Cell>>,
     constants: Vec<Constant>,
     constant_ids: FxHashMap<ConstantKey, ConstantId>,
+    /// The GPU that any of its tensors is on.
+    home: Device,
+    /// Whether a tensor is moved to that GPU.
+    moves_to_gpu: bool,
 }
 
 /// What tells one constant of a trace from another.
@@ -216,7 +225,14 @@ pub(super) fn record(op: Op, operands: &[&Tensor], types: &[&Type], mut ty: Type
 }
 
 impl Frame {
+    /// Adds a node, on the device of its inputs.
     fn push(&mut self, op: Op, inputs: &[NodeId], ty: Type) -> NodeId {
+        let device = inputs.iter().fold(Device::Cpu, |device, input| device.or(self.devices[input.index()]));
+        self.push_on(device, op, inputs, ty)
+    }
+
+    fn push_on(&mut self, device: Device, op: Op, inputs: &[NodeId], ty: Type) -> NodeId {
+        self.devices.push(device);
         self.block.push(Node { op, inputs: inputs.into(), ty, origin: current_origin() })
     }
 
@@ -253,7 +269,8 @@ impl Trace {
             self.handles.push(Arc::downgrade(&node));
         }
         let (ty, origin) = (frame.block[id].ty.clone(), frame.block[id].origin.clone());
-        Tensor::new(Value::Traced(Box::new(Traced { trace: self.id, frame: frame.id, node, ty, origin })))
+        let device = frame.devices[id.index()];
+        Tensor::new(Value::Traced(Box::new(Traced { trace: self.id, frame: frame.id, node, ty, device, origin })))
     }
 
     /// The innermost block's node for a tensor that has a type here.
@@ -277,6 +294,7 @@ impl Trace {
     fn capture(&mut self, array: &Array) -> Result<NodeId> {
         let order = array.storage_order().filter(|_| !array.is_dense());
         let stored = order.as_ref().map_or_else(|| array.to_dense(), |order| Ok(array.permute(order)))?;
+        self.use_device(array.device())?;
         let node = self.constant(Constant::Dense(stored));
         let frame = self.frames.last_mut().expect("the function has a block");
         Ok(frame.restore_order(node, &TensorSpec { order, ..TensorSpec::plain(Type::of(array)) }))
@@ -284,7 +302,7 @@ impl Trace {
 
     /// The innermost block's node for a constant.
     fn constant(&mut self, constant: Constant) -> NodeId {
-        let (ty, draft) = (constant.ty(), &mut self.draft);
+        let (ty, device, draft) = (constant.ty(), constant.stored().device(), &mut self.draft);
         let key = ConstantKey {
             address: constant.stored().as_ptr().addr(),
             ty: ty.clone(),
@@ -295,7 +313,8 @@ impl Trace {
             ConstantId::new(draft.constants.len() - 1)
         });
         let frame = self.frames.last_mut().expect("the function has a block");
-        let node = frame.constants.get(&id).copied().unwrap_or_else(|| frame.push(Op::Constant(id), &[], ty));
+        let node =
+            frame.constants.get(&id).copied().unwrap_or_else(|| frame.push_on(device, Op::Constant(id), &[], ty));
         frame.constants.insert(id, node);
         node
     }

@@ -2,17 +2,27 @@
 
 use super::sizes::Scope;
 use super::{Frame, FrameId, Trace, in_trace, with_trace};
-use crate::base::{Condition, Error, Expr, Result, ensure};
+use crate::base::{Condition, Device, Error, Expr, Result, ensure};
 use crate::graph::{Block, Constant, MAX_NESTING, NodeId, Op, Type, infer};
 use crate::tensor::apply::OriginScope;
 use crate::tensor::{Ambient, Tensor};
 
-/// The values of the enclosing block that nested ones use. They follow the parameters among a block's inputs.
+/// What ties the blocks of one op to the enclosing block.
 #[derive(Clone, Default)]
-pub(crate) struct Captures(Vec<NodeId>);
+pub(crate) struct Captures {
+    /// The values that they use. They follow the parameters among a block's inputs.
+    nodes: Vec<NodeId>,
+    /// For each of their outputs, the GPU on which any of them has it.
+    output_devices: Vec<Device>,
+}
 
 /// A nested block, for as long as it is being recorded.
-pub(crate) struct Nested(FrameId, Scope);
+pub(crate) struct Nested {
+    frame: FrameId,
+    scope: Scope,
+    /// Those of its sibling's outputs.
+    output_devices: Vec<Device>,
+}
 
 /// A block that is no part of the graph, but can be replayed into it.
 pub(crate) struct Subgraph {
@@ -28,17 +38,27 @@ impl Nested {
         in_trace(|trace| {
             ensure!(trace.depth() < MAX_NESTING, Limit, "branches and loops lie at most {MAX_NESTING} deep");
             trace.frames_made += 1;
-            trace.frames.push(Frame { id: FrameId(trace.frames_made), captures: captures.0, ..Frame::default() });
-            Ok(Nested(FrameId(trace.frames_made), trace.sizes.open_scope()))
+            trace.frames.push(Frame { id: FrameId(trace.frames_made), captures: captures.nodes, ..Frame::default() });
+            let (frame, scope) = (FrameId(trace.frames_made), trace.sizes.open_scope());
+            Ok(Nested { frame, scope, output_devices: captures.output_devices })
         })
     }
 
     /// Adds an input.
     pub fn parameter(&self, ty: Type) -> Tensor {
+        self.parameter_on(Device::Cpu, ty)
+    }
+
+    /// Adds an input for state that starts as `first`.
+    pub fn parameter_for(&self, first: &Tensor) -> Tensor {
+        first.ty().map_or_else(Tensor::failed, |ty| self.parameter_on(first.device(), ty))
+    }
+
+    fn parameter_on(&self, device: Device, ty: Type) -> Tensor {
         in_trace(|trace| {
             let depth = trace.depth();
             let frame = &mut trace.frames[depth];
-            let node = frame.push(Op::Input(frame.parameters.len() as u32), &[], ty);
+            let node = frame.push_on(device, Op::Input(frame.parameters.len() as u32), &[], ty);
             frame.parameters.push(node);
             trace.tensor_of(depth, node)
         })
@@ -63,7 +83,9 @@ impl Nested {
     }
 
     pub fn exit(self, outputs: &[Tensor]) -> Result<(Block, Captures)> {
-        close(outputs, self.1)
+        let (block, mut captures) = close(outputs, self.scope)?;
+        captures.output_devices.iter_mut().zip(&self.output_devices).for_each(|(own, &other)| *own = own.or(other));
+        Ok((block, captures))
     }
 
     /// A copy of the block so far, with what `more` adds to it and returns. The block itself stays as it was.
@@ -76,7 +98,7 @@ impl Nested {
             trace.sizes.close_scope(scope);
             trace.frames.truncate(depth);
             trace.frames.push(original);
-            let (block, Captures(nodes)) = closed?;
+            let (block, Captures { nodes, .. }) = closed?;
             let captures = nodes.into_iter().map(|node| trace.tensor_of(depth - 1, node)).collect();
             Ok(Subgraph { block, captures, constants: trace.draft.constants.clone() })
         })
@@ -85,6 +107,7 @@ impl Nested {
 
 fn close(outputs: &[Tensor], scope: Scope) -> Result<(Block, Captures)> {
     let types = outputs.iter().map(Tensor::ty).collect::<Result<Vec<_>>>()?;
+    let output_devices = outputs.iter().map(Tensor::device).collect();
     in_trace(|trace| {
         trace.sizes.close_scope(scope);
         types.iter().flat_map(|ty| &ty.shape).try_for_each(|size| trace.check_in_scope(size))?;
@@ -95,15 +118,15 @@ fn close(outputs: &[Tensor], scope: Scope) -> Result<(Block, Captures)> {
                 block.nodes[input.index()].op = Op::Input((parameters.len() + position) as u32);
             }
         }
-        Ok((Block { outputs, ..block }, Captures(captures)))
+        Ok((Block { outputs, ..block }, Captures { nodes: captures, output_devices }))
     })
 }
 
 impl Drop for Nested {
     fn drop(&mut self) {
         with_trace(|trace| {
-            trace.sizes.close_scope(self.1);
-            trace.frames.pop_if(|frame| frame.id == self.0);
+            trace.sizes.close_scope(self.scope);
+            trace.frames.pop_if(|frame| frame.id == self.frame);
         });
     }
 }
@@ -111,12 +134,13 @@ impl Drop for Nested {
 impl Trace {
     /// The input of the block at `depth` that stands for a node of the one around it.
     pub(super) fn lift(&mut self, outer: NodeId, depth: usize) -> NodeId {
-        let ty = self.frames[depth - 1].block[outer].ty.clone();
+        let (ty, device) =
+            (self.frames[depth - 1].block[outer].ty.clone(), self.frames[depth - 1].devices[outer.index()]);
         let frame = &mut self.frames[depth];
         frame.lifted.get(&outer).copied().unwrap_or_else(|| {
             crate::base::intern(&mut frame.captures, outer);
             // It gets its number when the block ends, and the parameters are known.
-            let input = frame.push(Op::Input(u32::MAX), &[], ty);
+            let input = frame.push_on(device, Op::Input(u32::MAX), &[], ty);
             frame.lifted.insert(outer, input);
             input
         })
@@ -130,10 +154,14 @@ pub(crate) fn record_several(op: Op, operands: &[Tensor], captures: Captures) ->
     let results = op.results().expect("the op has several results");
     in_trace(|trace| {
         let (depth, operands) = (trace.depth(), operands.iter().map(|operand| trace.node_of(operand)));
-        let inputs = [operands.collect::<Result<Vec<_>>>()?, captures.0].concat();
+        let inputs = [operands.collect::<Result<Vec<_>>>()?, captures.nodes].concat();
+        // A loop's first output is its condition.
+        let in_blocks = &captures.output_devices[usize::from(matches!(op, Op::While(_)))..];
         let whole = trace.frames[depth].push(op, &inputs, ty);
         let result = |(number, ty)| {
-            let node = trace.frames[depth].push(Op::Result(number), &[whole], ty);
+            let frame = &mut trace.frames[depth];
+            let device = in_blocks.get(number as usize).copied().unwrap_or(frame.devices[whole.index()]);
+            let node = frame.push_on(device, Op::Result(number), &[whole], ty);
             trace.tensor_of(depth, node)
         };
         Ok((0..).zip(results).map(result).collect())

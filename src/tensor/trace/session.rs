@@ -9,7 +9,7 @@ use super::breaks::Runner;
 use super::sizes::{TraceSizes, TraceSymbol};
 use super::{Draft, Frame, SizePolicy, Suspension, TRACE, Trace, TraceId, coverage, in_trace, inputs, unify};
 use crate::base::{Origin, Result};
-use crate::graph::{Block, DerivedSize, Fate, Graph, NodeId, Op, Pattern, Signature, Type};
+use crate::graph::{Block, DerivedSize, Fate, Graph, NodeId, Op, Pattern, Placement, Signature, Type};
 use crate::tensor::apply::OriginScope;
 use crate::tensor::tape::{Link, Recording, next_serial};
 use crate::tensor::tree::{Flat, Leaves, Snapshot};
@@ -25,6 +25,8 @@ pub(crate) struct Segment {
     pub captured: Vec<Link>,
     /// Whether a trace that [stretches declared sizes](SizePolicy::stretching) would serve more calls.
     pub could_stretch: bool,
+    /// Whether it moves a tensor to a GPU.
+    pub moves_to_gpu: bool,
 }
 
 /// A graph whose last argument is a list with the gradient of each tracked result, and whose last results are those of
@@ -153,12 +155,23 @@ pub(super) fn describe_results(results: &Snapshot) -> Result<(Pattern, Vec<NodeI
 
 impl Trace {
     /// Takes what has been recorded as a graph. The symbols and their guards stay, for the next.
-    pub(super) fn seal(&mut self, results: Pattern, outputs: Vec<NodeId>) -> Result<Segment> {
-        let (draft, Frame { block, .. }) = (std::mem::take(&mut self.draft), std::mem::take(&mut self.frames[0]));
+    pub(super) fn seal(&mut self, mut results: Pattern, outputs: Vec<NodeId>) -> Result<Segment> {
+        let (draft, Frame { block, devices, .. }) =
+            (std::mem::take(&mut self.draft), std::mem::take(&mut self.frames[0]));
         self.given.clear();
+        for (spec, output) in results.tensors.iter_mut().zip(&outputs) {
+            spec.placement = Placement::On(devices[output.index()]);
+        }
         let mut guards = self.sizes.guards();
         let narrowings = [coverage::narrowings(&self.sizes, &mut guards)?, std::mem::take(&mut self.misfits)].concat();
-        let signature = Signature { arguments: draft.arguments, guards, narrowings, results, ..Signature::default() };
+        let signature = Signature {
+            arguments: draft.arguments,
+            guards,
+            narrowings,
+            results,
+            home: draft.home,
+            ..Signature::default()
+        };
         let mut graph = Graph { signature, body: Block { outputs, ..block }, constants: draft.constants };
         graph.rearrange_sizes(self.sizes.symbols.iter().map(fate).collect());
         unify::unify_sizes(&mut graph)?;
@@ -168,6 +181,7 @@ impl Trace {
             joint: None,
             captured: Vec::new(),
             could_stretch: self.could_stretch,
+            moves_to_gpu: draft.moves_to_gpu,
         })
     }
 }

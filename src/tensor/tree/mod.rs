@@ -12,7 +12,7 @@ pub use arguments::{Argument, Arguments, Referent};
 pub(crate) use snapshot::Snapshot;
 
 use super::{Dim, Tensor};
-use crate::base::{Error, Result, error};
+use crate::base::{Device, Error, Result, error};
 use crate::graph::Token;
 
 /// A value that a compiled function can take or return.
@@ -64,6 +64,22 @@ pub trait Tree: Sized {
             tensors.push(if tensor.dtype().is_float() { tensor.requires_grad() } else { tensor.clone() });
         }
         tree.restore_with(tensors)
+    }
+
+    /// The same tree, with each tensor moved [`to`](Tensor::to) `device`. Clones of one tensor, as tied weights
+    /// are, stay clones.
+    #[must_use]
+    #[track_caller]
+    fn to(&self, device: Device) -> Self {
+        let (tree, mut moved) = (Snapshot::of(self), Vec::<Tensor>::new());
+        for (position, tensor) in tree.leaves.tensors.iter().enumerate() {
+            let twin = tree.leaves.tensors[..position].iter().position(|earlier| earlier.is_same_handle(tensor));
+            moved.push(match twin {
+                Some(twin) => moved[twin].clone(),
+                None => tensor.to(device),
+            });
+        }
+        tree.restore_with(moved)
     }
 
     /// The same tree, with each tensor [`detach`](Tensor::detach)ed.

@@ -3,6 +3,8 @@
 
 mod from_table;
 mod generate;
+#[cfg(feature = "cuda")]
+mod on_gpu;
 mod sizes;
 mod steps;
 mod whole_ranges;
@@ -81,6 +83,8 @@ fn check(
 fn check_gradients(
     program: &Program,
     cases: &[(Vec<Tensor>, Vec<Tensor>)],
+    compiler: &Compiler,
+    device: Device,
 ) -> Result<(), Box<dyn std::error::Error + Send + Sync>> {
     let of = |outputs: Vec<Tensor>, inputs: &Vec<Tensor>| {
         // Every input counts a little, so that each has a gradient.
@@ -91,15 +95,17 @@ fn check_gradients(
         let tracked = inputs.to_vec().requires_grad();
         of(program.run(&tracked)?, &tracked)
     };
-    let halves =
-        compile(|inputs: &[Tensor]| program.run(inputs)).aot_compile(&program.fake_inputs().requires_grad())?;
+    let halves = compiler
+        .compile(|inputs: &[Tensor]| program.run(inputs))
+        .aot_compile(&program.fake_inputs().requires_grad())?;
     for (number, (inputs, _)) in cases.iter().enumerate() {
-        let (tracked, expected) = (inputs.requires_grad(), eagerly(inputs)?);
+        let (expected, inputs) = (eagerly(inputs)?, &inputs.to(device));
+        let tracked = inputs.requires_grad();
         let mut forms = vec![protected(|| of(halves.call(&tracked)?, &tracked))?];
-        forms.extend((number == 1).then(|| compile(eagerly).call(inputs)).transpose()?);
+        forms.extend((number == 1).then(|| compiler.compile(eagerly).call(inputs)).transpose()?);
         for (got, expected) in forms.iter().flat_map(|form| form.iter().zip(&expected)) {
             let scale = expected.flatten(0, -1).abs().pad([1, 0], 1).amax(0).cast(DType::F64).item::<f64>()?;
-            if scale < 1e3 && !got.allclose(expected, 0.0, 1e-3 * scale)? {
+            if scale < 1e3 && !got.to(Device::Cpu).allclose(expected, 0.0, 1e-3 * scale)? {
                 return Err(format!("at {:?}, a gradient is\n{got}\nand not\n{expected}", program.cases[number]).into());
             }
         }
@@ -136,7 +142,9 @@ fn sweep(seeds: std::ops::Range<u64>, thorough: bool) -> Vec<usize> {
         let has_gradients = program.family == Family::Smooth && (thorough || (turn / 4).is_multiple_of(4));
         let failure = failure.or_else(|| {
             has_gradients.then(|| {
-                pool.install(|| check_gradients(&program, &expected)).err().map(|why| format!("seed {seed}: {why}"))
+                pool.install(|| check_gradients(&program, &expected, &Compiler::new(), Device::Cpu))
+                    .err()
+                    .map(|why| format!("seed {seed}: {why}"))
             })?
         });
         if let Some(failure) = failure {

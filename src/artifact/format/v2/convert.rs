@@ -2,24 +2,24 @@
 
 use std::sync::Arc;
 
-use super::{graph, program};
-use crate::artifact::format::v1::{Normalizer, Stored, as_numbers, same_fields, same_variants};
-use crate::base::Result;
-use crate::graph::{Block, DerivedSize, Guard, Node, Op, Signature};
+use super::{gpu, graph, program};
+use crate::artifact::format::v1::{self, Normalizer, Stored, as_numbers, same_fields, same_variants};
+use crate::base::{Device, Result, ensure};
+use crate::graph::{Block, DerivedSize, Guard, Node, Op, Placement, Precision, Signature, View};
 use crate::program::cpu::{Kernel, MachineCode, Program};
-use crate::program::{Control, ControlKind, Phase, PhaseId, Plan, SizeTable, Step};
+use crate::program::{Control, ControlKind, Phase, PhaseId, Plan, SizeTable, Step, cuda};
 
-as_numbers!(PhaseId);
+as_numbers!(PhaseId, cuda::ModuleId);
 
 same_fields! {
-    graph::Signature => Signature { symbols, derived, arguments, guards, narrowings, is_fast_path, results }
     graph::DerivedSize => DerivedSize { symbol, formula }
     graph::Guard => Guard { condition, is_implied, origin }
     graph::Block => Block { nodes, outputs }
     graph::Node => Node { op, inputs, ty, origin }
     program::Phase => Phase { sizes, spans, divisors, slots }
-    program::Plan => Plan<Kernel> { held, steps, outputs }
-    program::Control => Control<Kernel> { kind, operands, results, origin }
+    gpu::Module => cuda::Module { ptx, threads, shared_bytes }
+    gpu::Variant => cuda::Variant { when, module, blocks, parameters, layout }
+    gpu::GpuCheck => cuda::Check { fault, origin }
 }
 
 same_variants! {
@@ -40,10 +40,75 @@ same_variants! {
         Cond(a), While(a), Call { name, results }, Result(a),
         ReadSize(a), Require(a), Check(a)
     }
-    program::Step => Step<Kernel> { Allocate { held, dtype, shape }, Release(a), Launch(a), Control(a), Enter(a) }
-    program::ControlKind => ControlKind<Kernel> {
-        TakeOver, Sort { count, descending }, Cond(a), While(a), Call { op, results },
-        ReadSize(a), Require(a), Check(a)
+    graph::Precision => Precision { Full, Bf16, Tf32 }
+    gpu::View => View { Permute(a), Reshape(a) }
+    gpu::Parameter => cuda::Parameter { Address(a), Symbol(a), Status, Alarm, Turn }
+    gpu::GpuFault => cuda::Fault { Index { size }, ZeroDivisor, Refused { dtype, message } }
+}
+
+/// Converts the plans whose launches are of these two types.
+macro_rules! plans {
+    ($($stored:ty => $working:ty),*) => {$(
+        same_fields! {
+            program::Plan<$stored> => Plan<$working> { held, steps, outputs }
+            program::Control<$stored> => Control<$working> { kind, operands, results, origin }
+        }
+        same_variants! {
+            program::Step<$stored> => Step<$working> {
+                Allocate { held, dtype, shape }, Release(a), Launch(a), Control(a), Enter(a)
+            }
+            program::ControlKind<$stored> => ControlKind<$working> {
+                TakeOver, Sort { count, descending }, Cond(a), While(a), Call { op, results },
+                ReadSize(a), Require(a), Check(a)
+            }
+        }
+    )*};
+}
+
+plans!(v1::program::Kernel => Kernel, gpu::GpuKernel => cuda::Kernel);
+
+/// The devices of the arguments are not stored: a function that is saved takes them from any.
+impl Stored<Signature> for graph::Signature {
+    fn store(signature: &Signature) -> graph::Signature {
+        let landings = signature.results.tensors.iter().map(|spec| match spec.placement {
+            Placement::Follows => graph::Landing::Follows,
+            Placement::On(Device::Cpu) => graph::Landing::OnHost,
+            Placement::On(Device::Cuda(_)) | Placement::WithCall => graph::Landing::WithCall,
+        });
+        graph::Signature {
+            symbols: Stored::store(&signature.symbols),
+            arguments: Stored::store(&signature.arguments),
+            guards: Stored::store(&signature.guards),
+            results: Stored::store(&signature.results),
+            derived: Stored::store(&signature.derived),
+            narrowings: signature.narrowings.clone(),
+            is_fast_path: signature.is_fast_path,
+            landings: landings.collect(),
+            home: if let Device::Cuda(number) = signature.home { Some(number) } else { None },
+        }
+    }
+
+    fn load(self, sizes: &mut Normalizer) -> Result<Signature> {
+        let mut signature = Signature {
+            symbols: self.symbols.load(sizes)?,
+            derived: self.derived.load(sizes)?,
+            arguments: self.arguments.load(sizes)?,
+            guards: self.guards.load(sizes)?,
+            narrowings: self.narrowings,
+            is_fast_path: self.is_fast_path,
+            home: self.home.map_or(Device::Cpu, Device::Cuda),
+            results: self.results.load(sizes)?,
+        };
+        let results = &mut signature.results.tensors;
+        ensure!(self.landings.len() == results.len(), Format, "it does not say where each of its results lands");
+        for (spec, landing) in results.iter_mut().zip(self.landings) {
+            spec.placement = match landing {
+                graph::Landing::Follows => Placement::Follows,
+                graph::Landing::OnHost => Placement::On(Device::Cpu),
+                graph::Landing::WithCall => Placement::WithCall,
+            };
+        }
+        Ok(signature)
     }
 }
 
@@ -83,6 +148,63 @@ impl Stored<Program> for program::Program {
                 imports: self.imports.load(sizes)?,
                 bytes: self.code,
                 routines: self.routines.load(sizes)?,
+            },
+        };
+        program.number_kernels();
+        Ok(program)
+    }
+}
+
+impl Stored<cuda::Kernel> for gpu::GpuKernel {
+    fn store(kernel: &cuda::Kernel) -> gpu::GpuKernel {
+        gpu::GpuKernel {
+            variants: Stored::store(&kernel.variants),
+            merges: Stored::store(&kernel.merges),
+            check: Stored::store(&kernel.check),
+            label: kernel.label.clone(),
+            flops: Stored::store(&kernel.flops),
+            notes: Stored::store(&kernel.notes),
+        }
+    }
+
+    fn load(self, sizes: &mut Normalizer) -> Result<cuda::Kernel> {
+        Ok(cuda::Kernel {
+            // The program numbers its kernels once it has them all.
+            number: 0,
+            variants: self.variants.load(sizes)?,
+            merges: self.merges.load(sizes)?,
+            check: self.check.load(sizes)?,
+            label: self.label,
+            flops: self.flops.load(sizes)?,
+            notes: self.notes.load(sizes)?,
+        })
+    }
+}
+
+impl Stored<cuda::Program> for gpu::GpuProgram {
+    fn store(cuda::Program { sizes, custom_ops, workspace, plan, code }: &cuda::Program) -> gpu::GpuProgram {
+        gpu::GpuProgram {
+            gpu: code.gpu.to_string(),
+            sizes: Stored::store(&sizes.expressions),
+            phases: Stored::store(&sizes.phases),
+            custom_ops: custom_ops.clone(),
+            modules: Stored::store(&code.modules),
+            layouts: Stored::store(&code.layouts),
+            slots: Stored::store(workspace),
+            plan: Stored::store(plan),
+        }
+    }
+
+    fn load(self, sizes: &mut Normalizer) -> Result<cuda::Program> {
+        let mut program = cuda::Program {
+            sizes: SizeTable { expressions: self.sizes.load(sizes)?, phases: self.phases.load(sizes)? },
+            custom_ops: self.custom_ops,
+            workspace: self.slots.load(sizes)?,
+            plan: self.plan.load(sizes)?,
+            code: cuda::Code {
+                gpu: self.gpu.parse()?,
+                modules: self.modules.load(sizes)?,
+                layouts: self.layouts.load(sizes)?,
             },
         };
         program.number_kernels();

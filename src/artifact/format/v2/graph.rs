@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::artifact::format::codec::nested;
 use crate::artifact::format::v1::graph::{BinaryOp, CompareOp, Pattern, ReduceOp, SizeSymbol, UnaryOp};
-use crate::artifact::format::v1::sizes::{Condition, DType, Expr, Origin, Precision, Scalar, Type};
+use crate::artifact::format::v1::sizes::{Condition, DType, Expr, Origin, Scalar, Type};
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Graph {
@@ -21,6 +21,23 @@ pub(crate) struct Signature {
     pub derived: Vec<DerivedSize>,
     pub narrowings: Vec<String>,
     pub is_fast_path: bool,
+    /// One for each tensor of the results.
+    pub landings: Vec<Landing>,
+    pub home: Option<usize>,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(crate) enum Landing {
+    Follows,
+    OnHost,
+    WithCall,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Precision {
+    Full,
+    Bf16,
+    Tf32,
 }
 
 #[derive(Serialize, Deserialize)]

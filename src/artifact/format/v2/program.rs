@@ -7,7 +7,7 @@ use crate::artifact::format::v1::program::{Kernel, Output, Routine, Target};
 use crate::artifact::format::v1::sizes::{Condition, DType, Expr, Origin};
 
 /// A position in [`Program::sizes`].
-type Size = u32;
+pub(super) type Size = u32;
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Program {
@@ -31,36 +31,36 @@ pub(crate) struct Phase {
 }
 
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Plan {
+pub(crate) struct Plan<Launch = Kernel> {
     pub held: usize,
-    #[serde(deserialize_with = "nested")]
-    pub steps: Vec<Step>,
+    #[serde(deserialize_with = "nested", bound(deserialize = "Launch: Deserialize<'de>"))]
+    pub steps: Vec<Step<Launch>>,
     pub outputs: Vec<Output>,
 }
 
 #[derive(Serialize, Deserialize)]
-pub(crate) enum Step {
+pub(crate) enum Step<Launch = Kernel> {
     Allocate { held: u32, dtype: DType, shape: Vec<Size> },
     Release(u32),
-    Launch(Kernel),
-    Control(Box<Control>),
+    Launch(Launch),
+    Control(Box<Control<Launch>>),
     Enter(u32),
 }
 
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Control {
-    pub kind: ControlKind,
+pub(crate) struct Control<Launch = Kernel> {
+    pub kind: ControlKind<Launch>,
     pub operands: Vec<Output>,
     pub results: Vec<(usize, u32)>,
     pub origin: Origin,
 }
 
 #[derive(Serialize, Deserialize)]
-pub(crate) enum ControlKind {
+pub(crate) enum ControlKind<Launch = Kernel> {
     TakeOver,
     Sort { count: Size, descending: bool },
-    Cond([Plan; 2]),
-    While(Plan),
+    Cond([Plan<Launch>; 2]),
+    While(Plan<Launch>),
     Call { op: usize, results: Vec<(DType, Vec<Size>)> },
     ReadSize(Expr),
     Require(Condition),

@@ -1,6 +1,7 @@
 //! What version 1's graphs and programs are in version 2.
 
 use super::{graph, program};
+use crate::artifact::format::v1::sizes::Precision as OldPrecision;
 use crate::artifact::format::v1::{graph as old_graph, program as old_program};
 
 impl From<old_graph::Graph> for graph::Graph {
@@ -9,6 +10,8 @@ impl From<old_graph::Graph> for graph::Graph {
         let guard = |old_graph::Guard { condition, origin }| graph::Guard { condition, origin, is_implied: false };
         let guards = guards.into_iter().map(guard).collect();
         let signature = graph::Signature {
+            landings: vec![graph::Landing::Follows; results.tensors.len()],
+            home: None,
             symbols,
             arguments,
             guards,
@@ -52,7 +55,8 @@ impl From<old_graph::Op> for graph::Op {
             Old::Reduce { op, axis } => Self::Reduce { op, axis },
             Old::Scan { op, axis } => Self::Scan { op, axis },
             Old::Sort { count, descending } => Self::Sort { count, descending },
-            Old::Contract(precision) => Self::Contract(precision),
+            Old::Contract(OldPrecision::Full) => Self::Contract(graph::Precision::Full),
+            Old::Contract(OldPrecision::Bf16) => Self::Contract(graph::Precision::Bf16),
             Old::Gather { axis } => Self::Gather { axis },
             Old::Scatter { axis, combine } => Self::Scatter { axis, combine },
             Old::Call { name, results } => Self::Call { name, results },

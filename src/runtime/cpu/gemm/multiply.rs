@@ -48,7 +48,7 @@ pub(super) unsafe fn multiply<K: Kernel, const DOT: bool>(
     debug_assert!(task.columns.start.is_multiple_of(PANEL) && task.columns.end <= task.product_stride);
     debug_assert!(right_cache.is_none() || task.precision == Precision::Full);
     let rounding = match task.precision {
-        Precision::Full => Rounding::Exact,
+        Precision::Full | Precision::Tf32 => Rounding::Exact,
         Precision::Bf16 if DOT => Rounding::Paired,
         Precision::Bf16 => Rounding::Rounded,
     };

@@ -13,7 +13,25 @@ as_numbers!(NodeId, ConstantId);
 same_fields! {
     v1::SizeSymbol => SizeSymbol { name, min, max }
     v1::Pattern => Pattern { tokens, tensors, dims }
-    v1::TensorSpec => TensorSpec { ty, order, tracking }
+}
+
+/// Where a result lands is stored beside the pattern.
+impl Stored<TensorSpec> for v1::TensorSpec {
+    fn store(spec: &TensorSpec) -> v1::TensorSpec {
+        v1::TensorSpec {
+            ty: Stored::store(&spec.ty),
+            order: spec.order.clone(),
+            tracking: Stored::store(&spec.tracking),
+        }
+    }
+
+    fn load(self, sizes: &mut Normalizer) -> Result<TensorSpec> {
+        Ok(TensorSpec {
+            order: self.order,
+            tracking: self.tracking.load(sizes)?,
+            ..TensorSpec::plain(self.ty.load(sizes)?)
+        })
+    }
 }
 
 same_variants! {

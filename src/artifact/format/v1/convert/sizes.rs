@@ -9,7 +9,20 @@ use crate::graph::{Precision, Type};
 same_variants! {
     v1::DType => DType { Bool, U8, I8, I32, I64, F16, BF16, F32, F64 }
     v1::Scalar => Scalar { Bool(a), Int(a), Float(a) }
-    v1::Precision => Precision { Full, Bf16 }
+}
+
+/// A CPU's code multiplies TF32 in full.
+impl Stored<Precision> for v1::Precision {
+    fn store(precision: &Precision) -> v1::Precision {
+        if *precision == Precision::Bf16 { v1::Precision::Bf16 } else { v1::Precision::Full }
+    }
+
+    fn load(self, _: &mut Normalizer) -> Result<Precision> {
+        Ok(match self {
+            v1::Precision::Full => Precision::Full,
+            v1::Precision::Bf16 => Precision::Bf16,
+        })
+    }
 }
 
 same_fields! {

@@ -1,0 +1,110 @@
+//! Turns the schedule's kernels into launches with their PTX, and the whole into a [`Program`].
+
+use super::emit::{self, Emitted};
+use super::group::schedule;
+use super::kernels::{self, Kind, Schedule};
+use super::spell::layouts;
+use crate::base::observe::stage;
+use crate::base::{Expr, Interner, Result};
+use crate::compiler::fuse::{Action, Spelled, label};
+use crate::compiler::plan::{self, Planned, SizeTableBuilder, Task};
+use crate::graph::{Block, Graph, NodeId, Op, View};
+use crate::program::cuda::{Check, Code, Fault, Gpu, Kernel, Module, ModuleId, Program, Variant};
+
+/// Compiles an optimized graph. It needs no GPU and no driver.
+pub(crate) fn compile(graph: &Graph, gpu: Gpu) -> Result<Program> {
+    let mut backend = Backend { gpu, layouts: layouts(graph), modules: Interner::default() };
+    let program = plan::assemble(graph, &mut backend)?;
+    let mut program = program.with_code(Code { gpu, modules: backend.modules.into_items(), layouts: backend.layouts });
+    program.number_kernels();
+    Ok(program)
+}
+
+/// What the blocks of one graph share.
+struct Backend {
+    gpu: Gpu,
+    layouts: Vec<Vec<View>>,
+    /// The layers of a model have equal kernels, which the driver then compiles once.
+    modules: Interner<Module>,
+}
+
+impl plan::Backend for Backend {
+    type Schedule = Schedule;
+    type Launch = Kernel;
+
+    fn schedule(&mut self, given: &Block) -> Schedule {
+        schedule(given, &self.layouts)
+    }
+
+    fn outline(schedule: &Schedule) -> (&Spelled, Vec<Task>) {
+        (&schedule.spelled, schedule.kernels.iter().map(kernels::Kernel::task).collect())
+    }
+
+    fn launch(
+        &mut self,
+        schedule: &Schedule,
+        position: usize,
+        planned: &Planned<'_>,
+        sizes: &mut SizeTableBuilder,
+    ) -> Result<Kernel> {
+        let _stage = stage!("lower");
+        let (block, kernel) = (&schedule.spelled.block, &schedule.kernels[position]);
+        let context =
+            emit::Context { gpu: self.gpu, block, storage: &schedule.storage, memory: &planned.memory, kernel };
+        let variant = |Emitted { when, module, blocks, parameters, layout }| Variant {
+            when: when.map(|when| sizes.id(&when)),
+            module: ModuleId::new(self.modules.intern(module)),
+            blocks: sizes.id(&blocks),
+            parameters,
+            layout,
+        };
+        let variants = emit::variants(context)?.into_iter().map(variant).collect();
+
+        let (flops, most_touched) = match &kernel.kind {
+            Kind::Product(product) => (product.flops(), None),
+            Kind::Attention(attention) => (attention.scoring.flops() + attention.mixing.flops(), None),
+            _ => (Expr::ZERO, kernel.sweeps.first().map(|sweep| Expr::product(&sweep.shape))),
+        };
+        let touched = kernel.reads.iter().chain(&kernel.writes).map(|&value| (value, most_touched.clone()));
+        Ok(Kernel {
+            // The program numbers its kernels once it has them all.
+            number: 0,
+            variants,
+            merges: match kernel.kind {
+                Kind::MergeRuns(sort) => block[block[sort].inputs[0]].ty.shape.last().map(|len| sizes.id(len)),
+                _ => None,
+            },
+            check: check(block, kernel, sizes),
+            label: label(block, kernel.computed.iter().copied(), matches!(kernel.kind, Kind::Check { .. })),
+            flops,
+            notes: planned.notes(kernel.computed.iter().copied(), finished_by(schedule, position), touched),
+        })
+    }
+}
+
+/// The values that are whole once the kernel at `position` has run. A later one may write more of a concatenation.
+fn finished_by(schedule: &Schedule, position: usize) -> impl Iterator<Item = NodeId> {
+    let is_written_later =
+        move |value| schedule.kernels[position + 1..].iter().any(|later| later.writes.contains(value));
+    let may_have_parts = |value| matches!(schedule.spelled.block[value].op, Op::Concat { .. } | Op::Sort { .. });
+    schedule.kernels[position]
+        .writes
+        .iter()
+        .filter(move |&value| !may_have_parts(*value) || !is_written_later(value))
+        .copied()
+}
+
+fn check(block: &Block, kernel: &kernels::Kernel, sizes: &mut SizeTableBuilder) -> Option<Check> {
+    let (node, fault) = match (&kernel.kind, kernel.sweeps.first()) {
+        (Kind::Check { .. }, Some(sweep)) => match &sweep.action {
+            Action::CheckIndex { size } => (sweep.node, Fault::Index { size: sizes.id(size) }),
+            _ => (sweep.node, Fault::ZeroDivisor),
+        },
+        (&Kind::Refusal(node), _) => {
+            let Op::Check(message) = &block[node].op else { unreachable!("a refusal is a check") };
+            (node, Fault::Refused { dtype: block[node].ty.dtype, message: message.clone() })
+        }
+        _ => return None,
+    };
+    Some(Check { fault, origin: block[node].origin.clone() })
+}

@@ -1,0 +1,127 @@
+//! Finds attention: two products with a softmax between them, which one kernel can take a block of keys at a time.
+
+use rustc_hash::FxHashSet;
+
+use super::matrix::Product;
+use crate::base::{DType, Expr, Scalar};
+use crate::compiler::fuse::{behind_reshapes, is_control};
+use crate::graph::{BinaryOp, Block, CompareOp, NodeId, Op, ReduceOp, UnaryOp};
+
+/// A warp keeps 16 rows of the result in registers, and shared memory has a block of keys and values.
+const WIDEST_HEAD: i64 = 256;
+/// Scores that take more nodes than this from their product are stored.
+const MOST_STEPS: usize = 32;
+
+/// `mixing` multiplies `exp(scores - peak)`, where `scores` is an elementwise function of `scoring`.
+pub(super) struct Attention {
+    pub scoring: Product,
+    pub scores: NodeId,
+    /// The greatest score of each row. Where it is minus infinity, 0 is subtracted instead.
+    pub peak: NodeId,
+    /// The sum of each row's weights.
+    pub total: Option<NodeId>,
+    pub mixing: Product,
+    /// The nodes from `scoring` to the weights. Nothing else uses them, so they never exist whole.
+    pub inner: FxHashSet<NodeId>,
+}
+
+impl Attention {
+    /// The attention that ends in `mixing`. `users` has those of each node that is needed, and is `None` for an output.
+    pub fn ending_in(block: &Block, users: &[Option<Vec<NodeId>>], mixing: NodeId) -> Option<Attention> {
+        let mut inner = FxHashSet::default();
+        let mut operand_of = |mut id: NodeId, wanted: Op| loop {
+            inner.insert(id);
+            match &block[id].op {
+                op if *op == wanted => break Some(id),
+                Op::Reshape(_) | Op::Cast(DType::BF16) if wanted == Op::Unary(UnaryOp::Exp) => id = block[id].inputs[0],
+                _ => break None,
+            }
+        };
+        let weights = operand_of(block[mixing].inputs[0], Op::Unary(UnaryOp::Exp))?;
+        let shifted = operand_of(block[weights].inputs[0], Op::Binary(BinaryOp::Sub))?;
+        let (scores, shift) = (block[shifted].inputs[0], block[shifted].inputs[1]);
+        let peak = guarded_peak(block, shift).filter(|&peak| folds_rows(block, peak, ReduceOp::Max, scores))?;
+        let scoring = lead_from_product(block, scores, &mut inner)?;
+
+        // Reshapes that a fold puts around its operand are passed through with it.
+        let mut total = None;
+        let mut pending: Vec<NodeId> = inner.iter().copied().collect();
+        while let Some(id) = pending.pop() {
+            for &user in users[id.index()].as_ref()? {
+                if folds_rows(block, user, ReduceOp::Sum, weights) && total.is_none_or(|known| known == user) {
+                    total = Some(user);
+                } else if matches!(block[user].op, Op::Reshape(_)) && inner.insert(user) {
+                    pending.push(user);
+                } else if !inner.contains(&user) && user != peak && (user != mixing || block[user].inputs[1] == id) {
+                    return None;
+                }
+            }
+        }
+
+        // What uses the folds before the second product waits for the kernel, and must be plain loops to do so.
+        let mut between = block.nodes[scoring.index() + 1..mixing.index()].iter();
+        let is_plain =
+            !between.any(|node| is_control(&node.op) || matches!(node.op, Op::Contract(_) | Op::Scatter { .. }));
+        let (scoring, mixing) = (Product::of(block, scoring), Product::of(block, mixing));
+        let is_head = |size: &Expr| matches!(size, Expr::Const(1..=WIDEST_HEAD));
+        let fits = (&scoring.batch, &scoring.left.outer) == (&mixing.batch, &mixing.left.outer)
+            && scoring.right.outer == mixing.left.depth
+            && block[scores].ty.shape.last() == Some(&mixing.left.depth)
+            && block[scores].ty.count() != Expr::ZERO
+            && total.is_none_or(|total| total < mixing.node)
+            && is_head(&scoring.left.depth)
+            && is_head(&mixing.right.outer);
+        (is_plain && fits).then_some(Attention { scoring, scores, peak, total, mixing, inner })
+    }
+}
+
+/// The `peak` of which `shift` is `where(peak == -inf, 0, peak)`, repeated along each row.
+fn guarded_peak(block: &Block, shift: NodeId) -> Option<NodeId> {
+    let (Op::Broadcast(_), &[guarded]) = (&block[shift].op, &block[shift].inputs[..]) else { return None };
+    let (Op::Select, &[is_lowest, zero, peak]) = (&block[guarded].op, &block[guarded].inputs[..]) else { return None };
+    let (Op::Compare(CompareOp::Eq), &[compared, lowest]) = (&block[is_lowest].op, &block[is_lowest].inputs[..]) else {
+        return None;
+    };
+    let fits = compared == peak && is_literal(block, zero, 0.0) && is_literal(block, lowest, f64::NEG_INFINITY);
+    (fits && matches!(block[peak].op, Op::Reduce { .. })).then_some(peak)
+}
+
+fn is_literal(block: &Block, mut id: NodeId, number: f64) -> bool {
+    while block[id].op.is_view() {
+        id = block[id].inputs[0];
+    }
+    block[id].op == Op::Literal(DType::F32, Scalar::float(number))
+}
+
+/// Whether `fold` is `op` over the last axis of `operand`.
+fn folds_rows(block: &Block, fold: NodeId, op: ReduceOp, operand: NodeId) -> bool {
+    let (node, shape) = (&block[fold], &block[operand].ty.shape);
+    node.op == Op::Reduce { op, axis: shape.len().saturating_sub(1) }
+        && node.ty.shape.last() == Some(&Expr::ONE)
+        && behind_reshapes(block, node.inputs[0]) == behind_reshapes(block, operand)
+        && block[node.inputs[0]].ty.shape == *shape
+}
+
+/// The last product from which `scores` is computed element by element. The nodes on the way are added to `inner`.
+fn lead_from_product(block: &Block, scores: NodeId, inner: &mut FxHashSet<NodeId>) -> Option<NodeId> {
+    let keeps_places = |id: NodeId| block[id].op.is_elementwise() || matches!(block[id].op, Op::Reshape(_));
+    let (mut seen, mut pending) = (vec![scores], vec![scores]);
+    while let Some(id) = pending.pop().filter(|_| seen.len() < MOST_STEPS) {
+        for &input in block[id].inputs.iter().filter(|_| keeps_places(id)) {
+            if !seen.contains(&input) {
+                seen.push(input);
+                pending.push(input);
+            }
+        }
+    }
+    seen.sort_unstable();
+    let product = *seen.iter().rfind(|&&id| matches!(block[id].op, Op::Contract(_)))?;
+    let mut reached = FxHashSet::from_iter([product]);
+    for id in seen {
+        if keeps_places(id) && block[id].inputs.iter().any(|input| reached.contains(input)) {
+            reached.insert(id);
+        }
+    }
+    inner.extend(&reached);
+    reached.contains(&scores).then_some(product)
+}
