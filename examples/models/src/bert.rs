@@ -23,6 +23,7 @@ struct Config {
 /// An encoder with its weights.
 pub struct Bert {
     config: Config,
+    dtype: DType,
     words: Tensor,
     positions: Tensor,
     segments: Tensor,
@@ -71,6 +72,7 @@ impl Bert {
             embedding_norm: checkpoint.affine("embeddings.LayerNorm")?,
             layers: (0..config.num_hidden_layers).map(layer).collect::<Result<_>>()?,
             pooling: Pooling::default(),
+            dtype: checkpoint.dtype(),
             config,
         })
     }
@@ -86,7 +88,7 @@ impl Bert {
         let (heads, eps) = (self.config.num_attention_heads, self.config.layer_norm_eps);
         let attends = mask.ne(0).reshape((batch, 1, 1, length));
 
-        let embedded = ids.embedding(&self.words).cast(DType::F32)
+        let embedded = ids.embedding(&self.words).cast(self.dtype)
             + self.segments.select(0, 0)
             + self.positions.narrow(0, 0, length);
         self.layers.iter().fold(self.embedding_norm.layer_norm(&embedded, eps), |x, layer| {
@@ -99,10 +101,10 @@ impl Bert {
         })
     }
 
-    /// The hidden states, and each sentence's embedding.
+    /// The hidden states, and each sentence's embedding in `f32`.
     pub fn embed(&self, ids: &Tensor, mask: &Tensor) -> (Tensor, Tensor) {
         let hidden = self.hidden_states(ids, mask);
-        let embedding = self.pooling.apply(&hidden, mask);
+        let embedding = self.pooling.apply(&hidden.cast(DType::F32), mask);
         (hidden, embedding)
     }
 

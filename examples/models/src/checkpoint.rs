@@ -16,6 +16,7 @@ pub(crate) const WEIGHTS: &str = "model.safetensors";
 pub struct Checkpoint {
     config: serde_json::Value,
     weights: BTreeMap<String, Tensor>,
+    dtype: DType,
 }
 
 impl Checkpoint {
@@ -24,7 +25,18 @@ impl Checkpoint {
 
     /// Reads the model in `folder`.
     pub fn read(folder: &Path) -> Result<Checkpoint> {
-        Ok(Checkpoint { config: read_json(&folder.join(CONFIG))?, weights: tracekiln::load_safetensors(folder)? })
+        let (config, weights) = (read_json(&folder.join(CONFIG))?, tracekiln::load_safetensors(folder)?);
+        Ok(Checkpoint { config, weights, dtype: DType::F32 })
+    }
+
+    /// The same checkpoint, whose model is to compute in `dtype` and not in `f32`.
+    pub fn computing_in(self, dtype: DType) -> Checkpoint {
+        Checkpoint { dtype, ..self }
+    }
+
+    /// The type that its model computes in.
+    pub fn dtype(&self) -> DType {
+        self.dtype
     }
 
     /// The configuration, as the fields that a model wants of it.
@@ -32,12 +44,14 @@ impl Checkpoint {
         T::deserialize(&self.config).context("config.json is not that of a supported model")
     }
 
-    /// The weight called `name`, with or without one prefix such as `bert.`.
+    /// The weight called `name`, with or without one prefix such as `bert.`. For a model in `f32` it stays as it came,
+    /// since compiled code widens a half as it reads it.
     pub fn weight(&self, name: &str) -> Result<Tensor> {
         let prefixed =
             || self.weights.iter().find(|(full, _)| full.split_once('.').is_some_and(|(_, rest)| rest == name));
         let found = self.weights.get(name).or_else(|| Some(prefixed()?.1));
-        found.cloned().with_context(|| format!("the checkpoint has no weight {name:?}"))
+        let found = found.with_context(|| format!("the checkpoint has no weight {name:?}"))?;
+        Ok(if self.dtype == DType::F32 { found.clone() } else { found.cast(self.dtype) })
     }
 
     /// Every weight, for the layers of [`tracekiln::nn`].
@@ -56,7 +70,7 @@ impl Checkpoint {
     }
 }
 
-/// The parameters of a linear layer or of a layer norm. They are stored as they came, and used in f32.
+/// The parameters of a linear layer or of a layer norm. They are used in the type of its input.
 pub struct Affine {
     /// `[out, in]` for a linear layer.
     pub weight: Tensor,
@@ -68,7 +82,7 @@ impl Affine {
     /// `x @ weight.T + bias`.
     #[track_caller]
     pub fn linear(&self, x: &Tensor) -> Tensor {
-        x.linear(&self.weight.cast(DType::F32), &self.bias.cast(DType::F32))
+        x.linear(&self.weight.cast(x.dtype()), &self.bias.cast(x.dtype()))
     }
 
     /// Layer norm over the last axis.

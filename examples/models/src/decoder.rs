@@ -2,7 +2,7 @@
 
 use anyhow::{Result, bail, ensure};
 use serde::Deserialize;
-use tracekiln::{Compiled, Compiler, DType, Dim, Tensor};
+use tracekiln::{Compiled, Compiler, DType, Device, Dim, Tensor, Tree};
 
 use crate::checkpoint::Checkpoint;
 use crate::gpt2::Gpt2;
@@ -63,6 +63,11 @@ pub trait Decoder: Send + Sync {
     /// The sizes of its cache.
     fn geometry(&self) -> Geometry;
 
+    /// The type that it computes in, which its cache must have.
+    fn dtype(&self) -> DType {
+        DType::F32
+    }
+
     /// The logits of the token after `tokens`, which stand from `position` on.
     fn logits(&self, tokens: &Tensor, position: Dim, caches: &mut [Cache]) -> Tensor;
 }
@@ -98,8 +103,13 @@ impl<'m> Generator<'m> {
         let step = move |tokens: &Tensor, position: &Dim, caches: &mut Vec<Cache>| {
             model.logits(tokens, *position, caches).argmax(-1)
         };
-        let caches = Cache::for_each_layer(&geometry, capacity);
+        let caches = Cache::for_each_layer(&geometry, capacity).map_tensors(|zeros| zeros.cast(model.dtype()));
         Ok(Generator { step: Compiler::new().fullgraph(true).compile(step), caches, capacity, position: 0 })
+    }
+
+    /// The same generator, with its cache on `device`. The step runs where the cache is.
+    pub fn on(self, device: Device) -> Generator<'m> {
+        Generator { caches: self.caches.to(device), ..self }
     }
 
     /// Reads `tokens`, and returns the likeliest one to follow.

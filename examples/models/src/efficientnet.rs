@@ -35,6 +35,7 @@ pub struct EfficientNet {
     head: SameConv,
     classifier: Linear,
 }
+tracekiln::impl_tree!(EfficientNet { stem, blocks, head, classifier });
 
 struct Block {
     expand: Option<SameConv>,
@@ -44,6 +45,7 @@ struct Block {
     project: SameConv,
     is_residual: bool,
 }
+tracekiln::impl_tree!(Block { expand, depthwise, squeeze, excite, project, is_residual });
 
 /// A convolution with TensorFlow's SAME padding, and its batch norm folded in.
 struct SameConv {
@@ -51,6 +53,7 @@ struct SameConv {
     kernel: usize,
     stride: usize,
 }
+tracekiln::impl_tree!(SameConv { conv, kernel, stride });
 
 /// A convolution's input channels, output channels, kernel size, stride and groups.
 type Shape = [usize; 5];
@@ -77,11 +80,12 @@ impl EfficientNet {
         let features = widened(1280, width);
         let head = SameConv::new(&weights, "conv_head", "bn2", [channels, features, 1, 1, 1])?;
         let classifier = Linear::new(&weights.at("classifier"), features, config.num_classes)?;
-        Ok(EfficientNet { stem, blocks, head, classifier })
+        Ok(EfficientNet { stem, blocks, head, classifier }.map_tensors(|folded| folded.cast(checkpoint.dtype())))
     }
 
     /// The score of each class, for normalized images of `[batch, 3, height, width]`.
     pub fn logits(&self, images: &Tensor) -> Tensor {
+        let images = &images.cast(self.classifier.weight.dtype());
         let features = self.blocks.iter().fold(self.stem.forward(images).silu(), |x, block| block.forward(&x));
         self.classifier.forward(&self.head.forward(&features).silu().mean([2, 3]))
     }

@@ -24,6 +24,7 @@ struct Config {
 /// The model with its weights.
 pub struct Gpt2 {
     config: Config,
+    dtype: DType,
     words: Tensor,
     positions: Tensor,
     layers: Vec<Layer>,
@@ -76,6 +77,7 @@ impl Gpt2 {
             layers: (0..config.n_layer).map(layer).collect::<Result<_>>()?,
             final_norm: checkpoint.affine("ln_f")?,
             head: checkpoint.weight(head)?,
+            dtype: checkpoint.dtype(),
             config,
         })
     }
@@ -87,9 +89,13 @@ impl Decoder for Gpt2 {
         Geometry { layers: n_layer, heads: n_head, head_width: n_embd / n_head, max_length: n_positions }
     }
 
+    fn dtype(&self) -> DType {
+        self.dtype
+    }
+
     fn logits(&self, tokens: &Tensor, position: Dim, caches: &mut [Cache]) -> Tensor {
         let eps = self.config.layer_norm_epsilon;
-        let mut x = tokens.embedding(&self.words).cast(DType::F32) + self.positions.narrow(0, position, tokens.size(0));
+        let mut x = tokens.embedding(&self.words).cast(self.dtype) + self.positions.narrow(0, position, tokens.size(0));
         for (layer, cache) in self.layers.iter().zip(caches) {
             let qkv = layer.qkv.linear(&layer.attention_norm.layer_norm(&x, eps));
             let [query, key, value] = qkv.chunk(1).map(|part| split_heads(&part, self.config.n_head));
@@ -97,6 +103,6 @@ impl Decoder for Gpt2 {
             x += layer.attention_output.linear(&cache.attend(&query, &key, &value, position));
             x += layer.down.linear(&layer.up.linear(&layer.mlp_norm.layer_norm(&x, eps)).gelu_tanh());
         }
-        self.final_norm.layer_norm(&x.select(0, -1), eps).linear(&self.head.cast(DType::F32), None)
+        self.final_norm.layer_norm(&x.select(0, -1), eps).linear(&self.head.cast(self.dtype), None)
     }
 }

@@ -7,6 +7,8 @@ pub mod dinov2;
 pub mod efficientnet;
 pub mod gpt2;
 pub mod llama;
+#[cfg(feature = "cli")]
+pub mod options;
 pub mod pooling;
 #[cfg(feature = "cli")]
 pub mod prompt;

@@ -36,9 +36,10 @@ impl Config {
     }
 }
 
-/// The model with its weights, which stay in the dtype that they came in.
+/// The model with its weights.
 pub struct Llama {
     config: Config,
+    dtype: DType,
     words: Tensor,
     rope: Rope,
     layers: Vec<Layer>,
@@ -72,7 +73,7 @@ impl Projection {
     /// Compiled code widens the weight as it reads it.
     #[track_caller]
     fn forward(&self, x: &Tensor) -> Tensor {
-        x.linear(&self.weight.cast(DType::F32), &self.bias.as_ref().map(|bias| bias.cast(DType::F32)))
+        x.linear(&self.weight.cast(x.dtype()), &self.bias.as_ref().map(|bias| bias.cast(x.dtype())))
     }
 }
 
@@ -104,6 +105,7 @@ impl Llama {
             layers: (0..config.num_hidden_layers).map(layer).collect::<Result<_>>()?,
             final_norm: checkpoint.weight("norm.weight")?,
             head: Projection::new(checkpoint, head, false)?,
+            dtype: checkpoint.dtype(),
             config,
         })
     }
@@ -120,11 +122,15 @@ impl Decoder for Llama {
         }
     }
 
+    fn dtype(&self) -> DType {
+        self.dtype
+    }
+
     fn logits(&self, tokens: &Tensor, position: Dim, caches: &mut [Cache]) -> Tensor {
         let (heads, shared, eps) =
             (self.config.num_attention_heads, self.config.shared_heads(), self.config.rms_norm_eps);
         let rotate = self.rope.at(position, tokens.size(0));
-        let mut x = tokens.embedding(&self.words).cast(DType::F32);
+        let mut x = tokens.embedding(&self.words).cast(self.dtype);
         for (layer, cache) in self.layers.iter().zip(caches) {
             let normed = x.rms_norm(&layer.attention_norm, eps);
             let project = |projection: &Projection, heads: usize| split_heads(&projection.forward(&normed), heads);

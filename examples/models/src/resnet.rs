@@ -19,12 +19,14 @@ pub struct ResNet {
     blocks: Vec<Block>,
     classifier: Linear,
 }
+tracekiln::impl_tree!(ResNet { stem, blocks, classifier });
 
 struct Block {
     branch: Vec<Conv>,
     /// What makes the input fit the branch's output, where it does not already.
     shortcut: Option<Conv>,
 }
+tracekiln::impl_tree!(Block { branch, shortcut });
 
 /// A convolution's input channels, output channels, kernel size and stride.
 type Shape = [usize; 4];
@@ -61,11 +63,13 @@ impl ResNet {
             }
         }
         let stem = folded(&weights.at("conv1"), &weights.at("bn1"), [3, 64, 7, 2])?;
-        Ok(ResNet { stem, blocks, classifier: Linear::new(&weights.at("fc"), channels, config.num_classes)? })
+        let classifier = Linear::new(&weights.at("fc"), channels, config.num_classes)?;
+        Ok(ResNet { stem, blocks, classifier }.map_tensors(|folded| folded.cast(checkpoint.dtype())))
     }
 
     /// The score of each class, for normalized images of `[batch, 3, height, width]`.
     pub fn logits(&self, images: &Tensor) -> Tensor {
+        let images = &images.cast(self.classifier.weight.dtype());
         let stem = self.stem.forward(images).relu().max_pool2d(PoolOptions::new(3).stride(2).padding(1));
         let features = self.blocks.iter().fold(stem, |x, block| block.forward(&x));
         self.classifier.forward(&features.adaptive_avg_pool2d([1, 1]).flatten(1, -1))

@@ -86,7 +86,7 @@ impl Rope {
         let (cos, sin) = (angles.cos() * self.gain, angles.sin() * self.gain);
         move |x| {
             let [first, second] = x.chunk(-1);
-            Tensor::cat(&[&first * &cos - &second * &sin, second * &cos + first * &sin], -1)
+            Tensor::cat(&[&first * &cos - &second * &sin, second * &cos + first * &sin], -1).cast(x.dtype())
         }
     }
 }

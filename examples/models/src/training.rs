@@ -107,8 +107,14 @@ impl Trainer {
 
     /// Learns to predict each byte of `[batch, length + 1]` from those before it, and returns the loss.
     pub fn step(&mut self, text: &Tensor, learning_rate: &Tensor, noise: Noise<'_>) -> Result<Tensor> {
+        self.step_in(DType::F32, text, learning_rate, noise)
+    }
+
+    /// Like [`Trainer::step`], with the model computed in `dtype`. The parameters, the loss and the optimizer stay in `f32`.
+    pub fn step_in(&mut self, dtype: DType, text: &Tensor, learning_rate: &Tensor, noise: Noise<'_>) -> Result<Tensor> {
         let (model, length) = (self.model.requires_grad(), text.size(1) - 1);
-        let logits = model.logits(&text.narrow(1, 0, length), noise).flatten(0, 1);
+        let rounded = model.map_tensors(|parameter| parameter.cast(dtype));
+        let logits = rounded.logits(&text.narrow(1, 0, length), noise).flatten(0, 1).cast(DType::F32);
         let loss = logits.cross_entropy(&text.narrow(1, 1, length).flatten(0, 1), LossReduction::Mean);
         let mut gradients = loss.backward()?.wrt(&model);
         clip_grad_norm(&mut gradients, 1.0).check()?;

@@ -16,7 +16,7 @@ use clap::Parser;
 use encoder::Encoder;
 use serde_json::{Value, json};
 use tokio::sync::Semaphore;
-use tracekiln::ErrorKind;
+use tracekiln::{Device, ErrorKind};
 
 const MOST_TEXTS: usize = 64;
 const MOST_BODY_BYTES: usize = 1 << 20;
@@ -33,6 +33,9 @@ struct Arguments {
     /// Where to listen
     #[arg(long, default_value = "127.0.0.1:8080")]
     listen: SocketAddr,
+    /// Where to run: cpu, cuda or cuda:N. A GPU needs an artifact that `embed --gpus` wrote
+    #[arg(long, default_value = "cpu")]
+    device: Device,
 }
 
 struct Service {
@@ -102,9 +105,10 @@ async fn stop_requested() {
 
 #[tokio::main]
 async fn main() -> anyhow::Result<()> {
-    let Arguments { artifact, tokenizer, listen } = Arguments::parse();
+    let Arguments { artifact, tokenizer, listen, device } = Arguments::parse();
     let stamp = encoder::stamp(&artifact);
-    let encoder = Encoder::open(&artifact, &tokenizer.unwrap_or_else(|| artifact.with_extension("tokenizer.json")))?;
+    let tokenizer = tokenizer.unwrap_or_else(|| artifact.with_extension("tokenizer.json"));
+    let encoder = Encoder::open(&artifact, &tokenizer, device)?;
     let service =
         Arc::new(Service { encoder, turns: Arc::new(Semaphore::new(std::thread::available_parallelism()?.get())) });
     let watched = service.clone();

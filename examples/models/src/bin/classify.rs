@@ -13,6 +13,7 @@ use serde::Deserialize;
 use tracekiln::prelude::*;
 use tracekiln_models::checkpoint::Checkpoint;
 use tracekiln_models::efficientnet::EfficientNet;
+use tracekiln_models::options::Compute;
 use tracekiln_models::resnet::ResNet;
 use tracekiln_models::source;
 
@@ -31,6 +32,8 @@ struct Arguments {
     /// How many classes to print
     #[arg(long, default_value_t = 5)]
     top: usize,
+    #[command(flatten)]
+    compute: Compute,
     /// PNG or JPEG files
     #[arg(required = true)]
     images: Vec<PathBuf>,
@@ -59,7 +62,9 @@ type Classifier = Box<dyn Fn(&Tensor) -> Tensor + Send + Sync>;
 
 fn main() -> Result<()> {
     let arguments = Arguments::parse();
-    let checkpoint = Checkpoint::read(&source::fetch_files(&arguments.model, &Checkpoint::FILES)?)?;
+    let Compute { device, dtype } = arguments.compute;
+    device.check()?;
+    let checkpoint = Checkpoint::read(&source::fetch_files(&arguments.model, &Checkpoint::FILES)?)?.computing_in(dtype);
     let config: Config = checkpoint.config()?;
     let logits = classifier(&checkpoint, &config.architecture)?;
     let (labels, preprocessing) = (labels(&arguments, &config)?, &config.pretrained_cfg);
@@ -72,13 +77,13 @@ fn main() -> Result<()> {
     let [mean, deviation] = [preprocessing.mean, preprocessing.std].map(|values| Tensor::from_vec(values.into(), [3]));
     let classify = compile(|pixels: &Tensor| {
         let images = ((pixels / 255.0 - &mean) / &deviation).movedim(-1, 0).unsqueeze(0);
-        logits(&images).select(0, 0).softmax(0).topk(arguments.top.min(labels.len()), 0, true)
+        logits(&images).select(0, 0).cast(DType::F32).softmax(0).topk(arguments.top.min(labels.len()), 0, true)
     });
 
     for path in &arguments.images {
         let image = read(path).with_context(|| format!("cannot read {}", path.display()))?;
         let started = Instant::now();
-        let (probabilities, classes) = classify.call(&centre(&image, preprocessing))?;
+        let (probabilities, classes) = classify.call(&centre(&image, preprocessing).to(device))?.to(Device::Cpu);
         eprintln!("{} took {:.0?}", path.display(), started.elapsed());
         let heading = if arguments.images.len() > 1 { format!("{}:\n", path.display()) } else { String::new() };
         let lines = probabilities.as_slice::<f32>()?.iter().zip(classes.as_slice::<i64>()?);

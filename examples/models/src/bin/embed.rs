@@ -6,9 +6,10 @@ use std::time::Instant;
 
 use anyhow::{Result, anyhow};
 use clap::Parser;
-use tracekiln::{Compiler, Target, Tensor};
+use tracekiln::{Compiler, Device, Gpu, Target, Tensor, Tree};
 use tracekiln_models::bert::Bert;
 use tracekiln_models::checkpoint::Checkpoint;
+use tracekiln_models::options::Compute;
 use tracekiln_models::pooling::{Pooling, unit_length};
 use tracekiln_models::{sentences, source};
 
@@ -28,6 +29,11 @@ struct Arguments {
     /// The instruction sets to build for, such as x86-64-v3,x86-64-v4,aarch64 [default: this machine's]
     #[arg(long, value_delimiter = ',')]
     targets: Vec<Target>,
+    /// The GPUs to build for as well: sm_80, sm_90a or both [default: with --device cuda, both]
+    #[arg(long, value_delimiter = ',')]
+    gpus: Vec<Gpu>,
+    #[command(flatten)]
+    compute: Compute,
     /// What to look for
     #[arg(default_value = "How do I make my program run faster?")]
     query: String,
@@ -43,14 +49,18 @@ struct Arguments {
 
 fn main() -> Result<()> {
     let arguments = Arguments::parse();
+    let Compute { device, dtype } = arguments.compute;
+    device.check()?;
     let folder = source::fetch_with(&arguments.model, &[&Pooling::FILES[..], &sentences::FILES].concat())?;
-    let model = Bert::new(&Checkpoint::read(&folder)?)?.with_pooling(Pooling::read(&folder)?);
+    let model = Bert::new(&Checkpoint::read(&folder)?.computing_in(dtype))?.with_pooling(Pooling::read(&folder)?);
     let tokenizer = sentences::tokenizer(&folder, model.max_length())?;
 
     let scratch = tempfile::tempdir()?;
     let path = arguments.artifact.unwrap_or_else(|| scratch.path().join("encoder.kiln"));
     let started = Instant::now();
-    let compiled = model.compile(&Compiler::new().targets(arguments.targets))?;
+    let needs_default = arguments.gpus.is_empty() && device != Device::Cpu;
+    let gpus = if needs_default { vec![Gpu::Sm80, Gpu::Sm90a] } else { arguments.gpus };
+    let compiled = model.compile(&Compiler::new().targets(arguments.targets).gpus(gpus))?;
     eprintln!("compiled in {:.0?}", started.elapsed());
     tokenizer
         .save(path.with_extension("tokenizer.json"), false)
@@ -64,9 +74,9 @@ fn main() -> Result<()> {
     eprintln!("loaded {} in {:.0?}", path.display(), started.elapsed());
 
     let embed = |texts: &[String]| -> Result<Tensor> {
-        let (ids, mask) = sentences::tokenize(&tokenizer, texts)?;
+        let (ids, mask) = sentences::tokenize(&tokenizer, texts)?.to(device);
         let (_hidden, embeddings): (Tensor, Tensor) = encoder.call((&ids, &mask))?;
-        Ok(unit_length(&embeddings))
+        Ok(unit_length(&embeddings.to(Device::Cpu)))
     };
     let query = embed(&[arguments.query])?.select(0, 0);
     let mut ranked = Vec::new();

@@ -7,6 +7,7 @@ use anyhow::{Result, anyhow};
 use clap::Parser;
 use tracekiln_models::checkpoint::Checkpoint;
 use tracekiln_models::decoder::{self, Generator};
+use tracekiln_models::options::Compute;
 use tracekiln_models::prompt::Prompter;
 use tracekiln_models::source;
 
@@ -25,6 +26,8 @@ struct Arguments {
     /// Continue the prompt as it is, where a model with a chat template would take it as a user's message
     #[arg(long)]
     raw: bool,
+    #[command(flatten)]
+    compute: Compute,
     /// The text to continue, or to answer
     #[arg(default_value = "What does a compiler do?")]
     prompt: String,
@@ -32,8 +35,11 @@ struct Arguments {
 
 fn main() -> Result<()> {
     let arguments = Arguments::parse();
+    let Compute { device, dtype } = arguments.compute;
+    device.check()?;
     let folder = source::fetch_with(&arguments.model, &Prompter::FILES)?;
-    let (model, tokenizer) = (decoder::from_checkpoint(&Checkpoint::read(&folder)?)?, source::tokenizer(&folder)?);
+    let (model, tokenizer) =
+        (decoder::from_checkpoint(&Checkpoint::read(&folder)?.computing_in(dtype))?, source::tokenizer(&folder)?);
     let prompter = Prompter::read(&folder)?;
     let prompt = if arguments.raw {
         prompter.plain(&tokenizer, &arguments.prompt)?
@@ -43,7 +49,8 @@ fn main() -> Result<()> {
 
     let started = Instant::now();
     let mut generator =
-        Generator::new(&*model, arguments.capacity.unwrap_or(prompt.len().saturating_add(arguments.tokens)))?;
+        Generator::new(&*model, arguments.capacity.unwrap_or(prompt.len().saturating_add(arguments.tokens)))?
+            .on(device);
     let mut token = generator.next(&prompt)?;
     eprintln!("compiled, and read {} tokens, in {:.2?}", prompt.len(), started.elapsed());
 

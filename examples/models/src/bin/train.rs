@@ -10,6 +10,7 @@ use indicatif::{ProgressBar, ProgressStyle};
 use serde::{Deserialize, Serialize};
 use tracekiln::nn::{self, Weights};
 use tracekiln::prelude::*;
+use tracekiln_models::options::Compute;
 use tracekiln_models::training::{Shape, Trainer, Transformer};
 
 /// The learning rate rises for this many steps, and then falls with the root of the step.
@@ -34,6 +35,8 @@ struct Arguments {
     /// Steps between one checkpoint and the next
     #[arg(long, default_value_t = 100, value_parser = up_to(1 << 40))]
     save_every: usize,
+    #[command(flatten)]
+    compute: Compute,
     #[command(flatten)]
     settings: Settings,
 }
@@ -79,10 +82,13 @@ struct Run {
 
 fn main() -> Result<()> {
     let arguments = Arguments::parse();
+    let Compute { device, dtype } = arguments.compute;
+    device.check()?;
+    ensure!(dtype != DType::F16, "small gradients vanish in f16; train in bf16 or f32");
     let (path, name) = (&arguments.checkpoint, arguments.text.display());
     let text = std::fs::read(&arguments.text).with_context(|| format!("cannot read {name}"))?;
     let text_hash = xxhash_rust::xxh3::xxh3_64(&text);
-    let (run, mut trainer) = if arguments.resume {
+    let (run, trainer) = if arguments.resume {
         resume(path).with_context(|| format!("cannot resume from {}", path.display()))?
     } else {
         ensure!(!path.exists(), "{} exists; pass --resume, or name another --checkpoint", path.display());
@@ -95,13 +101,13 @@ fn main() -> Result<()> {
     save(path, &run, &trainer)?;
 
     let (starts, length) = ((text.len() - context) as i64, text.len());
-    let text = Tensor::from_vec(text, [length]);
+    let (text, mut trainer) = (Tensor::from_vec(text, [length]), trainer).to(device);
     // Each step's pieces and noise follow from its number, which is why a checkpoint needs no generator.
     let step = compile(|trainer: &mut Trainer, text: &Tensor, learning_rate: &Tensor| {
         let seed = &trainer.optimizer.step + (i64::from(seed) << 31);
         let first = Tensor::randint(0, starts, [batch, 1], DType::I64, !&seed);
         let pieces = text.take(&(first + Tensor::arange(0, context + 1, DType::I64))).cast(DType::I64);
-        trainer.step(&pieces, learning_rate, (dropout.into(), &seed))
+        trainer.step_in(dtype, &pieces, learning_rate, (dropout.into(), &seed))
     });
 
     let done = trainer.optimizer.step.item::<i64>()? as usize;
