@@ -19,7 +19,7 @@ use tracekiln::optim::{AdamWOptions, AdamWState, SgdOptions, SgdState};
 use tracekiln::prelude::*;
 use tracekiln::{Artifact, Loader, Manifest, load_safetensors};
 
-const FILES: [&str; 4] = ["1-primitives", "1-structure", "2-packed", "2-sizes"];
+const FILES: [&str; 5] = ["1-primitives", "1-structure", "2-gpus", "2-packed", "2-sizes"];
 
 static HALVE: LazyLock<Builtin> =
     LazyLock::new(|| Builtin::register("halve", |types| Ok(types.to_vec()), |x| Ok(vec![&x[0] / 2.0])).unwrap());
@@ -63,7 +63,7 @@ fn library_trees(x: &Tensor) -> Result<(Layers, Norms, Settings)> {
 fn call(artifact: &Artifact, name: &str, x: &Tensor, index: &Tensor) -> Result<Vec<Tensor>> {
     let f = artifact.function(name)?;
     Ok(match name {
-        "primitives" | "edges" => f.call((x, index))?,
+        "primitives" | "edges" | "kernels" => f.call((x, index))?,
         "trees" => {
             let (y, size, builtin): (Tensor, Dim, Builtin) = f.call((&mixed(x), &library_trees(x)?))?;
             vec![builtin.call(&[y])?, Tensor::scalar(size.get()? as i64)]
@@ -240,6 +240,27 @@ fn define(file: &str, compiler: &Compiler, tunes: bool, x: &Tensor, index: &Tens
             tied.conv1d(&filters.cast(DType::F32), None, ConvOptions::new())
         });
         return Ok(Artifact::new().with("packed", packed.aot_compile(x)?));
+    }
+    if file == "2-gpus" {
+        use tracekiln::Gpu;
+        let (table, filters) = (Tensor::randn([8, 6], DType::F32, 4), Tensor::randn([4, 8, 2], DType::F32, 5));
+        let compiler = compiler.clone().gpus([Gpu::Sm80, Gpu::Sm90a]).matmul_precision(Precision::Tf32);
+        let kernels = compiler.compile(|x: &Tensor, index: &Tensor| {
+            // TF32 holds these few bits exactly.
+            let whole = |x: &Tensor| (x * 4.0).round();
+            let looked_up = index.floor_divide(index + 1).select(1, 0).embedding(&whole(&table));
+            let convolved = (whole(x) + looked_up).narrow(0, 0, 8).conv1d(&whole(&filters), None, ConvOptions::new());
+            let shares = x.softmax(0);
+            vec![
+                convolved.matmul(&whole(&table).narrow(0, 0, 5)),
+                shares.binary_cross_entropy(&shares, LossReduction::None).to(Device::Cpu),
+                Tensor::arange(0, 3, DType::I64).to(x.device()),
+            ]
+        });
+        let rows = rows(8..=99);
+        let example =
+            [DType::F32, DType::I64].map(|dtype| Tensor::fake((rows, 6), dtype).to(Device::Cuda(0)));
+        return Ok(Artifact::new().with("kernels", kernels.aot_compile((&example[0], &example[1]))?));
     }
     if file == "2-sizes" {
         let sizes = compiler.compile(|x: &Tensor| {

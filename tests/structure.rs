@@ -109,8 +109,9 @@ fn so_does_each_part_of_the_runtime_and_of_the_compiler() {
 #[test]
 fn only_the_folders_of_a_device_know_it() {
     for (file, paths) in imports() {
-        if ["program", "runtime", "compiler"].contains(&&*file[0]) && file.len() > 1 && file[1] != "cpu" {
-            let device = paths.iter().find(|path| path.get(1).is_some_and(|name| name == "cpu"));
+        if ["program", "runtime", "compiler"].contains(&&*file[0]) && file.len() > 1 {
+            let is_another_device = |name: &String| ["cpu", "cuda"].contains(&&**name) && *name != file[1];
+            let device = paths.iter().find(|path| path.get(1).is_some_and(is_another_device));
             assert_eq!(device, None, "in {}", file.join("::"));
         }
     }

@@ -34,7 +34,11 @@ def formula(forward: Callable[..., Tensor], *shapes: tuple[int, ...]) -> Callabl
 
 
 def linear_gelu(rows: int, dtype: torch.dtype) -> Workload:
-    inputs = [normal(rows, 768, dtype=dtype), normal(3072, 768, dtype=dtype, scale=768**-0.5), normal(3072, dtype=dtype)]
+    inputs = [
+        normal(rows, 768, dtype=dtype),
+        normal(3072, 768, dtype=dtype, scale=768**-0.5),
+        normal(3072, dtype=dtype),
+    ]
     tolerance = 1e-5 if dtype == torch.float32 else 1e-2
     return Workload(lambda x, w, b: f.gelu(f.linear(x, w, b)), inputs, tolerance=tolerance)
 
@@ -111,7 +115,9 @@ def resnet50(batch: int) -> Workload:
     model = timm.create_model("resnet50", zero_init_last=False).eval()
     model = model.to("cuda", torch.bfloat16, memory_format=torch.channels_last)
     images = [normal(batch, 224, 224, 3)]
-    return Workload(lambda x: model(x.movedim(-1, 1)), images, module=model, tolerance=3e-2, inductor={"freezing": True})
+    return Workload(
+        lambda x: model(x.movedim(-1, 1)), images, module=model, tolerance=3e-2, inductor={"freezing": True}
+    )
 
 
 WIDE, ROW = (16384, 4096), (4096,)

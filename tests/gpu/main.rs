@@ -1,5 +1,17 @@
 //! What is particular to a GPU. It needs one, or the stand-in for its driver in `tests/driver`.
+//!
+//! The tests that are ignored are too large for the stand-in. Those of `stand_in` need it, and not a GPU.
 
 #![cfg(target_os = "linux")]
 
+mod accuracy;
+#[path = "../common/mod.rs"]
+mod common;
+mod kernels;
+mod load;
 mod math;
+mod semantics;
+mod stand_in;
+mod tools;
+
+const GPU: tracekiln::Device = tracekiln::Device::Cuda(0);

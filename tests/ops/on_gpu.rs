@@ -35,6 +35,12 @@ pub fn share_of<T>(items: impl Iterator<Item = T>) -> Vec<T> {
     items.skip(own.parse().unwrap()).step_by(parts.parse().unwrap()).collect()
 }
 
+/// A GPU has a math library of its own, so an op that calls it has the CPU's bits in no form.
+fn kind_on_gpu(row: &Row) -> Kind {
+    let calls_library = ["randn", "logcumsumexp"].iter().any(|name| row.rust.contains(name));
+    if calls_library { Kind::Close } else { row.kind }
+}
+
 type Form = (String, Result<Vec<Tensor>>);
 
 /// Calls the row on `inputs`, which are on the GPU, in each form.
@@ -78,9 +84,8 @@ fn every_op_agrees_with_the_cpu() {
         for (form, results) in forms(row, &moved, &kinds) {
             let own: Option<Vec<Device>> = results.as_ref().ok().map(|own| own.iter().map(Tensor::device).collect());
             let got = outcome(results);
-            // Random numbers come from the CPU's bits, but some then go through a logarithm or a cosine.
-            let is_right = match (row.kind, &got, &expected) {
-                (Kind::Close | Kind::Random, Ok(got), Ok(expected)) => agree(Some(got), Some(expected), Kind::Close),
+            let is_right = match (kind_on_gpu(row), &got, &expected) {
+                (Kind::Close, Ok(got), Ok(expected)) => agree(Some(got), Some(expected), Kind::Close),
                 (_, Ok(got), Ok(expected)) => got == expected,
                 (_, Err(got), Err(expected)) => got.kind() == expected.kind() || form != "eager mode",
                 _ => false,

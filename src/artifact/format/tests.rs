@@ -7,8 +7,9 @@ use serde_json::Value;
 
 use super::v1::graph::{BinaryOp, CompareOp, LibraryFn, ReduceOp, Token, Tracking, UnaryOp};
 use super::v1::program::{Fault, Place, RightLayout, Sharing, Stage, Target};
-use super::v1::sizes::{Atom, Condition, DType, Expr, Precision, Scalar, Symbol};
-use super::v2::graph::{Graph, Op};
+use super::v1::sizes::{Atom, Condition, DType, Expr, Scalar, Symbol};
+use super::v2::gpu::{GpuFault, GpuProgram, Parameter, View};
+use super::v2::graph::{Graph, Landing, Op, Precision};
 use super::v2::program::{ControlKind, Program, Step};
 use super::{VERSION, decoded, v1};
 use crate::artifact::{Contents, Source};
@@ -27,7 +28,7 @@ macro_rules! enums {
 
 fn stored_enums() -> impl IntoIterator<Item = (&'static str, Vec<String>)> {
     enums![DType Scalar Expr Atom Symbol Condition Token Tracking Op Precision UnaryOp LibraryFn BinaryOp CompareOp ReduceOp
-        Target Step ControlKind Place Sharing Stage Fault RightLayout]
+        Target Step ControlKind Place Sharing Stage Fault RightLayout Landing View Parameter GpuFault]
 }
 
 /// Each variant that the specification gives the enum, and whether it holds anything.
@@ -77,9 +78,12 @@ fn the_golden_files_have_every_variant_and_section() -> crate::base::Result<()> 
             let graph = decoded::<v1::Graph, Graph>(contents.section(&entry.graph)?.bytes(), contents.version)?;
             collect(&serde_json::to_value(graph).unwrap(), &mut found);
             for program in &entry.programs {
-                let program =
-                    decoded::<v1::Program, Program>(contents.section(&program.section)?.bytes(), contents.version)?;
-                collect(&serde_json::to_value(program).unwrap(), &mut found);
+                let stored = contents.section(&program.section)?;
+                let program = match program.gpu() {
+                    Some(_) => serde_json::to_value(super::codec::decode::<GpuProgram>(stored.bytes())?),
+                    None => serde_json::to_value(decoded::<v1::Program, Program>(stored.bytes(), contents.version)?),
+                };
+                collect(&program.unwrap(), &mut found);
             }
         }
     }
@@ -105,7 +109,7 @@ fn the_golden_files_have_every_variant_and_section() -> crate::base::Result<()> 
 /// So the conversions lose nothing, and a size that is canonical already stays as it is.
 #[test]
 fn what_is_loaded_is_stored_again_as_it_was() -> crate::base::Result<()> {
-    for name in ["1-primitives", "1-structure", "2-sizes"] {
+    for name in ["1-primitives", "1-structure", "2-sizes", "2-gpus"] {
         let file = Source::from(format!("{}/tests/golden/{name}.kiln", env!("CARGO_MANIFEST_DIR"))).read()?;
         let (index, mut contents) = Contents::open(&file)?;
         let version = contents.version;
@@ -118,6 +122,10 @@ fn what_is_loaded_is_stored_again_as_it_was() -> crate::base::Result<()> {
             assert!(version < VERSION || again == stored.bytes());
             for program in &entry.programs {
                 let stored = contents.section(&program.section)?;
+                if program.gpu().is_some() {
+                    assert!(super::encode_gpu_program(&super::decode_gpu_program(stored.bytes())?)? == stored.bytes());
+                    continue;
+                }
                 let again = super::encode_program(&super::decode_program(stored.bytes(), version)?)?;
                 assert!(again == super::codec::encode(&decoded::<v1::Program, Program>(stored.bytes(), version)?)?);
                 assert!(version < VERSION || again == stored.bytes());
@@ -130,6 +138,7 @@ fn what_is_loaded_is_stored_again_as_it_was() -> crate::base::Result<()> {
 #[test]
 fn version_1_has_the_first_variants_of_each_enum_that_has_grown() {
     assert!(variants::<Op>().starts_with(&variants::<v1::graph::Op>()));
+    assert!(variants::<Precision>().starts_with(&variants::<v1::sizes::Precision>()));
     assert!(variants::<Step>().starts_with(&variants::<v1::program::Step>()));
     assert!(variants::<ControlKind>().starts_with(&variants::<v1::program::ControlKind>()));
 }

@@ -10,7 +10,6 @@ fn the_probes_run() {
 }
 
 #[test]
-#[ignore = "needs recorded/h100.txt"]
 fn the_probes_match_an_h100() {
     let path = concat!(env!("CARGO_MANIFEST_DIR"), "/recorded/h100.txt");
     let recorded = std::fs::read_to_string(path).expect("the recording exists");

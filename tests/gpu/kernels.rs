@@ -1,0 +1,202 @@
+//! Each kind of kernel, at sizes that reach each of its variants and leave its tiles part empty.
+
+use tracekiln::prelude::*;
+use tracekiln::{Gpu, Precision};
+
+use crate::GPU;
+use crate::common::{random, reloaded};
+
+/// Small whole numbers, which add up to the same in any order and at any precision.
+fn whole(shape: &[usize], dtype: DType, seed: u64) -> Tensor {
+    Tensor::randint(-2, 3, shape, DType::I64, seed).cast(dtype)
+}
+
+/// Compiled for these sizes, and loaded as `sm_80` code for any, it is within `tolerance` of the CPU. Returns the
+/// descriptions of the kernels that the first has.
+#[track_caller]
+fn agrees_with(
+    compiler: Compiler,
+    function: impl Fn(&[Tensor]) -> Tensor + Sync,
+    inputs: &[Tensor],
+    tolerance: f64,
+) -> String {
+    let (expected, moved) = (compile(&function).call(inputs).unwrap(), inputs.to_vec().to(GPU));
+    let (fixed, profile) = tracekiln::debug::profile(|| compiler.compile(&function).call(&moved));
+    let dynamic: Vec<Tensor> = moved.iter().map(|input| input.mark_dynamic(..)).collect();
+    let saved = compiler.gpus([Gpu::Sm80]).compile(&function).aot_compile(&dynamic).unwrap();
+    for (form, got) in [("compiled", fixed), ("loaded", reloaded(&saved).unwrap().call(&moved))] {
+        let got = got.unwrap();
+        assert_eq!((got.device(), got.dtype(), got.dims()), (GPU, expected.dtype(), expected.dims()));
+        let is_close = got.to(Device::Cpu).allclose(&expected, tolerance, tolerance).unwrap();
+        assert!(
+            is_close,
+            "{form}, for {:?}:\n{got}\nand not\n{expected}",
+            inputs.iter().map(Tensor::dims).collect::<Vec<_>>()
+        );
+    }
+    profile.kernels().iter().map(|kernel| format!("{}\n", kernel.description)).collect()
+}
+
+#[track_caller]
+fn agrees(function: impl Fn(&[Tensor]) -> Tensor + Sync, inputs: &[Tensor], tolerance: f64) -> String {
+    agrees_with(Compiler::new(), function, inputs, tolerance)
+}
+
+/// There is one kernel, whose description has `part`.
+#[track_caller]
+fn is_one_kernel(kernels: &str, part: &str) {
+    assert!(kernels.matches(" blocks, ").count() == 1 && kernels.contains(part), "{part:?} is not all of:\n{kernels}");
+}
+
+#[test]
+fn products_with_an_epilogue_at_each_tiling() {
+    for ([batch, rows, depth, columns], layout) in [
+        ([4, 1, 200, 72], "a warp to"),
+        ([4, 35, 136, 40], "32 by 32"),
+        ([97, 40, 72, 36], "64 by 64"),
+        ([96, 70, 24, 72], "128 by 128"),
+    ] {
+        for (dtype, precision) in
+            [(DType::F32, Precision::Full), (DType::F32, Precision::Tf32), (DType::BF16, Precision::Full)]
+        {
+            let inputs = [
+                whole(&[batch, rows, depth], dtype, 0),
+                whole(&[batch, columns, depth], dtype, 1),
+                whole(&[columns], dtype, 2),
+            ];
+            let layer = |x: &[Tensor]| (x[0].matmul(&x[1].transpose(1, 2)) + &x[2]).relu();
+            is_one_kernel(&agrees_with(Compiler::new().matmul_precision(precision), layer, &inputs, 0.0), layout);
+        }
+    }
+}
+
+#[test]
+fn products_read_operands_in_any_layout() {
+    for dtype in [DType::F32, DType::F16] {
+        for [rows, depth, columns] in [[48, 64, 40], [33, 37, 19], [2, 130, 9]] {
+            let inputs = [whole(&[depth, rows], dtype, 0), whole(&[depth, columns], dtype, 1)];
+            is_one_kernel(&agrees(|x| x[0].transpose(0, 1).matmul(&x[1]), &inputs, 0.0), "contract");
+        }
+    }
+}
+
+#[test]
+fn tf32_is_used_only_on_request() -> Result<()> {
+    let x = Tensor::full([16, 16], 1.0 + 2f64.powi(-14), DType::F32).to(GPU);
+    let first = |precision| {
+        let product = Compiler::new().matmul_precision(precision).compile(|x: &Tensor| x.matmul(x)).call(&x)?;
+        Ok::<_, Error>(product.to_vec::<f32>()?[0])
+    };
+    assert!(first(Precision::Full)? > 16.0015);
+    assert_eq!(first(Precision::Tf32)?, 16.0);
+    Ok(())
+}
+
+#[test]
+fn convolutions_are_products() {
+    for (dtype, channels, stride, groups) in [(DType::F32, 3, 2, 1), (DType::BF16, 16, 1, 1), (DType::F32, 8, 1, 2)] {
+        let weight = whole(&[24, channels / groups, 3, 3], dtype, 1);
+        let convolve = |x: &[Tensor]| {
+            x[0].conv2d(&weight, None, ConvOptions::new().stride(stride).padding(1).groups(groups)).relu()
+        };
+        let kernels = agrees(convolve, &[whole(&[2, channels, 9, 11], dtype, 0)], 0.0);
+        assert!(kernels.contains("tiles of"), "{kernels}");
+    }
+}
+
+#[test]
+fn attention_never_stores_its_scores() {
+    let dtypes = [(DType::F32, 1e-5), (DType::BF16, 2e-2), (DType::F16, 2e-3)];
+    for ((dtype, tolerance), [queries, keys, head]) in dtypes.into_iter().cycle().zip([
+        [70, 70, 32],
+        [70, 70, 64],
+        [3, 131, 24],
+        [1, 200, 128],
+        [130, 67, 40],
+        [17, 17, 256],
+    ]) {
+        let operand = |length, seed| random(&[2, length, head], seed).cast(dtype);
+        let visible = Tensor::rand([queries, keys], DType::F32, 3).gt(0.3);
+        let inputs = [operand(queries, 0), operand(keys, 1), operand(keys, 2), visible];
+        let masked = |x: &[Tensor]| x[0].scaled_dot_product_attention(&x[1], &x[2], &x[3]);
+        let causal =
+            |x: &[Tensor]| x[0].scaled_dot_product_attention(&x[1], &x[2], AttentionOptions::new().causal(true));
+        for kernels in [agrees(masked, &inputs, tolerance), agrees(causal, &inputs[..3], tolerance)] {
+            assert!(kernels.contains(" keys, ") && !kernels.contains("tiles of"), "{kernels}");
+        }
+    }
+}
+
+#[test]
+fn attention_over_a_cache_of_any_length_is_one_kernel() -> Result<()> {
+    let attend = |query: &Tensor, cache: &Tensor| query.scaled_dot_product_attention(cache, cache, None);
+    let (query, cache) = (random(&[2, 3, 16], 0), random(&[2, 70, 16], 1));
+    let (got, profile) = tracekiln::debug::profile(|| compile(attend).call((&query, &cache.to(GPU).mark_dynamic(1))));
+    assert!(got?.allclose(&attend(&query, &cache), 1e-5, 1e-5)? && profile.kernels().len() == 1, "{profile}");
+    Ok(())
+}
+
+#[test]
+fn softmax_and_norms_are_one_kernel_at_any_length() {
+    for (dtype, tolerance) in [(DType::F32, 1e-5), (DType::BF16, 1e-2)] {
+        for shape in [[37, 5], [9, 1024], [3, 4099], [2, 40_000]] {
+            let x = [random(&shape, 0).cast(dtype), random(&shape[1..], 1).cast(dtype)];
+            is_one_kernel(&agrees(|x| (&x[0] * &x[1]).log_softmax(-1), &x, tolerance), "to a row");
+            is_one_kernel(&agrees(|x| x[0].layer_norm(&x[1], None, 1e-5), &x, tolerance), "to a row");
+        }
+    }
+}
+
+#[test]
+fn long_folds_are_shared_among_blocks() {
+    for (shape, axis) in [([1, 150_001], 1), ([2_100, 33], 0), ([5, 300], 0)] {
+        let x = [whole(&shape, DType::F32, 0)];
+        agrees(|x| x[0].sum(axis), &x, 0.0);
+        agrees(|x| x[0].argmax(axis), &x, 0.0);
+    }
+}
+
+#[test]
+fn scans_and_sorts_of_any_length() {
+    for shape in [[40, 7], [3, 1500], [1, 9001]] {
+        let x = [whole(&shape, DType::F32, 0)];
+        for axis in [0, 1] {
+            agrees(|x| x[0].cumsum(axis), &x, 0.0);
+        }
+        agrees(|x| x[0].argsort(-1, true), &x, 0.0);
+        agrees(|x| x[0].topk(5, -1, false).1, &x, 0.0);
+        agrees(|x| x[0].gt(0).nonzero(), &x, 0.0);
+    }
+}
+
+/// Floats that differ in size show the order of a sum.
+#[test]
+fn scatters_keep_the_order_of_the_cpu() {
+    for [rows, updates, columns] in [[7, 300, 1], [50, 900, 40], [3000, 2000, 3]] {
+        let indices = Tensor::randint(0, rows as i64, [updates], DType::I64, 0);
+        let inputs = [random(&[rows, columns], 1), indices, random(&[updates, columns], 2).exp().pow(4)];
+        agrees(|x| x[0].index_add(0, &x[1], &x[2]), &inputs, 0.0);
+        agrees(|x| x[0].index_copy(0, &x[1], &x[2]), &inputs, 0.0);
+        agrees(|x| x[0].index_select(0, &x[1]), &inputs, 0.0);
+    }
+}
+
+#[test]
+fn branches_and_loops() {
+    let weight = random(&[16, 16], 0) * 0.2;
+    let recurrent = |x: &[Tensor]| {
+        let step = |state: Tensor, row: Tensor| {
+            let next = (state.linear(&weight, None) + &row).tanh();
+            let next = cond(&row.sum(..).gt(0), || &next * 0.5, || next.flip(0));
+            (next.clone(), next)
+        };
+        scan(Tensor::zeros([16], DType::F32), &x[0], step).1
+    };
+    agrees(recurrent, &[random(&[9, 16], 1)], 1e-5);
+    let slope = |x: &[Tensor]| {
+        let tracked = x[0].requires_grad();
+        recurrent(std::slice::from_ref(&tracked)).square().sum(..).backward().unwrap().wrt(&tracked)
+    };
+    agrees(slope, &[random(&[9, 16], 1)], 1e-4);
+    agrees(|x| while_loop(x[0].abs() + 1, |x| x.sum(..).lt(1e4), |x| x * 2), &[random(&[300], 2)], 0.0);
+}
