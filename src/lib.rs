@@ -132,6 +132,7 @@ pub mod __private {
 #[doc = include_str!("../docs/sizes.md")]
 #[doc = include_str!("../docs/training.md")]
 #[doc = include_str!("../docs/deploying.md")]
+#[doc = include_str!("../docs/gpu.md")]
 #[doc = include_str!("../docs/debugging.md")]
 #[doc = include_str!("../docs/from-pytorch.md")]
 struct Manual;

@@ -258,8 +258,7 @@ fn define(file: &str, compiler: &Compiler, tunes: bool, x: &Tensor, index: &Tens
             ]
         });
         let rows = rows(8..=99);
-        let example =
-            [DType::F32, DType::I64].map(|dtype| Tensor::fake((rows, 6), dtype).to(Device::Cuda(0)));
+        let example = [DType::F32, DType::I64].map(|dtype| Tensor::fake((rows, 6), dtype).to(Device::Cuda(0)));
         return Ok(Artifact::new().with("kernels", kernels.aot_compile((&example[0], &example[1]))?));
     }
     if file == "2-sizes" {

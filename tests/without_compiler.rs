@@ -23,6 +23,22 @@ fn backward_needs_no_compiler() -> Result<()> {
 }
 
 #[test]
+#[cfg(all(feature = "cuda", not(feature = "compiler")))]
+#[ignore = "needs a GPU"]
+fn a_gpu_runs_stored_code_but_no_eager_arithmetic() -> Result<()> {
+    let path = |extension| format!("{}/tests/golden/2-gpus.{extension}", env!("CARGO_MANIFEST_DIR"));
+    let stored = tracekiln::load_safetensors(path("safetensors"))?;
+    let (x, index) = (stored["x"].to(Device::Cuda(0)), stored["index"].to(Device::Cuda(0)));
+    // SAFETY: the file is the project's own.
+    let results: Vec<Tensor> = unsafe { tracekiln::load(path("kiln")) }?.call((&x, &index))?;
+    assert_eq!(results[0].t().to_vec::<f32>()?, stored["kernels.0"].t().to_vec::<f32>()?);
+
+    let error = x.exp().check().unwrap_err();
+    assert!(error.to_string().contains("`compiler`"), "{error}");
+    Ok(())
+}
+
+#[test]
 fn a_map_over_nothing_needs_no_tracer() {
     assert_eq!(map(&Tensor::zeros([0, 3], DType::F32), |row| row.outer(&row)).dims(), [0, 3, 3]);
 }

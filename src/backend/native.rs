@@ -29,6 +29,9 @@ pub fn native() -> Native {
     Native { targets: Vec::new(), gpus: Vec::new(), cache: None }
 }
 
+/// What encodes a kind of program, and what decodes it.
+type Codec<Program> = (fn(&Program) -> Result<Vec<u8>>, fn(&[u8]) -> Result<Program>);
+
 impl Native {
     /// The same back end, for only the code with which calls of `graph` run here.
     pub(crate) fn for_this_machine(&self, graph: &Graph) -> Result<Native> {
@@ -48,7 +51,7 @@ impl Native {
         &self,
         graph: &Graph,
         target: impl Display,
-        (encode, decode): (fn(&Program) -> Result<Vec<u8>>, fn(&[u8]) -> Result<Program>),
+        (encode, decode): Codec<Program>,
         compile: impl FnOnce() -> Result<Program>,
     ) -> Result<(Arc<Program>, bool)> {
         let entry = self.cache.as_ref().and_then(|cache| cache.entry(graph, target));

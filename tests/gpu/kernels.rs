@@ -71,6 +71,17 @@ fn products_with_an_epilogue_at_each_tiling() {
 }
 
 #[test]
+#[ignore = "needs a real GPU"]
+fn large_products_of_halves() {
+    for [rows, depth, columns] in [[1601, 776, 2040], [1536, 1024, 2048]] {
+        let inputs = [whole(&[rows, depth], DType::F16, 0), whole(&[columns, depth], DType::F16, 1)];
+        is_one_kernel(&agrees(|x| x[0].linear(&x[1], None), &inputs, 0.0), "tiles of 128 by ");
+        let inputs = [whole(&[depth, rows], DType::F16, 0), whole(&[depth, columns], DType::F16, 1)];
+        is_one_kernel(&agrees(|x| x[0].t().matmul(&x[1]), &inputs, 0.0), "tiles of 128 by ");
+    }
+}
+
+#[test]
 fn products_read_operands_in_any_layout() {
     for dtype in [DType::F32, DType::F16] {
         for [rows, depth, columns] in [[48, 64, 40], [33, 37, 19], [2, 130, 9]] {

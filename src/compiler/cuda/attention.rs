@@ -63,7 +63,6 @@ impl Attention {
         let is_plain =
             !between.any(|node| is_control(&node.op) || matches!(node.op, Op::Contract(_) | Op::Scatter { .. }));
         let (scoring, mixing) = (Product::of(block, scoring), Product::of(block, mixing));
-        let is_head = |size: &Expr| matches!(size, Expr::Const(1..=WIDEST_HEAD));
         let fits = (&scoring.batch, &scoring.left.outer) == (&mixing.batch, &mixing.left.outer)
             && scoring.right.outer == mixing.left.depth
             && block[scores].ty.shape.last() == Some(&mixing.left.depth)
@@ -73,6 +72,11 @@ impl Attention {
             && is_head(&mixing.right.outer);
         (is_plain && fits).then_some(Attention { scoring, scores, peak, total, mixing, inner })
     }
+}
+
+/// Whether the kernel can take heads of this width.
+pub(super) fn is_head(size: &Expr) -> bool {
+    matches!(size, Expr::Const(1..=WIDEST_HEAD))
 }
 
 /// The `peak` of which `shift` is `where(peak == -inf, 0, peak)`, repeated along each row.

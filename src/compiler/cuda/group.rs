@@ -326,7 +326,8 @@ impl<'a> Grouper<'a> {
             return false;
         }
         let is_whole = sweep.columns(&rows) == columns;
-        if !is_whole && !(has_row_values && is_store && sweep.columns(&rows) == Expr::ONE) {
+        let is_row_value = has_row_values && is_store && sweep.columns(&rows) == Expr::ONE;
+        if !is_whole && !is_row_value {
             return false;
         }
         let (here, this_row) = (same_place(&rows, &columns), Expr::index(ROW, &rows));

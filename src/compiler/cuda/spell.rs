@@ -4,9 +4,10 @@
 //! reduction may leave its axis with several parts, for a second one to fold. A sort may have a second operand, in
 //! which it works.
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::smallvec;
 
+use super::attention::is_head;
 use crate::base::{DType, Expr, Sizes};
 use crate::compiler::fuse::{Spelled, Weight, push_views, sum_of_products};
 use crate::compiler::typical::typical;
@@ -35,8 +36,8 @@ pub(super) struct Spelling {
 pub(super) fn spell_out(given: &Block, layouts: &[Vec<View>]) -> Spelling {
     // For each node that is a widened half, or a view of one, the same values as halves.
     let mut halves: FxHashMap<NodeId, NodeId> = FxHashMap::default();
-    let mut refusals = Vec::new();
-    let spelled = Spelled::new(given, |block, _, mut node| match node.op {
+    let (mut refusals, scores) = (Vec::new(), possible_scores(given));
+    let spelled = Spelled::new(given, |block, id, mut node| match node.op {
         Op::Constant(constant) => push_laid_out(block, node, &layouts[constant.index()]),
         Op::Contract(_) if node.ty.dtype != DType::F32 => sum_of_products(block, node),
         Op::Contract(precision) => {
@@ -48,7 +49,10 @@ pub(super) fn spell_out(given: &Block, layouts: &[Vec<View>]) -> Spelling {
             }
             block.push(node)
         }
-        Op::Reduce { axis, .. } => push_reduction(block, node, axis),
+        // Attention is found by its folds, so those stay whole.
+        Op::Reduce { axis, .. } if !(axis + 1 == node.ty.rank() && scores.contains(&given[id].inputs[0])) => {
+            push_reduction(block, node, axis)
+        }
         Op::Sort { .. } => push_sort(block, node),
         Op::Check(_) => {
             let values = node.inputs[0];
@@ -63,6 +67,20 @@ pub(super) fn spell_out(given: &Block, layouts: &[Vec<View>]) -> Spelling {
         }
     });
     Spelling { spelled, refusals }
+}
+
+/// The nodes that come, element by element, from a product whose depth could be a head of attention.
+fn possible_scores(block: &Block) -> FxHashSet<NodeId> {
+    let mut scores = FxHashSet::default();
+    for (id, node) in block.iter() {
+        let is_score = match node.op {
+            Op::Contract(_) => block[node.inputs[0]].ty.shape.last().is_some_and(is_head),
+            Op::Reshape(_) => scores.contains(&node.inputs[0]),
+            _ => node.op.is_elementwise() && node.inputs.iter().any(|input| scores.contains(input)),
+        };
+        scores.extend(is_score.then_some(id));
+    }
+    scores
 }
 
 /// A node with the values of `node` as halves, if it only widens and rearranges halves.

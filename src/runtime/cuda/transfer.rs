@@ -106,7 +106,7 @@ pub(super) unsafe fn download(gpu: &Current, from: u64, to: *mut u8, len: usize)
     };
     match len {
         0 => Ok(()),
-        ..=MOST_UNSTAGED => fetch(to, 0, len).and_then(|()| gpu.synchronize()),
+        1..=MOST_UNSTAGED => fetch(to, 0, len).and_then(|()| gpu.synchronize()),
         _ => with_stages(gpu, |stages| {
             let step = chunk_bytes(len);
             let chunk = |number: usize| (&stages[number % 2], number * step, step.min(len - number * step));

@@ -34,7 +34,8 @@ fn check(seed: u64, program: &Program, kinds: &[Gpu]) -> Result<(), Failure> {
             let inputs = program.inputs_for(case);
             let Ok(expected) = program.run_checking_all(&inputs) else { continue };
             let got = loaded.call(&inputs.to(GPU));
-            let outcome = if program.family == Family::Exact { judge(got, &expected) } else { Ok(drop(got?)) };
+            let outcome =
+                if program.family == Family::Exact { judge(got, &expected) } else { got.map(drop).map_err(Into::into) };
             outcome.map_err(|why| format!("for {gpu}, at {case:?}: {why}"))?;
         }
     }

@@ -6,7 +6,7 @@ use super::epilogue::Results;
 use super::fold::combine;
 use super::lanes::{At, Lanes, in_chunks};
 use super::rows::across_team;
-use super::tile::{Corner, Loader, pipeline};
+use super::tile::{Corner, Loader, Part, pipeline};
 use super::warp::{Core, Sums, View};
 use super::{covering, dividing};
 use crate::base::{DType, Expr, Result};
@@ -87,17 +87,17 @@ pub(super) fn emit(context: Context<'_>, attention: &Attention) -> Result<Emitte
     };
 
     // These copies join the group of the first keys.
-    queries.load(&mut e, threads, Corner { batch, outer: first_row, depth: zero }, shared);
-    let load = |e: &mut Emitter<'_>, step: Value, stage: Value| {
+    queries.load(&mut e, threads, Corner { batch, outer: first_row, depth: zero }, shared, Part::WHOLE);
+    let load = |e: &mut Emitter<'_>, step: Value, stage: Value, part| {
         let (first_key, (key_start, value_start)) = (e.mul(step, keys.tile.outer), tiles_of(e, stage));
-        keys.load(e, threads, Corner { batch, outer: first_key, depth: zero }, key_start);
-        values.load(e, threads, Corner { batch, outer: zero, depth: first_key }, value_start);
+        keys.load(e, threads, Corner { batch, outer: first_key, depth: zero }, key_start, part);
+        values.load(e, threads, Corner { batch, outer: zero, depth: first_key }, value_start, part);
     };
-    pipeline(&mut e, &covering(&scoring.right.outer, keys.tile.outer), STAGES, load, |e, step, stage| {
+    pipeline(&mut e, &covering(&scoring.right.outer, keys.tile.outer), STAGES, load, |e, step, stage, prefetch| {
         let (first_key, (key_start, value_start)) = (e.mul(step, keys.tile.outer), tiles_of(e, stage));
         let scores = Sums::new(e, QUERIES_OF_WARP, keys.tile.outer);
         let own_queries = View::new(queries.tile, shared).starting_at(e, down, zero);
-        scores.add_product(e, core, own_queries, View::new(keys.tile, key_start), keys.tile.depth);
+        scores.add_product(e, core, [own_queries, View::new(keys.tile, key_start)], keys.tile.depth, prefetch, None);
         softmax.weigh(e, &scores, first_key, &sums);
 
         let values = View::new(values.tile, value_start);
@@ -108,7 +108,8 @@ pub(super) fn emit(context: Context<'_>, attention: &Attention) -> Result<Emitte
                     let (low, high) = (e.get(pair[block][first]), e.get(pair[block][first + 1]));
                     e.pack_halves(dtype, low, high)
                 });
-                sums.add_fragments(e, core, &[fragment], values, deep);
+                let values = sums.right_fragments(e, core, values, deep);
+                sums.add_fragments(e, core, &[fragment], &values);
             }
         } else {
             let start = e.add(shared, queries.tile.bytes());
@@ -116,7 +117,7 @@ pub(super) fn emit(context: Context<'_>, attention: &Attention) -> Result<Emitte
                 View::new(Results::tile(queries.tile.outer, keys.tile.outer), start).starting_at(e, down, zero);
             scores.store(e, weights);
             e.barrier();
-            sums.add_product(e, core, weights, values, keys.tile.outer);
+            sums.add_product(e, core, [weights, values], keys.tile.outer, &|_, _, _| {}, None);
         }
     });
 

@@ -4,7 +4,7 @@
 use super::emitter::{Context, Emitted, Emitter, Launch, index_type};
 use super::epilogue::Results;
 use super::tile::{Corner, Loader, pipeline};
-use super::warp::{Core, Sums, View};
+use super::warp::{Core, Deferred, Sums, View};
 use super::{choose, covering, vector};
 use crate::base::{Expr, Result};
 use crate::compiler::cuda::matrix::Product;
@@ -25,26 +25,21 @@ struct Tiling {
     stages: i64,
 }
 
-/// From the largest to the smallest. Code for `sm_80` runs on GPUs that give a block only 99 KB of shared memory.
-fn tilings(core: Core, gpu: Gpu) -> [Tiling; 3] {
+/// From the largest to the smallest. Each fits in the 99 KB of shared memory that every supported GPU gives a block.
+fn tilings(core: Core) -> [Tiling; 3] {
     let tiling = |tile, warps, stages| Tiling { tile, warps, stages };
-    match (core, gpu) {
-        (Core::Halves(_), Gpu::Sm90a) => [
+    match core {
+        Core::Halves(_) => [
             tiling([128, 128, 64], [2, 2, 1], 3),
             tiling([64, 64, 64], [2, 2, 1], 4),
             tiling([32, 32, 128], [1, 1, 4], 4),
         ],
-        (Core::Halves(_), _) => [
-            tiling([128, 128, 32], [2, 2, 1], 4),
-            tiling([64, 64, 64], [2, 2, 1], 4),
-            tiling([32, 32, 128], [1, 1, 4], 4),
-        ],
-        (Core::Tf32, _) => [
+        Core::Tf32 => [
             tiling([128, 128, 16], [2, 2, 1], 4),
             tiling([64, 64, 32], [2, 2, 1], 4),
             tiling([32, 32, 64], [1, 1, 4], 4),
         ],
-        (Core::Fma, _) => [
+        Core::Fma => [
             tiling([128, 128, 16], [2, 4, 1], 3),
             tiling([64, 64, 32], [2, 2, 2], 3),
             tiling([32, 32, 128], [1, 1, 8], 2),
@@ -52,17 +47,27 @@ fn tilings(core: Core, gpu: Gpu) -> [Tiling; 3] {
     }
 }
 
+/// For halves on Hopper. It reads a quarter less through the cache, but has a multiprocessor to itself, which then idles
+/// through its start and its epilogue. So it pays from this depth on.
+const WIDE: Tiling = Tiling { tile: [128, 256, 64], warps: [2, 4, 1], stages: 3 };
+const WIDE_FROM_DEPTH: i64 = 768;
+
 pub(super) fn variants(context: Context<'_>, product: &Product) -> Result<Vec<Emitted>> {
     let core = Core::of(&[&product.left, &product.right], product.precision);
-    let [large, medium, small] = tilings(core, context.gpu);
+    let [large, medium, small] = tilings(core);
     let (rows, columns) = (&product.left.outer, &product.right.outer);
     // A tile that is more than half empty wastes more than its size saves.
     let suits = |tiling: Tiling| {
         let is_filled = (rows - tiling.tile[0] / 2 - 1).lesser(&(columns - tiling.tile[1] / 2 - 1));
-        (is_filled.lesser(&(tiling.blocks(product) - ENOUGH_BLOCKS)), Some(tiling))
+        is_filled.lesser(&(tiling.blocks(product) - ENOUGH_BLOCKS))
     };
     let by_vectors = vector::suits(product).then(|| (Expr::Const(vector::MOST_ROWS) - rows, None));
-    choose(by_vectors.into_iter().chain([suits(large), suits(medium)]), Some(small), |tiling| match tiling {
+    let wide = (matches!(core, Core::Halves(_)) && context.gpu == Gpu::Sm90a).then(|| {
+        let wastes_no_more = covering(columns, large.tile[1]) - covering(columns, WIDE.tile[1]) * 2;
+        (suits(WIDE).lesser(&wastes_no_more).lesser(&(&product.left.depth - WIDE_FROM_DEPTH)), Some(WIDE))
+    });
+    let choices = by_vectors.into_iter().chain(wide).chain([large, medium].map(|tiling| (suits(tiling), Some(tiling))));
+    choose(choices, Some(small), |tiling| match tiling {
         Some(tiling) => tiling.emit(context, product, core),
         None => vector::emit(context, product),
     })
@@ -94,17 +99,21 @@ impl Tiling {
         };
 
         let sums = Sums::new(&mut e, own_rows, own_columns);
-        let load = |e: &mut Emitter<'_>, step: Value, stage: Value| {
+        let deferred = Deferred::new(&mut e, core, &sums);
+        let load = |e: &mut Emitter<'_>, step: Value, stage: Value, part| {
             let (depth, (left_start, right_start)) = (e.mul(step, depth), tiles_of(e, stage));
-            left.load(e, threads, Corner { batch, outer: first_row, depth }, left_start);
-            right.load(e, threads, Corner { batch, outer: first_column, depth }, right_start);
+            left.load(e, threads, Corner { batch, outer: first_row, depth }, left_start, part);
+            right.load(e, threads, Corner { batch, outer: first_column, depth }, right_start, part);
         };
-        pipeline(&mut e, &covering(&product.left.depth, depth), stages, load, |e, _, stage| {
+        pipeline(&mut e, &covering(&product.left.depth, depth), stages, load, |e, _, stage, prefetch| {
             let (left_start, right_start) = tiles_of(e, stage);
             let left = View::new(left.tile, left_start).starting_at(e, down, deep);
             let right = View::new(right.tile, right_start).starting_at(e, across, deep);
-            sums.add_product(e, core, left, right, own_depth);
+            sums.add_product(e, core, [left, right], own_depth, prefetch, deferred.as_ref());
         });
+        if let Some(deferred) = deferred {
+            deferred.add_to(&mut e, core, &sums);
+        }
 
         let own_slice = e.mul_add(slice, result_tile.bytes(), shared);
         let own = View::new(result_tile, own_slice).starting_at(&mut e, down, across);

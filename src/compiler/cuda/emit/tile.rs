@@ -5,13 +5,16 @@ use super::emitter::{Emitter, index_type};
 use super::lanes::{At, aligned_run, in_chunks};
 use crate::base::{DType, Expr, Symbol};
 use crate::compiler::cuda::matrix::{BATCH, DEPTH, Matrix, OUTER};
-use crate::compiler::cuda::thread::{Flow, Space, Ty, Value};
+use crate::compiler::cuda::thread::{Address, Flow, Space, Ty, Value};
 use crate::graph::CompareOp;
 
-/// The widest access. Lines of a tile are this much apart besides their length, so that eight of them meet no bank twice.
+/// The widest access.
 const CHUNK_BYTES: i64 = 16;
+/// Shared memory's banks, side by side. Every tile starts at a multiple of this.
+pub(super) const BANKS_BYTES: i64 = 128;
 
-/// How a tile lies in shared memory: as lines along one of its axes.
+/// How a tile lies in shared memory: as lines along one of its axes. The same chunk of eight lines must meet no bank
+/// twice, so the lines are swizzled, or else padded by a chunk.
 #[derive(Clone, Copy)]
 pub(super) struct Tile {
     pub outer: i64,
@@ -28,7 +31,22 @@ impl Tile {
     }
 
     fn line_bytes(self) -> i64 {
-        self.lines().1 * self.element_bytes + CHUNK_BYTES
+        self.lines().1 * self.element_bytes + if self.is_swizzled() { 0 } else { CHUNK_BYTES }
+    }
+
+    /// Swizzled lines stay aligned, which makes copies into them faster. Only `ldmatrix` reads them.
+    pub fn is_swizzled(self) -> bool {
+        self.element_bytes == 2 && self.lines().1 * self.element_bytes % BANKS_BYTES == 0
+    }
+
+    /// Where an element of this `line` really is, whose `address` is that in a tile with no swizzle.
+    pub fn swizzle(self, e: &mut Emitter<'_>, address: Value, line: Value) -> Value {
+        if !self.is_swizzled() {
+            return address;
+        }
+        let turn = e.and(line, 7);
+        let flipped = e.mul(turn, CHUNK_BYTES);
+        e.xor(address, flipped)
     }
 
     pub fn bytes(self) -> i64 {
@@ -63,6 +81,18 @@ pub(super) struct Corner {
     pub depth: Value,
 }
 
+/// One of so many equal parts of a copy, which happens only if it `is_wanted`.
+#[derive(Clone, Copy)]
+pub(super) struct Part {
+    pub number: usize,
+    pub of: usize,
+    pub is_wanted: Value,
+}
+
+impl Part {
+    pub const WHOLE: Part = Part { number: 0, of: 1, is_wanted: Value::TRUE };
+}
+
 /// The matrix's offset with an `axis` in the widest chunks that are whole and contiguous, and that width.
 pub(super) fn in_widest_chunks(matrix: &Matrix, axis: Symbol, most: i64) -> (Expr, i64) {
     let size = if axis == DEPTH { &matrix.depth } else { &matrix.outer };
@@ -89,18 +119,15 @@ impl<'m> Loader<'m> {
 
     /// Has the block's `threads` start to copy the tile at `corner` to `shared`. It is zero past the matrix's depth.
     /// Past its outer size it repeats the last line, whose products nothing stores.
-    pub fn load(&self, e: &mut Emitter<'_>, threads: i64, corner: Corner, shared: Value) {
+    pub fn load(&self, e: &mut Emitter<'_>, threads: i64, corner: Corner, shared: Value, part: Part) {
         let (&Loader { matrix, tile, width, .. }, thread) = (self, e.thread_number());
         let (lines, in_line) = (tile.lines().0, tile.lines().1 / width);
-        for first in (0..lines * in_line).step_by(threads as usize) {
-            // Where the threads make whole lines, each keeps its place in the line from one round to the next.
-            let (line, chunk) = if threads % in_line == 0 {
-                let (line, chunk) = e.div_rem(thread, in_line);
-                (e.add(line, first / in_line), chunk)
-            } else {
-                let number = e.add(thread, first);
-                e.div_rem(number, in_line)
-            };
+        for first in (0..lines * in_line).step_by(threads as usize).skip(part.number).step_by(part.of) {
+            // Where the threads make eight whole lines, each keeps its place in the line from one round to the next.
+            let further = if threads % (8 * in_line) == 0 { first / in_line } else { 0 };
+            let number = e.add(thread, first - further * in_line);
+            let (first_line, chunk) = e.div_rem(number, in_line);
+            let line = e.add(first_line, further);
             let is_in_tile =
                 if first + threads <= lines * in_line { Value::TRUE } else { e.compare(CompareOp::Lt, line, lines) };
             e.when(is_in_tile, |e| {
@@ -113,58 +140,63 @@ impl<'m> Loader<'m> {
                 };
                 let (_, outer) = position(OUTER, corner.outer, &matrix.outer, tile.outer);
                 let (exists, depth) = position(DEPTH, corner.depth, &matrix.depth, tile.depth);
-                let line_start = e.mul_add(line, tile.line_bytes(), shared);
+                let line_start = e.mul_add(first_line, tile.line_bytes(), shared);
                 let to = e.mul_add(chunk, width * tile.element_bytes, line_start);
-                self.copy(e, At::new(width, &[(BATCH, corner.batch), (OUTER, outer), (DEPTH, depth)]), exists, to);
+                let to = Space::Shared.at(tile.swizzle(e, to, first_line)).plus(further * tile.line_bytes());
+                let place = [(BATCH, corner.batch), (OUTER, outer), (DEPTH, depth)];
+                self.copy(e, At::new(width, &place).only_if(part.is_wanted), exists, to);
             });
         }
     }
 
-    fn copy(&self, e: &mut Emitter<'_>, at: At<'_>, exists: Value, to: Value) {
-        let (&Matrix { value, dtype, .. }, to) = (self.matrix, Space::Shared.at(to));
-        let bytes = self.tile.element_bytes as usize;
+    fn copy(&self, e: &mut Emitter<'_>, at: At<'_>, exists: Value, to: Address) {
+        let (&Matrix { value, dtype, .. }, bytes) = (self.matrix, self.tile.element_bytes as usize);
         if dtype.size_in_bytes() == bytes && self.width * self.tile.element_bytes == CHUNK_BYTES {
             let offset = e.offset_in_lane(&self.offset, at, &[], 0);
             let from = e.element(value, offset);
-            return e.copy_async(to, from, exists);
+            return e.copy_async_if(at.is_active, to, from, exists);
         }
         for (lane, element) in (0..).zip(e.load_lanes(value, &self.offset, at, &[])) {
             let element = if bytes == 4 && dtype != DType::F32 { e.widen_half(dtype, element) } else { element };
             let element = e.select(exists, element.as_bits(), Value::of(Ty::I32, 0));
-            e.store_if(Value::TRUE, to.plus(lane * self.tile.element_bytes), bytes, &[element]);
+            e.store_if(at.is_active, to.plus(lane * self.tile.element_bytes), bytes, &[element]);
         }
     }
 }
 
+/// Starts one of so many parts of the copies for a later step.
+pub(super) type Prefetch<'p, 'a> = &'p dyn Fn(&mut Emitter<'a>, usize, usize);
+
 /// Runs `multiply` for each of so many `steps`, while `load` copies the tiles of the next ones. Both are given the
 /// step, and which of the `stages` of shared memory has its tiles. The memory is free again afterwards.
+///
+/// `multiply` must start every part of the copies. Started all at once, they would hold up its warps in a queue.
 pub(super) fn pipeline<'a>(
     e: &mut Emitter<'a>,
     steps: &Expr,
     stages: i64,
-    load: impl Fn(&mut Emitter<'a>, Value, Value),
-    multiply: impl FnOnce(&mut Emitter<'a>, Value, Value),
+    load: impl Fn(&mut Emitter<'a>, Value, Value, Part),
+    multiply: impl FnOnce(&mut Emitter<'a>, Value, Value, Prefetch<'_, 'a>),
 ) {
-    let (ty, stage_of) = (index_type(&(steps * 256)), |e: &mut Emitter<'_>, step| {
-        let (_, stage) = e.div_rem(step, stages);
-        e.convert(stage, Ty::I32)
+    let (ty, ahead) = (index_type(&(steps * 256)), stages - 1);
+    let (zero, end) = (Value::of(ty, 0), e.size(steps, ty));
+    e.for_each(zero, Value::of(ty, ahead), 1, |e, step| {
+        let (exists, stage) = (e.compare(CompareOp::Lt, step, end), e.convert(step, Ty::I32));
+        e.when(exists, |e| load(e, step, stage, Part::WHOLE));
+        e.commit_copies();
     });
-    // The first steps of the loop only load, so that the code for it is written once.
-    let (end, ahead) = (e.size(steps, ty), stages - 1);
-    e.for_each(Value::of(ty, -ahead), end, 1, |e, step| {
+    let [current, free] = [0, ahead].map(|stage| e.variable(Value::of(Ty::I32, stage)));
+    e.for_each(zero, end, 1, |e, step| {
         e.wait_for_copies(ahead - 1);
         e.barrier();
-        let next = e.add(step, ahead);
-        let (has_next, has_begun) = (e.compare(CompareOp::Lt, next, end), e.compare(CompareOp::Ge, step, 0));
-        e.when(has_next, |e| {
-            let stage = stage_of(e, next);
-            load(e, next, stage);
-        });
+        let (later, stage, later_stage) = (e.add(step, ahead), e.get(current), e.get(free));
+        let (is_wanted, later) = e.clamp_below(later, steps);
+        multiply(e, step, stage, &|e, number, of| load(e, later, later_stage, Part { number, of, is_wanted }));
         e.commit_copies();
-        e.when(has_begun, |e| {
-            let stage = stage_of(e, step);
-            multiply(e, step, stage);
-        });
+        let (is_last, following) = (e.compare(CompareOp::Eq, stage, ahead), e.add(stage, 1));
+        let following = e.select(is_last, 0, following);
+        e.set(current, following);
+        e.set(free, stage);
     });
     // With no steps, what was started before them has not been waited for.
     e.wait_for_copies(0);

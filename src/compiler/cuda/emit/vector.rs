@@ -41,7 +41,7 @@ pub(super) fn emit(context: Context<'_>, product: &Product) -> Result<Emitted> {
     let ty = index_type(&chunks);
     let sums = [(); 2].map(|()| e.variable(Value::of(Ty::F32, 0.0)));
     let (lane, end, unrolled) =
-        (e.convert(lane, ty), e.size(&chunks, ty), covering(&chunks, WARP).range().1.min(UNROLLED).max(1));
+        (e.convert(lane, ty), e.size(&chunks, ty), covering(&chunks, WARP).range().1.clamp(1, UNROLLED));
     e.for_each(lane, end, unrolled * WARP, |e, first| {
         for step in 0..unrolled {
             let chunk = e.add(first, step * WARP);

@@ -4,7 +4,7 @@
 //! which lane `4 * g + t` has the rows `g` and `g + 8`, in the columns `2 * t` and `2 * t + 1`.
 
 use super::emitter::Emitter;
-use super::tile::Tile;
+use super::tile::{BANKS_BYTES, Prefetch, Tile};
 use crate::base::DType;
 use crate::compiler::cuda::matrix::{DEPTH, Matrix};
 use crate::compiler::cuda::thread::{Address, Flow, Space, Ty, Value, Variable};
@@ -36,6 +36,11 @@ impl Core {
         if let Core::Halves(_) = self { 2 } else { 4 }
     }
 
+    /// The depth that one instruction of the tensor cores covers.
+    fn slice_depth(self) -> i64 {
+        32 / self.element_bytes()
+    }
+
     pub fn name(self) -> String {
         match self {
             Core::Halves(dtype) => format!("tensor cores for {dtype}"),
@@ -43,6 +48,16 @@ impl Core {
             Core::Fma => "fma".into(),
         }
     }
+}
+
+/// Which operand a fragment is of. An instruction takes neighbouring registers, so any other order than its own would
+/// cost a move before each use.
+#[derive(Clone, Copy)]
+enum Side {
+    /// The low and the high eight rows in the first half of the depth, then in the second.
+    Left,
+    /// Both halves of the depth for the low eight columns, then for the high eight.
+    Right,
 }
 
 /// The part of a tile that a warp multiplies.
@@ -70,26 +85,39 @@ impl View {
         Space::Shared.at(self.start).plus(outer * outer_stride + depth * depth_stride)
     }
 
-    /// The lane's registers of the block with 16 outer positions that starts here: the low and the high eight of those
-    /// in the first half of the block's depth, then in the second.
-    pub fn fragment(self, e: &mut Emitter<'_>, core: Core, outer: i64, depth: i64) -> [Value; 4] {
+    /// The lane's registers of the block with 16 outer positions that starts here, one for each quarter of it.
+    fn fragment(self, e: &mut Emitter<'_>, core: Core, side: Side, outer: i64, depth: i64) -> [Value; 4] {
         let (_, lane) = e.warp_and_lane();
         if core == Core::Tf32 {
             let (g, t) = e.div_rem(lane, 4);
             let own = self.starting_at(e, g, t);
-            return [(0, 0), (8, 0), (0, 4), (8, 4)].map(|(down, deep)| {
+            let quarters = match side {
+                Side::Left => [(0, 0), (8, 0), (0, 4), (8, 4)],
+                Side::Right => [(0, 0), (0, 4), (8, 0), (8, 4)],
+            };
+            return quarters.map(|(down, deep)| {
                 let element = e.load_one(own.at(outer + down, depth + deep), Ty::F32);
                 e.compute(Ty::I32, "cvt.rna.tf32.f32", &[element])
             });
         }
-        let (line, eight_down, second_half) = (e.and(lane, 7), e.and(lane, 8), e.and(lane, 16));
-        let eight_deep = e.shift_right(second_half, 1);
+        // Each eight lanes give the addresses of one quarter's lines.
+        let (line, halved) = (e.and(lane, 7), e.shift_right(lane, 1));
+        let (odd_quarter, later_half) = (e.and(lane, 8), e.and(halved, 8));
+        let (eight_down, eight_deep) = match side {
+            Side::Left => (odd_quarter, later_half),
+            Side::Right => (later_half, odd_quarter),
+        };
         let (down, deep) = match self.tile.along {
             DEPTH => (e.add(eight_down, line), eight_deep),
             _ => (eight_down, e.add(eight_deep, line)),
         };
         let own = self.starting_at(e, down, deep);
-        e.load_matrices(own.at(outer, depth), self.tile.along != DEPTH)
+        let Address { base, offset, .. } = own.at(outer, depth);
+        // A swizzle changes only the place within a row of banks, so the rest of the offset can follow it.
+        let within_banks = if self.tile.is_swizzled() { offset % BANKS_BYTES } else { 0 };
+        let address = e.add(base, within_banks);
+        let address = Space::Shared.at(self.tile.swizzle(e, address, line)).plus(offset - within_banks);
+        e.load_matrices(address, self.tile.along != DEPTH)
     }
 
     /// Four elements of `f32` along the depth.
@@ -104,6 +132,31 @@ impl View {
 /// A warp's sums, by their blocks down and across.
 pub(super) struct Sums(pub Vec<Vec<[Variable; 4]>>);
 
+/// The fragments of a product's last slice, whose turn comes after the next barrier. So the tensor cores have work while
+/// the first fragments of the next tiles are loaded.
+pub(super) struct Deferred([Vec<[Variable; 4]>; 2]);
+
+impl Deferred {
+    /// Zeros, for these `sums`. Only the tensor cores have fragments.
+    pub fn new(e: &mut Emitter<'_>, core: Core, sums: &Sums) -> Option<Deferred> {
+        let mut zeros = |count| (0..count).map(|_| [(); 4].map(|()| e.variable(Value::of(Ty::I32, 0)))).collect();
+        (core != Core::Fma).then(|| Deferred([zeros(sums.0.len()), zeros(sums.0[0].len() / 2)]))
+    }
+
+    /// Adds their product to `sums`.
+    pub fn add_to(&self, e: &mut Emitter<'_>, core: Core, sums: &Sums) {
+        let [left, right] =
+            self.0.each_ref().map(|side| side.iter().map(|own| own.map(|word| e.get(word))).collect::<Vec<_>>());
+        sums.add_fragments(e, core, &left, &right);
+    }
+
+    fn hold(&self, e: &mut Emitter<'_>, left: &[[Value; 4]], right: &[[Value; 4]]) {
+        for (&variable, &word) in self.0.iter().flatten().flatten().zip(left.iter().chain(right).flatten()) {
+            e.set(variable, word);
+        }
+    }
+}
+
 impl Sums {
     /// Zeros. Both sizes are multiples of 16.
     pub fn new(e: &mut Emitter<'_>, rows: i64, columns: i64) -> Sums {
@@ -111,26 +164,55 @@ impl Sums {
         Sums((0..rows / 16).map(|_| (0..columns / 8).map(&mut block).collect()).collect())
     }
 
-    /// Adds the product of two views, over so much `depth`.
-    pub fn add_product(&self, e: &mut Emitter<'_>, core: Core, left: View, right: View, depth: i64) {
+    /// Adds the product of two views, over so much `depth`, with the parts of `prefetch` spread through it. What was
+    /// `deferred` is added first, and the last slice is left there.
+    pub fn add_product<'a>(
+        &self,
+        e: &mut Emitter<'a>,
+        core: Core,
+        [left, right]: [View; 2],
+        depth: i64,
+        prefetch: Prefetch<'_, 'a>,
+        deferred: Option<&Deferred>,
+    ) {
         if core == Core::Fma {
+            prefetch(e, 0, 1);
             return self.add_by_fma(e, left, right, depth);
         }
-        for deep in (0..depth).step_by(32 / core.element_bytes() as usize) {
-            let fragments: Vec<_> =
-                (0..self.0.len() as i64).map(|down| left.fragment(e, core, 16 * down, deep)).collect();
-            self.add_fragments(e, core, &fragments, right, deep);
+        let slices = (depth / core.slice_depth()) as usize;
+        let fragments = |e: &mut Emitter<'_>, slice: usize| {
+            let deep = slice as i64 * core.slice_depth();
+            let left = (0..self.0.len() as i64).map(|down| left.fragment(e, core, Side::Left, 16 * down, deep));
+            (left.collect::<Vec<_>>(), self.right_fragments(e, core, right, deep))
+        };
+        // Each slice's fragments are on their way while the one before is multiplied.
+        let mut next = Some(fragments(e, 0));
+        if let Some(deferred) = deferred {
+            deferred.add_to(e, core, self);
+        }
+        for slice in 0..slices {
+            let (left, right) = next.expect("the slice has been loaded");
+            next = (slice + 1 < slices).then(|| fragments(e, slice + 1));
+            prefetch(e, slice, slices);
+            match deferred.filter(|_| next.is_none()) {
+                Some(deferred) => deferred.hold(e, &left, &right),
+                None => self.add_fragments(e, core, &left, &right),
+            }
         }
     }
 
-    /// Adds the product of one fragment for each block down, and of `right` at this depth.
-    pub fn add_fragments(&self, e: &mut Emitter<'_>, core: Core, left: &[[Value; 4]], right: View, deep: i64) {
+    /// A fragment of `right` at this depth, for each two blocks across.
+    pub fn right_fragments(&self, e: &mut Emitter<'_>, core: Core, right: View, deep: i64) -> Vec<[Value; 4]> {
+        (0..self.0[0].len() as i64 / 2).map(|pair| right.fragment(e, core, Side::Right, 16 * pair, deep)).collect()
+    }
+
+    /// Adds the product of one fragment for each block down, and one for each two across.
+    pub fn add_fragments(&self, e: &mut Emitter<'_>, core: Core, left: &[[Value; 4]], right: &[[Value; 4]]) {
         let element = if let Core::Halves(dtype) = core { dtype.to_string() } else { "tf32".into() };
-        for pair in 0..self.0[0].len() / 2 {
-            let right = right.fragment(e, core, 16 * pair as i64, deep);
+        for (pair, right) in right.iter().enumerate() {
             for (blocks, &left) in self.0.iter().zip(left) {
-                e.multiply_fragments(&element, blocks[2 * pair], left, [right[0], right[2]]);
-                e.multiply_fragments(&element, blocks[2 * pair + 1], left, [right[1], right[3]]);
+                e.multiply_fragments(&element, blocks[2 * pair], left, [right[0], right[1]]);
+                e.multiply_fragments(&element, blocks[2 * pair + 1], left, [right[2], right[3]]);
             }
         }
     }

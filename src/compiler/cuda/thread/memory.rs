@@ -87,13 +87,13 @@ impl Thread {
         before
     }
 
-    /// Starts to copy 16 bytes to shared memory, or to write zeros there unless `holds`.
-    pub fn copy_async(&mut self, to: Address, from: Address, holds: Value) {
+    /// Where `holds`, starts to copy 16 bytes to shared memory, or to write zeros there unless the source `exists`.
+    pub fn copy_async_if(&mut self, holds: Value, to: Address, from: Address, exists: Value) {
         let mut operands = vec![to.operand(), from.operand(), Operand::Value(Value::of(Ty::I32, 16))];
-        if holds != Value::TRUE {
-            operands.push(Operand::Value(self.select(holds, 16, Value::of(Ty::I32, 0))));
+        if exists != Value::TRUE {
+            operands.push(Operand::Value(self.select(exists, 16, Value::of(Ty::I32, 0))));
         }
-        self.emit("cp.async.cg.shared.global", operands);
+        self.emit_if(holds, "cp.async.cg.shared.global", operands);
     }
 
     /// Makes a group of the copies that this thread has started since the last one.

@@ -46,7 +46,7 @@ impl Thread {
         self.write_callees(define, &mut defined, &mut tables, &mut functions);
 
         let mut text = gpu.ptx_header();
-        text += ".extern .shared .align 16 .b8 shared[];\n";
+        text += ".extern .shared .align 128 .b8 shared[];\n";
         for (name, words) in tables {
             let words: Vec<String> = words.iter().map(|word| format!("{word:#x}")).collect();
             let _ = writeln!(text, ".const .align 8 .b64 {name}[{}] = {{{}}};", words.len(), words.join(", "));
