@@ -36,7 +36,7 @@ pub fn share_of<T>(items: impl Iterator<Item = T>) -> Vec<T> {
 }
 
 /// A GPU has a math library of its own, so an op that calls it has the CPU's bits in no form.
-fn kind_on_gpu(row: &Row) -> Kind {
+pub fn kind_on_gpu(row: &Row) -> Kind {
     let calls_library = ["randn", "logcumsumexp"].iter().any(|name| row.rust.contains(name));
     if calls_library { Kind::Close } else { row.kind }
 }

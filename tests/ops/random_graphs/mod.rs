@@ -101,7 +101,9 @@ fn check_gradients(
     for (number, (inputs, _)) in cases.iter().enumerate() {
         let (expected, inputs) = (eagerly(inputs)?, &inputs.to(device));
         let tracked = inputs.requires_grad();
-        let mut forms = vec![protected(|| of(halves.call(&tracked)?, &tracked))?];
+        let by_halves = || of(halves.call(&tracked)?, &tracked);
+        // A GPU keeps the programs of its eager ops, which would use up the protected pages.
+        let mut forms = vec![if device == Device::Cpu { protected(by_halves) } else { by_halves() }?];
         forms.extend((number == 1).then(|| compiler.compile(eagerly).call(inputs)).transpose()?);
         for (got, expected) in forms.iter().flat_map(|form| form.iter().zip(&expected)) {
             let scale = expected.flatten(0, -1).abs().pad([1, 0], 1).amax(0).cast(DType::F64).item::<f64>()?;

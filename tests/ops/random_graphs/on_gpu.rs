@@ -6,10 +6,11 @@ use rayon::prelude::*;
 use tracekiln::Gpu;
 use tracekiln::prelude::*;
 
+use super::from_table::ROWS;
 use super::generate::{Family, Program};
 use super::{agree, check_gradients, seeds};
 use crate::common::reloaded;
-use crate::on_gpu::{GPU, kinds, share_of};
+use crate::on_gpu::{GPU, kind_on_gpu, kinds, share_of};
 
 type Failure = Box<dyn std::error::Error + Send + Sync>;
 
@@ -56,15 +57,19 @@ fn check(seed: u64, program: &Program, kinds: &[Gpu]) -> Result<(), Failure> {
 #[ignore = "needs a GPU"]
 fn a_sweep() {
     let (seeds, kinds) = (share_of(seeds()), kinds());
-    let fails = |&seed: &u64| {
-        let program = Program::generate(seed);
+    // A program may pass the last bit of an exact op to one that jumps. A few such ops are exact only on the CPU.
+    let is_comparable =
+        |(_, program): &(u64, Program)| program.rows().all(|row| kind_on_gpu(&ROWS[row].0) == ROWS[row].0.kind);
+    let programs = seeds.into_par_iter().map(|seed| (seed, Program::generate(seed))).filter(is_comparable);
+    let fails = |seed: u64, program: Program| {
         let outcome = catch_unwind(AssertUnwindSafe(|| check(seed, &program, &kinds)));
         let Err(why) = outcome.unwrap_or(Err("it panics".into())) else { return false };
         let graph = compile(|inputs: &[Tensor]| program.run(inputs)).trace(&program.fake_inputs());
         println!("seed {seed}: {why}\n{}", graph.map(|graph| format!("{graph:#}")).unwrap_or_default());
         true
     };
-    let failed: Vec<u64> = seeds.par_iter().copied().filter(fails).collect();
-    assert!(!seeds.is_empty() && failed.is_empty(), "the seeds {failed:?} fail");
-    println!("{} graphs agree, for {kinds:?}", seeds.len());
+    let outcomes: Vec<(u64, bool)> = programs.map(|(seed, program)| (seed, fails(seed, program))).collect();
+    let failed: Vec<u64> = outcomes.iter().filter(|(_, fails)| *fails).map(|(seed, _)| *seed).collect();
+    assert!(!outcomes.is_empty() && failed.is_empty(), "the seeds {failed:?} fail");
+    println!("{} graphs agree, for {kinds:?}", outcomes.len());
 }
