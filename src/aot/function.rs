@@ -93,12 +93,12 @@ impl AotFunction {
         Some(self.variants[0].executable.compiled.running_program().ok()??.code.target)
     }
 
-    /// Does now what the first calls on `device` would: it uploads the weights, and has the driver compile every kernel.
-    /// On the CPU there is nothing to do.
+    /// Does now what the first calls on `device` would: it uploads the weights, and has the driver compile every
+    /// kernel. On the CPU there is nothing to do.
     ///
     /// # Errors
-    /// `Device` if the GPU cannot be used, `Limit` if it has no room, and `Target` if the function has no code for it and
-    /// none can be made.
+    /// `Device` if the GPU cannot be used, `Limit` if it has no room, and `Target` if the function has no code for it
+    /// and none can be made.
     #[track_caller]
     pub fn warm(&self, device: Device) -> Result<()> {
         let Device::Cuda(number) = device else { return Ok(()) };

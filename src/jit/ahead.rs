@@ -13,8 +13,8 @@ use crate::tensor::tree::Snapshot;
 impl<S: Signature> Compiled<'_, S> {
     /// Compiles for arguments like `example`, into a function that can be saved. The example's tensors may be
     /// [fake](crate::Tensor::fake), with dynamic sizes. A real tensor fixes the sizes that it has not
-    /// [marked](crate::Tensor::mark_dynamic). The function runs wherever the arguments of a call are, and an example on a
-    /// GPU gives it [code for GPUs](crate::Compiler::gpus).
+    /// [marked](crate::Tensor::mark_dynamic). The function runs wherever the arguments of a call are, and an example on
+    /// a GPU gives it [code for GPUs](crate::Compiler::gpus).
     ///
     /// # Errors
     /// The first mistake that the closure makes, with its line. `GraphBreak` if it reads a traced tensor, `Trace` if it

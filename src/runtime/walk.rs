@@ -16,7 +16,8 @@ use crate::program::{Control, ControlKind, Output, PhaseId, Place, Plan, Program
 pub(super) trait Device {
     type Launch;
 
-    /// Slots of so many `bytes` each, for a plan within `depth` branches and loops. They replace that depth's last ones.
+    /// Slots of so many `bytes` each, for a plan within `depth` branches and loops. They replace that depth's last
+    /// ones.
     fn reserve(&mut self, depth: usize, bytes: impl Iterator<Item = usize>) -> Result<SmallVec<[*mut [u8]; 16]>>;
 
     /// # Safety
@@ -66,7 +67,8 @@ impl<Launch, Code> Runner<Launch, Code> {
     ///
     /// # Safety
     /// The program must be what the compiler made of the graph, and `device` must run its code and hold the
-    /// `constants` as that reads them. The inputs must be dense, and pass the graph's guards with `symbols` as the values of its symbols.
+    /// `constants` as that reads them. The inputs must be dense, and pass the graph's guards with `symbols` as the
+    /// values of its symbols.
     #[inline]
     pub unsafe fn run(
         &self,

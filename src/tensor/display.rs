@@ -6,8 +6,8 @@ use super::{Ambient, Tensor, Value};
 use crate::base::{Device, with_element};
 use crate::graph::Facts;
 
-/// The elements, with long axes shortened, then the type, and the device if it is a GPU. A precision applies to each element.
-/// Printing a traced tensor reads it, and so breaks the graph.
+/// The elements, with long axes shortened, then the type, and the device if it is a GPU. A precision applies to each
+/// element. Printing a traced tensor reads it, and so breaks the graph.
 impl fmt::Display for Tensor {
     #[track_caller]
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -75,8 +75,8 @@ pub(crate) enum Value {
 
 impl Tensor {
     /// A tensor with a dtype and a shape but no data, as an example for
-    /// [`aot_compile`](crate::Compiled::aot_compile). Its sizes may be [`Dim::dynamic`]. Moving it [`to`](Tensor::to) a GPU
-    /// needs none.
+    /// [`aot_compile`](crate::Compiled::aot_compile). Its sizes may be [`Dim::dynamic`]. Moving it [`to`](Tensor::to) a
+    /// GPU needs none.
     #[must_use]
     #[track_caller]
     pub fn fake(shape: impl IntoShape, dtype: DType) -> Tensor {

@@ -11,7 +11,8 @@ macro_rules! cases {
 }
 
 const FUNCTIONS: [Case; 23] = cases!(
-    exp expm1 exp2 log log1p log2 log10 tanh erf erfc erfinv sigmoid sin cos tan asin acos atan sinh cosh asinh acosh atanh
+    exp expm1 exp2 log log1p log2 log10 tanh erf erfc erfinv sigmoid
+    sin cos tan asin acos atan sinh cosh asinh acosh atanh
 );
 
 /// So many floats, spread evenly over the patterns of bits.

@@ -7,7 +7,8 @@ use tracekiln::prelude::*;
 use crate::GPU;
 use crate::common::{is_alone, random, status};
 
-/// Eight threads make so many calls in each of four rounds. Returns the bytes that the host and the GPU have after each.
+/// Eight threads make so many calls in each of four rounds. Returns the bytes that the host and the GPU have after
+/// each.
 fn calls_from_eight_threads(calls: usize, most: [usize; 2]) -> Result<Vec<[usize; 2]>> {
     let (table, weight) = (random(&[50, 16], 0), random(&[16, 16], 1) * 0.25);
     let model = |ids: &Tensor| {

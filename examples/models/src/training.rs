@@ -110,7 +110,8 @@ impl Trainer {
         self.step_in(DType::F32, text, learning_rate, noise)
     }
 
-    /// Like [`Trainer::step`], with the model computed in `dtype`. The parameters, the loss and the optimizer stay in `f32`.
+    /// Like [`Trainer::step`], with the model computed in `dtype`. The parameters, the loss and the optimizer stay in
+    /// `f32`.
     pub fn step_in(&mut self, dtype: DType, text: &Tensor, learning_rate: &Tensor, noise: Noise<'_>) -> Result<Tensor> {
         let (model, length) = (self.model.requires_grad(), text.size(1) - 1);
         let rounded = model.map_tensors(|parameter| parameter.cast(dtype));

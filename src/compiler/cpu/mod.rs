@@ -1,8 +1,8 @@
 //! Compiles a graph for a CPU.
 //!
 //! [`pack`] lays out the weights, once for all targets. [`schedule`] gathers the stored values into kernels, and
-//! [`scratch`] has room for those that stay in one. [`codegen`] turns each loop into machine code, and [`assemble`] joins the parts
-//! as a program.
+//! [`scratch`] has room for those that stay in one. [`codegen`] turns each loop into machine code, and [`assemble`]
+//! joins the parts as a program.
 
 mod assemble;
 mod codegen;

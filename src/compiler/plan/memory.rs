@@ -2,7 +2,8 @@
 //!
 //! | a value that | lives in |
 //! |---|---|
-//! | is an output, goes in or out of a control step, or outlives its phase | a tensor of its own, which the plan holds |
+//! | is an output, goes in or out of a control step, or outlives its phase | a tensor of its own, which the plan holds
+//! |
 //! | a later kernel reads | a slot of the workspace |
 //! | only its own kernel reads | whatever the device gives it |
 

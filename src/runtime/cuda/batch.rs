@@ -27,7 +27,8 @@ pub(super) struct Launch {
 pub(super) enum Source {
     /// It is the same in every call.
     Fixed(u64),
-    /// This entry of the call's table. That has the status, the alarm, the symbols, the slots, and then the held tensors.
+    /// This entry of the call's table. That has the status, the alarm, the symbols, the slots, and then the held
+    /// tensors.
     Table(usize),
     Turn,
 }

@@ -62,7 +62,8 @@ impl Graphs {
     }
 }
 
-/// The launch with its blocks rounded up, if they change from call to call. Up to a full chip, idle blocks cost nothing.
+/// The launch with its blocks rounded up, if they change from call to call. Up to a full chip, idle blocks cost
+/// nothing.
 fn with_room(kernels: &Kernels, launch: Launch) -> Launch {
     const FULL_CHIP: u32 = 128;
     if !kernels.prepared(launch).is_dynamic {

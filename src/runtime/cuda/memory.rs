@@ -11,7 +11,8 @@ use crate::base::{Array, Buffer, DType, Device, DeviceMemory, Result, Sizes, err
 
 static POOLS: PerGpu<Mutex<Pool>> = PerGpu::new();
 
-/// Memory of a GPU. It may be dropped once all the work that uses it is on the stream, since the next owner's comes later.
+/// Memory of a GPU. It may be dropped once all the work that uses it is on the stream, since the next owner's comes
+/// later.
 struct Allocation {
     context: &'static Context,
     address: u64,

@@ -1,7 +1,8 @@
 //! Copies between the host and a GPU.
 //!
 //! The link runs at its full speed only from pinned memory, and the driver stages anything else on one thread. So a
-//! large copy goes through two pinned stages in turn: the host's threads fill or empty one while the link has the other.
+//! large copy goes through two pinned stages in turn: the host's threads fill or empty one while the link has the
+//! other.
 
 use std::sync::Mutex;
 

@@ -97,7 +97,8 @@ impl<'a> Context<'a> {
         if kept.peek().is_some() && kept.all(is_half) { Dialect::NativeForHalves } else { Dialect::Native }
     }
 
-    /// How many neighbouring elements a thread should take, for accesses of 16 bytes. Long code is not repeated so often.
+    /// How many neighbouring elements a thread should take, for accesses of 16 bytes. Long code is not repeated so
+    /// often.
     pub fn best_width(self) -> i64 {
         const MOST_NODES: usize = 512;
         let in_memory = self.kernel.reads.iter().chain(&self.kernel.writes).filter(|&&value| self.is_kept(value));

@@ -132,8 +132,9 @@ impl Scan<'_> {
     }
 }
 
-/// Writes that meet must keep their order, and no atomic would. So each target belongs to one thread, which goes through
-/// all the positions of its line. Where lines are few, several threads have one, and divide its targets by their low bits.
+/// Writes that meet must keep their order, and no atomic would. So each target belongs to one thread, which goes
+/// through all the positions of its line. Where lines are few, several threads have one, and divide its targets by
+/// their low bits.
 pub(super) fn scatter(context: Context<'_>) -> Result<Emitted> {
     let sweep = &context.kernel.sweeps[0];
     let Action::Scatter { axis, positions, combine } = sweep.action else { unreachable!("the kernel is a scatter") };

@@ -47,8 +47,8 @@ fn tilings(core: Core) -> [Tiling; 3] {
     }
 }
 
-/// For halves on Hopper. It reads a quarter less through the cache, but has a multiprocessor to itself, which then idles
-/// through its start and its epilogue. So it pays from this depth on.
+/// For halves on Hopper. It reads a quarter less through the cache, but has a multiprocessor to itself, which then
+/// idles through its start and its epilogue. So it pays from this depth on.
 const WIDE: Tiling = Tiling { tile: [128, 256, 64], warps: [2, 4, 1], stages: 3 };
 const WIDE_FROM_DEPTH: i64 = 768;
 
@@ -130,8 +130,8 @@ impl Tiling {
         Ok(e.finish(Launch { blocks, threads, shared_bytes, layout }))
     }
 
-    /// The position in the batch, the first row and the first column of a block's tile. Blocks that run at the same time
-    /// cover a band of rows, so that they share their operands in the cache.
+    /// The position in the batch, the first row and the first column of a block's tile. Blocks that run at the same
+    /// time cover a band of rows, so that they share their operands in the cache.
     fn corner(self, e: &mut Emitter<'_>, product: &Product, block: Value) -> (Value, Value, Value) {
         const BAND: i64 = 8;
         let (down, across) =

@@ -102,7 +102,8 @@ impl<'a> Sort<'a> {
         Ok(Sort { e, node, elements, wanted: count.clone(), is_descending: *descending, element, row, place, length })
     }
 
-    /// An integer that orders as the element at `position` does. The two zeros are equal, and every NaN is the greatest.
+    /// An integer that orders as the element at `position` does. The two zeros are equal, and every NaN is the
+    /// greatest.
     fn key(&mut self, position: Value) -> Value {
         let e = &mut self.e;
         let value = e.run(&self.element, At::new(1, &[(ROW, self.row), (COLUMN, position)]))[0][0];

@@ -132,8 +132,8 @@ impl View {
 /// A warp's sums, by their blocks down and across.
 pub(super) struct Sums(pub Vec<Vec<[Variable; 4]>>);
 
-/// The fragments of a product's last slice, whose turn comes after the next barrier. So the tensor cores have work while
-/// the first fragments of the next tiles are loaded.
+/// The fragments of a product's last slice, whose turn comes after the next barrier. So the tensor cores have work
+/// while the first fragments of the next tiles are loaded.
 pub(super) struct Deferred([Vec<[Variable; 4]>; 2]);
 
 impl Deferred {
