@@ -36,8 +36,10 @@ impl Graph {
         let arguments = self.signature.arguments.tensors.iter_mut();
         let were_on_gpu: Vec<bool> = arguments.map(|spec| is_gpu(std::mem::take(&mut spec.placement))).collect();
         let reached = self.body.outputs_reached(&|number| were_on_gpu[number]);
-        for (spec, is_reached) in self.signature.results.tensors.iter_mut().zip(reached) {
-            spec.placement = match (is_gpu(spec.placement), is_reached) {
+        // A trace that met no GPU cannot tell `zeros_like` from `zeros`. State must not leave its GPU by the first.
+        let (met_no_gpu, from_any) = (self.signature.home == Device::Cpu, self.body.outputs_reached(&|_| true));
+        for ((spec, is_reached), is_from_any) in self.signature.results.tensors.iter_mut().zip(reached).zip(from_any) {
+            spec.placement = match (is_gpu(spec.placement) || met_no_gpu && !is_from_any, is_reached) {
                 (true, false) => Placement::WithCall,
                 (false, true) => Placement::On(Device::Cpu),
                 _ => Placement::Follows,

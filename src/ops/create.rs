@@ -33,14 +33,14 @@ impl Tensor {
     #[must_use]
     #[track_caller]
     pub fn zeros_like(&self) -> Tensor {
-        op("zeros_like", || Ok(Tensor::zeros(self.shape(), self.ty()?.dtype).to(self.device())))
+        op("zeros_like", || Ok(Tensor::zeros(self.shape(), self.ty()?.dtype).following(self.device())))
     }
 
     /// Ones of this tensor's shape and dtype, on its device.
     #[must_use]
     #[track_caller]
     pub fn ones_like(&self) -> Tensor {
-        op("ones_like", || Ok(Tensor::ones(self.shape(), self.ty()?.dtype).to(self.device())))
+        op("ones_like", || Ok(Tensor::ones(self.shape(), self.ty()?.dtype).following(self.device())))
     }
 
     /// `value`, in this tensor's shape and dtype, on its device.
@@ -48,7 +48,7 @@ impl Tensor {
     #[track_caller]
     #[doc(alias = "fill")]
     pub fn full_like(&self, value: impl Operand) -> Tensor {
-        op("full_like", || Ok(Tensor::full(self.shape(), value, self.ty()?.dtype).to(self.device())))
+        op("full_like", || Ok(Tensor::full(self.shape(), value, self.ty()?.dtype).following(self.device())))
     }
 
     /// The integers of `start..end`.

@@ -124,7 +124,7 @@ impl Tensor {
     /// Random numbers are made where their seed is.
     fn seed_beside(&self, seed: impl Operand) -> Result<Tensor> {
         let seed = seed_tensor(seed)?;
-        Ok(seed.to(self.device().or(seed.device())))
+        Ok(seed.following(self.device().or(seed.device())))
     }
 }
 
@@ -171,7 +171,7 @@ fn random_bits(shape: Shape, seed: impl Operand) -> Result<Tensor> {
             31,
         )
     };
-    let counter = apply(Op::Iota(Expr::product(&shape)), &[])?.reshape_to(shape)?.to(seed.device());
+    let counter = apply(Op::Iota(Expr::product(&shape)), &[])?.reshape_to(shape)?.following(seed.device());
     Ok(mix((counter + 1) * 0x9e37_79b9_7f4a_7c15_u64.cast_signed() + mix(seed)))
 }
 

@@ -1,5 +1,6 @@
 //! A tensor's device, and moves between devices.
 
+use super::trace::Mover;
 use super::{Tensor, Value, apply, op, tape, trace};
 use crate::base::{Device, Result};
 use crate::graph::Op;
@@ -26,17 +27,23 @@ impl Tensor {
     #[track_caller]
     #[doc(alias = "cuda", alias = "cpu")]
     pub fn to(&self, device: Device) -> Tensor {
-        if self.device() == device { self.clone() } else { op("to", || self.moved(device)) }
+        if self.device() == device { self.clone() } else { op("to", || self.moved(device, Mover::User)) }
     }
 
-    fn moved(&self, device: Device) -> Result<Tensor> {
+    /// Like [`Tensor::to`], for what an op makes to go with an operand that is on `device`.
+    #[track_caller]
+    pub(crate) fn following(&self, device: Device) -> Tensor {
+        if self.device() == device { self.clone() } else { op("to", || self.moved(device, Mover::Op)) }
+    }
+
+    fn moved(&self, device: Device, mover: Mover) -> Result<Tensor> {
         if let Value::Fake { dtype, dims, .. } = self.value() {
             let fake = Tensor::new(Value::Fake { dtype: *dtype, dims: dims.clone(), device });
             return Ok(fake.linked(self.own_link().cloned()));
         }
         let identity = Op::Cast(self.ty()?.dtype);
         let moved = match trace::is_compiling() {
-            true => trace::relabel(&apply(identity.clone(), &[&self.detach()])?, device)?,
+            true => trace::relabel(&apply(identity.clone(), &[&self.detach()])?, device, mover)?,
             false => Tensor::annotated(device.receive(&*self.array()?)?, self.0.marks, None),
         };
         tape::record_as(identity, &[self], moved)

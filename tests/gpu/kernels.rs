@@ -211,3 +211,30 @@ fn branches_and_loops() {
     agrees(slope, &[random(&[9, 16], 1)], 1e-4);
     agrees(|x| while_loop(x[0].abs() + 1, |x| x.sum(..).lt(1e4), |x| x * 2), &[random(&[300], 2)], 0.0);
 }
+
+#[test]
+fn attention_on_the_widest_heads_in_any_layout() {
+    for (dtype, head, tolerance) in [(DType::F32, 240, 1e-4), (DType::F32, 256, 1e-4), (DType::F16, 256, 1e-2)] {
+        let operands = [0, 1, 2].map(|seed| random(&[head, 16], seed).cast(dtype));
+        agrees(|x| x[0].t().scaled_dot_product_attention(&x[1].t(), &x[2].t(), None), &operands, tolerance);
+    }
+}
+
+#[test]
+fn values_may_depend_on_the_folds_of_their_own_attention() {
+    let attend = |x: &[Tensor]| {
+        let scores = x[0].matmul(&x[1].t());
+        let peak = scores.amax_keepdim(-1);
+        let weights = (scores - peak.eq(f64::NEG_INFINITY).where_cond(0.0, &peak)).exp();
+        weights.matmul(&(&x[2] / weights.sum_keepdim(-1).sqrt()))
+    };
+    agrees(attend, &[0, 1, 2].map(|seed| random(&[20, 16], seed)), 1e-4);
+}
+
+/// One kernel takes at most 4 KB of parameters.
+#[test]
+fn a_chain_may_read_hundreds_of_tensors() {
+    let inputs: Vec<Tensor> =
+        (0..300).flat_map(|seed| [random(&[3], seed).gt(2.5), random(&[3], 300 + seed)]).collect();
+    agrees(|x| x.chunks(2).fold(x[1].clone(), |last, pair| pair[0].where_cond(&pair[1], &last)), &inputs, 0.0);
+}

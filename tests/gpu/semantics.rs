@@ -148,3 +148,40 @@ fn the_golden_file_runs_its_own_ptx() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn state_that_a_loaded_function_resets_stays_on_the_gpu() -> Result<()> {
+    let mut state = Tensor::ones([3], DType::F32);
+    let reset = reloaded(&compile(|state: &mut Tensor| *state = state.zeros_like()).aot_compile(&mut state)?)?;
+    state = state.to(GPU);
+    reset.call::<_, ()>(&mut state)?;
+    assert_eq!((state.device(), state.to_vec::<f32>()?), (GPU, vec![0.0; 3]));
+    Ok(())
+}
+
+#[test]
+fn weights_on_a_gpu_still_make_an_artifact_for_cpus() -> Result<()> {
+    let (weight, x) = (random(&[4, 4], 0).to(GPU), random(&[2, 4], 1));
+    let loaded = reloaded(&compile(|x: &Tensor| x.linear(&weight, None).dropout(0.1, 0)).aot_compile(&x)?)?;
+    assert_eq!(loaded.call::<_, Tensor>(&x)?.device(), Device::Cpu);
+    Ok(())
+}
+
+#[test]
+fn a_large_constant_is_fetched_while_every_thread_of_rayon_waits() {
+    if !crate::common::is_alone("semantics::a_large_constant_is_fetched_while_every_thread_of_rayon_waits") {
+        return;
+    }
+    let (weight, x) = (Tensor::ones([1 << 20], DType::F32).contiguous().to(GPU), vector(&[2f32]).to(GPU));
+    let (tracing, has_begun) = std::sync::mpsc::sync_channel(1);
+    let function = compile(|x: &Tensor| {
+        let _ = tracing.try_send(());
+        std::thread::sleep(std::time::Duration::from_millis(300));
+        x * (&weight * 0.5).narrow(0, 0, 1)
+    });
+    std::thread::scope(|scope| {
+        scope.spawn(|| function.call(&x).unwrap());
+        has_begun.recv().unwrap();
+        assert!(rayon::broadcast(|_| function.call(&x).unwrap().item::<f32>().unwrap()).iter().all(|&y| y == 1.0));
+    });
+}

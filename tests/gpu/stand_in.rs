@@ -62,7 +62,8 @@ fn a_forked_child_gets_an_error() {
         unsafe {
             let child = libc::fork();
             if child == 0 {
-                libc::_exit(i32::from(!x.to_vec::<f32>().is_err_and(|error| error.to_string().contains("forked"))));
+                let is_refused = x.to_vec::<f32>().is_err_and(|error| error.to_string().contains("forked"));
+                libc::_exit(i32::from(!is_refused || GPU.is_available()));
             }
             libc::waitpid(child, &mut status, 0);
         }

@@ -9,6 +9,7 @@ use crate::graph::{BinaryOp, Block, CompareOp, NodeId, Op, ReduceOp, UnaryOp};
 
 /// A warp keeps 16 rows of the result in registers, and shared memory has a block of keys and values.
 const WIDEST_HEAD: i64 = 256;
+const WIDEST_HEAD_OF_F32: i64 = 240;
 /// Scores that take more nodes than this from their product are stored.
 const MOST_STEPS: usize = 32;
 
@@ -63,11 +64,15 @@ impl Attention {
         let is_plain =
             !between.any(|node| is_control(&node.op) || matches!(node.op, Op::Contract(_) | Op::Scatter { .. }));
         let (scoring, mixing) = (Product::of(block, scoring), Product::of(block, mixing));
+        let are_halves = [&scoring.right, &mixing.right].iter().all(|other| other.dtype == scoring.left.dtype)
+            && scoring.left.dtype != DType::F32;
+        let is_head = |size: &Expr| is_head(size) && (are_halves || size.range().1 <= WIDEST_HEAD_OF_F32);
         let fits = (&scoring.batch, &scoring.left.outer) == (&mixing.batch, &mixing.left.outer)
             && scoring.right.outer == mixing.left.depth
             && block[scores].ty.shape.last() == Some(&mixing.left.depth)
             && block[scores].ty.count() != Expr::ZERO
             && total.is_none_or(|total| total < mixing.node)
+            && !depends_on(block, block[mixing.node].inputs[1], peak)
             && is_head(&scoring.left.depth)
             && is_head(&mixing.right.outer);
         (is_plain && fits).then_some(Attention { scoring, scores, peak, total, mixing, inner })
@@ -77,6 +82,17 @@ impl Attention {
 /// Whether the kernel can take heads of this width.
 pub(super) fn is_head(size: &Expr) -> bool {
     matches!(size, Expr::Const(1..=WIDEST_HEAD))
+}
+
+/// Whether the node `id` is computed from `source`.
+fn depends_on(block: &Block, id: NodeId, source: NodeId) -> bool {
+    let mut reached = FxHashSet::from_iter([source]);
+    for (later, node) in block.iter().take(id.index() + 1).skip(source.index() + 1) {
+        if node.inputs.iter().any(|input| reached.contains(input)) {
+            reached.insert(later);
+        }
+    }
+    reached.contains(&id)
 }
 
 /// The `peak` of which `shift` is `where(peak == -inf, 0, peak)`, repeated along each row.

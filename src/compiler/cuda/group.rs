@@ -21,6 +21,7 @@ use crate::graph::{Block, NodeId, Op, View};
 
 /// Bounds on one kernel, which keep its registers, its code and its 4 KB of parameters in hand.
 const MOST_SWEEPS: usize = 16;
+const MOST_READS: usize = 256;
 const MOST_COMPUTED: usize = 3 * MOST_INLINED;
 /// A value joins no kernel that this many have been opened after, since all that one reads would be held until then.
 const LONG_AGO: usize = 8;
@@ -292,6 +293,7 @@ impl<'a> Grouper<'a> {
                 && self.drafts.len() - id <= LONG_AGO
                 && (!is_awaited || awaits.iter().all(|&other| self.drafts[other].time <= *time))
                 && kernel.sweeps.len() < MOST_SWEEPS
+                && kernel.reads.len() + reads.len() <= MOST_READS
                 && kernel.computed.len() + computed.len() <= MOST_COMPUTED
                 && self.fits(kernel, sweep, kind)
         })

@@ -6,9 +6,10 @@ use rayon::prelude::*;
 use smallvec::SmallVec;
 
 use super::context::{Context, Current};
-use super::memory::address_of;
+use super::helpers::with_helpers;
+use super::memory::{address_of, release_unused};
 use super::module::Loaded;
-use crate::base::Result;
+use crate::base::{ErrorKind, Result};
 use crate::graph::Constant;
 use crate::program::Place;
 use crate::program::cuda::{ModuleId, Parameter, Program};
@@ -105,11 +106,22 @@ impl Kernels {
         missing.sort_unstable();
         missing.dedup();
         let load = |&id: &usize| {
-            let loaded = Loaded::of(self.context, &self.program.code.modules[id])?;
+            let attempt = || Loaded::of(self.context, &self.program.code.modules[id]);
+            let loaded = match attempt() {
+                // The pool may be holding the room that the code needs.
+                Err(error) if error.kind() == ErrorKind::Limit => {
+                    release_unused(self.context).and_then(|()| attempt())?
+                }
+                outcome => outcome?,
+            };
             self.modules[id].get_or_init(|| loaded);
             Ok(())
         };
-        if missing.len() > 1 { missing.par_iter().try_for_each(load) } else { missing.iter().try_for_each(load) }
+        if missing.len() > 1 {
+            with_helpers(|| missing.par_iter().try_for_each(load))
+        } else {
+            missing.iter().try_for_each(load)
+        }
     }
 
     /// Its module, which must have been loaded, and its parameters. `entry` gives the word for an entry of the table.

@@ -42,10 +42,10 @@ impl Context {
     pub fn get(number: usize) -> Result<&'static Context> {
         static CONTEXTS: PerGpu<OnceLock<Context>> = PerGpu::new();
         static STARTING: Mutex<()> = Mutex::new(());
+        check_process()?;
         if let Some(context) = CONTEXTS.find(number).and_then(OnceLock::get) {
             return Ok(context);
         }
-        check_process()?;
         let (driver, _alone) = (Driver::get()?, lock(&STARTING));
         let mut count = 0;
         // SAFETY: it writes one integer.

@@ -161,6 +161,12 @@ impl Driver {
 
     #[cold]
     fn failure(&self, status: Status, action: &str) -> Error {
+        if status == Status::OUT_OF_MEMORY {
+            return error!(
+                Limit,
+                "the GPU has no room to {action}; drop tensors that are on it, or end other programs"
+            );
+        }
         let mut name = null();
         // SAFETY: it writes null, or the address of a string that lives as long as the library.
         let name = unsafe {

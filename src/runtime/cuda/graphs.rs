@@ -14,7 +14,7 @@ use super::context::{Context, Current, lock};
 use super::driver::Handle;
 use super::memory::{address_of, allocate};
 use super::transfer;
-use crate::base::{Buffer, Result};
+use crate::base::{Buffer, ErrorKind, Result};
 
 /// Fewer launches are no slower one by one.
 const FEWEST_LAUNCHES: usize = 4;
@@ -79,7 +79,11 @@ impl Known {
         let found = self.graphs.iter().position(|(own, graph)| *own == hash && graph.launches == launches);
         let entry = match found.and_then(|position| self.graphs.remove(position)) {
             Some(entry) => entry,
-            None if self.seen_once.contains(&hash) => (hash, Graph::new(gpu, kernels, launches)?),
+            None if self.seen_once.contains(&hash) => match Graph::new(gpu, kernels, launches) {
+                // With no room for a graph, the launches can still go one by one.
+                Err(error) if error.kind() == ErrorKind::Limit => return Ok(None),
+                graph => (hash, graph?),
+            },
             None => {
                 self.seen_once.truncate(MOST_REMEMBERED - 1);
                 self.seen_once.push_front(hash);

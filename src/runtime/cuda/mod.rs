@@ -13,6 +13,7 @@ mod context;
 mod driver;
 mod event;
 mod graphs;
+mod helpers;
 mod linked;
 mod memory;
 mod module;

@@ -10,6 +10,7 @@ use rayon::prelude::*;
 
 use super::context::{Current, PerGpu, lock};
 use super::event::Event;
+use super::helpers::with_helpers;
 use super::pinned::Pinned;
 use crate::base::Result;
 
@@ -53,7 +54,11 @@ unsafe fn copy_on_host(from: *const u8, to: *mut u8, bytes: usize) {
             std::slice::from_raw_parts_mut(to.cast::<Byte>(), bytes),
         )
     };
-    to.par_chunks_mut(PIECE_BYTES).zip(from.par_chunks(PIECE_BYTES)).for_each(|(to, from)| to.copy_from_slice(from));
+    if bytes <= PIECE_BYTES {
+        return to.copy_from_slice(from);
+    }
+    let pieces = to.par_chunks_mut(PIECE_BYTES).zip(from.par_chunks(PIECE_BYTES));
+    with_helpers(|| pieces.for_each(|(to, from)| to.copy_from_slice(from)));
 }
 
 /// Returns once `bytes` have been read.

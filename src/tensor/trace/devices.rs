@@ -8,12 +8,19 @@ use crate::graph::NodeId;
 use crate::tensor::apply::current_origin;
 use crate::tensor::{Tensor, Value};
 
+/// Who asks for a move. Only a user's own binds a saved function to a GPU.
+#[derive(PartialEq)]
+pub(in crate::tensor) enum Mover {
+    User,
+    Op,
+}
+
 /// `fresh`, which is a node of the innermost block that nothing uses yet, as a tensor on `device`.
-pub(in crate::tensor) fn relabel(fresh: &Tensor, device: Device) -> Result<Tensor> {
+pub(in crate::tensor) fn relabel(fresh: &Tensor, device: Device, mover: Mover) -> Result<Tensor> {
     let Value::Traced(traced) = fresh.value() else { unreachable!("an op in a trace gives a traced tensor") };
     in_trace(|trace| {
         trace.use_device(device)?;
-        trace.draft.moves_to_gpu |= device != Device::Cpu;
+        trace.draft.moves_to_gpu |= device != Device::Cpu && mover == Mover::User;
         let (depth, node) = (trace.depth(), NodeId(traced.node.load(Relaxed)));
         trace.frames[depth].devices[node.index()] = device;
         Ok(trace.tensor_of(depth, node))

@@ -20,7 +20,7 @@ pub(super) use breaks::read;
 pub(crate) use breaks::{Break, Runner, UntracedCall, call_untraced};
 pub(crate) use dependence::{Dependence, dependence};
 pub(crate) use derived::{keep_count_small, keep_small, named_as_length, read_size};
-pub(super) use devices::relabel;
+pub(super) use devices::{Mover, relabel};
 pub(crate) use inputs::SizePolicy;
 pub(super) use inputs::undoing_writes_on_error;
 pub(crate) use inputs::{read_global, write_global};
