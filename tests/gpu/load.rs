@@ -77,3 +77,12 @@ fn a_tensor_of_over_four_billion_elements_indexes_rightly() -> Result<()> {
     assert_eq!(x.select(0, -1).narrow(0, SIDE - 1, 1).item::<u8>()?, at(SIDE * SIDE - 1));
     Ok(())
 }
+
+/// A thread of rayon's that waits may take up another job, which would then see the first one's `no_grad` or trace.
+#[test]
+fn no_other_job_runs_inside_a_transfer() {
+    let (pool, large) = (rayon::ThreadPoolBuilder::new().num_threads(1).build().unwrap(), random(&[1 << 20], 0));
+    let slope = || random(&[2], 1).requires_grad().square().sum(..).backward().map(drop);
+    let (moved, slope) = pool.join(|| tracekiln::no_grad(|| large.to(GPU).check()), slope);
+    moved.and(slope).unwrap();
+}
