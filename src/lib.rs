@@ -110,7 +110,7 @@ pub mod traits {
 pub mod prelude {
     pub use crate::options::{
         AttentionOptions, BinaryCrossEntropyOptions, ConvOptions, CrossEntropyOptions, Interpolation, LossReduction,
-        PadMode, PoolOptions, Reduction, Resize,
+        PadMode, PoolOptions, Reduction, Resize, RoiAlignOptions, StftOptions,
     };
     pub use crate::{
         AotFunction, Builtin, DType, Device, Dim, Error, ErrorKind, Global, Result, Subscript, Tensor, Tree,

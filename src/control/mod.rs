@@ -1,4 +1,4 @@
-//! Branches and loops that stay in the graph.
+//! Branches and loops that stay in the graph, and the ops that are written in them.
 //!
 //! In eager mode each is the Rust that it looks like. In a trace each closure runs once, on stand-ins, and may
 //! capture any tensor. A mistake comes back inside every tensor of the result.
@@ -6,9 +6,12 @@
 mod branch;
 mod conform;
 mod derivative;
+mod nms;
 mod replay;
+mod roi_align;
 mod scan;
 
 pub use branch::{cond, while_loop};
+pub(crate) use nms::nms_kept;
 pub(crate) use replay::replay_graph;
 pub use scan::{map, scan};

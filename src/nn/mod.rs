@@ -27,6 +27,8 @@ mod attention;
 mod conv;
 mod linear;
 mod norm;
+mod recurrence;
+mod recurrent;
 mod state_dict;
 mod weights;
 
@@ -34,6 +36,8 @@ pub use attention::MultiheadAttention;
 pub use conv::{Conv, ConvTranspose};
 pub use linear::{Embedding, Linear};
 pub use norm::{BatchNorm, GroupNorm, LayerNorm, RmsNorm};
+pub(crate) use recurrence::recur;
+pub use recurrent::{Gru, Lstm, Nonlinearity, RecurrentOptions, Rnn};
 pub use state_dict::{load_state_dict, load_state_dict_strict, state_dict};
 pub(crate) use weights::shaped;
 pub use weights::{Init, Weights};

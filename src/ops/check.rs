@@ -5,12 +5,12 @@ use crate::graph::{Facts, Op};
 use crate::tensor::{Ambient, Axis, Dim, Tensor, apply, resolve_axis};
 
 /// Whether `a <= b`, where the op fails if not.
-pub(super) fn at_most(a: impl Into<Dim>, b: impl Into<Dim>) -> Result<bool> {
+pub(crate) fn at_most(a: impl Into<Dim>, b: impl Into<Dim>) -> Result<bool> {
     Ok(Ambient.at_most(&a.into().expr()?, &b.into().expr()?))
 }
 
 /// Whether `a == b`, where the op fails if not.
-pub(super) fn equal(a: impl Into<Dim>, b: impl Into<Dim>) -> Result<bool> {
+pub(crate) fn equal(a: impl Into<Dim>, b: impl Into<Dim>) -> Result<bool> {
     Ok(Ambient.equal(&a.into().expr()?, &b.into().expr()?))
 }
 
@@ -21,7 +21,7 @@ pub(super) fn is_known_equal(a: impl Into<Dim>, b: impl Into<Dim>) -> Result<boo
 }
 
 /// The dtype of operands that may not differ in it.
-pub(super) fn shared_dtype<'a>(operands: impl IntoIterator<Item = &'a Tensor>) -> Result<DType> {
+pub(crate) fn shared_dtype<'a>(operands: impl IntoIterator<Item = &'a Tensor>) -> Result<DType> {
     let dtypes = operands.into_iter().map(|operand| Ok(operand.ty()?.dtype)).collect::<Result<Vec<_>>>()?;
     let first = dtypes[0];
     for dtype in dtypes {
@@ -37,7 +37,7 @@ impl Tensor {
     }
 
     /// Refuses integers and bools, as PyTorch does for the op in progress.
-    pub(super) fn floats_only(&self) -> Result<&Tensor> {
+    pub(crate) fn floats_only(&self) -> Result<&Tensor> {
         let dtype = self.ty()?.dtype;
         ensure!(dtype.is_float(), DType, "not defined for {dtype} tensors; cast to a float type first");
         Ok(self)
@@ -58,12 +58,12 @@ impl Tensor {
 
     /// This tensor, which carries an error unless all of `valid` is true. In `message`, `{}` stands for the first
     /// element that is not.
-    pub(super) fn only_where(&self, valid: &Tensor, message: impl Into<String>) -> Result<Tensor> {
+    pub(crate) fn only_where(&self, valid: &Tensor, message: impl Into<String>) -> Result<Tensor> {
         apply(Op::Check(message.into()), &[self, valid])
     }
 
     /// Refuses a rank outside `ranks`. `role` names the operand.
-    pub(super) fn of_rank(&self, role: &str, ranks: std::ops::RangeInclusive<usize>) -> Result<&Tensor> {
+    pub(crate) fn of_rank(&self, role: &str, ranks: std::ops::RangeInclusive<usize>) -> Result<&Tensor> {
         let (rank, least, most) = (self.ty()?.rank(), *ranks.start(), *ranks.end());
         ensure!(rank >= least, Shape, "{role} {} has {rank} axes, and needs at least {least}", self.shown());
         ensure!(rank <= most, Shape, "{role} {} has {rank} axes, and may have at most {most}", self.shown());
@@ -86,7 +86,7 @@ impl Tensor {
     }
 
     /// The tensor, with one axis if it has none. PyTorch lets a scalar answer to axis 0.
-    pub(super) fn at_least_1d(&self) -> Tensor {
+    pub(crate) fn at_least_1d(&self) -> Tensor {
         if self.rank() == 0 { self.unsqueeze(0) } else { self.clone() }
     }
 

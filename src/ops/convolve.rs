@@ -2,7 +2,7 @@
 
 use super::check::{at_most, equal, is_known_equal};
 use super::linalg::{product_dtype, summing, wide_product};
-use super::options::{ConvOptions, PadMode};
+use super::options::{ConvOptions, PadMode, Padding};
 use super::window::{Slide, setting};
 use crate::base::{Result, Scalar, ensure};
 use crate::tensor::{Dim, Tensor, op};
@@ -51,7 +51,7 @@ impl Tensor {
         let kernels = weight.of_rank("the weight", spatial + 2..=spatial + 2)?.size(0);
         let fits = groups > 0 && at_most(groups, kernels)? && equal(kernels / groups * groups, kernels)?;
         ensure!(fits, Shape, "the weight {} is not {groups} equal groups", weight.shown());
-        let slides = Slide::of_convolution(&weight.shape()[2..], options)?;
+        let slides = Slide::of_convolution(&weight.shape()[2..], &x.shape()[1..=spatial], options)?;
         let y = direction(&x, &weight.cast(x.dtype()), &slides, options)?;
         let bias = bias.map(|bias| bias.per_channel("the bias", y.size(-1))).transpose()?;
         Ok(self.channels_first(spatial, y.with_bias(bias)?.cast(dtype)))
@@ -73,7 +73,9 @@ fn forward(x: &Tensor, weight: &Tensor, slides: &[Slide], options: &ConvOptions)
             let padded = x.pad([Dim::from(0); 2].into_iter().chain(margins).collect::<Vec<_>>(), mode);
             let bare = |slide: &Slide| Slide { before: 0.into(), after: 0.into(), ..*slide };
             padded.check()?;
-            padded.windows(&slides.iter().map(bare).collect::<Vec<_>>(), Scalar::Int(0))?
+            let counts = (1usize..).zip(slides).map(|(axis, slide)| slide.count(x.size(axis)));
+            let counts = counts.collect::<Result<Vec<_>>>()?;
+            padded.first_windows(&slides.iter().map(bare).collect::<Vec<_>>(), &counts, Scalar::Int(0))?
         }
     };
     let kernels = weight.movedim(1, -1).flatten(1, -1);
@@ -95,18 +97,29 @@ fn forward(x: &Tensor, weight: &Tensor, slides: &[Slide], options: &ConvOptions)
 fn transposed(x: &Tensor, weight: &Tensor, slides: &[Slide], options: &ConvOptions) -> Result<Tensor> {
     let (groups, inputs) = (options.groups, weight.size(0) / options.groups);
     check_channels(x, weight.size(0), weight)?;
-    ensure!(options.padding.is_some(), Argument, "a transposed convolution has no same padding");
+    ensure!(options.padding.is_some(), Argument, "a transposed convolution has no same padding; use padding_same");
     let mode = options.padding_mode;
     ensure!(mode == PadMode::ZEROS, Argument, "a transposed convolution is padded with zeros, not as {mode:?}");
+    let (spatial, mut slides) = (slides.len(), slides.to_vec());
     let (mut size, mut counts) = (Vec::new(), Vec::new());
-    for (axis, slide) in slides.iter().enumerate() {
-        let extra = setting("output padding", &options.output_padding, 0, axis, slides.len())?;
+    for (axis, slide) in slides.iter_mut().enumerate() {
+        let extra = setting("output padding", &options.output_padding, 0, axis, spatial)?;
         let most = slide.stride.max(slide.dilation);
         ensure!(extra < most, Argument, "the output padding {extra} is not below the stride or the dilation");
         let covered = (x.size(axis + 1) - 1) * slide.stride + slide.span();
         ensure!(at_most(1, x.size(axis + 1))?, Shape, "a spatial axis is empty");
-        size.push(covered - slide.before - slide.after + extra);
-        ensure!(at_most(1, size[axis])?, Shape, "the padding {} leaves nothing of a size of {covered}", slide.before);
+        if options.padding == Some(Padding::Same) {
+            size.push(x.size(axis + 1) * slide.stride);
+            *slide = slide.sharing((covered + extra - size[axis]).max(0));
+        } else {
+            size.push(covered - slide.before - slide.after + extra);
+        }
+        let (before, after) = (slide.before, slide.after);
+        ensure!(
+            at_most(1, size[axis])?,
+            Shape,
+            "paddings of {before} and {after} leave nothing of a size of {covered}"
+        );
         counts.push(x.size(axis + 1));
     }
     let kernels = weight.movedim(1, -1).flatten(1, -1);
@@ -119,7 +132,7 @@ fn transposed(x: &Tensor, weight: &Tensor, slides: &[Slide], options: &ConvOptio
             products.unflatten(-1, (taps, weight.size(1))).movedim(1, 3).flatten(3, 4)
         }
     };
-    patches.flatten(1, 2).overlapped(&size, slides, &counts)
+    patches.flatten(1, 2).overlapped(&size, &slides, &counts)
 }
 
 fn check_channels(x: &Tensor, wanted: Dim, weight: &Tensor) -> Result<()> {

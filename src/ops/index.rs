@@ -94,14 +94,14 @@ impl Tensor {
     }
 
     /// `axis`, replaced by the axes of `index`.
-    pub(super) fn slices_at(&self, axis: usize, index: &Tensor) -> Result<Tensor> {
+    pub(crate) fn slices_at(&self, axis: usize, index: &Tensor) -> Result<Tensor> {
         let shape = self.ty()?.shape;
         let shape = [&shape[..axis], &index.ty()?.shape, &shape[axis + 1..]].concat();
         self.index_select(axis, &index.flatten(0, -1)).reshape_to(shape.into())
     }
 
     /// These indices, or an error if one is outside `0..size`.
-    pub(super) fn positions_below(&self, size: Dim) -> Result<Tensor> {
+    pub(crate) fn positions_below(&self, size: Dim) -> Result<Tensor> {
         Tensor::positions(size).slices_at(0, self)
     }
 

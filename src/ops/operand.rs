@@ -182,7 +182,7 @@ pub(super) fn apply_broadcast(op: Op, operands: &[Tensor]) -> Result<Tensor> {
     apply(op, &operands.iter().collect::<Vec<_>>())
 }
 
-pub(super) fn broadcast_shapes(a: &[Expr], b: &[Expr]) -> Result<Shape> {
+pub(crate) fn broadcast_shapes(a: &[Expr], b: &[Expr]) -> Result<Shape> {
     let rank = a.len().max(b.len());
     let mut shape = Shape::new();
     for (x, y) in padded(a, rank).into_iter().zip(padded(b, rank)) {

@@ -30,12 +30,51 @@ macro_rules! setters {
 
 pub(crate) use setters;
 
+/// The margins around the spatial axes.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Padding {
+    /// The same width at both ends of an axis.
+    Even(Vec<usize>),
+    Uneven {
+        before: Vec<usize>,
+        after: Vec<usize>,
+    },
+    /// Whatever gives `ceil(size / stride)` windows.
+    Same,
+}
+
+// Even padding is a bare list, since saved functions compare their arguments with that.
+impl Tree for Padding {
+    fn flatten_tree<'a>(&'a self, flat: &mut Flat<'a>) {
+        match self {
+            Padding::Even(widths) => widths.flatten_tree(flat),
+            Padding::Uneven { before, after } => {
+                flat.fields(2);
+                flat.field("before", before);
+                flat.field("after", after);
+            }
+            Padding::Same => flat.text("Same"),
+        }
+    }
+
+    fn rebuild(parts: &mut Parts<'_>) -> Result<Padding> {
+        if parts.is_at_list() {
+            return Vec::rebuild(parts).map(Padding::Even);
+        }
+        if parts.is_at_struct() {
+            parts.fields("Padding", 2)?;
+            return Ok(Padding::Uneven { before: parts.field("before")?, after: parts.field("after")? });
+        }
+        parts.named("Padding", |name| (name == "Same").then_some(Padding::Same))
+    }
+}
+
 /// How a convolution's kernel moves.
 #[derive(Clone, Debug, PartialEq)]
 pub struct ConvOptions {
     pub(crate) stride: Vec<usize>,
-    /// `None` keeps the size.
-    pub(crate) padding: Option<Vec<usize>>,
+    /// `None` is PyTorch's `"same"`: [`Padding::Same`], but only for a stride of 1, and not transposed.
+    pub(crate) padding: Option<Padding>,
     pub(crate) output_padding: Vec<usize>,
     pub(crate) dilation: Vec<usize>,
     pub(crate) groups: usize,
@@ -50,7 +89,7 @@ impl ConvOptions {
     pub fn new() -> ConvOptions {
         ConvOptions {
             stride: vec![1],
-            padding: Some(vec![0]),
+            padding: Some(Padding::Even(vec![0])),
             output_padding: vec![0],
             dilation: vec![1],
             groups: 1,
@@ -62,9 +101,13 @@ impl ConvOptions {
         /// How far apart the windows are.
         stride(stride: impl PerAxis) => stride = stride.numbers();
         /// The zeros at each end of an axis.
-        padding(padding: impl PerAxis) => padding = Some(padding.numbers());
-        /// As many zeros as keep the size, with an odd one at the end: `padding="same"`. It needs a stride of 1.
+        padding(padding: impl PerAxis) => padding = Some(Padding::Even(padding.numbers()));
+        /// As many zeros as keep the size, with an odd one at the end: `padding="same"`. As in PyTorch, it needs a
+        /// stride of 1 and is not for a transposed convolution. [`padding_same`](Self::padding_same) has neither rule.
         same_padding() => padding = None;
+        /// As many zeros as give a size of `ceil(size / stride)`, with an odd one at the end: TensorFlow's `SAME`, and
+        /// ONNX's `SAME_UPPER`. A transposed convolution then gives `size * stride`.
+        padding_same() => padding = Some(Padding::Same);
         /// What the padding holds in place of zeros: `padding_mode`. A transposed convolution has only zeros.
         padding_mode(mode: impl Into<PadMode>) => padding_mode = mode.into();
         /// What a transposed convolution adds at the end of an axis.
@@ -73,6 +116,13 @@ impl ConvOptions {
         dilation(dilation: impl PerAxis) => dilation = dilation.numbers();
         /// Splits the channels into runs, each with its own share of the kernels.
         groups(groups: usize) => groups = groups;
+    }
+
+    /// The zeros at the start of an axis, and those at its end. A transposed convolution crops that much.
+    #[must_use]
+    pub fn padding_uneven(mut self, before: impl PerAxis, after: impl PerAxis) -> Self {
+        self.padding = Some(Padding::Uneven { before: before.numbers(), after: after.numbers() });
+        self
     }
 }
 
@@ -87,7 +137,7 @@ impl Default for ConvOptions {
 pub struct PoolOptions {
     pub(super) kernel: Vec<usize>,
     pub(super) stride: Vec<usize>,
-    pub(super) padding: Vec<usize>,
+    pub(super) padding: Padding,
     pub(super) dilation: Vec<usize>,
     pub(super) ceil_mode: bool,
     pub(super) count_include_pad: bool,
@@ -101,7 +151,7 @@ impl PoolOptions {
         PoolOptions {
             stride: kernel.clone(),
             kernel,
-            padding: vec![0],
+            padding: Padding::Even(vec![0]),
             dilation: vec![1],
             ceil_mode: false,
             count_include_pad: true,
@@ -112,13 +162,26 @@ impl PoolOptions {
         /// How far apart the windows are.
         stride(stride: impl PerAxis) => stride = stride.numbers();
         /// The margin at each end of an axis, of at most half a window.
-        padding(padding: impl PerAxis) => padding = padding.numbers();
-        /// How far apart the positions in a window are. An average pool refuses any but 1.
+        padding(padding: impl PerAxis) => padding = Padding::Even(padding.numbers());
+        /// The margins that give a size of `ceil(size / stride)` whatever the `ceil_mode`, with an odd cell at the end:
+        /// TensorFlow's `SAME`, and ONNX's `SAME_UPPER`. Their averages also need `count_include_pad(false)`.
+        padding_same() => padding = Padding::Same;
+        /// How far apart the positions in a window are. Unlike PyTorch's, an average pool takes it too.
         dilation(dilation: impl PerAxis) => dilation = dilation.numbers();
         /// Whether a last window may hang over the end.
         ceil_mode(ceil_mode: bool) => ceil_mode = ceil_mode;
         /// Whether an average counts the margin's zeros, as it does by default.
         count_include_pad(counted: bool) => count_include_pad = counted;
+    }
+
+    /// The margin at the start of an axis, and that at its end, of any width.
+    ///
+    /// A window may then hold nothing but margin. Its greatest element is the dtype's lowest, at the position after the
+    /// last. Without `count_include_pad`, its mean is NaN, or for integers an error.
+    #[must_use]
+    pub fn padding_uneven(mut self, before: impl PerAxis, after: impl PerAxis) -> Self {
+        self.padding = Padding::Uneven { before: before.numbers(), after: after.numbers() };
+        self
     }
 }
 
@@ -303,6 +366,86 @@ macro_rules! constant_modes {
     )*};
 }
 constant_modes!(i32, i64, u32, usize, f32, f64);
+
+/// How [`stft`](Tensor::stft) cuts a signal into frames, and what it gives for each.
+#[derive(Clone, Debug)]
+pub struct StftOptions {
+    pub(super) hop_length: Option<usize>,
+    pub(super) window: Option<Tensor>,
+    pub(super) center: bool,
+    pub(super) pad_mode: PadMode,
+    pub(super) normalized: bool,
+    pub(super) onesided: bool,
+}
+
+impl StftOptions {
+    /// Centred frames a quarter of `n_fft` apart, with no window, of a signal that is mirrored at its ends.
+    pub fn new() -> StftOptions {
+        StftOptions {
+            hop_length: None,
+            window: None,
+            center: true,
+            pad_mode: PadMode::Reflect,
+            normalized: false,
+            onesided: true,
+        }
+    }
+
+    setters! {
+        /// How far apart the frames are.
+        hop_length(hop_length: usize) => hop_length = Some(hop_length);
+        /// What each frame is multiplied by. One that is shorter than `n_fft` gets zeros at both ends.
+        window(window: &Tensor) => window = Some(window.clone());
+        /// Whether frame `i` has its centre at `i * hop_length`, as by default, and not its start.
+        center(center: bool) => center = center;
+        /// What centred frames find beyond the signal's ends.
+        pad_mode(mode: impl Into<PadMode>) => pad_mode = mode.into();
+        /// Whether the result is divided by `sqrt(n_fft)`.
+        normalized(normalized: bool) => normalized = normalized;
+        /// Whether there are only the first `n_fft / 2 + 1` frequencies, as by default. The others mirror them.
+        onesided(onesided: bool) => onesided = onesided;
+    }
+}
+
+impl Default for StftOptions {
+    fn default() -> StftOptions {
+        StftOptions::new()
+    }
+}
+
+/// Where [`roi_align`](Tensor::roi_align) takes its samples, and how they become one value.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct RoiAlignOptions {
+    pub(crate) spatial_scale: f64,
+    pub(crate) sampling_ratio: usize,
+    pub(crate) aligned: bool,
+    pub(crate) max: bool,
+}
+crate::impl_tree!(RoiAlignOptions { spatial_scale, sampling_ratio, aligned, max });
+
+impl RoiAlignOptions {
+    /// The mean of about one sample for each pixel, in boxes that are given in pixels.
+    pub fn new() -> RoiAlignOptions {
+        RoiAlignOptions { spatial_scale: 1.0, sampling_ratio: 0, aligned: false, max: false }
+    }
+
+    setters! {
+        /// What turns a box's coordinates into pixels of the input.
+        spatial_scale(scale: f64) => spatial_scale = scale;
+        /// The samples along each side of a bin. With 0, the default, they are that side's pixels, rounded up.
+        sampling_ratio(samples: usize) => sampling_ratio = samples;
+        /// Whether pixel `i` has its centre at `i + 0.5`. Otherwise it is at `i`, and a box is at least a pixel wide.
+        aligned(aligned: bool) => aligned = aligned;
+        /// ONNX's `mode="max"`. A bin is then the greatest of the four weighted pixels of any of its samples.
+        max(max: bool) => max = max;
+    }
+}
+
+impl Default for RoiAlignOptions {
+    fn default() -> RoiAlignOptions {
+        RoiAlignOptions::new()
+    }
+}
 
 /// How values that meet at one position become one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -1,6 +1,7 @@
 //! Ops in which the order along an axis matters: running totals, and sorting.
 
-use crate::base::{DType, Result};
+use super::check::at_most;
+use crate::base::{DType, Result, ensure};
 use crate::graph::{BinaryOp, Op};
 use crate::tensor::{Axis, Dim, Tensor, apply, op, op_with_pair, resolve_axis};
 
@@ -63,6 +64,35 @@ impl Tensor {
             let x = self.at_least_1d();
             let sort = Op::Sort { count: count.into().expr()?, descending: largest };
             let positions = apply(sort, &[&x.transpose(axis, -1)])?.transpose(axis, -1);
+            Ok((self.keep_rank_0(x.gather(axis, &positions)), self.keep_rank_0(positions)))
+        })
+    }
+
+    /// The middle element in order along `axis`, and its position. Of two middle ones it is the lower. Where there is a
+    /// NaN, it is the first NaN. An empty axis is an error.
+    #[must_use]
+    #[track_caller]
+    pub fn median(&self, axis: impl Axis) -> (Tensor, Tensor) {
+        op_with_pair("median", || {
+            let (values, positions) = self.median_keepdim(axis);
+            Ok((values.squeeze(axis), positions.squeeze(axis)))
+        })
+    }
+
+    /// [`median`](Tensor::median), with the axis kept at size 1.
+    #[must_use]
+    #[track_caller]
+    pub fn median_keepdim(&self, axis: impl Axis) -> (Tensor, Tensor) {
+        op_with_pair("median_keepdim", || {
+            let x = self.numbers_only()?.at_least_1d();
+            let (axis, size) = (x.axis_and_size(axis)?.0, x.size(axis));
+            ensure!(at_most(1, size)?, Shape, "shape {} is empty along axis {axis}", self.shown());
+            let below = (size - 1) / 2;
+            let mut positions = x.topk(below + 1, axis, false).1.narrow(axis, below, 1);
+            if x.dtype().is_float() {
+                let first_nan = x.isnan().where_cond(x.positions_on(axis), size).amin_keepdim(axis);
+                positions = first_nan.lt(size).where_cond(first_nan, positions);
+            }
             Ok((self.keep_rank_0(x.gather(axis, &positions)), self.keep_rank_0(positions)))
         })
     }

@@ -1,8 +1,8 @@
 //! Pools: the greatest element, or the mean, of each window.
 
 use super::check::at_most;
-use super::options::PoolOptions;
-use super::window::{Slide, setting};
+use super::options::{Padding, PoolOptions};
+use super::window::{LastWindow, Slide, setting};
 use crate::base::{DType, Result, Scalar, ensure};
 use crate::graph::ReduceOp;
 use crate::tensor::{Dim, IntoShape, Tensor, op, op_with_pair};
@@ -68,21 +68,26 @@ impl Tensor {
         options: &PoolOptions,
         reduce: impl FnOnce(&Tensor, &[Slide]) -> Result<Tensor>,
     ) -> Result<Tensor> {
+        let x = self.numbers_only()?.channels_last(spatial)?;
         let slide = |axis: usize| {
             let setting = |name, values: &[usize], least| setting(name, values, least, axis, spatial);
-            let (kernel, padding) = (setting("kernel", &options.kernel, 1)?, setting("padding", &options.padding, 0)?);
-            ensure!(padding <= kernel / 2, Argument, "the padding {padding} is more than half of the kernel {kernel}");
-            Ok(Slide {
-                kernel: kernel.into(),
-                stride: setting("stride", &options.stride, 1)?,
-                dilation: setting("dilation", &options.dilation, 1)?,
-                before: padding.into(),
-                after: padding.into(),
-                overhangs: options.ceil_mode,
-            })
+            let kernel = setting("kernel", &options.kernel, 1)?;
+            if let Padding::Even(widths) = &options.padding {
+                let padding = setting("padding", widths, 0)?;
+                ensure!(
+                    padding <= kernel / 2,
+                    Argument,
+                    "the padding {padding} is more than half of the kernel {kernel}"
+                );
+            }
+            let (stride, dilation) =
+                (setting("stride", &options.stride, 1)?, setting("dilation", &options.dilation, 1)?);
+            let last = if options.ceil_mode { LastWindow::Overhangs } else { LastWindow::Fits };
+            let slide = Slide { last, ..Slide::new(kernel.into(), stride, dilation) };
+            slide.padded(&options.padding, axis, &x.shape()[1..=spatial])
         };
         let slides = (0..spatial).map(slide).collect::<Result<Vec<_>>>()?;
-        Ok(self.channels_first(spatial, reduce(&self.numbers_only()?.channels_last(spatial)?, &slides)?))
+        Ok(self.channels_first(spatial, reduce(&x, &slides)?))
     }
 
     /// A box is reduced one axis at a time, from the last. `kind` is `Max`, or `Sum` for the mean.
@@ -112,16 +117,21 @@ fn position_of_max(x: &Tensor, slides: &[Slide]) -> Result<Tensor> {
 }
 
 fn average(x: &Tensor, slides: &[Slide], counts_margin: bool) -> Result<Tensor> {
-    ensure!(slides.iter().all(|slide| slide.dilation == 1), Argument, "an average pool has no dilation");
     ensure!(x.dtype().is_float() || x.dtype() == DType::I64, DType, "not defined for {} tensors", x.dtype());
     let sums = x.cast(x.dtype().widened()).windows(slides, Scalar::Int(0))?.sum(-2);
     let counted = (1..).zip(slides).map(|(axis, slide)| {
-        if !slide.overhangs && (counts_margin || slide.before.known() == Some(0)) {
+        let has_no_margin = slide.before.known() == Some(0) && slide.after.known() == Some(0);
+        if slide.last != LastWindow::Overhangs && (counts_margin || has_no_margin) {
             return Tensor::full((), slide.kernel, sums.dtype());
         }
-        let margin = if counts_margin { slide.before } else { 0.into() };
+        let (before, after) = if counts_margin { (slide.before, slide.after) } else { (0.into(), 0.into()) };
         let start = sums.positions_on(axis) * slide.stride - slide.before;
-        ((&start + slide.kernel).minimum(x.size(axis) + margin) - start.maximum(0 - margin)).cast(sums.dtype())
+        // How many of each window's elements lie before `edge`.
+        let elements_before = |edge: Dim| {
+            let distance = (-&start + edge).clamp(0, slide.span());
+            if slide.dilation == 1 { distance } else { (distance + (slide.dilation - 1)).floor_divide(slide.dilation) }
+        };
+        (elements_before(x.size(axis) + after) - elements_before(0 - before)).cast(sums.dtype())
     });
     let count = counted.reduce(|a, b| a * b).expect("a pool has an axis");
     Ok(if x.dtype().is_float() { (sums / count).cast(x.dtype()) } else { sums.trunc_divide(count) })

@@ -156,7 +156,7 @@ impl Stretch {
         let widest = self.from / (self.to - 1).max(1) + 1;
         let first = (&centre - width * radius + 0.5).floor().clamp_min(0);
         let positions = first + Tensor::arange(0, (widest * 2 * radius + 1).min(self.from), centre.dtype());
-        let weights = weight(&((&positions - centre + 0.5) / width), mode, SMOOTH_CUBIC);
+        let weights = filter_weight(&((&positions - centre + 0.5) / width), mode, SMOOTH_CUBIC);
         let weights = positions.lt(self.from).where_cond(weights, 0);
         (positions, &weights / weights.sum_keepdim(-1))
     }
@@ -208,7 +208,7 @@ impl Side {
 }
 
 /// A sample with no weight adds nothing, even if it is infinite.
-fn weighted_sum(samples: &Tensor, weights: &Tensor, axis: usize) -> Tensor {
+pub(crate) fn weighted_sum(samples: &Tensor, weights: &Tensor, axis: usize) -> Tensor {
     (weights.eq(0).where_cond(0, samples) * weights).differentiated_as(|| samples * weights).sum(axis)
 }
 
@@ -224,7 +224,7 @@ fn filter(source: &Tensor, mode: Interpolation) -> (Tensor, Tensor) {
     let fraction = source - &below;
     // On a sample, a linear filter takes its slope from the stretch that follows.
     let weights = if mode == Interpolation::Cubic {
-        weight(&(fraction - &offsets), mode, CUBIC)
+        filter_weight(&(fraction - &offsets), mode, CUBIC)
     } else {
         offsets.eq(0).where_cond(1.0 - &fraction, fraction)
     };
@@ -232,7 +232,7 @@ fn filter(source: &Tensor, mode: Interpolation) -> (Tensor, Tensor) {
 }
 
 /// The triangle, or Keys's cubic with `slope` at 1.
-fn weight(distance: &Tensor, mode: Interpolation, slope: f64) -> Tensor {
+pub(crate) fn filter_weight(distance: &Tensor, mode: Interpolation, slope: f64) -> Tensor {
     let d = distance.abs();
     if mode != Interpolation::Cubic {
         return (1.0 - d).clamp_min(0);

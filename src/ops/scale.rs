@@ -10,7 +10,7 @@ const MOST_TRIED: i64 = 1 << 16;
 
 /// `size * factor` in `f64`, rounded down, as PyTorch has it. That is not always what the fraction which was meant
 /// would give: `49.0 * (1.0 / 49.0)` is less than 1. `factor` is positive.
-pub(super) fn scaled(size: Dim, factor: f64) -> Result<Dim> {
+pub(crate) fn scaled(size: Dim, factor: f64) -> Result<Dim> {
     let expr = size.expr()?;
     if expr.as_const().is_none() {
         if let Some((numerator, denominator)) = exact_fraction(factor, expr.range().1) {

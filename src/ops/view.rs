@@ -160,12 +160,12 @@ impl Tensor {
     }
 
     /// A list, shaped so that it broadcasts along `axis` of this tensor.
-    pub(super) fn along_axis(&self, axis: usize, list: &Tensor) -> Tensor {
+    pub(crate) fn along_axis(&self, axis: usize, list: &Tensor) -> Tensor {
         (axis + 1..self.rank()).fold(list.clone(), |list, _| list.unsqueeze(-1))
     }
 
     /// Each element's position on `axis`, shaped so that it broadcasts.
-    pub(super) fn positions_on(&self, axis: usize) -> Tensor {
+    pub(crate) fn positions_on(&self, axis: usize) -> Tensor {
         self.along_axis(axis, &Tensor::positions(self.size(axis)))
     }
 

@@ -5,7 +5,7 @@
 
 use super::PerAxis;
 use super::check::{at_most, equal};
-use super::options::{ConvOptions, PadMode};
+use super::options::{ConvOptions, PadMode, Padding};
 use crate::base::{DType, Result, Scalar, bail, ensure};
 use crate::graph::Op;
 use crate::tensor::{Dim, IntoShape, Tensor, apply, op};
@@ -21,32 +21,60 @@ pub(super) struct Slide {
     pub dilation: usize,
     pub before: Dim,
     pub after: Dim,
-    /// Whether a last window may hang over the end of the margin.
-    pub overhangs: bool,
+    pub last: LastWindow,
+}
+
+/// Which window is the last on an axis.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum LastWindow {
+    /// The last that ends within the margin.
+    Fits,
+    /// It may hang over the end of the margin.
+    Overhangs,
+    /// Number `ceil(size / stride)`, for which the margins were made. It is the last that fits too, but a dynamic size
+    /// would not show that.
+    Same,
 }
 
 impl Slide {
-    pub fn of_convolution(kernel: &[Dim], options: &ConvOptions) -> Result<Vec<Slide>> {
-        let slide = |(axis, &size): (usize, &Dim)| {
+    /// One with no margins.
+    pub fn new(kernel: Dim, stride: usize, dilation: usize) -> Slide {
+        Slide { kernel, stride, dilation, before: 0.into(), after: 0.into(), last: LastWindow::Fits }
+    }
+
+    /// One for each of the spatial `sizes`.
+    pub fn of_convolution(kernel: &[Dim], sizes: &[Dim], options: &ConvOptions) -> Result<Vec<Slide>> {
+        let slide = |axis: usize| {
             let setting = |name, values: &[usize], least| setting(name, values, least, axis, kernel.len());
             let (stride, dilation) =
                 (setting("stride", &options.stride, 1)?, setting("dilation", &options.dilation, 1)?);
-            ensure!(at_most(1, size)?, Shape, "the kernel {kernel:?} is empty");
-            let margins = match &options.padding {
-                Some(padding) => Dim::from(2 * setting("padding", padding, 0)?),
-                None if stride == 1 => (size - 1) * dilation,
-                None => bail!(Argument, "same padding needs a stride of 1, not {stride}"),
-            };
-            Ok(Slide {
-                kernel: size,
-                stride,
-                dilation,
-                before: margins / 2,
-                after: margins - margins / 2,
-                overhangs: false,
-            })
+            ensure!(at_most(1, kernel[axis])?, Shape, "the kernel {kernel:?} is empty");
+            let slide = Slide::new(kernel[axis], stride, dilation);
+            match &options.padding {
+                Some(padding) => slide.padded(padding, axis, sizes),
+                None if stride == 1 => Ok(slide.sharing(slide.span() - 1)),
+                None => bail!(Argument, "same padding needs a stride of 1, not {stride}; padding_same takes any"),
+            }
         };
-        kernel.iter().enumerate().map(slide).collect()
+        (0..kernel.len()).map(slide).collect()
+    }
+
+    /// With the margins that `padding` has for `axis` of the spatial `sizes`.
+    pub fn padded(self, padding: &Padding, axis: usize, sizes: &[Dim]) -> Result<Slide> {
+        let width = |widths: &[usize]| setting("padding", widths, 0, axis, sizes.len()).map(Dim::from);
+        Ok(match padding {
+            Padding::Even(widths) => Slide { before: width(widths)?, after: width(widths)?, ..self },
+            Padding::Uneven { before, after } => Slide { before: width(before)?, after: width(after)?, ..self },
+            Padding::Same => {
+                let reach = (sizes[axis] - 1) / self.stride * self.stride + self.span();
+                Slide { last: LastWindow::Same, ..self.sharing((reach - sizes[axis]).max(0)) }
+            }
+        })
+    }
+
+    /// With `margins` shared between the two ends, and an odd cell after.
+    pub fn sharing(self, margins: Dim) -> Slide {
+        Slide { before: margins / 2, after: margins - margins / 2, ..self }
     }
 
     /// The positions from a window's first to its last.
@@ -56,8 +84,12 @@ impl Slide {
 
     /// The windows on an axis of `size`. There is at least one.
     pub fn count(&self, size: Dim) -> Result<Dim> {
-        let room = size + self.before + self.after - self.span() + if self.overhangs { self.stride - 1 } else { 0 };
         ensure!(at_most(1, size)?, Shape, "a spatial axis is empty");
+        if self.last == LastWindow::Same {
+            return Ok((size - 1) / self.stride + 1);
+        }
+        let overhangs = self.last == LastWindow::Overhangs;
+        let room = size + self.before + self.after - self.span() + if overhangs { self.stride - 1 } else { 0 };
         ensure!(
             at_most(0, room)?,
             Shape,
@@ -65,7 +97,7 @@ impl Slide {
             self.span()
         );
         // One that overhangs must still start before the far margin.
-        let last = if self.overhangs { room.min(size + self.before - 1) } else { room };
+        let last = if overhangs { room.min(size + self.before - 1) } else { room };
         Ok(last / self.stride + 1)
     }
 }
@@ -86,7 +118,8 @@ impl Tensor {
     #[must_use]
     pub fn im2col(&self, kernel: impl PerAxis, options: ConvOptions) -> Tensor {
         op("im2col", || {
-            let windows = self.channels_last(2)?.windows(&planar_slides(kernel, &options)?, Scalar::Int(0))?;
+            let x = self.channels_last(2)?;
+            let windows = x.windows(&planar_slides(kernel, &x.shape()[1..3], &options)?, Scalar::Int(0))?;
             Ok(self.like_batch(2, windows.flatten(1, 2).permute([0, 3, 2, 1]).flatten(1, 2)))
         })
     }
@@ -96,9 +129,9 @@ impl Tensor {
     #[must_use]
     pub fn col2im(&self, size: impl IntoShape, kernel: impl PerAxis, options: ConvOptions) -> Tensor {
         op("col2im", || {
-            let (size, slides) = (size.into_dims(), planar_slides(kernel, &options)?);
+            let size = size.into_dims();
             ensure!(size.len() == 2, Argument, "the size {size:?} is not a height and a width");
-            let columns = self.channels_last(1)?;
+            let (slides, columns) = (planar_slides(kernel, &size, &options)?, self.channels_last(1)?);
             let counts = [slides[0].count(size[0])?, slides[1].count(size[1])?];
             let count = counts[0] * counts[1];
             ensure!(equal(count, columns.size(1))?, Shape, "{} does not have {count} columns", self.shown());
@@ -129,11 +162,13 @@ impl Tensor {
         self.first_windows(slides, &counts, fill)
     }
 
-    fn first_windows(&self, slides: &[Slide], counts: &[Dim], fill: Scalar) -> Result<Tensor> {
+    /// The first `counts` windows on each axis, shaped as [`windows`](Tensor::windows) gives them.
+    pub(super) fn first_windows(&self, slides: &[Slide], counts: &[Dim], fill: Scalar) -> Result<Tensor> {
         let (mut x, fill) = (self.clone(), fill.cast(self.ty()?.dtype));
         for (axis, (slide, &count)) in (1..).zip(slides.iter().zip(counts)) {
             let reach = (count - 1) * slide.stride + slide.span() - slide.before;
-            let after = if slide.overhangs { (reach - self.size(axis)).max(0) } else { slide.after };
+            let after =
+                if slide.last == LastWindow::Overhangs { (reach - self.size(axis)).max(0) } else { slide.after };
             let (before, after) = (slide.before.expr()?, after.expr()?);
             if [&before, &after].iter().any(|width| width.as_const() != Some(0)) {
                 x = apply(Op::Pad { axis, before, after, fill }, &[&x])?;
@@ -167,12 +202,12 @@ impl Tensor {
     }
 }
 
-fn planar_slides(kernel: impl PerAxis, options: &ConvOptions) -> Result<Vec<Slide>> {
+fn planar_slides(kernel: impl PerAxis, sizes: &[Dim], options: &ConvOptions) -> Result<Vec<Slide>> {
     let plain = options.groups == 1 && options.output_padding == [0];
     ensure!(plain, Argument, "windows as columns have neither groups nor output padding");
     let mode = options.padding_mode;
     ensure!(mode == PadMode::ZEROS, Argument, "windows as columns are padded with zeros, not as {mode:?}");
     let kernel = kernel.numbers();
     let size = |axis| setting("kernel", &kernel, 1, axis, 2).map(Dim::from);
-    Slide::of_convolution(&[size(0)?, size(1)?], options)
+    Slide::of_convolution(&[size(0)?, size(1)?], sizes, options)
 }

@@ -35,7 +35,8 @@ pub fn samples(row: &Row) -> Vec<Sample> {
         Sample { text: format!("{} with {edge} at one in {every} of operands {operands:?}", base.text), inputs }
     };
     // PyTorch crashes on the gradient at a point that is not finite.
-    let edges = if row.rust.contains("grid_sample") { &EDGES[..2] } else { &EDGES };
+    let has_points = row.rust.contains("grid_sample") || row.rust.contains("roi_align");
+    let edges = if has_points { &EDGES[..2] } else { &EDGES };
     groups.flat_map(|operands| edges.iter().map(move |&(edge, every)| with_edge(operands, edge, every))).collect()
 }
 

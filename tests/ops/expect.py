@@ -2,10 +2,11 @@
 
 usage: python tests/ops/expect.py
 
-It needs `torch` and `numpy`. The tests need neither: they read the file.
+It needs `torch`, `torchvision` and `numpy`. The tests need none of them: they read the file.
 """
 
 import inspect
+import itertools
 import json
 import math
 import os
@@ -18,6 +19,7 @@ from typing import Any
 
 import numpy
 import torch
+import torchvision
 from signatures import unused_options
 from torch import Tensor, nn
 
@@ -57,6 +59,52 @@ def call(module: nn.Module, x: Tensor, **weights: Tensor) -> object:
     return torch.func.functional_call(module, weights, x, strict=True)
 
 
+def recurrent(
+    module: nn.Module, w: Tensor, x: Tensor, state: object = None, lengths: Tensor | None = None
+) -> list[Tensor]:
+    """The outputs and the last state. In the order of their names, the parameters start at each element of `w`."""
+    parameters = enumerate(sorted(module.named_parameters()))
+    weights = {name: w.narrow(0, start, own.numel()).view(own.shape) for start, (name, own) in parameters}
+    time_axis = int(module.batch_first)
+    given = x if lengths is None else nn.utils.rnn.pack_padded_sequence(x, lengths, module.batch_first, False)
+    outputs, last = torch.func.functional_call(module, weights, (given, state), strict=True)
+    if lengths is not None:
+        outputs, _ = nn.utils.rnn.pad_packed_sequence(outputs, module.batch_first, total_length=x.shape[time_axis])
+    return [outputs, *([last] if isinstance(last, Tensor) else last)]
+
+
+def same(x: Tensor, spans: list[int], strides: list[int], mode: str = "constant", value: float | None = None) -> Tensor:
+    """Pads the last axes as TensorFlow's `SAME` does."""
+    widths: list[int] = []
+    for size, span, stride in zip(x.shape[-len(spans) :], spans, strides, strict=True):
+        total = max((math.ceil(size / stride) - 1) * stride + span - size, 0)
+        widths = [total // 2, total - total // 2, *widths]
+    return nn.functional.pad(x, widths, mode, value)
+
+
+def window_means(x: Tensor, counted: Tensor, kernel: int, stride: int, dilation: int) -> Tensor:
+    """The sum of each square window of `x`, over that of `counted`."""
+    ones = torch.ones(x.shape[1], 1, kernel, kernel, dtype=x.dtype)
+    sums = [nn.functional.conv2d(own, ones, None, stride, 0, dilation, x.shape[1]) for own in (x, counted)]
+    return sums[0] / sums[1]
+
+
+def roi_max(x: Tensor, rois: Tensor, size: tuple[int, int], ratio: int) -> Tensor:
+    """ONNX's `RoiAlign` with `mode="max"`, for regions that are inside the image and are not aligned."""
+
+    def neighbours(start: float, end: float, bins: int, number: int, pixels: int) -> list[tuple[int, float]]:
+        width = max(end - start, 1) / bins
+        count = ratio or math.ceil(width)
+        places = [min(start + (number + (sample + 0.5) / count) * width, pixels - 1) for sample in range(count)]
+        return [own for at in places for own in [(int(at), 1 - at % 1), (min(int(at) + 1, pixels - 1), at % 1)]]
+
+    bins = []
+    for (image, x1, y1, x2, y2), row, column in itertools.product(rois.tolist(), range(size[0]), range(size[1])):
+        down, across = neighbours(y1, y2, size[0], row, x.shape[2]), neighbours(x1, x2, size[1], column, x.shape[3])
+        bins.append(torch.stack([x[int(image), :, i, j] * (a * b) for i, a in down for j, b in across]).amax(0))
+    return torch.stack(bins).unflatten(0, (len(rois), *size)).movedim(-1, 1)
+
+
 def put(x: Tensor, subscripts: object, value: Tensor | int) -> Tensor:
     x[subscripts] = value
     return x
@@ -68,6 +116,9 @@ def refused() -> None:
 
 SCOPE = {"torch": torch, "F": nn.functional, "nn": nn, "aten": torch.ops.aten, "inf": math.inf, "nan": math.nan}
 SCOPE |= {"load": load, "attention": attention, "refused": refused, "call": call, "put": put, "s": numpy.s_}
+SCOPE |= {"recurrent": recurrent, "same": same, "window_means": window_means, "roi_max": roi_max}
+SCOPE |= {"torchvision": torchvision, "view_as_real": torch.view_as_real}
+SCOPE |= {"view_as_complex": lambda x: torch.view_as_complex(x.contiguous())}
 SCOPE |= {"REDUCTIONS": ("none", "sum", "mean")}
 
 

@@ -5,12 +5,15 @@
 mod answers;
 #[path = "../common/mod.rs"]
 mod common;
+mod detection;
 mod edges;
 mod extremes;
+mod fourier;
 mod gradients;
 mod manual;
 #[cfg(feature = "cuda")]
 mod on_gpu;
+mod padding;
 mod protected;
 mod pytorch;
 mod random_graphs;

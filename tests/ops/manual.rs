@@ -22,12 +22,14 @@ differences. `cargo doc` describes each op, and the layers in `nn`.
   always one list.
 - Random ops take a seed, and give other numbers than PyTorch's. A seed that is a tensor or a `Dim` may change from
   call to call.
-- `nonzero`, `masked_select`, indexing by a bool tensor, `unique` and `repeat_interleave` by a tensor have
+- `nonzero`, `masked_select`, indexing by a bool tensor, `unique`, `nms` and `repeat_interleave` by a tensor have
   [sizes that depend on data](sizes.md#sizes-that-depend-on-data). They compile whole, and can be saved.
 - Where PyTorch leaves an order open, here it is fixed: sorts and `topk` are stable, and of several writes to one
   position the last stays. Sums and products have an order of their own, which shows where one overflows on its way.
 - Where a nearest resize falls exactly between two samples, PyTorch's kernels differ among themselves. This one follows
   the kernel for small `f32` images.
+- There is no complex dtype. The Fourier transforms take and give pairs of reals, on a last axis of 2.
+- Convolutions and pools also take `padding_uneven`, and `padding_same` for any stride. Average pools take a dilation.
 - Attention takes a mask and `causal` together, which only some of PyTorch's kernels do.
 ";
 

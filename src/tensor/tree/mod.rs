@@ -201,9 +201,19 @@ impl<'a> Parts<'a> {
         self.take(wanted, |token| (*token == Token::Map(count)).then_some(()))
     }
 
+    /// Opens the struct `wanted`, and says how many fields it has.
+    pub(crate) fn count_fields(&mut self, wanted: &str) -> Result<usize> {
+        self.take(wanted, |token| if let Token::Map(count) = token { Some(*count) } else { None })
+    }
+
     /// Whether a struct comes next.
     pub(crate) fn is_at_struct(&self) -> bool {
         matches!(self.tokens.as_slice().first(), Some(Token::Map(_)))
+    }
+
+    /// Whether a list comes next.
+    pub(crate) fn is_at_list(&self) -> bool {
+        matches!(self.tokens.as_slice().first(), Some(Token::List(_)))
     }
 
     /// Reads a struct's next field.

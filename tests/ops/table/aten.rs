@@ -4,6 +4,7 @@
 pub const RENAMED: &[(&str, &str)] = &[
     ("_adaptive_avg_pool2d _adaptive_avg_pool3d _log_softmax _softmax", "the same without the underscore"),
     ("_cdist_forward _pdist_forward _embedding_bag", "`cdist`, `pdist`, `embedding_bag`"),
+    ("_fft_c2r _fft_r2c", "`irfft`, `rfft`"),
     ("_local_scalar_dense", "`item`"),
     (
         "_native_batch_norm_legit _native_batch_norm_legit_no_training",
@@ -23,7 +24,6 @@ pub const RENAMED: &[(&str, &str)] = &[
 ];
 
 pub const ABSENT: &[(&str, &str)] = &[
-    ("_fft_c2r _fft_r2c", "There is no complex dtype."),
     (
         "_adaptive_avg_pool2d_backward avg_pool2d_backward convolution_backward embedding_dense_backward \
          max_pool2d_with_indices_backward native_group_norm_backward native_layer_norm_backward",

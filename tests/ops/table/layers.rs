@@ -36,6 +36,17 @@ fn affine(w: &Tensor, b: &Tensor) -> Weights {
     named(["weight", "bias"], [w, b])
 }
 
+/// A recurrent layer whose parameters, in the order of their names, start at each element of `w`.
+fn recurrent<Layer: Tree>(w: &Tensor, new: impl Fn(&Weights) -> Result<Layer>) -> Result<Layer> {
+    let shapes = state_dict(&new(&Weights::random(0))?).into_iter().enumerate();
+    let parts = shapes.map(|(start, (name, own))| (name, w.narrow(0, start, own.numel()).reshape(own.shape())));
+    new(&Weights::from(parts.collect::<std::collections::BTreeMap<_, _>>()))
+}
+
+fn flat((outputs, (hidden, cell)): (Tensor, (Tensor, Tensor))) -> [Tensor; 3] {
+    [outputs, hidden, cell]
+}
+
 fn batch_norm(w: &Tensor, b: &Tensor, mean: &Tensor, var: &Tensor) -> Result<BatchNorm> {
     BatchNorm::new(&named(["weight", "bias", "running_mean", "running_var"], [w, b, mean, var]), 3, 1e-5)
 }
@@ -231,6 +242,18 @@ pub fn modules() -> Vec<Vec<Row>> {
                  f32[2,3,4] f32[1,5,4] f32[12,4] f32[12] f32[2,5] f32[3,5]";
             |q, k, w, b| attention(w, b, false).map(|layer| layer.forward(q, k, k, None, None))
                 => "attention(w, b, False)(q, k, k)[0]", "f32[3,2,4]+ f32[5,2,4]+ f32[12,4]=0.5,-0.25,0.75,0.125,-1,0.25,-0.5 f32[12]; f32[3,2,4] f32[5,4] f32[12,4] f32[12]";
+            |x, w, h, c| recurrent(w, |w| Lstm::new(w, 3, 2, RecurrentOptions::new()))
+                .map(|layer| flat(layer.forward(x, Some((h, c)), None)))
+                => "recurrent(nn.LSTM(3, 2), w, x, (h, c))",
+                "f64[3,2,3] f64[30] f64[1,2,2] f64[1,2,2]; f32[2,3] f32[30] f32[1,2] f32[1,2]",
+                "f32[3,2,3] f32[30] f32[1,1,2] f32[1,1,2]; f32[3,2,4] f32[30] f32[1,2,2] f32[1,2,2]";
+            |x, w, n| recurrent(w, |w| Gru::new(w, 3, 2, RecurrentOptions::new().bidirectional(true).batch_first(true)))
+                .map(|layer| layer.forward(x, None, Some(n)))
+                => "recurrent(nn.GRU(3, 2, bidirectional=True, batch_first=True), w, x, lengths=n)",
+                "f64[3,4,3] f64[30] i64[3]=2,4,1";
+            |x, w| recurrent(w, |w| Rnn::new(w, 3, 2, Nonlinearity::Tanh, RecurrentOptions::new().num_layers(2).bias(false)))
+                .map(|layer| layer.forward(x, None, None))
+                => "recurrent(nn.RNN(3, 2, 2, bias=False), w, x)", "f64[3,2,3] f64[12]";
         }
     }
 }

@@ -40,6 +40,7 @@ macro_rules! alike {
 }
 
 pub mod aten;
+mod boxes;
 pub mod differences;
 mod elementwise;
 mod images;
@@ -49,6 +50,7 @@ pub mod options;
 mod products;
 mod reductions;
 mod shapes;
+mod signals;
 
 #[derive(Clone)]
 pub struct Row {
@@ -122,6 +124,8 @@ pub fn sections() -> Vec<(&'static str, Vec<Vec<Row>>)> {
         ("Indexing and masks", indexing::all()),
         ("Products and attention", products::all()),
         ("Convolution, pooling and resampling", images::all()),
+        ("Boxes", boxes::all()),
+        ("Fourier transforms and windows", signals::all()),
         ("Norms and losses", layers::all()),
     ]
 }

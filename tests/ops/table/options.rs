@@ -50,6 +50,7 @@ pub const LACKING: &[(&str, &str, &str)] = &[
     ("BatchNormNd", "affine bias track_running_stats", "The op `batch_norm` takes `None` for each."),
     ("GroupNorm", "affine bias", "The op `group_norm` takes `None` for each."),
     ("LayerNorm RMSNorm", "elementwise_affine", "The ops `layer_norm` and `rms_norm` take `None`."),
+    ("stft", "align_to_window", ""),
     ("MultiheadAttention", "add_bias_kv add_zero_attn kdim vdim", "Use `Linear` and `scaled_dot_product_attention`."),
 ];
 
@@ -61,6 +62,10 @@ pub const BEYOND_SIGNATURES: &[(&str, &str, &str)] = &[
     ("adaptive_max_poolNd", "return_indices", ""),
     ("MultiheadAttention.forward", "need_weights average_attn_weights is_causal", "For the last, pass `attn_mask`."),
     ("BatchNormNd", "momentum=None", "Pass `1 / n` at step `n`."),
+    ("fft ifft rfft irfft", "norm", "Multiply the result."),
+    ("fft ifft rfft", "n", "`pad` first."),
+    ("LSTM GRU RNN", "dropout", "Make each layer on its own, with `dropout` between them."),
+    ("LSTM", "proj_size", ""),
     ("SGD", "dampening maximize", ""),
     ("AdamW", "amsgrad maximize", ""),
     ("clip_grad_norm_", "norm_type error_if_nonfinite", "It is the 2-norm, which it returns."),

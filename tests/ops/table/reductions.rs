@@ -118,5 +118,9 @@ pub fn all() -> Vec<Vec<Row>> {
             |x| x.topk(1, 0, false) => "x.topk(1, 0, largest=False)", "f32[5,2]~; f32[]";
             |x| x.topk(0, 0, false) => "x.topk(0, 0, largest=False)", "f32[5,2]";
         }
+        Exact {
+            |x| x.median(-1) => "x.median(-1)", LAST, "f32[2,6]=1,nan,0,nan,2,3,5,4,4,4,1,9";
+            |x| x.median_keepdim(1) => "x.median(1, True)", MIDDLE, "f32[1,4,2]";
+        }
     }
 }

@@ -1,0 +1,109 @@
+//! Non-maximum suppression.
+
+use super::while_loop;
+use crate::base::{DType, Result, ensure};
+use crate::ops::{Operand, equal, shared_dtype};
+use crate::tensor::{Tensor, op};
+
+/// Boxes.
+impl Tensor {
+    /// Non-maximum suppression of boxes `[n, 4]`, each `x1, y1, x2, y2`: `torchvision.ops.nms`. By falling score, a box
+    /// is kept unless its intersection over union with a kept one is above `iou_threshold`. The result is the positions
+    /// of those that are kept, in that order. Of equal scores, the first comes first.
+    ///
+    /// Their number depends on the data, as that of [`nonzero`](Tensor::nonzero) does. It takes memory in proportion to
+    /// `n`, and a pass over the boxes for each that is kept.
+    ///
+    /// ```
+    /// use tracekiln::prelude::*;
+    ///
+    /// let boxes = Tensor::from_vec(vec![0f32, 0.0, 4.0, 4.0, 0.0, 1.0, 4.0, 4.0, 5.0, 5.0, 6.0, 6.0], [3, 4]);
+    /// let scores = Tensor::from_vec(vec![0.8f32, 0.9, 0.1], [3]);
+    /// assert_eq!(boxes.nms(&scores, 0.5).to_vec::<i64>()?, [1, 2]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[must_use]
+    #[track_caller]
+    pub fn nms(&self, scores: &Tensor, iou_threshold: impl Operand) -> Tensor {
+        op("nms", || {
+            shared_dtype([self.floats_only()?, scores])?;
+            let count = self.size(0);
+            let fits =
+                self.rank() == 2 && scores.rank() == 1 && equal(self.size(1), 4)? && equal(scores.size(0), count)?;
+            ensure!(fits, Shape, "boxes {} and scores {} are not [n, 4] and [n]", self.shown(), scores.shown());
+            let order = scores.argsort(0, true);
+            let boxes = self.detach().index_select(0, &order).unsqueeze(0);
+            let (all, most) = (Tensor::ones((1, count), DType::Bool), Tensor::full((), count, DType::I64));
+            let kept = super::nms_kept(&boxes, &all, &Tensor::full((), iou_threshold, DType::F64), &most);
+            Ok(order.masked_select(&kept.squeeze(0)))
+        })
+    }
+}
+
+/// Which boxes non-maximum suppression keeps, as bools `[groups, n]`. Each group is on its own.
+///
+/// `boxes` is `[groups, n, 4]`, with each group by falling score. Only those take part for which `candidates` is true.
+/// `iou_threshold` is one number, and so is `most`, the most that a group keeps.
+#[track_caller]
+pub(crate) fn nms_kept(boxes: &Tensor, candidates: &Tensor, iou_threshold: &Tensor, most: &Tensor) -> Tensor {
+    op("nms", || {
+        let (groups, count) = (boxes.floats_only()?.of_rank("the boxes", 3..=3)?.size(0), boxes.size(1));
+        let (threshold, most) = (iou_threshold.detach().reshape(()), most.reshape(()));
+        [candidates, &threshold, &most].into_iter().try_for_each(Tensor::check)?;
+        // One more box, which is no candidate, is the choice of a group that has none left.
+        let candidates = candidates.expand((groups, count)).pad([0, 1], 0);
+        let boxes = Boxes::of(&boxes.detach().cast(boxes.dtype().widened()).pad([0, 0, 0, 1], 0))?;
+        // With 32 bits, the search for the first candidate is done in vectors.
+        let (positions, spare) = (Tensor::arange(0, count + 1, DType::I32), Tensor::full((), count, DType::I32));
+        [&candidates, &positions, &spare].into_iter().try_for_each(Tensor::check)?;
+
+        let start = (candidates.zeros_like(), candidates, Tensor::zeros((), DType::I64));
+        let goes_on = |(_, left, rounds): &(Tensor, Tensor, Tensor)| left.any(..) & rounds.lt(&most);
+        let (kept, ..) = while_loop(start, goes_on, |(kept, left, rounds)| {
+            let best = left.where_cond(&positions, &spare).amin_keepdim(1);
+            let (is_best, overlaps) = (positions.eq(&best), boxes.intersection_over_union(&boxes.at(&best)));
+            (kept | &is_best, left & !(is_best | exceeds(&overlaps, &threshold)), rounds + 1)
+        });
+        Ok(kept.narrow(1, 0, count))
+    })
+}
+
+/// `x > threshold`, as if `x` were widened to the threshold's dtype and not the threshold rounded.
+fn exceeds(x: &Tensor, threshold: &Tensor) -> Tensor {
+    let rounded = threshold.cast(x.dtype());
+    x.gt(&rounded) | (x.eq(&rounded) & rounded.gt(threshold))
+}
+
+/// Each field is `[groups, n]`.
+struct Boxes {
+    left: Tensor,
+    top: Tensor,
+    right: Tensor,
+    bottom: Tensor,
+}
+
+impl Boxes {
+    fn of(corners: &Tensor) -> Result<Boxes> {
+        let [left, top, right, bottom] = corners.split_with_sizes([1; 4], 2).map(|column| column.squeeze(2));
+        left.check()?;
+        Ok(Boxes { left, top, right, bottom })
+    }
+
+    /// One box of each group.
+    fn at(&self, positions: &Tensor) -> Boxes {
+        let [left, top, right, bottom] =
+            [&self.left, &self.top, &self.right, &self.bottom].map(|edge| edge.gather(1, positions));
+        Boxes { left, top, right, bottom }
+    }
+
+    fn area(&self) -> Tensor {
+        (&self.right - &self.left) * (&self.bottom - &self.top)
+    }
+
+    fn intersection_over_union(&self, other: &Boxes) -> Tensor {
+        let width = (self.right.minimum(&other.right) - self.left.maximum(&other.left)).clamp_min(0);
+        let height = (self.bottom.minimum(&other.bottom) - self.top.maximum(&other.top)).clamp_min(0);
+        let intersection = width * height;
+        &intersection / (self.area() + other.area() - &intersection)
+    }
+}
