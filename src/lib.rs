@@ -28,6 +28,8 @@
 #![cfg_attr(not(feature = "compiler"), allow(dead_code, unused_imports, rustdoc::broken_intra_doc_links))]
 // Likewise for what only a GPU's compiler and runtime use. The build with every feature finds what is really dead.
 #![cfg_attr(not(feature = "cuda"), allow(dead_code, unused_imports))]
+// And for what only the importers use.
+#![cfg_attr(not(feature = "import"), allow(dead_code, unused_imports))]
 
 #[cfg(not(all(target_pointer_width = "64", target_endian = "little")))]
 compile_error!("tracekiln needs a 64-bit little-endian system. It generates code for x86-64 and aarch64.");
@@ -74,6 +76,9 @@ mod aot;
 mod jit;
 
 pub mod debug;
+
+#[cfg(feature = "import")]
+pub mod import;
 
 #[cfg(feature = "cli")]
 mod cli;

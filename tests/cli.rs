@@ -1,18 +1,19 @@
 //! The `tracekiln` command.
 
 mod common;
+#[path = "common/desk.rs"]
+mod desk;
 
-use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::path::Path;
+use std::process::Stdio;
 
 use common::*;
+use desk::Desk;
 use tracekiln::prelude::*;
 use tracekiln::{Artifact, Loader, Manifest, Target, load_safetensors, save_safetensors};
 
-/// A folder with NumPy's files in it, and `f.kiln`, which gives `x * times + 1`.
-struct Desk(tempfile::TempDir);
-
 impl Desk {
+    /// A folder with NumPy's files in it, and `f.kiln`, which gives `x * times + 1`.
     fn new() -> Result<Desk> {
         let desk = Desk(tempfile::tempdir().unwrap());
         for file in Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/npy").read_dir().unwrap().flatten() {
@@ -23,34 +24,6 @@ impl Desk {
         let f = compile(|x: &Tensor, times: &Tensor| x * times + one.get());
         f.aot_compile((&x, &Tensor::scalar(0i64)))?.save(desk.path("f.kiln"))?;
         Ok(desk)
-    }
-
-    fn path(&self, name: &str) -> PathBuf {
-        self.0.path().join(name)
-    }
-
-    fn command(&self, line: &str) -> Command {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_tracekiln"));
-        command.args(line.split_whitespace()).current_dir(self.0.path());
-        command
-    }
-
-    #[track_caller]
-    fn prints(&self, line: &str, parts: &[&str]) -> String {
-        let output = self.command(line).output().unwrap();
-        let text = String::from_utf8(output.stdout).unwrap();
-        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-        parts.iter().for_each(|part| assert!(text.contains(part), "{part:?} is not in:\n{text}"));
-        text
-    }
-
-    /// It ends with `code`, and with one line that has `cause`.
-    #[track_caller]
-    fn refuses(&self, line: &str, code: i32, cause: &str) {
-        let output = self.command(line).output().unwrap();
-        let text = String::from_utf8(output.stderr).unwrap();
-        assert!(text.lines().count() == 1 && text.contains(cause) && !text.contains("src/"), "{line}: {text}");
-        assert_eq!((output.status.code(), output.stdout), (Some(code), Vec::new()), "{line}");
     }
 }
 

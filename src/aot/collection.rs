@@ -1,11 +1,12 @@
 //! [`Artifact`]: several named functions in one file.
 
 use std::collections::BTreeMap;
+use std::fmt;
 use std::io::Write;
 use std::path::Path;
 
 use super::{AotFunction, save};
-use crate::base::{Error, Result, ensure, error, write_atomically};
+use crate::base::{Buffer, Error, Result, ensure, error, write_atomically};
 use crate::tensor::attempt;
 
 /// Named functions that are saved and loaded together. Weights and globals that they share are stored once.
@@ -26,9 +27,10 @@ use crate::tensor::attempt;
 /// assert_eq!(loaded.function("square")?.call::<_, Tensor>(&x)?.item::<f32>()?, 9.0);
 /// # Ok::<(), Error>(())
 /// ```
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Default)]
 pub struct Artifact {
     pub(super) functions: BTreeMap<String, AotFunction>,
+    pub(super) files: BTreeMap<String, Buffer>,
 }
 
 impl Artifact {
@@ -56,6 +58,26 @@ impl Artifact {
     /// The names of the functions, sorted.
     pub fn functions(&self) -> Vec<&str> {
         self.functions.keys().map(String::as_str).collect()
+    }
+
+    /// Adds a file that the functions' users need, such as a tokenizer, labels or a config, so that the artifact is all
+    /// that ships. It replaces any of this name. The name is only a key, and never a path.
+    #[must_use]
+    pub fn with_file(mut self, name: impl Into<String>, bytes: impl Into<Vec<u8>>) -> Artifact {
+        self.files.insert(name.into(), Buffer::from_vec(bytes.into()));
+        self
+    }
+
+    /// The bytes of the file called `name`.
+    #[track_caller]
+    pub fn file(&self, name: &str) -> Result<&[u8]> {
+        let missing = || error!(Link, "there is no file {name:?}, only {:?}", self.files());
+        attempt("file", || self.files.get(name).map(Buffer::bytes).ok_or_else(missing))
+    }
+
+    /// The names of the files, sorted.
+    pub fn files(&self) -> Vec<&str> {
+        self.files.keys().map(String::as_str).collect()
     }
 
     /// Writes each function's graphs, guards and code, with the captured tensors and the globals' present values.
@@ -88,5 +110,11 @@ impl Artifact {
 impl From<AotFunction> for Artifact {
     fn from(function: AotFunction) -> Artifact {
         Artifact::new().with("main", function)
+    }
+}
+
+impl fmt::Debug for Artifact {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Artifact").field("functions", &self.functions).field("files", &self.files()).finish()
     }
 }

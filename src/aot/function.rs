@@ -28,14 +28,30 @@ pub struct AotFunction {
 pub(super) struct Variant {
     pub executable: Executable,
     pub backend: String,
+    /// For an imported model, its inputs in the order of its file.
+    pub model_inputs: Option<Vec<String>>,
 }
 
 impl AotFunction {
     pub(crate) fn new(executable: Executable, backend: &str) -> AotFunction {
         AotFunction {
-            variants: Arc::new([Arc::new(Variant { executable, backend: backend.into() })]),
+            variants: Arc::new([Arc::new(Variant { executable, backend: backend.into(), model_inputs: None })]),
             checks_guards: true,
         }
+    }
+
+    /// Marks a function that has just been made as an imported model.
+    pub(crate) fn with_model_inputs(mut self, names: Option<Vec<String>>) -> AotFunction {
+        for variant in Arc::get_mut(&mut self.variants).expect("a new function has one holder") {
+            Arc::get_mut(variant).expect("a new variant has one holder").model_inputs.clone_from(&names);
+        }
+        self
+    }
+
+    /// The inputs in the order of the model's file, if `executable` is a variant that was imported.
+    #[cfg(feature = "cli")]
+    pub(crate) fn model_inputs(&self, executable: &Executable) -> Option<&[String]> {
+        self.variants.iter().find(|variant| std::ptr::eq(&variant.executable, executable))?.model_inputs.as_deref()
     }
 
     /// A function with this one's variants, then `other`'s for the calls that those refuse.

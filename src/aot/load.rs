@@ -193,13 +193,14 @@ impl Loader {
         linker.check_supplied(variants.iter().map(|(_, forward, _)| &*forward.graph));
         linker.finish()?;
 
-        let mut artifact = Artifact::new();
+        let mut artifact = Artifact { files: contents.files(&manifest)?, ..Artifact::new() };
         for (name, forward, backward) in variants {
             // SAFETY: with `Trust::Code`, the file's programs are the compiler's.
             let mut prepare = |half: &Half<'_>| unsafe { self.prepare(half, &manifest, &mut contents, trust) };
             let (compiled, backward) = (prepare(&forward)?, backward.as_ref().map(prepare).transpose()?);
             let executable = Executable::new(compiled, forward.globals).with_gradients(backward, Vec::new())?;
-            artifact = artifact.with(name, AotFunction::new(executable, &forward.entry.backend));
+            let function = AotFunction::new(executable, &forward.entry.backend);
+            artifact = artifact.with(name, function.with_model_inputs(forward.entry.model_inputs.clone()));
         }
         Ok(artifact)
     }

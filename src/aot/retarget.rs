@@ -30,8 +30,10 @@ pub(crate) fn retarget(
         graphs.push(if entry.is_native() { cpu::prepare(&graph)? } else { graph });
     }
     let globals = manifest.hidden_inputs.iter().map(|entry| contents.global(entry)).collect::<Result<Vec<_>>>()?;
+    let files = contents.files(&manifest)?;
 
     let mut encoder = Encoder::default();
+    encoder.files(&files);
     let mut graphs = graphs.iter();
     let mut rebuild = |name: &str, entry: &mut VariantEntry| -> Result<()> {
         let graph = graphs.next().expect("each half has its graph");
@@ -51,6 +53,7 @@ pub(crate) fn retarget(
             reads: entry.reads.clone(),
             writes: entry.writes.clone(),
             backward: entry.backward.take(),
+            model_inputs: entry.model_inputs.take(),
             ..rebuilt
         };
         Ok(())

@@ -23,11 +23,13 @@ pub(super) fn encode(artifact: &Artifact, write: impl FnOnce(File<'_>) -> Result
         let mut variants = Vec::new();
         for variant in function.variants.iter() {
             let entry = encode_variant(&mut encoder, &variant.executable, &variant.backend, &hidden);
-            variants.push(entry.map_err(|error| error.about(format_args!("{name:?}")))?);
+            let entry = entry.map_err(|error| error.about(format_args!("{name:?}")))?;
+            variants.push(VariantEntry { model_inputs: variant.model_inputs.clone(), ..entry });
         }
         functions.push(FunctionEntry { name: name.clone(), variants });
     }
     let hidden_inputs = hidden.iter().map(|input| input.encode(&mut encoder)).collect::<Result<_>>()?;
+    encoder.files(&artifact.files);
     write(encoder.finish(functions, hidden_inputs)?)
 }
 

@@ -1,5 +1,7 @@
 //! What a file holds, decoded and checked, but neither linked nor run. It is safe on any bytes.
 
+use std::collections::BTreeMap;
+
 use super::container::{self, Reader};
 use super::format::manifest::{HiddenInputEntry, Index, Section, VariantEntry};
 use super::format::{self, GlobalValue};
@@ -23,6 +25,11 @@ impl<'a> Contents<'a> {
 
     pub fn section(&mut self, section: &Section) -> Result<Buffer> {
         self.reader.section(section)
+    }
+
+    /// The files that ship with the functions.
+    pub fn files(&mut self, manifest: &Index) -> Result<BTreeMap<String, Buffer>> {
+        manifest.files.iter().map(|(name, section)| Ok((name.clone(), self.section(section)?))).collect()
     }
 
     /// The value that the file holds for a global, with its tensors. An external has none.

@@ -1,6 +1,6 @@
 //! Gathers the sections of a file, and makes the manifest's entries for them.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use rustc_hash::FxHashMap;
 
@@ -9,7 +9,7 @@ use super::format::manifest::{
     FunctionEntry, HiddenInputEntry, Index, PackedEntry, ProgramEntry, Section, VariantEntry, WeightEntry,
 };
 use super::format::{self, ABI, GlobalValue, VERSION};
-use crate::base::{Array, DType, Result};
+use crate::base::{Array, Buffer, DType, Result};
 use crate::graph::Graph;
 use crate::program::cpu::{Program, Target};
 use crate::program::cuda::{self, Gpu};
@@ -27,6 +27,7 @@ pub(crate) struct Encoder<'a> {
     gpus: BTreeSet<Gpu>,
     /// Read off the graphs and the code as they are added, so that none can be forgotten.
     builtins: BTreeSet<String>,
+    files: BTreeMap<String, Section>,
 }
 
 impl<'a> Encoder<'a> {
@@ -62,6 +63,7 @@ impl<'a> Encoder<'a> {
             reads: Vec::new(),
             writes: Vec::new(),
             backward: None,
+            model_inputs: None,
         })
     }
 
@@ -78,6 +80,10 @@ impl<'a> Encoder<'a> {
         Ok(self.writer.add(format::encode_global(value)?))
     }
 
+    pub fn files(&mut self, files: &'a BTreeMap<String, Buffer>) {
+        self.files.extend(files.iter().map(|(name, bytes)| (name.clone(), self.writer.add(bytes.bytes()))));
+    }
+
     pub fn finish(self, functions: Vec<FunctionEntry>, hidden_inputs: Vec<HiddenInputEntry>) -> Result<File<'a>> {
         let manifest = Index {
             producer: PRODUCER.into(),
@@ -87,6 +93,7 @@ impl<'a> Encoder<'a> {
             functions,
             hidden_inputs,
             weights: self.weights,
+            files: self.files,
         };
         manifest.check_limits()?;
         self.writer.finish(manifest.to_string())

@@ -79,6 +79,11 @@ impl Manifest {
         self.hidden(Linkage::External)
     }
 
+    /// The names of the files that [ship inside it](crate::Artifact::with_file).
+    pub fn files(&self) -> Vec<&str> {
+        self.0.index.files.keys().map(String::as_str).collect()
+    }
+
     /// Every builtin that its functions take, return or call: custom ops and the code's imports among them.
     pub fn builtins(&self) -> Vec<&str> {
         self.0.index.builtins.iter().map(String::as_str).collect()

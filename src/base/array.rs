@@ -223,14 +223,15 @@ impl Array {
     /// A dense array that has each repeated element once, and the order of this one's axes in it. It is a copy only if
     /// the view has gaps.
     pub fn compacted(&self) -> Result<(Array, Vec<usize>)> {
-        let mut unrepeated = self.clone();
-        for (axis, stride) in self.strides.iter().flatten().enumerate() {
-            if *stride == 0 {
-                unrepeated = unrepeated.slice(axis, 0, 1, 1);
-            }
-        }
+        let unrepeated = self.unrepeated();
         let order = unrepeated.storage_order().unwrap_or_else(|| (0..self.shape.len()).collect());
         Ok((unrepeated.permute(&order).to_dense()?, order))
+    }
+
+    /// The same view, with a size of 1 on each axis that only repeats.
+    pub fn unrepeated(&self) -> Array {
+        let repeating = self.strides.iter().flatten().enumerate().filter(|(_, stride)| **stride == 0);
+        repeating.fold(self.clone(), |array, (axis, _)| array.slice(axis, 0, 1, 1))
     }
 
     /// Whether it is dense, fills its memory, and is that memory's only holder.

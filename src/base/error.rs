@@ -55,6 +55,8 @@ pub enum ErrorKind {
     Other,
     /// A GPU or its driver is missing, too old or failing, or tensors are on two different GPUs.
     Device,
+    /// A model's file is sound, but uses an op, a type or a version that cannot be imported.
+    Unsupported,
 }
 
 /// An error that names its cause, the values involved and the caller's line. It is cheap to clone.
@@ -109,7 +111,7 @@ impl Error {
         self.0.kind
     }
 
-    /// The file and line of the call that caused the error.
+    /// The file and line of the call that caused the error. For a node of an imported model it is the node, and 0.
     pub fn location(&self) -> Option<(&str, u32)> {
         self.0.origin.as_ref().map(|origin| (&*origin.site.file, origin.site.line))
     }

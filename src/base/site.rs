@@ -17,9 +17,24 @@ impl From<&'static Location<'static>> for Site {
     }
 }
 
+impl Site {
+    /// A place that is no line of source, such as a node of an imported model. Lines count from 1.
+    pub fn without_line(place: String) -> Site {
+        Site { file: Cow::Owned(place), line: 0 }
+    }
+
+    pub fn is_source(&self) -> bool {
+        self.line > 0
+    }
+}
+
 impl fmt::Display for Site {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}:{}", plain(&self.file), self.line)
+        if self.is_source() {
+            write!(f, "{}:{}", plain(&self.file), self.line)
+        } else {
+            f.write_str(&plain(&self.file))
+        }
     }
 }
 

@@ -2,7 +2,7 @@
 
 mod safetensors;
 mod shards;
-mod widen;
+pub(crate) mod widen;
 
 use std::borrow::Borrow;
 use std::collections::BTreeMap;

@@ -5,7 +5,7 @@ use half::bf16;
 use crate::base::{Array, Element, Result, bail};
 
 /// Integers of `N` little-endian bytes, as `read` widens each.
-pub(super) fn integers<const N: usize, T: Element>(
+pub(crate) fn integers<const N: usize, T: Element>(
     bytes: &[u8],
     shape: &[usize],
     read: impl Fn([u8; N]) -> T,
@@ -14,7 +14,7 @@ pub(super) fn integers<const N: usize, T: Element>(
 }
 
 /// There is no wider integer, so these keep their width, if their values allow it.
-pub(super) fn u64s(bytes: &[u8], shape: &[usize]) -> Result<Array> {
+pub(crate) fn u64s(bytes: &[u8], shape: &[usize]) -> Result<Array> {
     let mut values = bytes.as_chunks().0.iter().map(|&element| u64::from_le_bytes(element));
     if let Some(value) = values.find(|&value| i64::try_from(value).is_err()) {
         bail!(DType, "its U64 value {value} does not fit in i64");
@@ -24,8 +24,8 @@ pub(super) fn u64s(bytes: &[u8], shape: &[usize]) -> Result<Array> {
 
 /// A float of one byte, by the bits of its exponent and of its mantissa. `Fnuz` is finite, with one NaN in the place of
 /// a negative zero.
-#[derive(Clone, Copy)]
-pub(super) enum Float8 {
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Float8 {
     E4M3,
     E4M3Fnuz,
     E5M2,

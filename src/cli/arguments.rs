@@ -7,6 +7,7 @@ use std::path::Path;
 
 use super::options::Given;
 use super::{made_up, npy};
+use crate::aot::AotFunction;
 use crate::base::{Array, Device, Error, Expr, List, Result, TELLING_BYTES, bail, describe_start, ensure, error};
 use crate::call::Executable;
 use crate::checkpoint::{read_safetensors, starts_as_safetensors};
@@ -50,9 +51,20 @@ impl Supplied {
     }
 
     /// `hidden` is the tensors of the graph's globals, if they are known. They come last.
-    pub fn bind(&self, graph: &Graph, hidden: Vec<Array>, missing: Missing) -> Result<Bound> {
-        let (signature, names) = (&graph.signature, graph.signature.arguments.paths_of("args", &Token::Tensor));
-        let mut tensors = self.in_order(&names[..names.len().saturating_sub(hidden.len())])?;
+    pub fn bind(
+        &self,
+        graph: &Graph,
+        model_inputs: Option<&[String]>,
+        hidden: Vec<Array>,
+        missing: Missing,
+    ) -> Result<Bound> {
+        let (signature, mut names) = (&graph.signature, graph.signature.arguments.paths_of("args", &Token::Tensor));
+        let (numbers, listed): (Vec<usize>, Vec<String>) =
+            input_names(&names[..names.len().saturating_sub(hidden.len())], model_inputs).into_iter().unzip();
+        let mut tensors = vec![None; listed.len()];
+        for ((number, given), name) in numbers.into_iter().zip(self.in_order(&listed)?).zip(listed) {
+            (tensors[number], names[number]) = (given, name);
+        }
         tensors.extend(hidden.into_iter().map(Some));
         let mut sizes = self.named_sizes(signature)?;
         for ((spec, name), given) in signature.arguments.tensors.iter().zip(&names).zip(&tensors) {
@@ -84,16 +96,18 @@ impl Supplied {
                 _ => {}
             }
         }
-        let sizes = made_up::sizes(signature, &sizes, &tensors)?;
-        Ok(Bound { tensors: made_up::tensors(graph, tensors, &sizes)?, sizes })
+        made_up::call(graph, &sizes, &tensors).map(|(sizes, tensors)| Bound { tensors, sizes })
     }
 
-    /// A name matches an argument's whole path or its end. Tensors with no name fill the gaps in turn.
+    /// A name matches an argument's whole path, or else its end. Tensors with no name fill the gaps in turn.
     fn in_order(&self, names: &[String]) -> Result<Vec<Option<Array>>> {
         let (mut placed, mut unnamed) = (vec![None; names.len()], Vec::new());
         for (name, array, file) in &self.tensors {
-            let is_called =
-                |own: &String| name.as_ref().is_some_and(|name| own == name || own.ends_with(&format!(".{name}")));
+            let is_whole = name.as_ref().is_some_and(|name| names.contains(name));
+            let is_called = |own: &String| {
+                name.as_ref()
+                    .is_some_and(|name| if is_whole { own == name } else { own.ends_with(&format!(".{name}")) })
+            };
             let matches: Vec<usize> = (0..names.len()).filter(|&number| is_called(&names[number])).collect();
             let is_alone = self.tensors.iter().filter(|(.., other)| other == file).count() == 1;
             match (name, &matches[..]) {
@@ -126,10 +140,16 @@ impl Supplied {
     }
 
     /// A call of the variant, and the values of its symbols.
-    pub fn call_of(&self, executable: &Executable, missing: Missing) -> Result<(Snapshot, Vec<i64>)> {
+    pub fn call_of(
+        &self,
+        function: &AotFunction,
+        executable: &Executable,
+        missing: Missing,
+    ) -> Result<(Snapshot, Vec<i64>)> {
         let globals = executable.globals.reads.iter().flat_map(|cell| cell.load().leaves.tensors.clone());
         let hidden = globals.map(|global| global.to(Device::Cpu).into_array()).collect::<Result<_>>()?;
-        let Bound { tensors, sizes } = self.bind(executable.compiled.graph(), hidden, missing)?;
+        let Bound { tensors, sizes } =
+            self.bind(executable.compiled.graph(), function.model_inputs(executable), hidden, missing)?;
         let pattern = &executable.signature().arguments;
         let tokens: Vec<_> =
             pattern.tokens.iter().take_while(|token| !matches!(token, Token::Named(_))).cloned().collect();
@@ -145,8 +165,21 @@ impl Supplied {
     }
 }
 
+/// The number and the name of each of the arguments that have these `paths`, in the order in which users give them. Those
+/// of an imported model have the names and the order of its file.
+pub(super) fn input_names(paths: &[String], model_inputs: Option<&[String]>) -> Vec<(usize, String)> {
+    let Some(inputs) = model_inputs.filter(|inputs| inputs.len() == paths.len()) else {
+        return paths.iter().cloned().enumerate().collect();
+    };
+    let mut sorted: Vec<usize> = (0..inputs.len()).collect();
+    sorted.sort_by_key(|&position| &inputs[position]);
+    let mut numbered: Vec<(usize, usize)> = sorted.into_iter().zip(0..).collect();
+    numbered.sort_unstable();
+    numbered.into_iter().map(|(position, number)| (number, inputs[position].escape_debug().to_string())).collect()
+}
+
 /// A file's first bytes tell its format, whatever it is called. It is opened once, since it may be a pipe.
-fn read_tensors(path: &Path) -> Result<Vec<(Option<String>, Array)>> {
+pub(super) fn read_tensors(path: &Path) -> Result<Vec<(Option<String>, Array)>> {
     let (failed, mut front) = (|cause| Error::io("read", path, cause), Vec::new());
     let mut file = File::open(path).map_err(failed)?;
     file.by_ref().take(TELLING_BYTES as u64).read_to_end(&mut front).map_err(failed)?;

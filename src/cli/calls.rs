@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use super::arguments::{Missing, Supplied};
 use super::options::Call;
-use super::{describe, npy, print, variant_title};
+use super::{describe, models, npy, print, variant_title};
 use crate::aot::{AotFunction, Artifact, Loader, Problems};
 use crate::base::observe::{muted, say};
 use crate::base::{Error, List, Result, bail, ensure, error};
@@ -13,6 +13,7 @@ use crate::call::{Executable, Settings};
 use crate::checkpoint::{load_safetensors, save_safetensors};
 use crate::debug::{self, fault};
 use crate::graph::{Signature, Token, token_paths, tree_length};
+use crate::jit::Compiler;
 use crate::tensor::Tensor;
 use crate::tensor::tree::{Leaves, Snapshot, Tree};
 
@@ -23,6 +24,10 @@ const MOST_TIMED_CALLS: usize = 1 << 24;
 /// The functions that were asked for: one by name, or all.
 fn load(call: &Call) -> Result<Vec<(String, AotFunction)>> {
     call.given.device.check()?;
+    if models::is_model(&call.file) {
+        return Ok(vec![("main".into(), models::compile(&call.file, &call.settling, &Compiler::new())?)]);
+    }
+    call.settling.refuse()?;
     let externals =
         call.externals.as_ref().map(load_safetensors).transpose()?.unwrap_or_default().to(call.given.device);
     let loader = externals.into_iter().fold(Loader::new(), |loader, (name, tensor)| loader.external(name, tensor));
@@ -55,7 +60,7 @@ fn choose<'f>(
 ) -> Result<(&'f Executable, Snapshot, Vec<i64>)> {
     let mut refusals = Vec::new();
     for executable in function.executables() {
-        match supplied.call_of(executable, missing) {
+        match supplied.call_of(function, executable, missing) {
             Ok((call, sizes)) => return Ok((executable, call, sizes)),
             Err(error) => refusals.push(error),
         }
@@ -86,7 +91,11 @@ pub(super) fn run(call: &Call, output: Option<&Path>) -> Result<()> {
     }
     let function = load_one(call)?;
     let (executable, arguments, _) = choose(&function, &Supplied::read(&call.given)?, Missing::Refuse)?;
-    let results = named_results(executable.signature(), executable.check_and_run(&arguments, &Settings::ambient())?);
+    let mut results =
+        named_results(executable.signature(), executable.check_and_run(&arguments, &Settings::ambient())?);
+    if function.model_inputs(executable).is_some() {
+        results.iter_mut().for_each(|(name, _)| *name = name.strip_prefix("result.").unwrap_or(name).into());
+    }
     match (format, &results[..]) {
         (None, _) => results.iter().try_for_each(|(name, tensor)| print(format_args!("{name} = {tensor}"))),
         (Some((path, format)), _) if format == "safetensors" => save_safetensors(path, results),
@@ -149,23 +158,29 @@ pub(super) fn bench(call: &Call, duration: Duration, trace: Option<&Path>) -> Re
 /// With nothing given, every variant of every function is tried.
 pub(super) fn verify(call: &Call) -> Result<()> {
     let supplied = Supplied::read(&call.given)?;
-    let check = |name: String, (executable, arguments, sizes): (&Executable, Snapshot, Vec<i64>)| {
-        let name = format!("{name}{}", at_sizes(executable, &sizes));
-        say(format_args!("verifying {name}"));
-        let verified = muted(|| Settings::with_nan_check(false, || fault::verify_stored(executable, &arguments)));
-        print(format_args!("{name}: {}", verified.map_err(|error| error.about(&name))?))
-    };
     if !supplied.is_empty() {
-        let name = call.function.clone().unwrap_or("the function".into());
-        return check(name, choose(&load_one(call)?, &supplied, Missing::MakeUp)?);
+        return verify_call(call.function.as_deref().unwrap_or("the function"), &load_one(call)?, &supplied);
     }
     for (name, function) in load(call)? {
         for (number, executable) in function.executables().enumerate() {
             let name = variant_title(&name, number);
             let (arguments, sizes) =
-                supplied.call_of(executable, Missing::MakeUp).map_err(|error| error.about(&name))?;
-            check(name, (executable, arguments, sizes))?;
+                supplied.call_of(&function, executable, Missing::MakeUp).map_err(|error| error.about(&name))?;
+            compare(&name, executable, &arguments, &sizes)?;
         }
     }
     Ok(())
+}
+
+/// Verifies the variant that takes what was given.
+pub(super) fn verify_call(name: &str, function: &AotFunction, supplied: &Supplied) -> Result<()> {
+    let (executable, arguments, sizes) = choose(function, supplied, Missing::MakeUp)?;
+    compare(name, executable, &arguments, &sizes)
+}
+
+fn compare(name: &str, executable: &Executable, arguments: &Snapshot, sizes: &[i64]) -> Result<()> {
+    let name = format!("{name}{}", at_sizes(executable, sizes));
+    say(format_args!("verifying {name}"));
+    let verified = muted(|| Settings::with_nan_check(false, || fault::verify_stored(executable, arguments)));
+    print(format_args!("{name}: {}", verified.map_err(|error| error.about(&name))?))
 }

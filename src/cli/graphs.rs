@@ -28,6 +28,7 @@ struct Found {
     graph: Graph,
     targets: Vec<Target>,
     gpu: Option<Gpu>,
+    model_inputs: Option<Vec<String>>,
 }
 
 /// The graphs of an artifact, of a debug folder, or of one graph's folder in that.
@@ -63,6 +64,7 @@ fn in_artifact(path: &Path) -> Result<Vec<Found>> {
                     graph: contents.graph(half).map_err(about)?,
                     targets,
                     gpu: half.programs.iter().filter_map(|program| program.gpu()).max(),
+                    model_inputs: half.model_inputs.clone(),
                 });
             }
         }
@@ -83,7 +85,7 @@ fn in_folder(folder: &Path) -> Result<Found> {
         Target::ALL.into_iter().filter(|own| folder.join(format!("{own}.s")).exists()).collect();
     targets.extend(Target::host().ok().filter(|_| targets.is_empty()));
     let gpu = Gpu::ALL.into_iter().rfind(|own| folder.join(format!("{own}.ptx")).exists());
-    Ok(Found { title, graph, targets, gpu })
+    Ok(Found { title, graph, targets, gpu, model_inputs: None })
 }
 
 pub(super) fn retarget(path: &Path, targets: Option<Vec<Target>>, gpus: Option<Vec<Gpu>>, output: &Path) -> Result<()> {
@@ -98,8 +100,8 @@ pub(super) fn minify(path: &Path, given: &Given, target: Option<Target>, output:
     target.check_supported()?;
     given.device.check()?;
     let (mut cases, mut refusals) = (Vec::new(), Vec::new());
-    for Found { title, graph, .. } in graphs_in(path)? {
-        match supplied.bind(&graph, Vec::new(), Missing::MakeUp) {
+    for Found { title, graph, model_inputs, .. } in graphs_in(path)? {
+        match supplied.bind(&graph, model_inputs.as_deref(), Vec::new(), Missing::MakeUp) {
             Ok(bound) => {
                 let case = Case::new(&graph, &graph.body, &graph.signature.inputs_from(&bound.tensors)?, &bound.sizes);
                 cases.push(case.on(given.device.or(graph.signature.home)));
@@ -123,7 +125,7 @@ pub(super) fn report(path: &Path, profile: Option<&Path>, output: &Path) -> Resu
     let own_profile = Some(path.join(PROFILE)).filter(|own| own.is_file());
     let profile = profile.or(own_profile.as_deref()).map(Profile::read).transpose()?;
     let mut parts = Vec::new();
-    for Found { title, graph, targets, gpu } in graphs_in(path)? {
+    for Found { title, graph, targets, gpu, .. } in graphs_in(path)? {
         say(format_args!("listing {title:?}"));
         let target = Target::best_of(targets.iter().copied()).ok().or(targets.last().copied());
         let graph = if target.is_some() || gpu.is_some() { cpu::prepare(&graph)? } else { graph };

@@ -6,7 +6,8 @@ use std::path::Path;
 
 use serde::{Serialize, Serializer};
 
-use super::print;
+use super::arguments::input_names;
+use super::{amount, print};
 use crate::artifact::format::manifest::{Index, VariantEntry};
 use crate::artifact::{Contents, Source};
 use crate::base::{Buffer, DType, List, Result, error};
@@ -22,6 +23,9 @@ struct Summary {
     globals: BTreeMap<String, String>,
     externals: BTreeMap<String, String>,
     builtins: Vec<String>,
+    /// The bytes of each, by name.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    files: BTreeMap<String, usize>,
     bytes: Bytes,
 }
 
@@ -66,7 +70,10 @@ struct Bytes {
 }
 
 pub(super) fn inspect(path: &Path, as_json: bool) -> Result<()> {
-    let summary = Summary::of(&Source::from(path).read()?).map_err(|error| error.about(path.display()))?;
+    show(Summary::of(&Source::from(path).read()?).map_err(|error| error.about(path.display()))?, as_json)
+}
+
+pub(super) fn show(summary: impl Serialize + fmt::Display, as_json: bool) -> Result<()> {
     if !as_json {
         return print(summary);
     }
@@ -92,8 +99,9 @@ impl Summary {
         };
         let (globals, externals) = (hidden(Linkage::Global), hidden(Linkage::External));
         let bytes = Bytes::of(file, &manifest, &mut contents)?;
+        let files = contents.files(&manifest)?.into_iter().map(|(name, bytes)| (name, bytes.len())).collect();
         let Index { producer, targets, builtins, .. } = manifest;
-        Ok(Summary { producer, targets, functions, globals, externals, builtins, bytes })
+        Ok(Summary { producer, targets, functions, globals, externals, builtins, files, bytes })
     }
 }
 
@@ -129,11 +137,11 @@ impl Variant {
     fn of(entry: &VariantEntry, contents: &mut Contents<'_>) -> Result<Variant> {
         let graph = contents.graph(entry)?;
         let (signature, names) = (&graph.signature, graph.signature.symbol_names());
-        let paths = signature.arguments.paths_of("args", &Token::Tensor).into_iter().zip(&signature.arguments.tensors);
-        let inputs = paths.filter(|(name, _)| name.starts_with("args")).map(|(name, spec)| Input {
-            name,
-            dtype: spec.ty.dtype,
-            shape: spec.ty.shape.iter().map(|size| size.show(&names)).collect(),
+        let paths = signature.arguments.paths_of("args", &Token::Tensor);
+        let listed = input_names(&paths, entry.model_inputs.as_deref()).into_iter();
+        let inputs = listed.filter(|&(number, _)| paths[number].starts_with("args")).map(|(number, name)| {
+            let ty = &signature.arguments.tensors[number].ty;
+            Input { name, dtype: ty.dtype, shape: ty.shape.iter().map(|size| size.show(&names)).collect() }
         });
         Ok(Variant {
             arguments: signature.arguments.show(&names),
@@ -147,12 +155,6 @@ impl Variant {
             has_backward: entry.backward.is_some(),
         })
     }
-}
-
-fn amount(bytes: usize) -> String {
-    let units = [(1e9, "GB"), (1e6, "MB"), (1e3, "kB")];
-    let unit = units.into_iter().find(|(size, _)| bytes as f64 >= *size);
-    unit.map_or(format!("{bytes} bytes"), |(size, name)| format!("{:.1} {name}", bytes as f64 / size))
 }
 
 impl fmt::Display for Summary {
@@ -172,6 +174,7 @@ impl fmt::Display for Summary {
                 .iter()
                 .try_for_each(|(name, holds)| write!(f, "\n{kind}  {name:?}: {}", holds.replace('\n', " ")))?;
         }
+        self.files.iter().try_for_each(|(name, &bytes)| write!(f, "\nfile      {name:?}: {}", amount(bytes)))?;
         for (name, variant) in
             self.functions.iter().flat_map(|(name, variants)| variants.iter().map(move |own| (name, own)))
         {

@@ -8,10 +8,29 @@ use crate::tensor::Tensor;
 /// Each symbol starts at another of these, so that mixed-up axes show. They are quick to run, and leave tails.
 const USUAL_SIZES: [i64; 12] = [3, 19, 5, 7, 1, 2, 4, 8, 16, 32, 64, 128];
 const MOST_TRIES: usize = 1 << 16;
+/// How many sets of sizes are run, of those that pass the guards.
+const MOST_RUNS: usize = 64;
 
-/// The value of every symbol. Those that the arguments give but that are not `known` pass the guards and fit the
-/// `given` tensors.
-pub(super) fn sizes(signature: &Signature, known: &[Option<i64>], given: &[Option<Array>]) -> Result<Vec<i64>> {
+/// The value of every symbol, and every tensor. The guards do not say all that a graph needs of its sizes, so others are
+/// tried for as long as it fails.
+pub(super) fn call(graph: &Graph, known: &[Option<i64>], given: &[Option<Array>]) -> Result<(Vec<i64>, Vec<Array>)> {
+    let mut first_error = None;
+    for sizes in sizes(&graph.signature, known, given)?.take(MOST_RUNS) {
+        match tensors(graph, given, &sizes) {
+            Ok(tensors) => return Ok((sizes, tensors)),
+            Err(error) => drop(first_error.get_or_insert(error)),
+        }
+    }
+    Err(first_error.expect("some sizes pass the guards"))
+}
+
+/// At least one set of values for all the symbols. Those that the arguments give but that are not `known` pass the guards
+/// and fit the `given` tensors.
+fn sizes(
+    signature: &Signature,
+    known: &[Option<i64>],
+    given: &[Option<Array>],
+) -> Result<impl Iterator<Item = Vec<i64>>> {
     let choices = |(number, (symbol, known)): (usize, (&SizeSymbol, &Option<i64>))| match known {
         Some(value) => vec![*value],
         None => {
@@ -21,8 +40,8 @@ pub(super) fn sizes(signature: &Signature, known: &[Option<i64>], given: &[Optio
         }
     };
     let choices: Vec<Vec<i64>> = signature.symbols.iter().zip(known).enumerate().map(choices).collect();
-    let failed_guard = |sizes: &[i64]| signature.guards.iter().find(|guard| !guard.condition.holds_at(sizes));
-    let misfit = |sizes: &[i64]| {
+    let failed_guard = move |sizes: &[i64]| signature.guards.iter().find(|guard| !guard.condition.holds_at(sizes));
+    let misfit = move |sizes: &[i64]| {
         let specs = signature.arguments.tensors.iter().zip(given);
         specs.into_iter().position(|(spec, given)| match (spec.ty.sizes_at(sizes), given) {
             (Some(shape), Some(given)) => shape[..] != *given.shape(),
@@ -30,7 +49,7 @@ pub(super) fn sizes(signature: &Signature, known: &[Option<i64>], given: &[Optio
         })
     };
     // The first try takes each symbol's first choice, and the others are spread by a hash.
-    let pick = |attempt: usize| -> Vec<i64> {
+    let pick = move |attempt: usize| -> Vec<i64> {
         let spread =
             |symbol: usize| xxhash_rust::xxh3::xxh3_64_with_seed(&symbol.to_le_bytes(), attempt as u64) as usize;
         let reach =
@@ -42,10 +61,12 @@ pub(super) fn sizes(signature: &Signature, known: &[Option<i64>], given: &[Optio
         signature.values_for(&picked.collect::<Vec<_>>()).to_vec()
     };
     let tries = if known.contains(&None) { MOST_TRIES } else { 1 };
-    if let Some(sizes) = (0..tries).map(pick).find(|sizes| failed_guard(sizes).is_none() && misfit(sizes).is_none()) {
-        return Ok(sizes);
-    }
     let (first, names) = (pick(0), signature.symbol_names());
+    let fits = move |sizes: &Vec<i64>| failed_guard(sizes).is_none() && misfit(sizes).is_none();
+    let mut fitting = (0..tries).map(pick).filter(fits).peekable();
+    if fitting.peek().is_some() {
+        return Ok(fitting);
+    }
     let shown = List(names.iter().zip(&first[..known.len()]).map(|(name, value)| format!("{name} = {value}")));
     let advice = if tries > 1 { ", and no others that were tried fit; pass --size" } else { "" };
     match failed_guard(&first) {
@@ -71,7 +92,7 @@ enum Filling {
 }
 
 /// Fills the gaps, in the first way that gives no error and no NaN in eager mode, or else no error.
-pub(super) fn tensors(graph: &Graph, given: Vec<Option<Array>>, sizes: &[i64]) -> Result<Vec<Array>> {
+fn tensors(graph: &Graph, given: &[Option<Array>], sizes: &[i64]) -> Result<Vec<Array>> {
     if let Some(whole) = given.iter().cloned().collect() {
         return Ok(whole);
     }
@@ -79,7 +100,7 @@ pub(super) fn tensors(graph: &Graph, given: Vec<Option<Array>>, sizes: &[i64]) -
     let (mut first_error, mut with_nan) = (None, None);
     for filling in [Filling::Varied, Filling::Positive, Filling::Zeros] {
         let mut tensors = Vec::new();
-        for (number, (spec, given)) in signature.arguments.tensors.iter().zip(&given).enumerate() {
+        for (number, (spec, given)) in signature.arguments.tensors.iter().zip(given).enumerate() {
             let shape = spec.ty.sizes_at(sizes).ok_or_else(|| error!(Limit, "a size overflows"))?;
             let made_up = || filled(filling, &shape, spec.ty.dtype, bounds[number], number).into_array()?.to_dense();
             tensors.push(given.clone().map_or_else(made_up, Ok)?);

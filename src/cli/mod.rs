@@ -4,7 +4,9 @@ mod arguments;
 mod calls;
 mod graphs;
 mod inspect;
+mod inspect_model;
 mod made_up;
+mod models;
 mod npy;
 mod options;
 mod overwrite;
@@ -47,6 +49,8 @@ pub fn command_line() -> ExitCode {
 fn run(command: Command) -> Result<()> {
     overwrite::check(&command)?;
     match command {
+        Command::Import(options) => models::import(&options),
+        Command::Inspect { file, json } if models::is_model(&file) => inspect_model::inspect(&file, json),
         Command::Inspect { file, json } => inspect::inspect(&file, json),
         Command::Run { call, output } => calls::run(&call, output.as_deref()),
         Command::Bench { call, seconds, trace } => calls::bench(&call, seconds, trace.as_deref()),
@@ -83,4 +87,10 @@ fn one_line(text: &str) -> String {
 /// What a variant goes by in messages. The first one needs no number.
 fn variant_title(function: &str, number: usize) -> String {
     if number == 0 { function.into() } else { format!("{function}, variant {number}") }
+}
+
+fn amount(bytes: usize) -> String {
+    let units = [(1e9, "GB"), (1e6, "MB"), (1e3, "kB")];
+    let unit = units.into_iter().find(|(size, _)| bytes as f64 >= *size);
+    unit.map_or(format!("{bytes} bytes"), |(size, name)| format!("{:.1} {name}", bytes as f64 / size))
 }

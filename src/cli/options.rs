@@ -1,10 +1,12 @@
 //! The commands and their flags. The doc comments are the help.
 
+use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand};
 
+use crate::Precision;
 use crate::base::Device;
 use crate::program::cpu::Target;
 use crate::program::cuda::Gpu;
@@ -15,7 +17,7 @@ you trust, or pass --recompile. The other commands run none of it.
 
 The exit code is 0 for success, 1 for a failure, and 2 for a wrong command line.";
 
-/// Looks into, runs and debugs tracekiln's artifacts
+/// Makes, looks into, runs and debugs tracekiln's artifacts
 #[derive(Parser)]
 #[command(name = "tracekiln", version, verbatim_doc_comment, after_help = TRUST)]
 pub(super) struct Options {
@@ -25,9 +27,11 @@ pub(super) struct Options {
 
 #[derive(Subcommand)]
 pub(super) enum Command {
-    /// Lists what an artifact holds. Runs none of its code
+    /// Compiles an .onnx or a .pt2 file into an artifact
+    Import(Import),
+    /// Lists what an artifact or a model holds. Runs none of its code
     Inspect {
-        /// The artifact
+        /// An artifact, an .onnx file or a .pt2 file
         file: PathBuf,
         /// Prints JSON
         #[arg(long)]
@@ -98,11 +102,55 @@ pub(super) enum Command {
 }
 
 #[derive(Args)]
-pub(super) struct Call {
+pub(super) struct Import {
+    /// The model
+    pub file: PathBuf,
     /// The artifact
+    #[arg(short, long, value_name = "FILE")]
+    pub output: PathBuf,
+    #[command(flatten)]
+    pub settling: Settling,
+    /// Any of x86-64-v2, x86-64-v3, x86-64-v4 and aarch64, with commas between them [default: the best that runs here]
+    #[arg(long, value_delimiter = ',')]
+    pub targets: Option<Vec<Target>>,
+    /// Either or both of sm_80 and sm_90a
+    #[arg(long, value_delimiter = ',')]
+    pub gpus: Vec<Gpu>,
+    /// The least precision of the operands of f32 products: full, tf32 or bf16
+    #[arg(long, default_value = "full", value_parser = precision)]
+    pub precision: Precision,
+    /// A file to ship inside the artifact, such as a tokenizer. It goes by the last part of its path
+    #[arg(long = "with", value_name = "FILE")]
+    pub files: Vec<PathBuf>,
+    /// Skips the comparison with eager mode
+    #[arg(long)]
+    pub no_verify: bool,
+    #[command(flatten, next_help_heading = "The comparison with eager mode, which makes up what is not given")]
+    pub given: Given,
+}
+
+/// What a model's file leaves open.
+#[derive(Args)]
+pub(super) struct Settling {
+    /// Limits a size of a model, as in batch=1..=64, or makes it static, as in batch=1
+    #[arg(long = "bound", value_name = "SIZE=RANGE", value_parser = bound)]
+    pub bounds: Vec<(String, RangeInclusive<usize>)>,
+    /// Makes an input of a model a constant: a value such as 16000, true or [0,2], or a .npy or .safetensors file
+    #[arg(long = "fix", value_name = "INPUT=VALUE", value_parser = named_text)]
+    pub fixed: Vec<(String, String)>,
+    /// Replaces the shape that a model declares for an input, as in image=batch,3,height,width
+    #[arg(long = "declare", value_name = "INPUT=SIZES", value_parser = named_text)]
+    pub shapes: Vec<(String, String)>,
+}
+
+#[derive(Args)]
+pub(super) struct Call {
+    /// An artifact, an .onnx file or a .pt2 file
     pub file: PathBuf,
     #[command(flatten)]
     pub given: Given,
+    #[command(flatten)]
+    pub settling: Settling,
     /// The function, if the artifact has several
     #[arg(short, long, value_name = "NAME")]
     pub function: Option<String>,
@@ -134,4 +182,28 @@ fn duration(text: &str) -> Result<Duration, &'static str> {
 fn named_size(text: &str) -> Result<(String, i64), &'static str> {
     let parts = text.rsplit_once('=').and_then(|(name, value)| Some((name.into(), value.parse().ok()?)));
     parts.ok_or("write a name and a whole number, as in batch=8")
+}
+
+fn named_text(text: &str) -> Result<(String, String), &'static str> {
+    let (name, value) = text.split_once('=').ok_or("write an input's name, then =, then its value")?;
+    Ok((name.into(), value.into()))
+}
+
+fn bound(text: &str) -> Result<(String, RangeInclusive<usize>), &'static str> {
+    let parse = || {
+        let (start, most) = text.split_once("..=").map_or((text, None), |(start, most)| (start, Some(most)));
+        let (name, least) = start.rsplit_once('=')?;
+        let least = least.parse().ok()?;
+        Some((name.into(), least..=most.map_or(Ok(least), str::parse).ok()?))
+    };
+    parse().ok_or("write a name and a range, as in batch=1..=64, or a name and one size")
+}
+
+fn precision(text: &str) -> Result<Precision, &'static str> {
+    match text {
+        "full" => Ok(Precision::Full),
+        "tf32" => Ok(Precision::Tf32),
+        "bf16" => Ok(Precision::Bf16),
+        _ => Err("it is none of full, tf32 and bf16"),
+    }
 }

@@ -3,13 +3,16 @@
 use std::fs;
 use std::path::PathBuf;
 
-use super::options::Command;
+use super::options::{Command, Import};
 use crate::base::{Result, bail};
 
 /// Refuses an output that is one of the command's inputs, by whatever path. Two commands write what they read, and may
 /// do so in place: `retarget` its artifact, and `run` the tensors of its arguments.
 pub(super) fn check(command: &Command) -> Result<()> {
     let (output, inputs): (&PathBuf, Vec<&PathBuf>) = match command {
+        Command::Import(Import { file, output, files, given, .. }) => {
+            (output, given.inputs.iter().chain(files).chain([file]).collect())
+        }
         Command::Run { call, output: Some(output) } => (output, call.externals.iter().chain([&call.file]).collect()),
         Command::Bench { call, trace: Some(trace), .. } => {
             (trace, call.given.inputs.iter().chain(&call.externals).chain([&call.file]).collect())

@@ -61,6 +61,12 @@ pub(crate) fn op_with_pair(name: &'static str, body: impl FnOnce() -> Result<(Te
     attempt(name, body).unwrap_or_else(|error| (Tensor::failed(error.clone()), Tensor::failed(error)))
 }
 
+/// Runs `body`, and blames its nodes and its errors on `origin` instead of the op in progress.
+pub(crate) fn blaming<T>(origin: &Origin, body: impl FnOnce() -> Result<T>) -> Result<T> {
+    let _scope = OriginScope::set(Some(origin.clone()));
+    body().map_err(|error| error.at(origin))
+}
+
 /// Runs the user's code from within an op, so that its own calls are blamed for its mistakes.
 pub(crate) fn on_own_lines<T>(callback: impl FnOnce() -> T) -> T {
     let _scope = OriginScope::set(None);

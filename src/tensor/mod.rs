@@ -14,7 +14,7 @@ pub(crate) mod tree;
 
 use std::sync::{Arc, OnceLock};
 
-pub(crate) use apply::{apply, attempt, on_own_lines, op, op_with_pair};
+pub(crate) use apply::{apply, attempt, blaming, on_own_lines, op, op_with_pair};
 pub use dim::Dim;
 pub(crate) use dim::bounds_of;
 pub use global::Global;
@@ -223,6 +223,12 @@ impl Tensor {
             external: external.clone(),
             link,
         }))
+    }
+
+    /// Its data, if a trace would take it as a constant that is on the host and has no gradient.
+    pub(crate) fn as_constant(&self) -> Option<&Array> {
+        let Inner { value: Value::Real(array), external: None, link: None, .. } = &*self.0 else { return None };
+        (array.device() == Device::Cpu).then_some(array)
     }
 
     /// Whether the two are clones of each other.

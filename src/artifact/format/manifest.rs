@@ -1,5 +1,6 @@
 //! The manifest's JSON. Its fields go by name, and it only gains optional ones, so these types read every version's.
 
+use std::collections::BTreeMap;
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
@@ -14,9 +15,10 @@ use crate::tensor::Linkage;
 /// The back end of a variant that has programs.
 pub(crate) const NATIVE: &str = "native";
 
-/// The most variants, of all its functions together, and the most globals and externals that a file may have.
+/// The most variants, of all its functions together, and the most globals and externals that an artifact may have.
 const MOST_VARIANTS: usize = 1024;
 const MOST_HIDDEN_INPUTS: usize = 1 << 14;
+const MOST_FILES: usize = 1024;
 
 /// The whole manifest.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -28,6 +30,9 @@ pub(crate) struct Index {
     pub functions: Vec<FunctionEntry>,
     pub hidden_inputs: Vec<HiddenInputEntry>,
     pub weights: Vec<WeightEntry>,
+    /// What ships with the functions, by name.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub files: BTreeMap<String, Section>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -56,6 +61,9 @@ pub(crate) struct VariantEntry {
     /// What computes the gradients of its inputs.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub backward: Option<Box<VariantEntry>>,
+    /// For an imported model, its inputs in the order of its file. The one argument is a map, which sorts them.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub model_inputs: Option<Vec<String>>,
 }
 
 /// How a constant becomes the matrix whose panels its weight is.
@@ -131,6 +139,8 @@ impl Index {
             Limit,
             "an artifact has at most {MOST_HIDDEN_INPUTS} globals and externals, not {hidden}"
         );
+        let files = self.files.len();
+        ensure!(files <= MOST_FILES, Limit, "an artifact holds at most {MOST_FILES} files, not {files}");
         Ok(())
     }
 

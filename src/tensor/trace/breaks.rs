@@ -10,7 +10,7 @@ use std::sync::{Arc, Weak};
 
 use super::dependence::{Dependence, dependence};
 use super::session::{Segment, describe_results};
-use super::{Suspension, TRACE, Trace, defer, in_trace, inputs};
+use super::{Suspension, TRACE, Trace, defer, in_trace, inputs, is_compiling};
 use crate::base::{Array, Device, Origin, Result, bail, ensure, error};
 use crate::graph::{NodeId, Op, Pattern, Placement, Token};
 use crate::tensor::apply::{OriginScope, current_origin};
@@ -99,6 +99,13 @@ pub(crate) fn call_untraced(function: UntracedCall, arguments: &Snapshot) -> Res
     } else {
         results.with_tensors(results.leaves.tensors.iter().map(Tensor::detach))
     })
+}
+
+/// Whether this thread can read the elements of `tensor` now, if need be by breaking the graph.
+pub(crate) fn can_read(tensor: &Tensor) -> bool {
+    !is_compiling()
+        || in_trace(|trace| trace.runner.is_some() && trace.depth() == 0)
+        || matches!(dependence(tensor), Dependence::Constant(_))
 }
 
 fn cross(operand: &Snapshot, then: Break, act: &str, way_out: &str) -> Result<Snapshot> {

@@ -17,7 +17,7 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 
 pub(super) use breaks::read;
-pub(crate) use breaks::{Break, Runner, UntracedCall, call_untraced};
+pub(crate) use breaks::{Break, Runner, UntracedCall, call_untraced, can_read};
 pub(crate) use dependence::{Dependence, dependence};
 pub(crate) use derived::{keep_count_small, keep_small, named_as_length, read_size};
 pub(super) use devices::{Mover, relabel};
@@ -176,6 +176,12 @@ impl Drop for Suspension {
     fn drop(&mut self) {
         TRACE.set(self.0.take());
     }
+}
+
+/// Runs `work` in eager mode, even if this thread is tracing.
+pub(crate) fn suspended<T>(work: impl FnOnce() -> T) -> T {
+    let _trace = Suspension(TRACE.take());
+    work()
 }
 
 /// Whether this thread is tracing a closure for `compile`. It is false in eager mode, and so in a custom op's

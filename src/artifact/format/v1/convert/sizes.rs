@@ -60,7 +60,8 @@ impl Stored<Condition> for v1::Condition {
 
 impl Stored<Origin> for v1::Origin {
     fn store(Origin { op, site }: &Origin) -> v1::Origin {
-        v1::Origin { op: op.to_string(), file: portable(&site.file), line: site.line }
+        let file = if site.is_source() { portable(&site.file) } else { site.file.to_string() };
+        v1::Origin { op: op.to_string(), file, line: site.line }
     }
 
     fn load(self, _: &mut Normalizer) -> Result<Origin> {

@@ -1,0 +1,81 @@
+//! Positions and sizes as files have them: of either sign, and at times in a tensor.
+
+use crate::base::{Condition, DType, MAX_ELEMENTS, Result};
+use crate::tensor::trace::{Dependence, dependence, is_compiling, read_size};
+use crate::tensor::{Ambient, Dim, Tensor};
+
+/// `indices` into an axis of `size`, with the negative ones counted from its end.
+pub(super) fn from_start(indices: &Tensor, size: Dim) -> Tensor {
+    let indices = if indices.dtype() == DType::I32 { indices.cast(DType::I64) } else { indices.clone() };
+    indices.lt(0).where_cond(&indices + size, &indices)
+}
+
+/// Files say "to the end" with the greatest integer, on which arithmetic would overflow. No axis is as long as this.
+pub(super) fn limited(number: i64) -> Dim {
+    Dim::from(number.clamp(-MAX_ELEMENTS, MAX_ELEMENTS))
+}
+
+/// The one number in `tensor`, which must be at least `least`. Unless it is a constant, the size depends on data.
+pub(super) fn size_in(tensor: &Tensor, least: i64) -> Result<Dim> {
+    let value = tensor.reshape(()).cast(DType::I64).clamp(-MAX_ELEMENTS, MAX_ELEMENTS);
+    value.check()?;
+    if is_compiling() && !matches!(dependence(&value), Dependence::Constant(_)) {
+        return read_size(&value, (least, MAX_ELEMENTS)).map(Dim::of);
+    }
+    let size = Dim::from(value.item::<i64>()?);
+    Dim::from(least).require_at_most(size).map(|()| size)
+}
+
+/// Which way `condition` goes, if all calls agree or the trace has an example to follow.
+pub(super) fn decided(condition: &Condition) -> Option<bool> {
+    if Ambient::has_example(condition.expr()) {
+        return Ambient::decide(condition.clone()).ok();
+    }
+    condition.settled().or_else(|| {
+        let holds = Ambient::always(condition.clone());
+        (holds || Ambient::always(condition.negated())).then_some(holds)
+    })
+}
+
+/// 1 where `condition` holds, and 0 elsewhere.
+pub(super) fn indicator(condition: &Condition) -> Dim {
+    if let Some(truth) = decided(condition) {
+        return Dim::from(i64::from(truth));
+    }
+    let value = Dim::of(condition.expr().clone());
+    match condition {
+        Condition::NonNegative(_) => (value + 1).max(0).min(1),
+        Condition::NonZero(_) => value.max(0 - value).min(1),
+        Condition::Zero(_) => 1 - value.max(0 - value).min(1),
+    }
+}
+
+/// 1 where `a <= b`, and 0 elsewhere.
+pub(super) fn is_at_most(a: Dim, b: Dim) -> Result<Dim> {
+    Ok(indicator(&Condition::at_most(&a.expr()?, &b.expr()?)))
+}
+
+/// 1 where `a == b`, and 0 elsewhere.
+pub(super) fn is_equal(a: Dim, b: Dim) -> Result<Dim> {
+    Ok(indicator(&Condition::equal(&a.expr()?, &b.expr()?)))
+}
+
+/// `dividend / divisor`, rounded towards zero. `divisor` is positive.
+pub(super) fn truncated(dividend: Dim, divisor: Dim) -> Result<Dim> {
+    Ok(match is_at_most(0.into(), dividend)?.known() {
+        Some(1) => dividend / divisor,
+        Some(_) => 0 - (0 - dividend) / divisor,
+        None => dividend.max(0) / divisor - (0 - dividend).max(0) / divisor,
+    })
+}
+
+/// `x`, cut along `axis` into parts of these `lengths`.
+pub(super) fn parts(x: &Tensor, lengths: &[Dim], axis: i64) -> Result<Vec<Tensor>> {
+    let mut end = Dim::from(0);
+    let next = |&length: &Dim| {
+        end = end + length;
+        x.narrow(axis, end - length, length)
+    };
+    let parts = lengths.iter().map(next).collect();
+    end.require_equal(x.size(axis)).map(|()| parts)
+}

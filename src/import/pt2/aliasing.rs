@@ -1,0 +1,52 @@
+//! Which ops give a view in PyTorch. A write to a view shows in the tensor that it is a view of.
+
+use super::schema::{Argument, Graph, Node, SymInt, TensorMeta};
+
+const ALWAYS: &str = "alias as_strided chunk detach diagonal dropout expand expand_as lift_fresh movedim mT \
+                      narrow numpy_T permute select slice split split_with_sizes squeeze swapaxes t tensor_split transpose \
+                      unbind unflatten unfold unsqueeze view view_as view_as_complex view_as_real real imag";
+
+/// `name` is that of the node's rule. Some ops copy only if they must, which the layouts that were exported tell.
+pub(super) fn is_view(name: &str, node: &Node, graph: &Graph) -> bool {
+    let meta = |argument: Option<&Argument>| graph.tensor_values.get(argument?.name()?);
+    let metas = meta(node.inputs.first().map(|own| &own.arg)).zip(meta(node.outputs.first()));
+    let copies = || node.inputs.iter().any(|own| own.name == "copy" && matches!(own.arg, Argument::AsBool(true)));
+    match name {
+        "contiguous" | "to" | "type_as" => {
+            metas.is_some_and(|(from, to)| from.dtype == to.dtype && layout(from) == layout(to) && !copies())
+        }
+        "flatten" | "ravel" | "reshape" | "reshape_as" => {
+            metas.is_some_and(|(from, to)| can_be_viewed(&layout(from), &layout(to)))
+        }
+        _ => ALWAYS.split(' ').any(|own| own == name),
+    }
+}
+
+/// The axes of the node's first argument from the outermost in memory, if it starts its storage and has no gaps.
+pub(super) fn storage_order(node: &Node, graph: &Graph) -> Option<Vec<usize>> {
+    let meta = graph.tensor_values.get(node.inputs.first()?.arg.name()?)?;
+    let examples = |numbers: &[SymInt]| numbers.iter().map(SymInt::example).collect::<Option<Vec<i64>>>();
+    let (sizes, strides) =
+        (examples(&meta.sizes)?, examples(&meta.strides).filter(|own| own.len() == meta.sizes.len())?);
+    let mut order: Vec<usize> = (0..sizes.len()).collect();
+    order.sort_by_key(|&axis| std::cmp::Reverse(strides[axis]));
+    let mut long_axes = order.iter().rev().filter(|&&axis| sizes[axis] != 1);
+    long_axes.try_fold(1i64, |stride, &axis| stride.checked_mul(sizes[axis]).filter(|_| strides[axis] == stride))?;
+    (meta.storage_offset.example()? == 0).then_some(order)
+}
+
+/// The size and the stride of each axis that is longer than 1. One that depends on data counts as a size of 2.
+fn layout(meta: &TensorMeta) -> Vec<(i64, Option<i64>)> {
+    let axes = meta.sizes.iter().map(|size| size.example().unwrap_or(2)).zip(meta.strides.iter().map(SymInt::example));
+    axes.filter(|&(size, _)| size != 1).collect()
+}
+
+/// A reshape is a view unless it joins two axes that do not follow each other in memory.
+fn can_be_viewed(from: &[(i64, Option<i64>)], to: &[(i64, Option<i64>)]) -> bool {
+    let count = |axes: &[(i64, Option<i64>)]| axes.iter().fold(1i64, |count, (size, _)| count.saturating_mul(*size));
+    (1..from.len()).all(|axis| {
+        let ((_, outer), (size, inner)) = (from[axis - 1], from[axis]);
+        let follows = outer.zip(inner).is_none_or(|(outer, inner)| outer == inner.saturating_mul(size));
+        follows || (0..to.len()).any(|cut| count(&to[cut..]) == count(&from[axis..]))
+    })
+}

@@ -1,0 +1,219 @@
+"""Writes what ONNX's node tests leave out, judged by ONNX Runtime: `runtime_cases.py FOLDER`.
+
+That is its own operators, the meanings of older opsets, and graphs that are called at several sizes.
+"""
+
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime
+from cases import Tensors, write_case
+
+RANDOM = np.random.default_rng(0)
+# The values of the sizes `b` and `n` in each call.
+SIZES = [(2, 5), (1, 1), (3, 12)]
+HEADER = '<ir_version: 10, opset_import: ["": {}, "com.microsoft": 1, "local": 1]> main '
+
+
+def f(*shape: int) -> np.ndarray:
+    return RANDOM.standard_normal(shape, dtype=np.float32)
+
+
+def ints(dtype: type, below: int, *shape: int) -> np.ndarray:
+    return RANDOM.integers(0, below, shape).astype(dtype)
+
+
+def scale(*shape: int) -> np.ndarray:
+    return np.asarray(RANDOM.uniform(0.01, 0.1, shape), np.float32)
+
+
+def judged(folder: Path, model: Path, calls: list[Tensors], **settings: object) -> None:
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 3
+    # Its products of 8-bit integers saturate on AVX2 unless it is told otherwise.
+    options.add_session_config_entry("session.x64quantprecision", "1")
+    session = onnxruntime.InferenceSession(model, options)
+    names = [own.name for own in session.get_outputs()]
+    results = [(call, dict(zip(names, session.run(names, call), strict=True))) for call in calls]
+    defaults = {"model": str(model), "group": "ONNX Runtime", "rtol": 1e-4, "atol": 1e-6, "of_greatest": 1e-4}
+    write_case(folder, results, **defaults | settings)
+
+
+def declared(name: str, examples: list[np.ndarray]) -> onnx.ValueInfoProto:
+    """An axis that differs between the calls has a name, which axes with the same sizes share."""
+    axes = zip(*(own.shape for own in examples), strict=True)
+    shape = [sizes[0] if len(set(sizes)) == 1 else "s" + "_".join(map(str, sizes)) for sizes in axes]
+    return onnx.helper.make_tensor_value_info(name, onnx.helper.np_dtype_to_tensor_dtype(examples[0].dtype), shape)
+
+
+def cases(root: Path) -> None:
+    def case(name: str, body: str, inputs: Callable[[int, int], Tensors], opset: int = 18, **weights: object) -> None:
+        """Its outputs are the values that start with `y`. What follows a blank line in `body` is functions."""
+        nodes, _, functions = body.replace("ms.", "com.microsoft.").partition("\n\n")
+        model = onnx.parser.parse_model(f"{HEADER.format(opset)} () => () {{ {nodes} }} {functions}")
+        calls = [{key: np.asarray(own) for key, own in inputs(b, n).items()} for b, n in SIZES]
+        model.graph.input.extend(declared(key, [call[key] for call in calls]) for key in calls[0])
+        results = [own for node in model.graph.node for own in node.output if own.startswith("y")]
+        model.graph.output.extend(onnx.ValueInfoProto(name=own) for own in results)
+        model.graph.initializer.extend(onnx.numpy_helper.from_array(np.asarray(w), key) for key, w in weights.items())
+        (root / name).mkdir(parents=True, exist_ok=True)
+        onnx.save(model, root / name / "model.onnx")
+        judged(root / name, root / name / "model.onnx", list(calls))
+
+    def rows(b: int, n: int) -> Tensors:
+        return {"x": f(b, n, 16)}
+
+    def image(b: int, n: int) -> Tensors:
+        return {"x": f(b, 4, n + 4, 2 * n + 5)}
+
+    def lengths(b: int, n: int) -> np.ndarray:
+        return (n - np.arange(b) % n).astype(np.int32)
+
+    def mask(b: int, n: int) -> np.ndarray:
+        return (np.arange(n) < lengths(b, n)[:, None]).astype(np.int32)
+
+    u8, i8 = np.uint8, np.int8
+    gelus = "y1 = ms.Gelu(x) y2 = ms.BiasGelu(x, w) y3 = ms.FastGelu(x, w) y4 = ms.QuickGelu(x)"
+    case("gelus", gelus, rows, w=f(16))
+    norms = """s = Sin(x)  y1, , , y2 = ms.SkipLayerNormalization<epsilon = 1e-5>(x, s, w, v, v)
+        y3, , , y4 = ms.SkipSimplifiedLayerNormalization<epsilon = 1e-5>(x, s, w, v)
+        y5 = SimplifiedLayerNormalization<axis = -1, epsilon = 1e-5>(x, w)"""
+    case("norms", norms.replace(" ,", ' "",'), rows, w=f(16), v=f(16))
+    case(
+        "embed",
+        "y, y2 = ms.EmbedLayerNormalization(ids, kinds, words, places, segments, w, v, mask)",
+        lambda b, n: {"ids": ints(np.int32, 30, b, n), "kinds": ints(np.int32, 2, b, n), "mask": mask(b, n)},
+        **{"words": f(30, 16), "places": f(20, 16), "segments": f(2, 16), "w": f(16), "v": f(16)},
+    )
+    case(
+        "attention",
+        """y1 = ms.Attention<num_heads = 2>(x, w, v, mask)  y2 = ms.Attention<num_heads = 4>(x, w, v, lengths)
+        y3, y4 = ms.Attention<num_heads = 2, unidirectional = 1>(x, w, v, "", past)""",
+        lambda b, n: {**rows(b, n), "mask": mask(b, n), "lengths": lengths(b, n), "past": f(2, b, 2, n + 1, 8)},
+        w=f(16, 48) / 4,
+        v=f(48),
+    )
+    case(
+        "multi-head",
+        """y1 = ms.MultiHeadAttention<num_heads = 2>(x, k, k, v, mask)
+        y2, y3, y4 = ms.MultiHeadAttention<num_heads = 2, unidirectional = 1>(x, x, x, "", "", "", past, past)""",
+        lambda b, n: {**rows(b, n), "k": f(b, n + 2, 16), "mask": mask(b, n + 2), "past": f(b, 2, n + 1, 8)},
+        v=f(48),
+    )
+    tables = {"cos": np.cos(angles := f(40, 8)), "sin": np.sin(angles)}
+    for name, options in [("plain", ""), ("rotary", "do_rotary = 1,"), ("window", "local_window_size = 3,")]:
+        heads = f"{options} softcap = {5.0 * (name == 'window')}, num_heads = 4, kv_num_heads = 2"
+        node = f"y, y2, y3 = ms.GroupQueryAttention<{heads}>(q, k, v, keys, values, last, total, cos, sin)"
+
+        def grouped(b: int, new: int, old: int) -> Tensors:
+            own = {"q": f(b, new, 64), "k": f(b, new, 32), "v": f(b, new, 32)}
+            own |= {"keys": f(b, 2, old, 16), "values": f(b, 2, old, 16)}
+            return own | {"last": np.full(b, old + new - 1, np.int32), "total": np.array(old + new, np.int32)}
+
+        case(f"grouped-{name}-prompt", node, lambda b, n: grouped(b, n + 1, 0), **tables)
+        case(f"grouped-{name}-step", node, lambda b, n: grouped(b, 1, n), **tables)
+    case(
+        "rotary",
+        "y1 = ms.RotaryEmbedding(x, at, cos, sin)  y2 = ms.RotaryEmbedding<interleaved = 1>(x, at, cos, sin)",
+        lambda b, n: {"x": f(b, n, 32), "at": ints(np.int64, 40, b, n)},
+        **tables,
+    )
+    case("fused-product", "y = ms.FusedMatMul<alpha = 0.5, transB = 1>(x, x)", rows)
+
+    weight = {"w": ints(u8, 256, 16, 8), "ws": scale(8), "wz": ints(u8, 256, 8), "v": f(8)}
+    case(
+        "dynamic-int8",
+        """q, qs, qz = DynamicQuantizeLinear(x)  y1 = MatMulInteger(q, w, qz, wz)
+        y2 = ms.MatMulIntegerToFloat(q, w, qs, ws, qz, wz, v)  y3 = ms.DynamicQuantizeMatMul(x, w, ws, wz, v)""",
+        rows,
+        **weight,
+    )
+    case(
+        "static-int8",
+        """y1 = QLinearConv<pads = [1, 0, 1, 2]>(x, s, z, w, ws, wz, big, z, v)
+        y2 = ms.QLinearAdd(x, s, z, x, big, z, big, z)  y3 = ms.QLinearSigmoid(x, s, z, s, z)""",
+        lambda b, n: {"x": ints(u8, 256, b, 4, n + 2, 6)},
+        **{"s": scale(), "z": u8(120), "big": np.float32(0.731), "v": ints(np.int32, 999, 3)},
+        **{"w": ints(i8, 256, 3, 4, 3, 3), "ws": scale(3), "wz": np.zeros(3, i8)},
+    )
+    case(
+        "four-bits",
+        """y1 = ms.MatMulNBits<K = 48, N = 6, bits = 4, block_size = 16>(x, w, s)
+        y2 = ms.MatMulNBits<K = 48, N = 6, bits = 4, block_size = 16>(x, w, s, z)""",
+        lambda b, n: {"x": f(b, n, 48)},
+        **{"w": ints(u8, 256, 6, 3, 8), "s": scale(18), "z": ints(u8, 256, 12)},
+    )
+
+    older = """y1 = Softmax(x)  y2 = Clip<min = -0.5>(x)
+        y3 = Slice<starts = [1, -3], ends = [99, -1], axes = [1, 3]>(x)
+        y4 = Pad<pads = [0, 0, 1, 2, 0, 0, 0, 1], mode = "reflect">(x)  y5, y6 = Split<axis = 1, split = [1, 3]>(x)
+        y7 = ReduceSum<axes = [2]>(x)  y8 = Unsqueeze<axes = [0, 3]>(x)  y9, y10 = TopK<k = 2>(x)"""
+    case("opset-7", f'{older} y11 = Upsample<mode = "linear", scales = [1.0, 1.0, 2.0, 3.0]>(x)', image, 7)
+    case("opset-10", "y1 = Resize(x, s)  y2 = LogSoftmax<axis = 2>(x)", image, 10, s=np.float32([1, 1, 2, 0.5]))
+    case(
+        "same-padding",
+        """y1 = Conv<auto_pad = "SAME_UPPER", strides = [2, 3]>(x, w)  y2 = Conv<auto_pad = "SAME_LOWER">(x, w)
+        y3 = MaxPool<auto_pad = "SAME_UPPER", kernel_shape = [2, 3], strides = [2, 2]>(x)
+        y4 = AveragePool<kernel_shape = [3, 3], strides = [2, 2], ceil_mode = 1>(x)
+        y5 = ConvTranspose<strides = [2, 2], pads = [1, 0, 0, 1], output_padding = [1, 0]>(x, w)""",
+        image,
+        w=f(4, 4, 2, 4),
+    )
+    numbers = {"zero": np.int64([0]), "one": np.int64([1]), "two": np.int64([2]), "rest": np.int64([-1])}
+    case(
+        "size-arithmetic",
+        """s = Shape(x)  b = Gather(s, zero)  n = Gather(s, one)  count = Mul(b, n)  half = Div(n, two)
+        flat = Concat<axis = 0>(count, rest)  y1 = Reshape(x, flat)  y2 = Slice(x, half, n, one)
+        back = Neg(n)  y3 = Slice(x, rest, back, one, rest)  y4 = Cast<to = 1>(count)  y5 = ConstantOfShape(half)""",
+        rows,
+        **numbers,
+    )
+    case(
+        "sizes-from-data",
+        """p = Relu(x)  y1 = NonZero(p)  t = Transpose(y1)  y2 = GatherND(x, t)  s = Shape(y2)  y3 = Tile(two, s)""",
+        rows,
+        two=numbers["two"],
+    )
+    case(
+        "branches",
+        """s = Shape<start = 1, end = 2>(x)  is_long = Greater(s, two)  total = ReduceSum(x)  low = Less(total, nil)
+        y1 = If(is_long) <then_branch = a() => (r) { r = Slice(x, one, rest, one) },
+            else_branch = b() => (r) { r = Neg(x) }>
+        y2 = If(low) <then_branch = a() => (r) { r = Concat<axis = 1>(x, x) },
+            else_branch = b() => (r) { r = Abs(x) }>""",
+        rows,
+        **{name: numbers[name] for name in ["one", "two", "rest"]},
+        nil=np.float32(0),
+    )
+    case(
+        "loops",
+        """y1, y2 = Loop(count, yes, x) <body = a(int64 i, bool c, float[?, ?, ?] s) => (bool d, t, u) {
+            t = Mul(s, half)  u = ReduceMax<keepdims = 0>(t)  d = Greater(u, half) }>
+        start = ReduceSum<keepdims = 0>(x, one)
+        y3, y4 = Scan(start, x) <num_scan_inputs = 1, scan_input_axes = [1], scan_input_directions = [1],
+            body = b(float[?, ?] s, float[?, ?] item) => (t, u) { t = Add(s, item)  u = Tanh(t) }>""",
+        lambda b, n: {"x": f(b, n, 16) * 50, "count": np.array(n + 1)},
+        **{"yes": True, "half": np.float32(0.5), "one": numbers["one"]},
+    )
+    case(
+        "recurrent",
+        """y1, y2, y3 = LSTM<hidden_size = 3, direction = "bidirectional">(x, w4, r4, v4, lengths)
+        y4, y5 = GRU<hidden_size = 3, direction = "reverse", linear_before_reset = 1>(x, w3, r3, "", lengths)""",
+        lambda b, n: {"x": f(n, b, 4), "lengths": lengths(b, n)},
+        **{"w4": f(2, 12, 4), "r4": f(2, 12, 3), "v4": f(2, 24), "w3": f(1, 9, 4), "r3": f(1, 9, 3)},
+    )
+    case(
+        "functions",
+        """y1 = local.Leaky<slope = 0.5>(x)  y2 = local.Twice(x)
+
+        <domain: "local", opset_import: ["": 18]> Leaky <slope> (a) => (r) { r = LeakyRelu<alpha: float = @slope>(a) }
+        <domain: "local", opset_import: ["local": 1]> Twice (a) => (r) { s = local.Leaky(a)  r = local.Leaky(s) }""",
+        rows,
+    )
+
+
+if __name__ == "__main__":
+    cases(Path(sys.argv[1]))
