@@ -1,6 +1,7 @@
 //! Positions and sizes as files have them: of either sign, and at times in a tensor.
 
-use crate::base::{Condition, DType, MAX_ELEMENTS, Result};
+use crate::base::{Condition, DType, Expr, MAX_ELEMENTS, Result, ensure};
+use crate::graph::Facts;
 use crate::tensor::trace::{Dependence, dependence, is_compiling, read_size};
 use crate::tensor::{Ambient, Dim, Tensor};
 
@@ -17,7 +18,12 @@ pub(super) fn limited(number: i64) -> Dim {
 
 /// The one number in `tensor`, which must be at least `least`. Unless it is a constant, the size depends on data.
 pub(super) fn size_in(tensor: &Tensor, least: i64) -> Result<Dim> {
-    let value = tensor.reshape(()).cast(DType::I64).clamp(-MAX_ELEMENTS, MAX_ELEMENTS);
+    integer_in(&tensor.cast(DType::I64).clamp(-MAX_ELEMENTS, MAX_ELEMENTS), least)
+}
+
+/// Like [`size_in`], for a number that may be no position. One that no size can be is an error.
+pub(super) fn integer_in(tensor: &Tensor, least: i64) -> Result<Dim> {
+    let value = tensor.reshape(()).cast(DType::I64);
     value.check()?;
     if is_compiling() && !matches!(dependence(&value), Dependence::Constant(_)) {
         return read_size(&value, (least, MAX_ELEMENTS)).map(Dim::of);
@@ -77,5 +83,20 @@ pub(super) fn parts(x: &Tensor, lengths: &[Dim], axis: i64) -> Result<Vec<Tensor
         x.narrow(axis, end - length, length)
     };
     let parts = lengths.iter().map(next).collect();
-    end.require_equal(x.size(axis)).map(|()| parts)
+    need_equal(end, x.size(axis)).map(|()| parts)
+}
+
+/// Like [`Dim::require_equal`], but within a branch only of the calls that take it.
+pub(super) fn need_equal(a: Dim, b: impl Into<Dim>) -> Result<()> {
+    need(a, b.into(), "equal to", Condition::equal)
+}
+
+pub(super) fn need_at_most(a: Dim, b: Dim) -> Result<()> {
+    need(a, b, "at most", Condition::at_most)
+}
+
+fn need(a: Dim, b: Dim, how: &str, condition: fn(&Expr, &Expr) -> Condition) -> Result<()> {
+    let (a, b) = (a.expr()?, b.expr()?);
+    ensure!(Ambient.require(condition(&a, &b)), Shape, "{} is not {how} {}", Ambient.show(&a), Ambient.show(&b));
+    Ok(())
 }

@@ -6,14 +6,14 @@ use std::fs::File;
 use std::io::{Cursor, Read};
 use std::ops::RangeBounds;
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use super::interface::{Input, Interface, Interpret, Size};
 use super::{onnx, pt2};
 use crate::aot::AotFunction;
 use crate::base::{Error, List, Result, ensure, error};
 use crate::jit::Compiler;
-use crate::tensor::{Tensor, attempt, bounds_of};
+use crate::tensor::{Ambient, Tensor, attempt, bounds_of};
 
 /// How a zip file starts. No ONNX file does.
 const ZIP: &[u8] = b"PK\x03\x04";
@@ -167,15 +167,28 @@ impl Model {
         })
     }
 
-    /// Compiles the model for every size that its inputs may have. The function takes and returns a
-    /// `BTreeMap<String, Tensor>`, as [`forward`](Model::forward) does.
+    /// Compiles the model for every size that its inputs may have. A size for which an op allows only one value
+    /// becomes static. The function takes and returns a `BTreeMap<String, Tensor>`, as [`forward`](Model::forward) does.
     #[track_caller]
     pub fn aot_compile(&self, compiler: &Compiler) -> Result<AotFunction> {
         let example = attempt("aot_compile", || {
             self.open_inputs().map(|input| Ok((input.name.clone(), self.interface.example(input)?))).collect()
         })?;
-        let function =
-            compiler.compile(|inputs: &BTreeMap<String, Tensor>| self.forward(inputs)).aot_compile(&example)?;
+        let pinned = OnceLock::new();
+        let forward = |inputs: &BTreeMap<String, Tensor>| {
+            self.forward(inputs).inspect_err(|_| drop(pinned.set(Ambient::pinned_size())))
+        };
+        let compiled = compiler.compile(forward).aot_compile(&example);
+        // Files name even those sizes that their weights decide, such as the number of channels.
+        if compiled.is_err()
+            && let Some(Some((name, value))) = pinned.get()
+            && let Ok(value) = usize::try_from(*value)
+            && let Ok(narrower) = self.clone().bound(name, value..=value)
+            && self.interface.range_of(name) != (value..=value)
+        {
+            return narrower.aot_compile(compiler);
+        }
+        let function = compiled?;
         Ok(function.with_model_inputs(Some(self.input_names().into_iter().map(String::from).collect())))
     }
 

@@ -79,6 +79,21 @@ fn an_input_that_decides_a_rank_is_named() -> Result<()> {
 }
 
 #[test]
+fn a_named_size_that_a_weight_decides_becomes_static() -> Result<()> {
+    let graph = [
+        node("MatMul", "x w", "y", &[]),
+        input("x", F32, "rows depth"),
+        output("y"),
+        weight("w", F32, &[2, 1], floats(&[10.0, 100.0])),
+    ];
+    let function = Model::from_bytes(&model(18, &graph))?.aot_compile(&Compiler::new())?;
+    let call = |x: Tensor| function.call::<_, Tensors>(&named([("x", x)]));
+    assert_eq!(call(f32s(&[1.0, 2.0, 3.0, 4.0], [2, 2]))?["y"].to_vec::<f32>()?, [210.0, 430.0]);
+    refused(call(random(&[2, 3], 0)), ErrorKind::Guard, &["[2, 3]"]);
+    Ok(())
+}
+
+#[test]
 fn products_of_full_range_bytes_are_exact() -> Result<()> {
     let depth = 4099;
     let w = weight("w", I8, &[depth, 1], field(9, vec![0x80; depth as usize]));
@@ -86,6 +101,20 @@ fn products_of_full_range_bytes_are_exact() -> Result<()> {
     let function = Model::from_bytes(&model(18, &graph))?.aot_compile(&Compiler::new())?;
     let y: Tensors = function.call(&named([("x", Tensor::full([2, 4099], 255, DType::U8))]))?;
     assert_eq!(y["y"].to_vec::<i32>()?, [-128 * 255 * 4099; 2]);
+    Ok(())
+}
+
+#[test]
+fn a_causal_mask_between_unequal_lengths_is_refused() -> Result<()> {
+    let more = [field(7, "com.microsoft"), integer_attribute("num_heads", 1), integer_attribute("unidirectional", 1)];
+    let graph = [
+        node("MultiHeadAttention", "q k k", "y", &more),
+        input("q", F32, "1 2 4"),
+        input("k", F32, "1 3 4"),
+        output("y"),
+    ];
+    let file = [model(18, &graph), field(8, [field(1, "com.microsoft"), number(2, 1)].concat())].concat();
+    refused(Model::from_bytes(&file)?.aot_compile(&Compiler::new()), ErrorKind::Shape, &["one new key for each query"]);
     Ok(())
 }
 

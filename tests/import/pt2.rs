@@ -71,6 +71,27 @@ fn sizes_for_which_python_took_another_branch_are_refused() -> Result<()> {
 }
 
 #[test]
+fn a_strict_export_keeps_its_guards_and_its_buffers_clash_with_no_name() -> Result<()> {
+    let model = Model::open(programs().join("names.pt2"))?;
+    let call = |rows: usize| model.forward(&named([("mask", Tensor::ones([rows, 2], DType::F32))]));
+    assert_eq!((model.input_names(), call(3)?["scale"].select(0, 0).to_vec::<f32>()?), (vec!["mask"], vec![4.0, 6.0]));
+    refused(call(4), ErrorKind::Shape, &["exported only for"]);
+    Ok(())
+}
+
+#[test]
+fn what_would_be_wrong_is_refused() -> Result<()> {
+    let run = |name: &str| Model::open(programs().join(format!("{name}.pt2")))?.aot_compile(&Compiler::new());
+    refused(run("shared"), ErrorKind::Unsupported, &["\"scale\"", "shares its memory"]);
+    refused(run("same_name"), ErrorKind::Unsupported, &["two outputs", "\"mask\""]);
+    refused(run("overlap"), ErrorKind::Unsupported, &["overlap"]);
+    refused(run("hidden_view"), ErrorKind::Unsupported, &["may be a view from aten.einsum"]);
+    let huge = named([("mask", Tensor::full([2, 2], 2f64.powi(60), DType::F32))]);
+    assert!(run("large")?.call::<_, Tensors>(&huge).unwrap_err().to_string().contains("1152921504606846976"));
+    Ok(())
+}
+
+#[test]
 fn what_is_unknown_or_pickled_is_refused() {
     refused(edited("\"major\":8", "\"major\":9"), ErrorKind::Unsupported, &["schema has version 9."]);
     refused(

@@ -134,10 +134,19 @@ def cases(root: Path) -> None:
     case(
         "static-int8",
         """y1 = QLinearConv<pads = [1, 0, 1, 2]>(x, s, z, w, ws, wz, big, z, v)
-        y2 = ms.QLinearAdd(x, s, z, x, big, z, big, z)  y3 = ms.QLinearSigmoid(x, s, z, s, z)""",
+        y2 = ms.QLinearAdd(x, s, z, x, big, z, big, z)  y3 = ms.QLinearSigmoid(x, s, z, s, z)
+        y4 = ms.QLinearConcat<axis = 1>(big, z, x, s, z, x, big, z)
+        y5 = ms.QLinearAveragePool<kernel_shape = [3, 1]>(x, s, z, big, z)
+        y6 = ms.QLinearSoftmax<opset = 13>(x, s, z, s, z)""",
         lambda b, n: {"x": ints(u8, 256, b, 4, n + 2, 6)},
         **{"s": scale(), "z": u8(120), "big": np.float32(0.731), "v": ints(np.int32, 999, 3)},
         **{"w": ints(i8, 256, 3, 4, 3, 3), "ws": scale(3), "wz": np.zeros(3, i8)},
+    )
+    case(
+        "int8-attention",
+        "y = ms.QAttention<num_heads = 2>(x, w, v, s, s, mask, z, z)",
+        lambda b, n: {"x": ints(u8, 256, b, n, 16), "mask": mask(b, n)},
+        **{"w": ints(u8, 256, 16, 48), "v": f(48), "s": np.float32(0.01), "z": u8(128)},
     )
     case(
         "four-bits",
@@ -153,6 +162,22 @@ def cases(root: Path) -> None:
         y7 = ReduceSum<axes = [2]>(x)  y8 = Unsqueeze<axes = [0, 3]>(x)  y9, y10 = TopK<k = 2>(x)"""
     case("opset-7", f'{older} y11 = Upsample<mode = "linear", scales = [1.0, 1.0, 2.0, 3.0]>(x)', image, 7)
     case("opset-10", "y1 = Resize(x, s)  y2 = LogSoftmax<axis = 2>(x)", image, 10, s=np.float32([1, 1, 2, 0.5]))
+    nearest = 'mode = "nearest", coordinate_transformation_mode = "asymmetric", nearest_mode = "floor"'
+    case(
+        "inexact-scales",
+        f"""y1 = Resize<{nearest}>(x, "", s)  y2 = Resize<mode = "linear">(x, "", s)
+        shape = Shape(x)  sizes = Cast<to = 1>(shape)  k = Div(wanted, sizes)  y3 = Resize<{nearest}>(x, "", k)""",
+        lambda b, n: {"x": f(1, 1, 10 * b, 5 * n)},
+        **{"s": np.float32([1, 1, 0.7, 0.8]), "wanted": np.float32([1, 1, 20, 32])},
+    )
+    case(
+        "fused",
+        """y1 = ms.FusedConv<activation = "Clip", activation_params = [0.0, 6.0], pads = [1, 1, 1, 1]>(x, w, v, x)
+        pooled = GlobalMaxPool(x)  flat = Flatten(pooled)
+        y2 = ms.FusedGemm<activation = "LeakyRelu", activation_alpha = 0.1>(flat, m, v)""",
+        image,
+        **{"w": f(4, 4, 3, 3), "v": f(4), "m": f(4, 4)},
+    )
     case(
         "same-padding",
         """y1 = Conv<auto_pad = "SAME_UPPER", strides = [2, 3]>(x, w)  y2 = Conv<auto_pad = "SAME_LOWER">(x, w)
@@ -170,6 +195,24 @@ def cases(root: Path) -> None:
         back = Neg(n)  y3 = Slice(x, rest, back, one, rest)  y4 = Cast<to = 1>(count)  y5 = ConstantOfShape(half)""",
         rows,
         **numbers,
+    )
+    case(
+        "open-ends",
+        """n = Shape<start = 1, end = 2>(x)  ends = Concat<axis = 0>(n, least)  y1 = Slice(x, starts, ends, axes, steps)
+        y2 = Slice(x, rest, greatest, one, rest)""",
+        rows,
+        **{"least": np.int64([-(2**63)]), "greatest": np.int64([2**63 - 1]), "starts": np.int64([0, -1])},
+        **{"axes": np.int64([1, 2]), "steps": np.int64([1, -1]), "one": numbers["one"], "rest": numbers["rest"]},
+    )
+    case(
+        "untaken-branch",
+        """s = Shape(x)  n = Gather(s, one)  odd = Mod(n, two)  is_odd = Cast<to = 9>(odd)
+        y = If(is_odd) <then_branch = a() => (r) { r = Identity(x) },
+            else_branch = b() => (r) { r, other = Split<axis = 1>(x) }>""",
+        rows,
+        13,
+        one=numbers["one"],
+        two=numbers["two"],
     )
     case(
         "sizes-from-data",
@@ -201,8 +244,8 @@ def cases(root: Path) -> None:
     case(
         "recurrent",
         """y1, y2, y3 = LSTM<hidden_size = 3, direction = "bidirectional">(x, w4, r4, v4, lengths)
-        y4, y5 = GRU<hidden_size = 3, direction = "reverse", linear_before_reset = 1>(x, w3, r3, "", lengths)""",
-        lambda b, n: {"x": f(n, b, 4), "lengths": lengths(b, n)},
+        y4, y5 = GRU<hidden_size = 3, direction = "reverse", linear_before_reset = 1>(x, w3, r3, "", lengths, h)""",
+        lambda b, n: {"x": f(n, b, 4), "lengths": lengths(b, n) * (np.arange(b) != 2), "h": f(1, b, 3)},
         **{"w4": f(2, 12, 4), "r4": f(2, 12, 3), "v4": f(2, 24), "w3": f(1, 9, 4), "r3": f(1, 9, 3)},
     )
     case(

@@ -81,7 +81,9 @@ impl<'a> Call<'a> {
 
     fn sizes_from(&self, number: usize, least: i64) -> Result<Vec<Dim>> {
         match self.value(number)? {
-            Value::Sizes(sizes) if sizes.denominator == 1 => Ok(sizes.numerators.clone()),
+            Value::Sizes(sizes) if sizes.denominator == 1 => {
+                Ok(sizes.numerators.iter().map(|&size| size.known().map_or(size, limited)).collect())
+            }
             value if value.constant().is_some() => Ok(self.integers(number)?.into_iter().map(limited).collect()),
             value => {
                 let list = value.tensor()?.flatten(0, -1);

@@ -1,25 +1,35 @@
 //! Which ops give a view in PyTorch. A write to a view shows in the tensor that it is a view of.
 
+use super::graph::Role;
 use super::schema::{Argument, Graph, Node, SymInt, TensorMeta};
 
 const ALWAYS: &str = "alias as_strided chunk detach diagonal dropout expand expand_as lift_fresh movedim mT \
                       narrow numpy_T permute select slice split split_with_sizes squeeze swapaxes t tensor_split transpose \
                       unbind unflatten unfold unsqueeze view view_as view_as_complex view_as_real real imag";
 
-/// `name` is that of the node's rule. Some ops copy only if they must, which the layouts that were exported tell.
-pub(super) fn is_view(name: &str, node: &Node, graph: &Graph) -> bool {
+/// How the node stands to its operands' memory, unless it writes in place. `name` is that of its rule. Some ops copy only
+/// if they must, which the layouts that were exported tell.
+pub(super) fn role(name: &str, node: &Node, graph: &Graph) -> Role {
     let meta = |argument: Option<&Argument>| graph.tensor_values.get(argument?.name()?);
     let metas = meta(node.inputs.first().map(|own| &own.arg)).zip(meta(node.outputs.first()));
     let copies = || node.inputs.iter().any(|own| own.name == "copy" && matches!(own.arg, Argument::AsBool(true)));
-    match name {
-        "contiguous" | "to" | "type_as" => {
-            metas.is_some_and(|(from, to)| from.dtype == to.dtype && layout(from) == layout(to) && !copies())
+    let lists_one = || node.inputs.iter().any(|own| matches!(&own.arg, Argument::AsTensors(items) if items.len() == 1));
+    let is_view = match (name, metas) {
+        ("broadcast_tensors" | "meshgrid", _) => return Role::MayShare,
+        ("einsum", _) if lists_one() => return Role::MayShare,
+        ("contiguous" | "to" | "type_as", Some((from, to))) => {
+            from.dtype == to.dtype && layout(from) == layout(to) && !copies()
         }
-        "flatten" | "ravel" | "reshape" | "reshape_as" => {
-            metas.is_some_and(|(from, to)| can_be_viewed(&layout(from), &layout(to)))
+        ("flatten" | "ravel" | "reshape" | "reshape_as", Some((from, to))) => {
+            let has_hints = from.sizes.iter().skip(1).chain(&from.strides).all(|number| number.example().is_some());
+            if !has_hints {
+                return Role::MayShare;
+            }
+            can_be_viewed(&layout(from), &layout(to))
         }
         _ => ALWAYS.split(' ').any(|own| own == name),
-    }
+    };
+    if is_view { Role::View } else { Role::Fresh }
 }
 
 /// The axes of the node's first argument from the outermost in memory, if it starts its storage and has no gaps.

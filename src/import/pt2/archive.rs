@@ -25,6 +25,8 @@ pub(super) struct Archive<R> {
     budget: u64,
     /// By path, since tied weights share one.
     storages: BTreeMap<String, Tensor>,
+    /// The names of the tensors in each storage.
+    users: BTreeMap<String, Vec<String>>,
 }
 
 impl<R: Read + Seek> Archive<R> {
@@ -45,7 +47,7 @@ impl<R: Read + Seek> Archive<R> {
             [] => bail!(Format, "it has no exported program, as when it is a package of AOTInductor's"),
             _ => bail!(Unsupported, "it has the programs {}, and a model is one", List(&models)),
         };
-        let mut archive = Archive { zip, root, model, budget, storages: BTreeMap::new() };
+        let mut archive = Archive { zip, root, model, budget, storages: BTreeMap::new(), users: BTreeMap::new() };
         let version = String::from_utf8_lossy(&archive.bytes("archive_version")?).into_owned();
         ensure!(version == ARCHIVE_VERSION, Unsupported, "its archive has version {version:?}, not {ARCHIVE_VERSION}");
         let is_little_endian = !archive.has("byteorder") || archive.bytes("byteorder")? == b"little";
@@ -70,10 +72,16 @@ impl<R: Read + Seek> Archive<R> {
             for (name, payload) in decode::<Payloads>(&self.bytes(&path)?, &path)?.config {
                 let tensor =
                     self.tensor(kind, &payload).map_err(|error| error.about(format!("the tensor {name:?}")))?;
+                self.users.entry(format!("{kind}/{}", payload.path_name)).or_default().push(name.clone());
                 tensors.insert(name, tensor);
             }
         }
         Ok(tensors)
+    }
+
+    /// The names of those of the [`tensors`](Archive::tensors) that share their storage with another.
+    pub fn sharing(&self) -> impl Iterator<Item = &String> {
+        self.users.values().filter(|names| names.len() > 1).flatten()
     }
 
     fn tensor(&mut self, kind: &str, payload: &Payload) -> Result<Tensor> {

@@ -77,9 +77,14 @@ impl<'a> Call<'a> {
             Value::Bool(condition) if let Some(truth) = condition.settled() => truth.into_input(),
             // A tensor of rank 0 has more say in the result's dtype than a number has, so it must not be the wider.
             float @ (Value::Ratio(..) | Value::Real(_)) => {
-                let is_double =
-                    self.values.iter().any(|own| matches!(own, Value::Tensor(x) if x.dtype() == DType::F64));
-                float.tensor()?.cast(if is_double { DType::F64 } else { DType::F32 }).into_input()
+                let asks_for = |own: &Value| match own {
+                    Value::Tensor(x) if x.dtype() == DType::F64 || x.dtype().is_float() && x.rank() == 0 => {
+                        Some(x.dtype())
+                    }
+                    Value::DType(DType::F64) => Some(DType::F64),
+                    _ => None,
+                };
+                float.tensor()?.cast(self.values.iter().find_map(asks_for).unwrap_or(DType::F32)).into_input()
             }
             other => other.tensor()?.into_input(),
         })

@@ -33,6 +33,8 @@ struct State {
     views: FxHashMap<Slot, View>,
     /// The tensor that each op in place has written, which is also its result.
     targets: FxHashMap<Slot, Slot>,
+    /// The bases that may share memory in a way that is not known, each with the node that made it so.
+    entangled: FxHashMap<Slot, usize>,
     /// How often each base has been written.
     versions: FxHashMap<Slot, usize>,
     /// Where a tensor's latest value is, and the version of its base that this shows.
@@ -62,6 +64,12 @@ impl State {
                 for (result, &slot) in node.outputs.iter().flatten().enumerate() {
                     self.views.insert(slot, View { parent, base, depth, node: position, result });
                     self.latest.insert(slot, (slot, self.version(base)));
+                }
+            }
+            (Role::MayShare, ..) => {
+                for slot in node.clone().reads_mut().map(|slot| *slot).chain(node.outputs.iter().flatten().copied()) {
+                    let slot = self.target(slot);
+                    self.entangled.insert(self.views.get(&slot).map_or(slot, |view| view.base), position);
                 }
             }
             (Role::InPlace, Some(target), &[Some(result)]) => {
@@ -124,6 +132,13 @@ impl State {
             node.outputs = vec![Some(value)];
             self.graph.nodes.push(node);
             written.push((slot, value));
+        }
+        if let Some(&position) = self.entangled.get(&slot) {
+            bail!(
+                Unsupported,
+                "it writes what may be a view from {}; export with run_decompositions",
+                nodes[position].origin
+            );
         }
         let version = self.version(slot) + 1;
         self.versions.insert(slot, version);

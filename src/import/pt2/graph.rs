@@ -47,6 +47,8 @@ pub(super) enum Role {
     Fresh,
     /// Its results share that memory.
     View,
+    /// Its results may share memory with any of its operands, so none of them may be written later.
+    MayShare,
     /// Its result replaces the argument, and so has the same dtype.
     InPlace,
     /// It is a view that is run backwards: it gives the first argument, with the last in place of the view's `result`.

@@ -102,10 +102,10 @@ impl<'a> Resolver<'a> {
                 .map(|order| order.into_iter().map(|axis| Value::Int(axis.into())));
             arguments.extend(order.map(|order| ("storage_order", Operand::Literal(Value::List(order.collect())))));
         }
-        let role = match form {
-            Form::Plain | Form::InPlace if aliasing::is_view(operator.name(), node, scope.source) => Role::View,
-            Form::InPlace => Role::InPlace,
-            Form::Plain | Form::Copy => Role::Fresh,
+        let role = match (form, aliasing::role(operator.name(), node, scope.source)) {
+            (Form::Copy, _) => Role::Fresh,
+            (Form::InPlace, Role::Fresh) => Role::InPlace,
+            (_, role) => role,
         };
         let (origin, number) = (origin.clone(), self.nodes);
         graph.nodes.push(Node { operator, origin, number, arguments, outputs, role, last_uses: Vec::new() });

@@ -44,8 +44,13 @@ fn step(node: &Node, slots: &mut [Value]) -> Result<()> {
 
 fn apply(call: Call<'_>) -> Result<Value> {
     match call.node.role {
-        Role::Fresh | Role::View => call.node.operator.apply(&call),
-        Role::InPlace => Ok(call.node.operator.apply(&call)?.tensor()?.cast(call.x()?.dtype()).into()),
+        Role::Fresh | Role::View | Role::MayShare => call.node.operator.apply(&call),
+        Role::InPlace => Ok(match (call.node.operator.apply(&call)?, call.at::<&Value>(0)?) {
+            (Value::Complex(parts), Value::Complex([old, _])) => {
+                Value::Complex(parts.map(|part| part.cast(old.dtype())))
+            }
+            (result, _) => result.tensor()?.cast(call.x()?.dtype()).into(),
+        }),
         Role::WriteBack { result, results } => ops::write_back(&Call { results, ..call }, result).map(Value::Tensor),
     }
 }

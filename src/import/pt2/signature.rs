@@ -1,6 +1,6 @@
 //! What a program takes and gives, under the names that its users know.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::io::{Read, Seek};
 
 use super::archive::{Archive, decode};
@@ -39,6 +39,8 @@ pub(super) struct Signature {
     pub interface: Interface,
     pub parameters: Vec<Parameter>,
     pub outputs: Vec<Option<String>>,
+    /// The inputs and the weights whose next values are among the outputs.
+    pub written: Vec<String>,
     /// The numbers of the graph's inputs, by where they are in the arguments of `forward`, as in `past.0.keys`.
     pub paths: BTreeMap<String, usize>,
 }
@@ -52,23 +54,27 @@ impl Signature {
         let Some(call) = module.module_call_graph.first().and_then(|own| own.signature.as_ref()) else {
             bail!(Format, "it does not say how its inputs and outputs nest")
         };
-        let mut arguments = argument_paths(&tree(&call.in_spec)?, call.forward_arg_names.as_deref()).into_iter();
+        let (arguments, mut taken) = (argument_paths(&tree(&call.in_spec)?, call.forward_arg_names.as_deref()), 0);
 
-        let (mut stored, mut sizes) = (archive.tensors()?, Sizes { program, names: BTreeMap::new() });
+        let (stored, mut sizes) = (archive.tensors()?, Sizes { program, names: BTreeMap::new() });
         let (mut interface, mut parameters, mut paths) = (Interface::default(), Vec::new(), BTreeMap::new());
         for (number, (spec, input)) in specs.input_specs.iter().zip(&graph.inputs).enumerate() {
             parameters.push(match spec {
                 InputSpec::Parameter { parameter_name: name }
                 | InputSpec::Buffer { buffer_name: name }
                 | InputSpec::TensorConstant { tensor_constant_name: name } => {
-                    interface.weights.extend(stored.remove_entry(name));
-                    ensure!(interface.weights.contains_key(name), Format, "it lacks the weight {name:?}");
+                    let Some(weight) = stored.get(name) else { bail!(Format, "it lacks the weight {name:?}") };
+                    let name = &weight_name(program, name);
+                    interface.weights.insert(name.clone(), weight.clone());
                     let meta = input.name().and_then(|name| graph.tensor_values.get(name));
                     let is_complex = meta.is_some_and(|meta| part_dtype_of(meta.dtype).is_some());
                     if is_complex { Parameter::Pairs(name.clone()) } else { Parameter::Tensor(name.clone()) }
                 }
                 InputSpec::UserInput(_) | InputSpec::ConstantInput(_) => {
-                    paths.extend(arguments.next().map(|path| (path, number)));
+                    // A strict export's guards know them only by their numbers.
+                    let known_as = arguments.get(taken).cloned().into_iter().chain([format!("flat_args.{taken}")]);
+                    paths.extend(known_as.map(|path| (path, number)));
+                    taken += 1;
                     sizes.input(input, &mut interface)?
                 }
                 InputSpec::CustomObj(_) | InputSpec::Token(_) => {
@@ -76,10 +82,24 @@ impl Signature {
                 }
             });
         }
-        let clash = interface.inputs.iter().find(|input| interface.weights.contains_key(&input.name));
-        clash.map_or(Ok(()), |input| bail!(Unsupported, "{:?} names both an input and a weight", input.name))?;
-        Ok(Signature { interface, parameters, outputs: output_names(program, &tree(&call.out_spec)?)?, paths })
+        let outputs = output_names(program, &tree(&call.out_spec)?)?;
+        let written =
+            outputs.iter().zip(&specs.output_specs).filter(|(_, spec)| !matches!(spec, OutputSpec::UserOutput(_)));
+        Ok(Signature {
+            interface,
+            parameters,
+            written: written.filter_map(|(name, _)| name.clone()).collect(),
+            outputs,
+            paths,
+        })
     }
+}
+
+/// A weight gives way to an input of the same name.
+pub(super) fn weight_name(program: &Program, name: &str) -> String {
+    let is_taken = program.graph_module.graph.tensor_values.contains_key(name)
+        && program.graph_module.graph.inputs.iter().any(|input| input.name() == Some(name));
+    if is_taken { format!("self.{name}") } else { name.into() }
 }
 
 /// An input with the dtype and the sizes of `tensor`.
@@ -196,16 +216,15 @@ fn argument_paths(tree: &TreeSpec, names: Option<&[String]>) -> Vec<String> {
 fn output_names(program: &Program, tree: &TreeSpec) -> Result<Vec<Option<String>>> {
     let is_keyed = keys(tree).first().is_some_and(|first| first != "0");
     let mut paths = leaves(tree, if is_keyed { String::new() } else { "output".into() }).into_iter();
-    let (module, mut names, mut seen) = (&program.graph_module, Vec::new(), BTreeSet::new());
+    let (module, mut names) = (&program.graph_module, Vec::new());
     for (spec, output) in module.signature.output_specs.iter().zip(&module.graph.outputs) {
         let name = match spec {
             OutputSpec::UserOutput(_) => paths.next().ok_or_else(|| error!(Format, "its signature lacks an output"))?,
             OutputSpec::BufferMutation { buffer_name: name }
-            | OutputSpec::ParameterMutation { parameter_name: name }
-            | OutputSpec::UserInputMutation { user_input_name: name } => name.clone(),
+            | OutputSpec::ParameterMutation { parameter_name: name } => weight_name(program, name),
+            OutputSpec::UserInputMutation { user_input_name: name } => name.clone(),
             OutputSpec::Other(kind) => bail!(Unsupported, "it has an output of the kind {:?}", kind.keys()),
         };
-        ensure!(seen.insert(name.clone()), Unsupported, "two outputs have the name {name:?}");
         names.push((!matches!(output, Argument::AsNone(_) | Argument::AsString(_))).then_some(name));
     }
     Ok(names)

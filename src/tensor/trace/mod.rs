@@ -122,6 +122,8 @@ struct Trace {
     policy: SizePolicy,
     /// Whether two declared sizes have been required to be equal, where one that is 1 could have been repeated.
     could_stretch: bool,
+    /// The declared size that an op last wanted to be one number, and that number.
+    pinned: Option<(usize, i64)>,
     /// Why each branch that some sizes may choose would always fail.
     misfits: Vec<String>,
     /// The function's own block, then each nested one that is open.

@@ -164,6 +164,11 @@ impl Ambient {
         is_worth_a_guard && Ambient.require(condition)
     }
 
+    /// The name of a declared size and its value, if the last refusal was of an op that would have left it only that.
+    pub fn pinned_size() -> Option<(String, i64)> {
+        with_trace(|trace| trace.pinned.map(|(symbol, value)| (trace.sizes.names().swap_remove(symbol), value)))?
+    }
+
     /// Whether `condition` has been required, in just this form.
     pub fn has_required(condition: &Condition) -> bool {
         with_trace(|trace| trace.sizes.is_stated(condition)).unwrap_or(false)
@@ -192,7 +197,8 @@ impl Trace {
             }
         }
         let zero = if let Condition::Zero(expr) = &condition { Some(expr) } else { None };
-        let (fixes, merges) = (zero.and_then(unify::solve).is_some(), zero.and_then(unify::difference).is_some());
+        let solution = zero.and_then(unify::solve);
+        let (fixes, merges) = (solution.is_some(), zero.and_then(unify::difference).is_some());
         // Only a guard can merge two symbols, for which the compiler makes better code. And to fix a size is a mistake,
         // unless the branch is there for that size.
         let is_tested = self.frames.iter().any(|frame| frame.is_under_size_test);
@@ -200,6 +206,7 @@ impl Trace {
         if is_local || self.sizes.depends_on_data(condition.expr()) {
             self.require_here(condition, false);
         } else if fixes || self.sizes.proves(&condition.negated()) {
+            self.pinned = solution;
             return false;
         } else {
             self.sizes.add_fact(condition, false, None);

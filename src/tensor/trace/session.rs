@@ -65,6 +65,7 @@ impl Session {
             sizes: TraceSizes::default(),
             policy,
             could_stretch: false,
+            pinned: None,
             misfits: Vec::new(),
             frames: vec![Frame::default()],
             frames_made: 0,

@@ -182,6 +182,22 @@ fn swish(call: &Call<'_>, default_alpha: f64) -> Result<Tensor> {
     in_working_precision(&call.tensor(0)?, |x| Ok(if alpha == 1.0 { x.silu() } else { (&x * alpha).sigmoid() * x }))
 }
 
+/// `x` after the activation that ONNX Runtime has fused into the node.
+pub(super) fn activated(call: &Call<'_>, x: Tensor, parameters: &[f64]) -> Result<Tensor> {
+    Ok(match (call.get_or("activation", "")?, parameters) {
+        ("", _) => x,
+        ("Relu", _) => x.relu(),
+        ("Sigmoid", _) => x.sigmoid(),
+        ("Tanh", _) => x.tanh(),
+        ("LeakyRelu", &[alpha]) => x.leaky_relu(alpha),
+        ("Clip", &[min, max]) => x.clamp(min, max),
+        ("HardSigmoid", &[alpha, beta]) => (x * alpha + beta).clamp(0.0, 1.0),
+        (other, _) => {
+            bail!(Unsupported, "the activation {other:?} with the parameters {parameters:?} is not supported")
+        }
+    })
+}
+
 fn biased(call: &Call<'_>) -> Result<Tensor> {
     let x = call.tensor(0)?;
     Ok(call.optional(1)?.map_or(x.clone(), |bias| x + bias))

@@ -1,19 +1,20 @@
 //! The attention that ONNX Runtime's optimizer and its model builder write.
 
 use super::attention::{Scoring, after_past, distances, join_heads, per_sample, rotated, rotated_input, split_heads};
+use super::quantized::{as_floats, centered};
 use super::{Call, Operator, Value, one, several, values};
 use crate::base::{DType, Result, bail, ensure};
-use crate::import::indices::parts;
+use crate::import::indices::{need_equal, parts};
 use crate::tensor::{Dim, Tensor};
 
-const PROJECTING: &str =
-    "do_rotary mask_filter_value num_heads past_present_share_buffer qkv_hidden_sizes scale unidirectional";
+const PROJECTING: &str = "do_rotary mask_filter_value num_heads past_present_share_buffer qkv_hidden_sizes rotary_embedding_dim scale unidirectional";
 const GROUPED: &str = "causal do_rotary k_norm_epsilon k_quant_type kv_num_heads local_window_size num_heads \
                        q_norm_epsilon qk_norm_epsilon qk_output rotary_interleaved scale sliding_window_cache \
                        smooth_softmax softcap v_quant_type";
 
 pub(super) const OPERATORS: &[Operator] = &[
     several("Attention", 6, PROJECTING, projecting).contrib(),
+    several("QAttention", 9, PROJECTING, quantized).contrib(),
     several("MultiHeadAttention", 8, "mask_filter_value num_heads scale unidirectional", multi_head).contrib(),
     several("GroupQueryAttention", 16, GROUPED, grouped).contrib(),
     one("RotaryEmbedding", 4, "interleaved is_packed_batching num_heads rotary_embedding_dim scale", rotary).contrib(),
@@ -24,10 +25,10 @@ fn scale(call: &Call<'_>) -> Result<Option<f64>> {
     Ok(call.attribute("scale")?.filter(|&scale| scale != 0.0))
 }
 
-/// For `Attention` and `MultiHeadAttention`, whose mask is the input `mask` and whose bias is the input 5.
-fn scoring(call: &Call<'_>, query: &Tensor, key: &Tensor, mask: usize) -> Result<Scoring> {
+/// For `Attention` and `MultiHeadAttention`, whose mask is the input `mask`.
+fn scoring(call: &Call<'_>, query: &Tensor, key: &Tensor, mask: usize, bias: Option<Tensor>) -> Result<Scoring> {
     let (batch, queries, keys) = (query.size(0), query.size(2), key.size(2));
-    let mut scoring = Scoring { scale: scale(call)?, masks: Vec::from_iter(call.optional(5)?), ..Scoring::default() };
+    let mut scoring = Scoring { scale: scale(call)?, masks: Vec::from_iter(bias), ..Scoring::default() };
     if let Some(mask) = call.optional(mask)? {
         let is_kept = match mask.rank() {
             1 => {
@@ -49,18 +50,33 @@ fn scoring(call: &Call<'_>, query: &Tensor, key: &Tensor, mask: usize) -> Result
 }
 
 fn projecting(call: &Call<'_>) -> Result<Vec<Value>> {
+    let projected = call.of_rank(0, 3..=3)?.linear(&call.of_rank(1, 2..=2)?.t(), call.optional(2)?.as_ref());
+    attend_to_itself(call, &projected, [3, 4], call.optional(5)?)
+}
+
+fn quantized(call: &Call<'_>) -> Result<Vec<Value>> {
+    let sums = centered(call, 0, 6)?.matmul(&centered(call, 1, 7)?);
+    attend_to_itself(call, &as_floats(call, &sums, call.tensor(3)? * call.tensor(4)?, 2)?, [5, 8], None)
+}
+
+/// `projected` has the queries, the keys and the values side by side. `mask` and `past` are the numbers of inputs.
+fn attend_to_itself(
+    call: &Call<'_>,
+    projected: &Tensor,
+    [mask, past]: [usize; 2],
+    bias: Option<Tensor>,
+) -> Result<Vec<Value>> {
     call.only_default("do_rotary", false)?;
     call.only_default("past_present_share_buffer", false)?;
-    let (x, weights, heads) = (call.of_rank(0, 3..=3)?, call.of_rank(1, 2..=2)?, call.get::<usize>("num_heads")?);
-    let projected = x.linear(&weights.t(), call.optional(2)?.as_ref());
+    let heads = call.get::<usize>("num_heads")?;
     let widths = call.attribute::<Vec<usize>>("qkv_hidden_sizes")?.filter(|widths| !widths.is_empty());
-    let widths = widths.map_or(vec![weights.size(1) / 3; 3], |widths| widths.into_iter().map(Dim::from).collect());
-    let [query, key, value] = &parts(&projected, &widths, 2)?[..] else { bail!(Format, "it needs three hidden sizes") };
+    let widths = widths.map_or(vec![projected.size(2) / 3; 3], |widths| widths.into_iter().map(Dim::from).collect());
+    let [query, key, value] = &parts(projected, &widths, 2)?[..] else { bail!(Format, "it needs three hidden sizes") };
     let [query, mut key, mut value] = [query, key, value].map(|own| split_heads(own, heads));
-    if let Some(past) = call.optional(4)? {
+    if let Some(past) = call.optional(past)? {
         (key, value) = (Tensor::cat(&[past.select(0, 0), key], 2), Tensor::cat(&[past.select(0, 1), value], 2));
     }
-    let y = join_heads(&scoring(call, &query, &key, 3)?.attend(&query, &key, &value));
+    let y = join_heads(&scoring(call, &query, &key, mask, bias)?.attend(&query, &key, &value));
     values([y].into_iter().chain(call.wants(1).then(|| Tensor::stack(&[key, value], 0))))
 }
 
@@ -82,8 +98,12 @@ fn multi_head(call: &Call<'_>) -> Result<Vec<Value>> {
         start = start + x.size(2);
         split_heads(&bias.as_ref().map_or(x.clone(), |bias| &x + bias.narrow(0, start - x.size(2), x.size(2))), heads)
     });
+    if call.flag("unidirectional")? {
+        need_equal(key.size(2), query.size(2))
+            .map_err(|error| error.about("a causal mask needs one new key for each query"))?;
+    }
     let (key, value) = (after_past(call, 6, key)?, after_past(call, 7, value)?);
-    values([join_heads(&scoring(call, &query, &key, 4)?.attend(&query, &key, &value)), key, value])
+    values([join_heads(&scoring(call, &query, &key, 4, call.optional(5)?)?.attend(&query, &key, &value)), key, value])
 }
 
 fn rotary(call: &Call<'_>) -> Result<Tensor> {

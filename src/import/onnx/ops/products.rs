@@ -1,5 +1,6 @@
 //! Matrix products, and the determinant.
 
+use super::elementwise::activated;
 use super::{ANY, Call, Operator, in_working_precision, one};
 use crate::base::{Result, ensure};
 use crate::tensor::Tensor;
@@ -13,6 +14,11 @@ pub(super) const OPERATORS: &[Operator] = &[
     one("Einsum", ANY, "equation", |call| Ok(Tensor::einsum(call.get("equation")?, &call.all_tensors()?))),
     one("GroupedMatMul", 4, "transB", grouped),
     one("Det", 1, "", |call| in_working_precision(&call.of_rank(0, 2..=usize::MAX)?, determinant)),
+    one("FusedGemm", 3, "activation activation_alpha activation_beta alpha beta transA transB", |call| {
+        let parameters = [call.attribute("activation_alpha")?, call.attribute("activation_beta")?];
+        activated(call, gemm(call)?, &parameters.into_iter().flatten().collect::<Vec<f64>>())
+    })
+    .contrib(),
     one("FusedMatMul", 2, "alpha transA transB transBatchA transBatchB", |call| {
         call.only_default("transBatchA", false)?;
         call.only_default("transBatchB", false)?;

@@ -1,8 +1,8 @@
 //! Quantized operators. Products of integers are summed exactly, as `i32`.
 
 use super::products::turned;
-use super::windows::{CONVOLUTION, convolution};
-use super::{Call, Operator, Value, one, several, values};
+use super::windows::{CONVOLUTION, average, convolution};
+use super::{ANY, Call, Operator, Value, one, several, values};
 use crate::base::{DType, Result, bail, ensure};
 use crate::import::onnx::element::Element;
 use crate::tensor::{Tensor, resolve_axis};
@@ -48,6 +48,23 @@ pub(super) const OPERATORS: &[Operator] = &[
     one("QLinearLeakyRelu", 5, "alpha", |call| {
         on_real_values(call, real(call, 0)?.leaky_relu(call.get_or("alpha", 0.01)?), 3)
     })
+    .contrib(),
+    one("QLinearConcat", ANY, "axis", |call| {
+        let parts = (2..call.inputs.len()).step_by(3).map(|number| real(call, number)).collect::<Result<Vec<_>>>()?;
+        let steps = Tensor::cat(&parts, call.get::<i64>("axis")?) / call.tensor(0)?;
+        saturated(&steps, call.optional(1)?, call.value(1)?.element()?)
+    })
+    .contrib(),
+    one("QLinearSoftmax", 5, "axis opset", softmax).contrib(),
+    one(
+        "QLinearAveragePool",
+        5,
+        "auto_pad ceil_mode channels_last count_include_pad dilations kernel_shape pads strides",
+        |call| {
+            call.only_default("channels_last", false)?;
+            on_real_values(call, average(call, &real(call, 0)?)?, 3)
+        },
+    )
     .contrib(),
     one("QLinearGlobalAveragePool", 5, "channels_last", |call| {
         call.only_default("channels_last", false)?;
@@ -114,7 +131,7 @@ fn less(call: &Call<'_>, number: usize, zero: Option<Tensor>) -> Result<Tensor> 
 }
 
 /// The input `number` less the input `zero`, which is one number or one for each column.
-fn centered(call: &Call<'_>, number: usize, zero: usize) -> Result<Tensor> {
+pub(super) fn centered(call: &Call<'_>, number: usize, zero: usize) -> Result<Tensor> {
     less(call, number, call.optional(zero)?)
 }
 
@@ -143,7 +160,7 @@ fn requantized(call: &Call<'_>, sums: &Tensor, scale: Tensor, output: usize) -> 
     saturated(&steps, Some(call.tensor(output + 1)?), call.value(output + 1)?.element()?)
 }
 
-fn as_floats(call: &Call<'_>, sums: &Tensor, scale: Tensor, bias: usize) -> Result<Tensor> {
+pub(super) fn as_floats(call: &Call<'_>, sums: &Tensor, scale: Tensor, bias: usize) -> Result<Tensor> {
     let y = (sums.cast(DType::F32) * &scale).cast(scale.dtype());
     Ok(call.optional(bias)?.map_or(y.clone(), |bias| y + bias))
 }
@@ -164,6 +181,17 @@ fn real(call: &Call<'_>, number: usize) -> Result<Tensor> {
 
 fn on_real_values(call: &Call<'_>, result: Tensor, output: usize) -> Result<Tensor> {
     saturated(&(result / call.tensor(output)?), call.optional(output + 1)?, call.value(0)?.element()?)
+}
+
+fn softmax(call: &Call<'_>) -> Result<Tensor> {
+    let (x, axis) = (real(call, 0)?, call.get_or("axis", -1i64)?);
+    let y = if call.get::<i64>("opset")? < 13 {
+        x.flatten(axis, -1).softmax(-1).reshape(x.shape())
+    } else {
+        x.softmax(axis)
+    };
+    // ONNX Runtime gives 1 a whole number of steps.
+    saturated(&(y * call.tensor(3)?.reciprocal().floor()), call.optional(4)?, call.value(0)?.element()?)
 }
 
 /// A product with a weight of `[N, K]` in blocks of a few bits, each with a scale and a zero point.

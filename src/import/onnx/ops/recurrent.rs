@@ -77,7 +77,10 @@ fn layer(call: &Call<'_>, cell: Cell) -> Result<Vec<Value>> {
         let step = |input: &Tensor, state: &[Tensor]| direction.step(cell, input, state);
         let (output, last) = recur(&projected, start.collect(), lengths.as_ref(), is_reversed, step)?;
         outputs.push(output);
-        finals.iter_mut().zip(last).for_each(|(all, own)| all.push(own));
+        // ONNX does not say how an empty sequence ends. In ONNX Runtime it ends in zeros.
+        let ending =
+            |own: Tensor| lengths.iter().fold(own, |own, lengths| own.masked_fill(&lengths.eq(0).unsqueeze(1), 0));
+        finals.iter_mut().zip(last).for_each(|(all, own)| all.push(ending(own)));
     }
     let y = Tensor::stack(&outputs, 1);
     let y = if is_batch_first { y.movedim(2, 0) } else { y };

@@ -17,6 +17,9 @@ pub(super) const OPERATORS: &[Operator] = &[
     one("AffineGrid", 2, "align_corners", affine_grid),
 ];
 
+/// A scale that is a whole number of these parts has products with sizes that an `f32` holds.
+const FINEST_EXACT: f64 = 256.0;
+
 #[derive(Clone, Copy, PartialEq)]
 enum Filter {
     Nearest,
@@ -41,7 +44,8 @@ struct Stretch {
     axis: usize,
     from: Dim,
     to: Dim,
-    /// The scale as a fraction of two `f64` scalars, so that a position that falls on a sample is found exactly.
+    /// The scale as a fraction of two scalars, so that a position that falls on a sample is found exactly. One from
+    /// `scales` is an `f32`, and so are its products and quotients: 10 times 0.7 is 7 only after that rounding.
     above: Tensor,
     below: Tensor,
     /// Whether it is known to shrink or grow by this factor.
@@ -112,8 +116,10 @@ fn stretches(call: &Call<'_>, x: &Tensor, axes: &[usize]) -> Result<Vec<Stretch>
     let scales = if call.opset() < 11 { 1 } else { 2 };
     let by_factor = |(&axis, factor): (&usize, f64)| {
         ensure!(factor > 0.0 && factor <= MAX_ELEMENTS as f64, Argument, "cannot scale by {factor}");
-        let (from, above, below) = (x.size(axis), Tensor::scalar(factor), Tensor::scalar(1.0f64));
-        Ok(Stretch { axis, from, to: scaled(from, factor)?, above, below, factor: Some(factor) })
+        let (from, above, below) = (x.size(axis), Tensor::scalar(factor as f32), Tensor::scalar(1.0f64));
+        let is_never_rounded = (factor * FINEST_EXACT).fract() == 0.0;
+        let to = if is_never_rounded { scaled(from, factor)? } else { size_in(&(&above * from), 0)? };
+        Ok(Stretch { axis, from, to, above, below, factor: Some(factor) })
     };
     let stretches: Vec<Stretch> = if is_given(3)? {
         to_sizes(call, x, axes)?
@@ -123,7 +129,7 @@ fn stretches(call: &Call<'_>, x: &Tensor, axes: &[usize]) -> Result<Vec<Stretch>
         axes.iter().zip(call.floats(scales)?).map(by_factor).collect::<Result<_>>()?
     } else {
         let by_data = |(&axis, factor): (&usize, Tensor)| {
-            let (from, above, below) = (x.size(axis), factor.cast(DType::F64), Tensor::scalar(1.0f64));
+            let (from, above, below) = (x.size(axis), factor.cast(DType::F32), Tensor::scalar(1.0f64));
             Ok(Stretch { axis, from, to: size_in(&(&above * from), 0)?, above, below, factor: None })
         };
         axes.iter().zip(call.tensor(scales)?.unbind(0)?).map(by_data).collect::<Result<_>>()?
@@ -158,13 +164,14 @@ impl Stretch {
     /// Where each position of the result lies on the input's axis, as `f64`.
     fn source(&self, mapping: Mapping, region: impl FnOnce() -> Result<[Tensor; 2]>) -> Result<Tensor> {
         let (position, last) = (Tensor::arange(0, self.to, DType::F64), self.from - 1);
-        let unscaled = |position: &Tensor| position * &self.below / &self.above;
+        let unscaled =
+            |position: &Tensor| (position * &self.below / &self.above).cast(self.above.dtype()).cast(DType::F64);
         let centered = || unscaled(&(&position + 0.5)) - 0.5;
         let is_single = number(self.to).eq(1);
         Ok(match mapping {
             Mapping::HalfPixel => centered(),
             Mapping::HalfPixelSymmetric => {
-                let unrounded = &self.above * self.from / &self.below;
+                let unrounded = self.above.cast(DType::F64) * self.from / &self.below;
                 centered() + (1.0 - number(self.to) / unrounded) * self.from / 2.0
             }
             Mapping::PytorchHalfPixel => is_single.where_cond(0.0, centered()),

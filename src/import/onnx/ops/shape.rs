@@ -3,7 +3,7 @@
 use super::{ANY, Call, Operator, Value, one, several, values};
 use crate::base::{Condition, DType, Expr, MAX_ELEMENTS, Result, bail, ensure};
 use crate::graph::Facts;
-use crate::import::indices::{decided, limited, size_in};
+use crate::import::indices::{decided, limited, need_at_most, size_in};
 use crate::import::onnx::value::Sizes;
 use crate::ops::broadcast_shapes;
 use crate::ops::options::PadMode;
@@ -54,7 +54,7 @@ fn reshape(call: &Call<'_>) -> Result<Tensor> {
             Some(0) => *size = own,
             Some(_) => {}
             // A dynamic size that came out as 0 would stand for another, which no one shape can say.
-            None if size.expr()? != own.expr()? => own.min(1).require_at_most(*size)?,
+            None if size.expr()? != own.expr()? => need_at_most(own.min(1), *size)?,
             None => {}
         }
     }
@@ -143,21 +143,18 @@ fn slice(call: &Call<'_>) -> Result<Tensor> {
     for (((axis, start), end), step) in axes.into_iter().zip(starts).zip(ends).zip(steps) {
         let stride = step.unsigned_abs() as usize;
         // Exporters write the greatest `i32` for the end too. Taking it at its word would leave a `min` in each size.
-        let is_open = x.size(axis).known().is_none() && end.known() == Some(i32::MAX.into());
-        if is_open {
-            x.size(axis).require_at_most(end)?;
+        let says_the_end = end.known().is_some_and(|end| end == MAX_ELEMENTS || end == i64::from(i32::MAX));
+        if says_the_end && end.known() != Some(MAX_ELEMENTS) {
+            need_at_most(x.size(axis), end)?;
         }
         x = if step >= 0 {
-            x.slice(axis, start, if is_open { MAX_ELEMENTS.into() } else { end }, stride)
+            x.slice(axis, start, if says_the_end { MAX_ELEMENTS.into() } else { end }, stride)
         } else {
             // On the flipped axis, position `p` is `-1 - p`. A start before the first element stops at that element.
-            let first = (0 - start.max(0 - x.size(axis))) - 1;
-            x.flip(axis).slice(
-                axis,
-                first,
-                if end.known() == Some(-MAX_ELEMENTS) { MAX_ELEMENTS.into() } else { 0 - end - 1 },
-                stride,
-            )
+            // ONNX Runtime takes the greatest integers for the end in this direction too.
+            let (first, is_open) =
+                ((0 - start.max(0 - x.size(axis))) - 1, says_the_end || end.known() == Some(-MAX_ELEMENTS));
+            x.flip(axis).slice(axis, first, if is_open { MAX_ELEMENTS.into() } else { 0 - end - 1 }, stride)
         };
     }
     Ok(x)

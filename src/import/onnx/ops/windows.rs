@@ -1,5 +1,6 @@
 //! Convolutions and pools.
 
+use super::elementwise::activated;
 use super::shape::margins;
 use super::{Call, Operator, Value, in_working_precision, one, several, values};
 use crate::base::{DType, Result, bail, ensure};
@@ -19,9 +20,17 @@ pub(super) const OPERATORS: &[Operator] = &[
         "auto_pad dilations group kernel_shape output_padding output_shape pads strides",
         transposed,
     ),
+    one("FusedConv", 4, "activation activation_params auto_pad dilations group kernel_shape pads strides", |call| {
+        let y = convolution(call, &call.tensor(0)?, &call.tensor(1)?, call.optional(2)?.as_ref())?;
+        let sum = call.optional(3)?.into_iter().fold(y, |y, shortcut| y + shortcut);
+        activated(call, sum, &call.get_or("activation_params", Vec::new())?)
+    })
+    .contrib(),
     several("CausalConvWithState", 4, "activation dilation", causal),
     several("MaxPool", 1, "auto_pad ceil_mode dilations kernel_shape pads storage_order strides", max),
-    one("AveragePool", 1, "auto_pad ceil_mode count_include_pad dilations kernel_shape pads strides", average),
+    one("AveragePool", 1, "auto_pad ceil_mode count_include_pad dilations kernel_shape pads strides", |call| {
+        average(call, &call.tensor(0)?)
+    }),
     one("LpPool", 1, "auto_pad ceil_mode dilations kernel_shape p pads strides", norm_pool),
     one("GlobalAveragePool", 1, "", |call| globally(call, |x, axes| x.mean_keepdim(axes))),
     one("GlobalMaxPool", 1, "", |call| globally(call, |x, axes| x.amax_keepdim(axes))),
@@ -153,15 +162,15 @@ fn pool_options(call: &Call<'_>, x: &Tensor) -> Result<PoolOptions> {
     })
 }
 
-fn average(call: &Call<'_>) -> Result<Tensor> {
-    let (x, counts_margin) = (call.tensor(0)?, call.flag("count_include_pad")?);
-    let is_dilated = per_axis(call, "dilations", 1, spatial_axes(&x)?)?.iter().any(|&dilation| dilation > 1);
+pub(super) fn average(call: &Call<'_>, x: &Tensor) -> Result<Tensor> {
+    let counts_margin = call.flag("count_include_pad")?;
+    let is_dilated = per_axis(call, "dilations", 1, spatial_axes(x)?)?.iter().any(|&dilation| dilation > 1);
     ensure!(
         !(is_dilated && counts_margin && call.flag("ceil_mode")?),
         Unsupported,
         "with dilations, ceil_mode and count_include_pad, ONNX and ONNX Runtime divide by different counts"
     );
-    average_pool(&x, spatial_axes(&x)?, pool_options(call, &x)?.count_include_pad(counts_margin))
+    average_pool(x, spatial_axes(x)?, pool_options(call, x)?.count_include_pad(counts_margin))
 }
 
 fn max(call: &Call<'_>) -> Result<Vec<Value>> {

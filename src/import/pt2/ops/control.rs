@@ -3,7 +3,7 @@
 use super::{Call, Operator, POSITIONAL, Value, any};
 use crate::base::{DType, MAX_ELEMENTS, Result, ensure};
 use crate::control::{cond, map, scan, while_loop};
-use crate::import::indices::{decided, size_in};
+use crate::import::indices::{decided, integer_in};
 use crate::import::pt2::graph::Graph;
 use crate::import::pt2::run::run;
 use crate::tensor::Tensor;
@@ -58,7 +58,7 @@ fn repeat(call: &Call<'_>) -> Result<Value> {
     ensure!(test.graph.outputs.len() == 1, Format, "its condition is not one value");
     // An integer of the state is a tensor between the steps, and a size from data within each.
     let restore = |(first, now): (&&Value, &Tensor)| match first {
-        Value::Int(_) => size_in(now, -MAX_ELEMENTS).map(Value::Int),
+        Value::Int(_) => integer_in(now, -MAX_ELEMENTS).map(Value::Int),
         _ => Ok(Value::Tensor(now.clone())),
     };
     let step =

@@ -22,11 +22,11 @@ pub(super) const OPERATORS: &[Operator] = with_methods! {
         maximum minimum ne remainder xlogy;
     one("neg", "self", |call| Ok(-call.x()?)),
     one("log_sigmoid", "self", |call| Ok(call.x()?.logsigmoid())),
-    one("add", "other alpha", |call| Ok(call.x()? + scaled(call, "other")?)),
-    one("sub subtract", "other alpha", |call| Ok(call.x()? - scaled(call, "other")?)),
+    one("add", "other alpha", |call| plus(call, |x, other| x + other)),
+    one("sub subtract", "other alpha", |call| plus(call, |x, other| x - other)),
     one("rsub", "other alpha", |call| {
-        let x = if call.has("alpha") { call.x()? * call.operand("alpha")? } else { call.x()? };
-        Ok(-x + call.operand("other")?)
+        let x = call.x()?.cast((call.x()? + call.operand("other")?).dtype());
+        Ok(-if call.has("alpha") { x * call.operand("alpha")? } else { x } + call.operand("other")?)
     }),
     one("mul multiply", "other", |call| Ok(call.x()? * call.operand("other")?)),
     one("div divide true_divide", "other rounding_mode", divide),
@@ -36,13 +36,13 @@ pub(super) const OPERATORS: &[Operator] = with_methods! {
     one("bitwise_xor __xor__", "other", |call| Ok(call.x()? ^ call.operand("other")?)),
     one("bitwise_left_shift __lshift__", "other", |call| Ok(call.x()? << call.operand("other")?)),
     one("bitwise_right_shift __rshift__", "other", |call| Ok(call.x()? >> call.operand("other")?)),
-    one("addcmul", "tensor1 tensor2 value", |call| add_term(call, call.tensor("tensor1")? * call.tensor("tensor2")?)),
-    one("addcdiv", "tensor1 tensor2 value", |call| add_term(call, call.tensor("tensor1")? / call.tensor("tensor2")?)),
+    one("addcmul", "tensor1 tensor2 value", |call| add_term(call, |a, b| a * b)),
+    one("addcdiv", "tensor1 tensor2 value", |call| add_term(call, |a, b| a / b)),
     one("lerp", "end weight", |call| Ok(call.x()?.lerp(&call.tensor("end")?, call.operand("weight")?))),
     one("clamp clip clamp_min clamp_max", "min max", clamp),
     one("round", "decimals", |call| match 10f64.powf(call.get_or("decimals", 0.0)?) {
         1.0 => Ok(call.x()?.round()),
-        scale => Ok((call.x()? * scale).round() / scale),
+        scale => call.x().map(|x| ((x.cast(x.dtype().widened()) * scale).round() / scale).cast(x.dtype())),
     }),
     one("logit", "eps", |call| match call.optional::<f64>("eps")? {
         Some(eps) => Ok(call.x()?.lt(eps).where_cond(eps, call.x()?.clamp_max(1.0 - eps)).logit()),
@@ -85,11 +85,14 @@ pub(super) const OPERATORS: &[Operator] = with_methods! {
     any("native_dropout", "p train", |call| kept_whole(call).map(|x| (x.clone(), Tensor::ones(x.shape(), DType::Bool)).into())),
 };
 
-fn scaled(call: &Call<'_>, name: &str) -> Result<Input> {
-    if !call.has("alpha") || call.get::<f64>("alpha").is_ok_and(|alpha| alpha == 1.0) {
-        return call.operand(name);
+/// `combine` of the first argument and `alpha * other`.
+fn plus(call: &Call<'_>, combine: fn(Tensor, Input) -> Tensor) -> Result<Tensor> {
+    let plain = combine(call.x()?, call.operand("other")?);
+    if !call.has("alpha") {
+        return Ok(plain);
     }
-    Ok((Tensor::full((), call.operand("alpha")?, call.x()?.dtype()) * call.operand(name)?).into_input())
+    let scaled = call.tensor("other")?.cast(plain.dtype().widened()) * call.operand("alpha")?;
+    Ok(combine(call.x()?.cast(scaled.dtype()), scaled.into_input()).cast(plain.dtype()))
 }
 
 fn divide(call: &Call<'_>) -> Result<Tensor> {
@@ -102,8 +105,12 @@ fn divide(call: &Call<'_>) -> Result<Tensor> {
     })
 }
 
-fn add_term(call: &Call<'_>, term: Tensor) -> Result<Tensor> {
-    Ok(call.x()? + if call.has("value") { term * call.operand("value")? } else { term })
+fn add_term(call: &Call<'_>, term_of: fn(Tensor, Tensor) -> Tensor) -> Result<Tensor> {
+    let (x, a, b) = (call.x()?, call.tensor("tensor1")?, call.tensor("tensor2")?);
+    let dtype = (&x + term_of(a.clone(), b.clone())).dtype();
+    let term = term_of(a.cast(dtype.widened()), b.cast(dtype.widened()));
+    let term = if call.has("value") { term * call.operand("value")? } else { term };
+    Ok((x.cast(dtype.widened()) + term).cast(dtype))
 }
 
 fn clamp(call: &Call<'_>) -> Result<Tensor> {

@@ -3,7 +3,7 @@
 use super::{Call, Operator, Value, any, one};
 use crate::base::{DType, Result, ensure};
 use crate::ops::options::{AttentionOptions, CrossEntropyOptions, LossReduction};
-use crate::tensor::{Dim, Tensor};
+use crate::tensor::{Dim, Tensor, resolve_axis};
 
 const ATTENTION: &str = "query key value attn_mask dropout_p is_causal scale enable_gqa";
 const BATCH_NORM: &str = "weight bias running_mean running_var training momentum eps cudnn_enabled";
@@ -114,7 +114,9 @@ fn batch_norm(call: &Call<'_>) -> Result<Tensor> {
 
 fn weight_norm(call: &Call<'_>) -> Result<Value> {
     let (direction, kept) = (call.x()?, call.axis(0)?);
-    let axes: Vec<i64> = (0..direction.rank() as i64).filter(|&axis| axis != kept).collect();
+    // For this op alone, -1 says that no axis is kept.
+    let kept = (kept != -1).then(|| resolve_axis(kept, direction.rank())).transpose()?;
+    let axes: Vec<usize> = (0..direction.rank()).filter(|&axis| Some(axis) != kept).collect();
     let norm = direction.norm_keepdim(axes, 2.0);
     Ok((direction * (call.tensor("g")? / &norm), norm).into())
 }

@@ -3,7 +3,7 @@
 use super::{Call, Operator, POSITIONAL, Value, any};
 use crate::base::{Condition, DType, Expr, MAX_ELEMENTS, Result, bail, ensure};
 use crate::graph::Facts;
-use crate::import::indices::{indicator, size_in, truncated};
+use crate::import::indices::{indicator, integer_in, size_in, truncated};
 use crate::tensor::{Ambient, Dim, Tensor};
 
 pub(super) const OPERATORS: &[Operator] = &[
@@ -52,7 +52,7 @@ pub(super) const PYTHON: &[Operator] = &[
     any("trunc sym_int int", POSITIONAL, |call| rounded(call, truncated, Tensor::trunc)),
     any("round", POSITIONAL, |call| {
         ensure!(call.values.len() == 1, Unsupported, "rounding to digits is not supported");
-        size_in(&real(call.at(0)?)?.round(), -MAX_ELEMENTS).map(Value::Int)
+        integer_in(&real(call.at(0)?)?.round(), -MAX_ELEMENTS).map(Value::Int)
     }),
     any("eq", POSITIONAL, |call| compare(call, Condition::equal, |a, b| a.eq(b))),
     any("ne", POSITIONAL, |call| compare(call, |a, b| Condition::equal(a, b).negated(), |a, b| a.ne(b))),
@@ -77,7 +77,7 @@ fn item(call: &Call<'_>) -> Result<Value> {
     match x.dtype() {
         DType::Bool => truth_in(&x),
         dtype if dtype.is_float() => Ok(Value::Real(x.cast(DType::F64))),
-        _ => size_in(&x, call.get_or("least", i64::MIN)?.clamp(-MAX_ELEMENTS, MAX_ELEMENTS)).map(Value::Int),
+        _ => integer_in(&x, call.get_or("least", i64::MIN)?.clamp(-MAX_ELEMENTS, MAX_ELEMENTS)).map(Value::Int),
     }
 }
 
@@ -167,7 +167,7 @@ fn power(call: &Call<'_>) -> Result<Value> {
     match exponent.known() {
         Some(count @ 0..64) => Ok(Value::Int((0..count).fold(Dim::from(1), |product, _| product * base))),
         Some(..0) => Ok(Value::Real(real(call.at(0)?)?.pow(exponent))),
-        _ => size_in(&real(call.at(0)?)?.pow(exponent).round(), -MAX_ELEMENTS).map(Value::Int),
+        _ => integer_in(&real(call.at(0)?)?.pow(exponent).round(), -MAX_ELEMENTS).map(Value::Int),
     }
 }
 
@@ -183,7 +183,7 @@ fn rounded(call: &Call<'_>, of_ratio: fn(Dim, Dim) -> Result<Dim>, of_real: fn(&
     Ok(Value::Int(match call.at::<&Value>(0)? {
         Value::Int(size) => *size,
         Value::Ratio(over, under) => of_ratio(*over, *under)?,
-        other => size_in(&of_real(&real(other)?), -MAX_ELEMENTS)?,
+        other => integer_in(&of_real(&real(other)?), -MAX_ELEMENTS)?,
     }))
 }
 

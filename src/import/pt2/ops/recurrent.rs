@@ -2,12 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use super::{Call, Operator, Value, any};
+use super::{Call, Operator, Value, any, one};
 use crate::base::{Result, bail, ensure};
 use crate::nn::{Gru, Lstm, Nonlinearity, RecurrentOptions, Rnn, Weights};
 use crate::tensor::Tensor;
 
 const LAYERS: &str = "hx params has_biases num_layers dropout train bidirectional batch_first";
+const CELL: &str = "hx w_ih w_hh b_ih b_hh";
 
 pub(super) const OPERATORS: &[Operator] = &[
     any("lstm", LAYERS, |call| {
@@ -21,9 +22,34 @@ pub(super) const OPERATORS: &[Operator] = &[
         let Layers { weights, inputs, hidden, options } = Layers::of(call)?;
         Ok(Gru::new(&weights, inputs, hidden, options)?.forward(&call.x()?, Some(&call.tensor("hx")?), None).into())
     }),
+    any("lstm_cell", CELL, |call| {
+        let [hidden, memory] = &call.get::<Vec<Tensor>>("hx")?[..] else {
+            bail!(Format, "its state is not two tensors")
+        };
+        let [admit, keep, new, emit] = products(call, hidden).map(|[a, b]| a + b)?.chunk(-1);
+        let memory = keep.sigmoid() * memory + admit.sigmoid() * new.tanh();
+        Ok((emit.sigmoid() * memory.tanh(), memory).into())
+    }),
+    one("gru_cell", CELL, |call| {
+        let hidden = call.tensor("hx")?;
+        let [[reset, update, new], [own_reset, own_update, own_new]] =
+            products(call, &hidden)?.map(|own| own.chunk(-1));
+        let new = (new + (reset + own_reset).sigmoid() * own_new).tanh();
+        Ok((hidden - &new) * (update + own_update).sigmoid() + new)
+    }),
+    one("rnn_tanh_cell", CELL, |call| products(call, &call.tensor("hx")?).map(|[a, b]| (a + b).tanh())),
+    one("rnn_relu_cell", CELL, |call| products(call, &call.tensor("hx")?).map(|[a, b]| (a + b).relu())),
     any("rnn_tanh", LAYERS, |call| plain(call, Nonlinearity::Tanh)),
     any("rnn_relu", LAYERS, |call| plain(call, Nonlinearity::Relu)),
 ];
+
+/// What the input and the state add to a cell's gates.
+fn products(call: &Call<'_>, hidden: &Tensor) -> Result<[Tensor; 2]> {
+    Ok([
+        call.x()?.linear(&call.tensor("w_ih")?, call.tensor_if_any("b_ih")?.as_ref()),
+        hidden.linear(&call.tensor("w_hh")?, call.tensor_if_any("b_hh")?.as_ref()),
+    ])
+}
 
 /// What a layer of `nn` is made from.
 struct Layers {

@@ -34,10 +34,16 @@ pub(super) const OPERATORS: &[Operator] = &[
     any("aminmax", "dim keepdim", |call| {
         Ok((reduced(call, |x, axes| x.amin_keepdim(axes))?, reduced(call, |x, axes| x.amax_keepdim(axes))?).into())
     }),
-    one("var", SPREAD, variance),
-    one("std", SPREAD, |call| Ok(variance(call)?.sqrt())),
-    any("var_mean", SPREAD, |call| Ok((variance(call)?, reduced(call, |x, axes| x.mean_keepdim(axes))?).into())),
-    any("std_mean", SPREAD, |call| Ok((variance(call)?.sqrt(), reduced(call, |x, axes| x.mean_keepdim(axes))?).into())),
+    one("var", SPREAD, |call| spread(call, variance)),
+    one("std", SPREAD, |call| spread(call, deviation)),
+    any(
+        "var_mean",
+        SPREAD,
+        |call| Ok((spread(call, variance)?, reduced(call, |x, axes| x.mean_keepdim(axes))?).into()),
+    ),
+    any("std_mean", SPREAD, |call| {
+        Ok((spread(call, deviation)?, reduced(call, |x, axes| x.mean_keepdim(axes))?).into())
+    }),
     any("max", "dim keepdim other", |call| match call.has("other") {
         true => Ok(call.x()?.maximum(call.tensor("other")?).into()),
         false => picked(call, |x, axis| x.max_keepdim(axis)),
@@ -96,10 +102,18 @@ fn as_truth_of(x: &Tensor, truths: Tensor) -> Tensor {
     if x.dtype() == DType::U8 { truths.cast(DType::U8) } else { truths }
 }
 
-fn variance(call: &Call<'_>) -> Result<Tensor> {
+fn variance(x: &Tensor, axes: &[i64], correction: usize) -> Tensor {
+    x.var_keepdim(axes, correction)
+}
+
+fn deviation(x: &Tensor, axes: &[i64], correction: usize) -> Tensor {
+    x.std_keepdim(axes, correction)
+}
+
+fn spread(call: &Call<'_>, measure: fn(&Tensor, &[i64], usize) -> Tensor) -> Result<Tensor> {
     let correction = call.get_or("correction", f64::from(call.get_or("unbiased", true)?))?;
     ensure!(correction >= 0.0 && correction.fract() == 0.0, Unsupported, "a correction of {correction} is no count");
-    reduced(call, |x, axes| x.var_keepdim(axes, correction as usize))
+    reduced(call, |x, axes| measure(x, axes, correction as usize))
 }
 
 /// One element of each line and its position, or with no axis, one element of all.

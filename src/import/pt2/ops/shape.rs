@@ -3,7 +3,7 @@
 use super::{Call, Operator, Value, any, one};
 use crate::base::{Condition, Expr, MAX_ELEMENTS, Result, ensure, error};
 use crate::graph::Facts;
-use crate::import::indices::{decided, limited, parts};
+use crate::import::indices::{decided, limited, need_at_most, need_equal, parts};
 use crate::ops::options::PadMode;
 use crate::tensor::{Ambient, Dim, Tensor, resolve_axes};
 
@@ -47,12 +47,11 @@ pub(super) const OPERATORS: &[Operator] = &[
     one("narrow", "dim start length", |call| {
         Ok(call.x()?.narrow(call.axis(0)?, call.get::<Dim>("start")?, call.get::<Dim>("length")?))
     }),
-    one("diagonal", "offset dim1 dim2", |call| {
-        Ok(call.x()?.diagonal(
-            call.get_or("offset", Dim::from(0))?,
-            call.get_or("dim1", 0i64)?,
-            call.get_or("dim2", 1i64)?,
-        ))
+    one("diagonal", "offset dim1 dim2", |call| diagonal(call, &call.x()?)),
+    one("diagonal_scatter", "src offset dim1 dim2", |call| {
+        let x = call.x()?;
+        let places = diagonal(call, &Tensor::positions(x.numel()).reshape(x.shape()))?.flatten(0, -1);
+        Ok(x.flatten(0, -1).index_copy(0, &places, &call.tensor("src")?.flatten(0, -1)).reshape(x.shape()))
     }),
     one("unfold", "dimension size step", |call| {
         Ok(call.x()?.unfold(call.get::<i64>("dimension")?, call.get::<Dim>("size")?, call.get("step")?))
@@ -71,7 +70,7 @@ pub(super) const OPERATORS: &[Operator] = &[
     any("tensor_split", "sections indices dim", tensor_split),
     any("unbind", "dim", |call| {
         let (x, axis) = (call.x()?, call.axis(0)?);
-        x.size(axis).require_equal(call.results)?;
+        need_equal(x.size(axis), call.results)?;
         Ok((0..call.results).map(|position| x.select(axis, position)).collect::<Vec<_>>().into())
     }),
     one("cat concat concatenate", "tensors dim", cat),
@@ -105,6 +104,9 @@ pub(in crate::import::pt2) fn write_back(call: &Call<'_>, result: usize) -> Resu
         "view_as_complex" | "view_as_real" | "real" | "imag" => {
             Err(error!(Unsupported, "writing to a view of complex numbers is not supported"))
         }
+        "as_strided" | "expand" | "expand_as" | "unfold" => {
+            Err(error!(Unsupported, "writing to a view whose elements may overlap is not supported"))
+        }
         // The same view of the elements' numbers says where each one lies.
         _ => {
             let numbers = Tensor::positions(parent.numel()).reshape(parent.shape());
@@ -128,6 +130,10 @@ fn span(call: &Call<'_>) -> Result<(i64, Dim, Dim, usize)> {
     let edge =
         |name, default: i64| call.get_or(name, Dim::from(default)).map(|edge| edge.known().map_or(edge, limited));
     Ok((call.axis(0)?, edge("start", 0)?, edge("end", MAX_ELEMENTS)?, call.get_or("step", 1)?))
+}
+
+fn diagonal(call: &Call<'_>, x: &Tensor) -> Result<Tensor> {
+    Ok(x.diagonal(call.get_or("offset", Dim::from(0))?, call.get_or("dim1", 0i64)?, call.get_or("dim2", 1i64)?))
 }
 
 fn put_slice(call: &Call<'_>, part: &Tensor) -> Result<Tensor> {
@@ -176,7 +182,7 @@ fn broadcast(call: &Call<'_>) -> Result<Value> {
 fn equal_parts(call: &Call<'_>, length: Dim) -> Result<Value> {
     let (x, axis, whole) = (call.x()?, call.axis(0)?, call.results.saturating_sub(1));
     let last = x.size(axis) - length * whole;
-    last.require_at_most(length)?;
+    need_at_most(last, length)?;
     Ok(parts(&x, &[vec![length; whole], vec![last]].concat(), axis)?.into())
 }
 
