@@ -9,7 +9,7 @@ use serde_json::Value;
 use super::arguments::{Supplied, read_tensors};
 use super::options::{Import, Settling};
 use super::{amount, calls, print};
-use crate::aot::Artifact;
+use crate::aot::{AotFunction, Artifact};
 use crate::base::observe::say;
 use crate::base::{DType, Error, Result, bail, ensure, error};
 use crate::import::Model;
@@ -45,7 +45,7 @@ pub(super) fn import(options: &Import) -> Result<()> {
     print(format_args!("wrote {}, {}, in {:.1?}", options.output.display(), amount(size as usize), started.elapsed()))
 }
 
-pub(super) fn compile(path: &Path, settling: &Settling, compiler: &Compiler) -> Result<crate::AotFunction> {
+pub(super) fn compile(path: &Path, settling: &Settling, compiler: &Compiler) -> Result<AotFunction> {
     say(format_args!("reading {}", path.display()));
     let mut model = Model::open(path)?;
     for (name, sizes) in &settling.shapes {

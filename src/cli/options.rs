@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand};
 
-use crate::Precision;
 use crate::base::Device;
+use crate::graph::Precision;
 use crate::program::cpu::Target;
 use crate::program::cuda::Gpu;
 

@@ -11,7 +11,7 @@ use super::schema::{self, Argument, Program, STRIDED, SymInt, dtype_of, part_dty
 use super::signature::affine;
 use super::value::Value;
 use super::{aliasing, functional, ops};
-use crate::base::{Origin, Result, bail, ensure, error};
+use crate::base::{ErrorKind, Origin, Result, bail, ensure, error};
 use crate::import::gaps::{Gaps, origin_of, shortened};
 use crate::tensor::Tensor;
 
@@ -83,7 +83,7 @@ impl<'a> Resolver<'a> {
         let mut arguments = Vec::new();
         for schema::NamedArgument { name, arg } in node.inputs.iter().filter(|_| !operator.is_ignored()) {
             match (operator.parameter(name), self.operand(arg, scope)) {
-                (_, Err(error)) if error.kind() == crate::ErrorKind::Unsupported => {
+                (_, Err(error)) if error.kind() == ErrorKind::Unsupported => {
                     self.gaps.note(format!("{shown}, where {}", error.message()), origin);
                 }
                 (_, Err(error)) => return Err(error),

@@ -3,7 +3,7 @@
 use std::f64::consts::PI;
 
 use super::{Call, Operator, any, one};
-use crate::base::{DType, Result, ensure};
+use crate::base::{DType, Error, Result, ensure};
 use crate::tensor::{Dim, Tensor, resolve_axes};
 
 pub(super) const OPERATORS: &[Operator] = &[
@@ -107,7 +107,7 @@ fn contracted(call: &Call<'_>) -> Result<Tensor> {
         let kept: Vec<usize> = (0..x.rank()).filter(|axis| !summed.contains(axis)).collect();
         let count = |axes: &[usize]| axes.iter().fold(Dim::from(1), |count, &axis| count * x.size(axis));
         let sizes: Vec<Dim> = kept.iter().map(|&axis| x.size(axis)).collect();
-        Ok::<_, crate::Error>((x.permute([&kept[..], &summed].concat()).reshape([count(&kept), count(&summed)]), sizes))
+        Ok::<_, Error>((x.permute([&kept[..], &summed].concat()).reshape([count(&kept), count(&summed)]), sizes))
     };
     let ((a, rows), (b, columns)) = (matrix(call.x()?, "dims_self")?, matrix(call.tensor("other")?, "dims_other")?);
     Ok(a.matmul(&b.t()).reshape([rows, columns].concat()))

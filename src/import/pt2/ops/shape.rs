@@ -1,7 +1,7 @@
 //! Views, joins and margins.
 
 use super::{Call, Operator, Value, any, one};
-use crate::base::{Condition, Expr, MAX_ELEMENTS, Result, ensure, error};
+use crate::base::{Condition, DType, Expr, MAX_ELEMENTS, Result, ensure, error};
 use crate::graph::Facts;
 use crate::import::indices::{decided, limited, need_at_most, need_equal, parts};
 use crate::ops::options::PadMode;
@@ -197,11 +197,8 @@ fn tensor_split(call: &Call<'_>) -> Result<Value> {
 /// PyTorch skips an empty list, whatever the rank of the others. Caches start as one.
 fn cat(call: &Call<'_>) -> Result<Tensor> {
     let mut tensors = call.get::<Vec<Tensor>>("tensors")?;
-    let dtype = tensors
-        .iter()
-        .map(Tensor::dtype)
-        .reduce(crate::DType::promote)
-        .ok_or_else(|| error!(Format, "it joins nothing"))?;
+    let dtype =
+        tensors.iter().map(Tensor::dtype).reduce(DType::promote).ok_or_else(|| error!(Format, "it joins nothing"))?;
     let first = tensors[0].clone();
     tensors.retain(|own| own.rank() != 1 || own.size(0).known() != Some(0));
     Ok(if tensors.is_empty() { first } else { Tensor::cat(&tensors, call.axis(0)?) }.cast(dtype))
