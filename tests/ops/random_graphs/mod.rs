@@ -115,8 +115,9 @@ fn check_gradients(
     Ok(())
 }
 
-/// Returns how often each row of the table was used. Unless it is `thorough`, the seeds take turns at the targets, and
-/// at the cases that are also compiled for their own sizes, and at gradients.
+/// Returns how often each row of the table was used. The seeds take turns at the targets, since the table itself runs
+/// each row on all of them. Unless it is `thorough`, they also take turns at the cases that are compiled for their own
+/// sizes, and at gradients.
 fn sweep(seeds: std::ops::Range<u64>, thorough: bool) -> Vec<usize> {
     let (folder, targets) = (tempfile::tempdir().unwrap(), Target::supported());
     // An odd number of threads, whatever the machine has, makes the splits uneven.
@@ -132,15 +133,11 @@ fn sweep(seeds: std::ops::Range<u64>, thorough: bool) -> Vec<usize> {
         let expected: Vec<_> = inputs.map(|inputs| (inputs.clone(), program.run(&inputs).unwrap())).collect();
         // The row that a seed tries is its remainder, so the turns go by its quotient too.
         let turn = seed as usize + seed as usize / uses.len();
-        let own_targets = if thorough { &targets[..] } else { &targets[turn % targets.len()..][..1] };
+        let target = targets[turn % targets.len()];
         let fixed_cases = if thorough { &[0, 1][..] } else { &[0, 1][turn / targets.len() % 2..][..1] };
-        let failure = own_targets.iter().find_map(|&target| {
-            let check =
-                || pool.install(|| check(&program, target, &folder.path().join("f.kiln"), fixed_cases, &expected));
-            let outcome =
-                std::panic::catch_unwind(std::panic::AssertUnwindSafe(check)).unwrap_or(Err("it panics".into()));
-            outcome.err().map(|why| format!("seed {seed} on {target}: {why}"))
-        });
+        let check = || pool.install(|| check(&program, target, &folder.path().join("f.kiln"), fixed_cases, &expected));
+        let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(check)).unwrap_or(Err("it panics".into()));
+        let failure = outcome.err().map(|why| format!("seed {seed} on {target}: {why}"));
         let has_gradients = program.family == Family::Smooth && (thorough || (turn / 4).is_multiple_of(4));
         let failure = failure.or_else(|| {
             has_gradients.then(|| {
