@@ -43,6 +43,12 @@ pub(super) fn decided(condition: &Condition) -> Option<bool> {
     })
 }
 
+/// Like [`decided`], for a condition that sets a rank. One graph gives one rank, so if calls may differ, the graph is for
+/// those in which the condition is false.
+pub(super) fn decided_or_denied(condition: &Condition) -> bool {
+    decided(condition).unwrap_or_else(|| !Ambient.require(condition.negated()))
+}
+
 /// 1 where `condition` holds, and 0 elsewhere.
 pub(super) fn indicator(condition: &Condition) -> Dim {
     if let Some(truth) = decided(condition) {

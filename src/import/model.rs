@@ -109,10 +109,10 @@ impl Model {
     #[track_caller]
     pub fn fix(mut self, name: &str, value: Tensor) -> Result<Model> {
         attempt("fix", || {
-            self.interface.check(&self.interface.inputs[self.position_of(name)?], &value, &mut BTreeMap::new())?;
+            let input = &self.interface.inputs[self.position_of(name)?];
+            self.interface.check(input, &value, &mut BTreeMap::new())?;
             // Its sizes are those of the other inputs that share their names.
-            let declared = self.interface.inputs[self.position_of(name)?].shape.iter().flatten();
-            for (size, actual) in declared.zip(value.dims()) {
+            for (size, actual) in input.shape.iter().flatten().zip(value.dims()) {
                 if let Size::Named { name, factor, offset } = size {
                     let only = ((actual as i64 - offset) / factor) as usize;
                     self.interface.ranges.insert(name.clone(), only..=only);

@@ -38,6 +38,7 @@ pub use linear::{Embedding, Linear};
 pub use norm::{BatchNorm, GroupNorm, LayerNorm, RmsNorm};
 pub(crate) use recurrence::recur;
 pub use recurrent::{Gru, Lstm, Nonlinearity, RecurrentOptions, Rnn};
+pub(crate) use recurrent::{gru_cell, lstm_cell};
 pub use state_dict::{load_state_dict, load_state_dict_strict, state_dict};
 pub(crate) use weights::shaped;
 pub use weights::{Init, Weights};

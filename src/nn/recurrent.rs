@@ -89,13 +89,18 @@ impl Lstm {
         lengths: Option<&Tensor>,
     ) -> (Tensor, (Tensor, Tensor)) {
         let state = state.map(<[&Tensor; 2]>::from);
-        let (outputs, state) = self.0.forward("Lstm", x, state, lengths, |of_input, of_hidden, state| {
-            let [input, forget, candidate, output] = (of_input + of_hidden).chunk(1);
-            let cell = forget.sigmoid() * &state[1] + input.sigmoid() * candidate.tanh();
-            [output.sigmoid() * cell.tanh(), cell]
-        });
+        let (outputs, state) = self
+            .0
+            .forward("Lstm", x, state, lengths, |of_input, of_hidden, state| lstm_cell(of_input, of_hidden, &state[1]));
         (outputs, state.into())
     }
+}
+
+/// An LSTM's next hidden and cell state, from what the input and the hidden state add to its gates.
+pub(crate) fn lstm_cell(of_input: &Tensor, of_hidden: &Tensor, cell: &Tensor) -> [Tensor; 2] {
+    let [input, forget, candidate, output] = (of_input + of_hidden).chunk(-1);
+    let cell = forget.sigmoid() * cell + input.sigmoid() * candidate.tanh();
+    [output.sigmoid() * cell.tanh(), cell]
 }
 
 /// `torch.nn.GRU`.
@@ -114,14 +119,19 @@ impl Gru {
     #[track_caller]
     pub fn forward(&self, x: &Tensor, state: Option<&Tensor>, lengths: Option<&Tensor>) -> (Tensor, Tensor) {
         let state = state.map(|hidden| [hidden]);
-        let (outputs, [state]) = self.0.forward("Gru", x, state, lengths, |of_input, of_hidden, state| {
-            let (of_input, of_hidden) = (of_input.chunk::<3>(1), of_hidden.chunk::<3>(1));
-            let [reset, update] = [0, 1].map(|gate| (&of_input[gate] + &of_hidden[gate]).sigmoid());
-            let candidate = (&of_input[2] + reset * &of_hidden[2]).tanh();
-            [(&state[0] - &candidate) * update + candidate]
-        });
+        let (outputs, [state]) = self
+            .0
+            .forward("Gru", x, state, lengths, |of_input, of_hidden, state| [gru_cell(of_input, of_hidden, &state[0])]);
         (outputs, state)
     }
+}
+
+/// A GRU's next state, from what the input and the state add to its gates.
+pub(crate) fn gru_cell(of_input: &Tensor, of_hidden: &Tensor, hidden: &Tensor) -> Tensor {
+    let (of_input, of_hidden) = (of_input.chunk::<3>(-1), of_hidden.chunk::<3>(-1));
+    let [reset, update] = [0, 1].map(|gate| (&of_input[gate] + &of_hidden[gate]).sigmoid());
+    let candidate = (&of_input[2] + reset * &of_hidden[2]).tanh();
+    (hidden - &candidate) * update + candidate
 }
 
 /// The activation of an [`Rnn`].

@@ -123,7 +123,7 @@ fn transposed(x: &Tensor, weight: &Tensor, slides: &[Slide], options: &ConvOptio
         counts.push(x.size(axis + 1));
     }
     let kernels = weight.movedim(1, -1).flatten(1, -1);
-    let taps = slides.iter().fold(Dim::from(1), |taps, slide| taps * slide.kernel);
+    let taps = Dim::product(slides.iter().map(|slide| slide.kernel));
     let patches = match groups {
         1 => wide_product(&x.flatten(1, -2), &kernels)?.unflatten(-1, (taps, weight.size(1))),
         _ => {

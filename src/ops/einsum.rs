@@ -144,7 +144,7 @@ impl Term {
                 .map(|(_, size)| *size)
                 .collect()
         };
-        let count = |labels: &[Label]| shape(labels).into_iter().fold(Dim::from(1), |count, size| count * size);
+        let count = |labels: &[Label]| Dim::product(shape(labels));
         let matrices = |term: &Term, down: &[Label], across: &[Label]| {
             let order = [&batch, down, across].concat();
             let stack = term.in_order(&order).cast(dtype).expand(shape(&order));

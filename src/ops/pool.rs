@@ -109,7 +109,7 @@ fn lowest_around(x: &Tensor, slides: &[Slide]) -> Result<Tensor> {
 fn position_of_max(x: &Tensor, slides: &[Slide]) -> Result<Tensor> {
     let windows = lowest_around(x, slides)?;
     let plane = [&[Dim::from(1)], &x.shape()[1..=slides.len()], &[Dim::from(1)]].concat();
-    let cells = plane.iter().fold(Dim::from(1), |cells, &size| cells * size);
+    let cells = Dim::product(plane.iter().copied());
     let positions = Tensor::positions(cells).reshape(plane).windows(slides, Scalar::Int(-1))?;
     let first = (windows.eq(windows.amax_keepdim(-2)) & positions.ge(0)).where_cond(&positions, cells).amin(-2);
     let last_nan = windows.isnan().where_cond(positions, -1).amax(-2);

@@ -191,7 +191,7 @@ impl Tensor {
     /// The transpose of [`windows`](Tensor::windows): it adds `[batch, windows * kernel elements, channels]` up in
     /// `[batch, size.., channels]`. `counts` are the windows on each axis.
     pub(super) fn overlapped(&self, size: &[Dim], slides: &[Slide], counts: &[Dim]) -> Result<Tensor> {
-        let cells = size.iter().fold(Dim::from(1), |cells, &size| cells * size);
+        let cells = Dim::product(size.iter().copied());
         let around = |first: Dim, last: Dim| [&[first], size, &[last]].concat();
         // What falls on the margin goes to one more cell in front, which is dropped.
         let numbers = Tensor::arange(1, cells + 1, DType::I64).reshape(around(1.into(), 1.into()));

@@ -132,6 +132,10 @@ impl Dim {
         self.require("require_at_most", other.into(), "at most", Condition::at_most)
     }
 
+    pub(crate) fn product(sizes: impl IntoIterator<Item = Dim>) -> Dim {
+        sizes.into_iter().fold(Dim::from(1), |product, size| product * size)
+    }
+
     #[track_caller]
     fn require(
         self,

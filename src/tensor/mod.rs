@@ -143,8 +143,7 @@ impl Tensor {
     #[must_use]
     #[track_caller]
     pub fn numel(&self) -> Dim {
-        self.check()
-            .map_or_else(Dim::failed, |()| self.shape().into_iter().fold(Dim::from(1), |count, size| count * size))
+        self.check().map_or_else(Dim::failed, |()| Dim::product(self.shape()))
     }
 
     /// The size of each axis as a number. In a trace this fixes the sizes: prefer [`size`](Tensor::size).

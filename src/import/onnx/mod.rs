@@ -67,7 +67,7 @@ fn read(bytes: Bytes, path: Option<&Path>) -> Result<(Interface, Arc<dyn Interpr
 
     let mut interface = Interface::default();
     let mut parameters = Vec::new();
-    for info in main.input.iter().filter(|info| !resolved.weights.iter().any(|(name, _)| *name == info.name)) {
+    for info in resolve::true_inputs(main) {
         let (input, element) =
             declared_input(info).map_err(|error| error.about(format!("the input {:?}", info.name)))?;
         parameters.push((input.name.clone(), element));

@@ -111,10 +111,8 @@ impl<'a> Resolver<'a> {
             let values = values.inspect_err(|_| self.note_missing_operators(&graph.node, context))?;
             self.initializers.insert(graph, values);
         }
-        // Older files list each weight among the inputs too.
-        let weights: FxHashSet<&str> = initializer_names(graph).collect();
         let body = Body {
-            inputs: graph.input.iter().map(|info| &*info.name).filter(|name| !weights.contains(name)).collect(),
+            inputs: true_inputs(graph).map(|info| &*info.name).collect(),
             constants: initializer_names(graph).zip(self.initializers[&std::ptr::from_ref(graph)].clone()).collect(),
             nodes: &graph.node,
             outputs: graph.output.iter().map(|info| &*info.name).collect(),
@@ -332,6 +330,12 @@ fn full_name(node: &proto::Node) -> String {
     } else {
         format!("{}.{}", domain.escape_debug(), op.escape_debug())
     }
+}
+
+/// The inputs that are no weights. Older files list each weight among them too.
+pub(super) fn true_inputs(graph: &proto::Graph) -> impl Iterator<Item = &proto::ValueInfo> {
+    let weights: FxHashSet<&str> = initializer_names(graph).collect();
+    graph.input.iter().filter(move |info| !weights.contains(&*info.name))
 }
 
 fn initializer_names(graph: &proto::Graph) -> impl Iterator<Item = &str> {

@@ -88,7 +88,7 @@ fn scatter_nd(call: &Call<'_>) -> Result<Tensor> {
         rows = rows * size + coordinate.positions_below(size)?;
     }
     let with_rows = |count: Dim| [&[count], slice].concat();
-    let joined = x.reshape(with_rows(indexed.iter().fold(Dim::from(1), |product, &size| product * size)));
+    let joined = x.reshape(with_rows(Dim::product(indexed.iter().copied())));
     let updates = updates.reshape(with_rows(rows.numel()));
     Ok(scattered(call, &joined, 0, &rows.flatten(0, -1).spread_along(0, &updates)?, &updates)?.reshape(shape))
 }
@@ -120,9 +120,8 @@ fn one_hot(call: &Call<'_>) -> Result<Tensor> {
 
 fn reverse_sequence(call: &Call<'_>) -> Result<Tensor> {
     let x = call.of_rank(0, 2..=usize::MAX)?;
-    let axes = resolve_axis(call.get_or("batch_axis", 1i64)?, 2)
-        .and_then(|batch| Ok((batch, resolve_axis(call.get_or("time_axis", 0i64)?, 2)?)));
-    let (batch, time) = axes?;
+    let batch = resolve_axis(call.get_or("batch_axis", 1i64)?, 2)?;
+    let time = resolve_axis(call.get_or("time_axis", 0i64)?, 2)?;
     let (lengths, step) = (x.along_axis(batch, &call.tensor(1)?), x.positions_on(time));
     Ok(x.gather(time, &step.lt(&lengths).where_cond(lengths - 1 - &step, &step).expand(x.shape())))
 }

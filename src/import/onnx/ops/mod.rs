@@ -127,7 +127,8 @@ fn values(tensors: impl IntoIterator<Item = Tensor>) -> Result<Vec<Value>> {
     Ok(tensors.into_iter().map(Value::Tensor).collect())
 }
 
-/// `f` of `x` in `f32` if it is a half, rounded once at the end.
+/// `f` of `x` in `f32` if it is a half, rounded once at the end. Unlike the method of this name, it leaves integers
+/// as they are, since ONNX's results have their operands' type.
 fn in_working_precision(x: &Tensor, f: impl FnOnce(Tensor) -> Result<Tensor>) -> Result<Tensor> {
     Ok(f(x.cast(x.dtype().widened()))?.cast(x.dtype()))
 }

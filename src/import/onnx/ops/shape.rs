@@ -3,7 +3,7 @@
 use super::{ANY, Call, Operator, Value, one, several, values};
 use crate::base::{Condition, DType, Expr, MAX_ELEMENTS, Result, bail, ensure};
 use crate::graph::Facts;
-use crate::import::indices::{decided, limited, need_at_most, size_in};
+use crate::import::indices::{decided_or_denied, limited, need_at_most, size_in};
 use crate::import::onnx::value::Sizes;
 use crate::ops::broadcast_shapes;
 use crate::ops::options::PadMode;
@@ -77,7 +77,7 @@ fn flatten(call: &Call<'_>) -> Result<Tensor> {
     let shape = x.shape();
     let (rows, columns) =
         shape.split_at(if axis == x.rank() as i64 { x.rank() } else { resolve_axis(axis, x.rank())? });
-    Ok(x.reshape([rows, columns].map(|sizes| sizes.iter().fold(Dim::from(1), |product, &size| product * size))))
+    Ok(x.reshape([rows, columns].map(|sizes| Dim::product(sizes.iter().copied()))))
 }
 
 fn squeeze(call: &Call<'_>) -> Result<Tensor> {
@@ -89,8 +89,7 @@ fn squeeze(call: &Call<'_>) -> Result<Tensor> {
         let is_one = Condition::equal(&size, &Expr::ONE);
         let is_dropped = match &axes {
             Some(axes) => axes.contains(&axis),
-            // One graph gives one rank, so it is for the calls in which a dynamic size is not 1.
-            None => decided(&is_one).unwrap_or_else(|| !Ambient.require(is_one.negated())),
+            None => decided_or_denied(&is_one),
         };
         ensure!(!is_dropped || Ambient.require(is_one), Shape, "axis {axis} of {} does not have size 1", x.shown());
         kept.extend((!is_dropped).then_some(size));

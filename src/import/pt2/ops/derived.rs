@@ -2,7 +2,7 @@
 
 use std::f64::consts::PI;
 
-use super::{Call, Operator, any, one};
+use super::{Call, Operator, one};
 use crate::base::{DType, Error, Result, ensure};
 use crate::tensor::{Dim, Tensor, resolve_axes};
 
@@ -53,9 +53,7 @@ pub(super) const OPERATORS: &[Operator] = &[
         let distance = difference.norm_keepdim(-1, call.get_or("p", 2.0)?);
         Ok(if call.flag("keepdim")? { distance } else { distance.squeeze(-1) })
     }),
-    any("_grouped_mm transformers.grouped_mm_fallback", "mat2 weight offs", |call| {
-        grouped_product(call).map(Into::into)
-    }),
+    one("_grouped_mm transformers.grouped_mm_fallback", "mat2 weight offs", grouped_product),
 ];
 
 /// The listed tensors, each with axes of size 1 in front until it has `rank`.
@@ -105,7 +103,7 @@ fn contracted(call: &Call<'_>) -> Result<Tensor> {
     let matrix = |x: Tensor, name: &str| {
         let summed = resolve_axes(call.get::<Vec<i64>>(name)?, x.rank())?;
         let kept: Vec<usize> = (0..x.rank()).filter(|axis| !summed.contains(axis)).collect();
-        let count = |axes: &[usize]| axes.iter().fold(Dim::from(1), |count, &axis| count * x.size(axis));
+        let count = |axes: &[usize]| Dim::product(axes.iter().map(|&axis| x.size(axis)));
         let sizes: Vec<Dim> = kept.iter().map(|&axis| x.size(axis)).collect();
         Ok::<_, Error>((x.permute([&kept[..], &summed].concat()).reshape([count(&kept), count(&summed)]), sizes))
     };

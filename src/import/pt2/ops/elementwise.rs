@@ -1,7 +1,7 @@
 //! Arithmetic, comparisons, activations and casts.
 
-use super::{Call, Operator, any, one};
-use crate::base::{DType, Result, bail, ensure};
+use super::{Call, Operator, any, one, refuse_dropout};
+use crate::base::{DType, Result, bail};
 use crate::ops::{Input, Operand};
 use crate::tensor::Tensor;
 
@@ -134,7 +134,6 @@ fn converted(call: &Call<'_>) -> Result<Tensor> {
 }
 
 fn kept_whole(call: &Call<'_>) -> Result<Tensor> {
-    let drops = call.flag("train")? && call.get::<f64>("p")? > 0.0;
-    ensure!(!drops, Unsupported, "dropout in training mode is not supported; call eval() before exporting");
+    refuse_dropout(call.flag("train")? && call.get::<f64>("p")? > 0.0)?;
     call.x()
 }

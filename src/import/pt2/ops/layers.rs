@@ -1,6 +1,6 @@
 //! Products, attention, norms and losses.
 
-use super::{Call, Operator, Value, any, one};
+use super::{Call, Operator, Value, any, one, refuse_dropout};
 use crate::base::{DType, Result, ensure};
 use crate::ops::options::{AttentionOptions, CrossEntropyOptions, LossReduction};
 use crate::tensor::{Dim, Tensor, resolve_axis};
@@ -78,8 +78,7 @@ fn add_product(call: &Call<'_>) -> Result<Tensor> {
 }
 
 fn attention(call: &Call<'_>) -> Result<Tensor> {
-    let drops = call.get_or("dropout_p", 0.0)? > 0.0;
-    ensure!(!drops, Unsupported, "dropout in training mode is not supported; call eval() before exporting");
+    refuse_dropout(call.get_or("dropout_p", 0.0)? > 0.0)?;
     let options = AttentionOptions::from(call.tensor_if_any("attn_mask")?.as_ref());
     let options = options.causal(call.flag("is_causal")?).grouped(call.flag("enable_gqa")?);
     let (query, key, value) = (call.x()?, call.tensor("key")?, call.tensor("value")?);

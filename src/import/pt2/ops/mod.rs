@@ -23,7 +23,7 @@ pub(super) use shape::write_back;
 
 use super::call::Call;
 use super::value::Value;
-use crate::base::Result;
+use crate::base::{Result, ensure};
 use crate::tensor::Tensor;
 
 /// As the parameters of an operator that takes its arguments by position.
@@ -83,6 +83,11 @@ impl Operator {
             Rule::Any(rule) => rule(call),
         }
     }
+}
+
+fn refuse_dropout(drops: bool) -> Result<()> {
+    ensure!(!drops, Unsupported, "dropout in training mode is not supported; call eval() before exporting");
+    Ok(())
 }
 
 type Names = FxHashMap<&'static str, &'static Operator>;

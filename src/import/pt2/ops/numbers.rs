@@ -165,7 +165,7 @@ fn power(call: &Call<'_>) -> Result<Value> {
         return Ok(Value::Real(real(call.at(0)?)?.pow(real(call.at(1)?)?)));
     };
     match exponent.known() {
-        Some(count @ 0..64) => Ok(Value::Int((0..count).fold(Dim::from(1), |product, _| product * base))),
+        Some(count @ 0..64) => Ok(Value::Int(Dim::product((0..count).map(|_| base)))),
         Some(..0) => Ok(Value::Real(real(call.at(0)?)?.pow(exponent))),
         _ => integer_in(&real(call.at(0)?)?.pow(exponent).round(), -MAX_ELEMENTS).map(Value::Int),
     }

@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use super::{Call, Operator, Value, any, one};
+use super::{Call, Operator, Value, any, one, refuse_dropout};
 use crate::base::{Result, bail, ensure};
-use crate::nn::{Gru, Lstm, Nonlinearity, RecurrentOptions, Rnn, Weights};
+use crate::nn::{Gru, Lstm, Nonlinearity, RecurrentOptions, Rnn, Weights, gru_cell, lstm_cell};
 use crate::tensor::Tensor;
 
 const LAYERS: &str = "hx params has_biases num_layers dropout train bidirectional batch_first";
@@ -26,16 +26,11 @@ pub(super) const OPERATORS: &[Operator] = &[
         let [hidden, memory] = &call.get::<Vec<Tensor>>("hx")?[..] else {
             bail!(Format, "its state is not two tensors")
         };
-        let [admit, keep, new, emit] = products(call, hidden).map(|[a, b]| a + b)?.chunk(-1);
-        let memory = keep.sigmoid() * memory + admit.sigmoid() * new.tanh();
-        Ok((emit.sigmoid() * memory.tanh(), memory).into())
+        products(call, hidden).map(|[a, b]| Vec::from(lstm_cell(&a, &b, memory)).into())
     }),
     one("gru_cell", CELL, |call| {
         let hidden = call.tensor("hx")?;
-        let [[reset, update, new], [own_reset, own_update, own_new]] =
-            products(call, &hidden)?.map(|own| own.chunk(-1));
-        let new = (new + (reset + own_reset).sigmoid() * own_new).tanh();
-        Ok((hidden - &new) * (update + own_update).sigmoid() + new)
+        products(call, &hidden).map(|[a, b]| gru_cell(&a, &b, &hidden))
     }),
     one("rnn_tanh_cell", CELL, |call| products(call, &call.tensor("hx")?).map(|[a, b]| (a + b).tanh())),
     one("rnn_relu_cell", CELL, |call| products(call, &call.tensor("hx")?).map(|[a, b]| (a + b).relu())),
@@ -61,8 +56,7 @@ struct Layers {
 
 impl Layers {
     fn of(call: &Call<'_>) -> Result<Layers> {
-        let drops = call.flag("train")? && call.get::<f64>("dropout")? > 0.0;
-        ensure!(!drops, Unsupported, "dropout in training mode is not supported; call eval() before exporting");
+        refuse_dropout(call.flag("train")? && call.get::<f64>("dropout")? > 0.0)?;
         let (count, has_biases, is_bidirectional) =
             (call.get::<usize>("num_layers")?, call.flag("has_biases")?, call.flag("bidirectional")?);
         let kinds = &["weight_ih", "weight_hh", "bias_ih", "bias_hh"][..if has_biases { 4 } else { 2 }];

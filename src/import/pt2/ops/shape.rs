@@ -2,10 +2,9 @@
 
 use super::{Call, Operator, Value, any, one};
 use crate::base::{Condition, DType, Expr, MAX_ELEMENTS, Result, ensure, error};
-use crate::graph::Facts;
-use crate::import::indices::{decided, limited, need_at_most, need_equal, parts};
+use crate::import::indices::{decided_or_denied, limited, need_at_most, need_equal, parts};
 use crate::ops::options::PadMode;
-use crate::tensor::{Ambient, Dim, Tensor, resolve_axes};
+use crate::tensor::{Dim, Tensor, resolve_axes};
 
 pub(super) const OPERATORS: &[Operator] = &[
     one("view", "size", |call| Ok(call.x()?.reshape(sizes(call, "size")?))),
@@ -153,7 +152,7 @@ fn squeeze(call: &Call<'_>) -> Result<Tensor> {
     let mut kept = Vec::new();
     for (axis, size) in x.ty()?.shape.into_iter().enumerate() {
         let is_one = Condition::equal(&size, &Expr::ONE);
-        let is_dropped = axes.contains(&axis) && decided(&is_one).unwrap_or_else(|| !Ambient.require(is_one.negated()));
+        let is_dropped = axes.contains(&axis) && decided_or_denied(&is_one);
         kept.extend((!is_dropped).then_some(size));
     }
     x.reshape_to(kept.into())
