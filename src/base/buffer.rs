@@ -79,8 +79,18 @@ impl Buffer {
         // A last page that would be mostly unused stays small. The advice may be refused, at no cost but speed.
         #[cfg(target_os = "linux")]
         let _ = map.advise_range(memmap2::Advice::HugePage, skip, (len + HUGE_PAGE * 3 / 4) / HUGE_PAGE * HUGE_PAGE);
-        let start = NonNull::from(&mut map[skip..]).cast();
-        Ok(Buffer(Arc::new(Storage { start, len, owner: Owner::Other { writable: true, _kept_alive: Box::new(map) } })))
+        // SAFETY: the map has `len` bytes after those that are skipped, and nothing else knows of it.
+        Ok(unsafe { Buffer::owned_by(map[skip..].as_mut_ptr(), len, map) })
+    }
+
+    /// The `len` bytes at `start`.
+    ///
+    /// # Safety
+    /// They must be writable while `owner` lives, and nothing else may use them meanwhile.
+    pub unsafe fn owned_by(start: *mut u8, len: usize, owner: impl Send + Sync + 'static) -> Buffer {
+        let start = NonNull::new(start).expect("no allocation is at 0");
+        let owner = Owner::Other { writable: true, _kept_alive: Box::new(owner) };
+        Buffer(Arc::new(Storage { start, len, owner }))
     }
 
     /// An aligned copy of `bytes`.
@@ -95,9 +105,9 @@ impl Buffer {
 
     /// Takes over `values` with no copy.
     pub fn from_vec<T: Element>(mut values: Vec<T>) -> Buffer {
-        let start = NonNull::new(values.as_mut_ptr().cast()).expect("a Vec's pointer is never null");
         let len = size_of_val(values.as_slice());
-        Buffer(Arc::new(Storage { start, len, owner: Owner::Other { writable: true, _kept_alive: Box::new(values) } }))
+        // SAFETY: the elements stay where they are as the `Vec` is moved, and nothing else has it.
+        unsafe { Buffer::owned_by(values.as_mut_ptr().cast(), len, values) }
     }
 
     /// Takes over a mapped file with no copy.

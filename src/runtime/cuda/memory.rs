@@ -5,7 +5,7 @@ use std::sync::Mutex;
 use super::context::{Context, Current, PerGpu, lock};
 use super::driver::Status;
 use super::pool::Pool;
-use super::{strided, transfer};
+use super::{landing, strided, transfer};
 use crate::base::observe::switches;
 use crate::base::{Array, Buffer, DType, Device, DeviceMemory, Result, Sizes, error};
 
@@ -87,8 +87,9 @@ pub(crate) fn memory_use(context: &Context) -> MemoryUse {
     MemoryUse { used: pool.used, reserved: pool.reserved }
 }
 
-/// Gives the driver back what the pool holds for later.
+/// Gives the driver back what the pool holds for later, and the system what is kept for results.
 pub(crate) fn release_unused(context: &'static Context) -> Result<()> {
+    landing::release_idle();
     free_segments(&context.enter()?, &mut lock(POOLS.of(context)))
 }
 
@@ -126,7 +127,7 @@ impl DeviceMemory for Allocation {
     fn download(&self, array: &Array) -> Result<Buffer> {
         // SAFETY: the array is dense, so it has these bytes, and the copy fills the new buffer.
         unsafe {
-            let buffer = Buffer::long_lived(array.byte_len())?;
+            let buffer = landing::allocate(array.byte_len())?;
             transfer::download(&self.context.enter()?, address_of(array.as_ptr()), buffer.as_ptr(), buffer.len())?;
             Ok(buffer)
         }

@@ -14,6 +14,7 @@ mod driver;
 mod event;
 mod graphs;
 mod helpers;
+mod landing;
 mod linked;
 mod memory;
 mod module;
