@@ -16,8 +16,8 @@ pub(super) const OPERATORS: &[Operator] = &[
     one("amin", REDUCTION, |call| reduced(call, |x, axes| x.amin_keepdim(axes))),
     one("argmax", REDUCTION, |call| reduced(call, |x, axes| x.argmax_keepdim(axes))),
     one("argmin", REDUCTION, |call| reduced(call, |x, axes| x.argmin_keepdim(axes))),
-    one("any", REDUCTION, |call| reduced(call, |x, axes| as_truth_of(x, x.any_keepdim(axes)))),
-    one("all", REDUCTION, |call| reduced(call, |x, axes| as_truth_of(x, x.all_keepdim(axes)))),
+    one("any _is_any_true", REDUCTION, |call| reduced(call, |x, axes| as_truth_of(x, x.any_keepdim(axes)))),
+    one("all _is_all_true", REDUCTION, |call| reduced(call, |x, axes| as_truth_of(x, x.all_keepdim(axes)))),
     one("logsumexp", REDUCTION, |call| reduced(call, |x, axes| x.logsumexp_keepdim(axes))),
     one("count_nonzero", "dim", |call| reduced(call, |x, axes| x.count_nonzero_keepdim(axes))),
     one("linalg_vector_norm norm", "ord p dim keepdim dtype", |call| {
