@@ -10,6 +10,7 @@ import torch
 import transformers
 from exports import Subject, with_no_zeros, write_forms
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
 
 MOST_PARAMETERS = 60_000_000
@@ -64,6 +65,11 @@ def from_transformers(family: str) -> Subject:
     def first_result(*x: Tensor) -> object:
         return model(**dict(zip(names, x, strict=True)), **options)[0]
 
+    example = list(calls[0].values())
+    with torch.no_grad():
+        first, again = (tree_leaves(first_result(*example))[0] for _ in range(2))
+        if not torch.equal(first, again):
+            raise ValueError("its results are random, or NaN")
     axes = [{0: "batch"} if name == "pixel_values" else {0: "batch", 1: "length"} for name in names]
     return Subject(first_result, [list(own.values()) for own in calls], axes, model)
 

@@ -39,7 +39,9 @@ def gpt2() -> Subject:
 
 def translator(model: torch.nn.Module, calls: list[list[Tensor]], source_axes: dict[int, str]) -> Subject:
     def logits(source: Tensor, target: Tensor) -> object:
-        return model(source, decoder_input_ids=target, use_cache=False).logits
+        # With no mask it looks for packed sequences with `diff`, which the TorchScript exporter lacks.
+        mask = torch.ones_like(target)
+        return model(source, decoder_input_ids=target, decoder_attention_mask=mask, use_cache=False).logits
 
     return Subject(logits, calls, [source_axes, {0: "batch", 1: "target"}], model)
 
@@ -55,6 +57,12 @@ def whisper() -> Subject:
     return translator(transformers.WhisperForConditionalGeneration(transformers.WhisperConfig()), calls, {0: "batch"})
 
 
+def large() -> Subject:
+    """Its 2.4 GB of weights are more than one protobuf message holds."""
+    layers = [own for _ in range(9) for own in (torch.nn.Linear(8192, 8192), torch.nn.LayerNorm(8192))]
+    return Subject(torch.nn.Sequential(*layers), [[torch.randn(batch, 8192)] for batch in (2, 1)], [{0: "batch"}])
+
+
 EXPORTED: dict[str, Callable[[], Subject]] = {
     "resnet50": lambda: image_model(
         "resnet50", [(2, 3, 96, 128), (1, 3, 224, 224)], {0: "batch", 2: "height", 3: "width"}
@@ -63,6 +71,7 @@ EXPORTED: dict[str, Callable[[], Subject]] = {
     "gpt2": gpt2,
     "t5": t5,
     "whisper": whisper,
+    "large": large,
 }
 
 if __name__ == "__main__":
