@@ -50,6 +50,7 @@ impl DType {
     }
 
     /// Whether this is one of the four float types.
+    #[inline]
     pub fn is_float(self) -> bool {
         self.category() == Category::Float
     }
@@ -79,6 +80,7 @@ impl DType {
         self.integer_range().map_or(-self.greatest(), |(least, _)| least as f64)
     }
 
+    #[inline]
     pub(crate) fn category(self) -> Category {
         match self {
             DType::Bool => Category::Bool,

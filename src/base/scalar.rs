@@ -17,6 +17,7 @@ impl Scalar {
         Scalar::Float(value.to_bits())
     }
 
+    #[inline]
     pub fn of<T: Element>(value: T) -> Scalar {
         match T::DTYPE.category() {
             Category::Bool => Scalar::Bool(value.to_int() != 0),
@@ -26,6 +27,7 @@ impl Scalar {
     }
 
     /// Converts as `cast` does.
+    #[inline]
     pub fn to<T: Element>(self) -> T {
         match self {
             Scalar::Bool(value) => T::from_int(value.into()),

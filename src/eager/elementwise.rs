@@ -93,6 +93,7 @@ fn integer_unary(op: UnaryOp, x: i64) -> i64 {
     }
 }
 
+#[inline]
 pub(super) fn float_binary(op: BinaryOp, a: f64, b: f64) -> f64 {
     match op {
         BinaryOp::Add => a + b,

@@ -83,6 +83,7 @@ fn filled(dtype: DType, value: Scalar, shape: &[usize]) -> Result<Array> {
 }
 
 /// Converts as `cast` does.
+#[inline]
 fn convert<From: Element, To: Element>(value: From) -> To {
     Scalar::of(value).to()
 }

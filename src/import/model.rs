@@ -144,7 +144,8 @@ impl Model {
     pub fn forward(&self, inputs: &BTreeMap<String, Tensor>) -> Result<BTreeMap<String, Tensor>> {
         attempt("forward", || {
             let (names, weights) = (self.input_names(), self.weights());
-            for (name, tensor) in inputs.iter().filter(|(name, _)| !names.contains(&name.as_str())) {
+            let declared: BTreeSet<&str> = names.iter().copied().collect();
+            for (name, tensor) in inputs.iter().filter(|(name, _)| !declared.contains(name.as_str())) {
                 let own = weights.get(name).ok_or_else(|| self.no_input(name))?.ty()?;
                 let fits = tensor.ty()?.dtype == own.dtype;
                 ensure!(fits, DType, "the weight {name:?} is {}, but the model's is {}", tensor.dtype(), own.dtype);

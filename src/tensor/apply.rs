@@ -24,6 +24,7 @@ impl OriginScope {
 }
 
 impl Drop for OriginScope {
+    #[inline(never)]
     fn drop(&mut self) {
         ORIGIN.set(self.0.take());
     }
@@ -43,10 +44,25 @@ pub(super) fn is_within_op() -> bool {
 /// Runs the body of the public function `name`, and blames its errors on the user's call.
 #[track_caller]
 pub(crate) fn attempt<T>(name: &'static str, body: impl FnOnce() -> Result<T>) -> Result<T> {
-    let here = Origin::here(name);
-    let origin = ORIGIN.with_borrow(Clone::clone).unwrap_or(here);
-    let (_scope, _mode) = (OriginScope::set(Some(origin.clone())), DefaultFloatMode::set());
-    body().map_err(|error| error.at(&origin))
+    let attempt = Attempt::begin(name);
+    body().map_err(|error| error.at(&attempt.origin))
+}
+
+/// A public function in progress. Every op has one, so its code is kept out of line and not generic.
+struct Attempt {
+    origin: Origin,
+    _mode: DefaultFloatMode,
+    _scope: OriginScope,
+}
+
+impl Attempt {
+    #[track_caller]
+    #[inline(never)]
+    fn begin(name: &'static str) -> Attempt {
+        let here = Origin::here(name);
+        let origin = ORIGIN.with_borrow(Clone::clone).unwrap_or(here);
+        Attempt { _scope: OriginScope::set(Some(origin.clone())), _mode: DefaultFloatMode::set(), origin }
+    }
 }
 
 /// Like [`attempt`], with the error carried in the tensor.
