@@ -107,21 +107,23 @@ impl Scan {
         Ok((state, first.with_tensors((0..first.leaves.tensors.len()).map(stacked))))
     }
 
-    /// With nothing to step over, a trace tells the output's shapes. A build with no tracer takes a step on zeros.
+    /// With nothing to step over, a trace tells the output's shapes and devices. A build with no tracer takes a step on
+    /// zeros.
     fn empty_output(&mut self, step: Step<'_>, origin: &Origin) -> Result<Snapshot> {
         let types = if cfg!(feature = "compiler") {
             let mut example = self.start.clone();
-            example.append(self.item(|item| Tensor::fake(&item.shape()[1..], item.dtype())));
+            example.append(self.item(|item| Tensor::fake(&item.shape()[1..], item.dtype()).to(item.device())));
             let (_session, leaves) = Session::begin(&example.flat(), SizePolicy::default(), None, origin)?;
             let mut parts = Parts::new(&example.tokens, leaves);
             let (state, item) = (parts.snapshot().leaves.tensors, parts.snapshot().leaves.tensors);
             self.output.insert(step(self.start.with_tensors(state), self.items.with_tensors(item)).1).types()?
         } else {
-            let item = self.item(|item| Tensor::zeros(&item.shape()[1..], item.dtype()));
+            let item = self.item(|item| Tensor::zeros(&item.shape()[1..], item.dtype()).following(item.device()));
             self.output.insert(undoing_globals(|| step(self.start.clone(), item)).1).types()?
         };
         let output = self.output.as_ref().expect("a step has run");
-        Ok(output.with_tensors(types.iter().map(|ty| stacked_zeros(Dim::from(0), ty))))
+        let empty = |(ty, one): (&Type, &Tensor)| stacked_zeros(Dim::from(0), ty).following(one.device());
+        Ok(output.with_tensors(types.iter().zip(&output.leaves.tensors).map(empty)))
     }
 
     /// A loop whose state is a counter, the user's state, and the outputs so far.

@@ -46,6 +46,17 @@ fn each_result_lands_where_eager_mode_puts_it() -> Result<()> {
 }
 
 #[test]
+fn a_map_over_no_items_lands_where_one_over_some_would() {
+    let weight = random(&[3], 0).to(GPU);
+    let function = |a: &Tensor, b: &Tensor| map(&(a.clone(), b.clone()), |(a, b)| vec![a * 2, &b * 2, b * &weight]);
+    for length in [2, 0] {
+        let x = random(&[length, 3], 1);
+        let devices: Vec<Device> = function(&x.to(GPU), &x).iter().map(Tensor::device).collect();
+        assert_eq!(devices, [GPU, Device::Cpu, GPU], "of {length} items");
+    }
+}
+
+#[test]
 fn a_gradient_is_on_the_device_of_its_tensor() -> Result<()> {
     let (x, weight) = (vector(&[1f32, 2.0]).to(GPU).requires_grad(), vector(&[3f32, 4.0]).requires_grad());
     let function = |x: &Tensor, weight: &Tensor| (x * weight).sum(..);
