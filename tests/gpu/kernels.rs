@@ -134,7 +134,20 @@ fn attention_never_stores_its_scores() {
             |x: &[Tensor]| x[0].scaled_dot_product_attention(&x[1], &x[2], AttentionOptions::new().causal(true));
         for kernels in [agrees(masked, &inputs, tolerance), agrees(causal, &inputs[..3], tolerance)] {
             assert!(kernels.contains(" keys, ") && !kernels.contains("tiles of"), "{kernels}");
+            assert_eq!(kernels.contains("tensor cores"), dtype != DType::F32, "{kernels}");
         }
+    }
+}
+
+#[test]
+fn attention_on_widened_halves_is_as_exact_as_f32() {
+    let attend = |x: &[Tensor]| {
+        let [queries, keys, values] = [0, 1, 2].map(|number| x[number].cast(DType::F32));
+        queries.scaled_dot_product_attention(&keys, &values, None)
+    };
+    for dtype in [DType::BF16, DType::F16] {
+        let kernels = agrees(attend, &[0, 1, 2].map(|seed| random(&[2, 20, 16], seed).cast(dtype)), 1e-5);
+        is_one_kernel(&kernels, " keys, ");
     }
 }
 
@@ -177,6 +190,25 @@ fn scans_and_sorts_of_any_length() {
         agrees(|x| x[0].argsort(-1, true), &x, 0.0);
         agrees(|x| x[0].topk(5, -1, false).1, &x, 0.0);
         agrees(|x| x[0].gt(0).nonzero(), &x, 0.0);
+    }
+}
+
+/// In any other order, two of the large factors would overflow before they met the zero.
+#[test]
+fn a_running_product_of_floats_keeps_the_order_of_the_cpu() {
+    agrees(|x| x[0].cumprod(0), &[Tensor::arange(0, 300, DType::F32) * 1e30], 0.0);
+    agrees(|x| x[0].cumprod(1), &[random(&[3, 300], 0) * 0.1 + 1], 0.0);
+}
+
+/// The driver's assembler gets these wrong if a constant multiplies a product. The stand-in cannot show that.
+#[test]
+fn polynomials_of_integers_that_share_terms() {
+    let polynomials = |x: &[Tensor]| {
+        let [a, b, c, d, e] = x else { unreachable!("there are five inputs") };
+        (a * 2 + a * c * 2 + b * c * 4) ^ (a * 2 + a * d * 9 + b * d * 4) ^ (a * 2 + b * e * 2)
+    };
+    for dtype in [DType::I32, DType::I64] {
+        agrees(polynomials, &[0, 1, 2, 3, 4].map(|seed| Tensor::randint(-99, 99, [67], dtype, seed)), 0.0);
     }
 }
 

@@ -10,7 +10,7 @@ use crate::graph::{BinaryOp, Block, CompareOp, NodeId, Op, ReduceOp, UnaryOp};
 /// A warp keeps 16 rows of the result in registers, and shared memory has a block of keys and values.
 const WIDEST_HEAD: i64 = 256;
 const WIDEST_HEAD_OF_F32: i64 = 240;
-/// Scores that take more nodes than this from their product are stored.
+/// How far a product is followed. Scores that take more nodes than this from theirs are stored.
 const MOST_STEPS: usize = 32;
 
 /// `mixing` multiplies `exp(scores - peak)`, where `scores` is an elementwise function of `scoring`.
@@ -22,6 +22,8 @@ pub(super) struct Attention {
     /// The sum of each row's weights.
     pub total: Option<NodeId>,
     pub mixing: Product,
+    /// The type to which the weights may be rounded, so that the tensor cores take both products.
+    pub halves: Option<DType>,
     /// The nodes from `scoring` to the weights. Nothing else uses them, so they never exist whole.
     pub inner: FxHashSet<NodeId>,
 }
@@ -64,8 +66,10 @@ impl Attention {
         let is_plain =
             !between.any(|node| is_control(&node.op) || matches!(node.op, Op::Contract(_) | Op::Scatter { .. }));
         let (scoring, mixing) = (Product::of(block, scoring), Product::of(block, mixing));
-        let are_halves = [&scoring.right, &mixing.right].iter().all(|other| other.dtype == scoring.left.dtype)
-            && scoring.left.dtype != DType::F32;
+        let dtype = scoring.left.dtype;
+        let are_halves = dtype != DType::F32
+            && [&scoring.right, &mixing.right].iter().all(|other| other.dtype == dtype)
+            && (mixing.left.dtype == dtype || is_rounded(block, users, mixing.node, dtype));
         let is_head = |size: &Expr| is_head(size) && (are_halves || size.range().1 <= WIDEST_HEAD_OF_F32);
         let fits = (&scoring.batch, &scoring.left.outer) == (&mixing.batch, &mixing.left.outer)
             && scoring.right.outer == mixing.left.depth
@@ -75,8 +79,25 @@ impl Attention {
             && !depends_on(block, block[mixing.node].inputs[1], peak)
             && is_head(&scoring.left.depth)
             && is_head(&mixing.right.outer);
-        (is_plain && fits).then_some(Attention { scoring, scores, peak, total, mixing, inner })
+        let halves = are_halves.then_some(dtype);
+        (is_plain && fits).then_some(Attention { scoring, scores, peak, total, mixing, halves, inner })
     }
+}
+
+/// Whether all that is computed from `id` is cast to `dtype` before anything but elementwise ops and views sees it.
+fn is_rounded(block: &Block, users: &[Option<Vec<NodeId>>], id: NodeId, dtype: DType) -> bool {
+    let (mut seen, mut pending) = (FxHashSet::default(), vec![id]);
+    while let Some(id) = pending.pop() {
+        let Some(own) = users[id.index()].as_ref().filter(|_| seen.len() < MOST_STEPS) else { return false };
+        for &user in own {
+            match &block[user].op {
+                op if *op == Op::Cast(dtype) => {}
+                op if op.is_elementwise() || op.is_view() => pending.extend(seen.insert(user).then_some(user)),
+                _ => return false,
+            }
+        }
+    }
+    true
 }
 
 /// Whether the kernel can take heads of this width.

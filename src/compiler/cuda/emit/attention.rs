@@ -67,7 +67,7 @@ impl<'m> Layout<'m> {
 
 pub(super) fn emit(context: Context<'_>, attention: &Attention) -> Result<Emitted> {
     let Attention { scoring, mixing, .. } = attention;
-    let core = Core::of(&[&scoring.left, &scoring.right, &mixing.right], scoring.precision);
+    let core = attention.halves.map_or(Core::for_f32(scoring.precision), Core::Halves);
     let layout = Layout::of(attention, core);
     let Layout { warps, queries, keys, values, .. } = &layout;
     let (threads, tiles_down) = (warps * WARP, covering(&scoring.left.outer, queries.tile.outer));

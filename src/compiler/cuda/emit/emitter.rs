@@ -218,11 +218,10 @@ impl<'a> Emitter<'a> {
         // What is known now is added last, so that neighbouring lanes share the rest.
         let (mut sum, mut known) = (Value::of(ty, 0), 0i64);
         for term in expr.terms().iter() {
-            let product = term.factors.iter().fold(Value::of(ty, 1), |product, atom| {
+            let product = term.factors.iter().fold(Value::of(ty, term.coefficient), |product, atom| {
                 let factor = self.atom(atom, ty, bindings);
                 self.mul(product, factor)
             });
-            let product = self.mul(product, term.coefficient);
             match product.as_integer() {
                 Some(number) => known = known.wrapping_add(number),
                 None => sum = self.add(sum, product),

@@ -44,11 +44,13 @@ pub(super) fn scans(context: Context<'_>) -> Result<Vec<Emitted>> {
         lines: &count,
         length,
     };
-    // A half is rounded at each step, so its order shows more than a sum's may.
+    // A half is rounded at each step, so its order shows more than a sum's may. So does that of a product of floats, a
+    // part of which may overflow where the whole does not.
     use BinaryOp::{Add, And, LogAddExp, Maximum, Minimum, Mul, Or, Xor};
     let can_regroup = matches!(op, Add | Mul | Minimum | Maximum | And | Or | Xor | LogAddExp)
         && dtype == dtype.widened()
-        && dtype != DType::Bool;
+        && dtype != DType::Bool
+        && !(op == Mul && dtype.is_float());
     // Threads that each take a line read neighbours only if the axis is not the last, and need many lines.
     let is_last = Expr::product(&sweep.shape[axis + 1..]) == Expr::ONE;
     let is_long = if is_last {

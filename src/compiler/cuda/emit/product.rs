@@ -53,7 +53,7 @@ const WIDE: Tiling = Tiling { tile: [128, 256, 64], warps: [2, 4, 1], stages: 3 
 const WIDE_FROM_DEPTH: i64 = 768;
 
 pub(super) fn variants(context: Context<'_>, product: &Product) -> Result<Vec<Emitted>> {
-    let core = Core::of(&[&product.left, &product.right], product.precision);
+    let core = Core::of(product);
     let [large, medium, small] = tilings(core);
     let (rows, columns) = (&product.left.outer, &product.right.outer);
     // A tile that is more than half empty wastes more than its size saves.

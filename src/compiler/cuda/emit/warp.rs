@@ -6,7 +6,7 @@
 use super::emitter::Emitter;
 use super::tile::{BANKS_BYTES, Prefetch, Tile};
 use crate::base::DType;
-use crate::compiler::cuda::matrix::{DEPTH, Matrix};
+use crate::compiler::cuda::matrix::{DEPTH, Product};
 use crate::compiler::cuda::thread::{Address, Flow, Space, Ty, Value, Variable};
 use crate::graph::Precision;
 
@@ -22,13 +22,15 @@ pub(super) enum Core {
 }
 
 impl Core {
-    /// For a product of these `matrices`.
-    pub fn of(matrices: &[&Matrix], precision: Precision) -> Core {
-        match matrices[0].dtype {
-            dtype @ (DType::F16 | DType::BF16) if matrices.iter().all(|own| own.dtype == dtype) => Core::Halves(dtype),
-            _ if precision == Precision::Tf32 => Core::Tf32,
-            _ => Core::Fma,
+    pub fn of(product: &Product) -> Core {
+        match product.left.dtype {
+            dtype @ (DType::F16 | DType::BF16) if product.right.dtype == dtype => Core::Halves(dtype),
+            _ => Core::for_f32(product.precision),
         }
+    }
+
+    pub fn for_f32(precision: Precision) -> Core {
+        if precision == Precision::Tf32 { Core::Tf32 } else { Core::Fma }
     }
 
     /// The size of an element in shared memory.

@@ -51,13 +51,28 @@ impl Thread {
         }
     }
 
+    /// A constant multiplies one factor of an integer product, and never the product. The assemblers of CUDA 12.9 and
+    /// 13.0 move it there themselves, and may then take a multiple of that factor by another constant, which they have
+    /// made for another sum: `2 * n + 4 * (n * q)` after `n + 4 * (n * p)` becomes `2 * (n + 4 * n * q)`.
     pub fn mul(&mut self, a: Value, b: impl IntoValue) -> Value {
         let (ty, b) = (a.ty(), b.into_value(a.ty()));
         match (a.as_integer(), b.as_integer()) {
+            _ if ty.is_float() => self.compute(ty, rounded("mul", ty), &[a, b]),
             (Some(a), Some(b)) => Value::of(ty, a.wrapping_mul(b)),
-            (Some(1), _) | (_, Some(0)) => b,
-            (Some(0), _) | (_, Some(1)) => a,
-            _ => self.compute(ty, rounded(if ty.is_float() { "mul" } else { "mul.lo" }, ty), &[a, b]),
+            (Some(_), None) => self.mul(b, a),
+            (None, Some(0)) => b,
+            (None, Some(1)) => a,
+            (None, Some(_)) if let Some(&[first, second]) = self.factors.get(&a) => {
+                let scaled = self.mul(second, b);
+                self.mul(first, scaled)
+            }
+            (None, constant) => {
+                let product = self.compute(ty, rounded("mul.lo", ty), &[a, b]);
+                if constant.is_none() {
+                    self.factors.insert(product, [a, b]);
+                }
+                product
+            }
         }
     }
 
@@ -152,7 +167,10 @@ impl Thread {
 
     /// An amount is an `I32`. One of the width or more shifts everything out.
     pub fn shift_left(&mut self, a: Value, by: impl IntoValue) -> Value {
-        self.shift(format!("shl.{}", bits(a.ty())), a, by)
+        match by.into_value(Ty::I32).as_integer() {
+            Some(by @ 0..32) if self.factors.contains_key(&a) => self.mul(a, 1i64 << by),
+            _ => self.shift(format!("shl.{}", bits(a.ty())), a, by),
+        }
     }
 
     /// Shifts zeros in.
@@ -224,5 +242,21 @@ impl Value {
             Ty::F64 => self.bitcast(Ty::I64),
             Ty::Bool | Ty::I32 | Ty::I64 => self,
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_constant_multiplies_a_factor_and_never_a_product() {
+        let mut thread = Thread::default();
+        let [a, b] = [(); 2].map(|()| thread.register(Ty::I32));
+        let (product, scaled) = (thread.mul(a, b), thread.mul(b, 4));
+        let expected = thread.mul(a, scaled);
+        assert_eq!(thread.mul(product, 4), expected);
+        assert_eq!(thread.mul(Value::of(Ty::I32, 4), product), expected);
+        assert_eq!(thread.shift_left(product, 2), expected);
     }
 }

@@ -74,6 +74,8 @@ pub(super) struct Thread {
     known: FxHashMap<Pure, SmallVec<[Value; 4]>>,
     /// For each open branch or loop, what it has added to `known`.
     scopes: Vec<Vec<Pure>>,
+    /// The two registers of which each integer product was made.
+    factors: FxHashMap<Value, [Value; 2]>,
     callees: Vec<MathFn>,
     tables: BTreeMap<&'static str, &'static [u64]>,
 }
