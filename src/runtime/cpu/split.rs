@@ -51,6 +51,8 @@ impl Split {
         let work = stage_work(stage, rows, self.blocks.matrix_rows.min(rows), sizes);
         let wanted = (work / (SHARED_FROM / 2)).clamp(1, self.threads * TASKS_PER_THREAD);
         let (blocks, share_unit, tile_unit) = match stage {
+            // One row has the widest tiles.
+            Stage::Matmul(_) if self.blocks.total_rows == 1 => (self.blocks, PANEL, 2 * TILE_COLUMNS),
             Stage::Matmul(_) if rows == self.blocks.total_rows => (self.blocks, PANEL, TILE_COLUMNS),
             // One of several bands lies within one matrix.
             Stage::Matmul(_) => (Blocks::new(rows, rows, rows.div_ceil(STREAMING_ROWS)), PANEL, TILE_COLUMNS),

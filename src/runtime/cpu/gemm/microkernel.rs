@@ -3,7 +3,7 @@
 use super::left::LeftBlock;
 use super::right::{Format, Panels};
 use super::simd::Simd;
-use crate::base::PANEL;
+use crate::base::{LINE, PANEL};
 
 /// Tiles of `mr` rows each, one below the other, which all multiply by the same panels.
 pub(super) struct TileColumn<'a> {
@@ -75,7 +75,12 @@ pub(super) unsafe fn microkernel<S: Simd, const MR: usize, const PANELS: usize, 
                 let pairs_end = right.wrapping_add(run.len / 2 * 2 * format.row_bytes());
                 while right != pairs_end {
                     for panel in 0..PANELS {
-                        S::prefetch(upcoming.wrapping_offset(panel as isize * panel_stride));
+                        let line = upcoming.wrapping_offset(panel as isize * panel_stride);
+                        S::prefetch(line);
+                        // One row has time to ask for both lines of a pair, and the hardware is slow to fill the gaps.
+                        if MR == 1 && format.row_bytes() == LINE {
+                            S::prefetch(line.wrapping_add(LINE));
+                        }
                     }
                     for second in [false, true] {
                         // A pair is loaded again for its second half, since there is no register to keep it in.

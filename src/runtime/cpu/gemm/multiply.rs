@@ -137,7 +137,8 @@ impl Gemm<'_> {
         }
     }
 
-    /// With few rows, a tile needs more columns to keep the multipliers busy.
+    /// With few rows, a tile needs more columns to keep the multipliers busy. Each panel is also a stream from memory,
+    /// and a core reads several streams faster than one.
     fn choose_tile_panels<K: Kernel>(&self) -> usize {
         let widest_with_all_rows = K::MR.iter().rposition(|&mr| mr >= self.rows.len()).map_or(0, |last| last + 1);
         self.tile_panels.unwrap_or(widest_with_all_rows.max(K::NR_PANELS)).clamp(1, K::MR.len())

@@ -38,7 +38,7 @@ impl_kernel!(
     Widest,
     nr_panels: 3,
     formats: F32 F16 Bf16Pairs DotPairs,
-    tiles: { 1: [1 2 3 4 5 6 7 8], 2: [1 2 3 4 5 6 7 8], 3: [1 2 3 4 5 6 7 8] }
+    tiles: { 1: [1 2 3 4 5 6 7 8], 2: [1 2 3 4 5 6 7 8], 3: [1 2 3 4 5 6 7 8], 4: [1], 5: [1], 6: [1] }
 );
 
 /// Whole numbers, so that every sum is exact in any order. A few have more bits than a bf16 keeps.
@@ -49,7 +49,8 @@ fn number(rng: &mut SmallRng) -> f32 {
 fn check(function: GemmFn, seed: u64) {
     let rng = &mut SmallRng::seed_from_u64(seed);
     let mut pick = |sizes: &[usize]| *sizes.choose(rng).unwrap();
-    let (rows, columns) = (pick(&[1, 2, 3, 4, 5, 7, 8, 9, 13, 150]), pick(&[1, 7, 8, 9, 16, 31, 48, 50, 64, 67]));
+    let (rows, columns) =
+        (pick(&[1, 2, 3, 4, 5, 7, 8, 9, 13, 150]), pick(&[1, 7, 8, 9, 16, 31, 48, 50, 64, 67, 96, 115]));
     let (runs, run) = (pick(&[1, 1, 2, 3]), if rows > 100 { pick(&[2, 5]) } else { pick(&[0, 1, 2, 7, 8, 18, 259]) });
     let (depth, first_column) = (runs * run, if columns > PANEL { pick(&[0, PANEL]) } else { 0 });
     let precision = [Precision::Full, Precision::Bf16][pick(&[0, 1])];
