@@ -201,3 +201,18 @@ fn an_output_that_overwrites_its_product_outlives_it() {
     let (got, expected) = (compile(both).call(&x).unwrap(), both(&x));
     assert!(got.0.allclose(&expected.0, 1e-5, 1e-5).unwrap() && got.1.allclose(&expected.1, 1e-5, 1e-5).unwrap());
 }
+
+/// Many values are alive inside the softmax, but the large ones all end at the next product.
+#[test]
+fn inference_computes_the_scores_of_attention_once() -> Result<()> {
+    let attend = |x: &[Tensor]| {
+        let residuals: Vec<Tensor> = (0..12).map(|number| (&x[2] + number).sin()).collect();
+        let scores = x[0].matmul(&x[1].transpose(1, 2));
+        let weights = scores.softmax(-1).masked_fill(&scores.eq(f64::NEG_INFINITY).all_keepdim(-1), 0);
+        residuals.iter().fold(weights.matmul(&x[2]), |sum, residual| sum + residual)
+    };
+    let inputs = vec![Tensor::fake([2, 300, 4], DType::F32); 3];
+    let kernels = compile(attend).aot_compile(&inputs)?.explain().kernels().concat();
+    assert_eq!((kernels.matches("matmul by").count(), kernels.matches(" exp").count()), (2, 1), "{kernels}");
+    Ok(())
+}

@@ -166,8 +166,9 @@ fn worthwhile_cut(block: &Block) -> Option<(usize, Cut)> {
     let mut are_held: Vec<bool> =
         block.nodes.iter().map(|node| matches!(node.op, Op::Input(_) | Op::Constant(_))).collect();
     block.outputs.iter().for_each(|output| are_held[output.index()] = true);
-    let (Live { bytes: before, values }, first_late) = fullest_point(block, &are_held);
-    if values < MANY_VALUES {
+    let last_uses = last_uses(block);
+    let (Live { bytes: before, values }, first_late) = fullest_point(block, &last_uses, &are_held);
+    if values < MANY_VALUES || lasting_bytes(block, &last_uses, &are_held, first_late) < before * WORTHWHILE {
         return None;
     }
     // The results of one op stay together, since they cannot be had again without it.
@@ -189,9 +190,8 @@ struct Live {
     values: usize,
 }
 
-/// The most that the block keeps at once besides what `are_held` anyway, and the first node after that point.
-fn fullest_point(block: &Block, are_held: &[bool]) -> (Live, usize) {
-    // A view keeps what it views, and takes no room of its own.
+/// The position of each node's last user. A view keeps what it views, and takes no room of its own.
+fn last_uses(block: &Block) -> Vec<usize> {
     let mut last_uses: Vec<usize> = (0..block.nodes.len()).collect();
     for (id, node) in block.iter().rev() {
         let until = if node.op.is_view() { last_uses[id.index()] } else { id.index() };
@@ -199,7 +199,21 @@ fn fullest_point(block: &Block, are_held: &[bool]) -> (Live, usize) {
             last_uses[input.index()] = last_uses[input.index()].max(until);
         }
     }
+    last_uses
+}
 
+/// The room of the values from before `first_late` that outlast the next product. The others, such as those inside the
+/// softmax of attention, are likely to share its kernel and never to exist whole, so computing them again frees nothing.
+fn lasting_bytes(block: &Block, last_uses: &[usize], are_held: &[bool], first_late: usize) -> f64 {
+    let next_product = block.iter().skip(first_late).find(|(_, node)| matches!(node.op, Op::Contract(_)));
+    let until = next_product.map_or(first_late, |(id, _)| id.index() + 1);
+    let lasts =
+        |(id, node): &(NodeId, &Node)| !are_held[id.index()] && !node.op.is_view() && last_uses[id.index()] >= until;
+    block.iter().take(first_late).filter(lasts).map(|(_, node)| bytes(node)).sum()
+}
+
+/// The most that the block keeps at once besides what `are_held` anyway, and the first node after that point.
+fn fullest_point(block: &Block, last_uses: &[usize], are_held: &[bool]) -> (Live, usize) {
     let mut freed_by = vec![Live::default(); block.nodes.len()];
     let (mut live, mut fullest, mut first_late) = (Live::default(), Live::default(), 0);
     for (id, node) in block.iter() {
