@@ -144,7 +144,8 @@ pub fn is_alone(name: &str) -> bool {
     let is_child = child_task().is_some();
     if !is_child {
         let output = child(name, "").output().unwrap();
-        assert!(output.status.success() && String::from_utf8_lossy(&output.stdout).contains("1 passed"), "{output:?}");
+        let [out, errors] = [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes));
+        assert!(output.status.success() && out.contains("1 passed"), "{errors}\n{out}\n{}", output.status);
     }
     is_child
 }
