@@ -23,7 +23,7 @@ pub(super) struct TileColumn<'a> {
 const STREAMING_LEAD: usize = 512;
 
 /// What to bring into cache. After every two steps of the depth, the microkernel asks for the line at `next` in each
-/// panel, and moves `next` on by `step` bytes.
+/// panel, or with one row for all that those steps take, and moves `next` on by `step` bytes.
 pub(super) struct Prefetch {
     next: *const u8,
     step: usize,
