@@ -1,6 +1,6 @@
-//! The f32 functions of generated code, against the system's functions of f64.
+//! The math library of generated code on every target, against the system's functions of f64.
 
-use std::f64::consts::{FRAC_2_SQRT_PI, PI};
+use std::f64::consts::{FRAC_2_SQRT_PI, LN_2, PI};
 
 use tracekiln::Target;
 use tracekiln::prelude::*;
@@ -17,8 +17,7 @@ unsafe extern "C" {
 
 type Case = (&'static str, fn(&Tensor) -> Tensor, fn(f64) -> f64);
 
-/// Polynomials in f32, whose last bits depend on the target.
-const APPROXIMATED: [Case; 7] = [
+const UNARY: [Case; 25] = [
     ("exp", Tensor::exp, f64::exp),
     ("expm1", Tensor::expm1, f64::exp_m1),
     ("log", Tensor::log, f64::ln),
@@ -26,10 +25,6 @@ const APPROXIMATED: [Case; 7] = [
     ("tanh", Tensor::tanh, f64::tanh),
     ("erf", Tensor::erf, |x| erf(x)),
     ("sigmoid", Tensor::sigmoid, |x| 1.0 / (1.0 + (-x).exp())),
-];
-
-/// Worked in f64 by one function for all targets, and rounded once.
-const FROM_THE_LIBRARY: [Case; 18] = [
     ("exp2", Tensor::exp2, f64::exp2),
     ("log2", Tensor::log2, f64::log2),
     ("log10", Tensor::log10, f64::log10),
@@ -50,6 +45,20 @@ const FROM_THE_LIBRARY: [Case; 18] = [
     ("digamma", Tensor::digamma, digamma),
 ];
 
+type PairCase = (&'static str, fn(&Tensor, &Tensor) -> Tensor, fn(f64, f64) -> f64);
+
+const BINARY: [PairCase; 5] = [
+    ("pow", |x, y| x.pow(y), f64::powf),
+    ("atan2", |y, x| y.atan2(x), f64::atan2),
+    ("hypot", |x, y| x.hypot(y), f64::hypot),
+    ("fmod", |x, y| x.fmod(y), |x, y| x % y),
+    (
+        "logaddexp",
+        |a, b| a.logaddexp(b),
+        |a, b| if a == b { a + LN_2 } else { a.max(b) + (-(a - b).abs()).exp().ln_1p() },
+    ),
+];
+
 /// Newton's method, which rises to the root from 0 since `erf` is concave there.
 fn erfinv(y: f64) -> f64 {
     if y.abs() >= 1.0 || y.is_nan() {
@@ -57,9 +66,10 @@ fn erfinv(y: f64) -> f64 {
     }
     let mut x = 0f64;
     loop {
-        let step = (y.abs() - erf(x)) / (FRAC_2_SQRT_PI * (-x * x).exp());
+        let step = if y.abs() < 0.5 { y.abs() - erf(x) } else { erfc(x) - (1.0 - y.abs()) }
+            / (FRAC_2_SQRT_PI * (-x * x).exp());
         x += step;
-        if step <= x * 1e-7 {
+        if step <= x * 1e-10 {
             return x.copysign(y);
         }
     }
@@ -95,10 +105,8 @@ fn ulps(got: f32, exact: f64) -> f64 {
 /// Tries every `step`th f32, and the special ones.
 fn sweep(step: usize) -> Result<()> {
     let special = [0.0, -0.0, 1.0, f32::INFINITY, f32::NEG_INFINITY, f32::NAN, f32::MAX, f32::MIN_POSITIVE];
-    let all = Target::supported();
-    let cases =
-        APPROXIMATED.map(|case| (case, &all[..])).into_iter().chain(FROM_THE_LIBRARY.map(|case| (case, &all[..1])));
-    for ((name, function, exact), targets) in cases {
+    let targets = Target::supported();
+    for (name, function, exact) in UNARY {
         let example = Tensor::fake((Dim::dynamic("count", ..),), DType::F32);
         let build = |target: Target| {
             Ok((target, Compiler::new().targets([target]).compile(function).aot_compile(&example)?, (0.0, 0.0)))
@@ -132,9 +140,94 @@ fn a_sample_is_within_4_ulp() -> Result<()> {
 
 /// `cargo test --release --test accuracy -- --ignored --nocapture`
 #[test]
-#[ignore = "takes about an hour"]
+#[ignore = "takes about two hours"]
 fn every_f32_is_within_4_ulp() -> Result<()> {
     sweep(1)
+}
+
+/// The special numbers, and then so many of each of three kinds: any bits, small ones, and multiples of a quarter.
+fn numbers(count: usize, dtype: DType, seed: i64) -> Result<Tensor> {
+    let special = [0.0, -0.0, 1.0, -1.0, 2.0, 0.5, f64::INFINITY, f64::NEG_INFINITY, f64::NAN, f64::MAX, 5e-324];
+    // Two seeds meet each special number with each other one.
+    let mut values: Vec<f64> = (0..121).map(|at| special[if seed == 0 { at % 11 } else { at / 11 }]).collect();
+    for half in Tensor::randint(0, 1 << 32, [count, 2], DType::I64, seed).to_vec::<i64>()?.chunks(2) {
+        let any = if dtype == DType::F32 {
+            f32::from_bits(half[0] as u32).into()
+        } else {
+            f64::from_bits((half[0] << 32 | half[1]) as u64)
+        };
+        let small = (half[0] as f64 / 2f64.powi(31) - 1.0) * (half[1] as f64 / 2f64.powi(28) - 6.0).exp2();
+        values.extend([any, small, (half[0] % 97 - 48) as f64 / 4.0]);
+    }
+    Ok(Tensor::from_vec(values, [121 + 3 * count]).cast(dtype))
+}
+
+/// Checks `function` on each target. Where terms `cancel`, an `f64` is measured against 1 if it is less.
+fn check(
+    name: &str,
+    function: impl Fn(&Vec<Tensor>) -> Tensor + Copy + Send + Sync,
+    operands: &Vec<Tensor>,
+    exact: impl Fn(f64, f64) -> f64,
+    cancel: bool,
+) -> Result<()> {
+    let wide = |x: &Tensor| x.cast(DType::F64).to_vec::<f64>();
+    let (dtype, xs, ys) = (operands[0].dtype(), wide(&operands[0])?, wide(&operands[1])?);
+    for target in Target::supported() {
+        let results = wide(&Compiler::new().targets([target]).compile(function).call(operands)?)?;
+        let error = |((&x, &y), &got): ((&f64, &f64), &f64)| {
+            let exact = exact(x, y);
+            let size = exact.abs().max(if cancel { 1.0 } else { 0.0 }).min(f64::MAX.next_down());
+            let error = match dtype {
+                DType::F32 => ulps(got as f32, exact),
+                _ if !exact.is_finite() || exact == 0.0 && !cancel => ulps(got as f32, exact),
+                _ => (got - exact).abs() / (size.next_up() - size),
+            };
+            (if error.is_nan() { f64::INFINITY } else { error }, x, y)
+        };
+        let (error, x, y) = xs.iter().zip(&ys).zip(&results).map(error).max_by(|a, b| a.0.total_cmp(&b.0)).unwrap();
+        println!("{name} of {dtype} on {target}: {error:.2} ULP, at {x:e} and {y:e}");
+        assert!(error <= 4.0, "{name} of the {dtype} {x:e} and {y:e} is {error} ULP off on {target}");
+    }
+    Ok(())
+}
+
+fn sweep_f64_and_pairs(count: usize) -> Result<()> {
+    for dtype in [DType::F32, DType::F64] {
+        let operands = vec![numbers(count, dtype, 0)?, numbers(count, dtype, 1)?];
+        for (name, function, exact) in BINARY {
+            check(name, |x| function(&x[0], &x[1]), &operands, exact, name == "logaddexp")?;
+        }
+        // The reference for `digamma` has too few digits to judge an `f64`.
+        for (name, function, exact) in UNARY.into_iter().filter(|case| dtype == DType::F32 || case.0 != "digamma") {
+            check(name, |x| function(&x[0]), &operands, |x, _| exact(x), name == "lgamma")?;
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn so_are_f64_and_the_functions_of_two_numbers() -> Result<()> {
+    sweep_f64_and_pairs(5_000)
+}
+
+#[test]
+#[ignore = "takes some minutes"]
+fn so_are_they_at_millions_of_points() -> Result<()> {
+    sweep_f64_and_pairs(3_000_000)
+}
+
+#[test]
+fn powers_and_logarithms_that_are_floats_are_exact() -> Result<()> {
+    for (target, dtype) in Target::supported().into_iter().flat_map(|own| [(own, DType::F32), (own, DType::F64)]) {
+        let n = Tensor::arange(0, 11, dtype);
+        let powers = |base: f64| Tensor::from_vec((0..11).map(|n| base.powi(n)).collect(), [11]).cast(dtype);
+        let function = |n: &Tensor, twos: &Tensor, tens: &Tensor| {
+            Tensor::stack(&[n.exp2() - twos, n.full_like(10).pow(n) - tens, twos.log2() - n, tens.log10() - n], 0)
+        };
+        let errors = Compiler::new().targets([target]).compile(function).call((&n, &powers(2.0), &powers(10.0)))?;
+        assert_eq!(errors.cast(DType::F64).to_vec::<f64>()?, [0.0; 44], "{dtype} on {target}");
+    }
+    Ok(())
 }
 
 #[test]

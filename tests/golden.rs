@@ -19,7 +19,7 @@ use tracekiln::optim::{AdamWOptions, AdamWState, SgdOptions, SgdState};
 use tracekiln::prelude::*;
 use tracekiln::{Artifact, Loader, Manifest, load_safetensors};
 
-const FILES: [&str; 5] = ["1-primitives", "1-structure", "2-gpus", "2-packed", "2-sizes"];
+const FILES: [&str; 6] = ["1-primitives", "1-structure", "2-arrays", "2-gpus", "2-packed", "2-sizes"];
 
 static HALVE: LazyLock<Builtin> =
     LazyLock::new(|| Builtin::register("halve", |types| Ok(types.to_vec()), |x| Ok(vec![&x[0] / 2.0])).unwrap());
@@ -63,7 +63,7 @@ fn library_trees(x: &Tensor) -> Result<(Layers, Norms, Settings)> {
 fn call(artifact: &Artifact, name: &str, x: &Tensor, index: &Tensor) -> Result<Vec<Tensor>> {
     let f = artifact.function(name)?;
     Ok(match name {
-        "primitives" | "edges" | "kernels" => f.call((x, index))?,
+        "primitives" | "edges" | "kernels" | "arrays" => f.call((x, index))?,
         "trees" => {
             let (y, size, builtin): (Tensor, Dim, Builtin) = f.call((&mixed(x), &library_trees(x)?))?;
             vec![builtin.call(&[y])?, Tensor::scalar(size.get()? as i64)]
@@ -240,6 +240,21 @@ fn define(file: &str, compiler: &Compiler, tunes: bool, x: &Tensor, index: &Tens
             tied.conv1d(&filters.cast(DType::F32), None, ConvOptions::new())
         });
         return Ok(Artifact::new().with("packed", packed.aot_compile(x)?));
+    }
+    if file == "2-arrays" {
+        let filters = Tensor::randn([32, 32, 3, 3], DType::F32, 4) / 256.0;
+        let arrays = compiler.compile(|x: &Tensor, index: &Tensor| {
+            let (heads, image) = (x.tile([2, 32, 1]), x.repeat([64, 4]).reshape([1, 32, 16, 24]));
+            vec![
+                x.sort(1, false).0.searchsorted(&x.flip(0), true),
+                (x.abs().flatten(0, 1).repeat([1000]) / 1000.0).sum(..),
+                x.unsqueeze(0).unsqueeze(2) * x.t().reshape([1, 1, 6, 8]).narrow(3, 0, 6),
+                heads.scaled_dot_product_attention(&heads, &heads, AttentionOptions::new().causal(true)).mean(1),
+                image.conv2d(&filters, None, ConvOptions::new().padding(1)).amax(1),
+                index.matmul(&index.t()),
+            ]
+        });
+        return Ok(Artifact::new().with("arrays", arrays.aot_compile((x, index))?));
     }
     if file == "2-gpus" {
         use tracekiln::Gpu;

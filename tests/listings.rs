@@ -73,10 +73,10 @@ fn tied_embedding() {
 }
 
 #[test]
-fn scalar_lanes_stay_out_of_vector_loops() {
+fn a_mask_of_i64_stays_in_its_loop() {
     let mask = Tensor::fake((Dim::dynamic("n", 1..=512), 64), DType::I64);
     let function = |x: &[Tensor]| (&x[0] * x[1].gt(0).cast(DType::F32)).sum(0);
-    check("scalar_lanes_stay_out_of_vector_loops", BOTH, &[rows_of(64), mask], function);
+    check("a_mask_of_i64_stays_in_its_loop", BOTH, &[rows_of(64), mask], function);
 }
 
 /// Without a probe, a frame of more than a page could step over the guard at the end of the stack.

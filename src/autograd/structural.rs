@@ -38,7 +38,9 @@ pub(super) fn derivative(op: &Op, step: StepView<'_>, g: &Tensor) -> Result<Vec<
         Op::Input(_) | Op::Constant(_) | Op::Literal(..) | Op::Size(_) | Op::Iota(_) => {
             unreachable!("it has no operand")
         }
-        Op::Compare(_) | Op::Sort { .. } | Op::ReadSize(_) | Op::Require(_) => unreachable!("it gives no floats"),
+        Op::Compare(_) | Op::Sort { .. } | Op::Search { .. } | Op::ReadSize(_) | Op::Require(_) => {
+            unreachable!("it gives no floats")
+        }
         Op::Cond(_) | Op::While(_) | Op::Call { .. } | Op::Result(_) => unreachable!("it has a rule of its own"),
     };
     Ok(vec![Some(only)])

@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 
 use ndarray::{ArrayViewD, Axis, IxDyn, ShapeBuilder};
-use smallvec::SmallVec;
+use smallvec::{SmallVec, smallvec};
 
 use super::{Buffer, DType, Device, Element, Result, Scalar, ensure, error, with_element};
 
@@ -24,6 +24,12 @@ pub(crate) fn element_count(shape: &[usize]) -> Result<usize> {
     let span = shape.iter().fold(1usize, |span, &size| span.saturating_mul(size.max(1)));
     ensure!(span <= MAX_ELEMENTS as usize, Limit, "shape {shape:?} passes the limit of 2^48 elements");
     Ok(shape.iter().product())
+}
+
+/// Elements that a plain loop can read.
+pub(crate) enum Run<'a, T> {
+    Dense(&'a [T]),
+    Repeated(T),
 }
 
 /// The widest access of a GPU, in bytes.
@@ -57,7 +63,7 @@ impl Array {
     /// Collects one value for each element of `shape`. Running out of memory is an error.
     pub fn collect<T: Element>(shape: &[usize], values: impl Iterator<Item = T>) -> Result<Array> {
         let mut collected = reserve(element_count(shape)?)?;
-        values.for_each(|value| collected.push(value));
+        collected.extend(values);
         Array::from_vec(collected, shape)
     }
 
@@ -146,8 +152,46 @@ impl Array {
         let mut values = reserve(self.len())?;
         let long_axes = self.shape.iter().copied().zip(self.strides()).filter(|(size, _)| *size > 1);
         // SAFETY: these are the array's own axes, and `T` is its dtype.
-        unsafe { append_strided(self.as_ptr().cast(), &long_axes.collect::<SmallVec<[_; 8]>>(), &mut values) };
+        unsafe { append_strided(self.as_ptr().cast(), &joined(long_axes), &mut values) };
         Ok(Cow::Owned(values))
+    }
+
+    /// How many of its last axes make one [`Run`].
+    pub fn axes_in_a_run(&self) -> usize {
+        let (strides, dense) = (self.strides(), row_major(&self.shape));
+        let count = |wanted: &dyn Fn(usize) -> isize| {
+            (0..self.shape.len())
+                .rev()
+                .take_while(|&axis| self.shape[axis] == 1 || strides[axis] == wanted(axis))
+                .count()
+        };
+        count(&|axis| dense[axis]).max(count(&|_| 0))
+    }
+
+    /// Its elements in row-major order, by runs of so many last `axes`. Panics unless those make a run, `T` is the
+    /// dtype, and there are elements.
+    pub fn runs<T: Element>(&self, axes: usize) -> impl Iterator<Item = Run<'_, T>> {
+        assert!(
+            axes <= self.axes_in_a_run() && self.len() > 0 && (T::DTYPE, Device::Cpu) == (self.dtype, self.device())
+        );
+        let (strides, outer) = (self.strides(), self.shape.len() - axes);
+        let len: usize = self.shape[outer..].iter().product();
+        let repeats = (outer..strides.len()).any(|axis| self.shape[axis] > 1 && strides[axis] == 0);
+        let (mut index, mut start): (Sizes, *const T) = (smallvec![0; outer], self.as_ptr().cast());
+        (0..self.len() / len).map(move |_| {
+            // SAFETY: `start` is at `index`, which is within the shape, and the last axes are dense there or repeat.
+            let run = unsafe {
+                if repeats { Run::Repeated(*start) } else { Run::Dense(std::slice::from_raw_parts(start, len)) }
+            };
+            for axis in (0..outer).rev() {
+                (index[axis], start) = (index[axis] + 1, start.wrapping_offset(strides[axis]));
+                if index[axis] < self.shape[axis] {
+                    break;
+                }
+                (index[axis], start) = (0, start.wrapping_offset(-strides[axis] * self.shape[axis] as isize));
+            }
+            run
+        })
     }
 
     /// The first element, from any device. Panics unless there is one, and `T` is the dtype.
@@ -239,9 +283,14 @@ impl Array {
         self.is_dense() && self.byte_len() == self.buffer.len() && self.buffer.is_exclusive()
     }
 
+    /// Whether it is dense, and nothing else holds its memory.
+    pub fn is_sole_holder(&mut self) -> bool {
+        self.is_dense() && self.buffer.is_exclusive()
+    }
+
     /// The same elements, dense, in memory that nothing else holds. They are copied only if they must be.
     pub fn into_exclusive(mut self) -> Result<Array> {
-        if self.is_dense() && self.buffer.is_exclusive() { Ok(self) } else { self.copied() }
+        if self.is_sole_holder() { Ok(self) } else { self.copied() }
     }
 
     /// The elements of an array from [`Array::into_exclusive`]. Panics unless `T` is the dtype.
@@ -335,6 +384,16 @@ impl Array {
     }
 }
 
+/// The fewest sizes and strides that step through memory as `axes` do.
+fn joined(axes: impl Iterator<Item = (usize, isize)>) -> Vec<(usize, isize)> {
+    let mut joined: Vec<(usize, isize)> = Vec::new();
+    for (size, stride) in axes {
+        let outer = joined.pop_if(|outer| outer.1 == size as isize * stride).map_or(1, |outer| outer.0);
+        joined.push((outer * size, stride));
+    }
+    joined
+}
+
 /// Appends the elements of `axes`, which are sizes and strides, in row-major order.
 ///
 /// # Safety
@@ -347,6 +406,23 @@ unsafe fn append_strided<T: Copy>(start: *const T, axes: &[(usize, isize)], valu
         match *axes {
             [] => values.push(*start),
             [(size, 1)] => values.extend_from_slice(std::slice::from_raw_parts(start, size)),
+            [(size, 0)] => values.resize(values.len() + size, *start),
+            // A transposed matrix goes by squares, so that each cache line is used up before the next is read.
+            [(rows, 1), (columns, stride)] if stride > 1 => {
+                const SIDE: usize = 16;
+                for first_row in (0..rows).step_by(SIDE) {
+                    let (first, height) = (values.len(), SIDE.min(rows - first_row));
+                    values.resize(first + height * columns, *start);
+                    for first_column in (0..columns).step_by(SIDE) {
+                        for (row, line) in (first_row..).zip(values[first..].chunks_exact_mut(columns)) {
+                            let corner = start.add(row).offset(first_column as isize * stride);
+                            for (column, value) in line[first_column..].iter_mut().take(SIDE).enumerate() {
+                                *value = *corner.offset(column as isize * stride);
+                            }
+                        }
+                    }
+                }
+            }
             [(size, stride)] => values.extend(starts(size, stride).map(|element| *element)),
             [(size, stride), ref inner @ ..] => {
                 starts(size, stride).for_each(|start| append_strided(start, inner, values))

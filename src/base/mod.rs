@@ -17,7 +17,7 @@ mod site;
 pub(crate) mod special;
 
 pub(crate) use array::{
-    Array, MAX_ELEMENTS, MAX_RANK, Sizes, any_nan, element_count, inverse_order, is_order, reserve,
+    Array, MAX_ELEMENTS, MAX_RANK, Run, Sizes, any_nan, element_count, inverse_order, is_order, reserve,
 };
 pub(crate) use buffer::{Buffer, LINE};
 pub use device::Device;
@@ -26,7 +26,7 @@ pub(crate) use dtype::{Category, with_element};
 pub use dtype::{DType, Element};
 pub use error::{Error, ErrorKind, Result};
 pub(crate) use error::{bail, ensure, error, panic_message};
-pub(crate) use expr::{Atom, Condition, Expr, List, Symbol};
+pub(crate) use expr::{Atom, Condition, Expr, List, Symbol, Term};
 pub(crate) use file::write_atomically;
 pub(crate) use file_kind::{TELLING_BYTES, describe_start, known_kind};
 pub(crate) use float_mode::DefaultFloatMode;

@@ -53,7 +53,7 @@ pub(crate) fn nms_kept(boxes: &Tensor, candidates: &Tensor, iou_threshold: &Tens
         // One more box, which is no candidate, is the choice of a group that has none left.
         let candidates = candidates.expand((groups, count)).pad([0, 1], 0);
         let boxes = Boxes::of(&boxes.detach().cast(boxes.dtype().widened()).pad([0, 0, 0, 1], 0))?;
-        // With 32 bits, the search for the first candidate is done in vectors.
+        // With 32 bits, the search for the first candidate has twice the lanes.
         let (positions, spare) = (Tensor::arange(0, count + 1, DType::I32), Tensor::full((), count, DType::I32));
         [&candidates, &positions, &spare].into_iter().try_for_each(Tensor::check)?;
 

@@ -119,7 +119,9 @@ impl Trace {
                 let kernel = kernels[timing.kernel];
                 let launch = Launch {
                     kernel: kernel.number,
-                    description: kernel.show(&|id| program.sizes[id].evaluate_at(symbols).unwrap_or(0).to_string()),
+                    description: kernel.show(&program.code.imports, &|id| {
+                        program.sizes[id].evaluate_at(symbols).unwrap_or(0).to_string()
+                    }),
                     lines: kernel.notes.origins(nodes).iter().map(ToString::to_string).collect(),
                     flops: timing.flops,
                     bytes: kernel.notes.traffic.evaluate_at(symbols).unwrap_or(0) as f64,

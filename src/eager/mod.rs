@@ -1,5 +1,5 @@
 //! Each primitive, evaluated plainly. This is the reference that generated code is tested against, so
-//! it shares nothing with it but the library's functions of f64, the sort and the check, and prefers being
+//! it shares nothing with it but the library's functions of f64 and the check, and prefers being
 //! obviously right to being fast.
 
 mod builtin;
@@ -13,7 +13,6 @@ pub use builtin::Builtin;
 pub(crate) use builtin::{CustomOp, Kind as BuiltinKind};
 pub(crate) use interpret::Interpreter;
 pub(crate) use select::{check, index_error, nonzero, refusal, scatter};
-pub(crate) use sort::sort;
 
 use crate::base::{Array, DType, Device, Element, Expr, Result, Scalar, element_count, error, with_element};
 use crate::graph::{Op, Type};
@@ -71,7 +70,8 @@ pub(crate) fn evaluate(op: &Op, operands: &[&Array], ty: &Type, sizes: &[i64]) -
         Op::Concat { axis } => select::concat(operands, *axis, &shape),
         Op::Reduce { op, axis } => reduce::reduce(*op, operands[0], *axis, &shape),
         Op::Scan { op, axis } => reduce::scan(*op, operands[0], *axis),
-        Op::Sort { count, descending } => sort(operands[0], value(count)? as usize, *descending),
+        Op::Sort { count, descending } => sort::sort(operands[0], value(count)? as usize, *descending),
+        Op::Search { right } => sort::search(operands[0], operands[1], *right),
         Op::Contract(precision) => reduce::contract(*precision, operands[0], operands[1], &shape),
         Op::Gather { axis } => select::gather(operands[0], operands[1], *axis),
         Op::Scatter { axis, combine } => scatter(operands[0].clone(), operands[1], operands[2], *axis, *combine),

@@ -5,7 +5,7 @@ use std::num::Wrapping;
 use ndarray::{ArrayView1, ArrayView2, Axis, LinalgScalar};
 
 use super::convert;
-use super::elementwise::{combined, float_binary, integer_binary};
+use super::elementwise::{combined, float_binary, integer_binary, specialized};
 use crate::base::{Array, DType, Element, Result, reserve, with_element};
 use crate::graph::{BinaryOp, Precision, ReduceOp};
 
@@ -14,15 +14,20 @@ const BLOCK: usize = 1024;
 
 pub(super) fn reduce(op: ReduceOp, x: &Array, axis: usize, shape: &[usize]) -> Result<Array> {
     check_fits(x)?;
-    let combine = op.combiner();
-    let identity = op.identity(x.dtype());
-    with_element!(x.dtype(), T => {
-        let fold = |lane: ArrayView1<'_, T>| match x.dtype().is_float() {
-            true => fold_by_blocks(lane, identity.to(), |a, b| float_binary(combine, a, b)),
-            false => fold_by_blocks(lane, identity.to(), |a, b| integer_binary(combine, a, b)),
-        };
-        Array::collect(shape, x.view::<T>().lanes(Axis(axis)).into_iter().map(fold))
-    })
+    match x.dtype() {
+        DType::F32 | DType::F64 => specialized!(op: ReduceOp [Sum Max], |op| {
+            let (identity, f) = (op().identity(x.dtype()).to(), |a, b| float_binary(op().combiner(), a, b));
+            if x.dtype() == DType::F32 { fold::<f32, _>(x, axis, shape, identity, f) } else { fold::<f64, _>(x, axis, shape, identity, f) }
+        }),
+        dtype => {
+            let (identity, f) = (op.identity(dtype).to(), |a, b| integer_binary(op.combiner(), a, b));
+            if dtype == DType::I32 {
+                fold::<i32, _>(x, axis, shape, identity, f)
+            } else {
+                fold::<i64, _>(x, axis, shape, identity, f)
+            }
+        }
+    }
 }
 
 /// A view may repeat more elements than any memory holds, and a pass over them would take hours. Compiled code refuses
@@ -31,22 +36,45 @@ fn check_fits(x: &Array) -> Result<()> {
     if x.is_dense() { Ok(()) } else { reserve::<u8>(x.len()).map(drop) }
 }
 
-fn fold_by_blocks<T: Element, Wide: Element>(
-    lane: ArrayView1<'_, T>,
+/// Folds in order along `axis`, by blocks. Where other axes follow it, their elements are folded side by side.
+fn fold<T: Element, Wide: Element>(
+    x: &Array,
+    axis: usize,
+    shape: &[usize],
     identity: Wide,
     f: impl Fn(Wide, Wide) -> Wide,
-) -> T {
-    let block = |block: ArrayView1<'_, T>| block.iter().fold(identity, |total, &x| f(total, convert(x)));
-    convert(lane.axis_chunks_iter(Axis(0), BLOCK).map(block).fold(identity, &f))
+) -> Result<Array> {
+    let (depth, inner) = (x.shape()[axis], x.shape()[axis + 1..].iter().product::<usize>());
+    if inner == 1 || !x.is_dense() || x.len() == 0 {
+        let block = |block: ArrayView1<'_, T>| block.iter().fold(identity, |total, &x| f(total, convert(x)));
+        let lane = |lane: ArrayView1<'_, T>| {
+            convert::<Wide, T>(lane.axis_chunks_iter(Axis(0), BLOCK).map(block).fold(identity, &f))
+        };
+        return Array::collect(shape, x.view::<T>().lanes(Axis(axis)).into_iter().map(lane));
+    }
+    let (mut results, mut totals, mut partials) = (reserve(x.len() / depth)?, reserve(inner)?, reserve(inner)?);
+    for slab in x.values::<T>()?.chunks(depth * inner) {
+        totals.resize(inner, identity);
+        for block in slab.chunks(BLOCK * inner) {
+            partials.resize(inner, identity);
+            for line in block.chunks(inner) {
+                partials.iter_mut().zip(line).for_each(|(partial, &x)| *partial = f(*partial, convert(x)));
+            }
+            totals.iter_mut().zip(partials.drain(..)).for_each(|(total, partial)| *total = f(*total, partial));
+        }
+        results.extend(totals.drain(..).map(convert::<Wide, T>));
+    }
+    Array::from_vec(results, shape)
 }
 
 pub(super) fn scan(op: BinaryOp, x: &Array, axis: usize) -> Result<Array> {
     let (size, inner) = (x.shape()[axis], x.shape()[axis + 1..].iter().product::<usize>());
     let mut result = x.clone().into_exclusive()?;
     with_element!(x.dtype(), T => {
-        let elements = result.as_mut_slice::<T>();
-        for at in (0..elements.len()).filter(|at| at / inner % size > 0) {
-            elements[at] = combined(op, elements[at - inner], elements[at]);
+        for slab in result.as_mut_slice::<T>().chunks_mut((size * inner).max(1)) {
+            for at in inner..slab.len() {
+                slab[at] = combined(op, slab[at - inner], slab[at]);
+            }
         }
     });
     Ok(result)
@@ -72,7 +100,8 @@ pub(super) fn contract(precision: Precision, a: &Array, b: &Array, shape: &[usiz
 }
 
 fn multiply<T: LinalgScalar>(a: ArrayView2<'_, T>, b: ArrayView2<'_, T>) -> Vec<T> {
-    a.dot(&b).iter().copied().collect()
+    let product = a.dot(&b);
+    if product.is_standard_layout() { product.into_raw_vec_and_offset().0 } else { product.iter().copied().collect() }
 }
 
 /// Applies `multiply` to each pair of matrices in the batch.
@@ -87,6 +116,9 @@ fn multiply_each<T: Element>(
         view.into_dimensionality().expect("two axes follow the batch")
     }
     use ndarray::Dimension;
-    let batches = ndarray::indices(&shape[..shape.len() - 2]).into_iter();
-    Array::collect(shape, batches.flat_map(|batch| multiply(matrix(a, batch.slice()), matrix(b, batch.slice()))))
+    let mut products = reserve(shape.iter().product())?;
+    for batch in ndarray::indices(&shape[..shape.len() - 2]) {
+        products.extend(multiply(matrix(a, batch.slice()), matrix(b, batch.slice())));
+    }
+    Array::from_vec(products, shape)
 }

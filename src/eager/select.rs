@@ -2,7 +2,7 @@
 
 use super::elementwise::combined;
 use crate::base::observe::printable;
-use crate::base::{Array, Device, Error, Result, Scalar, Sizes, error, with_element};
+use crate::base::{Array, Device, Error, Result, Scalar, Sizes, error, reserve, with_element};
 use crate::graph::{BinaryOp, Op};
 
 /// The error for a position outside `0..size`, the same from eager and from compiled code.
@@ -28,8 +28,11 @@ pub(super) fn concat(parts: &[&Array], axis: usize, shape: &[usize]) -> Result<A
     let outer: usize = if shape.contains(&0) { 0 } else { shape[..axis].iter().product() };
     with_element!(parts[0].dtype(), T => {
         let parts = parts.iter().map(|part| part.values::<T>()).collect::<Result<Vec<_>>>()?;
-        let row = |row: usize| parts.iter().flat_map(move |part| &part[part.len() / outer * row..][..part.len() / outer]);
-        Array::collect(shape, (0..outer).flat_map(row).copied())
+        let mut values = reserve(shape.iter().product())?;
+        for row in 0..outer {
+            parts.iter().for_each(|part| values.extend_from_slice(&part[part.len() / outer * row..][..part.len() / outer]));
+        }
+        Array::from_vec(values, shape)
     })
 }
 
@@ -91,6 +94,16 @@ fn checked_positions(index: &Array, size: usize) -> Result<std::borrow::Cow<'_, 
 /// Where each of `positions` points, in a row-major tensor of the same shape but for `size` along `axis`.
 fn offsets(positions: &[i64], shape: &[usize], axis: usize, size: usize) -> impl Iterator<Item = usize> {
     let inner: usize = shape[axis + 1..].iter().product();
-    let slab = shape[axis] * inner;
-    positions.iter().enumerate().map(move |(i, &position)| (i / slab * size + position as usize) * inner + i % inner)
+    let (mut lane, mut line, mut slab_start) = (0, 0, 0);
+    positions.iter().map(move |&position| {
+        let offset = slab_start + position as usize * inner + lane;
+        lane += 1;
+        if lane == inner {
+            (lane, line) = (0, line + 1);
+        }
+        if line == shape[axis] {
+            (line, slab_start) = (0, slab_start + size * inner);
+        }
+        offset
+    })
 }

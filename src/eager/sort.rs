@@ -1,10 +1,10 @@
-//! Sorting. Compiled programs call this too.
+//! Sorting and searching.
 
 use super::convert;
 use crate::base::{Array, Element, Result, reserve, with_element};
 
 /// The positions of the first `count` elements in a stable sort of each row.
-pub(crate) fn sort(x: &Array, count: usize, descending: bool) -> Result<Array> {
+pub(super) fn sort(x: &Array, count: usize, descending: bool) -> Result<Array> {
     let (&len, outer) = x.shape().split_last().expect("a sort has an axis");
     let shape = [outer, &[count]].concat();
     let (mut positions, mut row) = (reserve(shape.iter().product())?, reserve::<(i64, i64)>(len.min(x.len()))?);
@@ -17,6 +17,23 @@ pub(crate) fn sort(x: &Array, count: usize, descending: bool) -> Result<Array> {
         }
     });
     Array::from_vec(positions, &shape)
+}
+
+/// Where each of `values` belongs in its row of `sorted`.
+pub(super) fn search(sorted: &Array, values: &Array, right: bool) -> Result<Array> {
+    let [len, per_row] = [sorted, values].map(|x| *x.shape().last().expect("a search has an axis"));
+    with_element!(sorted.dtype(), T => {
+        let sorted = sorted.values::<T>()?;
+        let bisect = |(number, value): (usize, &T)| {
+            let (row, mut low, mut high) = (&sorted[number / per_row * len..], 0, len);
+            while low < high {
+                let middle = (low + high) / 2;
+                if if right { value.lt(&row[middle]) } else { value.le(&row[middle]) } { high = middle } else { low = middle + 1 }
+            }
+            low as i64
+        };
+        Array::collect(values.shape(), values.values::<T>()?.iter().enumerate().map(bisect))
+    })
 }
 
 /// No two pairs are equal, so an unstable sort leaves equal keys in order of position.

@@ -133,6 +133,13 @@ pub(crate) fn infer(op: &Op, operands: &[&Type], facts: &mut dyn Facts) -> Resul
             ensure!(fits, Argument, "cannot take {} of {} elements", facts.show(count), facts.show(size));
             Type { dtype: DType::I64, ..resized(x, axis, count.clone()) }
         }
+        (Op::Search { .. }, [sorted, values]) => {
+            let axis = sorted.rank().saturating_sub(1);
+            size_of_axis(sorted, axis)?;
+            alike(sorted, values, Some(axis), facts)?;
+            accepted(sorted.dtype != DType::Bool, sorted.dtype)?;
+            ty(DType::I64, &values.shape)
+        }
         (Op::Contract(_), [a, b]) => contraction(a, b, facts)?,
         (Op::Gather { axis }, [source, index]) => {
             ensure!(index.dtype == DType::I64, DType, "indices must be i64, not {}", index.dtype);

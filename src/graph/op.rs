@@ -72,6 +72,11 @@ pub(crate) enum Op {
         count: Expr,
         descending: bool,
     },
+    /// For each element of the second operand, `[.., m]`, the position as i64 that bisection finds in its row of the
+    /// first, `[.., n]`: that of the first element which it is at most, or with `right` which it is less than.
+    Search {
+        right: bool,
+    },
     /// `[.., m, k]` times `[.., k, n]`.
     Contract(Precision),
     /// The first operand, at the positions along `axis` that the second (i64) holds. Their other axes agree.
@@ -191,7 +196,7 @@ impl Op {
             Op::Input(_) | Op::Constant(_) | Op::Literal(..) | Op::Permute(_) => {}
             Op::Unary(_) | Op::Binary(_) | Op::Compare(_) | Op::Select | Op::Cast(_) => {}
             Op::Concat { .. } | Op::Reduce { .. } | Op::Contract(_) | Op::Gather { .. } => {}
-            Op::Scan { .. } | Op::Scatter { .. } | Op::Result(_) | Op::Check(_) => {}
+            Op::Scan { .. } | Op::Search { .. } | Op::Scatter { .. } | Op::Result(_) | Op::Check(_) => {}
             Op::Cond(_) | Op::While(_) => self.blocks_mut().for_each(|block| block.substitute(replacement)),
             Op::Call { results, .. } => results.iter_mut().for_each(|ty| ty.substitute(replacement)),
         }
@@ -299,9 +304,25 @@ impl BinaryOp {
         }
     }
 
+    /// Whether every evaluator gives the same bits.
+    pub fn is_exact(self, dtype: DType) -> bool {
+        !dtype.is_float() || !matches!(self, BinaryOp::Pow | BinaryOp::Atan2 | BinaryOp::Hypot | BinaryOp::LogAddExp)
+    }
+
     /// Whether a scan or a scatter of `dtype` may combine with it. None that can fail does.
     pub fn accumulates(self, dtype: DType) -> bool {
         self.accepts(dtype) && !self.divides_integers(dtype)
+    }
+
+    /// The first operand with which it gives its second, if it has one.
+    pub fn left_identity(self, dtype: DType) -> Option<Scalar> {
+        match self {
+            BinaryOp::Add => Some(Scalar::float(-0.0).cast(dtype)),
+            BinaryOp::Mul => Some(ReduceOp::Prod.identity(dtype)),
+            BinaryOp::Minimum => Some(ReduceOp::Min.identity(dtype)),
+            BinaryOp::Maximum | BinaryOp::LogAddExp => Some(ReduceOp::Max.identity(dtype)),
+            _ => None,
+        }
     }
 
     /// Whether a zero in the second operand is an error.

@@ -87,6 +87,7 @@ impl Node {
             Op::Scan { op, axis } | Op::Scatter { axis, combine: Some(op) } => {
                 Some(format!("axis={axis}, op={}", Op::Binary(*op).name()))
             }
+            Op::Search { right } => Some(format!("right={right}")),
             Op::Sort { descending, .. } => Some(format!("descending={descending}")),
             Op::Concat { axis } | Op::Reduce { axis, .. } | Op::Gather { axis } | Op::Scatter { axis, .. } => {
                 Some(format!("axis={axis}"))

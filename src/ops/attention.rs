@@ -2,6 +2,7 @@
 
 use super::check::{equal, shared_dtype};
 use super::linalg::wide_product;
+use super::operand::broadcast_to;
 use super::options::AttentionOptions;
 use crate::base::{DType, Result, ensure};
 use crate::graph::ReduceOp;
@@ -12,7 +13,8 @@ impl Tensor {
     /// `softmax(q @ k.T / sqrt(d) + mask) @ v`, with this tensor as `q`, of shape `[.., length, d]`.
     ///
     /// `options` is `None`, a mask, or [`AttentionOptions`]. A float mask is added to the scores, and a bool one is
-    /// true where a query may attend. As in PyTorch, a query that may attend nowhere gives zeros.
+    /// true where a query may attend. A score that it or `causal` hides counts for nothing, even if it is NaN. As in
+    /// PyTorch, a query that may attend nowhere gives zeros.
     ///
     /// ```
     /// use tracekiln::prelude::*;
@@ -41,13 +43,17 @@ impl Tensor {
                 None => Tensor::full((), self.size(-1).max(1), working).rsqrt(),
             };
             let mut scores = product(self, &key.transpose(-1, -2))? * scale;
-            let causal = options.causal.then(|| Tensor::ones((self.size(-2), key.size(-2)), DType::Bool).tril(0));
+            let causal = options
+                .causal
+                .then(|| Tensor::positions(key.size(-2)).le(Tensor::positions(self.size(-2)).unsqueeze(1)));
             for mask in options.mask.iter().chain(&causal) {
-                let bias = match mask.ty()?.dtype {
-                    DType::Bool => mask.where_cond(0.0, f64::NEG_INFINITY),
-                    _ => mask.floats_only()?.clone(),
+                scores = match mask.ty()?.dtype {
+                    // A hidden score has a weight of 0, which its gradient has as a factor already.
+                    DType::Bool => broadcast_to(mask, &scores.ty()?.shape)?
+                        .where_cond(&scores, f64::NEG_INFINITY)
+                        .differentiated_as(|| scores.clone()),
+                    _ => scores.with_bias(Some(mask.floats_only()?))?,
                 };
-                scores = scores.with_bias(Some(&bias))?;
             }
             // Dividing after the second product touches d numbers for each query, not one for each key.
             let peak = scores.detach().fold(ReduceOp::Max, -1)?;

@@ -88,7 +88,21 @@ impl Tensor {
     #[must_use]
     #[track_caller]
     pub fn isin(&self, candidates: &Tensor) -> Tensor {
-        op("isin", || Ok(self.numbers_only()?.unsqueeze(-1).eq(candidates.flatten(0, -1)).any(-1)))
+        /// Comparing with so many candidates costs no more than a search among them.
+        const FEW: i64 = 16;
+        op("isin", || {
+            let (x, candidates) = (self.numbers_only()?, candidates.flatten(0, -1));
+            let (dtype, count) = (x.dtype().promote(candidates.ty()?.dtype), candidates.size(0));
+            if count.known().is_some_and(|count| count <= FEW) {
+                return Ok(x.flatten(0, -1).unsqueeze(0).eq(candidates.unsqueeze(1)).any(0).reshape(x.shape()));
+            }
+            // A NaN sorts last, but would stop no search from passing it.
+            let sorted = candidates.detach().cast(dtype).sort(0, false).0;
+            let ordered =
+                if dtype.is_float() { sorted.isnan().where_cond(f64::INFINITY, &sorted) } else { sorted.clone() };
+            let place = ordered.searchsorted(x, false);
+            Ok(place.lt(count) & sorted.pad([0, 1], 0).take(&place).eq(x.cast(dtype)))
+        })
     }
 
     /// Whether each pair is within `atol + rtol * |other|`. NaN is close to nothing.

@@ -2,6 +2,7 @@
 
 use std::borrow::Borrow;
 use std::cmp::Reverse;
+use std::collections::BTreeMap;
 
 use super::check::equal;
 use super::linalg::{product_dtype, summing, wide_product};
@@ -25,7 +26,8 @@ struct Term {
 /// Einstein's notation.
 impl Tensor {
     /// The sum of products that `equation` describes, such as `"bhqd,bhkd->bhqk"`. It may have `...`, repeat a letter
-    /// for a diagonal, and leave out `->`. Operands are multiplied from left to right.
+    /// for a diagonal, and leave out `->`. Of several operands, it multiplies first the two whose product has
+    /// the fewest axes, and of equal pairs the leftmost. Sizes play no part, so that dynamic ones give the same bits.
     ///
     /// ```
     /// use tracekiln::prelude::*;
@@ -54,18 +56,31 @@ impl Tensor {
             let mut terms = inputs.split(',').zip(&operands).map(term).collect::<Result<Vec<_>>>()?;
             let output = output_labels(output, &terms)?;
 
-            let needed = |rest: &[Term]| -> Vec<Label> {
-                rest.iter().flat_map(|term| &term.labels).chain(&output).copied().collect()
-            };
-            let mut result = terms.remove(0).on_diagonals()?;
-            while !terms.is_empty() {
-                let next = terms.remove(0).on_diagonals()?;
-                result = result.times(next, &needed(&terms))?;
+            terms = terms.into_iter().map(Term::on_diagonals).collect::<Result<_>>()?;
+            while let Some((first, second)) = cheapest_pair(&terms, &output) {
+                let (right, left) = (terms.remove(second), terms.remove(first));
+                let needed: Vec<Label> = terms.iter().flat_map(|term| &term.labels).chain(&output).copied().collect();
+                terms.insert(first, left.times(right, &needed)?);
             }
-            let result = result.summed_but_for(&output).in_order(&output);
+            let result = terms.remove(0).summed_but_for(&output).in_order(&output);
             Ok(if given == 1 { result } else { result.cast(dtype) })
         })
     }
+}
+
+/// The two terms whose product keeps the fewest axes, and then runs over the fewest.
+fn cheapest_pair(terms: &[Term], output: &[Label]) -> Option<(usize, usize)> {
+    let mut uses: BTreeMap<Label, usize> = BTreeMap::new();
+    for &label in terms.iter().flat_map(|term| &term.labels).chain(output) {
+        *uses.entry(label).or_default() += 1;
+    }
+    let pairs = (0..terms.len()).flat_map(|first| (first + 1..terms.len()).map(move |second| (first, second)));
+    pairs.min_by_key(|&(first, second)| {
+        let mut labels = [&terms[first].labels[..], &terms[second].labels].concat();
+        labels.sort();
+        let runs = || labels.chunk_by(Label::eq);
+        (runs().filter(|run| run.len() < uses[&run[0]]).count(), runs().count())
+    })
 }
 
 /// `unnamed` gives the axes under an ellipsis, from the number of letters.
@@ -123,7 +138,7 @@ impl Term {
         self.tensor.permute(labels.iter().filter_map(|&label| self.axis(label)).collect::<Vec<_>>())
     }
 
-    /// One batched matrix product, which sums over the labels that are not `needed` after it.
+    /// One batched product, which sums over the labels that are not `needed` after it.
     fn times(self, other: Term, needed: &[Label]) -> Result<Term> {
         let (dtype, others) = (self.tensor.dtype(), other.labels.clone());
         let other = other.summed_but_for(&[needed, &self.labels].concat());
@@ -150,7 +165,12 @@ impl Term {
             let stack = term.in_order(&order).cast(dtype).expand(shape(&order));
             stack.reshape([shape(&batch), vec![count(down), count(across)]].concat())
         };
-        let product = wide_product(&matrices(&this, &rows, &depth), &matrices(&other, &depth, &columns))?;
+        let (left, right) = (matrices(&this, &rows, &depth), matrices(&other, &depth, &columns));
+        let product = match (&rows[..], &depth[..], &columns[..]) {
+            (_, [], _) => left * right,
+            ([], _, []) => (left.squeeze(-2) * right.squeeze(-1)).sum(-1),
+            _ => wide_product(&left, &right)?,
+        };
         let labels = [&batch[..], &rows, &columns].concat();
         Ok(Term { tensor: product.reshape(shape(&labels)), labels })
     }

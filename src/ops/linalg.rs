@@ -3,7 +3,7 @@
 use super::check::{equal, shared_dtype};
 use super::operand::{broadcast_shapes, broadcast_to};
 use crate::base::{DType, Expr, Result, ensure, error};
-use crate::graph::{Facts, Op, Precision, Shape};
+use crate::graph::{Facts, Op, Precision, ReduceOp, Shape};
 use crate::tensor::{Ambient, Tensor, apply, op};
 
 /// Matrix products. Halves are multiplied and summed in `f32`, and rounded once.
@@ -133,6 +133,10 @@ pub(super) fn wide_product(a: &Tensor, b: &Tensor) -> Result<Tensor> {
     }
     let working = summing(a.dtype());
     let (a, b) = (a.cast(working), b.cast(working));
+    // A tile of the matrix product is many columns wide, and a vector would leave all but one of them idle.
+    if columns.is_none() {
+        return (a * b).fold(ReduceOp::Sum, -1)?.reshape_to(rows.into());
+    }
     let shape = |parts: &[&[Expr]]| -> Shape { parts.concat().into() };
     let right_matrix = [depth.clone(), columns.clone().unwrap_or(Expr::ONE)];
 

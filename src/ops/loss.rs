@@ -24,7 +24,7 @@ impl Tensor {
         op("cross_entropy", || {
             let classes = self.class_axis("the logits", target)?;
             self.in_working_precision(|logits| {
-                expected_surprise(&-logits.log_softmax(classes), classes, target, options.into())
+                expected_surprise(&logits.log_softmax(classes), classes, target, options.into())
             })
         })
     }
@@ -39,7 +39,7 @@ impl Tensor {
             let smoothing = options.label_smoothing;
             ensure!(smoothing == 0.0, Argument, "only cross_entropy has label smoothing, such as this {smoothing}");
             let classes = self.class_axis("the input", &target.as_indices()?)?;
-            self.in_working_precision(|logs| expected_surprise(&-logs, classes, target, options))
+            self.in_working_precision(|logs| expected_surprise(&logs, classes, target, options))
         })
     }
 
@@ -187,33 +187,26 @@ fn check_target(target: &Tensor, shape: &[Dim], role: &str, input: &Tensor) -> R
     Ok(())
 }
 
-/// The cross entropy, from the negative logarithm of each class's probability.
-fn expected_surprise(
-    surprise: &Tensor,
-    classes: usize,
-    target: &Tensor,
-    options: CrossEntropyOptions,
-) -> Result<Tensor> {
+/// The cross entropy, from the logarithm of each class's probability.
+fn expected_surprise(logs: &Tensor, classes: usize, target: &Tensor, options: CrossEntropyOptions) -> Result<Tensor> {
     let CrossEntropyOptions { reduction, label_smoothing: smoothing, ignore_index, weight } = options;
     ensure!((0.0..=1.0).contains(&smoothing), Argument, "the label smoothing {smoothing} is outside 0..=1");
     let weight = match weight {
-        Some(weight) => {
-            Some(weight.floats_only()?.per_channel("the weight", surprise.size(classes))?.cast(surprise.dtype()))
-        }
+        Some(weight) => Some(weight.floats_only()?.per_channel("the weight", logs.size(classes))?.cast(logs.dtype())),
         None => None,
     };
     let of_each_class =
-        || weight.iter().fold(surprise.clone(), |surprise, weight| &surprise * surprise.along_axis(classes, weight));
+        || weight.iter().fold(-logs, |surprise, weight| &surprise * surprise.along_axis(classes, weight));
     let smoothed = |loss: Tensor| {
         if smoothing > 0.0 { loss * (1.0 - smoothing) + of_each_class().mean(classes) * smoothing } else { loss }
     };
     if target.dtype().is_float() {
-        return reduced(smoothed((of_each_class() * target.cast(surprise.dtype())).sum(classes)), reduction);
+        return reduced(smoothed((of_each_class() * target.cast(logs.dtype())).sum(classes)), reduction);
     }
     let counted = target.as_indices()?.ne(ignore_index);
     let class = counted.where_cond(target, 0);
     let share = weight.as_ref().map(|weight| counted.where_cond(weight.take(&class), 0));
-    let picked = surprise.gather(classes, &class.unsqueeze(classes)).squeeze(classes);
+    let picked = -logs.gather(classes, &class.unsqueeze(classes)).squeeze(classes);
     let losses = counted.where_cond(smoothed(weighted(picked, share.as_ref())?), 0);
     if reduction != LossReduction::Mean {
         return reduced(losses, reduction);

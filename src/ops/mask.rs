@@ -41,8 +41,9 @@ impl Tensor {
             shared_dtype([self, source])?;
             let (x, mask) = self.beside(mask)?;
             // Where the mask is false, any position will do. One in front is there even if the source is empty.
-            let turn = mask.flatten(0, -1).cumsum(0).reshape(mask.shape());
-            Ok(mask.where_cond(source.flatten(0, -1).pad([1, 0], 0).take(&turn), x))
+            let (turn, source) = (mask.flatten(0, -1).cumsum(0).reshape(mask.shape()), source.flatten(0, -1));
+            let reachable = source.narrow(0, 0, source.size(0).min(mask.numel()));
+            Ok(mask.where_cond(reachable.pad([1, 0], 0).take(&turn), x))
         })
     }
 

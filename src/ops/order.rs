@@ -111,10 +111,23 @@ impl Tensor {
     #[must_use]
     #[track_caller]
     pub fn bucketize(&self, boundaries: &Tensor, right: bool) -> Tensor {
-        op("bucketize", || {
-            let (x, boundaries) = (self.numbers_only()?.unsqueeze(-1), boundaries.of_rank("the boundaries", 1..=1)?);
-            Ok((!if right { x.lt(boundaries) } else { x.le(boundaries) }).sum(-1))
+        op("bucketize", || boundaries.of_rank("the boundaries", 1..=1)?.searched(self.numbers_only()?, right))
+    }
+
+    /// Where each of `values` belongs in this tensor's ascending last axis: before the equal elements, or with `right`
+    /// after them. Unless this tensor is a list, each of its rows serves the same row of `values`.
+    #[must_use]
+    #[track_caller]
+    pub fn searchsorted(&self, values: &Tensor, right: bool) -> Tensor {
+        op("searchsorted", || {
+            self.of_rank("the sorted tensor", 1..=usize::MAX)?.searched(values.numbers_only()?, right)
         })
+    }
+
+    fn searched(&self, values: &Tensor, right: bool) -> Result<Tensor> {
+        let dtype = self.ty()?.dtype.promote(values.dtype());
+        let rows = if self.rank() == 1 { values.flatten(0, -1) } else { values.clone() };
+        apply(Op::Search { right }, &[&self.cast(dtype), &rows.cast(dtype)])?.reshape_to(values.ty()?.shape)
     }
 
     /// Like PyTorch, this keeps the running total in a wider type.

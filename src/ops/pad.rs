@@ -6,6 +6,9 @@ use super::options::PadMode;
 use crate::base::{Condition, Error, Result, ensure};
 use crate::tensor::{Ambient, Dim, IntoShape, Tensor, op};
 
+/// What is done to each part of a padded axis before they are joined.
+type Finish<'a> = &'a dyn Fn(Tensor) -> Result<Tensor>;
+
 /// Padding.
 impl Tensor {
     /// Adds margins. `widths` are in pairs, before and after, from the last axis backwards as in PyTorch. A negative
@@ -27,11 +30,23 @@ impl Tensor {
             let (pairs, odd) = widths.as_chunks::<2>();
             let fits = odd.is_empty() && pairs.len() <= rank;
             ensure!(fits, Argument, "{} widths are not pairs for the last axes of {}", widths.len(), self.shown());
-            (0..rank).rev().zip(pairs).try_fold(self.clone(), |x, (axis, &widths)| x.pad_axis(axis, widths, mode))
+            self.padded(pairs, rank - pairs.len(), mode)
         })
     }
 
-    fn pad_axis(&self, axis: usize, widths: [Dim; 2], mode: PadMode) -> Result<Tensor> {
+    /// Pads the axes from `axis` on, whose `pairs` come last first. Each margin has its later axes padded by itself, so
+    /// that the parts can all be written straight into the result.
+    fn padded(&self, pairs: &[[Dim; 2]], axis: usize, mode: PadMode) -> Result<Tensor> {
+        /// The parts triple with each axis.
+        const MOST_AT_ONCE: usize = 3;
+        let Some((&widths, later)) = pairs.split_last() else { return Ok(self.clone()) };
+        if pairs.len() > MOST_AT_ONCE || matches!(mode, PadMode::Constant(_)) {
+            return self.padded(later, axis + 1, mode)?.pad_axis(axis, widths, mode, &|part| Ok(part));
+        }
+        self.pad_axis(axis, widths, mode, &|part| part.padded(later, axis + 1, mode))
+    }
+
+    fn pad_axis(&self, axis: usize, widths: [Dim; 2], mode: PadMode, finish: Finish<'_>) -> Result<Tensor> {
         // What is added, and what is cut. A dynamic width may do either.
         let split = |width: Dim| {
             let adds = Ambient::always(Condition::NonNegative(width.expr()?));
@@ -45,14 +60,14 @@ impl Tensor {
         };
         // A mirror or an edge is that of the tensor before it is cropped.
         let padded = match mode {
-            PadMode::Constant(_) | PadMode::Circular => crop(self)?.with_margins(axis, before, after, mode)?,
-            PadMode::Reflect | PadMode::Replicate => crop(&self.with_margins(axis, before, after, mode)?)?,
+            PadMode::Constant(_) | PadMode::Circular => crop(self)?.with_margins(axis, before, after, mode, finish)?,
+            PadMode::Reflect | PadMode::Replicate => crop(&self.with_margins(axis, before, after, mode, finish)?)?,
         };
         // This drops nothing, but gives the size in its plainest form.
         Ok(padded.narrow(axis, 0, self.size(axis) + widths[0] + widths[1]))
     }
 
-    fn with_margins(&self, axis: usize, before: Dim, after: Dim, mode: PadMode) -> Result<Tensor> {
+    fn with_margins(&self, axis: usize, before: Dim, after: Dim, mode: PadMode, finish: Finish<'_>) -> Result<Tensor> {
         self.check()?;
         let size = self.size(axis);
         let margin = |width: Dim, at_end: bool| {
@@ -78,9 +93,13 @@ impl Tensor {
                 PadMode::Circular => part(size - width, width),
             })
         };
-        let parts = [(before, margin(before, false)?), (1.into(), self.clone()), (after, margin(after, true)?)];
-        let parts: Vec<Tensor> =
-            parts.into_iter().filter(|(width, _)| width.known() != Some(0)).map(|(_, part)| part).collect();
+        let (first, last, mut parts) = (margin(before, false)?, margin(after, true)?, vec![finish(self.clone())?]);
+        if before.known() != Some(0) {
+            parts.insert(0, finish(first)?);
+        }
+        if after.known() != Some(0) {
+            parts.push(finish(last)?);
+        }
         Ok(Tensor::cat(&parts, axis))
     }
 }

@@ -1,13 +1,22 @@
 //! Seeded random numbers. They are a hash of the seed and the position, written in ordinary ops. So they need no
 //! state, and are the same in eager and compiled code and on any number of threads.
 
-use std::f64::consts::TAU;
+use std::f64::consts::{LN_2, TAU};
+use std::sync::Mutex;
+use std::thread::{Builder, available_parallelism, scope};
 
 use super::check::at_most;
 use super::operand::{Input, Kind, Operand, result_type};
-use crate::base::{DType, Error, Expr, Result, ensure, error};
-use crate::graph::{Op, Shape};
+use crate::base::observe::switches;
+use crate::base::{
+    Array, DType, Device, Expr, Result, Scalar, Sizes, element_count, ensure, error, reserve, with_element,
+};
+use crate::graph::{Op, ReduceOp, Shape};
+use crate::tensor::trace::is_compiling;
 use crate::tensor::{Dim, IntoShape, Tensor, apply, op, resolve_shape};
+
+/// So many elements and their temporaries stay in L2.
+const PIECE: usize = 1 << 13;
 
 /// Random numbers. Each depends only on its position and on the integer `seed`. A seed that is a tensor or a
 /// [`Dim`] may change from call to call with no new compile.
@@ -18,8 +27,7 @@ impl Tensor {
     pub fn rand(shape: impl IntoShape, dtype: DType, seed: impl Operand) -> Tensor {
         op("rand", || {
             floats_only(dtype)?;
-            let digits = digits(dtype);
-            Ok(fraction(&random_bits(resolve_shape(shape)?, seed)?, 64 - digits, digits).cast(dtype))
+            drawn(resolve_shape(shape)?, dtype, seed, |bits| uniform(bits, dtype))
         })
     }
 
@@ -29,11 +37,7 @@ impl Tensor {
     pub fn randn(shape: impl IntoShape, dtype: DType, seed: impl Operand) -> Tensor {
         op("randn", || {
             floats_only(dtype)?;
-
-            // Box and Muller's transform, of the two halves of each word.
-            let bits = random_bits(resolve_shape(shape)?, seed)?;
-            let radius = (-2.0 * (1.0 - fraction(&bits, 32, 32)).log()).sqrt();
-            Ok((radius * (fraction(&bits, 0, 32) * TAU).cos()).cast(dtype))
+            drawn(resolve_shape(shape)?, dtype, seed, |bits| normal(bits, dtype))
         })
     }
 
@@ -104,16 +108,20 @@ impl Tensor {
             ensure!(at_most(1, count)?, Argument, "cannot draw {count} samples");
             let is_weight = weights.ge(0) & weights.isfinite();
             let weights = weights.only_where(&is_weight, "a weight is {}, and must be finite and at least 0")?;
-            let can_draw = weights.any_keepdim(-1).expand(weights.shape());
-            let weights = weights.only_where(&can_draw, "a row has no weight above 0")?;
-            // Each position waits an exponential time at the rate of its weight, and the first to arrive is drawn.
-            let speed = |weights: Tensor| {
-                Ok::<_, Error>(&weights / -(-weights.uniform_like(seed)?).log1p().clamp_max(-f64::MIN_POSITIVE))
-            };
-            Ok(match replacement {
-                true => speed(weights.repeated_along(self.rank() - 1, count))?.argmax(-1),
-                false => speed(weights)?.topk(count, -1, true).1,
-            })
+            let peak = weights.fold(ReduceOp::Max, -1)?;
+            let peak = peak.only_where(&peak.gt(0), "a row has no weight above 0")?;
+            if replacement {
+                // Each position has a stretch of a line, as long as its weight. Whole lengths add up alike in any order.
+                let unit = Tensor::full((), weights.size(-1), DType::F64).reciprocal() * 2f64.powi(62);
+                let ends = (weights / peak * unit).ceil().cast(DType::I64).cumsum(-1);
+                let (total, shape) = (ends.narrow(-1, -1, 1), [&ends.shape()[..self.rank() - 1], &[count]].concat());
+                let points = Tensor::rand(shape, DType::F64, &self.seed_beside(seed)?) * total.cast(DType::F64);
+                return Ok(ends.searchsorted(&points.cast(DType::I64).minimum(total - 1), true));
+            }
+            // Each position waits an exponential time at the rate of its weight, and they are drawn as they arrive.
+            let speed = peak.gt(0).where_cond(&weights, 0)
+                / -(-weights.uniform_like(seed)?).log1p().clamp_max(-f64::MIN_POSITIVE);
+            Ok(speed.topk(count, -1, true).1)
         })
     }
 
@@ -160,9 +168,85 @@ fn rounded_down(number: i128, dtype: DType) -> i128 {
     number >> dropped << dropped
 }
 
-/// 64 random bits for each element: the SplitMix64 sequence that starts from the mixed seed.
+pub(crate) fn uniform(bits: &Tensor, dtype: DType) -> Tensor {
+    fraction(bits, 64 - digits(dtype), digits(dtype)).cast(dtype)
+}
+
+/// Box and Muller's transform, of the two halves of each word. Its logarithm and its cosine are series in plain
+/// arithmetic, because the last bits of `log` and `cos` depend on where they run.
+pub(crate) fn normal(bits: &Tensor, dtype: DType) -> Tensor {
+    // No fraction of 32 bits is near enough to a tie for the last bits of `log2` to matter.
+    let share = 1.0 - fraction(bits, 32, 32);
+    let halvings = -share.log2().round();
+    let near_one = share * (Tensor::scalar(1i64) << halvings.cast(DType::I64)).cast(DType::F64);
+    let atanh = odd_series(&((&near_one - 1.0) / (near_one + 1.0)), |power| 1.0 / f64::from(power));
+    let radius = (halvings * (2.0 * LN_2) - atanh * 4.0).sqrt();
+
+    let angle = ((fraction(bits, 0, 32) - 0.5).abs() - 0.25) * TAU;
+    let sine = |power: i32| f64::from(2 - power % 4) / (1..=power).map(f64::from).product::<f64>();
+    (radius * odd_series(&angle, sine)).cast(dtype)
+}
+
+/// The sum of the odd powers of `x` up to the 19th, each times its `coefficient`.
+fn odd_series(x: &Tensor, coefficient: impl Fn(i32) -> f64) -> Tensor {
+    let square = x * x;
+    let higher = (1..9).rev().fold(&square * coefficient(19), |sum, term| (sum + coefficient(2 * term + 1)) * &square);
+    (higher + coefficient(1)) * x
+}
+
+/// What an elementwise `formula` makes of each element's random bits, which is of `dtype`. Eager mode takes a large
+/// tensor a piece at a time, so that it needs no more memory than the result.
+pub(crate) fn drawn(
+    shape: Shape,
+    dtype: DType,
+    seed: impl Operand,
+    formula: impl Fn(&Tensor) -> Tensor + Sync,
+) -> Result<Tensor> {
+    let (seed, count) = (seed_tensor(seed)?, Expr::product(&shape).as_const().unwrap_or(0) as usize);
+    if is_compiling() || seed.device() != Device::Cpu || count <= PIECE {
+        return Ok(formula(&random_bits(shape, seed)?));
+    }
+    let sizes: Sizes = shape.iter().filter_map(Expr::as_const).map(|size| size as usize).collect();
+    let values = with_element!(dtype, T => {
+        let mut values = reserve::<T>(element_count(&sizes)?)?;
+        values.resize(count, Scalar::Int(0).to());
+        let piece = |first: usize, out: &mut [T]| {
+            let counter = apply(Op::Iota(out.len().into()), &[])? + first as i64;
+            out.copy_from_slice(&formula(&hashed(&counter, &seed)).into_array()?.values::<T>()?);
+            Ok(())
+        };
+        by_pieces(&mut values, piece)?;
+        Array::from_vec(values, &sizes)?
+    });
+    Ok(Tensor::real(values))
+}
+
+/// Gives `piece` each [`PIECE`] of `values` with its position, on all cores.
+fn by_pieces<T: Send>(values: &mut [T], piece: impl Fn(usize, &mut [T]) -> Result<()> + Sync) -> Result<()> {
+    let most_threads = values.len() / PIECE / 16;
+    let pieces = Mutex::new((0..).step_by(PIECE).zip(values.chunks_mut(PIECE)));
+    let next = || pieces.lock().expect("no thread panics").next();
+    let fill = || std::iter::from_fn(next).try_for_each(|(first, out)| piece(first, out));
+    // A thread of rayon's that waits takes up other jobs, which would then run inside this op.
+    let cores = if switches().one_thread { 1 } else { available_parallelism().map_or(1, usize::from) };
+    scope(|scope| {
+        let helpers: Vec<_> =
+            (1..cores.min(most_threads)).flat_map(|_| Builder::new().spawn_scoped(scope, fill)).collect();
+        helpers
+            .into_iter()
+            .fold(fill(), |outcome: Result<()>, helper| outcome.and(helper.join().expect("no thread panics")))
+    })
+}
+
+/// 64 random bits for each element.
 fn random_bits(shape: Shape, seed: impl Operand) -> Result<Tensor> {
     let seed = seed_tensor(seed)?;
+    let counter = apply(Op::Iota(Expr::product(&shape)), &[])?.reshape_to(shape)?.following(seed.device());
+    Ok(hashed(&counter, &seed))
+}
+
+/// The SplitMix64 sequence that starts from the mixed seed.
+fn hashed(counter: &Tensor, seed: &Tensor) -> Tensor {
     let scramble = |z: Tensor, by: i64| &z ^ bit_field(&z, by, 64 - by);
     let mix = |z: Tensor| {
         scramble(
@@ -171,8 +255,7 @@ fn random_bits(shape: Shape, seed: impl Operand) -> Result<Tensor> {
             31,
         )
     };
-    let counter = apply(Op::Iota(Expr::product(&shape)), &[])?.reshape_to(shape)?.following(seed.device());
-    Ok(mix((counter + 1) * 0x9e37_79b9_7f4a_7c15_u64.cast_signed() + mix(seed)))
+    mix((counter + 1) * 0x9e37_79b9_7f4a_7c15_u64.cast_signed() + mix(seed.clone()))
 }
 
 fn bit_field(bits: &Tensor, lowest: i64, count: i64) -> Tensor {
@@ -182,4 +265,18 @@ fn bit_field(bits: &Tensor, lowest: i64, count: i64) -> Tensor {
 /// `count` of the bits, as a number in `[0, 1)`.
 fn fraction(bits: &Tensor, lowest: i64, count: i64) -> Tensor {
     bit_field(bits, lowest, count).cast(DType::F64) * 0.5f64.powi(count as i32)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_series_are_the_logarithm_and_the_cosine() -> Result<()> {
+        let extremes = Tensor::from_vec(vec![0i64, -1, 1 << 32, 1 << 31, i64::MIN], [5]);
+        let bits = Tensor::cat(&[random_bits(resolve_shape([50_000])?, 0)?, extremes], 0);
+        let expected = (-2.0 * (1.0 - fraction(&bits, 32, 32)).log()).sqrt() * (fraction(&bits, 0, 32) * TAU).cos();
+        assert!(normal(&bits, DType::F64).allclose(&expected, 0.0, 1e-14)?);
+        Ok(())
+    }
 }

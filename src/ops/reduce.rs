@@ -177,7 +177,7 @@ fn norm(x: &Tensor, axes: &[usize], p: f64) -> Result<Tensor> {
 }
 
 /// As in PyTorch, its infinite slope at 0 counts as none.
-fn root(total: Tensor, p: f64) -> Tensor {
+pub(super) fn root(total: Tensor, p: f64) -> Tensor {
     total.pow(1.0 / p).differentiated_as(|| total.eq(0).where_cond(1, &total).pow(1.0 / p))
 }
 

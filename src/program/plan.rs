@@ -89,6 +89,9 @@ pub(crate) enum ControlKind<Launch> {
         count: SizeId,
         descending: bool,
     },
+    Search {
+        right: bool,
+    },
     Cond([Plan<Launch>; 2]),
     While(Plan<Launch>),
     /// `op` is a position in [`Program::custom_ops`].
@@ -143,6 +146,7 @@ impl<Launch> ControlKind<Launch> {
             ControlKind::While(body) => std::slice::from_ref(body),
             ControlKind::TakeOver
             | ControlKind::Sort { .. }
+            | ControlKind::Search { .. }
             | ControlKind::Call { .. }
             | ControlKind::ReadSize(_)
             | ControlKind::Require(_)
@@ -156,6 +160,7 @@ impl<Launch> ControlKind<Launch> {
             ControlKind::While(body) => std::slice::from_mut(body),
             ControlKind::TakeOver
             | ControlKind::Sort { .. }
+            | ControlKind::Search { .. }
             | ControlKind::Call { .. }
             | ControlKind::ReadSize(_)
             | ControlKind::Require(_)

@@ -8,7 +8,7 @@ use smallvec::SmallVec;
 
 use super::memory::{Held, Memory, whole_tensor};
 use crate::base::{self, Array, DType, Result};
-use crate::eager::{CustomOp, check, sort};
+use crate::eager::{CustomOp, check};
 use crate::graph::{Constant, Graph, store_size};
 use crate::program::{Control, ControlKind, Output, PhaseId, Place, Plan, Program, Sizes, Step};
 
@@ -26,6 +26,20 @@ pub(super) trait Device {
 
     /// Takes a tensor that a plan within `depth` branches and loops has no more use for.
     fn release(&mut self, array: Array, depth: usize);
+
+    /// The same elements, in memory that nothing else holds.
+    fn take_over(&mut self, array: Array) -> Result<Array> {
+        array.into_exclusive()
+    }
+
+    /// Only a device that has no kernels for sorting and searching gets them as steps.
+    fn sort(&mut self, _x: &Array, _count: usize, _descending: bool) -> Result<Array> {
+        unreachable!("this device sorts in kernels")
+    }
+
+    fn search(&mut self, _sorted: &Array, _values: &Array, _right: bool) -> Result<Array> {
+        unreachable!("this device searches in kernels")
+    }
 
     /// A dense result of a custom op, where launches can read it.
     fn receive(&mut self, array: Array) -> Result<Array>;
@@ -191,10 +205,12 @@ impl<D: Device, Code> Walk<'_, D, Code> {
         let is_true = |holds: Array| holds.item::<bool>();
         let owned = |arrays: Vec<Array>| arrays.into_iter().map(|array| Some(Cow::Owned(array)));
         match &control.kind {
-            ControlKind::TakeOver => Ok(vec![operands.remove(0).into_exclusive()?]),
+            ControlKind::TakeOver => Ok(vec![self.device.take_over(operands.remove(0))?]),
             ControlKind::Sort { count, descending } => {
-                Ok(vec![sort(&operands[0], self.sizes().get(*count), *descending)?])
+                let count = self.sizes().get(*count);
+                Ok(vec![self.device.sort(&operands[0], count, *descending)?])
             }
+            ControlKind::Search { right } => Ok(vec![self.device.search(&operands[0], &operands[1], *right)?]),
             ControlKind::Check(message) => Ok(vec![check(&operands[0], &operands[1], message)?]),
             ControlKind::Cond([if_true, if_false]) => {
                 let branch = if is_true(operands.remove(0))? { if_true } else { if_false };

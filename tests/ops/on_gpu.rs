@@ -37,8 +37,7 @@ pub fn share_of<T>(items: impl Iterator<Item = T>) -> Vec<T> {
 
 /// A GPU has a math library of its own, so an op that calls it has the CPU's bits in no form.
 pub fn kind_on_gpu(row: &Row) -> Kind {
-    let calls_library = ["randn", "logcumsumexp"].iter().any(|name| row.rust.contains(name));
-    if calls_library { Kind::Close } else { row.kind }
+    if row.rust.contains("logcumsumexp") { Kind::Close } else { row.kind }
 }
 
 type Form = (String, Result<Vec<Tensor>>);

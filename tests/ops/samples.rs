@@ -8,6 +8,7 @@
 //! | `T[2]`, `F[2]` | one sample for each of the nine dtypes, or of the four float types |
 //! | `f32[12]!` | NaN, the infinities, -0 and other edge cases in turn, or the extremes of an integer type |
 //! | `f32[4]+`, `f32[4]~` | positive numbers; distinct numbers |
+//! | `f32[4]/` | ascending numbers, from -3 to 3 |
 //! | `i64[4]<3` | integers in `0..3` |
 //! | `i64[3]=0,2,2` | these numbers, repeated to fill the shape |
 //! | `^f32[2,3]` | a view that is neither dense nor a permutation of a dense tensor |
@@ -60,6 +61,7 @@ fn tensor(text: &str, seed: u64) -> Tensor {
         ("", _) => (0..count).map(|at| draw(at, 11) as f64 - if dtype == DType::U8 { 0.0 } else { 5.0 }).collect(),
         ("+", _) => (0..count).map(|at| (draw(at, 7) + 1) as f64 * unit).collect(),
         ("~", _) => (0..count).map(|at| (at * 37 % count) as f64 * unit).collect(),
+        ("/", _) => (0..count).map(|at| 6.0 * at as f64 / count as f64 - 3.0).collect(),
         ("<", limit) => (0..count).map(|at| draw(at, limit.parse().unwrap()) as f64).collect(),
         ("=", list) => list.split(',').map(|number| number.parse().unwrap()).cycle().take(count).collect(),
         ("!", _) => edge_cases(dtype).into_iter().cycle().take(count).collect(),

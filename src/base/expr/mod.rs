@@ -239,11 +239,16 @@ impl Expr {
     /// Replaces the variables for which `replacement` has an expression, and simplifies.
     pub fn substitute(&self, replacement: &dyn Fn(Symbol) -> Option<Expr>) -> Expr {
         let Expr::Sum(terms) = self else { return self.clone() };
-        let rebuild = |atom: &Atom| match atom {
-            Atom::Var { symbol, .. } => replacement(*symbol).unwrap_or_else(|| Expr::atom(atom.clone())),
-            Atom::Div(a, b) => a.substitute(replacement).div_floor(&b.substitute(replacement)),
-            Atom::Min(a, b) => a.substitute(replacement).lesser(&b.substitute(replacement)),
-            Atom::Max(a, b) => a.substitute(replacement).greater(&b.substitute(replacement)),
+        let rebuild = |atom: &Atom| {
+            let (a, b, combine): (_, _, fn(&Expr, &Expr) -> Expr) = match atom {
+                Atom::Var { symbol, .. } => return replacement(*symbol).unwrap_or_else(|| Expr::atom(atom.clone())),
+                Atom::Div(a, b) => (a, b, Expr::div_floor),
+                Atom::Min(a, b) => (a, b, Expr::lesser),
+                Atom::Max(a, b) => (a, b, Expr::greater),
+            };
+            // Simplifying is what takes the time, and would find nothing new in an atom that has not changed.
+            let (first, second) = (a.substitute(replacement), b.substitute(replacement));
+            if (&first, &second) == (a, b) { Expr::atom(atom.clone()) } else { combine(&first, &second) }
         };
         let term = |term: &Term| term.factors.iter().fold(Expr::Const(term.coefficient), |p, atom| p * rebuild(atom));
         terms.iter().fold(Expr::ZERO, |sum, next| sum + term(next))
@@ -382,6 +387,12 @@ impl Term {
             value(atom).map(|factor| if factor == 0 { Some(0) } else { product?.checked_mul(factor) })
         });
         product.flatten()
+    }
+}
+
+impl From<Atom> for Expr {
+    fn from(atom: Atom) -> Expr {
+        Expr::atom(atom)
     }
 }
 

@@ -1,21 +1,25 @@
 //! Turns the schedule's kernels into launches with their code, and the whole into a [`Program`].
 
-use super::codegen::Codegen;
+use super::causal::{self, Causal};
+use super::codegen::{Codegen, Compiled, Setting};
 use super::kernels;
 use super::listing::Listing;
 use super::obstacle::Separation;
 use super::schedule::{Schedule, schedule};
 use super::scratch::KernelMemory;
 use crate::base::observe::{muted, stage};
-use crate::base::{DType, Expr, Result};
+use crate::base::{Expr, Result};
 use crate::compiler::fuse::{Action, Spelled, label};
 use crate::compiler::kernel::{self, Form};
 use crate::compiler::plan::{self, Planned, SizeTableBuilder, Task};
 use crate::graph::{Block, Constant, Graph, NodeId, NodeNumber, Op, Precision};
 use crate::program::cpu::{
-    Check, Fault, Import, Kernel, LeftMatrix, Location, Loop, Matmul, Program, RightMatrix, Stage, Target,
+    Check, Fault, Import, Kernel, LeftMatrix, Location, Loop, Matmul, Program, RightMatrix, Stage, Target, Triangle,
 };
 use crate::program::{Notes, Place, SizeId};
+
+/// An operand of at most so many bytes is soon in cache, and stays there.
+const SMALL_OPERAND: i64 = 32 << 10;
 
 /// Compiles an optimized graph. The program reads each constant as the graph holds it, packed or not.
 pub(crate) fn compile(graph: &Graph, target: Target) -> Result<Program> {
@@ -70,8 +74,17 @@ impl plan::Backend for Cpu<'_> {
     ) -> Result<Kernel> {
         let kernel = &schedule.kernels[position];
         let memory = KernelMemory::new(schedule, kernel, &planned.memory, sizes);
-        let stages = Stages { schedule, memory: &memory, codegen: &mut self.codegen, sizes }.of(kernel)?;
+        let (stages, positions) = Stages { schedule, memory: &memory, codegen: &mut self.codegen, sizes }.of(kernel)?;
+        let triangle = |causal: Causal| {
+            let stages: Vec<usize> = causal.stages.iter().map(|&stage| positions[stage]).collect();
+            let (&context, over_keys) = stages.split_last().expect("it ends in a product");
+            let over_keys = over_keys.iter().fold(0, |bits, stage| bits | 1 << (stage - stages[0]));
+            Triangle { scores: stages[0], context, period: sizes.id(&causal.period), over_keys }
+        };
+        let is_whole = |value| planned.memory.place(value).is_some();
+        let triangles = causal::find(&schedule.spelled.block, kernel, is_whole).into_iter().map(triangle).collect();
         Ok(Kernel {
+            triangles,
             // The program numbers its kernels once it has them all.
             number: 0,
             rows: sizes.id(&kernel.rows),
@@ -103,17 +116,19 @@ struct Stages<'a> {
 }
 
 impl Stages<'_> {
-    fn of(&mut self, kernel: &kernels::Kernel) -> Result<Vec<Stage>> {
+    /// Also gives the position at which each of the kernel's stages ends up, since an epilogue joins its product.
+    fn of(&mut self, kernel: &kernels::Kernel) -> Result<(Vec<Stage>, Vec<usize>)> {
+        let mut positions = Vec::new();
         let mut stages: Vec<Stage> = Vec::new();
         let mut is_epilogue = false;
         for stage in &kernel.stages {
             match stage {
                 kernels::Stage::Product(product) => stages.push(Stage::Matmul(Box::new(self.matmul(product)?))),
                 kernels::Stage::Loop(stage) => {
-                    let compiled = self.compile_loop(&kernel.rows, stage)?;
+                    let (compiled, has_columns_as_lanes) = self.compile_loop(&kernel.rows, stage, is_epilogue)?;
                     match stages.last_mut() {
                         // An epilogue whose code does only whole rows waits for the whole product instead.
-                        Some(Stage::Matmul(matmul)) if is_epilogue && compiled.divisible => {
+                        Some(Stage::Matmul(matmul)) if is_epilogue && has_columns_as_lanes => {
                             matmul.epilogue = Some(compiled);
                         }
                         _ => stages.push(Stage::Loop(compiled)),
@@ -121,17 +136,39 @@ impl Stages<'_> {
                 }
                 kernels::Stage::Control(_) => unreachable!("it is alone in its kernel"),
             }
+            positions.push(stages.len() - 1);
             is_epilogue = matches!(stage, kernels::Stage::Product(product) if product.has_epilogue);
         }
         join_products(&mut stages);
-        Ok(stages)
+        Ok((stages, positions))
     }
 
-    fn compile_loop(&mut self, rows: &Expr, stage: &kernels::Loop) -> Result<Loop> {
+    /// Also returns whether it can do any part of a row's elements.
+    fn compile_loop(&mut self, rows: &Expr, stage: &kernels::Loop, is_epilogue: bool) -> Result<(Loop, bool)> {
         let _stage = stage!("lower");
         let (block, storage) = (&self.schedule.spelled.block, &self.schedule.storage);
-        let (nest, operands) =
-            kernel::lower(block, storage, rows, &stage.sweeps, |id| self.memory.location(id).is_some())?;
+        let (nest, operands) = kernel::lower(
+            block,
+            storage,
+            rows,
+            &stage.sweeps,
+            |id| self.memory.location(id).is_some(),
+            self.codegen.dialect(),
+        )?;
+        let locations: Vec<Location> = operands.iter().map(|&value| self.location(value)).collect();
+        let is_resident = |(&value, location): (&NodeId, &Location)| {
+            let is_fresh_product =
+                |own: &NodeId| matches!(block[*own].op, Op::Contract(_)) && self.location(*own) == *location;
+            matches!(location, Location::Scratch { .. })
+                || block[value].ty.bytes().range().1 <= SMALL_OPERAND
+                || is_epilogue && operands.iter().any(is_fresh_product)
+        };
+        let setting = Setting {
+            is_resident: operands.iter().zip(&locations).map(is_resident).collect(),
+            // An epilogue may overwrite its product.
+            can_repeat: (0..locations.len()).all(|number| !locations[..number].contains(&locations[number])),
+        };
+        let Compiled { routine, cost, columns, is_divisible } = self.codegen.routine(&nest, setting)?;
         let depth = if let Form::FoldAcross { depth } = &nest.form { depth.clone() } else { Expr::ONE };
         let elements = Expr::product(&nest.middle) * depth * &nest.lanes;
         let first = &stage.sweeps[0];
@@ -144,15 +181,16 @@ impl Stages<'_> {
             | Action::Scatter { .. }
             | Action::Scan { .. } => None,
         };
-        Ok(Loop {
-            routine: self.codegen.routine(&nest)?,
-            operands: operands.iter().map(|&value| self.location(value)).collect(),
-            columns: self.sizes.id(if nest.is_divisible() { &nest.lanes } else { &elements }),
-            divisible: nest.is_divisible(),
-            work: self.sizes.id(&(elements * Codegen::cost(&nest))),
+        let compiled = Loop {
+            routine,
+            operands: locations,
+            columns: self.sizes.id(if is_divisible { &columns } else { &elements }),
+            divisible: is_divisible,
+            work: self.sizes.id(&(elements * cost)),
             check: fault.map(|fault| Check { fault, origin: block[first.node].origin.clone() }),
             label: label(block, stage.nodes(), first.action.is_check()),
-        })
+        };
+        Ok((compiled, is_divisible && nest.middle.is_empty()))
     }
 
     fn location(&self, value: NodeId) -> Location {
@@ -165,9 +203,9 @@ impl Stages<'_> {
         let Op::Contract(precision) = node.op else { unreachable!("a product is a contraction") };
         let [.., depth, columns] = &block[node.inputs[1]].ty.shape[..] else { unreachable!("an operand is a matrix") };
         // A left matrix is only ever found behind views, which keep the product's own dtype.
-        assert_eq!(block[left.value].ty.dtype, DType::F32);
+        assert_eq!(block[left.value].ty.dtype, node.ty.dtype);
         Ok(Matmul {
-            gemm: self.codegen.import(Import::Gemm),
+            gemm: self.codegen.import(product.operands.winograd.map_or(Import::Gemm, Import::Winograd)),
             left_value: self.location(left.value),
             left: LeftMatrix { offset: left.offset.clone(), layout: left.layout.map(|size| self.sizes.id(size)) },
             right_value: self.location(right.value),

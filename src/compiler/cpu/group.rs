@@ -14,9 +14,10 @@ use super::matrix::Operands;
 use super::obstacle::{Obstacle, Separation};
 use super::stages::{append_sweep, mark_epilogues};
 use crate::base::Expr;
-use crate::compiler::fuse::index::ROW;
-use crate::compiler::fuse::{Action, Footprint, Storage, Sweep, is_control};
+use crate::compiler::fuse::index::{COLUMN, ROW};
+use crate::compiler::fuse::{Action, Footprint, Read, Storage, Sweep, is_control};
 use crate::compiler::plan::{Control, used_results};
+use crate::compiler::typical::typical_step;
 use crate::graph::{Block, NodeId};
 
 /// A sweep takes rows longer than its own only up to this many elements, which fit in L2.
@@ -191,8 +192,7 @@ impl<'a> Grouper<'a> {
 
     /// Adds the sweeps of one node to one kernel, which waits for what they read and for the kernels `awaits`.
     fn add_sweeps(&mut self, sweeps: Vec<Sweep>, mut awaits: Vec<KernelId>) -> KernelId {
-        let own_rows = sweeps[0].natural_rows();
-        let own_footprints = self.footprints(&sweeps, &own_rows);
+        let (own_rows, own_footprints) = self.rows_alone(&sweeps);
         let reads: Vec<NodeId> = own_footprints.iter().flat_map(|own| &own.reads).map(|read| read.value).collect();
         awaits.extend(self.producers(&reads));
         awaits.extend(own_footprints.iter().flat_map(|own| &own.computed).filter_map(|id| self.checks.get(id)));
@@ -203,9 +203,29 @@ impl<'a> Grouper<'a> {
         self.note_separations(sweeps[0].node, kernel, &reads, obstacle);
         self.order(kernel, &awaits, &reads);
         for (sweep, footprint) in sweeps.into_iter().zip(footprints) {
-            append_sweep(self.block, &mut self.drafts[kernel].kernel, sweep, footprint);
+            append_sweep(&mut self.drafts[kernel].kernel, sweep, footprint);
         }
         kernel
+    }
+
+    /// The rows that the sweeps would choose, and what they touch in those. A copy whose reads cross its rows takes
+    /// longer ones, if neighbouring rows then read neighbouring elements: such a tile can be transposed.
+    fn rows_alone(&self, sweeps: &[Sweep]) -> (Expr, Vec<Footprint>) {
+        let (first, natural) = (&sweeps[0], sweeps[0].natural_rows());
+        let footprints = self.footprints(sweeps, &natural);
+        let crosses = |read: &Read| typical_step(&read.offset, COLUMN).abs() > 1;
+        let has_tiles = |footprints: &[Footprint]| {
+            let turns = |read: &Read| {
+                crosses(read) && typical_step(&read.offset, ROW) == 1 && read.offset.affine_in(COLUMN).is_some()
+            };
+            footprints[0].reads.iter().any(turns)
+        };
+        if first.action != Action::Store || !footprints[0].reads.iter().any(crosses) || has_tiles(&footprints) {
+            return (natural, footprints);
+        }
+        let fewer = (1..first.row_axes(&natural).unwrap_or(0)).rev().map(|axes| Expr::product(&first.shape[..axes]));
+        let mut choices = fewer.map(|rows| (self.footprints(sweeps, &rows), rows));
+        choices.find(|(own, _)| has_tiles(own)).map_or((natural, footprints), |(own, rows)| (rows, own))
     }
 
     /// What the sweeps touch in the rows of `kernel`, if they can run there. Alone, they would have `own_rows`.

@@ -27,8 +27,6 @@ pub(super) struct Loop {
     pub reads: Vec<Read>,
     /// The nodes that are inlined in it.
     pub computed: Vec<NodeId>,
-    /// Whether it computes with a type that has no vector code.
-    pub is_scalar: bool,
 }
 
 /// A contraction that the GEMM does.

@@ -5,7 +5,9 @@
 //! joins the parts as a program.
 
 mod assemble;
+mod causal;
 mod codegen;
+mod column_fold;
 mod group;
 mod kernels;
 mod listing;
@@ -16,7 +18,8 @@ mod schedule;
 mod scratch;
 mod shared_panels;
 mod stages;
-mod vectors;
+mod winograd;
+mod write_back;
 
 pub(crate) use assemble::{compile, list};
 pub(crate) use codegen::place;

@@ -30,7 +30,7 @@ impl fmt::Display for Obstacle {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
             Obstacle::WholeTensors => {
-                "a branch, a loop, a sort, a scatter or a custom op takes and gives whole tensors"
+                "a branch, a loop, a sort, a search, a scatter or a custom op takes and gives whole tensors"
             }
             Obstacle::RunsAlone => "a check of indices or divisors, or a write in place, is a kernel of its own",
             Obstacle::SizesBetween => "a size is read from data, or checked, between the two",

@@ -2,16 +2,18 @@
 
 use rustc_hash::FxHashMap;
 
+use super::column_fold;
 use super::group::{Grouping, group};
 use super::kernels::Kernel;
 use super::matrix::{Matrix, Operands, find_left, find_right};
 use super::obstacle::Separation;
 use super::pack::push_unpacked;
-use super::vectors::is_scalar_dtype;
+use super::winograd;
+use super::write_back::WriteBack;
+use crate::base::Expr;
 use crate::base::observe::stage;
-use crate::base::{DType, Expr};
-use crate::compiler::fuse::{Device, Spelled, Storage, Weight, sum_of_products};
-use crate::graph::{Block, Constant, ConstantId, Node, NodeId, Op};
+use crate::compiler::fuse::{Device, Spelled, Storage, Weight};
+use crate::graph::{Block, Constant, ConstantId, Node, NodeId, Op, Precision};
 use crate::program::cpu::RightLayout;
 
 pub(super) struct Schedule {
@@ -34,8 +36,8 @@ pub(super) fn schedule(given: &Block, constants: &[Constant]) -> Schedule {
     Schedule { spelled, storage, kernels, row_lengths, separations }
 }
 
-/// Writes each packed constant as views of its panels, and each product that is not for the GEMM as a sum. It tells
-/// `cpu` which products read panels.
+/// Writes each packed constant as views of its panels, and some folds and scatters in forms that are faster and give
+/// the same bits. It tells `cpu` which products read panels.
 fn spell_out(given: &Block, constants: &[Constant], cpu: &mut Cpu) -> Spelled {
     let mut panels_of: FxHashMap<ConstantId, NodeId> = FxHashMap::default();
     Spelled::new(given, |block, original, node| {
@@ -45,7 +47,8 @@ fn spell_out(given: &Block, constants: &[Constant], cpu: &mut Cpu) -> Spelled {
                 panels_of.insert(constant, unpacked.panels);
                 unpacked.value
             }
-            Op::Contract(_) if node.ty.dtype != DType::F32 => sum_of_products(block, node),
+            Op::Reduce { .. } if column_fold::is_wanted(block, &node) => column_fold::push(block, node),
+            Op::Scatter { .. } if let Some(parts) = WriteBack::of(block, &node) => parts.push(block, node),
             _ => block.push(node),
         };
         if let Some(matrix) = packed_weight(given, &given[original], constants, &panels_of) {
@@ -79,18 +82,41 @@ struct Cpu {
 }
 
 impl Device for Cpu {
-    fn is_scalar(&self, dtype: DType) -> bool {
-        is_scalar_dtype(dtype)
-    }
-
     fn widens_for_free(&self) -> bool {
         false
     }
 
+    /// The GEMM takes longer to start on a tiny matrix than to finish it. Both add in one order, with the same rounding.
+    fn unrolls(&self, block: &Block, contraction: NodeId) -> bool {
+        const DEEPEST: i64 = 16;
+        const MOST_PRODUCTS: i64 = 1024;
+        let node = &block[contraction];
+        let ([batch @ .., rows, depth], columns) = (&block[node.inputs[0]].ty.shape[..], node.ty.shape.last()) else {
+            return false;
+        };
+        let products = columns.and_then(|columns| (rows * depth * columns).as_const());
+        node.op != Op::Contract(Precision::Bf16)
+            && !self.packed_weights.contains_key(&contraction)
+            && Expr::product(batch) != Expr::ONE
+            && depth.as_const().is_some_and(|depth| (1..=DEEPEST).contains(&depth))
+            && products.is_some_and(|products| (1..=MOST_PRODUCTS).contains(&products))
+    }
+
+    fn compares_for_free(&self) -> bool {
+        true
+    }
+
+    /// A window of 7 by 7.
+    fn deepest_unrolled(&self) -> usize {
+        49
+    }
+
     fn matrices(&mut self, block: &Block, contraction: NodeId) -> [NodeId; 2] {
         let inputs = &block[contraction].inputs;
-        let right = self.packed_weights.remove(&contraction).unwrap_or_else(|| find_right(block, inputs[1]));
-        let operands = Operands { left: find_left(block, inputs[0]), right };
+        let weight = self.packed_weights.get(&contraction).cloned();
+        let (winograd, left) = weight.as_ref().and_then(|weight| winograd::choose(block, contraction, weight)).unzip();
+        let left = left.unwrap_or_else(|| find_left(block, inputs[0]));
+        let operands = Operands { left, right: weight.unwrap_or_else(|| find_right(block, inputs[1])), winograd };
         self.operands.entry(contraction).insert_entry(operands).get().values()
     }
 }

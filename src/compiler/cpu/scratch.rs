@@ -7,7 +7,6 @@ use rustc_hash::FxHashMap;
 
 use super::kernels::{Kernel, Stage};
 use super::schedule::Schedule;
-use crate::base::DType;
 use crate::compiler::fuse::Action;
 use crate::compiler::plan::{MemoryPlan, SizeTableBuilder, SlotAllocator};
 use crate::graph::{Block, NodeId};
@@ -81,7 +80,9 @@ fn merge_overwritten_products(block: &Block, kernel: &Kernel, lifetimes: &mut Li
             continue;
         }
         let mut stored = epilogue.sweeps.iter().filter(|sweep| sweep.action == Action::Store).map(|own| own.node);
-        if let Some(result) = stored.find(|&id| block[id].ty.dtype == DType::F32 && !ends_in_epilogue(id)) {
+        if let Some(result) =
+            stored.find(|&id| block[id].ty.dtype == block[product.node].ty.dtype && !ends_in_epilogue(id))
+        {
             lifetimes.retain(|(value, _)| *value != product.node);
             if let Some((_, stages)) = lifetimes.iter_mut().find(|(value, _)| *value == result) {
                 *stages = time..=*stages.end();

@@ -1,24 +1,15 @@
 //! Within one kernel: which sweeps share a loop, and which loops are epilogues.
 
 use super::kernels::{Kernel, Loop, Stage};
-use super::vectors::is_scalar_dtype;
 use crate::base::Expr;
 use crate::compiler::fuse::index::same_place;
 use crate::compiler::fuse::{Action, Footprint, MOST_INLINED, Read, Sweep};
 use crate::graph::{Block, NodeId};
-
-/// The most folds in one loop. Each keeps its partial results in registers.
-const MOST_FOLDS: usize = 2;
+use crate::program::cpu::MOST_FOLDS;
 
 /// Adds a sweep to the kernel, in the same loop as the one before where it can.
-pub(super) fn append_sweep(block: &Block, kernel: &mut Kernel, sweep: Sweep, footprint: Footprint) {
-    // A value of rank 0 is computed once, outside the loop.
-    let is_scalar = footprint.computed.iter().map(|&id| &block[id]).any(|node| {
-        node.op.is_elementwise()
-            && node.ty.rank() > 0
-            && (is_scalar_dtype(node.ty.dtype) || is_scalar_dtype(block[node.inputs[0]].ty.dtype))
-    });
-    let next = Loop { sweeps: vec![sweep], reads: footprint.reads, computed: footprint.computed, is_scalar };
+pub(super) fn append_sweep(kernel: &mut Kernel, sweep: Sweep, footprint: Footprint) {
+    let next = Loop { sweeps: vec![sweep], reads: footprint.reads, computed: footprint.computed };
     match kernel.stages.last_mut() {
         Some(Stage::Loop(last)) if can_merge(last, &next, &kernel.rows) => {
             last.sweeps.extend(next.sweeps);
@@ -32,7 +23,7 @@ pub(super) fn append_sweep(block: &Block, kernel: &mut Kernel, sweep: Sweep, foo
 fn can_merge(last: &Loop, next: &Loop, rows: &Expr) -> bool {
     // Empty rows are equally long whatever their shapes.
     let columns = last.sweeps[0].columns(rows);
-    if columns == Expr::ZERO || next.sweeps[0].columns(rows) != columns || last.is_scalar != next.is_scalar {
+    if columns == Expr::ZERO || next.sweeps[0].columns(rows) != columns {
         return false;
     }
     if last.computed.len() + next.computed.len() > 2 * MOST_INLINED
@@ -41,7 +32,7 @@ fn can_merge(last: &Loop, next: &Loop, rows: &Expr) -> bool {
         return false;
     }
 
-    // Any other action than storing, or folding along the row, keeps a loop to itself.
+    // Any other action than storing, or folding or scanning along the row, keeps a loop to itself.
     let others: Vec<&Sweep> =
         last.sweeps.iter().chain(&next.sweeps).filter(|own| own.action != Action::Store).collect();
     let folds_along_the_row = |sweep: &&Sweep| {
@@ -52,9 +43,11 @@ fn can_merge(last: &Loop, next: &Loop, rows: &Expr) -> bool {
     let here = same_place(rows, &columns);
     let is_ready = |read: &Read| {
         let mut writers = last.sweeps.iter().filter(|sweep| sweep.node == read.value);
-        writers.all(|sweep| sweep.action == Action::Store && read.offset == here)
+        writers.all(|sweep| (sweep.action == Action::Store || sweep.carries()) && read.offset == here)
     };
-    others.len() <= MOST_FOLDS && others.iter().all(folds_along_the_row) && next.reads.iter().all(is_ready)
+    let is_one_scan = matches!(others[..], [only] if only.carries());
+    (is_one_scan || others.len() <= MOST_FOLDS && others.iter().all(folds_along_the_row))
+        && next.reads.iter().all(is_ready)
 }
 
 /// Marks the products that have an epilogue, once the kernel has all its stages.

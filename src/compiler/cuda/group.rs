@@ -13,7 +13,7 @@ use super::kernels::{Kernel, Kind, Schedule};
 use super::matrix::Product;
 use super::spell::{Spelling, spell_out};
 use crate::base::observe::stage;
-use crate::base::{DType, Expr, intern};
+use crate::base::{Expr, intern};
 use crate::compiler::fuse::index::{ROW, same_place};
 use crate::compiler::fuse::{Action, Device, MOST_INLINED, Storage, Sweep, behind_reshapes};
 use crate::compiler::plan::{Control, used_results};
@@ -41,12 +41,17 @@ pub(super) fn schedule(given: &Block, layouts: &[Vec<View>]) -> Schedule {
 struct Gpu;
 
 impl Device for Gpu {
-    fn is_scalar(&self, _: DType) -> bool {
+    fn widens_for_free(&self) -> bool {
+        true
+    }
+
+    fn compares_for_free(&self) -> bool {
         false
     }
 
-    fn widens_for_free(&self) -> bool {
-        true
+    /// A window of 5 by 5.
+    fn deepest_unrolled(&self) -> usize {
+        25
     }
 
     fn matrices(&mut self, block: &Block, contraction: NodeId) -> [NodeId; 2] {
@@ -160,6 +165,7 @@ impl<'a> Grouper<'a> {
                 self.last_effect = node.op.is_effect().then_some(kernel).or(self.last_effect);
             }
             Op::Check(_) => drop(self.add_alone(Kind::Refusal(id), whole_operands(), Vec::new(), id)),
+            Op::Search { .. } => drop(self.add_alone(Kind::Search(id), whole_operands(), vec![id], id)),
             Op::Sort { .. } => {
                 let (operands, writes) = (whole_operands(), [&[id], &node.inputs[1..]].concat());
                 self.add_alone(Kind::SortRuns(id), operands[..1].to_vec(), writes.clone(), id);

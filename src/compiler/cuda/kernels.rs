@@ -53,6 +53,7 @@ pub(super) enum Kind {
     /// The two parts of an `Op::Sort`.
     SortRuns(NodeId),
     MergeRuns(NodeId),
+    Search(NodeId),
     /// No code, but a step of the plan.
     Control(Control),
 }

@@ -115,3 +115,30 @@ pub(crate) fn behind_views(block: &Block, mut id: NodeId, mut index: Index, wide
     }
     None
 }
+
+/// The first position and the step, if a gather or a scatter along `axis` has positions that only count, and that are
+/// known to be in bounds.
+pub(crate) fn counted_positions(block: &Block, node: &Node, axis: usize) -> Option<(Expr, Expr)> {
+    let shape = &block[node.inputs[1]].ty.shape;
+    let index = (0..).zip(shape).map(|(number, size)| Expr::index(Symbol::Loop(number), size)).collect();
+    let (counter, position) = behind_views(block, node.inputs[1], index, false)?;
+    let Op::Iota(count) = &block[counter].op else { return None };
+    let (start, step) =
+        if shape[axis] == Expr::ONE { (position, Expr::ONE) } else { position.affine_in(Symbol::Loop(axis as u32))? };
+    let is_fixed = |own: &Expr| !own.any_symbol(|symbol| symbol.size_id().is_none());
+    let is_inside = (&block[node.inputs[0]].ty.shape[axis] - count).is_non_negative();
+    (is_inside && is_fixed(&start) && is_fixed(&step)).then_some((start, step))
+}
+
+/// The indices of the two operands whose products an unrolled contraction adds up in its element `index`.
+pub(crate) fn along_depth(block: &Block, node: &Node, index: &Index) -> impl Iterator<Item = [Index; 2]> {
+    let last = index.len() - 1;
+    let depth = block[node.inputs[0]].ty.shape[last].as_const().expect("only a fixed depth is unrolled");
+    (0..depth).map(move |position| {
+        [last, last - 1].map(|axis| {
+            let mut found = index.clone();
+            found[axis] = Expr::Const(position);
+            found
+        })
+    })
+}

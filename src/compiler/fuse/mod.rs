@@ -1,6 +1,7 @@
 //! Fusion. A view is a map of indices, and a value that is not stored is computed again at the index where it is used.
 //! So fusing is deciding which values are stored.
 
+#[cfg(feature = "cuda")]
 mod expand;
 pub(super) mod index;
 mod spelled;
@@ -8,6 +9,7 @@ mod storage;
 mod sweep;
 mod weight;
 
+#[cfg(feature = "cuda")]
 pub(super) use expand::sum_of_products;
 pub(super) use spelled::Spelled;
 pub(super) use storage::{Device, MOST_INLINED, Storage, behind_reshapes, is_control};

@@ -8,7 +8,7 @@ use rustc_hash::FxHashSet;
 
 use super::index::{Index, maps_indices, through_view};
 use crate::base::{DType, Expr, Symbol};
-use crate::graph::{Block, Node, NodeId, Op};
+use crate::graph::{BinaryOp, Block, Node, NodeId, Op};
 
 /// The most nodes inlined into one loop. It bounds register pressure, compile time and recursion.
 pub(crate) const MOST_INLINED: usize = 96;
@@ -16,16 +16,24 @@ pub(crate) const MOST_INLINED: usize = 96;
 const MOST_REPEATED: usize = 12;
 /// The most that the steps of inlined views multiply to, which keeps their offsets far from overflow.
 const GREATEST_STRIDE: u64 = 1 << 24;
-/// A reduction across the lanes is unrolled up to this depth, which is that of a window of 5 by 5.
-const DEEPEST_UNROLLED: i64 = 25;
+/// An unrolled reduction may have so many operands for each term that its device allows.
+const OPERANDS_OF_A_TERM: usize = 8;
 
 /// What fusion must be told of a device.
 pub(crate) trait Device {
-    /// Whether one value of this dtype makes a whole loop scalar.
-    fn is_scalar(&self, dtype: DType) -> bool;
-
     /// Whether a half is widened again by each of its users, sooner than be stored at twice the size.
     fn widens_for_free(&self) -> bool;
+
+    /// Whether a comparison of positions is made again by each of its users, sooner than be stored as a mask.
+    fn compares_for_free(&self) -> bool;
+
+    /// Whether a contraction is written out as straight-line code.
+    fn unrolls(&self, _block: &Block, _contraction: NodeId) -> bool {
+        false
+    }
+
+    /// How many terms a reduction across the lanes may have, and still be written out.
+    fn deepest_unrolled(&self) -> usize;
 
     /// The two values in which the device reads the operands of `contraction`. They may lie behind views.
     fn matrices(&mut self, block: &Block, contraction: NodeId) -> [NodeId; 2];
@@ -34,7 +42,7 @@ pub(crate) trait Device {
 /// What has been decided for the nodes of one block.
 pub(crate) struct Storage {
     stored: Vec<bool>,
-    /// Short reductions that are written out as straight-line code. They add in the order of their loop.
+    /// Short reductions and contractions that are written out as straight-line code. They add in the order of their loop.
     unrolled: FxHashSet<NodeId>,
 }
 
@@ -77,8 +85,8 @@ struct Demand {
     views_above: usize,
     /// The greatest product of the steps of those views.
     stride_above: u64,
-    /// Whether an inlined broadcast reads it, directly or through reshapes.
-    is_broadcast: bool,
+    /// Whether an inlined broadcast or window reads it, directly or through reshapes and pads.
+    is_reread: bool,
     /// The index with the deepest divisions at which it is read, unless no reshape lies above it.
     hardest_index: Option<Index>,
 }
@@ -92,8 +100,8 @@ enum Usage {
     Once {
         /// The stored value in whose loop it would be computed.
         root: NodeId,
-        /// The operand of that value, if it is a concatenation, which has a loop for each.
-        part: usize,
+        /// The concatenation and its operand, if that value is one, which has a loop for each.
+        part: Option<(NodeId, usize)>,
         /// The view that is nearest to the value on the way there.
         view: Option<NodeId>,
     },
@@ -128,7 +136,7 @@ impl Decider<'_> {
         }
 
         let first_inlinable = match node.op {
-            Op::Contract(_) => {
+            Op::Contract(_) if !self.device.unrolls(self.block, id) => {
                 for matrix in self.device.matrices(self.block, id) {
                     self.store(matrix);
                 }
@@ -157,6 +165,10 @@ impl Decider<'_> {
 
     fn is_worth_storing(&self, id: NodeId, demand: &Demand) -> bool {
         let node = &self.block[id];
+        if let (Op::Concat { .. }, Usage::Once { root, part: Some((outer, position)), .. }) = (&node.op, demand.usage) {
+            // As a part of another and nothing else, it is written straight into that.
+            return self.block[outer].inputs[position] != id || self.inlined_into[root.index()] >= MOST_INLINED;
+        }
         if exists_only_in_memory(&node.op) || demand.hardest_index.as_ref().is_some_and(|at| tangles(&node.op, at)) {
             return true;
         }
@@ -166,14 +178,12 @@ impl Decider<'_> {
         if self.is_free[id.index()] {
             return false;
         }
-        // It is small beside its user, whose loop it would make scalar.
-        if demand.is_broadcast && moves_last_axis(self.block, node) {
+        // Its user's loop would read it across its rows, and not just once.
+        if demand.is_reread && moves_last_axis(self.block, node) {
             return true;
         }
         match demand.usage {
-            Usage::Once { root, .. } => {
-                self.inlined_into[root.index()] >= MOST_INLINED || ends_scalar_work(self.block, node, self.device)
-            }
+            Usage::Once { root, .. } => self.inlined_into[root.index()] >= MOST_INLINED,
             Usage::Never | Usage::Repeatedly => !maps_indices(&node.op) || demand.views_above >= MOST_REPEATED,
         }
     }
@@ -181,12 +191,11 @@ impl Decider<'_> {
     /// Adds what `user` asks of its operand at `position`. If the user is inlined, it passes on an `inherited` demand.
     fn demand_operand(&mut self, user: NodeId, position: usize, inherited: Option<&Demand>) {
         let node = &self.block[user];
-        let user_usage = match inherited {
-            Some(demand) => demand.usage,
-            None => {
-                let part = if matches!(node.op, Op::Concat { .. }) { position } else { 0 };
-                Usage::Once { root: user, part, view: None }
-            }
+        let part = matches!(node.op, Op::Concat { .. }).then_some((user, position));
+        let user_usage = match inherited.map(|demand| demand.usage) {
+            Some(Usage::Once { root, view, .. }) if part.is_some() => Usage::Once { root, part, view },
+            Some(usage) => usage,
+            None => Usage::Once { root: user, part, view: None },
         };
         let usage = match user_usage {
             _ if reads_elements_again(node, position) => Usage::Repeatedly,
@@ -210,9 +219,9 @@ impl Decider<'_> {
             demand.hardest_index = Some(index);
         }
         if let Some(inherited) = inherited {
-            demand.is_broadcast |= match node.op {
-                Op::Broadcast(_) => true,
-                Op::Reshape(_) => inherited.is_broadcast,
+            demand.is_reread |= match node.op {
+                Op::Broadcast(_) | Op::Window { .. } => true,
+                Op::Reshape(_) | Op::Pad { .. } => inherited.is_reread,
                 _ => false,
             };
             if maps_indices(&node.op) {
@@ -223,18 +232,20 @@ impl Decider<'_> {
 
     fn can_unroll(&self, id: NodeId) -> bool {
         let node = &self.block[id];
-        let Op::Reduce { axis, .. } = node.op else { return false };
-        let Some(depth @ 1..=DEEPEST_UNROLLED) = self.block[node.inputs[0]].ty.shape[axis].as_const() else {
-            return false;
+        let Op::Reduce { axis, .. } = node.op else {
+            return matches!(node.op, Op::Contract(_)) && self.device.unrolls(self.block, id);
         };
-        let is_across_lanes = axis + 1 < node.ty.rank();
-        is_across_lanes && depth as usize * self.inlined_into[id.index()] <= 2 * MOST_INLINED
+        let (deepest, is_across_lanes) = (self.device.deepest_unrolled(), axis + 1 < node.ty.rank());
+        let depth = self.block[node.inputs[0]].ty.shape[axis].as_const().map_or(0, |depth| depth as usize);
+        is_across_lanes
+            && (1..=deepest).contains(&depth)
+            && depth * self.inlined_into[id.index()] <= deepest * OPERANDS_OF_A_TERM
     }
 }
 
 /// Whether the op is a step of the plan, which takes and gives whole tensors.
 pub(crate) fn is_control(op: &Op) -> bool {
-    op.has_several_results() || matches!(op, Op::Sort { .. } | Op::Check(_))
+    op.has_several_results() || matches!(op, Op::Sort { .. } | Op::Search { .. } | Op::Check(_))
 }
 
 /// A reshape of a stored value is the same bytes.
@@ -248,7 +259,7 @@ pub(crate) fn behind_reshapes(block: &Block, mut id: NodeId) -> NodeId {
 fn exists_only_in_memory(op: &Op) -> bool {
     match op {
         Op::Input(_) | Op::Constant(_) | Op::Concat { .. } | Op::Reduce { .. } | Op::Contract(_) => true,
-        Op::Scan { .. } | Op::Sort { .. } | Op::Scatter { .. } | Op::Check(_) => true,
+        Op::Scan { .. } | Op::Sort { .. } | Op::Search { .. } | Op::Scatter { .. } | Op::Check(_) => true,
         Op::Cond(_) | Op::While(_) | Op::Call { .. } | Op::Result(_) | Op::ReadSize(_) | Op::Require(_) => true,
         Op::Literal(..) | Op::Size(_) | Op::Iota(_) | Op::Gather { .. } => false,
         Op::Unary(_) | Op::Binary(_) | Op::Compare(_) | Op::Select | Op::Cast(_) => false,
@@ -261,7 +272,7 @@ fn exists_only_in_memory(op: &Op) -> bool {
 /// read once more by the check that runs before their op.
 fn reads_elements_again(node: &Node, position: usize) -> bool {
     match node.op {
-        Op::Broadcast(_) | Op::Window { .. } | Op::Gather { .. } | Op::Scatter { .. } => true,
+        Op::Broadcast(_) | Op::Window { .. } | Op::Gather { .. } | Op::Scatter { .. } | Op::Contract(_) => true,
         Op::Binary(op) => position == 1 && op.divides_integers(node.ty.dtype),
         _ => false,
     }
@@ -272,6 +283,7 @@ fn reads_elements_again(node: &Node, position: usize) -> bool {
 fn operand_index(block: &Block, node: &Node, position: usize, index: Option<&Index>) -> Option<Index> {
     let plain = || (0..).zip(&node.ty.shape).map(|(axis, size)| Expr::index(Symbol::Loop(axis), size)).collect();
     match node.op {
+        Op::Contract(_) => None,
         Op::Reshape(_) => Some(through_view(block, node, &index.cloned().unwrap_or_else(plain))),
         _ if maps_indices(&node.op) => Some(through_view(block, node, index?)),
         Op::Gather { axis } if position == 0 => {
@@ -309,17 +321,13 @@ fn moves_last_axis(block: &Block, node: &Node) -> bool {
     last_long_axis(node).map(|axis| order[axis]) != last_long_axis(&block[node.inputs[0]])
 }
 
-/// Whether `node` makes a value that vectors can hold of one that they cannot. Storing it keeps the loops of its users
-/// in vectors.
-fn ends_scalar_work(block: &Block, node: &Node, device: &dyn Device) -> bool {
-    node.op.is_elementwise() && !device.is_scalar(node.ty.dtype) && device.is_scalar(block[node.inputs[0]].ty.dtype)
-}
-
 /// For each node, whether it costs next to nothing to compute again: a counter, arithmetic on numbers and sizes, or an
 /// input or a weight that is cast as it is loaded.
 fn free_values(block: &Block, device: &dyn Device) -> Vec<bool> {
     // For a value that is the same in every element, the steps that make it.
     let mut uniform_steps: Vec<Option<usize>> = Vec::with_capacity(block.nodes.len());
+    // For a sum or a comparison of counters and such values, the steps that make it.
+    let mut counting_steps: Vec<Option<usize>> = Vec::with_capacity(block.nodes.len());
     let mut is_free = Vec::with_capacity(block.nodes.len());
     for node in &block.nodes {
         let keeps_uniform =
@@ -328,11 +336,19 @@ fn free_values(block: &Block, device: &dyn Device) -> Vec<bool> {
         let steps = steps.filter(|&steps| keeps_uniform && steps <= 2 * MOST_REPEATED);
         uniform_steps.push(steps);
 
+        let keeps_counting = match node.op {
+            Op::Iota(_) | Op::Compare(_) | Op::Binary(BinaryOp::Add | BinaryOp::Sub) => !node.ty.dtype.is_float(),
+            _ => node.ty.dtype == DType::Bool && node.op.is_elementwise() || node.op.is_view(),
+        };
+        let counting = node.inputs.iter().try_fold(1, |steps, input| Some(steps + counting_steps[input.index()]?));
+        let counting = counting.filter(|&steps| keeps_counting && steps <= 2 * MOST_REPEATED);
+        counting_steps.push(counting.or(steps));
+        let is_mask = counting.is_some() && device.compares_for_free();
+
         let is_cast_on_load = matches!(node.op, Op::Cast(_))
             && (matches!(block[node.inputs[0]].op, Op::Input(_) | Op::Constant(_))
-                || device.widens_for_free() && block[node.inputs[0]].ty.dtype.widened() == node.ty.dtype)
-            && !ends_scalar_work(block, node, device);
-        is_free.push(steps.is_some() || matches!(node.op, Op::Iota(_)) || is_cast_on_load);
+                || device.widens_for_free() && block[node.inputs[0]].ty.dtype.widened() == node.ty.dtype);
+        is_free.push(steps.is_some() || is_mask || matches!(node.op, Op::Iota(_)) || is_cast_on_load);
     }
     is_free
 }

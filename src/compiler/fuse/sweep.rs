@@ -4,9 +4,9 @@ use std::collections::BTreeSet;
 
 use rustc_hash::FxHashSet;
 
-use super::index::{COLUMN, Index, ROW, along_axis, flatten, maps_indices, through_view, unflatten};
+use super::index::{COLUMN, Index, ROW, along_axis, along_depth, flatten, maps_indices, through_view, unflatten};
 use super::storage::Storage;
-use crate::base::{Expr, Symbol};
+use crate::base::{DType, Expr, Symbol};
 use crate::graph::{BinaryOp, Block, NodeId, Op, ReduceOp, Shape};
 
 #[derive(Clone)]
@@ -23,10 +23,10 @@ pub(crate) struct Sweep {
 pub(crate) enum Action {
     /// Stores it at the same index.
     Store,
-    /// Stores it `start` further along `axis`: one part of a concatenation.
+    /// Stores it further on by `corner`: one part of a concatenation. Before `axis`, it has all of the whole's sizes.
     Place {
         axis: usize,
-        start: Expr,
+        corner: Index,
     },
     Fold {
         op: ReduceOp,
@@ -78,7 +78,8 @@ impl Sweep {
         let node = &block[id];
         let over = |value: NodeId, action| Sweep { node: id, value, shape: block[value].ty.shape.clone(), action };
         match node.op {
-            Op::Input(_) | Op::Constant(_) | Op::Contract(_) | Op::Result(_) => Vec::new(),
+            Op::Input(_) | Op::Constant(_) | Op::Result(_) => Vec::new(),
+            Op::Contract(_) if !storage.is_unrolled(id) => Vec::new(),
             Op::Scatter { axis, combine } => {
                 vec![over(node.inputs[2], Action::Scatter { axis, positions: node.inputs[1], combine })]
             }
@@ -86,20 +87,41 @@ impl Sweep {
             Op::Reduce { op, axis } if !storage.is_unrolled(id) => {
                 vec![over(node.inputs[0], Action::Fold { op, axis })]
             }
-            Op::Concat { axis } => {
-                let mut end = Expr::ZERO;
-                let place = |&part: &NodeId| {
-                    let start = end.clone();
-                    // The parts' other sizes may be equal only by a guard, and all must agree on the rows.
-                    let mut shape = node.ty.shape.clone();
-                    shape[axis] = block[part].ty.shape[axis].clone();
-                    end = &start + &shape[axis];
-                    Sweep { shape, ..over(part, Action::Place { axis, start }) }
-                };
-                node.inputs.iter().map(place).collect()
+            Op::Concat { .. } => {
+                let origin = node.ty.shape.iter().map(|_| Expr::ZERO).collect();
+                let whole =
+                    Sweep { action: Action::Place { axis: node.ty.rank(), corner: origin }, ..over(id, Action::Store) };
+                let mut parts = whole.parts(block, storage);
+                let outermost = parts.iter().map(Sweep::most_row_axes).min().unwrap_or(0);
+                for part in &mut parts {
+                    if let Action::Place { axis, .. } = &mut part.action {
+                        *axis = outermost;
+                    }
+                }
+                parts
             }
             _ => vec![over(id, Action::Store)],
         }
+    }
+
+    /// The sweeps that place each part of the concatenation which this one places. One within it that is not stored is
+    /// taken apart too.
+    fn parts(&self, block: &Block, storage: &Storage) -> Vec<Sweep> {
+        let (&Op::Concat { axis }, Action::Place { axis: outer, corner }) = (&block[self.value].op, &self.action)
+        else {
+            return vec![self.clone()];
+        };
+        let (mut parts, mut corner) = (Vec::new(), corner.clone());
+        for &value in &block[self.value].inputs {
+            // The parts' other sizes may be equal only by a guard, and all must agree on the rows.
+            let mut shape = self.shape.clone();
+            shape[axis] = block[value].ty.shape[axis].clone();
+            let action = Action::Place { axis: axis.min(*outer), corner: corner.clone() };
+            corner[axis] = &corner[axis] + &shape[axis];
+            let part = Sweep { node: self.node, value, shape, action };
+            parts.extend(if storage.is_stored(value) { vec![part] } else { part.parts(block, storage) });
+        }
+        parts
     }
 
     /// The sweep that must pass before a node that can fail is computed. With the failure found beforehand,
@@ -116,6 +138,12 @@ impl Sweep {
             _ => return None,
         };
         Some(Sweep { node: id, value: node.inputs[1], shape: block[node.inputs[1]].ty.shape.clone(), action })
+    }
+
+    /// Whether it is a scan whose running value can stay in a register.
+    pub fn carries(&self) -> bool {
+        let Action::Scan { op, axis } = self.action else { return false };
+        axis + 1 == self.shape.len() && op.left_identity(DType::F32).is_some()
     }
 
     /// The most leading axes that can count as rows.
@@ -180,6 +208,8 @@ impl Sweep {
                 Op::Reduce { axis, .. } => {
                     pending.extend(along_axis(block, node, axis, &index).map(|index| (node.inputs[0], index)))
                 }
+                Op::Contract(_) => pending
+                    .extend(along_depth(block, node, &index).flat_map(|pair| node.inputs.iter().copied().zip(pair))),
                 _ if maps_indices(&node.op) => pending.push((node.inputs[0], through_view(block, node, &index))),
                 _ => pending.extend(node.inputs.iter().map(|&input| (input, index.clone()))),
             }

@@ -4,7 +4,7 @@
 //! Polynomials list their coefficients from the constant up. Each is a weighted minimax fit (Lawson's
 //! iteration) of the function named above it, rounded to f32 one coefficient at a time.
 
-use std::f64::consts::{LN_2, LOG2_E};
+use std::f64::consts::{LN_2, LOG2_E, LOG10_2, LOG10_E};
 
 use super::builder::Builder;
 use super::{Binary, Dialect, Inst, Native, Shift, Ty, Value};
@@ -15,6 +15,9 @@ const EXP: [f64; 6] = [1.0, 0.49999994, 0.16666521, 0.04166829, 0.008368704, 0.0
 /// `(2^r - 1) / r`, for `|r| <= 1/2`.
 #[allow(clippy::approx_constant)] // the fit lands near ln 2, but is not it
 const EXP2: [f64; 5] = [0.693147, 0.24022247, 0.055507112, 0.009671294, 0.0013269407];
+/// The same, to all the bits of an `f32`.
+#[allow(clippy::approx_constant)] // the fit lands near ln 2, but is not it
+const PRECISE_EXP2: [f64; 6] = [0.6931472, 0.24022648, 0.0555036, 0.009618506, 0.0013390806, 0.00015326461];
 /// `(ln(1 + f) - f) / f^2`, for `|f| <= 1/3`.
 const LOG: [f64; 8] = [-0.49999937, 0.333332, -0.2500775, 0.20011073, -0.1641703, 0.13997135, -0.15383598, 0.14020583];
 /// `(tanh(x) / x - 1) / x^2` in `x^2`, for `|x| <= 0.625`.
@@ -31,6 +34,8 @@ const ROUNDER: f64 = (3 << 22) as f64;
 const BIAS: f64 = 127.0;
 /// The leading bits of ln 2: few enough that their product with any exponent is exact.
 const LN_2_HIGH: f64 = 355.0 / 512.0;
+/// Likewise, the leading bits of log10(2).
+const LOG10_2_HIGH: f64 = 1233.0 / 4096.0;
 
 impl Builder {
     pub fn exp(&mut self, x: Value) -> Value {
@@ -43,7 +48,21 @@ impl Builder {
         let (rounded, exponent, r) = self.reduce_by_ln_2(x, 2.0 * BIAS);
         let slope = self.polynomial(r, &EXP);
         let value = self.mul_add(slope, r, 1.0);
+        self.scale(value, rounded, exponent)
+    }
 
+    pub fn exp2(&mut self, x: Value) -> Value {
+        let x = self.clamp(x, -170.0, 129.0);
+        let rounded = self.add(x, ROUNDER + 2.0 * BIAS);
+        let exponent = self.sub(rounded, ROUNDER + 2.0 * BIAS);
+        let r = self.sub(x, exponent);
+        let slope = self.polynomial(r, &PRECISE_EXP2);
+        let value = self.mul_add(slope, r, 1.0);
+        self.scale(value, rounded, exponent)
+    }
+
+    /// `value * 2^exponent`, where `rounded` is `exponent + ROUNDER + 2 * BIAS`.
+    fn scale(&mut self, value: Value, rounded: Value, exponent: Value) -> Value {
         // In two steps, since the whole power of two may not be a normal number. Each half gets one bias.
         let whole = self.bitcast(rounded, Ty::I32);
         let half = self.shift(Shift::Arithmetic, whole, 1);
@@ -53,7 +72,7 @@ impl Builder {
             let power = self.bitcast(bits, Ty::F32);
             self.mul(value, power)
         });
-        self.push(Ty::F32, Inst::Scale { value, exponent, spelled_out })
+        self.scale_as(value, exponent, spelled_out)
     }
 
     pub fn expm1(&mut self, x: Value) -> Value {
@@ -99,6 +118,28 @@ impl Builder {
     }
 
     pub fn log(&mut self, x: Value) -> Value {
+        let (exponent, small) = self.split_log(x);
+        let small = self.mul_add(exponent, LN_2 - LN_2_HIGH, small);
+        let finite = self.mul_add(exponent, LN_2_HIGH, small);
+        self.within_domain(x, finite)
+    }
+
+    pub fn log2(&mut self, x: Value) -> Value {
+        let (exponent, small) = self.split_log(x);
+        let finite = self.mul_add(small, LOG2_E, exponent);
+        self.within_domain(x, finite)
+    }
+
+    pub fn log10(&mut self, x: Value) -> Value {
+        let (exponent, small) = self.split_log(x);
+        let small = self.mul(small, LOG10_E);
+        let small = self.mul_add(exponent, LOG10_2 - LOG10_2_HIGH, small);
+        let finite = self.mul_add(exponent, LOG10_2_HIGH, small);
+        self.within_domain(x, finite)
+    }
+
+    /// Writes a positive, finite `x` as `2^exponent * m`, with `m` near 1. Returns the exponent and `ln(m)`.
+    fn split_log(&mut self, x: Value) -> (Value, Value) {
         let subnormal = self.compare(Lt, x, f64::from(f32::MIN_POSITIVE));
         let enlarged = self.mul(x, f64::from(1 << 23));
         let normal = self.select(subnormal, enlarged, x);
@@ -116,10 +157,11 @@ impl Builder {
         let exponent = self.select(subnormal, lowered, exponent);
 
         let (curve, square) = (self.polynomial(f, &LOG), self.mul(f, f));
-        let small = self.mul_add(curve, square, f);
-        let small = self.mul_add(exponent, LN_2 - LN_2_HIGH, small);
-        let finite = self.mul_add(exponent, LN_2_HIGH, small);
+        (exponent, self.mul_add(curve, square, f))
+    }
 
+    /// `finite` where `x` is positive and finite, and elsewhere what every logarithm is there.
+    fn within_domain(&mut self, x: Value, finite: Value) -> Value {
         let result = self.when((x, Lt, f64::INFINITY), finite, x);
         let result = self.when((x, Eq, 0.0), f64::NEG_INFINITY, result);
         self.when((x, Lt, 0.0), f64::NAN, result)
@@ -163,7 +205,7 @@ impl Builder {
 
     /// `1 - 2^x`, where that power is a normal number below 1/4.
     fn one_minus_exp2(&mut self, x: Value) -> Value {
-        if self.dialect != Dialect::Portable {
+        if self.dialect.is_native() {
             let power = self.push(Ty::F32, Inst::Native(Native::Exp2, x));
             return self.mul_add(power, -1.0, 1.0);
         }

@@ -6,7 +6,7 @@ use super::{Binary, Dialect, Inst, Shift, Ty, Value};
 use crate::graph::CompareOp;
 
 #[derive(Default)]
-pub(super) struct Builder {
+pub(in crate::compiler) struct Builder {
     pub dialect: Dialect,
     pub insts: Vec<(Ty, Inst)>,
     known: FxHashMap<(Ty, Inst), Value>,
@@ -15,7 +15,7 @@ pub(super) struct Builder {
 }
 
 /// A value, or a number that takes the type of the value beside it.
-pub(super) trait Operand: Copy {
+pub(in crate::compiler) trait Operand: Copy {
     fn into_value(self, builder: &mut Builder, ty: Ty) -> Value;
 }
 
@@ -117,7 +117,18 @@ impl Builder {
 
     pub fn select(&mut self, holds: Value, a: impl Operand, b: Value) -> Value {
         let a = a.into_value(self, self.ty(b));
-        self.push(self.ty(b), Inst::Select(holds, a, b))
+        let inst = match self.insts[holds.index()].1 {
+            Inst::Compare(op @ (CompareOp::Lt | CompareOp::Gt), x, y)
+                if self.ty(x).is_float() && ([x, y] == [a, b] || [y, x] == [a, b]) =>
+            {
+                Inst::Binary(if (op == CompareOp::Lt) == (x == a) { Binary::Min } else { Binary::Max }, a, b)
+            }
+            Inst::Binary(Binary::Xor, fails, all) if self.bits_of(all) == Some(u32::MAX.into()) => {
+                Inst::Select(fails, b, a)
+            }
+            _ => Inst::Select(holds, a, b),
+        };
+        self.push(self.ty(b), inst)
     }
 
     /// `then` where `a op b`, else `otherwise`.
@@ -129,6 +140,14 @@ impl Builder {
     ) -> Value {
         let holds = self.compare(op, a, b);
         self.select(holds, then, otherwise)
+    }
+
+    /// [`Inst::Scale`], of a `value` below 2. Intel's instruction takes 200 cycles to underflow, even all the way to 0,
+    /// as each masked score of attention would. So it is given 0 there.
+    pub fn scale_as(&mut self, value: Value, exponent: Value, spelled_out: Value) -> Value {
+        let vanishing = if self.ty(value) == Ty::F32 { -151.0 } else { -1076.0 };
+        let value = self.when((exponent, CompareOp::Le, vanishing), 0.0, value);
+        self.push(self.ty(value), Inst::Scale { value, exponent, spelled_out })
     }
 
     pub fn convert(&mut self, a: Value, ty: Ty) -> Value {

@@ -1,9 +1,12 @@
 //! Chooses a nest's loops, so that the innermost is as long as it can be and walks memory in order.
 
-use super::{Access, DEPTH, Effect, Form, Inst, LANE, Nest, ROW, middle_loop};
-use crate::base::{Atom, Expr, Symbol};
-use crate::compiler::fuse::index::Index;
+use super::{DEPTH, Effect, Form, Inst, LANE, Nest, ROW, middle_loop};
+use crate::base::{Atom, Expr};
+use crate::compiler::fuse::index::{Index, unflatten};
 use crate::compiler::fuse::{Action, Sweep};
+
+/// Shorter rows leave most of a vector empty.
+const FEWEST_LANES: i64 = 8;
 
 pub(super) struct Loops {
     pub middle: Vec<Expr>,
@@ -17,9 +20,17 @@ impl Loops {
     /// The fewest loops that the sweeps allow. Whether a fold runs along the lanes or across them depends on
     /// its axis alone, and never on a size, so that static and dynamic variants add in the same order.
     pub fn over(sweeps: &[Sweep], rows: &Expr) -> Loops {
-        let leader = sweeps.iter().find(|sweep| matches!(sweep.action, Action::Fold { .. })).unwrap_or(&sweeps[0]);
+        let leader = sweeps.iter().find(|sweep| sweep.action != Action::Store).unwrap_or(&sweeps[0]);
         let shape = &leader.shape;
+        let before =
+            |axis: usize| Expr::product(&shape[leader.row_axes(rows).expect("the sweep has these rows")..axis]);
+        let loop_over = |extent: Expr| if extent == Expr::ONE { Vec::new() } else { vec![extent] };
         match leader.action {
+            Action::Scan { axis, .. } if leader.carries() => {
+                let (between, lanes) = (before(axis), shape[axis].clone());
+                let column = Expr::index(middle_loop(0), &between) * &lanes + Expr::index(LANE, &lanes);
+                Loops { middle: loop_over(between), column: Some(column), lanes, form: Form::Scan }
+            }
             Action::Store | Action::Place { .. } | Action::Scatter { .. } | Action::Scan { .. } => {
                 let lanes = leader.columns(rows);
                 let form = if matches!(leader.action, Action::Scatter { .. } | Action::Scan { .. }) {
@@ -30,7 +41,7 @@ impl Loops {
                 Loops { middle: Vec::new(), column: Some(Expr::index(LANE, &lanes)), lanes, form }
             }
             Action::Fold { axis, .. } => {
-                let between = Expr::product(&shape[leader.row_axes(rows).expect("the sweep has these rows")..axis]);
+                let between = before(axis);
                 let (form, lanes, folded) = match &shape[axis + 1..] {
                     [] => (Form::FoldAlong, shape[axis].clone(), Expr::index(middle_loop(0), &between)),
                     inner => {
@@ -39,8 +50,12 @@ impl Loops {
                         (Form::FoldAcross { depth: shape[axis].clone() }, Expr::product(inner), folded)
                     }
                 };
-                let middle = if between == Expr::ONE { Vec::new() } else { vec![between] };
-                Loops { middle, column: Some(folded * &lanes + Expr::index(LANE, &lanes)), lanes, form }
+                Loops {
+                    middle: loop_over(between),
+                    column: Some(folded * &lanes + Expr::index(LANE, &lanes)),
+                    lanes,
+                    form,
+                }
             }
             Action::CheckIndex { .. } | Action::CheckDivisor => {
                 Loops { middle: shape.to_vec(), lanes: Expr::ONE, form: Form::Map, column: None }
@@ -68,9 +83,9 @@ impl Loops {
 /// Reshapes the loops now that the offsets are known.
 pub(super) fn refine(nest: &mut Nest, rows: &Expr) {
     if nest.effects.iter().any(|effect| matches!(effect, Effect::Require { .. })) {
-        return visit_repeats_once(nest);
+        visit_repeats_once(nest);
     }
-    if nest.form != Form::FoldAlong {
+    if !matches!(nest.form, Form::FoldAlong | Form::Scan) {
         while split_lanes(nest) {}
     }
     if nest.form == Form::Map && nest.middle.is_empty() {
@@ -80,31 +95,22 @@ pub(super) fn refine(nest: &mut Nest, rows: &Expr) {
 
 /// Whether no offset has overflowed on the way here.
 pub(super) fn are_sound(nest: &mut Nest) -> bool {
-    offsets(nest).all(|offset| offset.is_well_formed())
+    nest.offsets().all(|offset| offset.is_well_formed())
 }
 
-fn offsets(nest: &mut Nest) -> impl Iterator<Item = &mut Expr> {
-    let read = nest.insts.iter_mut().filter_map(|(_, inst)| match inst {
-        Inst::Index(offset) | Inst::Load(Access { offset, .. }) => Some(offset),
-        _ => None,
-    });
-    read.chain(nest.effects.iter_mut().filter_map(|effect| match effect {
-        Effect::Store(access, _) | Effect::Fold { result: access, .. } => Some(&mut access.offset),
-        Effect::Require { .. } => None,
-    }))
-}
-
-fn substitute(nest: &mut Nest, replacement: &dyn Fn(Symbol) -> Option<Expr>) {
-    offsets(nest).for_each(|offset| *offset = offset.substitute(replacement));
-}
-
-/// A check need not see a broadcast value again and again.
+/// A check need not see a broadcast value again and again. What is left of its loops becomes its lanes.
 fn visit_repeats_once(nest: &mut Nest) {
     for number in 0..nest.middle.len() {
-        if !offsets(nest).any(|offset| offset.mentions(middle_loop(number))) {
+        if !nest.offsets().any(|offset| offset.mentions(middle_loop(number))) {
             nest.middle[number] = nest.middle[number].lesser(&Expr::ONE);
         }
     }
+    let extents = std::mem::take(&mut nest.middle);
+    nest.lanes = Expr::product(&extents);
+    let index = unflatten(&Expr::index(LANE, &nest.lanes), &extents);
+    nest.substitute(&|symbol| {
+        (0..index.len()).find(|&axis| middle_loop(axis) == symbol).map(|axis| index[axis].clone())
+    });
 }
 
 /// Where an offset divides the lane by `d`, a loop of `d` lanes inside another has no division.
@@ -119,10 +125,10 @@ fn split_lanes(nest: &mut Nest) -> bool {
         }
         found.is_some()
     };
-    offsets(nest).any(|offset| offset.any_atom(&mut divides));
+    nest.offsets().any(|offset| offset.any_atom(&mut divides));
     let Some((outer, inner)) = found else { return false };
     let lane = Expr::index(middle_loop(nest.middle.len()), &outer) * &inner + Expr::index(LANE, &inner);
-    substitute(nest, &|symbol| (symbol == LANE).then(|| lane.clone()));
+    nest.substitute(&|symbol| (symbol == LANE).then(|| lane.clone()));
     nest.middle.push(outer);
     nest.lanes = inner;
     true
@@ -137,11 +143,18 @@ fn join_rows(nest: &mut Nest, rows: &Expr) {
             |(row, lane)| if lanes == Expr::ONE { matches!(row, Expr::Const(0 | 1)) } else { row == lane * &lanes },
         )
     };
-    if offsets(nest).all(carries_on) {
-        let (position, runs_on) = (Expr::index(LANE, &(rows * &lanes)), if lanes == Expr::ONE { ROW } else { LANE });
-        substitute(nest, &|symbol| {
-            (symbol == runs_on).then(|| position.clone()).or((symbol == ROW).then_some(Expr::ZERO))
-        });
+    let is_short = lanes.as_const().is_some_and(|lanes| lanes < FEWEST_LANES);
+    let is_all_even = nest.offsets().all(carries_on);
+    // What is only counted can be divided instead.
+    let is_even_in_memory = |mut nest: Nest| {
+        nest.insts.retain(|(_, inst)| !matches!(inst, Inst::Index(_)));
+        nest.offsets().all(carries_on)
+    };
+    if is_all_even || is_short && is_even_in_memory(nest.clone()) {
+        let position = Expr::index(LANE, &(rows * &lanes));
+        let row = if is_all_even && lanes != Expr::ONE { Expr::ZERO } else { position.div_floor(&lanes) };
+        let lane = &position - &row * &lanes;
+        nest.substitute(&|symbol| (symbol == ROW).then(|| row.clone()).or((symbol == LANE).then(|| lane.clone())));
         nest.form = Form::Flat;
     }
 }

@@ -6,7 +6,7 @@ use super::builder::Builder;
 use super::loops::{self, Loops};
 use super::{Access, Dialect, Effect, Inst, Nest, Ty, Value};
 use crate::base::{Expr, Result, Symbol, error};
-use crate::compiler::fuse::index::{Index, along_axis, flatten, through_view};
+use crate::compiler::fuse::index::{Index, along_axis, along_depth, flatten, through_view};
 use crate::compiler::fuse::{Action, Storage, Sweep};
 use crate::graph::{BinaryOp, Block, CompareOp, NodeId, Op};
 
@@ -17,10 +17,11 @@ pub(in crate::compiler) fn lower(
     rows: &Expr,
     sweeps: &[Sweep],
     is_kept: impl Fn(NodeId) -> bool,
+    dialect: Dialect,
 ) -> Result<(Nest, Vec<NodeId>)> {
     let loops = Loops::over(sweeps, rows);
     let is_stored = |id| storage.is_stored(id);
-    let mut lowering = Lowering::new(block, &is_stored, Dialect::Portable);
+    let mut lowering = Lowering::new(block, &is_stored, dialect);
     let mut effects = Vec::new();
     for sweep in sweeps {
         let (index, dtype) = (loops.index(sweep, rows), block[sweep.value].ty.dtype);
@@ -29,10 +30,12 @@ pub(in crate::compiler) fn lower(
             _ => lowering.value(sweep.value, &index),
         };
         let mut target = index;
-        effects.push(match &sweep.action {
+        let effect = match &sweep.action {
             Action::Store | Action::Place { .. } => {
                 match &sweep.action {
-                    Action::Place { axis, start } => target[*axis] = &target[*axis] + start,
+                    Action::Place { corner, .. } => {
+                        target = target.iter().zip(corner).map(|(at, start)| at + start).collect()
+                    }
                     _ => drop(lowering.fresh.insert(sweep.node, value)),
                 }
                 if !is_kept(sweep.node) {
@@ -42,9 +45,18 @@ pub(in crate::compiler) fn lower(
             }
             Action::Scatter { axis, positions, combine } => {
                 let position = lowering.value(*positions, &target);
-                target[*axis] = Expr::index(Symbol::Loaded(position.0), &block[sweep.node].ty.shape[*axis]);
+                target[*axis] = lowering.position(position, &block[sweep.node].ty.shape[*axis]);
                 let value = combine.map_or(value, |op| lowering.onto_own(op, sweep.node, &target, value));
                 Effect::Store(lowering.access(sweep.node, &target), lowering.builder.storable(value, dtype))
+            }
+            Action::Scan { op, .. } if sweep.carries() => {
+                let (running, carry) = lowering.builder.carry(*op, dtype, value);
+                effects.push(carry);
+                lowering.fresh.insert(sweep.node, running);
+                if !is_kept(sweep.node) {
+                    continue;
+                }
+                Effect::Store(lowering.access(sweep.node, &target), lowering.builder.storable(running, dtype))
             }
             Action::Scan { op, axis } => {
                 let mut before = target.clone();
@@ -79,7 +91,8 @@ pub(in crate::compiler) fn lower(
                     culprit: builder.constant(Ty::I64, 0),
                 }
             }
-        });
+        };
+        effects.push(effect);
     }
     let Loops { middle, lanes, form, .. } = loops;
     let mut nest = Nest { middle, lanes, form, insts: lowering.builder.insts, effects };
@@ -135,7 +148,7 @@ impl<'a> Lowering<'a> {
         match node.op {
             Op::Gather { axis } => {
                 let (position, mut found) = (self.value(node.inputs[1], index), index.clone());
-                found[axis] = Expr::index(Symbol::Loaded(position.0), &block[node.inputs[0]].ty.shape[axis]);
+                found[axis] = self.position(position, &block[node.inputs[0]].ty.shape[axis]);
                 return self.value(node.inputs[0], &found);
             }
             Op::Pad { axis, ref before, fill, .. } => {
@@ -150,6 +163,17 @@ impl<'a> Lowering<'a> {
                 return along_axis(block, node, axis, index).fold(identity, |partial, index| {
                     let value = self.value(node.inputs[0], &index);
                     self.builder.apply_binary(op.combiner(), node.ty.dtype, value, partial)
+                });
+            }
+            Op::Contract(_) => {
+                let zero = self.builder.constant(Ty::of(node.ty.dtype), 0);
+                return along_depth(block, node, index).fold(zero, |sum, [left, right]| {
+                    let (a, b) = (self.value(node.inputs[0], &left), self.value(node.inputs[1], &right));
+                    if node.ty.dtype.is_float() {
+                        return self.builder.mul_add(a, b, sum);
+                    }
+                    let product = self.builder.mul(a, b);
+                    self.builder.add(product, sum)
                 });
             }
             _ if node.op.is_view() => return self.value(node.inputs[0], &through_view(block, node, index)),
@@ -168,6 +192,15 @@ impl<'a> Lowering<'a> {
             (Op::Select, &[holds, a, b]) => builder.select(holds, a, b),
             (Op::Cast(to), &[x]) => builder.cast(x, dtype, *to),
             (op, _) => unreachable!("{op:?} is always stored"),
+        }
+    }
+
+    /// An index on an axis of `size`, which a check has let pass. One that only counts is a formula, so that its lanes
+    /// may be seen to be neighbours. A GPU runs on past a failed check, and so needs a value that it can clamp.
+    fn position(&self, position: Value, size: &Expr) -> Expr {
+        match &self.builder.insts[position.index()].1 {
+            Inst::Index(counted) if !self.builder.dialect.is_native() && counted.is_below(size) => counted.clone(),
+            _ => Expr::index(Symbol::Loaded(position.0), size),
         }
     }
 

@@ -6,10 +6,13 @@ mod body;
 mod builder;
 mod loops;
 mod lower;
+pub(super) mod math;
 mod numeric;
 mod print;
+mod rename;
 
 pub(super) use body::Body;
+pub(super) use builder::Builder;
 pub(super) use lower::{Lowering, lower};
 use smallvec::{SmallVec, smallvec};
 
@@ -20,6 +23,10 @@ use crate::program::MathFn;
 
 /// The loop that a nest of the form [`Form::FoldAcross`] folds.
 pub(super) const DEPTH: Symbol = Symbol::Loop(2);
+
+/// A running sum of floats adds so many lanes among themselves, and then each of those sums to the total before them.
+/// So the groups need not wait for each other.
+pub(super) const SCAN_GROUP: i64 = 8;
 
 /// The loop whose extent is `Nest::middle[number]`.
 pub(super) fn middle_loop(number: usize) -> Symbol {
@@ -49,6 +56,8 @@ pub(super) enum Form {
     Ordered,
     /// A map in which `LANE` runs on through the rows, so that short rows still make long loops.
     Flat,
+    /// A map in which each lane is given what the one before it [carries](Effect::Carry).
+    Scan,
     /// Its folds combine all the lanes.
     FoldAlong,
     /// Its folds combine each lane with itself, over `DEPTH`.
@@ -99,6 +108,13 @@ pub(super) enum Inst {
         spelled_out: Value,
     },
     Call(MathFn, SmallVec<[Value; 2]>),
+    /// `usual`, but where `irregular` it is the library's `function`, worked in `f64`. Such lanes are rare.
+    Patch {
+        usual: Value,
+        irregular: Value,
+        function: MathFn,
+        arguments: SmallVec<[Value; 2]>,
+    },
     Native(Native, Value),
 }
 
@@ -107,10 +123,18 @@ pub(super) enum Inst {
 pub(super) enum Dialect {
     #[default]
     Portable,
+    /// Its `MulAdd` rounds twice.
+    Unfused,
     /// It has each [`Native`] instruction.
     Native,
     /// Likewise, and its results will be rounded to halves, so `exp` may be a few ULP of `f32` further off.
     NativeForHalves,
+}
+
+impl Dialect {
+    pub fn is_native(self) -> bool {
+        matches!(self, Dialect::Native | Dialect::NativeForHalves)
+    }
 }
 
 /// What a GPU does in one instruction, and a CPU spells out.
@@ -174,6 +198,15 @@ pub(super) enum Effect {
         holds: Value,
         culprit: Value,
     },
+    /// `Partial(0)` is the `next` of the lane before, and at first has the bits `initial`. With a `total`, it starts
+    /// again after every [`SCAN_GROUP`] lanes, and `Partial(1)` is then the last of those lanes' `total`.
+    Carry {
+        initial: u64,
+        next: Value,
+        total: Option<Value>,
+    },
+    /// Notes whether this holds in any lane, so that scalar code can see to those.
+    Doubt(Value),
 }
 
 impl Ty {
@@ -183,6 +216,16 @@ impl Ty {
 
     pub fn is_64_bit(self) -> bool {
         matches!(self, Ty::I64 | Ty::F64)
+    }
+
+    /// The dtype that holds it as it is. A bool is held as its mask.
+    pub fn dtype(self) -> DType {
+        match self {
+            Ty::Bool | Ty::I32 => DType::I32,
+            Ty::I64 => DType::I64,
+            Ty::F32 => DType::F32,
+            Ty::F64 => DType::F64,
+        }
     }
 
     /// The type in which values of `dtype` are worked.
@@ -211,6 +254,7 @@ impl Inst {
             Inst::Scale { value, exponent, .. } if scales => smallvec![*value, *exponent],
             Inst::Scale { spelled_out, .. } => smallvec![*spelled_out],
             Inst::Call(_, arguments) => arguments[..].into(),
+            Inst::Patch { usual, irregular, arguments, .. } => [&[*usual, *irregular], &arguments[..]].concat().into(),
         }
     }
 }
@@ -221,6 +265,8 @@ impl Effect {
             Effect::Store(access, value) => loaded_in(&access.offset).into_iter().chain([*value]).collect(),
             Effect::Fold { next, .. } => smallvec![*next],
             Effect::Require { holds, culprit } => smallvec![*holds, *culprit],
+            Effect::Carry { next, total, .. } => total.iter().copied().chain([*next]).collect(),
+            Effect::Doubt(value) => smallvec![*value],
         }
     }
 }
@@ -244,8 +290,19 @@ impl Nest {
         &self.insts[value.index()].1
     }
 
-    /// Whether it can do some of a row's columns without the others. Its columns are then its lanes.
-    pub fn is_divisible(&self) -> bool {
-        self.middle.is_empty() && !matches!(self.form, Form::FoldAlong | Form::Ordered)
+    /// Every offset and index in it.
+    pub fn offsets(&mut self) -> impl Iterator<Item = &mut Expr> {
+        let read = self.insts.iter_mut().filter_map(|(_, inst)| match inst {
+            Inst::Index(offset) | Inst::Load(Access { offset, .. }) => Some(offset),
+            _ => None,
+        });
+        read.chain(self.effects.iter_mut().filter_map(|effect| match effect {
+            Effect::Store(access, _) | Effect::Fold { result: access, .. } => Some(&mut access.offset),
+            Effect::Require { .. } | Effect::Carry { .. } | Effect::Doubt(_) => None,
+        }))
+    }
+
+    pub fn substitute(&mut self, replacement: &dyn Fn(Symbol) -> Option<Expr>) {
+        self.offsets().for_each(|offset| *offset = offset.substitute(replacement));
     }
 }

@@ -4,7 +4,7 @@
 //! its result back into that form, by wrapping or by rounding.
 
 use super::builder::Builder;
-use super::{Access, Binary, Dialect, Inst, Native, Shift, Ty, Unary, Value};
+use super::{Access, Binary, Effect, Inst, Native, Shift, Ty, Unary, Value};
 use crate::base::{DType, Scalar};
 use crate::graph::CompareOp::{self, Eq, Ge, Gt, Lt, Ne};
 use crate::graph::{BinaryOp, UnaryOp};
@@ -61,16 +61,16 @@ impl Builder {
             (UnaryOp::Sigmoid, Ty::F32) => self.sigmoid(x),
             (UnaryOp::Expm1, Ty::F32) => self.expm1(x),
             (UnaryOp::Log1p, Ty::F32) => self.log1p(x),
-            (UnaryOp::Expm1, _) => self.call(MathFn::Expm1, &[x]),
-            (UnaryOp::Log1p, _) => self.call(MathFn::Log1p, &[x]),
-            (UnaryOp::Exp, _) => self.call(MathFn::Exp, &[x]),
-            (UnaryOp::Log, _) => self.call(MathFn::Log, &[x]),
-            (UnaryOp::Tanh, _) => self.call(MathFn::Tanh, &[x]),
-            (UnaryOp::Erf, _) => self.call(MathFn::Erf, &[x]),
-            (UnaryOp::Library(function), _) => self.call(MathFn::Library(function), &[x]),
+            (UnaryOp::Expm1, _) => self.function(MathFn::Expm1, &[x]),
+            (UnaryOp::Log1p, _) => self.function(MathFn::Log1p, &[x]),
+            (UnaryOp::Exp, _) => self.function(MathFn::Exp, &[x]),
+            (UnaryOp::Log, _) => self.function(MathFn::Log, &[x]),
+            (UnaryOp::Tanh, _) => self.function(MathFn::Tanh, &[x]),
+            (UnaryOp::Erf, _) => self.function(MathFn::Erf, &[x]),
+            (UnaryOp::Library(function), _) => self.function(MathFn::Library(function), &[x]),
             (UnaryOp::Sigmoid, _) => {
                 let negated = self.xor(x, self.sign_bit(x));
-                let decay = self.call(MathFn::Exp, &[negated]);
+                let decay = self.function(MathFn::Exp, &[negated]);
                 let (one, denominator) = (self.constant(ty, 1.0), self.add(decay, 1.0));
                 self.div(one, denominator)
             }
@@ -87,11 +87,11 @@ impl Builder {
             BinaryOp::FloorDiv => self.divide_integers(a, b).0,
             BinaryOp::Remainder if dtype.is_float() => self.float_remainder(a, b),
             BinaryOp::Remainder => self.divide_integers(a, b).1,
-            BinaryOp::Pow => self.call(if dtype.is_float() { MathFn::Pow } else { MathFn::Powi }, &[a, b]),
-            BinaryOp::Fmod => self.call(MathFn::Fmod, &[a, b]),
-            BinaryOp::Atan2 => self.call(MathFn::Atan2, &[a, b]),
-            BinaryOp::Hypot => self.call(MathFn::Hypot, &[a, b]),
-            BinaryOp::LogAddExp => self.call(MathFn::LogAddExp, &[a, b]),
+            BinaryOp::Pow => self.function(if dtype.is_float() { MathFn::Pow } else { MathFn::Powi }, &[a, b]),
+            BinaryOp::Fmod => self.function(MathFn::Fmod, &[a, b]),
+            BinaryOp::Atan2 => self.function(MathFn::Atan2, &[a, b]),
+            BinaryOp::Hypot => self.function(MathFn::Hypot, &[a, b]),
+            BinaryOp::LogAddExp => self.function(MathFn::LogAddExp, &[a, b]),
             BinaryOp::ShiftLeft => self.shift_by(Shift::Left, a, b),
             BinaryOp::ShiftRight => self.shift_by(Shift::Arithmetic, a, b),
             // The rest give one of their operands, or bits of them.
@@ -102,6 +102,23 @@ impl Builder {
             BinaryOp::Xor => return self.xor(a, b),
         };
         self.normalize(result, dtype)
+    }
+
+    /// The running `op` of `x` along the lanes, and the effect that hands it on.
+    pub fn carry(&mut self, op: BinaryOp, dtype: DType, x: Value) -> (Value, Effect) {
+        let initial = self.literal(dtype, op.left_identity(dtype).expect("an op that is carried has one"));
+        let initial = self.bits_of(initial).expect("a literal is a constant");
+        let before = self.push(self.ty(x), Inst::Partial(0));
+        let next = match op {
+            // Each lane waits for the last, and the library's code has the shorter chain of steps.
+            BinaryOp::LogAddExp if dtype == DType::F64 => self.call(MathFn::LogAddExp, &[before, x]),
+            _ => self.apply_binary(op, dtype, before, x),
+        };
+        let total = (op == BinaryOp::Add && dtype.is_float() && dtype.widened() == dtype).then(|| {
+            let earlier_groups = self.push(self.ty(x), Inst::Partial(1));
+            self.add(earlier_groups, next)
+        });
+        (total.unwrap_or(next), Effect::Carry { initial, next, total })
     }
 
     pub fn apply_compare(&mut self, op: CompareOp, dtype: DType, a: Value, b: Value) -> Value {
@@ -148,15 +165,6 @@ impl Builder {
         }
     }
 
-    /// Calls a function of f64 or of i64, and returns its result in the type of the arguments.
-    fn call(&mut self, import: MathFn, arguments: &[Value]) -> Value {
-        let own = self.ty(arguments[0]);
-        let wide = if own.is_float() { Ty::F64 } else { Ty::I64 };
-        let arguments = arguments.iter().map(|&argument| self.convert(argument, wide)).collect();
-        let result = self.push(wide, Inst::Call(import, arguments));
-        self.convert(result, own)
-    }
-
     /// `Min` and `Max` give their second operand if either is NaN, which leaves the first to see to.
     fn extreme(&mut self, op: Binary, a: Value, b: Value) -> Value {
         let picked = self.binary(op, a, b);
@@ -182,7 +190,7 @@ impl Builder {
     }
 
     fn float_remainder(&mut self, a: Value, b: Value) -> Value {
-        let rest = self.call(MathFn::Fmod, &[a, b]);
+        let rest = self.function(MathFn::Fmod, &[a, b]);
         let (wrong_side, wrapped) = (self.against_divisor(rest, b), self.add(rest, b));
         self.select(wrong_side, wrapped, rest)
     }
@@ -210,7 +218,7 @@ impl Builder {
         let high = self.bitcast(high, Ty::F32);
         let value = if dtype == DType::BF16 {
             high
-        } else if self.dialect != Dialect::Portable {
+        } else if self.dialect.is_native() {
             self.push(Ty::F32, Inst::Native(Native::WidenF16, bits))
         } else {
             // Multiplying corrects the exponent's bias, for subnormals too.
@@ -230,7 +238,7 @@ impl Builder {
         if let Some(&bits) = self.half_bits.get(&(x, dtype)) {
             return bits;
         }
-        if self.dialect != Dialect::Portable {
+        if self.dialect.is_native() {
             return self.push(Ty::I32, Inst::Native(Native::Narrow(dtype), x));
         }
         let (bits, nan) = (self.bitcast(x, Ty::I32), self.is_nan(x));

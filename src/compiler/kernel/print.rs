@@ -13,6 +13,7 @@ impl fmt::Display for Nest {
             Form::Map => writeln!(f, ":"),
             Form::Ordered => writeln!(f, ", in order:"),
             Form::Flat => writeln!(f, ", running on through the rows:"),
+            Form::Scan => writeln!(f, ", scanning the lanes:"),
             Form::FoldAlong => writeln!(f, ", folding the lanes:"),
             Form::FoldAcross { depth } => writeln!(f, ", folding i2 < {depth}:"),
         }?;
@@ -25,6 +26,11 @@ impl fmt::Display for Nest {
                 writeln!(f, "  partial {number} = {next}, whose {} goes to {result}", name(op))
             }
             Effect::Require { holds, culprit } => writeln!(f, "  fail with {culprit} unless {holds}"),
+            Effect::Carry { next, total: None, .. } => writeln!(f, "  partial 0 = {next}"),
+            Effect::Carry { next, total: Some(total), .. } => {
+                writeln!(f, "  partial 0 = {next}, and after each group partial 1 = {total}")
+            }
+            Effect::Doubt(value) => writeln!(f, "  doubt {value}"),
         })
     }
 }
@@ -57,6 +63,7 @@ fn show(ty: Ty, inst: &Inst) -> String {
         Inst::Convert(_) => "convert".into(),
         Inst::Bitcast(_) => "bitcast".into(),
         Inst::Call(import, _) => format!("call {}", import.name()),
+        Inst::Patch { function, .. } => format!("patch with {}", function.name()),
     };
     format!("{op} {}", inst.operands(true).iter().map(Value::to_string).collect::<Vec<_>>().join(", "))
 }

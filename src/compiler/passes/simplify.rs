@@ -100,13 +100,8 @@ fn fold(block: &Block, node: &Node, constants: &[Constant]) -> Option<Array> {
             return (node.ty.rank() == 0).then(|| constants[id.index()].value().ok()?.to_host().ok())?;
         }
         Op::Unary(op) => op.is_exact(),
-        Op::Size(_)
-        | Op::Binary(_)
-        | Op::Compare(_)
-        | Op::Select
-        | Op::Cast(_)
-        | Op::Concat { .. }
-        | Op::Gather { .. } => true,
+        Op::Binary(op) => op.is_exact(node.ty.dtype),
+        Op::Size(_) | Op::Compare(_) | Op::Select | Op::Cast(_) | Op::Concat { .. } | Op::Gather { .. } => true,
         _ => false,
     };
     if !exact {

@@ -188,6 +188,7 @@ impl<B: Backend> Assembly<'_, B> {
             Op::Sort { count, descending } => {
                 ControlKind::Sort { count: self.sizes.id(count), descending: *descending }
             }
+            Op::Search { right } => ControlKind::Search { right: *right },
             Op::Scatter { .. } => ControlKind::TakeOver,
             Op::ReadSize(size) => ControlKind::ReadSize(size.clone()),
             Op::Require(condition) => ControlKind::Require(condition.clone()),

@@ -261,6 +261,7 @@ fn call(node: &Node, operands: &[String]) -> String {
             _ => format!("{a}.cumsum({axis}).cast(DType::{dtype:?})"),
         },
         Op::Sort { count, descending } => format!("{a}.topk({}, -1, {descending}).1", size(count)),
+        Op::Search { right } => format!("{a}.searchsorted(&{b}, {right})"),
         Op::Contract(_) => format!("{a}.matmul(&{b})"),
         Op::Gather { axis } => format!("{a}.gather({axis}, &{b})"),
         Op::Scatter { axis, combine: None } => format!("{a}.scatter({axis}, &{b}, &{c})"),

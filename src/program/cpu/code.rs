@@ -31,9 +31,29 @@ pub(crate) struct MachineCode {
 pub(crate) struct Routine {
     /// A function of a [`Frame`] that returns 0, or 1 for a failed check.
     pub entry: u32,
-    /// The wide inner loop that `entry` calls, if it has one.
+    /// The first of the wide inner loops that `entry` calls, if it has any.
     pub strip: u32,
+    pub columns: Columns,
 }
+
+/// What a routine's columns are, and so where they may be cut.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Columns {
+    /// The lanes of its innermost loop. They are cut only at multiples of 16, which are whole vectors.
+    Lanes,
+    /// The rounds of a loop around that. They are cut anywhere.
+    Rounds,
+    /// The lanes of a fold along them. They are cut only between blocks, by way of [`Frame::block_results`].
+    Folded,
+}
+
+/// A fold along a row adds its partial results to a wider total after this many columns.
+pub(crate) const FOLD_BLOCK: usize = 4096;
+/// The most folds in one routine. Each keeps its partial results in registers.
+pub(crate) const MOST_FOLDS: usize = 2;
+
+/// What each of a routine's folds makes of one block.
+pub(crate) type BlockResults = [u64; MOST_FOLDS];
 
 /// All that a routine is given.
 #[repr(C)]
@@ -44,7 +64,7 @@ pub(crate) struct Frame {
     pub symbols: *const i64,
     /// The address of each import.
     pub imports: *const usize,
-    /// The address of the routine's wide inner loop.
+    /// The address of the routine's first wide inner loop.
     pub strip: *const u8,
     pub row_start: i64,
     pub row_end: i64,
@@ -52,19 +72,41 @@ pub(crate) struct Frame {
     pub column_end: i64,
     /// Set to the value that failed a check.
     pub culprit: i64,
+    /// Null, or an entry for each block of the frame's one row. The routine then fills those of its columns, which are
+    /// whole blocks. Given no columns, it adds them all up in the order in which it would have done alone.
+    pub block_results: *mut BlockResults,
 }
 
 /// A function of the runtime. A stored program has its name.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Import {
     Gemm,
+    /// The GEMM, for a product that is a convolution by a packed weight of 3 by 3. Its left matrix has the axes images,
+    /// rows and columns.
+    Winograd(WinogradTile),
     Math(MathFn),
+}
+
+/// The side of the square of pixels that Winograd's convolution computes at once.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub(crate) enum WinogradTile {
+    Two = 2,
+    Four = 4,
+}
+
+impl WinogradTile {
+    /// The multiplications for a tile and a pair of channels.
+    pub fn points(self) -> usize {
+        (self as usize + 2).pow(2)
+    }
 }
 
 impl Import {
     pub fn name(self) -> &'static str {
         match self {
             Import::Gemm => "gemm",
+            Import::Winograd(WinogradTile::Two) => "winograd2",
+            Import::Winograd(WinogradTile::Four) => "winograd4",
             Import::Math(function) => function.name(),
         }
     }
@@ -74,7 +116,10 @@ impl FromStr for Import {
     type Err = Error;
 
     fn from_str(name: &str) -> Result<Import> {
-        let mut all = MathFn::all().map(Import::Math).chain([Import::Gemm]);
+        let mut all = MathFn::all()
+            .map(Import::Math)
+            .chain([Import::Gemm])
+            .chain([WinogradTile::Two, WinogradTile::Four].map(Import::Winograd));
         all.find(|import| import.name() == name).ok_or_else(|| error!(Link, "the runtime has no function {name:?}"))
     }
 }

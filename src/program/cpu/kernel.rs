@@ -27,6 +27,19 @@ pub(crate) struct Kernel {
     pub stages: Vec<Stage>,
     pub tunings: Vec<Tuning>,
     pub notes: Notes,
+    pub triangles: Vec<Triangle>,
+}
+
+/// Stages of causal attention, in which a block of rows need not go past the diagonal. Row `r` has only the first
+/// `r % period + 1` columns. What lies beyond them is hidden, and would add only zeros to the second product.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Triangle {
+    /// The position of the first product among the stages, and that of the second.
+    pub scores: usize,
+    pub context: usize,
+    pub period: SizeId,
+    /// A bit for each stage from `scores` on, which is set if its columns are the keys.
+    pub over_keys: u64,
 }
 
 /// Where a stage finds a value.
@@ -76,7 +89,7 @@ pub(crate) enum Fault {
     ZeroDivisor,
 }
 
-/// `product = left * right` in f32, for each matrix of the batch.
+/// `product = left * right`, for each matrix of the batch. Its dtype is that of `right`, widened.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Matmul {
     pub gemm: ImportId,

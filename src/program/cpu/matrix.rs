@@ -5,7 +5,7 @@
 use crate::base::{DType, Error, Expr, Result, error};
 use crate::program::sizes::SizeId;
 
-/// A batch of left-hand matrices inside a value of f32.
+/// A batch of left-hand matrices inside a value of the product's dtype.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct LeftMatrix {
     /// Where a matrix starts, in terms of loop variable 0, which is its position in the batch.
@@ -52,12 +52,15 @@ pub(crate) enum RightLayout<Size> {
     },
 }
 
-/// The dtypes that the GEMM can read on the right, and widen to f32.
+/// The dtypes that the GEMM can read on the right. It widens halves to f32.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum RightElement {
     F32,
     F16,
     BF16,
+    F64,
+    I32,
+    I64,
 }
 
 impl RightElement {
@@ -66,6 +69,9 @@ impl RightElement {
             RightElement::F32 => DType::F32,
             RightElement::F16 => DType::F16,
             RightElement::BF16 => DType::BF16,
+            RightElement::F64 => DType::F64,
+            RightElement::I32 => DType::I32,
+            RightElement::I64 => DType::I64,
         }
     }
 }
@@ -78,6 +84,9 @@ impl TryFrom<DType> for RightElement {
             DType::F32 => Ok(RightElement::F32),
             DType::F16 => Ok(RightElement::F16),
             DType::BF16 => Ok(RightElement::BF16),
+            DType::F64 => Ok(RightElement::F64),
+            DType::I32 => Ok(RightElement::I32),
+            DType::I64 => Ok(RightElement::I64),
             other => Err(error!(DType, "the GEMM cannot read a right-hand matrix of {other}")),
         }
     }

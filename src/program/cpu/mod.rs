@@ -7,8 +7,11 @@ mod print;
 mod target;
 mod tuning;
 
-pub(crate) use code::{Frame, Import, ImportId, MachineCode, Routine, RoutineId};
-pub(crate) use kernel::{Check, Fault, Kernel, Location, Loop, Matmul, Program, Stage};
+pub(crate) use code::{
+    BlockResults, Columns, FOLD_BLOCK, Frame, Import, ImportId, MOST_FOLDS, MachineCode, Routine, RoutineId,
+    WinogradTile,
+};
+pub(crate) use kernel::{Check, Fault, Kernel, Location, Loop, Matmul, Program, Stage, Triangle};
 pub(crate) use matrix::{Axis, LeftLayout, LeftMatrix, RightElement, RightLayout, RightMatrix};
 pub use target::Target;
 pub(crate) use tuning::{Choice, MOST_PANELS, Sharing, Tuning};

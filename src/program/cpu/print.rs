@@ -1,5 +1,6 @@
 //! A program's kernels as text.
 
+use super::code::Import;
 use super::kernel::{Kernel, Program, Stage};
 use super::matrix::RightLayout;
 use super::tuning::Tuning;
@@ -9,7 +10,10 @@ use crate::program::sizes::SizeId;
 impl Program {
     /// One paragraph for each kernel, with size `i` called `names[i]`.
     pub fn show_kernels(&self, names: &[String]) -> Vec<String> {
-        self.kernels().into_iter().map(|kernel| kernel.show(&|id| self.sizes[id].show(names))).collect()
+        self.kernels()
+            .into_iter()
+            .map(|kernel| kernel.show(&self.code.imports, &|id| self.sizes[id].show(names)))
+            .collect()
     }
 }
 
@@ -29,7 +33,7 @@ impl Kernel {
     }
 
     /// A line for its rows, then one for each stage and each tuning.
-    pub fn show(&self, size: &dyn Fn(SizeId) -> String) -> String {
+    pub fn show(&self, imports: &[Import], size: &dyn Fn(SizeId) -> String) -> String {
         let stages = self.stages.iter().map(|stage| match stage {
             Stage::Loop(stage) => format!("loop over {}: {}", size(stage.columns), stage.label),
             Stage::Matmul(stage) => {
@@ -38,12 +42,17 @@ impl Kernel {
                 let epilogue =
                     stage.epilogue.as_ref().map_or(String::new(), |epilogue| format!(", then {}", epilogue.label));
                 let (dtype, depth, columns) = (stage.right.element.dtype(), size(stage.depth), size(stage.columns));
-                format!("matmul{rounded} by {packed}{dtype}[{depth}, {columns}]{epilogue}")
+                let method = match imports[stage.gemm.index()] {
+                    Import::Winograd(tile) => format!(" in Winograd's tiles of {0}x{0}", tile as usize),
+                    _ => String::new(),
+                };
+                format!("matmul{rounded} by {packed}{dtype}[{depth}, {columns}]{method}{epilogue}")
             }
         });
         let tuned =
             |Tuning { rows, threads, choice }: &Tuning| format!("tuned for {rows} rows on {threads} threads: {choice}");
         let lines = [format!("for each of {} rows:", size(self.rows))].into_iter().chain(stages);
-        lines.chain(self.tunings.iter().map(tuned)).collect::<Vec<_>>().join("\n  ")
+        let skipped = self.triangles.iter().map(|_| "only up to the diagonal of its scores".to_string());
+        lines.chain(skipped).chain(self.tunings.iter().map(tuned)).collect::<Vec<_>>().join("\n  ")
     }
 }

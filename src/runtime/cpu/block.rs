@@ -1,15 +1,21 @@
 //! Runs one stage on one block of rows.
 
+use std::ops::Range;
+
 use smallvec::SmallVec;
 
 use super::code::Code;
+use super::gemm::winograd::Convolution;
 use super::gemm::{Gemm, Left, Right};
 use super::imports::Imports;
-use super::scratch::{GemmScratch, Values};
+use super::scratch::{Cached, GemmScratch, Values};
 use super::split::{Tile, cached_columns};
 use crate::base::{DType, Expr, PANEL, Symbol};
 use crate::program::SizeId;
-use crate::program::cpu::{Axis, Frame, Location, Loop, Matmul, RightElement, RightLayout, Routine};
+use crate::program::cpu::{
+    Axis, BlockResults, Columns, Frame, Location, Loop, Matmul, RightElement, RightLayout, RightMatrix, Routine,
+    Triangle,
+};
 use crate::runtime::memory::Memory;
 
 /// A program's code, placed and linked.
@@ -17,6 +23,12 @@ pub(super) struct Routines {
     pub code: Code,
     pub table: Vec<Routine>,
     pub imports: Imports,
+}
+
+impl Routines {
+    pub fn columns_of(&self, stage: &Loop) -> Columns {
+        self.table[stage.routine.index()].columns
+    }
 }
 
 /// The code, and where values lie, for one block of rows.
@@ -34,7 +46,16 @@ impl RowBlock<'_> {
     /// scratch has. What the tile reads must be written, and no other thread may use what it writes.
     #[inline]
     pub unsafe fn run_loop(&self, stage: &Loop, tile: &Tile) -> Result<(), i64> {
-        debug_assert!(stage.divisible || tile.columns == (0..self.memory.sizes.get(stage.columns)));
+        debug_assert!(stage.divisible || tile.columns.start == 0);
+        // SAFETY: with no table of results, the routine touches only the tile.
+        unsafe { self.run_routine(stage, tile, std::ptr::null_mut()) }
+    }
+
+    /// # Safety
+    /// All that [`RowBlock::run_loop`] demands, and `block_results` must be as [`Frame::block_results`] says. The
+    /// entries that it fills must be this thread's alone, and those that it reads must be filled.
+    #[inline]
+    pub unsafe fn run_routine(&self, stage: &Loop, tile: &Tile, block_results: *mut BlockResults) -> Result<(), i64> {
         let mut operands = SmallVec::<[*mut u8; 16]>::new();
         for &location in &stage.operands {
             operands.push(self.address(location));
@@ -49,23 +70,26 @@ impl RowBlock<'_> {
             column_start: tile.columns.start as i64,
             column_end: tile.columns.end as i64,
             culprit: 0,
+            block_results,
         };
         // SAFETY: the routine is this code's. The frame has its operands in order, and a tile inside its bounds.
         let passed = unsafe { self.routines.code.run(self.routines.table[stage.routine.index()], &mut frame) };
         if passed { Ok(()) } else { Err(frame.culprit) }
     }
 
-    /// Multiplies, and runs the epilogue. `tile_panels` is the width of the GEMM's tiles, if autotuning has chosen one.
+    /// Multiplies over the first `live_depth` steps, and runs the epilogue. `tile_panels` is the width of the GEMM's
+    /// tiles, if autotuning has chosen one.
     ///
     /// # Safety
     /// All that [`RowBlock::run_loop`] demands. The tile's rows must also lie within one matrix of `matrix_rows`, and
-    /// its columns start a panel. If there is a right cache, it must be this stage's, and the tile must have every
-    /// column.
+    /// its columns start a panel. If there is a right cache, it must be this stage's, and the tile must start at the
+    /// first column.
     pub unsafe fn run_matmul(
         &self,
         matmul: &Matmul,
         matrix_rows: usize,
         tile: &Tile,
+        live_depth: usize,
         scratch: GemmScratch<'_>,
         tile_panels: Option<usize>,
     ) {
@@ -76,39 +100,44 @@ impl RowBlock<'_> {
 
         let signed = |&id: &SizeId| sizes.signed(id);
         let evaluate = |axes: &[Axis<SizeId>]| axes.iter().map(|axis| axis.map(signed)).collect::<SmallVec<[_; 4]>>();
+        let summed = matmul.right.element.dtype().widened();
         let left = Left {
-            start: self.matrix_start(matmul.left_value, DType::F32, &matmul.left.offset, batch).cast(),
+            start: self.matrix_start(matmul.left_value, summed, &matmul.left.offset, batch).cast(),
             rows: &evaluate(&matmul.left.layout.rows),
             depth: &evaluate(&matmul.left.layout.depth),
         };
-        let element = matmul.right.element;
-        let mut right = Right {
-            start: self.matrix_start(matmul.right_value, element.dtype(), &matmul.right.offset, batch),
-            element,
-            layout: matmul.right.layout.map(signed),
-        };
+        let mut right = self.right(matmul, batch);
 
         // The first block to meet a matrix packs it into the cache, and later ones read it there.
         let mut cache_to_fill = None;
         if let Some(cache) = scratch.right_cache {
-            debug_assert_eq!(tile.columns, 0..columns);
-            if std::mem::replace(cache.source, right.start) == right.start {
+            debug_assert_eq!(tile.columns.start, 0);
+            let Cached { source, rows, columns } = *cache.holds;
+            if source == right.start && rows >= live_depth && columns >= tile.columns.end {
                 let layout = RightLayout::Panels { stride: (depth * PANEL) as isize };
                 right = Right { start: cache.panels.as_ptr().cast(), element: RightElement::F32, layout };
             } else {
+                *cache.holds = Cached { source: right.start, rows: live_depth, columns: tile.columns.end };
                 cache_to_fill = Some(cache.panels);
             }
         }
 
-        let gemm = self.routines.imports.gemm(matmul.gemm);
-        let product = self.address(matmul.product).cast::<f32>().wrapping_add(tile.rows.start * columns);
-        let step = if matmul.epilogue.is_some() { cached_columns(tile.rows.len()) } else { tile.columns.len().max(1) };
+        let imports = &self.routines.imports;
+        let product =
+            self.address(matmul.product).wrapping_add(tile.rows.start * columns * summed.size_in_bytes()).cast();
+        // A convolution would transform its image again at each step.
+        let step = if matmul.epilogue.is_some() && imports.winograd_tile(matmul).is_none() {
+            cached_columns(tile.rows.len())
+        } else {
+            tile.columns.len().max(1)
+        };
         for start in tile.columns.clone().step_by(step) {
             let part = Tile { rows: tile.rows.clone(), columns: start..tile.columns.end.min(start + step) };
             let task = Gemm {
                 rows: first_row..first_row + part.rows.len(),
                 columns: part.columns.clone(),
                 depth,
+                live_depth,
                 left,
                 right,
                 precision: matmul.precision,
@@ -118,12 +147,49 @@ impl RowBlock<'_> {
             };
             // SAFETY: linking has checked that this machine runs the GEMM's target. The compiler has kept both layouts
             // inside their values, and these rows and columns of the product are this thread's alone.
-            unsafe { gemm(&task, scratch.pack, cache_to_fill.as_deref_mut()) };
+            // A convolution has its own weights, and room for its tiles.
+            unsafe {
+                match imports.winograd_tile(matmul) {
+                    Some(tile) => {
+                        let convolution =
+                            Convolution { product: &task, tile, weights: imports.transformed_weights(matmul, tile) };
+                        (imports.convolve)(&convolution, scratch.pack, scratch.tiles)
+                    }
+                    None => (imports.gemm)(&task, scratch.pack, cache_to_fill.as_deref_mut()),
+                }
+            };
             if let Some(epilogue) = &matmul.epilogue {
                 // SAFETY: of the product, an epilogue reads only the element in hand, which has just been written.
                 unsafe { self.run_loop(epilogue, &part) }.expect("an epilogue checks nothing");
             }
         }
+    }
+
+    /// How many keys these `rows` need of a `triangle`, whose second product is `context`. They need all if any of the
+    /// other keys' values is not finite, since 0 times that is NaN.
+    ///
+    /// # Safety
+    /// The rows must lie within one matrix of `matrix_rows`, and the product's right-hand matrix must be written.
+    pub unsafe fn live_keys(
+        &self,
+        triangle: &Triangle,
+        context: &Matmul,
+        matrix_rows: usize,
+        rows: &Range<usize>,
+    ) -> usize {
+        let sizes = self.memory.sizes;
+        let (period, keys) = (sizes.get(triangle.period), sizes.get(context.depth));
+        let live = (rows.start % period + rows.len()).min(period).next_multiple_of(PANEL).min(keys);
+        // SAFETY: these rows and columns are inside the matrix, which is written.
+        let can_skip =
+            unsafe { self.right(context, rows.start / matrix_rows).is_finite(live..keys, sizes.get(context.columns)) };
+        if can_skip { live } else { keys }
+    }
+
+    fn right(&self, matmul: &Matmul, batch: usize) -> Right {
+        let RightMatrix { element, offset, layout } = &matmul.right;
+        let start = self.matrix_start(matmul.right_value, element.dtype(), offset, batch);
+        Right { start, element: *element, layout: layout.map(|&id| self.memory.sizes.signed(id)) }
     }
 
     /// The address of a value's first element. For a value in scratch, that is where row 0 would be.

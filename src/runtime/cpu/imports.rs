@@ -1,31 +1,53 @@
 //! The addresses of the runtime's functions that a program may call.
 
-use super::gemm::{self, GemmFn};
-use crate::base::special::{self, code_abi};
-use crate::program::MathFn;
-use crate::program::cpu::{Import, ImportId, MachineCode};
+use std::sync::Arc;
 
-/// A program's imports, by `ImportId`.
+use rustc_hash::FxHashMap;
+
+use super::gemm::winograd::ConvolveFn;
+use super::gemm::{self, GemmFn};
+use super::transformed::Transformed;
+use crate::base::special::{self, code_abi};
+use crate::base::{Result, bail};
+use crate::graph::Constant;
+use crate::program::cpu::{Import, Location, Matmul, Program, Stage, WinogradTile};
+use crate::program::{MathFn, Place};
+
+/// A program's imports.
 pub(super) struct Imports {
-    /// The table that generated code reads.
+    /// The table that generated code reads, by `ImportId`. Only stages call the products, so those have no entry.
     addresses: Vec<usize>,
-    /// The GEMM, at each position that imports one.
-    gemms: Vec<Option<GemmFn>>,
+    kinds: Vec<Import>,
+    pub gemm: GemmFn,
+    pub convolve: ConvolveFn,
+    /// The transformed weights for each right-hand matrix of Winograd's convolutions.
+    transformed: FxHashMap<(Location, WinogradTile), Arc<Transformed>>,
 }
 
 impl Imports {
-    pub fn link(code: &MachineCode) -> Imports {
-        let mut imports = Imports { addresses: Vec::new(), gemms: Vec::new() };
-        for &import in &code.imports {
-            let (address, gemm) = match import {
-                // Only stages call it, and never generated code.
-                Import::Gemm => (0, Some(gemm::for_target(code.target))),
-                Import::Math(function) => (address(function), None),
-            };
-            imports.addresses.push(address);
-            imports.gemms.push(gemm);
+    pub fn link(program: &Program, constants: &[Constant]) -> Result<Imports> {
+        let code = &program.code;
+        let address = |import: &Import| if let Import::Math(function) = import { address(*function) } else { 0 };
+        let mut imports = Imports {
+            addresses: code.imports.iter().map(address).collect(),
+            kinds: code.imports.clone(),
+            gemm: gemm::for_target(code.target),
+            convolve: gemm::convolution_for(code.target),
+            transformed: FxHashMap::default(),
+        };
+        for stage in program.kernels().into_iter().flat_map(|kernel| &kernel.stages) {
+            if let Stage::Matmul(matmul) = stage
+                && let Some(tile) = imports.winograd_tile(matmul)
+            {
+                let Location::Whole(Place::Constant(id)) = matmul.right_value else {
+                    bail!(Link, "a convolution by Winograd's method has no constant weight")
+                };
+                imports
+                    .transformed
+                    .insert((matmul.right_value, tile), Transformed::of(constants[id.index()].stored(), tile)?);
+            }
         }
-        imports
+        Ok(imports)
     }
 
     #[inline]
@@ -33,8 +55,12 @@ impl Imports {
         self.addresses.as_ptr()
     }
 
-    pub fn gemm(&self, id: ImportId) -> GemmFn {
-        self.gemms[id.index()].expect("a product imports a GEMM")
+    pub fn winograd_tile(&self, matmul: &Matmul) -> Option<WinogradTile> {
+        if let Import::Winograd(tile) = self.kinds[matmul.gemm.index()] { Some(tile) } else { None }
+    }
+
+    pub fn transformed_weights(&self, matmul: &Matmul, tile: WinogradTile) -> *const f32 {
+        self.transformed[&(matmul.right_value, tile)].weights.as_ptr().cast()
     }
 }
 

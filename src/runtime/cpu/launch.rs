@@ -1,8 +1,9 @@
 //! Runs one kernel: each block of rows through each stage.
 
 use std::ops::Range;
+use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering};
 
-use smallvec::SmallVec;
+use smallvec::{SmallVec, smallvec};
 
 use super::arenas::CallArenas;
 use super::block::{Routines, RowBlock};
@@ -13,7 +14,9 @@ use super::split::{SHARED_FROM, Split, TASKS_PER_THREAD, Tile, Tiles, tuned_choi
 use super::team::Team;
 use crate::base::{Error, Result, error};
 use crate::eager::index_error;
-use crate::program::cpu::{Check, Choice, Fault, Kernel, Location, Stage};
+use crate::program::cpu::{
+    BlockResults, Check, Choice, Columns, FOLD_BLOCK, Fault, Kernel, Location, Loop, Stage, Triangle,
+};
 use crate::program::{Place, Sizes};
 use crate::runtime::memory::Memory;
 
@@ -38,9 +41,11 @@ impl Launch<'_> {
         if rows == 0 {
             return Ok(());
         }
-        // A small loop needs no planning. A check runs on one thread too, so that it always reports the first fault.
+        // A small loop needs no planning. A check runs again on one thread if it fails, to report the first fault.
         if let [Stage::Loop(stage)] = &self.kernel.stages[..]
-            && (stage.check.is_some() || rows.saturating_mul(sizes.get(stage.work)) < SHARED_FROM)
+            && (rows.saturating_mul(sizes.get(stage.work)) < SHARED_FROM
+                // SAFETY: the kernel's places hold their values, and it has rows.
+                || stage.check.is_some() && !unsafe { self.run_split(rows, team, arenas) }?)
         {
             let whole = Tile { rows: 0..rows, columns: 0..sizes.get(stage.columns) };
             if whole.columns.is_empty() && self.leaves_nothing(&self.kernel.stages[0]) {
@@ -50,11 +55,13 @@ impl Launch<'_> {
             let outcome = unsafe { self.block(Values::NONE).run_loop(stage, &whole) };
             return outcome.map_err(|culprit| fault(stage.check.as_ref().expect("only a check fails"), culprit, sizes));
         }
-        if self.kernel.stages.iter().all(|stage| self.leaves_nothing(stage)) {
+        let is_done =
+            |stage: &Stage| matches!(stage, Stage::Loop(Loop { check: Some(_), .. })) || self.leaves_nothing(stage);
+        if self.kernel.stages.iter().all(is_done) {
             return Ok(());
         }
         // SAFETY: the kernel's places hold their values, and it has rows.
-        unsafe { self.run_split(rows, team, arenas) }
+        unsafe { self.run_split(rows, team, arenas) }.map(drop)
     }
 
     /// Whether the stage surely writes nothing that outlasts the kernel. Empty rows take no memory, so there may be
@@ -77,14 +84,22 @@ impl Launch<'_> {
         }
     }
 
+    /// Returns whether its check passed, if it has one.
+    ///
     /// # Safety
     /// All that [`Launch::run`] demands, and `rows` must be the kernel's, and not none.
-    unsafe fn run_split(&self, rows: usize, team: &mut Team, arenas: &mut CallArenas<'_>) -> Result<()> {
+    unsafe fn run_split(&self, rows: usize, team: &mut Team, arenas: &mut CallArenas<'_>) -> Result<bool> {
         let sizes = self.memory.sizes;
         let choice = self.trial.unwrap_or_else(|| tuned_choice(self.kernel, rows, Team::size));
-        let split = Split::choose(self.kernel, sizes, choice, Team::size);
-        let scratch = Scratch::reserve(arenas, self.kernel, &split, sizes)?;
-        let shared = SharedLaunch { launch: self, split, scratch, tile_panels: choice.panels.map(usize::from) };
+        let split = Split::choose(self.kernel, &self.routines.imports, sizes, choice, Team::size);
+        let scratch = Scratch::reserve(arenas, self.kernel, &self.routines.imports, &split, sizes)?;
+        let shared = SharedLaunch {
+            launch: self,
+            split,
+            scratch,
+            tile_panels: choice.panels.map(usize::from),
+            has_failed: AtomicBool::new(false),
+        };
         // SAFETY: the kernel's places hold their values, and the arena stays as it is until this returns.
         unsafe {
             match shared.split.bands {
@@ -96,7 +111,7 @@ impl Launch<'_> {
                 }
             }
         }
-        Ok(())
+        Ok(!shared.has_failed.into_inner())
     }
 
     #[inline]
@@ -111,6 +126,7 @@ struct SharedLaunch<'a> {
     split: Split,
     scratch: Scratch,
     tile_panels: Option<usize>,
+    has_failed: AtomicBool,
 }
 
 impl SharedLaunch<'_> {
@@ -119,17 +135,37 @@ impl SharedLaunch<'_> {
     /// # Safety
     /// All that [`Launch::run`] demands, and the arena must still hold the scratch.
     unsafe fn run_by_blocks(&self, team: &mut Team) {
-        let Split { threads, blocks, .. } = self.split;
+        let (Split { threads, blocks, .. }, kernel) = (&self.split, self.launch.kernel);
+        let threads = *threads;
         let tasks = blocks.count.min(threads * TASKS_PER_THREAD);
         team.run(threads, tasks, &|task, worker| {
             for block in part(blocks.count, tasks, task, 1) {
-                let rows = blocks.get(block);
+                // The last rows of a triangle take longest, and pack all that earlier ones need.
+                let rows = blocks.get(if kernel.triangles.is_empty() { block } else { blocks.count - 1 - block });
                 let values = self.scratch.values(worker, rows.start);
-                for (number, stage) in self.launch.kernel.stages.iter().enumerate() {
-                    let tile = Tile { rows: rows.clone(), columns: 0..self.launch.memory.sizes.get(stage.columns()) };
+                let mut in_triangle: Option<(&Triangle, usize)> = None;
+                for (number, stage) in kernel.stages.iter().enumerate() {
+                    if let Some(triangle) = kernel.triangles.iter().find(|own| own.scores == number)
+                        && let Stage::Matmul(context) = &kernel.stages[triangle.context]
+                        && in_triangle.is_none()
+                    {
+                        // SAFETY: a block lies within one matrix, and an earlier kernel has written the right one.
+                        let keys = unsafe {
+                            self.launch.block(values).live_keys(triangle, context, blocks.matrix_rows, &rows)
+                        };
+                        in_triangle = Some((triangle, keys));
+                    }
+                    let keys = in_triangle
+                        .filter(|(own, _)| own.over_keys >> (number - own.scores) & 1 == 1)
+                        .map(|(_, keys)| keys);
+                    let tile = Tile {
+                        rows: rows.clone(),
+                        columns: 0..keys.unwrap_or(self.launch.memory.sizes.get(stage.columns())),
+                    };
+                    let live_depth = in_triangle.take_if(|(own, _)| own.context == number).map(|(_, keys)| keys);
                     // SAFETY: no other task has these rows, or this worker's number. Of the kernel's own values, a
-                    // stage reads only the same rows, which the stages before it have just written.
-                    unsafe { self.run_tile(number, &tile, values, worker) };
+                    // stage reads only the same rows, which the stages before it have just written as far as it goes.
+                    unsafe { self.run_tile(number, &tile, live_depth, values, worker) };
                 }
             }
         });
@@ -143,8 +179,22 @@ impl SharedLaunch<'_> {
         let is_joined = |stage: &Stage| matches!(stage, Stage::Matmul(matmul) if matmul.joined);
         let mut first_stage = 0;
         for stages in self.launch.kernel.stages.chunk_by(|_, next| is_joined(next)) {
-            let tilings: SmallVec<[Tiles; 4]> =
-                stages.iter().map(|stage| self.split.tiles(stage, &band, self.launch.memory.sizes)).collect();
+            let (Launch { routines, memory, .. }, number) = (self.launch, first_stage);
+            first_stage += stages.len();
+            if let [Stage::Loop(stage)] = stages
+                && routines.columns_of(stage) == Columns::Folded
+                && let Some(parts) = self.split.parts_of_fold(stage, &band, memory.sizes)
+            {
+                // SAFETY: the band is the split's, and the stages before this one have finished.
+                unsafe { self.fold_by_blocks(number, stage, &band, parts, team) };
+                continue;
+            }
+            let is_cut_anywhere =
+                |stage: &Stage| matches!(stage, Stage::Loop(own) if routines.columns_of(own) == Columns::Rounds);
+            let tilings: SmallVec<[Tiles; 4]> = stages
+                .iter()
+                .map(|stage| self.split.tiles(stage, is_cut_anywhere(stage), &band, memory.sizes))
+                .collect();
             team.run(self.split.threads, tilings.iter().map(Tiles::count).sum(), &|mut task, worker| {
                 // The tasks count through the tiles of each stage in turn.
                 let mut stage = 0;
@@ -155,28 +205,73 @@ impl SharedLaunch<'_> {
                 let (tile, values) = (tilings[stage].get(task), self.scratch.values(0, band.start));
                 // SAFETY: no other task has this tile, or this worker's number. The stages that it depends on have
                 // finished, and joined ones touch nothing of each other's.
-                unsafe { self.run_tile(first_stage + stage, &tile, values, worker) };
+                unsafe { self.run_tile(number + stage, &tile, None, values, worker) };
             });
-            first_stage += stages.len();
         }
     }
 
+    /// Folds each of a few long rows in so many `parts`. The result of each block is kept until one thread adds them up
+    /// in order, so the bits are those of a row that one thread folds alone.
+    ///
+    /// # Safety
+    /// All that [`SharedLaunch::run_by_stage`] demands. The stage must be the kernel's of this `number`, with
+    /// [`Columns::Folded`], and what it reads must be written.
+    unsafe fn fold_by_blocks(&self, number: usize, stage: &Loop, band: &Range<usize>, parts: usize, team: &mut Team) {
+        let columns = self.launch.memory.sizes.get(stage.columns);
+        let blocks = columns.div_ceil(FOLD_BLOCK);
+        let mut results: SmallVec<[BlockResults; 64]> = smallvec![BlockResults::default(); band.len() * blocks];
+        let table = AtomicPtr::new(results.as_mut_ptr());
+        let run = |row: usize, columns: Range<usize>| {
+            let (block, rows) =
+                (self.launch.block(self.scratch.values(0, band.start)), band.start + row..band.start + row + 1);
+            let entries = table.load(Ordering::Relaxed).wrapping_add(row * blocks);
+            let fold = || {
+                // SAFETY: the row has an entry for each block. Each task has whole blocks of its own, and a run with no
+                // columns comes only after all of them.
+                unsafe { block.run_routine(stage, &Tile { rows, columns }, entries) }.expect("a fold checks nothing")
+            };
+            self.launch.clocks.time(number, fold);
+        };
+        team.run(self.split.threads, band.len() * parts, &|task, _| {
+            run(task / parts, part(columns, parts, task % parts, FOLD_BLOCK))
+        });
+        (0..band.len()).for_each(|row| run(row, 0..0));
+    }
+
+    /// A product takes all its depth, unless it is given a `live_depth`.
+    ///
     /// # Safety
     /// The tile must be one that the split gives for stage `number`, and `values` must have its rows. What it reads
     /// must be written. No other thread may use what it writes, or have the number `worker`.
-    unsafe fn run_tile(&self, number: usize, tile: &Tile, values: Values<'_>, worker: usize) {
+    unsafe fn run_tile(
+        &self,
+        number: usize,
+        tile: &Tile,
+        live_depth: Option<usize>,
+        values: Values<'_>,
+        worker: usize,
+    ) {
         let block = self.launch.block(values);
         self.launch.clocks.time(number, || match &self.launch.kernel.stages[number] {
             Stage::Loop(stage) => {
                 // SAFETY: the tile is inside the stage, its inputs are written, and its outputs are this thread's.
-                unsafe { block.run_loop(stage, tile) }.expect("a check is a kernel of its own");
+                if unsafe { block.run_loop(stage, tile) }.is_err() {
+                    self.has_failed.store(true, Ordering::Relaxed);
+                }
             }
             // SAFETY: the tile is this thread's, and so is the worker's scratch. The split keeps a tile within one
-            // matrix and cuts columns only between panels, and a stage has a right cache only if its columns are not
-            // cut.
+            // matrix and cuts columns only between panels, and a stage has a right cache only if its columns start
+            // at the first.
             Stage::Matmul(matmul) => unsafe {
                 let scratch = self.scratch.for_gemm(worker, number);
-                block.run_matmul(matmul, self.split.blocks.matrix_rows, tile, scratch, self.tile_panels);
+                block.run_matmul(
+                    matmul,
+                    self.split.blocks.matrix_rows,
+                    tile,
+                    live_depth.unwrap_or(self.launch.memory.sizes.get(matmul.depth)),
+                    scratch,
+                    self.tile_panels,
+                );
             },
         });
     }

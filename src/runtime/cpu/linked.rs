@@ -12,10 +12,13 @@ use super::imports::Imports;
 use super::launch::Launch;
 use super::perf_map;
 use super::probe::{Probes, StageClocks};
+use super::ranges::part;
+use super::sort;
+use super::split::{SHARED_FROM, threads_for};
 use super::team::Team;
 use super::workspace::{Pool, Workspace};
 use crate::base::observe::switches;
-use crate::base::{Array, DType, Result, Sizes, any_nan, with_element};
+use crate::base::{Array, DType, LINE, Result, Sizes, any_nan, with_element};
 use crate::graph::Graph;
 use crate::program::SlotLayout;
 use crate::program::cpu::{Kernel, MachineCode, Program};
@@ -38,7 +41,11 @@ impl Linked {
         if switches().perf_map {
             perf_map::add(&graph, &program, &code);
         }
-        let routines = Routines { code, table: program.code.routines.clone(), imports: Imports::link(&program.code) };
+        let routines = Routines {
+            code,
+            table: program.code.routines.clone(),
+            imports: Imports::link(&program, &graph.constants)?,
+        };
         Ok(Linked { runner: Runner::new(graph, program)?, routines, arenas: Arenas::new(), workspaces: Pool::new() })
     }
 
@@ -104,6 +111,43 @@ impl Device for Cpu<'_> {
         // A loop's body keeps no spares, since it may release more at each step than it ever allocates.
         if depth == 0 {
             self.workspace.spares.release(array);
+        }
+    }
+
+    fn take_over(&mut self, mut array: Array) -> Result<Array> {
+        /// What copying a byte costs, in operations on one vector lane.
+        const BYTE: usize = 4;
+        let bytes = array.byte_len();
+        if bytes * BYTE < SHARED_FROM || array.is_sole_holder() {
+            return array.into_exclusive();
+        }
+        // SAFETY: the tasks below write each byte of the copy.
+        let copy = unsafe { self.allocate(array.dtype(), array.shape().into())? };
+        let threads = threads_for(bytes * BYTE, Team::size());
+        self.team.run(threads, threads, &|task, _| {
+            let own = part(bytes, threads, task, LINE);
+            // SAFETY: both are dense and have these bytes, which no other task has. Nothing else holds the copy.
+            unsafe { copy.as_ptr().add(own.start).copy_from_nonoverlapping(array.as_ptr().add(own.start), own.len()) };
+        });
+        Ok(copy)
+    }
+
+    fn sort(&mut self, x: &Array, count: usize, descending: bool) -> Result<Array> {
+        let mut shape = Sizes::from(x.shape());
+        *shape.last_mut().expect("a sort has an axis") = count;
+        // SAFETY: the new tensor has `count` positions for each row, and the sort writes them all or fails.
+        unsafe {
+            let positions = self.allocate(DType::I64, shape)?;
+            sort::sort(x, count, descending, positions.as_ptr().cast(), &mut self.team).map(|()| positions)
+        }
+    }
+
+    fn search(&mut self, sorted: &Array, values: &Array, right: bool) -> Result<Array> {
+        // SAFETY: the new tensor has a position for each value, and the search writes them all.
+        unsafe {
+            let positions = self.allocate(DType::I64, values.shape().into())?;
+            sort::search(sorted, values, right, positions.as_ptr().cast(), &mut self.team);
+            Ok(positions)
         }
     }
 

@@ -16,9 +16,11 @@ mod perf_map;
 mod probe;
 mod ranges;
 mod scratch;
+mod sort;
 mod spares;
 mod split;
 mod team;
+mod transformed;
 mod workspace;
 
 pub(crate) use code::Code;

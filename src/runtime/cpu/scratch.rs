@@ -1,7 +1,7 @@
 //! The memory that the threads of one launch work in.
 //!
 //! ```text
-//! | worker 0: pack buffer, right caches | worker 1: .. | values of worker 0 | values of worker 1 |
+//! | worker 0: pack buffer, tiles, right caches | worker 1: .. | values of worker 0 | values of worker 1 |
 //! ```
 //!
 //! The values are those that never leave the kernel, for one block of rows. When threads share each stage, there is
@@ -14,8 +14,10 @@ use smallvec::SmallVec;
 use super::arenas::CallArenas;
 use super::caches::L2;
 use super::gemm::PackBuffer;
+use super::gemm::winograd::scratch_elements;
+use super::imports::Imports;
 use super::split::Split;
-use crate::base::{LINE, PANEL, Result};
+use crate::base::{DType, LINE, PANEL, Result};
 use crate::graph::Precision;
 use crate::program::cpu::{Kernel, Matmul, RightLayout, Stage};
 use crate::program::{Sizes, SlotLayout};
@@ -26,6 +28,8 @@ pub(super) struct Scratch {
     workers: usize,
     /// What each worker has for its products.
     worker_bytes: usize,
+    /// The elements after its pack buffer, in which it transforms the tiles of a convolution.
+    tile_elements: usize,
     /// For each stage, its right cache within those bytes, if it has one.
     right_caches: SmallVec<[Option<CacheRoom>; 16]>,
     /// The slots of one set of values.
@@ -39,7 +43,7 @@ unsafe impl Sync for Scratch {}
 
 #[derive(Clone, Copy)]
 struct CacheRoom {
-    /// Where its first line is, which holds [`RightCache::source`]. The panels follow.
+    /// Where its first line is, which holds [`RightCache::holds`]. The panels follow.
     offset: usize,
     elements: usize,
 }
@@ -47,14 +51,22 @@ struct CacheRoom {
 /// What a worker has to itself for one product.
 pub(super) struct GemmScratch<'a> {
     pub pack: &'a mut PackBuffer,
+    pub tiles: &'a mut [MaybeUninit<f32>],
     pub right_cache: Option<RightCache<'a>>,
 }
 
 /// A right-hand matrix that stays packed from one block of rows to the next, as attention's keys do.
 pub(super) struct RightCache<'a> {
-    /// The address that the panels were packed from, or null.
-    pub source: &'a mut *const u8,
+    pub holds: &'a mut Cached,
     pub panels: &'a mut [MaybeUninit<f32>],
+}
+
+/// The first so many rows and columns of the matrix at `source`, which is null at first.
+#[derive(Clone, Copy)]
+pub(super) struct Cached {
+    pub source: *const u8,
+    pub rows: usize,
+    pub columns: usize,
 }
 
 /// One set of the values that never leave the kernel.
@@ -73,9 +85,23 @@ impl Values<'_> {
 
 impl Scratch {
     /// The scratch lies in one of the `arenas`, and so is valid until they are next asked for memory.
-    pub fn reserve(arenas: &mut CallArenas<'_>, kernel: &Kernel, split: &Split, sizes: Sizes<'_>) -> Result<Scratch> {
+    pub fn reserve(
+        arenas: &mut CallArenas<'_>,
+        kernel: &Kernel,
+        imports: &Imports,
+        split: &Split,
+        sizes: Sizes<'_>,
+    ) -> Result<Scratch> {
         let has_products = kernel.stages.iter().any(|stage| matches!(stage, Stage::Matmul(_)));
-        let mut worker_bytes = if has_products { size_of::<PackBuffer>() } else { 0 };
+        let for_tiles = |stage: &Stage| match stage {
+            Stage::Matmul(matmul) => {
+                Some(scratch_elements(imports.winograd_tile(matmul)?, sizes.get(matmul.depth) / 9))
+            }
+            Stage::Loop(_) => None,
+        };
+        let tile_elements = kernel.stages.iter().filter_map(for_tiles).max().unwrap_or(0);
+        let mut worker_bytes =
+            if has_products { size_of::<PackBuffer>() + tile_elements * size_of::<f32>() } else { 0 };
         let mut right_caches = SmallVec::<[Option<CacheRoom>; 16]>::new();
         for stage in &kernel.stages {
             let elements = match stage {
@@ -97,10 +123,16 @@ impl Scratch {
         for CacheRoom { offset, .. } in right_caches.iter().flatten() {
             for worker in 0..workers {
                 // SAFETY: the arena has this line, which is aligned, and no task has begun.
-                unsafe { start.add(worker * worker_bytes + offset).cast::<*const u8>().write(std::ptr::null()) };
+                unsafe {
+                    start.add(worker * worker_bytes + offset).cast::<Cached>().write(Cached {
+                        source: std::ptr::null(),
+                        rows: 0,
+                        columns: 0,
+                    })
+                };
             }
         }
-        Ok(Scratch { start, workers, worker_bytes, right_caches, slots, value_sets })
+        Ok(Scratch { start, workers, worker_bytes, tile_elements, right_caches, slots, value_sets })
     }
 
     /// The set of values with this number, for the rows from `first_row` on.
@@ -116,15 +148,16 @@ impl Scratch {
     /// The arena must still hold the scratch, and nothing else may use this worker's memory while the result lives.
     pub unsafe fn for_gemm(&self, worker: usize, stage: usize) -> GemmScratch<'_> {
         assert!(worker < self.workers && self.worker_bytes >= size_of::<PackBuffer>());
-        // SAFETY: `reserve` laid these parts out apart and aligned within the worker's bytes, and wrote each `source`.
+        // SAFETY: `reserve` laid these parts out apart and aligned within the worker's bytes, and wrote what each cache holds.
         // The other parts may be uninitialized, and no other thread has this worker's bytes.
         unsafe {
             let own = self.start.add(worker * self.worker_bytes);
             let right_cache = self.right_caches[stage].map(|CacheRoom { offset, elements }| RightCache {
-                source: &mut *own.add(offset).cast(),
+                holds: &mut *own.add(offset).cast(),
                 panels: std::slice::from_raw_parts_mut(own.add(offset + LINE).cast(), elements),
             });
-            GemmScratch { pack: &mut *own.cast(), right_cache }
+            let tiles = std::slice::from_raw_parts_mut(own.add(size_of::<PackBuffer>()).cast(), self.tile_elements);
+            GemmScratch { pack: &mut *own.cast(), tiles, right_cache }
         }
     }
 }
@@ -132,8 +165,9 @@ impl Scratch {
 /// The elements of the product's right-hand matrix as panels, if a worker is likely to use those again.
 fn cached_elements(matmul: &Matmul, split: &Split, sizes: Sizes<'_>) -> Option<usize> {
     let is_reused = split.bands.is_none() && split.blocks.per_matrix > 1 && split.blocks.count > split.threads;
-    let needs_packing =
-        matches!(matmul.right.layout, RightLayout::Strided { .. }) && matmul.precision == Precision::Full;
+    let needs_packing = matmul.right.element.dtype().widened() == DType::F32
+        && matches!(matmul.right.layout, RightLayout::Strided { .. })
+        && matmul.precision == Precision::Full;
     let (depth, columns) = (sizes.get(matmul.depth), sizes.get(matmul.columns));
     let fits_in_l2 = depth.saturating_mul(columns.max(PANEL)) <= *L2 / size_of::<f32>();
     (is_reused && needs_packing && fits_in_l2).then(|| depth * columns.next_multiple_of(PANEL))

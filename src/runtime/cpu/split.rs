@@ -5,10 +5,12 @@
 use std::ops::Range;
 
 use super::caches::L2;
+use super::gemm::winograd::MOST_TILES;
+use super::imports::Imports;
 use super::ranges::part;
 use crate::base::{LINE, PANEL};
 use crate::program::Sizes;
-use crate::program::cpu::{Choice, Kernel, MOST_PANELS, Sharing, Stage};
+use crate::program::cpu::{Choice, FOLD_BLOCK, Kernel, Loop, MOST_PANELS, Sharing, Stage};
 
 /// Work that takes about five microseconds. Less is not worth sharing.
 pub(super) const SHARED_FROM: usize = 400_000;
@@ -39,17 +41,35 @@ pub(super) struct Split {
 
 impl Split {
     /// The kernel has at least one row. `team_size` is asked only if threads are wanted, since asking starts the pool.
-    pub fn choose(kernel: &Kernel, sizes: Sizes<'_>, choice: Choice, team_size: fn() -> usize) -> Split {
-        let load = Load::of(kernel, sizes);
+    pub fn choose(
+        kernel: &Kernel,
+        imports: &Imports,
+        sizes: Sizes<'_>,
+        choice: Choice,
+        team_size: fn() -> usize,
+    ) -> Split {
+        let load = Load { strips: Strips::of(kernel, imports, sizes), ..Load::of(kernel, sizes) };
         let is_alone = choice.sharing.map_or(load.work < SHARED_FROM, |sharing| sharing == Sharing::Alone);
-        load.split(if is_alone { 1 } else { team_size() }, choice)
+        load.split(if is_alone { 1 } else { threads_for(load.work / load.stages.isqrt(), team_size()) }, choice)
     }
 
-    /// The tasks in which threads share one stage, for the rows of one `band`.
-    pub fn tiles(&self, stage: &Stage, band: &Range<usize>, sizes: Sizes<'_>) -> Tiles {
+    /// The tasks in which threads share each row of a fold, if the rows of a `band` are too few to go round.
+    pub fn parts_of_fold(&self, stage: &Loop, band: &Range<usize>, sizes: Sizes<'_>) -> Option<usize> {
+        let wanted = self.tasks_for(band.len().saturating_mul(sizes.get(stage.work)));
+        let parts = wanted.div_ceil(band.len()).min(sizes.get(stage.columns).div_ceil(FOLD_BLOCK));
+        (parts > 1).then_some(parts)
+    }
+
+    fn tasks_for(&self, work: usize) -> usize {
+        (work / (SHARED_FROM / 2)).clamp(1, self.threads * TASKS_PER_THREAD)
+    }
+
+    /// The tasks in which threads share one stage, for the rows of one `band`. Columns that it `cuts_anywhere` are
+    /// the rounds of a loop, and not its lanes.
+    pub fn tiles(&self, stage: &Stage, cuts_anywhere: bool, band: &Range<usize>, sizes: Sizes<'_>) -> Tiles {
         let (rows, columns) = (band.len(), sizes.get(stage.columns()));
         let work = stage_work(stage, rows, self.blocks.matrix_rows.min(rows), sizes);
-        let wanted = (work / (SHARED_FROM / 2)).clamp(1, self.threads * TASKS_PER_THREAD);
+        let wanted = self.tasks_for(work);
         let (blocks, share_unit, tile_unit) = match stage {
             // One row has the widest tiles.
             Stage::Matmul(_) if self.blocks.total_rows == 1 => (self.blocks, PANEL, 2 * TILE_COLUMNS),
@@ -57,15 +77,28 @@ impl Split {
             // One of several bands lies within one matrix.
             Stage::Matmul(_) => (Blocks::new(rows, rows, rows.div_ceil(STREAMING_ROWS)), PANEL, TILE_COLUMNS),
             Stage::Loop(stage) => {
-                let unit = if stage.divisible { LINE } else { columns.max(1) };
+                let unit = if cuts_anywhere {
+                    1
+                } else if stage.divisible {
+                    LINE
+                } else {
+                    columns.max(1)
+                };
                 (Blocks::new(rows, rows, wanted), unit, unit)
             }
         };
-        let per_block = wanted.div_ceil(blocks.count);
+        // Each task of Winograd's convolution transforms its tiles again.
+        let per_block = if blocks.strips.is_some() { wanted.min(self.threads) } else { wanted }.div_ceil(blocks.count);
         let shares = per_block.min(self.threads).min(columns.div_ceil(share_unit)).max(1);
         let per_share = per_block.div_ceil(shares).min(columns.div_ceil(shares * tile_unit)).max(1);
         Tiles { first_row: band.start, blocks, columns, shares, share_unit, per_share, tile_unit }
     }
+}
+
+/// How many of a team's threads to share so much `work` among. Each more of them shortens it by less, and takes as long
+/// to meet, so their best number grows with the root of the work.
+pub(super) fn threads_for(work: usize, team_size: usize) -> usize {
+    (2 * (work / BARRIER_COST).isqrt()).max(2).min(team_size)
 }
 
 /// What the rules need to know of one launch.
@@ -78,6 +111,7 @@ struct Load {
     row_bytes: usize,
     /// What the right-hand matrices of its products take together, if it has any.
     matrix_bytes: Option<usize>,
+    strips: Option<Strips>,
 }
 
 impl Load {
@@ -89,6 +123,7 @@ impl Load {
             work: 0,
             row_bytes: kernel.scratch.iter().map(|slot| slot.bytes(sizes)).sum(),
             matrix_bytes: None,
+            strips: None,
         };
         for stage in &kernel.stages {
             load.work = load.work.saturating_add(stage_work(stage, load.rows, load.matrix_rows, sizes));
@@ -106,7 +141,10 @@ impl Load {
         let most_block_rows = if can_hold_all_rows { self.rows } else { affordable_rows / threads };
 
         let mut blocks = self.natural_blocks(threads, choice, most_block_rows);
-        if self.matrix_bytes.is_some() {
+        let by_strips = self.strips.map(|strips| Blocks::of_strips(self.rows, strips, threads));
+        if let Some(by_strips) = by_strips.filter(|own| own.most_rows <= most_block_rows) {
+            blocks = by_strips;
+        } else if self.matrix_bytes.is_some() {
             // Blocks that small would each read the whole matrix for a few rows.
             if !can_hold_all_rows && most_block_rows < FEWEST_MATMUL_ROWS.min(self.matrix_rows) {
                 let per_matrix = self.matrix_rows.div_ceil(affordable_rows.max(1));
@@ -164,6 +202,42 @@ pub(super) struct Blocks {
     pub per_matrix: usize,
     pub matrix_rows: usize,
     pub total_rows: usize,
+    /// Set if the blocks are whole strips.
+    strips: Option<Strips>,
+}
+
+/// The rows of tiles of Winograd's convolution. A block that ended inside one would leave it to be computed twice.
+#[derive(Clone, Copy)]
+struct Strips {
+    /// The kernel's rows in one image, and in one strip but for its last.
+    image_rows: usize,
+    rows: usize,
+    /// The tiles in one strip.
+    tiles: usize,
+}
+
+impl Strips {
+    fn of(kernel: &Kernel, imports: &Imports, sizes: Sizes<'_>) -> Option<Strips> {
+        kernel.stages.iter().find_map(|stage| {
+            let Stage::Matmul(matmul) = stage else { return None };
+            let side = imports.winograd_tile(matmul)? as usize;
+            let [height, width] = [1, 2].map(|axis| sizes.get(matmul.left.layout.rows[axis].count));
+            Some(Strips { image_rows: height * width, rows: side * width, tiles: width.div_ceil(side) })
+        })
+    }
+
+    fn per_image(self) -> usize {
+        self.image_rows.div_ceil(self.rows)
+    }
+
+    /// How many strips so many rows have, which are whole images.
+    fn count(self, rows: usize) -> usize {
+        rows / self.image_rows * self.per_image()
+    }
+
+    fn first_row(self, strip: usize) -> usize {
+        strip / self.per_image() * self.image_rows + strip % self.per_image() * self.rows
+    }
 }
 
 impl Blocks {
@@ -171,12 +245,25 @@ impl Blocks {
         debug_assert!(total_rows > 0 && total_rows.is_multiple_of(matrix_rows));
         let per_matrix = per_matrix.clamp(1, matrix_rows);
         let count = total_rows / matrix_rows * per_matrix;
-        Blocks { count, most_rows: matrix_rows.div_ceil(per_matrix), per_matrix, matrix_rows, total_rows }
+        Blocks { count, most_rows: matrix_rows.div_ceil(per_matrix), per_matrix, matrix_rows, total_rows, strips: None }
+    }
+
+    /// Blocks with nearly as many tiles as are transformed at once. If they are enough, each thread gets as many.
+    fn of_strips(total_rows: usize, strips: Strips, threads: usize) -> Blocks {
+        let total = strips.count(total_rows);
+        let fewest = total.div_ceil((MOST_TILES / strips.tiles).max(1));
+        let count = if fewest >= threads { fewest.next_multiple_of(threads).min(total) } else { fewest };
+        let most_rows = total_rows.min(total.div_ceil(count) * strips.rows);
+        Blocks { count, most_rows, per_matrix: count, matrix_rows: total_rows, total_rows, strips: Some(strips) }
     }
 
     /// The rows of one block.
     pub fn get(&self, number: usize) -> Range<usize> {
         debug_assert!(number < self.count);
+        if let Some(strips) = self.strips {
+            let start = |number: usize| strips.first_row(strips.count(self.total_rows) * number / self.count);
+            return start(number)..start(number + 1);
+        }
         let first = number / self.per_matrix * self.matrix_rows;
         let within = part(self.matrix_rows, self.per_matrix, number % self.per_matrix, 1);
         first + within.start..first + within.end
@@ -255,7 +342,15 @@ mod tests {
     fn attention(heads: usize, length: usize) -> Load {
         let (rows, matrices) = (heads * length, 2 * 64 * length);
         let (work, row_bytes) = (rows * matrices, 2 * length * size_of::<f32>());
-        Load { rows, matrix_rows: length, stages: 5, work, row_bytes, matrix_bytes: Some(matrices * size_of::<f32>()) }
+        Load {
+            rows,
+            matrix_rows: length,
+            stages: 5,
+            work,
+            row_bytes,
+            matrix_bytes: Some(matrices * size_of::<f32>()),
+            strips: None,
+        }
     }
 
     #[test]
@@ -284,13 +379,26 @@ mod tests {
     }
 
     #[test]
+    fn a_small_kernel_takes_few_of_many_threads() {
+        let threads = [1, 10, 100, 1000].map(|times| threads_for(times * SHARED_FROM, 64));
+        assert_eq!(threads, [4, 12, 40, 64]);
+    }
+
+    #[test]
     fn a_large_matrix_is_never_read_for_a_few_rows_at_a_time_to_save_scratch() {
         // A softmax over a large vocabulary.
         let (depth, columns) = (896, 151_936);
         for (rows, threads) in [(32, 16), (2048, 16), (2048, 64)] {
             let (row_bytes, matrix_bytes) = (columns * size_of::<f32>(), Some(depth * columns * size_of::<f32>()));
-            let load =
-                Load { rows, matrix_rows: rows, stages: 4, work: rows * depth * columns, row_bytes, matrix_bytes };
+            let load = Load {
+                rows,
+                matrix_rows: rows,
+                stages: 4,
+                work: rows * depth * columns,
+                row_bytes,
+                matrix_bytes,
+                strips: None,
+            };
             let bands = load.split(threads, Choice::default()).bands.expect("threads share its columns");
             assert!(bands.most_rows >= rows.min(STREAMING_ROWS) && bands.most_rows * row_bytes <= MOST_SCRATCH_BYTES);
         }

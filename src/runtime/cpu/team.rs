@@ -8,7 +8,7 @@ use std::cell::UnsafeCell;
 use std::error::Error;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 
@@ -65,11 +65,14 @@ impl Team {
             }
             return;
         }
-        // A helper keeps its number from job to job, so a job for another count of threads needs other helpers.
-        if let Some(outgrown) = self.scheduler.take_if(|scheduler| scheduler.queues.len() != threads) {
+        if let Some(outgrown) = self.scheduler.take_if(|scheduler| scheduler.queues.len() < threads) {
             outgrown.close();
         }
-        self.scheduler.get_or_insert_with(|| Scheduler::new(threads)).run(count, task);
+        self.scheduler.get_or_insert_with(|| Scheduler::new(threads.max(Team::size()))).run(
+            threads.min(count),
+            count,
+            task,
+        );
     }
 }
 
@@ -82,15 +85,13 @@ impl Drop for Team {
     }
 }
 
-/// What the workers share. It runs one job at a time, with work stealing.
+/// What the workers share. It runs one job at a time, with work stealing. Each counter belongs to one queue, so threads
+/// contend for it only when one steals.
 struct Scheduler {
     /// Written only while no task is unfinished, and read only by a worker that has claimed a task.
     job: UnsafeCell<Option<Job>>,
-    /// One for each worker.
+    /// One for each worker. A job uses the first few.
     queues: Box<[CachePadded<Queue>]>,
-    unfinished_tasks: CachePadded<AtomicUsize>,
-    /// Idle helpers watch it change.
-    jobs_started: CachePadded<AtomicUsize>,
     is_closed: AtomicBool,
 }
 
@@ -104,10 +105,46 @@ struct Job {
 /// A worker's own run of the tasks, so that from kernel to kernel a core keeps the same rows.
 #[derive(Default)]
 struct Queue {
-    /// How many of its last tasks nobody has claimed.
-    unclaimed: AtomicUsize,
+    /// An [`Offer`].
+    offer: AtomicU64,
+    unfinished: AtomicUsize,
     /// Whether the pool has been asked for a helper with this number, and that helper has not left.
     has_helper: AtomicBool,
+}
+
+/// What a queue has left. It is one word, so that a helper who is late for one job cannot claim a task of the next,
+/// unless that job has room for its number too.
+#[derive(Clone, Copy)]
+struct Offer {
+    /// Counts the jobs, so that an idle helper sees a new one even if its own tasks have all been stolen.
+    job: u16,
+    threads: u16,
+    /// How many of its last tasks nobody has claimed.
+    unclaimed: u32,
+}
+
+impl Offer {
+    fn from_bits(bits: u64) -> Offer {
+        Offer { job: (bits >> 48) as u16, threads: (bits >> 32) as u16, unclaimed: bits as u32 }
+    }
+
+    fn to_bits(self) -> u64 {
+        u64::from(self.job) << 48 | u64::from(self.threads) << 32 | u64::from(self.unclaimed)
+    }
+}
+
+impl Queue {
+    fn offer(&self) -> Offer {
+        Offer::from_bits(self.offer.load(Relaxed))
+    }
+
+    /// Takes a task for `worker`, and returns the offer as it was.
+    fn claim(&self, worker: usize) -> Option<Offer> {
+        let has_one = |offer: Offer| offer.unclaimed > 0 && worker < offer.threads.into();
+        let claimed =
+            self.offer.fetch_update(Acquire, Relaxed, |bits| has_one(Offer::from_bits(bits)).then(|| bits - 1));
+        claimed.ok().map(Offer::from_bits)
+    }
 }
 
 // SAFETY: `job` is the only field that is not `Sync`. It is written only while no task is unfinished, and read only by
@@ -119,36 +156,36 @@ impl Scheduler {
         Arc::new(Scheduler {
             job: UnsafeCell::new(None),
             queues: (0..threads).map(|_| CachePadded::default()).collect(),
-            unfinished_tasks: CachePadded::default(),
-            jobs_started: CachePadded::default(),
             is_closed: AtomicBool::new(false),
         })
     }
 
     /// Only the team calls this, through `&mut`, so jobs never overlap.
-    fn run(self: &Arc<Scheduler>, count: usize, task: &Task<'_>) {
-        debug_assert_eq!(self.unfinished_tasks.load(Relaxed), 0);
+    fn run(self: &Arc<Scheduler>, threads: usize, count: usize, task: &Task<'_>) {
+        let queues = &self.queues[..threads.min(u16::MAX.into())];
         // SAFETY: the previous job has finished, so nothing reads `job`. This function returns only when the new job
         // has finished too, so `task` outlives every use of it.
         unsafe {
             let task = std::mem::transmute::<&Task<'_>, &'static Task<'static>>(task);
             *self.job.get() = Some(Job { task, count });
         }
-        self.unfinished_tasks.store(count, Relaxed);
-        for (worker, queue) in self.queues.iter().enumerate() {
-            queue.unclaimed.store(self.first_task(worker + 1, count) - self.first_task(worker, count), Release);
+        for (worker, queue) in queues.iter().enumerate() {
+            let own = first_task(worker + 1, queues.len(), count) - first_task(worker, queues.len(), count);
+            queue.unfinished.store(own, Relaxed);
+            let (job, unclaimed) = (queue.offer().job.wrapping_add(1), own.try_into().expect("tasks are few"));
+            queue.offer.store(Offer { job, threads: queues.len() as u16, unclaimed }.to_bits(), Release);
         }
-        self.jobs_started.fetch_add(1, Release);
-
-        for worker in 1..self.queues.len().min(count) {
-            if !self.queues[worker].has_helper.swap(true, AcqRel) {
+        for (worker, queue) in queues.iter().enumerate().skip(1) {
+            if !queue.has_helper.load(Relaxed) && !queue.has_helper.swap(true, AcqRel) {
                 self.ask_for_helper(worker);
             }
         }
-        self.work(0);
+        self.work(0, queues.len());
         let backoff = Backoff::new();
-        while self.unfinished_tasks.load(Acquire) != 0 {
-            backoff.snooze();
+        for queue in queues {
+            while queue.unfinished.load(Acquire) != 0 {
+                backoff.snooze();
+            }
         }
     }
 
@@ -169,24 +206,19 @@ impl Scheduler {
         self.is_closed.store(true, Relaxed);
     }
 
-    /// Where the run of `worker` starts, in a job of `count` tasks.
-    fn first_task(&self, worker: usize, count: usize) -> usize {
-        (worker * count).div_ceil(self.queues.len())
-    }
-
-    /// Does the worker's own tasks, then any that are left in the other queues.
-    fn work(&self, worker: usize) {
-        for owner in (worker..self.queues.len()).chain(0..worker) {
-            let unclaimed = &self.queues[owner].unclaimed;
-            while let Ok(left) = unclaimed.fetch_update(Acquire, Relaxed, |left| left.checked_sub(1)) {
+    /// Does the worker's own tasks, then any that are left in the other queues of so many `threads`.
+    fn work(&self, worker: usize, threads: usize) {
+        for owner in (worker..threads).chain(0..worker) {
+            let queue = &self.queues[owner];
+            while let Some(offer) = queue.claim(worker) {
                 // SAFETY: this worker holds an unfinished task, so nothing writes `job`, which is that task's job.
                 let Job { task, count } = unsafe { *self.job.get() }.expect("a task belongs to a job");
-                let number = self.first_task(owner + 1, count) - left;
+                let number = first_task(owner + 1, offer.threads.into(), count) - offer.unclaimed as usize;
                 // Unwinding would free what the other workers are still using.
                 if catch_unwind(AssertUnwindSafe(|| task(number, worker))).is_err() {
                     std::process::abort();
                 }
-                self.unfinished_tasks.fetch_sub(1, Release);
+                queue.unfinished.fetch_sub(1, Release);
             }
         }
     }
@@ -195,19 +227,19 @@ impl Scheduler {
     fn help(&self, worker: usize) {
         let _mode = DefaultFloatMode::set();
         loop {
-            let seen = self.jobs_started.load(Acquire);
-            self.work(worker);
-            if !self.wait_for_job_after(seen) {
+            let Offer { job, threads, .. } = self.queues[worker].offer();
+            self.work(worker, threads.into());
+            if !self.wait_for_job_after(job, &self.queues[worker]) {
                 break;
             }
         }
         self.queues[worker].has_helper.store(false, Release);
     }
 
-    /// Returns whether another job started before the call ended, or the helper's patience did.
-    fn wait_for_job_after(&self, seen: usize) -> bool {
+    /// Returns whether its queue got another job before the call ended, or the helper's patience did.
+    fn wait_for_job_after(&self, seen: u16, queue: &Queue) -> bool {
         let (idle_since, backoff) = (Instant::now(), Backoff::new());
-        while self.jobs_started.load(Relaxed) == seen {
+        while queue.offer().job == seen {
             if self.is_closed.load(Relaxed) || backoff.is_completed() && idle_since.elapsed() > PATIENCE {
                 return false;
             }
@@ -215,6 +247,11 @@ impl Scheduler {
         }
         true
     }
+}
+
+/// Where the run of `worker` starts, when so many `threads` share `count` tasks.
+fn first_task(worker: usize, threads: usize, count: usize) -> usize {
+    (worker * count).div_ceil(threads)
 }
 
 #[cfg(test)]

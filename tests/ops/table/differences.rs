@@ -137,6 +137,12 @@ pub const AT_EDGES: &[EdgeDifference] = &[
         edges: &["NaN", "inf", "-inf"],
     },
     EdgeDifference {
+        text: "A score that `causal` or a bool mask hides counts for nothing, even if it is NaN or infinite. PyTorch \
+               adds `-inf` to it, so that it spoils its row.",
+        calls: &["scaled_dot_product_attention(k, v, m)", "causal(true)"],
+        edges: &["NaN", "inf", "-inf"],
+    },
+    EdgeDifference {
         text: "A transposed convolution counts the results that its padding crops as having a gradient of 0, which \
                with an input that is not finite gives NaN.",
         calls: &["conv_transpose", "ConvTranspose"],

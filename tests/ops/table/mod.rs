@@ -76,7 +76,7 @@ pub enum Kind {
 }
 
 /// What an op gives, as a list.
-trait Outputs {
+pub trait Outputs {
     fn list(self) -> Result<Vec<Tensor>>;
 }
 

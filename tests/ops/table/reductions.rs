@@ -104,8 +104,13 @@ pub fn all() -> Vec<Vec<Row>> {
         Tied { |x| x.cummin(-1) => "x.cummin(-1)", LAST; }
         Exact { |x| x.diff(-1) => "x.diff(dim=-1)", LAST; }
         Exact {
-            |x, b| x.bucketize(b, false) => "torch.bucketize(x, b)", "T[12]! T[3]=0,1,3; f32[] f32[0]; f32[2] f32[1,1]";
+            |x, b| x.bucketize(b, false) => "torch.bucketize(x, b)", "f32[7] f32[6]/; T[12]! T[3]=0,1,3; f32[] f32[0]; f32[2] f32[1,1]";
             |x, b| x.bucketize(b, true) => "torch.bucketize(x, b, right=True)", "f32[12]! i64[3]=0,1,3";
+        }
+        Exact {
+            |s, x| s.searchsorted(x, false) => "torch.searchsorted(s, x)",
+                "f32[6]/ f32[7]; T[5]=0,1,1,3,7 T[2,12]!; f32[2,3]=-1,0,2 f32[2,9]; f32[0] f32[2]; f32[2,3]=0 f32[3,3]; f32[] f32[1]";
+            |s, x| s.searchsorted(x, true) => "torch.searchsorted(s, x, right=True)", "f32[3,4]=-2,0,0,1 f64[3,12]!";
         }
         Exact {
             |x| x.sort(-1, false) => "x.sort(dim=-1, descending=False, stable=True)", LAST, "T[24]!";

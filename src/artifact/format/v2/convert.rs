@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use super::{gpu, graph, program};
-use crate::artifact::format::v1::{self, Normalizer, Stored, as_numbers, same_fields, same_variants};
+use crate::artifact::format::v1::{Normalizer, Stored, as_numbers, same_fields, same_variants};
 use crate::base::{Device, Result, ensure};
 use crate::graph::{Block, DerivedSize, Guard, Node, Op, Placement, Precision, Signature, View};
-use crate::program::cpu::{Kernel, MachineCode, Program};
+use crate::program::cpu::{Columns, Kernel, MachineCode, Program, Routine, Triangle};
 use crate::program::{Control, ControlKind, Phase, PhaseId, Plan, SizeTable, Step, cuda};
 
 as_numbers!(PhaseId, cuda::ModuleId);
@@ -19,6 +19,8 @@ same_fields! {
     program::Phase => Phase { sizes, spans, divisors, slots }
     gpu::Module => cuda::Module { ptx, threads, shared_bytes }
     gpu::Variant => cuda::Variant { when, module, blocks, parameters, layout }
+    program::Triangle => Triangle { scores, context, period, over_keys }
+    program::Routine => Routine { entry, strip, columns }
     gpu::GpuCheck => cuda::Check { fault, origin }
 }
 
@@ -38,8 +40,9 @@ same_variants! {
         Gather { axis },
         Scatter { axis, combine },
         Cond(a), While(a), Call { name, results }, Result(a),
-        ReadSize(a), Require(a), Check(a)
+        ReadSize(a), Require(a), Check(a), Search { right }
     }
+    program::Columns => Columns { Lanes, Rounds, Folded }
     graph::Precision => Precision { Full, Bf16, Tf32 }
     gpu::View => View { Permute(a), Reshape(a) }
     gpu::Parameter => cuda::Parameter { Address(a), Symbol(a), Status, Alarm, Turn }
@@ -59,13 +62,23 @@ macro_rules! plans {
             }
             program::ControlKind<$stored> => ControlKind<$working> {
                 TakeOver, Sort { count, descending }, Cond(a), While(a), Call { op, results },
-                ReadSize(a), Require(a), Check(a)
+                ReadSize(a), Require(a), Check(a), Search { right }
             }
         }
     )*};
 }
 
-plans!(v1::program::Kernel => Kernel, gpu::GpuKernel => cuda::Kernel);
+plans!(program::Kernel => Kernel, gpu::GpuKernel => cuda::Kernel);
+
+impl Stored<Kernel> for program::Kernel {
+    fn store(kernel: &Kernel) -> program::Kernel {
+        program::Kernel { kernel: Stored::store(kernel), triangles: Stored::store(&kernel.triangles) }
+    }
+
+    fn load(self, sizes: &mut Normalizer) -> Result<Kernel> {
+        Ok(Kernel { triangles: self.triangles.load(sizes)?, ..self.kernel.load(sizes)? })
+    }
+}
 
 /// The devices of the arguments are not stored: a function that is saved takes them from any.
 impl Stored<Signature> for graph::Signature {

@@ -100,4 +100,5 @@ pub(crate) enum Op {
     ReadSize(Expr),
     Require(Condition),
     Check(String),
+    Search { right: bool },
 }

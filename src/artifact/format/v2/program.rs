@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::artifact::format::codec::nested;
-use crate::artifact::format::v1::program::{Kernel, Output, Routine, Target};
+use crate::artifact::format::v1::program::{self as v1, Output, Target};
 use crate::artifact::format::v1::sizes::{Condition, DType, Expr, Origin};
 
 /// A position in [`Program::sizes`].
@@ -20,6 +20,34 @@ pub(crate) struct Program {
     pub routines: Vec<Routine>,
     pub slots: Vec<Vec<Size>>,
     pub plan: Plan,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Kernel {
+    pub kernel: v1::Kernel,
+    pub triangles: Vec<Triangle>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Triangle {
+    pub scores: usize,
+    pub context: usize,
+    pub period: Size,
+    pub over_keys: u64,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Routine {
+    pub entry: u32,
+    pub strip: u32,
+    pub columns: Columns,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Columns {
+    Lanes,
+    Rounds,
+    Folded,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -65,4 +93,5 @@ pub(crate) enum ControlKind<Launch = Kernel> {
     ReadSize(Expr),
     Require(Condition),
     Check(String),
+    Search { right: bool },
 }

@@ -74,6 +74,9 @@ impl From<old_program::Program> for program::Program {
             old;
         let all = |count: usize| (0..count as u32).collect();
         let phases = vec![program::Phase { sizes: all(sizes.len()), spans, divisors, slots: all(slots.len()) }];
+        let routine =
+            |old_program::Routine { entry, strip }| program::Routine { entry, strip, columns: program::Columns::Lanes };
+        let routines = routines.into_iter().map(routine).collect();
         program::Program { target, sizes, phases, custom_ops, imports, code, routines, slots, plan: plan.into() }
     }
 }
@@ -90,7 +93,7 @@ impl From<old_program::Step> for program::Step {
         match step {
             Old::Allocate { held, dtype, shape } => Self::Allocate { held, dtype, shape },
             Old::Release(held) => Self::Release(held),
-            Old::Launch(kernel) => Self::Launch(kernel),
+            Old::Launch(kernel) => Self::Launch(program::Kernel { kernel, triangles: Vec::new() }),
             Old::Control(control) => {
                 let old_program::Control { kind, operands, results, origin } = *control;
                 Self::Control(Box::new(program::Control { kind: kind.into(), operands, results, origin }))

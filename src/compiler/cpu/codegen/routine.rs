@@ -1,36 +1,32 @@
-//! A routine's loops in Cranelift IR: over rows, over blocks of a fold, and over the lanes of a strip.
+//! A routine's loops in Cranelift IR: over rows and their runs, over tiles, and over the passes of a tile.
 
 use std::mem::offset_of;
 
 use cranelift_codegen::ir::condcodes::IntCC;
-use cranelift_codegen::ir::types::{F64, I32, I64};
-use cranelift_codegen::ir::{self, AbiParam, InstBuilder, MemFlagsData, Signature, StackSlotData, StackSlotKind};
-use cranelift_codegen::isa::{CallConv, TargetIsa};
+use cranelift_codegen::ir::types::{I32, I64};
+use cranelift_codegen::ir::{self, InstBuilder, MemFlagsData};
+use cranelift_codegen::isa::TargetIsa;
 use cranelift_frontend::FunctionBuilder;
 
 use super::Imports;
-use super::lanes::{Emitter, Lanes, VECTOR_LANES, clif_type};
-use super::strip::{PARTIALS, Stream, Strip};
-use super::wide::Rendered;
-use crate::base::{Expr, Symbol};
-use crate::compiler::kernel::{Access, DEPTH, Effect, Form, Inst, LANE, ROW, Ty, middle_loop};
-use crate::graph::ReduceOp;
-use crate::program::cpu::{Frame, Target};
+use super::emitter::{Emitter, Flow, Span, clif_type, signature};
+use super::layout::Layout;
+use super::passes::{Kind, Order, Pass, Passes, Shuffled};
+use super::runs::RUN;
+use super::vector::Vectors;
+use super::wide::{Argument, WideLoop, WideLoops};
+use crate::base::{Atom, Expr, Symbol};
+use crate::compiler::kernel::{Access, Effect, Form, LANE, ROW, SCAN_GROUP, middle_loop};
+use crate::program::cpu::{Columns, Frame, Target};
 
-/// A fold along the lanes adds its partial results to a wider total after this many lanes.
-const LANE_BLOCK: i64 = 4096;
-/// A fold across the lanes adds its partial results to a wider total after this many steps.
-const DEPTH_BLOCK: i64 = 128;
-/// A fold across the lanes works on this many lanes at a time, so that they stay in L1.
-const LANE_TILE: i64 = 256;
-
-pub(super) fn build(
-    mut builder: FunctionBuilder<'_>,
+/// `wide` has the wide loops for each of the layout's sets of passes.
+pub(super) fn build<'a>(
+    mut builder: FunctionBuilder<'a>,
     isa: &dyn TargetIsa,
     target: Target,
-    strip: &Strip<'_>,
-    wide: Option<&Rendered<'_>>,
-    imports: &mut Imports,
+    layout: &'a Layout,
+    wide: &'a [WideLoops],
+    imports: &'a mut Imports,
 ) {
     builder.func.signature = signature(&[I64], &[I32]);
     let entry = builder.create_block();
@@ -38,8 +34,7 @@ pub(super) fn build(
     builder.switch_to_block(entry);
     let frame = builder.block_params(entry)[0];
 
-    let mut routine = Routine { emit: Emitter::new(builder, strip, target, frame, imports), strip, wide };
-    routine.reserve_partials();
+    let mut routine = Routine { emit: Emitter::new(builder, target, frame, imports), layout, wide };
     routine.rows();
     let mut builder = routine.emit.builder;
     let success = builder.ins().iconst(I32, 0);
@@ -48,118 +43,32 @@ pub(super) fn build(
     builder.finalize(isa.frontend_config());
 }
 
-/// One convention on every system, which the runtime's side of each call names too.
-pub(super) fn signature(parameters: &[ir::Type], results: &[ir::Type]) -> Signature {
-    let abi = |types: &[ir::Type]| types.iter().map(|&ty| AbiParam::new(ty)).collect();
-    Signature { params: abi(parameters), returns: abi(results), call_conv: CallConv::SystemV }
+/// The position of the passes that serve everywhere, and of those for the interior.
+pub(super) const EDGES: usize = 0;
+const INTERIOR: usize = 1;
+
+pub(super) struct Routine<'a> {
+    pub emit: Emitter<'a>,
+    pub layout: &'a Layout,
+    pub wide: &'a [WideLoops],
 }
 
-struct Routine<'a, 'f> {
-    emit: Emitter<'a, 'f>,
-    strip: &'a Strip<'a>,
-    wide: Option<&'a Rendered<'a>>,
-}
-
-#[derive(Clone, Copy)]
-struct Fold<'a> {
-    number: usize,
-    op: ReduceOp,
-    ty: Ty,
-    result: &'a Access,
-}
-
-impl Fold<'_> {
-    /// Sums of f32 blocks are added in f64, so that their error does not grow with their length.
-    fn total_type(&self) -> Ty {
-        if self.op == ReduceOp::Sum && self.ty == Ty::F32 { Ty::F64 } else { self.ty }
+impl<'a> AsMut<Emitter<'a>> for Routine<'a> {
+    fn as_mut(&mut self) -> &mut Emitter<'a> {
+        &mut self.emit
     }
 }
 
-impl<'a> Routine<'a, '_> {
-    fn folds(&self) -> Vec<Fold<'a>> {
-        let fold = |effect: &'a Effect| match effect {
-            Effect::Fold { number, op, next, result } => {
-                Some(Fold { number: *number, op: *op, ty: self.strip.nest.ty(*next), result })
-            }
-            _ => None,
-        };
-        self.strip.nest.effects.iter().filter_map(fold).collect()
-    }
-
-    fn stack(&mut self, bytes: usize) -> ir::Value {
-        let slot =
-            self.emit.builder.create_sized_stack_slot(StackSlotData::new(StackSlotKind::ExplicitSlot, bytes as u32, 4));
-        self.emit.builder.ins().stack_addr(I64, slot, 0)
-    }
-
-    fn reserve_partials(&mut self) {
-        let count = if self.strip.nest.form == Form::FoldAlong { PARTIALS } else { LANE_TILE as usize };
-        for fold in self.folds() {
-            // On a cache line, so that no wide access straddles two.
-            let unaligned = self.stack(count * clif_type(fold.ty).bytes() as usize + 48);
-            let past = self.emit.builder.ins().iadd_imm_s(unaligned, 63);
-            let aligned = self.emit.builder.ins().band_imm_s(past, -64);
-            self.emit.partials.push(aligned);
-        }
-    }
-
-    /// Emits `for counter in (from..to).step_by(step)`.
-    fn repeat(&mut self, from: ir::Value, to: ir::Value, step: ir::Value, body: impl FnOnce(&mut Self, ir::Value)) {
-        let builder = &mut self.emit.builder;
-        let (top, after) = (builder.create_block(), builder.create_block());
-        let counter = builder.append_block_param(top, I64);
-        let any = builder.ins().icmp(IntCC::SignedLessThan, from, to);
-        builder.ins().brif(any, top, &[from.into()], after, &[]);
-        builder.switch_to_block(top);
-        body(self, counter);
-        let builder = &mut self.emit.builder;
-        let next = builder.ins().iadd(counter, step);
-        let more = builder.ins().icmp(IntCC::SignedLessThan, next, to);
-        builder.ins().brif(more, top, &[next.into()], after, &[]);
-        builder.switch_to_block(after);
-    }
-
-    /// Emits `body` for each run of at most `size` in `from..to`.
-    fn in_blocks(
-        &mut self,
-        from: ir::Value,
-        to: ir::Value,
-        size: i64,
-        body: impl FnOnce(&mut Self, ir::Value, ir::Value),
-    ) {
-        let size = self.emit.int(size);
-        self.repeat(from, to, size, |this, start| {
-            let full = this.emit.builder.ins().iadd(start, size);
-            let end = this.emit.builder.ins().smin(full, to);
-            body(this, start, end);
-        });
-    }
-
-    /// Emits a loop that gives `symbol` its values.
-    fn bind(
-        &mut self,
-        symbol: Symbol,
-        from: ir::Value,
-        to: ir::Value,
-        step: i64,
-        body: impl FnOnce(&mut Self, ir::Value),
-    ) {
-        let step = self.emit.int(step);
-        self.repeat(from, to, step, |this, counter| {
-            this.emit.symbols.insert(symbol, counter);
-            body(this, counter);
-        });
-    }
-
+impl Routine<'_> {
     fn rows(&mut self) {
-        let nest = self.strip.nest;
-        let (first_row, end_row) =
-            (self.emit.field(offset_of!(Frame, row_start)), self.emit.field(offset_of!(Frame, row_end)));
+        let nest = &self.layout.nest;
+        let [first_row, end_row] =
+            [offset_of!(Frame, row_start), offset_of!(Frame, row_end)].map(|at| self.emit.field(at));
         let width = self.emit.index(&nest.lanes);
-        let (from, to) = match nest.is_divisible() {
-            true => (self.emit.field(offset_of!(Frame, column_start)), self.emit.field(offset_of!(Frame, column_end))),
-            false => (self.emit.int(0), width),
-        };
+        // A fold along a row may be told to stop early.
+        let cuts_lanes =
+            self.layout.columns != Columns::Rounds && (self.layout.is_divisible || nest.form == Form::FoldAlong);
+        let lanes = if cuts_lanes { self.columns() } else { [self.emit.int(0), width] };
         // A fold of nothing still has results, but any number of other empty rows is no work.
         let is_fold = matches!(nest.form, Form::FoldAlong | Form::FoldAcross { .. });
         let elements = if is_fold { Expr::ONE } else { Expr::product(&nest.middle) * &nest.lanes };
@@ -170,200 +79,262 @@ impl<'a> Routine<'a, '_> {
             self.emit.builder.ins().select(elements, end_row, first_row)
         };
         if nest.form != Form::Flat {
-            return self.bind(ROW, first_row, end_row, 1, |this, _| this.middle(0, from, to));
+            return self.outer_loop(ROW, [first_row, end_row], 0, lanes);
         }
-        // Whole rows are one run. Parts of rows are a run each.
-        let one = self.emit.int(1);
+        // Whole rows are one strip. Parts of rows are a strip each.
+        let (one, row_count, column_count) =
+            (self.emit.int(1), self.emit.length([first_row, end_row]), self.emit.length(lanes));
         let builder = &mut self.emit.builder;
-        let (row_count, column_count) = (builder.ins().isub(end_row, first_row), builder.ins().isub(to, from));
         let whole = builder.ins().icmp(IntCC::Equal, column_count, width);
         let step = builder.ins().select(whole, row_count, one);
         let length = builder.ins().imul(step, column_count);
-        self.repeat(first_row, end_row, step, |this, row| {
+        self.advance([first_row, end_row], |this, row| {
             let builder = &mut this.emit.builder;
             let row_start = builder.ins().imul(row, width);
-            let start = builder.ins().iadd(row_start, from);
+            let start = builder.ins().iadd(row_start, lanes[0]);
             let end = builder.ins().iadd(start, length);
-            this.map(start, end);
+            this.tiles(EDGES, None, [start, end]);
+            this.emit.builder.ins().iadd(row, step)
         });
     }
 
-    fn middle(&mut self, number: usize, from: ir::Value, to: ir::Value) {
-        match (self.strip.nest.middle.get(number), &self.strip.nest.form) {
-            (Some(extent), _) => {
-                let (zero, extent) = (self.emit.int(0), self.emit.index(extent));
-                self.bind(middle_loop(number), zero, extent, 1, |this, _| this.middle(number + 1, from, to));
+    /// The columns that the frame asks for.
+    pub fn columns(&mut self) -> Span {
+        [offset_of!(Frame, column_start), offset_of!(Frame, column_end)].map(|at| self.emit.field(at))
+    }
+
+    /// Emits the loop of `symbol`, and within it the middle loops from number `next` on.
+    fn outer_loop(&mut self, symbol: Symbol, span: Span, next: usize, lanes: Span) {
+        let nest = &self.layout.nest;
+        match (nest.middle.get(next), &nest.form) {
+            (Some(extent), _) => self.bind(symbol, span, 1, |this, _| {
+                let is_cut = next == 0 && this.layout.columns == Columns::Rounds;
+                let inner = if is_cut { this.columns() } else { [this.emit.int(0), this.emit.index(extent)] };
+                this.outer_loop(middle_loop(next), inner, next + 1, lanes);
+            }),
+            (None, Form::FoldAcross { depth }) => self.bind(symbol, span, 1, |this, _| this.fold_across(depth, lanes)),
+            (None, Form::FoldAlong) => {
+                self.runs(span, |this, rows| this.bind(symbol, rows, 1, |this, _| this.fold_along(lanes)))
             }
-            (None, Form::Map | Form::Ordered | Form::Flat) => self.map(from, to),
-            (None, Form::FoldAlong) => self.fold_along(from, to),
-            (None, Form::FoldAcross { depth }) => {
-                self.in_blocks(from, to, LANE_TILE, |this, from, to| this.fold_across(depth, from, to))
-            }
+            (None, Form::Scan) => self.runs(span, |this, rows| this.bind(symbol, rows, 1, |this, _| this.scan(lanes))),
+            (None, Form::Map | Form::Ordered | Form::Flat) => self.runs(span, |this, rows| this.region(rows, lanes)),
         }
     }
 
-    fn map(&mut self, from: ir::Value, to: ir::Value) {
-        // With no lanes, even a uniform load may be out of bounds.
-        let builder = &mut self.emit.builder;
-        let (work, after) = (builder.create_block(), builder.create_block());
-        let any = builder.ins().icmp(IntCC::SignedLessThan, from, to);
-        builder.ins().brif(any, work, &[], after, &[]);
-        builder.switch_to_block(work);
-        self.strip(from, to);
-        self.emit.builder.ins().jump(after, &[]);
-        self.emit.builder.switch_to_block(after);
-    }
-
-    /// Folds the lanes `from..to`, which are at most one block and not none.
-    fn fold_block(&mut self, folds: &[Fold<'_>], from: ir::Value, to: ir::Value) -> Vec<ir::Value> {
-        // The wide loop starts its own partial results.
-        if self.wide.is_none() {
-            for fold in folds {
-                self.emit.clear_partials(fold.number, fold.op, fold.ty);
-            }
-        }
-        self.strip(from, to);
-        let is_combined = self.wide.is_some_and(|wide| wide.only_whole_vectors_of.is_none());
-        let result = |fold: &Fold<'_>| match is_combined {
-            true => self.emit.builder.ins().load(
-                clif_type(fold.ty),
-                MemFlagsData::trusted(),
-                self.emit.partials[fold.number],
-                0,
-            ),
-            false => self.emit.combine_partials(fold.number, fold.op, fold.ty),
+    /// Emits `body` for each run in this `span` of the loop around the strip, with the rows that it has of that run.
+    pub fn runs(&mut self, span: Span, body: impl FnOnce(&mut Self, Span)) {
+        let Some(period) = &self.layout.runs.period else {
+            let any = self.emit.is_filled(span);
+            return self.when(any, |this| this.one_run(span, body));
         };
-        folds.iter().map(result).collect()
-    }
-
-    fn fold_along(&mut self, from: ir::Value, to: ir::Value) {
-        let folds = self.folds();
-        // Adding a lone block to an empty total would change no bit of it.
-        if let (1.., ..=LANE_BLOCK) = self.strip.nest.lanes.range() {
-            let results = self.fold_block(&folds, from, to);
-            return folds.iter().zip(results).for_each(|(fold, result)| self.store_result(fold, result));
-        }
-        let totals: Vec<_> =
-            folds.iter().map(|fold| self.emit.builder.declare_var(clif_type(fold.total_type()))).collect();
-        for (fold, &total) in folds.iter().zip(&totals) {
-            let identity = self.emit.identity(fold.op, fold.total_type());
-            self.emit.builder.def_var(total, identity);
-        }
-        self.in_blocks(from, to, LANE_BLOCK, |this, from, to| {
-            for ((fold, &total), block) in folds.iter().zip(&totals).zip(this.fold_block(&folds, from, to)) {
-                let so_far = this.emit.builder.use_var(total);
-                let block = this.emit.convert(block, fold.ty, fold.total_type(), Lanes::One);
-                let next = this.emit.combine(fold.op, fold.total_type(), block, so_far);
-                this.emit.builder.def_var(total, next);
-            }
+        let period = self.emit.index(period);
+        self.advance(span, |this, position| {
+            let builder = &mut this.emit.builder;
+            let run = builder.ins().udiv(position, period);
+            let start = builder.ins().imul(run, period);
+            let [first, end] = [position, span[1]].map(|own| builder.ins().isub(own, start));
+            let end = builder.ins().smin(end, period);
+            this.emit.symbols.insert(RUN, run);
+            this.one_run([first, end], body);
+            this.emit.builder.ins().iadd(start, period)
         });
-        for (fold, &total) in folds.iter().zip(&totals) {
-            let total = self.emit.builder.use_var(total);
-            self.finish_fold(fold, total);
-        }
     }
 
-    fn fold_across(&mut self, depth: &Expr, from: ir::Value, to: ir::Value) {
-        let fold = self.folds()[0];
-        let (wide_ty, totals) = (fold.total_type(), self.stack(LANE_TILE as usize * F64.bytes() as usize));
-        let flags = MemFlagsData::trusted();
-        // Gives `body` the addresses of each lane's partial result and total.
-        let each_lane = |this: &mut Self, body: &dyn Fn(&mut Self, ir::Value, ir::Value)| {
-            this.bind(LANE, from, to, 1, |this, lane| {
-                let position = this.emit.builder.ins().isub(lane, from);
-                let partial = this.emit.element(this.emit.partials[0], position, clif_type(fold.ty).bytes() as usize);
-                let total = this.emit.element(totals, position, F64.bytes() as usize);
-                body(this, partial, total);
-                let identity = this.emit.identity(fold.op, fold.ty);
-                this.emit.builder.ins().store(flags, identity, partial, 0);
+    fn one_run(&mut self, rows: Span, body: impl FnOnce(&mut Self, Span)) {
+        let changes =
+            |symbol| symbol == self.layout.runs.symbol || symbol == LANE || matches!(symbol, Symbol::Loaded(_));
+        for offset in self.layout.nest.clone().offsets() {
+            offset.any_atom(&mut |atom| {
+                if matches!(atom, Atom::Div(a, b) if !a.any_symbol(changes) && !b.any_symbol(changes)) {
+                    let quotient = self.emit.atom(atom);
+                    self.emit.quotients.insert(atom.clone(), quotient);
+                }
+                false
+            });
+        }
+        body(self, rows);
+        self.emit.quotients.clear();
+    }
+
+    fn scan(&mut self, lanes: Span) {
+        let nest = &self.layout.nest;
+        for effect in &nest.effects {
+            if let Effect::Carry { initial, next, .. } = *effect {
+                let initial = self.emit.constant(nest.ty(next), initial);
+                self.emit.carried = (0..3).map(|_| self.emit.builder.declare_var(clif_type(nest.ty(next)))).collect();
+                self.emit.carried.iter().for_each(|&variable| self.emit.builder.def_var(variable, initial));
+            }
+        }
+        self.tiles(EDGES, None, lanes);
+    }
+
+    /// Emits `lanes` of these `rows`, of which there is at least one. Each lane has its rows in order.
+    pub fn region(&mut self, rows: Span, lanes: Span) {
+        let Some((interior, _)) = &self.layout.interior else { return self.tiles(EDGES, Some(rows), lanes) };
+        let [mut inner_rows, inner_lanes] =
+            [(rows, 0), (lanes, 1)].map(|(span, axis)| self.within(span, &interior.bounds[axis]));
+        for condition in &interior.fixed {
+            let margin = self.emit.index(condition);
+            let fails = self.emit.builder.ins().icmp_imm_s(IntCC::SignedLessThan, margin, 0);
+            inner_rows[1] = self.emit.builder.ins().select(fails, inner_rows[0], inner_rows[1]);
+        }
+        // The code for the edges is emitted once, in a loop over the four of them.
+        let edges = [
+            [rows[0], inner_rows[0], lanes[0], lanes[1]],
+            [inner_rows[0], inner_rows[1], lanes[0], inner_lanes[0]],
+            [inner_rows[0], inner_rows[1], inner_lanes[1], lanes[1]],
+            [inner_rows[1], rows[1], lanes[0], lanes[1]],
+        ];
+        let (table, flags) = (self.emit.stack(size_of::<[[i64; 4]; 4]>()), MemFlagsData::trusted());
+        for (at, &end) in (0..).step_by(size_of::<i64>()).zip(edges.as_flattened()) {
+            self.emit.builder.ins().store(flags, end, table, at);
+        }
+        let numbers = [self.emit.int(0), self.emit.int(edges.len() as i64)];
+        self.advance(numbers, |this, number| {
+            let (is_second, has_rows) =
+                (this.emit.builder.ins().icmp_imm_s(IntCC::Equal, number, 1), this.emit.is_filled(inner_rows));
+            let is_due = this.emit.builder.ins().band(is_second, has_rows);
+            this.when(is_due, |this| this.tiles(INTERIOR, Some(inner_rows), inner_lanes));
+            let edge = this.emit.element(table, number, size_of::<[i64; 4]>());
+            let [first_row, end_row, from, to] =
+                [0, 8, 16, 24].map(|at| this.emit.builder.ins().load(I64, flags, edge, at));
+            let has_rows = this.emit.is_filled([first_row, end_row]);
+            this.when(has_rows, |this| this.tiles(EDGES, Some([first_row, end_row]), [from, to]));
+            this.emit.builder.ins().iadd_imm_s(number, 1)
+        });
+    }
+
+    /// The part of `span` in which no `start + step * counter` is negative. It lies within `span` even if it is empty.
+    fn within(&mut self, span: Span, bounds: &[(Expr, i64)]) -> Span {
+        let [mut from, mut to] = span;
+        for (start, step) in bounds {
+            let whole_steps = start.div_floor(&Expr::Const(step.abs()));
+            if *step > 0 {
+                let first = self.emit.index(&(whole_steps * -1));
+                from = self.emit.builder.ins().smax(from, first);
+            } else {
+                let end = self.emit.index(&(whole_steps + 1));
+                to = self.emit.builder.ins().smin(to, end);
+            }
+        }
+        let from = self.emit.builder.ins().smin(from, span[1]);
+        [from, self.emit.builder.ins().smax(from, to)]
+    }
+
+    /// Emits one `set` of passes for `lanes`: of these `rows`, of which there is at least one, or else of the row in hand.
+    pub fn tiles(&mut self, set: usize, rows: Option<Span>, lanes: Span) {
+        let (passes, symbol) =
+            (self.layout.all_passes().nth(set).expect("it has these passes"), self.layout.runs.symbol);
+        let Some([height, width]) = passes.tile else {
+            // With no lanes, even a uniform load may be out of bounds.
+            let any = self.emit.is_filled(lanes);
+            return self.when(any, |this| this.tile(passes, &this.wide[set], rows, lanes));
+        };
+        let room = |buffer: &Access| height * width * buffer.dtype.size_in_bytes();
+        let rooms: Vec<ir::Value> = passes.buffers.iter().map(|buffer| self.emit.aligned_stack(room(buffer))).collect();
+        let band = |this: &mut Self, rows: Option<Span>| {
+            this.in_blocks(lanes, width as i64, |this, lanes| {
+                this.emit.symbols.insert(LANE, lanes[0]);
+                this.emit.symbols.extend(rows.map(|[first, _]| (symbol, first)));
+                passes.buffers.iter().zip(rooms).for_each(|(buffer, room)| this.emit.place_buffer(buffer, room));
+                this.tile(passes, &this.wide[set], rows, lanes);
             });
         };
-        each_lane(self, &|this, _, total| {
-            let identity = this.emit.identity(fold.op, wide_ty);
-            this.emit.builder.ins().store(flags, identity, total, 0);
-        });
-        let (zero, depth) = (self.emit.int(0), self.emit.index(depth));
-        self.in_blocks(zero, depth, DEPTH_BLOCK, |this, first, end| {
-            this.bind(DEPTH, first, end, 1, |this, _| this.strip(from, to));
-            each_lane(this, &|this, partial, total| {
-                let block = this.emit.builder.ins().load(clif_type(fold.ty), flags, partial, 0);
-                let so_far = this.emit.builder.ins().load(clif_type(wide_ty), flags, total, 0);
-                let block = this.emit.convert(block, fold.ty, wide_ty, Lanes::One);
-                let next = this.emit.combine(fold.op, wide_ty, block, so_far);
-                this.emit.builder.ins().store(flags, next, total, 0);
-            });
-        });
-        each_lane(self, &|this, _, total| {
-            let total = this.emit.builder.ins().load(clif_type(wide_ty), flags, total, 0);
-            this.finish_fold(&fold, total);
-        });
+        match rows {
+            Some(rows) if height > 1 => self.in_blocks(rows, height as i64, |this, rows| band(this, Some(rows))),
+            Some(rows) => self.bind(symbol, rows, 1, |this, _| band(this, None)),
+            None => band(self, None),
+        }
     }
 
-    fn finish_fold(&mut self, fold: &Fold<'_>, total: ir::Value) {
-        let result = self.emit.convert(total, fold.total_type(), fold.ty, Lanes::One);
-        self.store_result(fold, result);
-    }
-
-    fn store_result(&mut self, fold: &Fold<'_>, result: ir::Value) {
-        let address = self.emit.locate(fold.result, &fold.result.offset);
-        self.emit.builder.ins().store(MemFlagsData::trusted(), result, address, 0);
-    }
-
-    /// Emits the lanes `from..to`, of which there is at least one, as widely as the target can.
-    fn strip(&mut self, from: ir::Value, to: ir::Value) {
-        self.emit.begin_strip();
-        let mut first_partial = from;
-        let rest = if let Some(wide) = self.wide {
-            let Some(rest) = self.call_wide(wide, from, to) else { return };
-            // It has turned its partial results so that the next lane's comes first.
-            if self.strip.nest.form == Form::FoldAlong {
-                first_partial = rest;
+    fn tile(&mut self, passes: &Passes, wide: &WideLoops, rows: Option<Span>, lanes: Span) {
+        let symbol = self.layout.runs.symbol;
+        for Shuffled { source, buffer, order } in &passes.shuffled {
+            match (order, rows) {
+                (Order::Transposed, _) => {
+                    self.emit.transpose(source, buffer, symbol, rows.expect("its tile has rows"), lanes)
+                }
+                (_, Some(rows)) => {
+                    self.emit.bind(symbol, rows, 1, |emit, _| emit.straighten(source, buffer, *order, lanes))
+                }
+                (_, None) => self.emit.straighten(source, buffer, *order, lanes),
             }
-            rest
-        } else if self.strip.is_vectorizable() {
-            let rest = self.whole_vectors(from, to, VECTOR_LANES);
-            let inputs = self.emit.splat_inputs();
-            self.bind(LANE, from, rest, VECTOR_LANES as i64, |this, lane| {
-                this.emit.lanes(Lanes::Four, lane, from, inputs)
-            });
-            rest
-        } else {
-            from
+        }
+        for (pass, wide) in passes.list.iter().zip(wide) {
+            let each_row = |this: &mut Self| match (rows, wide) {
+                (Some(rows), Some(wide)) if wide.takes_rows => {
+                    this.emit.symbols.insert(symbol, rows[0]);
+                    this.emit.begin_strip(&pass.strip);
+                    let count = this.emit.length(rows);
+                    this.call_wide(wide, count, lanes);
+                }
+                (Some(rows), _) => this.bind(symbol, rows, 1, |this, _| this.strip(pass, wide.as_ref(), lanes)),
+                (None, _) => this.strip(pass, wide.as_ref(), lanes),
+            };
+            if matches!(pass.kind, Kind::Remedy) {
+                let doubt = self.emit.builder.use_var(self.emit.doubt);
+                self.when(doubt, each_row);
+            } else {
+                let none = self.emit.builder.ins().iconst(I32, 0);
+                self.emit.builder.def_var(self.emit.doubt, none);
+                each_row(self);
+            }
+        }
+    }
+
+    /// Emits one pass for `lanes` of the row in hand, of which there is at least one, as widely as the target can.
+    pub fn strip(&mut self, Pass { strip, kind }: &Pass, wide: Option<&WideLoop>, lanes @ [from, to]: Span) {
+        self.emit.begin_strip(strip);
+        let one = self.emit.int(1);
+        let (rest, first_partial) = match (wide, kind) {
+            (Some(wide), _) => {
+                let Some(unit) = wide.only_whole_vectors_of else { return self.call_wide(wide, one, lanes) };
+                let rest = self.emit.end_of_whole(lanes, unit);
+                self.call_wide(wide, one, [from, rest]);
+                // It has turned its partial results so that the next lane's comes first.
+                (rest, rest)
+            }
+            (None, Kind::Vector(body)) => {
+                let rest = self.emit.end_of_whole(lanes, Vectors::Narrow.lanes());
+                self.emit.narrow_loop(strip, body, [from, rest]);
+                (rest, from)
+            }
+            (None, Kind::Scalar | Kind::Remedy) => (from, from),
         };
-        self.bind(LANE, rest, to, 1, |this, lane| {
-            let inputs = this.emit.values.clone();
-            this.emit.lanes(Lanes::One, lane, first_partial, inputs);
+        let each_lane = |emit: &mut Emitter<'_>, lanes| {
+            emit.bind(LANE, lanes, 1, |emit, lane| emit.one_lane(strip, lane, first_partial))
+        };
+        let grouped = strip.nest.effects.iter().find_map(|effect| match *effect {
+            Effect::Carry { initial, total, .. } => Some((strip.nest.ty(total?), initial)),
+            _ => None,
+        });
+        let Some((ty, initial)) = grouped else { return each_lane(&mut self.emit, [rest, to]) };
+        self.emit.in_blocks(lanes, SCAN_GROUP, |emit, group| {
+            each_lane(emit, group);
+            let (initial, total) = (emit.constant(ty, initial), emit.builder.use_var(emit.carried[2]));
+            emit.builder.def_var(emit.carried[0], initial);
+            emit.builder.def_var(emit.carried[1], total);
         });
     }
 
-    /// Where the whole vectors of `from..to` end.
-    fn whole_vectors(&mut self, from: ir::Value, to: ir::Value, lanes: usize) -> ir::Value {
-        let builder = &mut self.emit.builder;
-        let count = builder.ins().isub(to, from);
-        let whole = builder.ins().band_imm_s(count, -(lanes as i64));
-        builder.ins().iadd(from, whole)
-    }
-
-    /// Returns the first lane that the wide loop leaves undone, unless it does them all.
-    fn call_wide(&mut self, wide: &Rendered<'_>, from: ir::Value, to: ir::Value) -> Option<ir::Value> {
-        let mut words = Vec::new();
-        for stream in &wide.streams {
-            words.push(match stream {
-                Stream::Operand(access) => self.emit.address(access, from),
-                Stream::Partials(number) => self.emit.partials[*number],
-            });
+    fn call_wide(&mut self, wide: &WideLoop, rows: ir::Value, lanes: Span) {
+        let emit = &mut self.emit;
+        let arguments = emit.stack(wide.arguments.len() * size_of::<u64>());
+        for (number, argument) in wide.arguments.iter().enumerate() {
+            let word = match argument {
+                Argument::Address(access) => emit.address(access, lanes[0]),
+                Argument::Step(bytes) => emit.index(bytes),
+                Argument::Value(value) => emit.value(*value),
+                Argument::Partials(number) => emit.partials[*number],
+                Argument::FirstLane => lanes[0],
+                Argument::Rows => rows,
+            };
+            emit.builder.ins().store(MemFlagsData::trusted(), word, arguments, (number * size_of::<u64>()) as i32);
         }
-        debug_assert!(wide.inputs.iter().all(|&input| !matches!(self.strip.nest.inst(input), Inst::Const(_))));
-        words.extend(wide.inputs.iter().map(|input| self.emit.values[input.index()].expect("an input is uniform")));
-        let arguments = self.stack(words.len() * size_of::<u64>());
-        for (number, word) in words.into_iter().enumerate() {
-            self.emit.builder.ins().store(MemFlagsData::trusted(), word, arguments, (number * size_of::<u64>()) as i32);
-        }
-        let rest = wide.only_whole_vectors_of.map(|lanes| self.whole_vectors(from, to, lanes));
-        let (code, count) =
-            (self.emit.field(offset_of!(Frame, strip)), self.emit.builder.ins().isub(rest.unwrap_or(to), from));
-        let signature = self.emit.builder.import_signature(signature(&[I64, I64], &[]));
-        self.emit.builder.ins().call_indirect(signature, code, &[arguments, count]);
-        rest
+        let (first_loop, count) = (emit.field(offset_of!(Frame, strip)), emit.length(lanes));
+        let code = emit.builder.ins().iadd_imm_s(first_loop, wide.distance as i64);
+        let signature = emit.builder.import_signature(signature(&[I64, I64], &[I32]));
+        let call = emit.builder.ins().call_indirect(signature, code, &[arguments, count]);
+        emit.add_doubt(emit.builder.inst_results(call)[0]);
     }
 }

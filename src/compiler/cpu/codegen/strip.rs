@@ -1,42 +1,29 @@
-//! A strip is a nest's innermost loop over a run of lanes. This finds what changes from lane to lane, and
-//! whether vectors can compute it.
+//! A strip is a nest's innermost loop over a run of lanes. This finds what changes from lane to lane.
 
 use crate::base::{DType, Expr};
-use crate::compiler::cpu::vectors::is_scalar;
-use crate::compiler::kernel::{Access, Binary, Effect, Form, Inst, LANE, Nest, Ty, Value, loaded_in};
+use crate::compiler::kernel::{Access, Effect, Form, Inst, LANE, Nest, Ty, Value, loaded_in};
 use crate::graph::ReduceOp;
 
-/// A fold along the lanes keeps this many partial results: lane `i` goes to number `i % PARTIALS`, and they
-/// are then combined in halves. Every width does so, and so gives the same bits.
-pub(super) const PARTIALS: usize = 32;
+/// A fold along the lanes keeps so many bytes of partial results. Lane `i` goes to the result `i` modulo their number,
+/// and they are then combined in halves. Every width does so, and so gives the same bits.
+pub(super) const PARTIAL_BYTES: usize = 128;
 
-pub(super) struct Strip<'a> {
-    pub nest: &'a Nest,
+pub(super) struct Strip {
+    pub nest: Nest,
     /// Live values that are the same in every lane, in order.
     pub uniform: Vec<Value>,
     /// Live values that are not, in order.
     pub varying: Vec<Value>,
-    /// The uniform values that varying ones, or effects, use.
-    pub inputs: Vec<Value>,
     varies: Vec<bool>,
 }
 
-/// Memory that a vector loop walks in step with the lanes.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Stream<'a> {
-    Operand(&'a Access),
-    Partials(usize),
-}
-
-impl<'a> Strip<'a> {
+impl Strip {
     /// `scales` is whether the target has an instruction for `Inst::Scale`.
-    pub fn of(nest: &'a Nest, scales: bool) -> Strip<'a> {
+    pub fn of(nest: Nest, scales: bool) -> Strip {
         // What the nest itself writes changes from lane to lane, even at one address.
-        let written = |operand: usize| {
-            nest.effects.iter().any(|effect| matches!(effect, Effect::Store(own, _) if own.operand == operand))
+        let reads_back = |inst: &Inst| {
+            nest.form == Form::Ordered && matches!(inst, Inst::Load(access) if writes(&nest, access.operand))
         };
-        let reads_back =
-            |inst: &Inst| nest.form == Form::Ordered && matches!(inst, Inst::Load(access) if written(access.operand));
         let mut varies: Vec<bool> = Vec::with_capacity(nest.insts.len());
         for (_, inst) in &nest.insts {
             let by_lane =
@@ -44,25 +31,18 @@ impl<'a> Strip<'a> {
             let inherited = inst.operands(scales).iter().any(|operand| varies[operand.index()]);
             varies.push(by_lane || inherited || matches!(inst, Inst::Partial(_)) || reads_back(inst));
         }
-        let (mut live, mut is_input) = (vec![false; varies.len()], vec![false; varies.len()]);
+        let mut live = vec![false; varies.len()];
         for value in nest.effects.iter().flat_map(Effect::operands) {
-            (live[value.index()], is_input[value.index()]) = (true, true);
+            live[value.index()] = true;
         }
         for (user, (_, inst)) in nest.insts.iter().enumerate().rev() {
-            if !live[user] {
-                continue;
-            }
-            for value in inst.operands(scales) {
-                live[value.index()] = true;
-                is_input[value.index()] |= varies[user];
+            if live[user] {
+                inst.operands(scales).iter().for_each(|value| live[value.index()] = true);
             }
         }
-        let (varying, uniform): (Vec<Value>, Vec<Value>) =
+        let (varying, uniform) =
             (0..live.len()).filter(|&value| live[value]).map(Value::new).partition(|value| varies[value.index()]);
-        // An input that no vector can hold is an index, which ends up in a stream's address.
-        let inputs =
-            uniform.iter().copied().filter(|&value| is_input[value.index()] && !is_scalar(nest.ty(value))).collect();
-        Strip { nest, uniform, varying, inputs, varies }
+        Strip { nest, uniform, varying, varies }
     }
 
     pub fn varies(&self, value: Value) -> bool {
@@ -75,44 +55,61 @@ impl<'a> Strip<'a> {
         if is_gathered { None } else { access.offset.affine_in(LANE) }
     }
 
-    /// What the lanes read and write, each once.
-    pub fn streams(&self) -> Vec<Stream<'a>> {
-        let loads = self.varying.iter().filter_map(|&value| match self.nest.inst(value) {
-            Inst::Load(access) => Some(Stream::Operand(access)),
-            _ => None,
-        });
-        let stores = self.nest.effects.iter().filter_map(|effect| match effect {
-            Effect::Store(access, _) => Some(Stream::Operand(access)),
-            Effect::Fold { number, .. } => Some(Stream::Partials(*number)),
-            Effect::Require { .. } => None,
-        });
-        loads.chain(stores).collect()
+    /// Whether each lane's element is next in memory to the one before.
+    pub fn is_contiguous(&self, access: &Access) -> bool {
+        self.stride(access).is_some_and(|(_, step)| step == Expr::ONE)
     }
 
-    /// Whether every value has vector code, and each lane is next in memory to the one before. That keeps an ordered
-    /// nest right too: where its lanes could meet, their position along its axis varies, and a position has 64 bits.
-    pub fn is_vectorizable(&self) -> bool {
-        let nest = self.nest;
-        let has_vectors = |value: &Value| !is_scalar(nest.ty(*value));
-        let has_instruction = |value: &Value| match nest.inst(*value) {
-            Inst::Binary(Binary::Div, ..) => nest.ty(*value) == Ty::F32,
-            Inst::Binary(Binary::Shift(_), ..) => false,
-            Inst::Load(_) => true,
-            inst => inst.operands(false).iter().all(has_vectors),
-        };
-        let fits = |effect: &Effect| match effect {
-            Effect::Store(_, value) | Effect::Fold { next: value, .. } => has_vectors(value),
-            Effect::Require { .. } => false,
-        };
-        let contiguous = |stream: &Stream<'_>| match stream {
-            Stream::Operand(access) => self.stride(access).is_some_and(|(_, step)| step == Expr::ONE),
-            Stream::Partials(_) => true,
-        };
-        let long_enough = nest.form == Form::Flat || nest.lanes.range().1 >= 4;
-        long_enough
-            && self.varying.iter().all(|value| has_vectors(value) && has_instruction(value))
-            && nest.effects.iter().all(fits)
-            && self.streams().iter().all(contiguous)
+    /// What the lanes read and write.
+    pub fn accesses(&self) -> impl Iterator<Item = &Access> {
+        let loads = self.varying.iter().filter_map(|&value| match self.nest.inst(value) {
+            Inst::Load(access) => Some(access),
+            _ => None,
+        });
+        loads.chain(self.nest.effects.iter().filter_map(|effect| match effect {
+            Effect::Store(access, _) => Some(access),
+            _ => None,
+        }))
+    }
+
+    /// Its accesses to the operands that it writes.
+    pub fn written(&self) -> impl Iterator<Item = &Access> {
+        self.accesses().filter(|access| writes(&self.nest, access.operand))
+    }
+
+    /// Whether its lanes may be done side by side: no two of them meet in what it writes.
+    pub fn has_independent_lanes(&self) -> bool {
+        self.written().all(|access| self.is_contiguous(access))
+    }
+}
+
+fn writes(nest: &Nest, operand: usize) -> bool {
+    nest.effects.iter().any(|effect| matches!(effect, Effect::Store(own, _) if own.operand == operand))
+}
+
+/// One of a nest's folds.
+#[derive(Clone, Copy)]
+pub(super) struct Fold<'a> {
+    pub number: usize,
+    pub op: ReduceOp,
+    pub ty: Ty,
+    pub result: &'a Access,
+}
+
+impl Fold<'_> {
+    pub fn all_of(nest: &Nest) -> Vec<Fold<'_>> {
+        let folds = nest.effects.iter().filter_map(|effect| match effect {
+            Effect::Fold { number, op, next, result } => {
+                Some(Fold { number: *number, op: *op, ty: nest.ty(*next), result })
+            }
+            _ => None,
+        });
+        folds.collect()
+    }
+
+    /// Sums of f32 blocks are added in f64, so that their error does not grow with their length.
+    pub fn total_type(&self) -> Ty {
+        if self.op == ReduceOp::Sum && self.ty == Ty::F32 { Ty::F64 } else { self.ty }
     }
 }
 

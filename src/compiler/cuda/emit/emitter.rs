@@ -65,8 +65,8 @@ impl<'a> Context<'a> {
             for sweep in sweeps.iter().filter(|sweep| self.is_kept(sweep.node)) {
                 let mut index = sweep.index(rows, column);
                 let value = lowering.value(sweep.value, &index);
-                if let Action::Place { axis, start } = &sweep.action {
-                    index[*axis] = &index[*axis] + start;
+                if let Action::Place { corner, .. } = &sweep.action {
+                    index = index.iter().zip(corner).map(|(at, start)| at + start).collect();
                 }
                 stores.push(lowering.store(sweep.node, &index, value));
             }

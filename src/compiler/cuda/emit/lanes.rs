@@ -7,7 +7,7 @@ use super::dividing;
 use super::emitter::{Emitter, index_type};
 use crate::base::{DType, Expr, Symbol};
 use crate::compiler::cuda::thread::{Address, Ty, Value};
-use crate::compiler::kernel::{Access, Binary, Body, Effect, Inst, Native, Shift, Unary, loaded_in};
+use crate::compiler::kernel::{Access, Binary, Body, Effect, Inst, Native, Shift, loaded_in};
 use crate::graph::{CompareOp, NodeId};
 
 /// The position among a thread's neighbouring elements.
@@ -96,11 +96,7 @@ impl Emitter<'_> {
                 self.convert(value, Ty::I64)
             }
             (Inst::Partial(number), _) => at.given[*number][lane % at.given[*number].len()],
-            (Inst::Unary(Unary::Sqrt, _), &[x]) => self.sqrt(x),
-            (Inst::Unary(Unary::Floor, _), &[x]) => self.round("rmi", x),
-            (Inst::Unary(Unary::Ceil, _), &[x]) => self.round("rpi", x),
-            (Inst::Unary(Unary::Trunc, _), &[x]) => self.round("rzi", x),
-            (Inst::Unary(Unary::Round, _), &[x]) => self.round("rni", x),
+            (Inst::Unary(op, _), &[x]) => self.unary(*op, x),
             (Inst::Binary(op, ..), &[a, b]) => self.binary(*op, a, b),
             (Inst::Compare(op, ..), &[a, b]) => self.compare(*op, a, b),
             (Inst::Select(..), &[holds, a, b]) => self.select(holds, a, b),

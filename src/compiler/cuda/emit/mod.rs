@@ -14,6 +14,7 @@ mod map;
 mod ordered;
 mod product;
 mod rows;
+mod search;
 mod sort;
 mod tile;
 mod vector;
@@ -39,6 +40,7 @@ pub(super) fn variants(context: Context<'_>) -> Result<Vec<Emitted>> {
         Kind::Refusal(node) => only(check::of_mask(context, *node)),
         Kind::SortRuns(node) => only(sort::runs(context, *node)),
         Kind::MergeRuns(node) => only(sort::merge(context, *node)),
+        Kind::Search(node) => only(search::emit(context, *node)),
         Kind::Control(_) => unreachable!("it is a step of the plan"),
     }
 }

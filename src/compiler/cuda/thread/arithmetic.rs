@@ -1,6 +1,7 @@
 //! Arithmetic, logic, comparisons and conversions. Integers that are known now are folded.
 
 use super::{IntoValue, Thread, Ty, Value};
+use crate::compiler::kernel::Unary;
 use crate::graph::CompareOp;
 
 /// The suffix for arithmetic of this type.
@@ -132,6 +133,16 @@ impl Thread {
     /// A float rounded to a whole number, in one of PTX's ways: `rni`, `rzi`, `rmi` or `rpi`.
     pub fn round(&mut self, mode: &str, a: Value) -> Value {
         self.compute(a.ty(), format!("cvt.{mode}.{0}.{0}", signed(a.ty())), &[a])
+    }
+
+    pub fn unary(&mut self, op: Unary, a: Value) -> Value {
+        match op {
+            Unary::Sqrt => self.sqrt(a),
+            Unary::Floor => self.round("rmi", a),
+            Unary::Ceil => self.round("rpi", a),
+            Unary::Trunc => self.round("rzi", a),
+            Unary::Round => self.round("rni", a),
+        }
     }
 
     pub fn and(&mut self, a: Value, b: impl IntoValue) -> Value {

@@ -81,11 +81,7 @@ fn take_along(call: &Call<'_>) -> Result<Tensor> {
 fn search(call: &Call<'_>) -> Result<Tensor> {
     let (sorted, values) = (call.x()?, call.at::<Tensor>(1)?);
     let is_right = call.flag("right")? || call.choice("side", &[("left", false), ("right", true)])?;
-    let positions = match (sorted.rank(), is_right) {
-        (1, _) => values.bucketize(&sorted, is_right),
-        (_, true) => sorted.unsqueeze(-2).gt(values.unsqueeze(-1)).logical_not().sum(-1),
-        (_, false) => sorted.unsqueeze(-2).ge(values.unsqueeze(-1)).logical_not().sum(-1),
-    };
+    let positions = sorted.searchsorted(&values, is_right);
     Ok(if call.flag("out_int32")? { positions.cast(DType::I32) } else { positions })
 }
 

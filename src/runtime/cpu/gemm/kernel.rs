@@ -2,7 +2,7 @@
 
 use std::mem::MaybeUninit;
 
-use super::blocking::LeftBuffer;
+use super::blocking::{LeftBuffer, PackBuffer};
 use super::left::LeftBlock;
 use super::microkernel::{Prefetch, TileColumn};
 use super::pack_left::PackedLeft;
@@ -10,6 +10,7 @@ use super::pack_right::RightBlock;
 use super::right::{Format, Panels};
 use super::rounding::Rounding;
 use super::simd::Simd;
+use super::task::Gemm;
 
 /// The microkernels of an instruction set, for each format of panel and each shape of tile, and its packing loops.
 pub(super) trait Kernel: Simd {
@@ -37,15 +38,22 @@ pub(super) trait Kernel: Simd {
         out: &mut [MaybeUninit<f32>],
         panel_rows: usize,
     ) -> Panels;
+
+    /// Computes a product that is not of f32.
+    ///
+    /// # Safety
+    /// The machine must have the set. The task's operands must be readable, and its part of the product this thread's.
+    unsafe fn multiply_others(task: &Gemm<'_>, pack: &mut PackBuffer);
 }
 
 /// Implements [`Kernel`], by compiling the generic loops with the set's features enabled. `tiles` lists, for each
-/// width in panels, every height that fits in the registers.
+/// width in panels, every height that fits in the registers. `others` is the tile for the other dtypes.
 macro_rules! impl_kernel {
     (
         $set:ident,
         $(#[$features:meta])?
         nr_panels: $nr_panels:literal,
+        others: $other_tiles:ty,
         formats: $($(#[$format_features:meta])? $format:ident)*,
         tiles: $tiles:tt
     ) => {
@@ -53,7 +61,9 @@ macro_rules! impl_kernel {
             use std::mem::MaybeUninit;
 
             use $crate::base::PANEL;
-            use $crate::runtime::cpu::gemm::blocking::LeftBuffer;
+            use $crate::runtime::cpu::gemm::blocking::{LeftBuffer, PackBuffer};
+            use $crate::runtime::cpu::gemm::others;
+            use $crate::runtime::cpu::gemm::task::Gemm;
             use $crate::runtime::cpu::gemm::kernel::Kernel;
             use $crate::runtime::cpu::gemm::left::LeftBlock;
             use $crate::runtime::cpu::gemm::microkernel::{Prefetch, TileColumn, microkernel};
@@ -104,6 +114,12 @@ macro_rules! impl_kernel {
                 ) -> Panels {
                     // SAFETY: the machine has the set, and the block is readable.
                     unsafe { pack_right::pack::<$set>(block, rounding, out, panel_rows) }
+                }
+
+                $(#[$features])?
+                unsafe fn multiply_others(task: &Gemm<'_>, pack: &mut PackBuffer) {
+                    // SAFETY: the task's operands are readable, and its part of the product is this thread's.
+                    unsafe { <$other_tiles>::multiply(task, pack) }
                 }
             }
         };

@@ -5,34 +5,18 @@ use std::ops::Range;
 
 use super::blocking::{KC, MC, NC, PackBuffer};
 use super::kernel::Kernel;
-use super::left::{Left, LeftBlock};
+use super::left::LeftBlock;
 use super::microkernel::{Prefetch, TileColumn};
 use super::pack_right::RightBlock;
-use super::right::{Format, Panels, Right};
+use super::right::{Format, Panels};
 use super::rounding::Rounding;
-use crate::base::PANEL;
+use super::task::Gemm;
+use crate::base::{DType, PANEL};
 use crate::graph::Precision;
 use crate::runtime::cpu::ranges::even_parts;
 
 /// [`multiply`], for one instruction set.
 pub(in crate::runtime::cpu) type GemmFn = unsafe fn(&Gemm<'_>, &mut PackBuffer, Option<&mut [MaybeUninit<f32>]>);
-
-/// Some rows and columns of `product = left * right`. Strides count elements.
-#[derive(Clone)]
-pub(in crate::runtime::cpu) struct Gemm<'a> {
-    pub rows: Range<usize>,
-    /// They start a panel.
-    pub columns: Range<usize>,
-    pub depth: usize,
-    pub left: Left<'a>,
-    pub right: Right,
-    pub precision: Precision,
-    /// Column 0 of the first of `rows`.
-    pub product: *mut f32,
-    pub product_stride: usize,
-    /// The width of a tile in panels, in place of the one that suits the rows.
-    pub tile_panels: Option<usize>,
-}
 
 /// Computes the task's part of the product. With a `right_cache`, which has room for the whole right matrix as panels
 /// of f32, the task's columns are packed there and stay.
@@ -46,6 +30,10 @@ pub(super) unsafe fn multiply<K: Kernel, const DOT: bool>(
     mut right_cache: Option<&mut [MaybeUninit<f32>]>,
 ) {
     debug_assert!(task.columns.start.is_multiple_of(PANEL) && task.columns.end <= task.product_stride);
+    if task.right.element.dtype().widened() != DType::F32 {
+        // SAFETY: the machine has `K`, and the task's memory is as that function needs it.
+        return unsafe { K::multiply_others(task, pack) };
+    }
     debug_assert!(right_cache.is_none() || task.precision == Precision::Full);
     let rounding = match task.precision {
         Precision::Full | Precision::Tf32 => Rounding::Exact,
@@ -64,15 +52,18 @@ pub(super) unsafe fn multiply<K: Kernel, const DOT: bool>(
 }
 
 /// One block of the depth, for some columns.
-struct Block<'a> {
-    left: LeftBlock<'a>,
+pub(super) struct Block<'a> {
+    pub left: LeftBlock<'a>,
     /// They start at the first of `columns`.
-    right: Panels,
-    columns: Range<usize>,
+    pub right: Panels,
+    pub columns: Range<usize>,
     /// Whether the product holds the sum over earlier blocks of the depth.
-    accumulate: bool,
+    pub accumulate: bool,
     /// The panels that this thread is likely to need after these, for the last tiles to fetch.
-    following: *const u8,
+    pub following: *const u8,
+    /// Column 0 of its first row.
+    pub product: *mut f32,
+    pub product_stride: usize,
 }
 
 impl Gemm<'_> {
@@ -92,13 +83,14 @@ impl Gemm<'_> {
         mut right_cache: Option<&mut [MaybeUninit<f32>]>,
     ) {
         let rows = self.left.row_offsets(self.rows.clone());
+        let Gemm { product, product_stride, .. } = *self;
         let tile_panels = self.choose_tile_panels::<K>();
         // Blocks are of one even length, so that none splits a pair. An empty depth still has one, to write the zeros.
         let blocks = self.depth.div_ceil(KC).max(1);
         let kc = self.depth.div_ceil(blocks).max(1).next_multiple_of(2);
 
-        for first in (0..self.depth.max(1)).step_by(kc) {
-            let (depth, accumulate) = (first..self.depth.min(first + kc), first > 0);
+        for first in (0..self.live_depth.max(1)).step_by(kc) {
+            let (depth, accumulate) = (first..self.live_depth.min(first + kc), first > 0);
             let runs = self.left.depth_runs(depth.clone());
             let mut left = LeftBlock { start: self.left.start, rows: &rows, runs: &runs, step: self.left.depth_step() };
             let packed_left;
@@ -114,9 +106,17 @@ impl Gemm<'_> {
             };
             if let Some(right) = self.right.as_panels(rounding, first, self.columns.start).filter(can_read) {
                 let following = self.panels_after(depth.end);
-                let block = Block { left, right, columns: self.columns.clone(), accumulate, following };
+                let block = Block {
+                    left,
+                    right,
+                    columns: self.columns.clone(),
+                    accumulate,
+                    following,
+                    product,
+                    product_stride,
+                };
                 // SAFETY: the block is inside the task, and the right matrix lies in whole panels.
-                unsafe { self.multiply_block::<K>(block, tile_panels) };
+                unsafe { block.multiply::<K>(tile_panels) };
                 continue;
             }
 
@@ -130,8 +130,9 @@ impl Gemm<'_> {
                 // SAFETY: the source is inside the right matrix, and packing makes whole panels of it.
                 unsafe {
                     let right = K::pack_right(&source, rounding, out, panel_rows);
-                    let block = Block { left, right, columns, accumulate, following: right.start };
-                    self.multiply_block::<K>(block, tile_panels);
+                    let block =
+                        Block { left, right, columns, accumulate, following: right.start, product, product_stride };
+                    block.multiply::<K>(tile_panels);
                 }
             }
         }
@@ -147,7 +148,7 @@ impl Gemm<'_> {
     /// The panels that this thread is likely to need once it has reached `depth`. After the last block of the depth,
     /// its next task most likely has the columns that follow, or the first ones again.
     fn panels_after(&self, depth: usize) -> *const u8 {
-        if depth < self.depth {
+        if depth < self.live_depth {
             self.right.at(depth, self.columns.start)
         } else if self.columns.end < self.product_stride {
             self.right.at(0, self.columns.end)
@@ -155,14 +156,16 @@ impl Gemm<'_> {
             self.right.at(0, 0)
         }
     }
+}
 
+impl Block<'_> {
     /// Multiplies every row by the block's columns, in tiles that are `tile_panels` wide.
     ///
     /// # Safety
-    /// The machine must have `K`, for the block's format. The block must be inside the task, readable, and in whole
-    /// panels, and the task's part of the product must be this thread's alone.
-    unsafe fn multiply_block<K: Kernel>(&self, block: Block<'_>, tile_panels: usize) {
-        let Block { left, mut right, mut columns, accumulate, following } = block;
+    /// The machine must have `K`, for the block's format. The block must be readable and in whole panels, and its part
+    /// of the product must be this thread's alone.
+    pub unsafe fn multiply<K: Kernel>(self, tile_panels: usize) {
+        let Block { left, mut right, mut columns, accumulate, following, product, product_stride } = self;
         while !columns.is_empty() {
             let nr = tile_width(tile_panels, columns.len());
             let next_panels = right.start.wrapping_offset(nr.div_ceil(PANEL) as isize * right.stride);
@@ -181,8 +184,8 @@ impl Gemm<'_> {
                     left: LeftBlock { rows: &left.rows[rows.clone()], ..left },
                     mr,
                     right,
-                    product: self.product.wrapping_add(rows.start * self.product_stride + columns.start),
-                    product_stride: self.product_stride,
+                    product: product.wrapping_add(rows.start * product_stride + columns.start),
+                    product_stride,
                     columns: nr,
                     accumulate,
                 };

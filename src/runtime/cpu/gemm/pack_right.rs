@@ -81,6 +81,9 @@ pub(super) unsafe fn pack<S: Simd>(
                     RightElement::BF16 => panel.copy(0, |x: bf16| f32::from_bits(u32::from(x.to_bits()) << 16)),
                     RightElement::F32 if panel.is_whole_and_column_major() => panel.transpose::<S>(),
                     RightElement::F32 => panel.copy(0, |x: f32| x),
+                    RightElement::F64 | RightElement::I32 | RightElement::I64 => {
+                        unreachable!("they have loops of their own")
+                    }
                 }
             }
         }

@@ -1,6 +1,9 @@
 //! The kernel for a CPU that has no other: plain arrays, which the compiler turns into SSE or NEON.
 
+use std::array::from_fn;
+
 use super::kernel::impl_kernel;
+use super::others::vectors;
 use super::simd::{Simd, operations};
 use crate::base::PANEL;
 
@@ -38,6 +41,20 @@ macro_rules! array_operations {
 #[cfg(test)]
 pub(super) use array_operations;
 
+vectors! {
+    F64x2([f64; 2]) of f64 {
+        |x| [x; 2],
+        |a, b, c| from_fn(|i| a[i] + b[i]),
+        from_fn(|i| if cfg!(target_arch = "aarch64") { a[i].mul_add(b[i], c[i]) } else { a[i] * b[i] + c[i] })
+    }
+    I32x4([i32; 4]) of i32 {
+        |x| [x; 4], |a, b, c| from_fn(|i| a[i].wrapping_add(b[i])), from_fn(|i| a[i].wrapping_mul(b[i]).wrapping_add(c[i]))
+    }
+    I64x2([i64; 2]) of i64 {
+        |x| [x; 2], |a, b, c| from_fn(|i| a[i].wrapping_add(b[i])), from_fn(|i| a[i].wrapping_mul(b[i]).wrapping_add(c[i]))
+    }
+}
+
 pub(super) struct Portable;
 
 impl Simd for Portable {
@@ -45,6 +62,6 @@ impl Simd for Portable {
 }
 
 #[cfg(target_arch = "aarch64")]
-impl_kernel!(Portable, nr_panels: 1, formats: F32 Bf16Pairs, tiles: { 1: [1 2 3 4 5 6], 2: [1 2], 3: [1] });
+impl_kernel!(Portable, nr_panels: 1, others: others::Tile<6, 4, F64x2, I32x4, I64x2>, formats: F32 Bf16Pairs, tiles: { 1: [1 2 3 4 5 6], 2: [1 2], 3: [1] });
 #[cfg(not(target_arch = "aarch64"))]
-impl_kernel!(Portable, nr_panels: 1, formats: F32 Bf16Pairs, tiles: { 1: [1 2], 2: [1] });
+impl_kernel!(Portable, nr_panels: 1, others: others::Tile<4, 2, F64x2, I32x4, I64x2>, formats: F32 Bf16Pairs, tiles: { 1: [1 2], 2: [1] });

@@ -1,5 +1,7 @@
 //! The right-hand matrix: where its elements lie, and the panels that the microkernel reads.
 
+use std::ops::Range;
+
 use super::rounding::Rounding;
 use crate::base::PANEL;
 use crate::program::cpu::{RightElement, RightLayout};
@@ -36,6 +38,7 @@ impl Format {
     pub const ALL: [Format; 4] = [Format::F32, Format::F16, Format::Bf16Pairs, Format::DotPairs];
 
     /// The bytes of a panel that go with one element of a row on the left.
+    #[inline]
     pub const fn row_bytes(self) -> usize {
         match self {
             Format::F32 | Format::DotPairs => PANEL * size_of::<f32>(),
@@ -66,6 +69,37 @@ impl Right {
             _ => return None,
         };
         Some(Panels { start: self.at(row, column), format, stride: stride * self.element_bytes() })
+    }
+
+    /// Whether these `rows` hold only finite numbers, in their first so many `columns`. It may be false though they do.
+    ///
+    /// # Safety
+    /// Those elements must be readable.
+    pub unsafe fn is_finite(&self, rows: Range<usize>, columns: usize) -> bool {
+        let exponent: u64 = match self.element {
+            RightElement::F16 => 0x7c00,
+            RightElement::BF16 => 0x7f80,
+            RightElement::F32 | RightElement::I32 => 0x7f80_0000,
+            RightElement::F64 | RightElement::I64 => 0x7ff << 52,
+        };
+        macro_rules! has_full_exponent {
+            ($bits:ty, $row:expr) => {{
+                // SAFETY: the row is among the readable ones, and its columns are neighbours.
+                let row = unsafe { std::slice::from_raw_parts(self.at($row, 0).cast::<$bits>(), columns) };
+                row.iter().fold(false, |any, bits| any | (bits & exponent as $bits == exponent as $bits))
+            }};
+        }
+        let has_dense_rows = match self.layout {
+            RightLayout::Strided { column, .. } => column == 1,
+            RightLayout::Panels { .. } => columns <= PANEL,
+            RightLayout::Pairs { .. } => false,
+        };
+        has_dense_rows
+            && !rows.into_iter().any(|row| match self.element_bytes() {
+                2 => has_full_exponent!(u16, row),
+                4 => has_full_exponent!(u32, row),
+                _ => has_full_exponent!(u64, row),
+            })
     }
 
     fn element_bytes(&self) -> isize {

@@ -11,11 +11,12 @@ use super::blocking::PackBuffer;
 use super::for_target;
 use super::kernel::impl_kernel;
 use super::left::Left;
-use super::multiply::{Gemm, GemmFn, multiply};
-use super::portable::array_operations;
+use super::multiply::{GemmFn, multiply};
+use super::portable::{F64x2, I32x4, I64x2, array_operations};
 use super::right::Right;
 use super::rounding::rounded;
 use super::simd::{Simd, operations};
+use super::task::Gemm;
 use crate::base::PANEL;
 use crate::graph::Precision;
 use crate::program::cpu::{Axis, RightElement, RightLayout, Target};
@@ -37,6 +38,7 @@ impl Simd for Widest {
 impl_kernel!(
     Widest,
     nr_panels: 3,
+    others: others::Tile<6, 4, F64x2, I32x4, I64x2>,
     formats: F32 F16 Bf16Pairs DotPairs,
     tiles: { 1: [1 2 3 4 5 6 7 8], 2: [1 2 3 4 5 6 7 8], 3: [1 2 3 4 5 6 7 8], 4: [1], 5: [1], 6: [1] }
 );
@@ -95,6 +97,7 @@ fn check(function: GemmFn, seed: u64) {
         rows: 0..rows,
         columns: first_column..columns,
         depth,
+        live_depth: depth,
         left: Left {
             start: left.as_ptr(),
             rows: &[axis(rows, down)],

@@ -4,10 +4,26 @@ use std::arch::x86_64::*;
 use std::mem::transmute;
 
 use super::kernel::impl_kernel;
+use super::others::vectors;
+use super::portable::I64x2;
 use super::simd::{Simd, operations};
 use crate::base::PANEL;
 
 const HIGH_HALF: i32 = -1 << 16;
+
+vectors! {
+    F64x4(__m256d) of f64 { |x| _mm256_set1_pd(x), |a, b, c| _mm256_add_pd(a, b), _mm256_fmadd_pd(a, b, c) }
+    F64x8(__m512d) of f64 { |x| _mm512_set1_pd(x), |a, b, c| _mm512_add_pd(a, b), _mm512_fmadd_pd(a, b, c) }
+    I32x8(__m256i) of i32 {
+        |x| _mm256_set1_epi32(x), |a, b, c| _mm256_add_epi32(a, b), _mm256_add_epi32(_mm256_mullo_epi32(a, b), c)
+    }
+    I32x16(__m512i) of i32 {
+        |x| _mm512_set1_epi32(x), |a, b, c| _mm512_add_epi32(a, b), _mm512_add_epi32(_mm512_mullo_epi32(a, b), c)
+    }
+    I64x8(__m512i) of i64 {
+        |x| _mm512_set1_epi64(x), |a, b, c| _mm512_add_epi64(a, b), _mm512_add_epi64(_mm512_mullo_epi64(a, b), c)
+    }
+}
 
 pub(super) struct Avx2;
 
@@ -76,6 +92,7 @@ impl_kernel!(
     Avx2,
     #[target_feature(enable = "avx2,fma")]
     nr_panels: 1,
+    others: others::Tile<6, 2, F64x4, I32x8, I64x2>,
     formats:
         #[target_feature(enable = "avx2,fma")] F32
         #[target_feature(enable = "avx2,fma,f16c")] F16
@@ -112,8 +129,9 @@ impl Simd for Avx512 {
 
 impl_kernel!(
     Avx512,
-    #[target_feature(enable = "avx512f")]
+    #[target_feature(enable = "avx512f,avx512dq")]
     nr_panels: 3,
+    others: others::Tile<6, 4, F64x8, I32x16, I64x8>,
     formats:
         #[target_feature(enable = "avx512f")] F32
         #[target_feature(enable = "avx512f")] F16

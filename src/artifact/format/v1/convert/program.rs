@@ -7,14 +7,13 @@ use crate::base::{DType, Result, bail, ensure};
 use crate::graph::NodeNumber;
 use crate::program::cpu::{
     Axis, Check, Choice, Fault, Import, ImportId, Kernel, LeftLayout, LeftMatrix, Location, Loop, Matmul, RightLayout,
-    RightMatrix, Routine, RoutineId, Sharing, Stage, Target, Tuning,
+    RightMatrix, RoutineId, Sharing, Stage, Target, Tuning,
 };
 use crate::program::{HeldId, Notes, Output, Place, SizeId, Slot, SlotId};
 
 as_numbers!(SizeId, RoutineId, ImportId, SlotId, HeldId, NodeNumber);
 
 same_fields! {
-    v1::Routine => Routine { entry, strip }
     v1::Output => Output { place, shape, last_use }
     v1::Notes => Notes { traffic, nodes, results }
     v1::Tuning => Tuning { rows, threads, choice }
@@ -108,6 +107,7 @@ impl Stored<Kernel> for v1::Kernel {
             stages: self.stages.load(sizes)?,
             tunings: self.tunings.load(sizes)?,
             notes: self.notes.load(sizes)?,
+            triangles: Vec::new(),
         })
     }
 }
@@ -120,7 +120,7 @@ impl Stored<Matmul> for v1::Matmul {
             depth: matmul.depth.0,
             left: v1::Matrix {
                 place: Stored::store(&matmul.left_value),
-                dtype: Stored::store(&DType::F32),
+                dtype: Stored::store(&matmul.right.element.dtype().widened()),
                 offset: Stored::store(&matmul.left.offset),
                 layout: Stored::store(&matmul.left.layout),
             },
@@ -140,7 +140,7 @@ impl Stored<Matmul> for v1::Matmul {
     fn load(self, sizes: &mut Normalizer) -> Result<Matmul> {
         let (left, right) = (self.left, self.right);
         let (left_dtype, right_dtype): (DType, DType) = (left.dtype.load(sizes)?, right.dtype.load(sizes)?);
-        ensure!(left_dtype == DType::F32, DType, "the GEMM cannot read a left-hand matrix of {left_dtype}");
+        ensure!(left_dtype == right_dtype.widened(), DType, "the GEMM cannot multiply {left_dtype} by {right_dtype}");
         Ok(Matmul {
             gemm: ImportId(self.gemm),
             columns: SizeId(self.columns),

@@ -5,15 +5,16 @@ use rustc_hash::FxHashMap;
 
 use super::assembler::{Assembler, Encoded, Mask, Vector};
 use crate::base::DType;
-use crate::compiler::kernel::Value;
+use crate::compiler::cpu::codegen::vector::OpId;
+use crate::compiler::kernel::Ty;
 
 /// A value in one copy of the unrolled body. A uniform value has only copy 0.
-pub(super) type Name = (Value, usize);
+pub(super) type Name = (OpId, usize);
 
 /// Where a value can be found again once its register is gone.
 #[derive(Clone, Copy)]
 enum Home {
-    Broadcast(MemoryOperand),
+    Broadcast(Ty, MemoryOperand),
     Spilled(usize),
 }
 
@@ -46,8 +47,8 @@ impl Registers {
     }
 
     /// Declares a value that is one number in memory.
-    pub fn broadcast_from(&mut self, name: Name, from: MemoryOperand) {
-        self.homes.insert(name, Home::Broadcast(from));
+    pub fn broadcast_from(&mut self, name: Name, ty: Ty, from: MemoryOperand) {
+        self.homes.insert(name, Home::Broadcast(ty, from));
     }
 
     /// Starts a step: brings its operands into registers.
@@ -59,9 +60,9 @@ impl Registers {
             }
             let register = self.spare(assembler)?;
             match self.homes[name] {
-                Home::Broadcast(from) => assembler.broadcast(register, from)?,
+                Home::Broadcast(ty, from) => assembler.broadcast(register, ty, from)?,
                 Home::Spilled(slot) => {
-                    assembler.load(register, DType::F32, slot_address(slot, assembler), Mask::All)?
+                    assembler.load(register, DType::F32, slot_address(slot, assembler), Mask::All, 0)?
                 }
             }
             self.holding[register.0] = Some(*name);
@@ -104,7 +105,7 @@ impl Registers {
             let slot = self.free_slots.pop().unwrap_or(self.slots);
             self.slots = self.slots.max(slot + 1);
             self.homes.insert(name, Home::Spilled(slot));
-            assembler.store(slot_address(slot, assembler), register, Mask::All)?;
+            assembler.store(slot_address(slot, assembler), register)?;
         }
         self.claimed.push(register);
         Ok(register)

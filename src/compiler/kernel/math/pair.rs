@@ -2,8 +2,7 @@
 
 use std::ops::{Add, Div, Mul, Neg, Sub};
 
-use super::term::Term;
-use crate::compiler::cuda::thread::IntoValue;
+use super::term::{IntoValue, Term};
 
 /// The unevaluated sum of two floats, of which `low` is at most a few ULP of `high`.
 #[derive(Clone, Copy)]
@@ -22,7 +21,7 @@ impl Constant {
         Constant(high, high.mul_add(-denominator, numerator) / denominator)
     }
 
-    /// As a pair in the thread of `other`.
+    /// As a pair in the machine of `other`.
     pub fn beside(self, other: Term) -> Pair {
         Pair { high: other.constant(self.0), low: other.constant(self.1) }
     }
@@ -69,7 +68,7 @@ impl<'t> Pair<'t> {
     }
 
     /// [`Term::branch`], for one pair.
-    pub fn branch(holds: Term<'t>, then: impl FnOnce() -> Self, otherwise: impl FnOnce() -> Self) -> Self {
+    pub fn branch(holds: Term<'t>, then: impl Fn() -> Self, otherwise: impl Fn() -> Self) -> Self {
         let parts = |pair: Self| [pair.high, pair.low];
         let [high, low] = holds.branch(|| parts(then()), || parts(otherwise()));
         Pair { high, low }

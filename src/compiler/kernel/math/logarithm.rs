@@ -10,7 +10,7 @@ use super::float::two_to;
 use super::pair::{Constant, Pair};
 use super::polynomial::horner;
 use super::term::Term;
-use crate::compiler::cuda::thread::Ty;
+use crate::compiler::kernel::Ty;
 use crate::program::MathFn;
 
 /// `k * ln(2)` and `u`.
@@ -27,10 +27,17 @@ fn coefficient(n: i64) -> f64 {
 
 /// The logarithm of a positive finite number, to 56 bits.
 fn wide_log(x: Term) -> Pair {
-    let (whole, u) = reduce(x);
-    let square = u.high * u.high;
-    let tail = (u.high * square).mul_add(horner(square, (1..=10).map(coefficient)), u.low);
-    whole + Pair { high: u.high, low: tail }
+    /// The leading bits of ln 2, whose product with any exponent is exact.
+    const LEADING: f64 = f64::from_bits(LN_2.0.to_bits() & !0xfff);
+    let (mantissa, exponent) = x.mantissa_and_exponent(FRAC_1_SQRT_2);
+    let (f, k) = (mantissa - 1.0, exponent.convert(Ty::F64));
+    // `u` is `f - f^2 / 2 + u * f^2 / 4`, in which its own rounding touches only the last and least term.
+    let (u, half_square) = (f / f.mul_add(0.5, 1.0), Pair::product(f, 0.5 * f));
+    let head = Pair::ordered_sum(f, -half_square.high);
+    let curve = (u * u).mul_add(horner(u * u, (1..=10).map(coefficient)), 0.5 * half_square.high);
+    let tail = k.mul_add(LN_2.0 - LEADING + LN_2.1, u.mul_add(curve, head.low - half_square.low));
+    let Pair { high, low } = Pair::ordered_sum(k * LEADING, head.high);
+    Pair::ordered_sum(high, low + tail)
 }
 
 /// The logarithm of a positive finite number, to 64 bits. `pow` multiplies its error by as much as 745.

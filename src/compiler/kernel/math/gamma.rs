@@ -66,6 +66,7 @@ pub(super) fn lgamma(x: Term) -> Term {
 fn lgamma_by_recurrence(x: Term) -> Pair {
     let [nearest, high, low] = Term::iterate(
         [x, x.constant(1.0), x.constant(0.0)],
+        ASYMPTOTIC as usize - 2,
         |[x, ..]| x.gt(2.5),
         |[x, high, low]| {
             let Pair { high, low } = Pair { high, low } * (x - 1.0);
@@ -89,11 +90,12 @@ fn stirling(x: Term) -> Pair {
 
 /// Steps from `x`, or from `1 - x` if `x` is negative, to where the asymptotic series hold. It gives the point that it
 /// reaches, and the sum of `term` at those that it leaves.
-fn climb<'t>(x: Term<'t>, term: impl FnOnce(Pair<'t>) -> Pair<'t>) -> (Pair<'t>, Pair<'t>) {
+fn climb<'t>(x: Term<'t>, term: impl Fn(Pair<'t>) -> Pair<'t>) -> (Pair<'t>, Pair<'t>) {
     let (start, zero) = (Pair::from(x).except(x.lt(0.0), Pair::sum(-x, 1.0)), x.constant(0.0));
     let unpack = |parts: [Term<'t>; 4]| [0, 2].map(|first| Pair { high: parts[first], low: parts[first + 1] });
     let [point, sum] = unpack(Term::iterate(
         [start.high, start.low, zero, zero],
+        ASYMPTOTIC as usize,
         |[point, ..]| point.lt(ASYMPTOTIC),
         |parts| {
             let [point, sum] = unpack(parts);

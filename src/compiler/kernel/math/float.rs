@@ -1,11 +1,13 @@
 //! The parts of an f64: its sign, its exponent and its class.
 
 use super::term::Term;
-use crate::compiler::cuda::thread::Ty;
+use crate::compiler::kernel::Ty;
 
 pub(super) const FRACTION_BITS: i64 = 52;
 pub(super) const FRACTION_MASK: i64 = (1 << FRACTION_BITS) - 1;
 const BIAS: i64 = 1023;
+/// Adding this rounds a number below `2^51` in size to a whole one, and leaves that in the sum's low bits.
+pub(super) const WHOLE_ROUNDER: f64 = 1.5 * two_to(FRACTION_BITS);
 
 /// 2 to a power from -1022 to 1023.
 pub(super) const fn two_to(power: i64) -> f64 {

@@ -1,4 +1,4 @@
-//! Constants and fitted polynomials. `tests/gpu/fit.py` writes this file.
+//! Constants and fitted polynomials. `tests/fit.py` writes this file.
 
 use std::f64::consts;
 
@@ -65,6 +65,27 @@ pub(super) const ATAN: Fit = Fit {
         0.045515165635903104,
         -0.0345685906686069,
         0.01628357235648259,
+    ],
+};
+
+/// `(asin(x) - x) / x^3`, as a function of `x^2`.
+/// Before rounding, it is within `2^-52` from 0 to 0.25.
+pub(super) const ASIN: Fit = Fit {
+    center: 0.0,
+    coefficients: &[
+        0.16666666666666669,
+        0.07499999999998433,
+        0.04464285714635543,
+        0.030381944138531247,
+        0.02237217294214989,
+        0.017352392720869973,
+        0.013971212973552933,
+        0.011479177415184906,
+        0.01032281435018578,
+        0.005457506718640358,
+        0.01740087944269402,
+        -0.014851887071247204,
+        0.028757851367421566,
     ],
 };
 

@@ -3,12 +3,12 @@
 use std::f64::consts::{FRAC_2_PI, SQRT_2};
 
 use super::arithmetic::unit_exponent;
-use super::fitted::{ATAN, HALF_PI, HALF_PI_REST, TWO_OVER_PI_BITS};
+use super::fitted::{ASIN, ATAN, HALF_PI, HALF_PI_REST, TWO_OVER_PI_BITS};
 use super::float::{FRACTION_BITS, FRACTION_MASK, two_to};
 use super::pair::Pair;
-use super::polynomial::{horner, inverse_factorial};
+use super::polynomial::{Fit, horner, inverse_factorial};
 use super::term::Term;
-use crate::compiler::cuda::thread::Ty;
+use crate::compiler::kernel::Ty;
 use crate::program::MathFn;
 
 /// An angle as so many right angles, of which only the last two bits count, and a rest of at most about `pi / 4`.
@@ -19,8 +19,9 @@ pub(super) struct Angle<'t> {
 }
 
 impl<'t> Angle<'t> {
-    /// `pi * x`, for `|x|` below `2^62`.
+    /// `pi * x`.
     pub fn of_half_turns(x: Term<'t>) -> Self {
+        let x = (0.5 * x).round_ties_even().mul_add(-2.0, x);
         let quadrant = (2.0 * x).round_ties_even();
         Angle { quadrant: quadrant.convert(Ty::I64), rest: HALF_PI.beside(x) * x.mul_add(2.0, -quadrant) }
     }
@@ -30,7 +31,7 @@ impl<'t> Angle<'t> {
         let size = x.abs();
         let parts = |angle: Self| [angle.quadrant.bitcast(Ty::F64), angle.rest.high, angle.rest.low];
         let is_huge = size.ge(two_to(36)) & !size.is_infinite();
-        let [quadrant, high, low] = is_huge.branch(|| parts(Self::payne_hanek(size)), || parts(Self::cody_waite(size)));
+        let [quadrant, high, low] = is_huge.rarely(|| parts(Self::payne_hanek(size)), || parts(Self::cody_waite(size)));
         Angle { quadrant: quadrant.bitcast(Ty::I64), rest: Pair { high, low } }
     }
 
@@ -135,15 +136,38 @@ pub(super) fn atan(x: Term) -> Term {
     x.call(MathFn::Atan2, &[x.constant(1.0)])
 }
 
-/// The other leg of a right triangle whose hypotenuse is 1.
-fn other_leg(x: Term) -> Term {
-    (-x).mul_add(x, 1.0).sqrt()
+/// Whether `|x|` is above 1/2. There the angle is half of `acos(|x|)`, and elsewhere it is `asin(|x|)`. It is given as a
+/// sine and a lesser tail, for which `series` is `(asin(s) - s) / s^3` as a function of `s^2`.
+fn small_angle<'t>(x: Term<'t>, series: &Fit) -> (Term<'t>, Term<'t>, Term<'t>) {
+    let is_large = x.abs().gt(0.5);
+    let square = (x * x).except(is_large, x.abs().mul_add(-0.5, 0.5));
+    let sine = x.abs().except(is_large, square.sqrt());
+    (is_large, sine, sine * square * series.at(square))
+}
+
+pub(super) fn asin_by<'t>(x: Term<'t>, series: &Fit) -> Term<'t> {
+    let (is_large, sine, tail) = small_angle(x, series);
+    (sine + tail)
+        .except(is_large, sine.mul_add(-2.0, HALF_PI.0) + tail.mul_add(-2.0, rest_of_half_pi(x)))
+        .times_sign_of(x)
+}
+
+pub(super) fn acos_by<'t>(x: Term<'t>, series: &Fit) -> Term<'t> {
+    let (is_large, sine, tail) = small_angle(x, series);
+    let angle = sine + tail;
+    let from_pole = (angle + angle).except(x.lt(0.0), angle.mul_add(-2.0, 2.0 * HALF_PI.0));
+    (HALF_PI.0 - angle.times_sign_of(x)).except(is_large, from_pole)
+}
+
+/// What `pi / 2` loses in the type of `x`.
+fn rest_of_half_pi(x: Term) -> f64 {
+    if x.slot.ty == Ty::F32 { HALF_PI.0 - f64::from(HALF_PI.0 as f32) } else { HALF_PI.1 }
 }
 
 pub(super) fn asin(x: Term) -> Term {
-    x.call(MathFn::Atan2, &[other_leg(x)])
+    asin_by(x, &ASIN)
 }
 
 pub(super) fn acos(x: Term) -> Term {
-    other_leg(x).call(MathFn::Atan2, &[x])
+    acos_by(x, &ASIN)
 }

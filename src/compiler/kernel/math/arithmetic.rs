@@ -10,6 +10,7 @@ pub(super) fn fmod<'t>(x: Term<'t>, y: Term<'t>) -> Term<'t> {
     let divisor_exponent = exponent(divisor);
     let [rest] = Term::iterate(
         [dividend],
+        1,
         |[rest]| rest.ge(divisor),
         |[rest]| {
             let multiple = divisor.scale((exponent(rest) - divisor_exponent - 51).max(0));
@@ -40,6 +41,7 @@ pub(super) fn powi<'t>(base: Term<'t>, exponent: Term<'t>) -> Term<'t> {
     let is_negative = exponent.lt(0);
     let [power, ..] = Term::iterate(
         [base.constant(1), base, exponent.except(is_negative, exponent & 1)],
+        64,
         |[.., bits]| bits.ne(0),
         |[power, square, bits]| [power.except((bits & 1).ne(0), power * square), square * square, bits >> 1],
     );

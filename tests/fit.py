@@ -1,4 +1,4 @@
-"""Writes the constants and fitted polynomials of the GPU's math library: `python tests/gpu/fit.py`.
+"""Writes the constants and fitted polynomials of the math library: `python tests/fit.py`.
 
 It needs mpmath and rustfmt. A fit interpolates at Chebyshev nodes, which comes within two bits of the minimax
 polynomial, and has the fewest terms that meet its tolerance before they are rounded to f64.
@@ -11,10 +11,10 @@ from pathlib import Path
 
 from mpmath import mp, mpf
 
-TARGET = Path(__file__).resolve().parents[2] / "src/compiler/cuda/math/fitted.rs"
+TARGET = Path(__file__).resolve().parents[1] / "src/compiler/kernel/math/fitted.rs"
 
 HEADER = """\
-//! Constants and fitted polynomials. `tests/gpu/fit.py` writes this file.
+//! Constants and fitted polynomials. `tests/fit.py` writes this file.
 
 use std::f64::consts;
 
@@ -68,6 +68,11 @@ def atan(z: mpf) -> mpf:
     return (mp.atan(x) - x) / x**3
 
 
+def asin(z: mpf) -> mpf:
+    x = mp.sqrt(z)
+    return (mp.asin(x) - x) / x**3
+
+
 def erf(z: mpf) -> mpf:
     x = mp.sqrt(z)
     return mp.erf(x) / x - 1
@@ -102,6 +107,7 @@ def main() -> None:
         half_pi_rest(),
         two_over_pi_bits(),
         fit("ATAN", "`(atan(x) - x) / x^3`, as a function of `x^2`.", atan, 0, 0.1716, 0.0, 56),
+        fit("ASIN", "`(asin(x) - x) / x^3`, as a function of `x^2`.", asin, 0, 0.25, 0.0, 52),
         fit("ERF", "`erf(x) / x - 1`, as a function of `x^2`.", erf, 0, 1, 0.0, 57),
         fit(
             "ERFC",

@@ -7,7 +7,7 @@ use super::logarithm::precise_log;
 use super::pair::Pair;
 use super::polynomial::{horner, inverse_factorial};
 use super::term::Term;
-use crate::compiler::cuda::thread::Ty;
+use crate::compiler::kernel::Ty;
 
 /// Beyond this, both `e^x` and `2^x` are 0 or infinite, and the exponent is still one that [`Term::scale`] takes.
 const SATURATED: f64 = 1100.0;
@@ -17,6 +17,8 @@ const SATURATED: f64 = 1100.0;
 #[derive(Clone, Copy)]
 pub(super) struct Exponential<'t> {
     pub exponent: Term<'t>,
+    /// The exponent, as a float.
+    doublings: Term<'t>,
     head: Term<'t>,
     tail: Term<'t>,
 }
@@ -33,7 +35,7 @@ impl<'t> Exponential<'t> {
     fn reduced(doublings: Term<'t>, r: Term<'t>, correction: Term<'t>) -> Self {
         let curve = r * r * horner(r, (2..=13).map(inverse_factorial));
         let tail = correction.mul_add(r + curve, correction) + curve;
-        Exponential { exponent: doublings.convert(Ty::I64), head: r, tail }
+        Exponential { exponent: doublings.convert(Ty::I64), doublings, head: r, tail }
     }
 
     pub fn mantissa(self) -> Pair<'t> {
@@ -42,7 +44,8 @@ impl<'t> Exponential<'t> {
     }
 
     pub fn rounded(self) -> Term<'t> {
-        self.mantissa().high.scale(self.exponent)
+        let mantissa = self.mantissa().high;
+        mantissa.scaled_as(self.doublings, mantissa.scale(self.exponent))
     }
 
     /// The mantissa of the exponential less 1, with the same exponent, which is at least -1023.
@@ -80,8 +83,11 @@ pub(super) fn pow<'t>(x: Term<'t>, y: Term<'t>) -> Term<'t> {
     let high = high.except(!size.lt(f64::INFINITY), size).except(size.eq(0.0), f64::NEG_INFINITY);
     let Pair { high, low } = Pair { high, low } * y;
     let log = Pair { high: saturate(high), low: low.except(high.abs().gt(SATURATED), 0.0) };
-    let magnitude = Exponential::of(log).rounded();
+    with_cases_of_pow(x, y, Exponential::of(log).rounded())
+}
 
+/// `x^y`, from the `magnitude` that is `e^(y * ln |x|)`.
+pub(super) fn with_cases_of_pow<'t>(x: Term<'t>, y: Term<'t>, magnitude: Term<'t>) -> Term<'t> {
     let is_odd = y.is_whole() & !(y * 0.5).is_whole();
     let is_complex = x.lt(0.0) & !x.is_infinite() & !y.is_whole();
     let is_one = y.eq(0.0) | x.eq(1.0) | (x.eq(-1.0) & y.is_infinite());

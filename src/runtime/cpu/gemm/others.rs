@@ -1,0 +1,207 @@
+//! Products of f64, i32 and i64, in the same kind of tiles and blocks as those of f32. The right-hand matrix is always
+//! packed, one tile's width at a time, and the left one never is.
+
+use std::marker::PhantomData;
+use std::ops::Range;
+
+use super::blocking::PackBuffer;
+use super::left::{LeftBlock, RowOffsets};
+use super::task::Gemm;
+use crate::base::PANEL;
+use crate::program::cpu::{RightElement, RightLayout};
+
+/// The depth of a block. It is long enough to hide the stores of a tile.
+const KC: usize = 256;
+
+/// A register of elements and nothing else, which is zero if all its bits are. Each function needs a machine that has
+/// its instructions.
+pub(super) trait Vector: Copy {
+    type Element: Copy;
+
+    unsafe fn splat(element: Self::Element) -> Self;
+    unsafe fn add(a: Self, b: Self) -> Self;
+    unsafe fn mul_add(a: Self, b: Self, c: Self) -> Self;
+}
+
+/// Defines each vector as a wrapper of a type, from expressions for its three functions.
+macro_rules! vectors {
+    ($($name:ident($inner:ty) of $element:ty { |$x:ident| $splat:expr, |$a:ident, $b:ident, $c:ident| $add:expr, $mul_add:expr })*) => {$(
+        #[derive(Clone, Copy)]
+        #[repr(transparent)]
+        pub(super) struct $name($inner);
+
+        impl $crate::runtime::cpu::gemm::others::Vector for $name {
+            type Element = $element;
+
+            $crate::runtime::cpu::gemm::simd::operations! {
+                fn splat($x: $element) -> Self { $name($splat) }
+                fn add(a: Self, b: Self) -> Self {
+                    let ($a, $b) = (a.0, b.0);
+                    $name($add)
+                }
+                fn mul_add(a: Self, b: Self, c: Self) -> Self {
+                    let ($a, $b, $c) = (a.0, b.0, c.0);
+                    $name($mul_add)
+                }
+            }
+        }
+    )*};
+}
+pub(super) use vectors;
+
+/// Tiles of `MR` rows by so many `VECTORS`, and the vectors of the three dtypes.
+pub(super) struct Tile<const MR: usize, const VECTORS: usize, F64, I32, I64>(PhantomData<(F64, I32, I64)>);
+
+impl<const MR: usize, const VECTORS: usize, F64, I32, I64> Tile<MR, VECTORS, F64, I32, I64>
+where
+    F64: Vector<Element = f64>,
+    I32: Vector<Element = i32>,
+    I64: Vector<Element = i64>,
+{
+    /// # Safety
+    /// The machine must have the vectors. The task's operands must be readable, and its part of the product this
+    /// thread's alone.
+    #[inline(always)]
+    pub unsafe fn multiply(task: &Gemm<'_>, pack: &mut PackBuffer) {
+        // SAFETY: each is given the type that the task's three matrices have.
+        unsafe {
+            match task.right.element {
+                RightElement::F64 => multiply::<F64, MR, VECTORS>(task, pack),
+                RightElement::I32 => multiply::<I32, MR, VECTORS>(task, pack),
+                RightElement::I64 => multiply::<I64, MR, VECTORS>(task, pack),
+                RightElement::F32 | RightElement::F16 | RightElement::BF16 => unreachable!("they are summed in f32"),
+            }
+        }
+    }
+}
+
+/// # Safety
+/// All that [`Tile::multiply`] demands, and the matrices must hold the elements of `V`.
+#[inline(always)]
+unsafe fn multiply<V: Vector, const MR: usize, const VECTORS: usize>(task: &Gemm<'_>, pack: &mut PackBuffer) {
+    let width = size_of::<[V; VECTORS]>() / size_of::<V::Element>();
+    let mut rows: RowOffsets = task.left.row_offsets(task.rows.clone());
+    // The last tile repeats a row, and does not store the copies.
+    rows.resize(rows.len().next_multiple_of(MR), rows[0]);
+    let strip = pack.right.as_mut_ptr().cast::<[V; VECTORS]>();
+    assert!(strip.is_aligned() && KC * size_of::<[V; VECTORS]>() <= size_of_val(&pack.right));
+    // An empty depth still has one block, to write the zeros.
+    for first in (0..task.live_depth.max(1)).step_by(KC) {
+        let depth = first..task.live_depth.min(first + KC);
+        let runs = task.left.depth_runs(depth.clone());
+        for column in task.columns.clone().step_by(width) {
+            let columns = column..task.columns.end.min(column + width);
+            // SAFETY: the strip has room for this block, which is inside the right matrix. Each tile reads its own rows
+            // of the left one, and touches only the task's rows and columns of the product.
+            unsafe {
+                pack_strip(task, depth.clone(), columns.clone(), strip);
+                for (number, tile) in rows.chunks_exact(MR).enumerate() {
+                    let left =
+                        LeftBlock { start: task.left.start, rows: tile, runs: &runs, step: task.left.depth_step() };
+                    let corner = task.product.cast::<V::Element>().add(number * MR * task.product_stride + column);
+                    let height = MR.min(task.rows.len() - number * MR);
+                    if height == MR && columns.len() == width {
+                        add_tile::<V, MR, VECTORS>(left, strip, corner, task.product_stride, first > 0);
+                        continue;
+                    }
+                    // A tile at an edge is worked in a whole one of its own.
+                    let mut whole: [[V; VECTORS]; MR] = std::mem::zeroed();
+                    let lines = (0..height).map(|row| corner.add(row * task.product_stride));
+                    if first > 0 {
+                        lines.clone().zip(&mut whole).for_each(|(line, own)| *own = load(line, 1, columns.len()));
+                    }
+                    add_tile::<V, MR, VECTORS>(left, strip, whole.as_mut_ptr().cast(), width, first > 0);
+                    lines
+                        .zip(&whole)
+                        .for_each(|(line, own)| line.copy_from_nonoverlapping(own.as_ptr().cast(), columns.len()));
+                }
+            }
+        }
+    }
+}
+
+/// Writes a tile's sums from `corner` on, or adds them to what is there if it is to `accumulate`.
+///
+/// # Safety
+/// The machine must have `V`. The block must have `MR` readable rows, `strip` a row for each step of its depth, and
+/// `corner` room for a whole tile whose rows are `stride` apart.
+#[inline(always)]
+#[allow(clippy::needless_range_loop)] // constant indices are what keeps the sums in registers
+unsafe fn add_tile<V: Vector, const MR: usize, const VECTORS: usize>(
+    left: LeftBlock<'_>,
+    mut strip: *const [V; VECTORS],
+    corner: *mut V::Element,
+    stride: usize,
+    accumulate: bool,
+) {
+    // SAFETY: only elements of the block and rows of the strip are read, and only the tile is written.
+    unsafe {
+        let mut rows = [left.start.cast::<V::Element>(); MR];
+        for row in 0..MR {
+            rows[row] = rows[row].wrapping_offset(left.rows[row]);
+        }
+        let mut sums = [[V::splat(std::mem::zeroed()); VECTORS]; MR];
+        for run in left.runs {
+            for step in 0..run.len as isize {
+                let right = strip.read();
+                for row in 0..MR {
+                    let factor = V::splat(*rows[row].wrapping_offset(run.offset + step * left.step));
+                    for vector in 0..VECTORS {
+                        sums[row][vector] = V::mul_add(factor, right[vector], sums[row][vector]);
+                    }
+                }
+                strip = strip.add(1);
+            }
+        }
+        for row in 0..MR {
+            for vector in 0..VECTORS {
+                let (at, sum) = (corner.add(row * stride).cast::<V>().add(vector), sums[row][vector]);
+                at.write_unaligned(if accumulate { V::add(at.read_unaligned(), sum) } else { sum });
+            }
+        }
+    }
+}
+
+/// So many elements, `step` apart, and then zeros.
+///
+/// # Safety
+/// Those elements must be readable, and no more than the vectors hold.
+#[inline(always)]
+unsafe fn load<V: Vector, const VECTORS: usize>(start: *const V::Element, step: isize, count: usize) -> [V; VECTORS] {
+    // SAFETY: only `count` elements are read, and a vector is nothing but its elements.
+    unsafe {
+        if step == 1 && count * size_of::<V::Element>() == size_of::<[V; VECTORS]>() {
+            return start.cast::<[V; VECTORS]>().read_unaligned();
+        }
+        let mut vectors: [V; VECTORS] = std::mem::zeroed();
+        for at in 0..count {
+            vectors.as_mut_ptr().cast::<V::Element>().add(at).write(*start.offset(at as isize * step));
+        }
+        vectors
+    }
+}
+
+/// Copies some `rows` and `columns` of the right-hand matrix.
+///
+/// # Safety
+/// They must be readable and hold the elements of `V`, and `strip` must have room for the rows.
+#[inline(always)]
+unsafe fn pack_strip<V: Vector, const VECTORS: usize>(
+    task: &Gemm<'_>,
+    rows: Range<usize>,
+    columns: Range<usize>,
+    strip: *mut [V; VECTORS],
+) {
+    // Only a dense matrix that is one panel wide lies in panels.
+    let (down, across) =
+        if let RightLayout::Strided { row, column } = task.right.layout { (row, column) } else { (PANEL as isize, 1) };
+    for (number, row) in rows.enumerate() {
+        let source = task
+            .right
+            .start
+            .cast::<V::Element>()
+            .wrapping_offset(row as isize * down + columns.start as isize * across);
+        // SAFETY: only this row's own columns are read, and only its own row of the strip is written.
+        unsafe { strip.add(number).write(load(source, across, columns.len())) };
+    }
+}

@@ -1,0 +1,285 @@
+//! Sorts and searches on all threads. Each has one right answer, so how it is shared does not show.
+
+use std::hint::select_unpredictable;
+use std::mem::MaybeUninit;
+use std::ops::Range;
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicPtr, Ordering};
+
+use super::ranges::part;
+use super::split::{SHARED_FROM, TASKS_PER_THREAD, threads_for};
+use super::team::Team;
+use crate::base::{Array, DType, Element, Error, Result, Scalar, reserve, with_element};
+
+/// What one comparison costs, in operations on one vector lane.
+const COMPARISON: usize = 64;
+/// Each bucket of a shared row reads the whole row, so more of them than this gain little.
+const MOST_BUCKETS: usize = 16;
+/// The elements that are sampled for each bucket, to find its bounds.
+const SAMPLES: usize = 256;
+/// So many elements are compared with the worst one kept at once, and so many searches go side by side.
+const GROUP: usize = 16;
+
+/// Writes the positions of the first `count` elements in a stable sort of each row of `x`.
+///
+/// # Safety
+/// `out` must have room for `count` positions for each row, and be this call's alone.
+pub(super) unsafe fn sort(x: &Array, count: usize, descending: bool, out: *mut i64, team: &mut Team) -> Result<()> {
+    let len = *x.shape().last().expect("a sort has an axis");
+    if count == 0 || x.len() == 0 {
+        return Ok(());
+    }
+    let (out, failure) = (Positions(AtomicPtr::new(out)), Mutex::new(None));
+    with_element!(x.dtype(), T => {
+        let values = x.as_slice::<T>().expect("an operand is dense");
+        let sorter = Sorter { values, len, count, descending, out, failure: &failure };
+        if size_of::<T>() <= 4 && len <= u32::MAX as usize { sorter.run::<u64>(team) } else { sorter.run::<u128>(team) }
+    });
+    failure.into_inner().ok().flatten().map_or(Ok(()), Err)
+}
+
+/// Writes where each of `values` belongs in its row of `sorted`.
+///
+/// # Safety
+/// `out` must have room for a position for each value, and be this call's alone.
+pub(super) unsafe fn search(sorted: &Array, values: &Array, right: bool, out: *mut i64, team: &mut Team) {
+    let [len, per_row] = [sorted, values].map(|x| *x.shape().last().expect("a search has an axis"));
+    let (out, total, steps) =
+        (Positions(AtomicPtr::new(out)), values.len(), (usize::BITS - len.leading_zeros()) as usize);
+    let (threads, tasks) = sharing(total.saturating_mul(steps + 1));
+    with_element!(sorted.dtype(), T => {
+        let [sorted, values] = [sorted, values].map(|x| x.as_slice::<T>().expect("an operand is dense"));
+        team.run(threads, tasks, &|task, _| {
+            let mut left = part(total, tasks, task, GROUP);
+            while !left.is_empty() {
+                let row = left.start / per_row;
+                let own = left.start..left.end.min((row + 1) * per_row);
+                // SAFETY: no other task has these values.
+                let found = unsafe { out.part(own.clone()) };
+                let (sorted, values) = (&sorted[row * len..][..len], &values[own.clone()]);
+                if right { bisect(sorted, values, T::lt, found) } else { bisect(sorted, values, T::le, found) }
+                left.start = own.end;
+            }
+        });
+    });
+}
+
+/// Takes eager mode's steps, so that the two agree on any list. A group of searches hides the latency of each.
+fn bisect<T: Copy>(sorted: &[T], values: &[T], is_before: impl Fn(&T, &T) -> bool, out: &mut [MaybeUninit<i64>]) {
+    for (values, out) in values.chunks(GROUP).zip(out.chunks_mut(GROUP)) {
+        // Where each search has got to, and how many elements it has left. One that has ended stays where it is.
+        let mut bounds = [(0, sorted.len()); GROUP];
+        for _ in 0..usize::BITS - sorted.len().leading_zeros() {
+            for (value, (low, left)) in values.iter().zip(&mut bounds) {
+                let half = *left / 2;
+                let passes = usize::from(!is_before(value, &sorted[(*low + half).min(sorted.len() - 1)]) & (*left > 0));
+                (*low, *left) = (*low + passes * (half + 1), (*left - passes) / 2);
+            }
+        }
+        for (position, (low, _)) in out.iter_mut().zip(bounds) {
+            position.write(low as i64);
+        }
+    }
+}
+
+/// The threads and the tasks for so many comparisons.
+fn sharing(comparisons: usize) -> (usize, usize) {
+    let work = comparisons.saturating_mul(COMPARISON);
+    let threads = if work < SHARED_FROM { 1 } else { threads_for(work, Team::size()) };
+    (threads, if threads == 1 { 1 } else { threads * TASKS_PER_THREAD })
+}
+
+/// A result that tasks write parts of.
+struct Positions(AtomicPtr<i64>);
+
+impl Positions {
+    /// # Safety
+    /// The range must be inside the result, and no other thread's.
+    #[allow(clippy::mut_from_ref)] // the caller vouches that the parts are apart
+    unsafe fn part(&self, range: Range<usize>) -> &mut [MaybeUninit<i64>] {
+        // SAFETY: these positions are inside the result, and this thread's alone.
+        unsafe { std::slice::from_raw_parts_mut(self.0.load(Ordering::Relaxed).add(range.start).cast(), range.len()) }
+    }
+}
+
+/// An element's rank above its position. No two are equal, so an unstable sort of them is a stable sort of the elements.
+trait Key: Ord + Copy + Send + Sync {
+    const GREATEST: Self;
+
+    fn new(rank: u64, position: usize) -> Self;
+    fn position(self) -> i64;
+}
+
+macro_rules! keys {
+    ($($key:ty, $half:ty);*) => {$(
+        impl Key for $key {
+            const GREATEST: $key = <$key>::MAX;
+
+            fn new(rank: u64, position: usize) -> $key {
+                (rank as $key) << <$half>::BITS | position as $key
+            }
+
+            fn position(self) -> i64 {
+                self as $half as i64
+            }
+        }
+    )*};
+}
+
+keys!(u64, u32; u128, u64);
+
+struct Sorter<'a, T> {
+    values: &'a [T],
+    /// The length of a row, and how many of its positions are wanted.
+    len: usize,
+    count: usize,
+    descending: bool,
+    out: Positions,
+    /// A task that runs out of memory says so here.
+    failure: &'a Mutex<Option<Error>>,
+}
+
+impl<T: Element> Sorter<'_, T> {
+    fn run<K: Key>(&self, team: &mut Team) {
+        let rows = self.values.len() / self.len;
+        let is_selection = self.count <= self.len / GROUP;
+        let per_element = if is_selection { 1 } else { 1 + self.len.ilog2() as usize };
+        let (threads, tasks) =
+            sharing(self.values.len().saturating_mul(per_element) / if is_selection { 4 } else { 1 });
+        if rows >= threads {
+            let tasks = tasks.min(rows);
+            return team.run(threads, tasks, &|task, _| {
+                let Some(mut keys) = self.room::<K>(self.room_to_select(self.len)) else { return };
+                for row in part(rows, tasks, task, 1) {
+                    self.select(row, 0..self.len, &mut keys);
+                    self.finish(row, 0, &mut keys);
+                }
+            });
+        }
+        for row in 0..rows {
+            if is_selection {
+                self.select_by_parts::<K>(row, threads, team)
+            } else {
+                self.sort_by_buckets::<K>(row, threads, team)
+            }
+        }
+    }
+
+    /// Each thread selects from one part of the row, and then one selects from what they have found.
+    fn select_by_parts<K: Key>(&self, row: usize, threads: usize, team: &mut Team) {
+        let parts = threads.min(self.len / self.count / GROUP);
+        let Some(found) = self.room::<K>(parts * self.count).map(Mutex::new) else { return };
+        team.run(threads, parts, &|number, _| {
+            let own = part(self.len, parts, number, 1);
+            let Some(mut keys) = self.room::<K>(self.room_to_select(own.len())) else { return };
+            self.select(row, own, &mut keys);
+            keep_least(&mut keys, self.count);
+            found.lock().expect("no task panics").extend(keys);
+        });
+        self.finish(row, 0, &mut found.into_inner().expect("no task panics"));
+    }
+
+    /// Each thread sorts the keys between two bounds, and puts them after as many as lie below those.
+    fn sort_by_buckets<K: Key>(&self, row: usize, threads: usize, team: &mut Team) {
+        let (values, buckets) = (self.row(row), threads.min(MOST_BUCKETS));
+        let sampled = |number: usize| (number as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15) as usize % self.len;
+        let mut sample: Vec<K> =
+            (0..buckets * SAMPLES).map(sampled).map(|at| K::new(self.rank(values[at]), at)).collect();
+        sample.sort_unstable();
+        // The buckets share the keys that are wanted. The last one has the others too.
+        let wanted = (sample.len() as f64 * self.count as f64 / self.len as f64) as usize;
+        let bound = |bucket: usize| if bucket == buckets { K::GREATEST } else { sample[wanted * bucket / buckets] };
+        team.run(threads, buckets, &|bucket, _| {
+            let (least, end) = (if bucket == 0 { K::new(0, 0) } else { bound(bucket) }, bound(bucket + 1));
+            let keys = || values.iter().enumerate().map(|(at, &value)| K::new(self.rank(value), at));
+            let (below, within) = keys().fold((0, 0), |(a, b), key| {
+                (a + usize::from(key < least), b + usize::from((least <= key) & (key < end)))
+            });
+            let Some(mut own) = self.room::<K>(within + 1).filter(|_| below < self.count) else { return };
+            // Writing each key, and keeping only those within, needs no branch.
+            own.resize(within + 1, end);
+            let mut filled = 0;
+            for key in keys() {
+                own[filled] = key;
+                filled += usize::from((least <= key) & (key < end));
+            }
+            own.pop();
+            self.finish(row, below, &mut own);
+        });
+    }
+
+    fn room_to_select(&self, len: usize) -> usize {
+        len.min(2 * self.count + 2 * GROUP)
+    }
+
+    /// Leaves in `keys` some of those of these `positions`, among which are the least. It keeps the best so far, and
+    /// passes quickly over what is worse than all of them.
+    fn select<K: Key>(&self, row: usize, positions: Range<usize>, keys: &mut Vec<K>) {
+        let values = &self.row(row)[positions.clone()];
+        let key = |(&value, at): (&T, usize)| K::new(self.rank(value), at);
+        let first = values.len().min(self.room_to_select(values.len()));
+        keys.clear();
+        keys.extend(values[..first].iter().zip(positions.clone()).map(key));
+        let mut worst = None;
+        for (group, start) in values[first..].chunks(GROUP).zip((positions.start + first..).step_by(GROUP)) {
+            if keys.len() + GROUP > first {
+                worst = Some(self.row(row)[keep_least(keys, self.count).position() as usize]);
+            }
+            // The elements themselves are compared, in vectors. A NaN is never sure to lose.
+            let worst = worst.expect("the first keys fill their room");
+            let loses = |value: &T| if self.descending { *value <= worst } else { *value >= worst };
+            if !group.iter().fold(true, |all, value| all & loses(value)) {
+                keys.extend(group.iter().zip(start..).filter(|(value, _)| !loses(value)).map(key));
+            }
+        }
+    }
+
+    /// Writes the positions of the least `keys`, from place `first` of the row's result on.
+    fn finish<K: Key>(&self, row: usize, first: usize, keys: &mut Vec<K>) {
+        if keys.len() > self.count - first {
+            keep_least(keys, self.count - first);
+        }
+        keys.sort_unstable();
+        let start = row * self.count + first;
+        // SAFETY: these places are within the row's `count`, and no other task has keys of these ranks in this row.
+        for (position, key) in unsafe { self.out.part(start..start + keys.len()) }.iter_mut().zip(keys) {
+            position.write(key.position());
+        }
+    }
+
+    fn row(&self, row: usize) -> &[T] {
+        &self.values[row * self.len..][..self.len]
+    }
+
+    fn room<K>(&self, count: usize) -> Option<Vec<K>> {
+        reserve(count).map_err(|error| *self.failure.lock().expect("no task panics") = Some(error)).ok()
+    }
+
+    /// A number that orders as the element does, with no more bits than it is worked in. The two zeros are equal, and
+    /// every NaN is the greatest.
+    #[inline(always)]
+    fn rank(&self, value: T) -> u64 {
+        macro_rules! of_float {
+            ($float:ty, $signed:ty) => {{
+                let number = Scalar::of(value).to::<$float>();
+                let size = number.abs().to_bits() as $signed;
+                select_unpredictable(number.is_nan(), <$signed>::MAX, select_unpredictable(number < 0.0, -size, size))
+            }};
+        }
+        let flip = if self.descending { i64::MAX } else { i64::MIN };
+        let of_narrow = |signed: i32| u64::from((signed ^ (flip >> 32) as i32) as u32);
+        match T::DTYPE {
+            DType::F64 => (of_float!(f64, i64) ^ flip) as u64,
+            DType::I64 => (Scalar::of(value).to::<i64>() ^ flip) as u64,
+            DType::F16 | DType::BF16 | DType::F32 => of_narrow(of_float!(f32, i32)),
+            DType::Bool | DType::U8 | DType::I8 | DType::I32 => of_narrow(Scalar::of(value).to()),
+        }
+    }
+}
+
+/// Keeps the `count` least, in any order, and returns the greatest of them. There are at least so many.
+fn keep_least<K: Key>(keys: &mut Vec<K>, count: usize) -> K {
+    let last = *keys.select_nth_unstable(count - 1).1;
+    keys.truncate(count);
+    last
+}
