@@ -65,10 +65,13 @@ class Worker:
         self.process.send_signal(signal.SIGSTOP)
         return line
 
-    def time(self, seconds: float) -> float:
+    def ask(self, question: str) -> str:
         self.process.send_signal(signal.SIGCONT)
-        print(seconds, file=self.process.stdin, flush=True)
-        return float(self.reply())
+        print(question, file=self.process.stdin, flush=True)
+        return self.reply()
+
+    def time(self, seconds: float) -> float:
+        return float(self.ask(str(seconds)))
 
     def close(self) -> None:
         self.process.kill()

@@ -1,5 +1,6 @@
 """Exports well-known models with random weights, in each form: `model_cases.py FOLDER [NAME ...]`."""
 
+import functools
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -63,10 +64,20 @@ def large() -> Subject:
     return Subject(torch.nn.Sequential(*layers), [[torch.randn(batch, 8192)] for batch in (2, 1)], [{0: "batch"}])
 
 
+CONVOLUTIONAL = {
+    "resnet18": "resnet18",
+    "mobilenetv3": "mobilenetv3_large_100",
+    "efficientnet": "efficientnet_b0",
+    "convnext": "convnext_atto",
+}
 EXPORTED: dict[str, Callable[[], Subject]] = {
     "resnet50": lambda: image_model(
         "resnet50", [(2, 3, 96, 128), (1, 3, 224, 224)], {0: "batch", 2: "height", 3: "width"}
     ),
+    **{
+        name: functools.partial(image_model, model, [(2, 3, 224, 224), (1, 3, 224, 224)], {0: "batch"})
+        for name, model in CONVOLUTIONAL.items()
+    },
     "vit": lambda: image_model("vit_base_patch16_224", [(2, 3, 224, 224), (1, 3, 224, 224)], {0: "batch"}),
     "gpt2": gpt2,
     "t5": t5,

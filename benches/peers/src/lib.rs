@@ -2,7 +2,7 @@
 
 mod turns;
 
-pub use turns::take_turns;
+pub use turns::{median_time, take_turns};
 
 /// A field of `/proc/self/status`, such as `VmHWM`, in bytes.
 pub fn memory(field: &str) -> Option<usize> {
