@@ -41,14 +41,20 @@ impl Tensor {
             let image = rois.select(1, 0);
             let exists = image.ge(0) & image.lt(self.size(0));
             let image = image.only_where(&exists, "a region is in image {}, which the batch does not have")?;
-            let pixels = self.cast(dtype.widened()).movedim(1, -1).flatten(0, 2);
-            pixels.check()?;
-            let pool = Pool { pixels, height, width, output_size, options };
+            let images = self.cast(dtype.widened());
+            let turned = || images.movedim(1, -1).flatten(0, 2);
+            turned().check()?;
+            // A loop is handed what it captures as a whole tensor. For a few regions that costs more than it saves.
+            let are_few = rois.size(0).known().zip(self.size(0).known()).is_some_and(|(count, batch)| count <= batch);
+            let shared = (!are_few || images.link().is_some()).then(turned);
+            let pool = || Pool { pixels: shared.clone().unwrap_or_else(turned), height, width, output_size, options };
             let regions = (image.cast(DType::I64), rois.narrow(1, 1, 4));
             // Where each region has its own number of samples, taking them all at once would cost each the most of any.
             let bins = match ratio {
-                0 => map(&regions, |(image, corners)| pool.bins(&image.unsqueeze(0), &corners.unsqueeze(0)).squeeze(0)),
-                _ => pool.bins(&regions.0, &regions.1),
+                0 => {
+                    map(&regions, |(image, corners)| pool().bins(&image.unsqueeze(0), &corners.unsqueeze(0)).squeeze(0))
+                }
+                _ => pool().bins(&regions.0, &regions.1),
             };
             Ok(bins.movedim(-1, 1).cast(dtype))
         })

@@ -12,10 +12,13 @@ pub(crate) fn index_error(position: i64, size: i64) -> Error {
 
 /// What an `Op::Check` does.
 pub(crate) fn check(values: &Array, valid: &Array, message: &str) -> Result<Array> {
-    match valid.values::<bool>()?.iter().position(|&is_valid| !is_valid) {
-        None => Ok(values.clone()),
-        Some(position) => Err(refusal(values, position, message)?),
+    let valid = valid.values::<bool>()?;
+    // Unlike the search, this has no early exit, and so runs in vectors.
+    if valid.iter().fold(true, |all, &is_valid| all & is_valid) {
+        return Ok(values.clone());
     }
+    let position = valid.iter().position(|&is_valid| !is_valid).expect("one is not valid");
+    Err(refusal(values, position, message)?)
 }
 
 /// The error of a check that refuses the element at `position`. The message may come from a file, so it is escaped.

@@ -160,6 +160,13 @@ impl Block {
         needed
     }
 
+    /// For each node, how many operands and outputs it is.
+    pub fn users(&self) -> Vec<usize> {
+        let mut users = vec![0; self.nodes.len()];
+        self.nodes.iter().flat_map(|node| &node.inputs).chain(&self.outputs).for_each(|id| users[id.index()] += 1);
+        users
+    }
+
     /// Builds a new block. `replace` is given each node, with its inputs renumbered, and returns the node of
     /// the new block that stands for it, or `None` if nothing will ask.
     pub fn rewrite(&self, mut replace: impl FnMut(&mut Block, NodeId, Node) -> Option<NodeId>) -> Block {

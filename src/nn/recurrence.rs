@@ -29,9 +29,13 @@ pub(crate) fn recur(
         }
         let hidden = state[0].size(1);
         // With no sequences, no memory bounds the time, and one step gives as much as any number.
-        let steps = if batch.known() == Some(0) { time.min(1) } else { time };
+        let mut steps = if batch.known() == Some(0) { time.min(1) } else { time };
         let in_order = |x: &Tensor| if reverse { x.flip(0) } else { x.clone() };
         let is_running = lengths.map(|lengths| is_running(lengths, time, batch)).transpose()?;
+        if let Some(is_running) = &is_running {
+            // A time that no sequence reaches changes no state.
+            steps = is_running.any([1, 2]).sum(0).to_dim(..).min(steps);
+        }
         let items = [projected].into_iter().chain(&is_running).map(|x| in_order(&x.narrow(0, 0, steps)));
 
         let (state, outputs) = scan(state, &items.collect::<Vec<_>>(), |state, item| {
@@ -40,7 +44,13 @@ pub(crate) fn recur(
             let held = next.iter().zip(&state).map(|(next, last)| is_running.where_cond(next, last));
             (held.collect(), is_running.where_cond(&next[0], 0))
         });
-        let outputs = in_order(&outputs).reshape([time, batch, hidden]);
+        let outputs = match lengths {
+            Some(_) => {
+                Tensor::cat(&[in_order(&outputs), Tensor::zeros([time - steps, batch, hidden], outputs.dtype())], 0)
+            }
+            None => in_order(&outputs),
+        };
+        let outputs = outputs.reshape([time, batch, hidden]);
         state.iter().chain([&outputs]).try_for_each(Tensor::check)?;
         Ok((outputs, state))
     })

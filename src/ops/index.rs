@@ -79,7 +79,16 @@ impl Tensor {
                 Tensor::zeros([count + 1], DType::I64).index_add(0, offsets, &offsets.as_indices()?.ones_like());
             let bags = (starts.cumsum(0).narrow(0, 0, count) - 1).spread_along(0, &rows)?;
             let empty = Tensor::zeros((offsets.size(0), table.size(1)), table.dtype());
-            Ok(empty.scatter_reduce(0, &bags, &rows, reduction, false))
+            Ok(match reduction {
+                Reduction::Sum => empty.scatter_add(0, &bags, &rows),
+                Reduction::Mean => {
+                    let sizes = offsets.cast(DType::I64).pad([0, 1], 0).diff(0);
+                    let is_last = offsets.positions_on(0).eq(offsets.size(0) - 1);
+                    let sizes = is_last.where_cond(&sizes + count, &sizes).clamp_min(1);
+                    empty.scatter_add(0, &bags, &rows) / sizes.unsqueeze(1)
+                }
+                _ => empty.scatter_reduce(0, &bags, &rows, reduction, false),
+            })
         })
     }
 

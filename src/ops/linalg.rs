@@ -123,32 +123,28 @@ pub(super) fn wide_product(a: &Tensor, b: &Tensor) -> Result<Tensor> {
     let (left, right) = (a.ty()?.shape, b.ty()?.shape);
     let misfit = || error!(Shape, "cannot multiply {} by {}", Ambient.show_shape(&left), Ambient.show_shape(&right));
     let (depth, rows) = left.split_last().ok_or_else(misfit)?;
-    let (right_batch, right_depth, columns) = match &right[..] {
-        [] => return Err(misfit()),
-        [depth] => (&[][..], depth, None),
-        [batch @ .., depth, columns] => (batch, depth, Some(columns.clone())),
-    };
+    let right_depth = right.iter().rev().take(2).next_back().ok_or_else(misfit)?;
     if !Ambient.equal(depth, right_depth) {
         return Err(misfit());
     }
     let working = summing(a.dtype());
     let (a, b) = (a.cast(working), b.cast(working));
     // A tile of the matrix product is many columns wide, and a vector would leave all but one of them idle.
-    if columns.is_none() {
+    let Some((right_batch, [_, columns])) = right.split_last_chunk() else {
         return (a * b).fold(ReduceOp::Sum, -1)?.reshape_to(rows.into());
-    }
+    };
     let shape = |parts: &[&[Expr]]| -> Shape { parts.concat().into() };
-    let right_matrix = [depth.clone(), columns.clone().unwrap_or(Expr::ONE)];
+    let (right_matrix, columns) = ([depth.clone(), columns.clone()], std::slice::from_ref(columns));
 
     // With one matrix on the right, all the rows on the left are one matrix too.
     if right_batch.is_empty() {
         let a = a.reshape_to(shape(&[&[Expr::product(rows), depth.clone()]]))?;
         let product = apply(Op::Contract(Precision::Full), &[&a, &b.reshape_to(shape(&[&right_matrix]))?])?;
-        return product.reshape_to(shape(&[rows, columns.as_slice()]));
+        return product.reshape_to(shape(&[rows, columns]));
     }
     let (left_batch, row) = rows.split_at(rows.len().saturating_sub(1));
     let batch = broadcast_shapes(left_batch, right_batch).map_err(|_| misfit())?;
     let a = broadcast_to(&a, &shape(&[&batch, &[Expr::product(row), depth.clone()]]))?;
     let b = broadcast_to(&b, &shape(&[&batch, &right_matrix]))?;
-    apply(Op::Contract(Precision::Full), &[&a, &b])?.reshape_to(shape(&[&batch, row, columns.as_slice()]))
+    apply(Op::Contract(Precision::Full), &[&a, &b])?.reshape_to(shape(&[&batch, row, columns]))
 }

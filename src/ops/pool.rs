@@ -145,8 +145,10 @@ fn cover(x: &Tensor, axis: usize, count: Dim, kind: ReduceOp) -> Result<Tensor> 
         |windows: Tensor| if kind == ReduceOp::Max { windows.first_max(axis + 1) } else { windows.sum(axis + 1) };
     let per_element =
         |total: Tensor, len: Tensor| if kind == ReduceOp::Max { total } else { total / len.cast(x.dtype()) };
-    if count.known() == Some(1) {
-        return Ok(per_element(reduced(x.unsqueeze(axis)), Tensor::full((), size, DType::I64)));
+    let evenly = count.known().zip(size.known()).filter(|&(count, size)| count > 0 && size % count == 0);
+    if count.known() == Some(1) || evenly.is_some() {
+        let len = size / count;
+        return Ok(per_element(reduced(x.unflatten(axis, (count, len))), Tensor::full((), len, DType::I64)));
     }
     let (parts, number) = (count.max(1), Tensor::positions(count));
     let (start, end) = ((&number * size).floor_divide(parts), ((number + 1) * size + (parts - 1)).floor_divide(parts));

@@ -104,11 +104,12 @@ impl Tensor {
     #[track_caller]
     pub fn multinomial(&self, count: impl Into<Dim>, replacement: bool, seed: impl Operand) -> Tensor {
         op("multinomial", || {
-            let (count, weights) = (count.into(), self.floats_only()?.of_rank("the weights", 1..=2)?.cast(DType::F64));
+            let (count, weights) = (count.into(), self.floats_only()?.of_rank("the weights", 1..=2)?);
             ensure!(at_most(1, count)?, Argument, "cannot draw {count} samples");
             let is_weight = weights.ge(0) & weights.isfinite();
             let weights = weights.only_where(&is_weight, "a weight is {}, and must be finite and at least 0")?;
-            let peak = weights.fold(ReduceOp::Max, -1)?;
+            let peak = weights.cast(weights.dtype().widened()).fold(ReduceOp::Max, -1)?;
+            let (weights, peak) = (weights.cast(DType::F64), peak.cast(DType::F64));
             let peak = peak.only_where(&peak.gt(0), "a row has no weight above 0")?;
             if replacement {
                 // Each position has a stretch of a line, as long as its weight. Whole lengths add up alike in any order.

@@ -207,7 +207,27 @@ fn any(x: &Tensor, axes: &[usize]) -> Result<Tensor> {
     Ok(fold_axes(ReduceOp::Max, &x.cast(DType::Bool).cast(DType::I32), axes)?.gt(0))
 }
 
+/// A list that would not stay in L1 is read once, for the extreme of each block. Only the block that wins is searched.
 fn position_of(op: ReduceOp, x: &Tensor, axes: &[usize]) -> Result<Tensor> {
+    const BLOCK: i64 = 1024;
+    let (rank, len) = (x.rank(), count(x, axes)?.as_const().unwrap_or(0));
+    let first_axis = rank - axes.len();
+    if len < 16 * BLOCK || axes.iter().any(|&axis| axis < first_axis) {
+        return searched_for(op, x, axes);
+    }
+    let (lists, outer) = (x.detach().flatten(first_axis, -1), &x.shape()[..first_axis]);
+    // The last block overlaps the one before it, which wins a tie.
+    let blocks = lists.narrow(-1, 0, len / BLOCK * BLOCK).unflatten(-1, (len / BLOCK, BLOCK));
+    let extremes = [blocks, lists.narrow(-1, len - BLOCK, BLOCK).unsqueeze(-2)]
+        .map(|blocks| Ok(extreme(op, &blocks, &[first_axis + 1])?.squeeze(-1)));
+    let extremes = Tensor::cat(&extremes.into_iter().collect::<Result<Vec<_>>>()?, -1);
+    let start = (searched_for(op, &extremes, &[first_axis])? * BLOCK).minimum(len - BLOCK);
+    let winner = lists.gather(-1, &(&start + Tensor::positions(BLOCK)));
+    let position = start + searched_for(op, &winner, &[first_axis])?;
+    Ok(position.reshape([outer, &vec![Dim::from(1); axes.len()]].concat()))
+}
+
+fn searched_for(op: ReduceOp, x: &Tensor, axes: &[usize]) -> Result<Tensor> {
     let (best, total) = (extreme(op, x, axes)?, Dim::of(count(x, axes)?));
     let shape = x.ty()?.shape.into_iter().enumerate();
     let shape = shape.map(|(axis, size)| if axes.contains(&axis) { size } else { Expr::ONE }).collect();

@@ -5,7 +5,7 @@ use super::check::{equal, shared_dtype};
 use super::index::Selection;
 use super::operand::{Input, Kind, Operand};
 use super::options::Reduction;
-use crate::base::{DType, Result, ensure, inverse_order};
+use crate::base::{DType, Result, ensure};
 use crate::graph::{BinaryOp, Op, ReduceOp, infer};
 use crate::tensor::tape::any_linked;
 use crate::tensor::trace::is_compiling;
@@ -131,13 +131,14 @@ impl Tensor {
             let around = |middle: &[Dim]| [&joined.shape()[..place], middle, &joined.shape()[place + 1..]].concat();
             joined.check()?;
             let values = values.expand(around(&positions.shape())).reshape(around(&[positions.numel()]));
-            let written = joined.slices_written(
-                place,
-                &positions.flatten(0, -1),
-                &values,
-                accumulate.then_some(ReduceOp::Sum),
-            )?;
-            Ok(written.reshape(self.permute(&selection.order).shape()).permute(inverse_order(&selection.order)))
+            let (positions, combine) = (positions.flatten(0, -1), accumulate.then_some(ReduceOp::Sum));
+            if selection.order.is_sorted() {
+                return Ok(joined.slices_written(place, &positions, &values, combine)?.reshape(self.shape()));
+            }
+            // Bringing the indexed axes together, and taking them apart again, would move every element twice.
+            let numbers = selection.joined(&Tensor::positions(self.numel()).reshape(self.shape()));
+            let targets = numbers.index_select(place, &positions).flatten(0, -1);
+            Ok(self.flatten(0, -1).slices_written(0, &targets, &values.flatten(0, -1), combine)?.reshape(self.shape()))
         })
     }
 

@@ -43,6 +43,6 @@ impl Tensor {
 /// Whether each element of a list is the first, or differs from the one before it.
 fn starts_a_run(list: &Tensor) -> Result<Tensor> {
     list.check()?;
-    let earlier = list.pad([1, 0], 0).narrow(0, 0, list.size(0));
-    Ok(list.positions_on(0).eq(0) | list.ne(earlier))
+    let first = Tensor::ones([list.size(0).min(1)], DType::Bool);
+    Ok(Tensor::cat(&[first, list.slice(0, 1, i64::MAX, 1).ne(list.slice(0, 0, -1, 1))], 0).narrow(0, 0, list.size(0)))
 }

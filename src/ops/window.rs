@@ -6,7 +6,7 @@
 use super::PerAxis;
 use super::check::{at_most, equal};
 use super::options::{ConvOptions, PadMode, Padding};
-use crate::base::{DType, Result, Scalar, bail, ensure};
+use crate::base::{Result, Scalar, bail, ensure};
 use crate::graph::Op;
 use crate::tensor::{Dim, IntoShape, Tensor, apply, op};
 
@@ -191,14 +191,23 @@ impl Tensor {
     /// The transpose of [`windows`](Tensor::windows): it adds `[batch, windows * kernel elements, channels]` up in
     /// `[batch, size.., channels]`. `counts` are the windows on each axis.
     pub(super) fn overlapped(&self, size: &[Dim], slides: &[Slide], counts: &[Dim]) -> Result<Tensor> {
-        let cells = Dim::product(size.iter().copied());
-        let around = |first: Dim, last: Dim| [&[first], size, &[last]].concat();
-        // What falls on the margin goes to one more cell in front, which is dropped.
-        let numbers = Tensor::arange(1, cells + 1, DType::I64).reshape(around(1.into(), 1.into()));
-        let targets = numbers.first_windows(slides, counts, Scalar::Int(0))?.flatten(0, -1);
-        let (batch, channels) = (self.size(0), self.size(2));
-        let sums = Tensor::zeros((batch, cells + 1, channels), self.dtype()).index_add(1, &targets, self);
-        Ok(sums.narrow(1, 1, cells).reshape(around(batch, channels)))
+        let (batch, channels, spatial) = (self.size(0), self.size(2), slides.len());
+        let kernel: Vec<Dim> = slides.iter().map(|slide| slide.kernel).collect();
+        let by_axes = (1..=spatial).flat_map(|axis| [axis, axis + spatial]);
+        let order: Vec<usize> = [0].into_iter().chain(by_axes).chain([2 * spatial + 1]).collect();
+        let mut sums =
+            self.cast(self.dtype().widened()).reshape([&[batch], counts, &kernel, &[channels]].concat()).permute(order);
+        for (axis, ((slide, &count), &size)) in (1usize..).zip(slides.iter().zip(counts).zip(size)) {
+            let starts = Tensor::positions(count).unsqueeze(1) * slide.stride;
+            let positions = (starts + Tensor::positions(slide.kernel) * slide.dilation).flatten(0, 1);
+            let taps = sums.flatten(axis, axis + 1);
+            taps.check()?;
+            let mut shape = taps.shape();
+            shape[axis] = ((count - 1) * slide.stride + slide.span()).max(slide.before + size);
+            sums =
+                Tensor::zeros(shape, taps.dtype()).index_add(axis, &positions, &taps).narrow(axis, slide.before, size);
+        }
+        sums.check().map(|()| sums.cast(self.dtype()))
     }
 }
 

@@ -4,6 +4,7 @@ use super::causal::{self, Causal};
 use super::codegen::{Codegen, Compiled, Setting};
 use super::kernels;
 use super::listing::Listing;
+use super::matrix::Method;
 use super::obstacle::Separation;
 use super::schedule::{Schedule, schedule};
 use super::scratch::KernelMemory;
@@ -204,8 +205,16 @@ impl Stages<'_> {
         let [.., depth, columns] = &block[node.inputs[1]].ty.shape[..] else { unreachable!("an operand is a matrix") };
         // A left matrix is only ever found behind views, which keep the product's own dtype.
         assert_eq!(block[left.value].ty.dtype, node.ty.dtype);
+        let (import, depthwise) = match &product.operands.method {
+            Method::Gemm => (Import::Gemm, None),
+            Method::Winograd(tile) => (Import::Winograd(*tile), None),
+            Method::Depthwise(slides) => {
+                (Import::Depthwise, Some(slides.each_ref().map(|slide| slide.map(|size| self.sizes.id(size)))))
+            }
+        };
         Ok(Matmul {
-            gemm: self.codegen.import(product.operands.winograd.map_or(Import::Gemm, Import::Winograd)),
+            gemm: self.codegen.import(import),
+            depthwise,
             left_value: self.location(left.value),
             left: LeftMatrix { offset: left.offset.clone(), layout: left.layout.map(|size| self.sizes.id(size)) },
             right_value: self.location(right.value),

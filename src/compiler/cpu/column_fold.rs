@@ -6,13 +6,13 @@
 use smallvec::smallvec;
 
 use crate::base::{DType, Expr, Symbol};
-use crate::compiler::fuse::index::{Index, behind_views, unflatten};
+use crate::compiler::fuse::index::{behind_views, counters, unflatten};
 use crate::compiler::typical::typical_step;
 use crate::graph::{Block, Node, NodeId, Op, ReduceOp, Type};
-use crate::program::cpu::FOLD_BLOCK;
+use crate::program::cpu::{FOLD_BLOCK, PARTIAL_BYTES};
 
 /// The partial results of a fold of `f32` along its lanes.
-const PARTIALS: i64 = 32;
+const PARTIALS: i64 = (PARTIAL_BYTES / size_of::<f32>()) as i64;
 /// The most elementwise ops that are followed back to a value in memory.
 const MOST_STEPS: usize = 8;
 
@@ -27,7 +27,7 @@ pub(super) fn is_wanted(block: &Block, fold: &Node) -> bool {
         return false;
     }
     let counter = |axis: usize| Symbol::Loop(axis as u32);
-    let mut index: Index = shape.iter().enumerate().map(|(axis, size)| Expr::index(counter(axis), size)).collect();
+    let mut index = counters(shape);
     for _ in 0..MOST_STEPS {
         let Some((source, offset)) = behind_views(block, id, index, false) else { return false };
         let node = &block[source];

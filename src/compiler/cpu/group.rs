@@ -10,7 +10,7 @@ use std::collections::BTreeMap;
 use rustc_hash::FxHashMap;
 
 use super::kernels::{Kernel, Product, Stage};
-use super::matrix::Operands;
+use super::matrix::{Method, Operands};
 use super::obstacle::{Obstacle, Separation};
 use super::stages::{append_sweep, mark_epilogues};
 use crate::base::Expr;
@@ -54,7 +54,7 @@ pub(super) fn group(block: &Block, storage: &Storage, mut products: FxHashMap<No
             if node.op.is_effect() {
                 grouper.last_effect = Some(kernel);
             }
-        } else if let Some(operands) = products.remove(&id) {
+        } else if let Some(operands) = products.remove(&id).filter(|_| storage.is_stored(id)) {
             grouper.add_product(Product { node: id, operands, has_epilogue: false });
         } else if storage.is_stored(id) {
             grouper.add_value(id);
@@ -264,6 +264,9 @@ impl<'a> Grouper<'a> {
             }
             if own.rows != rows || own.matrix_rows.as_ref().is_some_and(|own| *own != matrix_rows) {
                 return Err(Obstacle::OtherRows);
+            }
+            if matches!(product.operands.method, Method::Depthwise(_)) && self.producers(&[left]) == [kernel] {
+                return Err(Obstacle::ReadsOtherRows);
             }
             self.check_own_row(kernel, left, &left_row_start)
         });

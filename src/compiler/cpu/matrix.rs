@@ -3,7 +3,7 @@
 use crate::base::{Expr, PANEL, Panels, Symbol};
 use crate::compiler::fuse::index::{behind_views, unflatten};
 use crate::graph::{Block, NodeId, Op};
-use crate::program::cpu::{Axis, LeftLayout, RightLayout, WinogradTile};
+use crate::program::cpu::{Axis, LeftLayout, RightLayout, Slide, WinogradTile};
 
 const BATCH: Symbol = Symbol::Loop(0);
 const DOWN: Symbol = Symbol::Loop(1);
@@ -22,8 +22,16 @@ pub(super) struct Matrix<Layout> {
 pub(super) struct Operands {
     pub left: Matrix<LeftLayout<Expr>>,
     pub right: Matrix<RightLayout<Expr>>,
-    /// Set if they are multiplied by Winograd's method.
-    pub winograd: Option<WinogradTile>,
+    pub method: Method,
+}
+
+/// Which of the runtime's routines computes a product.
+#[derive(Clone)]
+pub(super) enum Method {
+    Gemm,
+    Winograd(WinogradTile),
+    /// The left operand is images, over which windows slide down and across.
+    Depthwise(Box<[Slide<Expr>; 2]>),
 }
 
 impl Operands {

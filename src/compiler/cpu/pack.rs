@@ -7,6 +7,7 @@ use std::collections::BTreeMap;
 
 use smallvec::smallvec;
 
+use super::depthwise::Depthwise;
 use super::shared_panels;
 use crate::base::observe::stage;
 use crate::base::{Expr, PANEL, Result, Sizes};
@@ -19,7 +20,7 @@ pub(super) fn pack_weights(mut graph: Graph) -> Result<Graph> {
     graph.fetch_constants()?;
     let mut wanted: BTreeMap<ConstantId, Vec<View>> = BTreeMap::new();
     graph.body.each_block(&mut |block| {
-        for Weight { constant, views } in block.nodes.iter().filter_map(|node| Weight::of(block, node)) {
+        for Weight { constant, views } in block.nodes.iter().filter_map(|node| weight_of(block, node)) {
             wanted.entry(constant).or_insert(views);
         }
     });
@@ -45,6 +46,11 @@ pub(super) fn pack_weights(mut graph: Graph) -> Result<Graph> {
         *constant = Constant::Packed(Packed::new(shape, views, panels));
     }
     Ok(graph)
+}
+
+/// The weight that is worth packing for `node`, if it has one.
+pub(super) fn weight_of(block: &Block, node: &Node) -> Option<Weight> {
+    Weight::of(block, node).or_else(|| Depthwise::of(block, node)?.weight(block))
 }
 
 /// The nodes that stand for a packed constant.

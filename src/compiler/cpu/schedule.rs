@@ -3,11 +3,14 @@
 use rustc_hash::FxHashMap;
 
 use super::column_fold;
+use super::depthwise::Depthwise;
 use super::group::{Grouping, group};
 use super::kernels::Kernel;
-use super::matrix::{Matrix, Operands, find_left, find_right};
+use super::matrix::{Matrix, Method, Operands, find_left, find_right};
+use super::narrow_fold;
 use super::obstacle::Separation;
-use super::pack::push_unpacked;
+use super::overlap::Overlap;
+use super::pack::{push_unpacked, weight_of};
 use super::winograd;
 use super::write_back::WriteBack;
 use crate::base::Expr;
@@ -41,17 +44,25 @@ pub(super) fn schedule(given: &Block, constants: &[Constant]) -> Schedule {
 fn spell_out(given: &Block, constants: &[Constant], cpu: &mut Cpu) -> Spelled {
     let mut panels_of: FxHashMap<ConstantId, NodeId> = FxHashMap::default();
     Spelled::new(given, |block, original, node| {
+        let panels = packed_weight(given, &given[original], constants, &panels_of);
         let id = match node.op {
             Op::Constant(constant) if let Some(packed) = constants[constant.index()].as_packed() => {
                 let unpacked = push_unpacked(block, node, packed);
                 panels_of.insert(constant, unpacked.panels);
                 unpacked.value
             }
+            Op::Reduce { .. } if let Some(convolution) = Depthwise::of(block, &node) => {
+                let (result, product, operands) = convolution.push(block, node, panels);
+                cpu.operands.insert(product, operands);
+                return result;
+            }
             Op::Reduce { .. } if column_fold::is_wanted(block, &node) => column_fold::push(block, node),
+            Op::Reduce { .. } => narrow_fold::push(block, node, cpu),
+            Op::Scatter { .. } if let Some(windows) = Overlap::of(block, &node) => windows.push(block, node),
             Op::Scatter { .. } if let Some(parts) = WriteBack::of(block, &node) => parts.push(block, node),
             _ => block.push(node),
         };
-        if let Some(matrix) = packed_weight(given, &given[original], constants, &panels_of) {
+        if let Some(matrix) = panels {
             cpu.packed_weights.insert(id, matrix);
         }
         id
@@ -65,10 +76,12 @@ fn packed_weight(
     constants: &[Constant],
     panels_of: &FxHashMap<ConstantId, NodeId>,
 ) -> Option<Matrix<RightLayout<Expr>>> {
-    let whole = Weight::of(block, product).map(|weight| (weight, [0, 0]));
+    let whole = weight_of(block, product).map(|weight| (weight, [0, 0]));
     let (weight, corner) = whole.or_else(|| Weight::sliced_by(block, product))?;
     let packed = constants[weight.constant.index()].as_packed().filter(|packed| packed.views() == weight.views)?;
-    let depth = block[product.inputs[0]].ty.shape.last()?;
+    // Only a matrix product may read fewer rows than are packed.
+    let rows = Expr::from(packed.panels().rows());
+    let depth = if let Op::Contract(_) = product.op { block[product.inputs[0]].ty.shape.last()? } else { &rows };
     Matrix::in_panels(panels_of[&weight.constant], packed.panels(), corner, depth)
 }
 
@@ -77,7 +90,7 @@ fn packed_weight(
 struct Cpu {
     /// The right-hand matrix of each product whose weight was packed for it.
     packed_weights: FxHashMap<NodeId, Matrix<RightLayout<Expr>>>,
-    /// The operands of each product that fusion has asked about.
+    /// The operands of each product that fusion has asked about, and of each depthwise convolution.
     operands: FxHashMap<NodeId, Operands>,
 }
 
@@ -97,6 +110,7 @@ impl Device for Cpu {
         let products = columns.and_then(|columns| (rows * depth * columns).as_const());
         node.op != Op::Contract(Precision::Bf16)
             && !self.packed_weights.contains_key(&contraction)
+            && !self.operands.contains_key(&contraction)
             && Expr::product(batch) != Expr::ONE
             && depth.as_const().is_some_and(|depth| (1..=DEEPEST).contains(&depth))
             && products.is_some_and(|products| (1..=MOST_PRODUCTS).contains(&products))
@@ -106,17 +120,25 @@ impl Device for Cpu {
         true
     }
 
+    fn computes_what_it_scatters(&self) -> bool {
+        true
+    }
+
     /// A window of 7 by 7.
     fn deepest_unrolled(&self) -> usize {
         49
     }
 
     fn matrices(&mut self, block: &Block, contraction: NodeId) -> [NodeId; 2] {
+        if let Some(known) = self.operands.get(&contraction) {
+            return known.values();
+        }
         let inputs = &block[contraction].inputs;
         let weight = self.packed_weights.get(&contraction).cloned();
         let (winograd, left) = weight.as_ref().and_then(|weight| winograd::choose(block, contraction, weight)).unzip();
         let left = left.unwrap_or_else(|| find_left(block, inputs[0]));
-        let operands = Operands { left, right: weight.unwrap_or_else(|| find_right(block, inputs[1])), winograd };
+        let right = weight.unwrap_or_else(|| find_right(block, inputs[1]));
+        let operands = Operands { left, right, method: winograd.map_or(Method::Gemm, Method::Winograd) };
         self.operands.entry(contraction).insert_entry(operands).get().values()
     }
 }

@@ -1,7 +1,7 @@
 //! Views as maps of indices.
 
 use crate::base::{DType, Expr, Symbol};
-use crate::graph::{Block, Node, NodeId, Op, Shape};
+use crate::graph::{BinaryOp, Block, Node, NodeId, Op, Shape};
 
 /// The loop over a kernel's rows.
 pub(crate) const ROW: Symbol = Symbol::Loop(0);
@@ -10,6 +10,11 @@ pub(crate) const COLUMN: Symbol = Symbol::Loop(1);
 
 /// One position for each axis.
 pub(crate) type Index = Shape;
+
+/// The index at which loop `i` counts through axis `i`.
+pub(crate) fn counters(shape: &[Expr]) -> Index {
+    (0..).zip(shape).map(|(axis, size)| Expr::index(Symbol::Loop(axis), size)).collect()
+}
 
 /// The row-major offset of `index`.
 pub(crate) fn flatten(index: &[Expr], shape: &[Expr]) -> Expr {
@@ -116,12 +121,36 @@ pub(crate) fn behind_views(block: &Block, mut id: NodeId, mut index: Index, wide
     None
 }
 
+/// The element of `id` at `index` as a formula, if it is a short sum or product of positions and sizes.
+pub(crate) fn counted(block: &Block, id: NodeId, index: Index) -> Option<Expr> {
+    /// No step of a formula may come near to where an `i64` wraps.
+    const GREATEST: i64 = 1 << 61;
+    const DEEPEST: usize = 4;
+    fn within(block: &Block, id: NodeId, index: Index, depth: usize) -> Option<Expr> {
+        let (id, offset) = behind_views(block, id, index, false).filter(|_| block[id].ty.dtype == DType::I64)?;
+        let node = &block[id];
+        let operand =
+            |at: usize| within(block, node.inputs[at], unflatten(&offset, &node.ty.shape), depth.checked_sub(1)?);
+        let formula = match &node.op {
+            Op::Iota(_) => offset,
+            Op::Size(size) => size.clone(),
+            Op::Literal(_, number) => Expr::Const(number.to()),
+            Op::Binary(BinaryOp::Add) => operand(0)? + operand(1)?,
+            Op::Binary(BinaryOp::Sub) => operand(0)? - operand(1)?,
+            Op::Binary(BinaryOp::Mul) => operand(0)? * operand(1)?,
+            _ => return None,
+        };
+        let (least, most) = formula.range();
+        (formula.is_well_formed() && -GREATEST < least && most < GREATEST).then_some(formula)
+    }
+    within(block, id, index, DEEPEST)
+}
+
 /// The first position and the step, if a gather or a scatter along `axis` has positions that only count, and that are
 /// known to be in bounds.
 pub(crate) fn counted_positions(block: &Block, node: &Node, axis: usize) -> Option<(Expr, Expr)> {
     let shape = &block[node.inputs[1]].ty.shape;
-    let index = (0..).zip(shape).map(|(number, size)| Expr::index(Symbol::Loop(number), size)).collect();
-    let (counter, position) = behind_views(block, node.inputs[1], index, false)?;
+    let (counter, position) = behind_views(block, node.inputs[1], counters(shape), false)?;
     let Op::Iota(count) = &block[counter].op else { return None };
     let (start, step) =
         if shape[axis] == Expr::ONE { (position, Expr::ONE) } else { position.affine_in(Symbol::Loop(axis as u32))? };

@@ -12,6 +12,6 @@ mod weight;
 #[cfg(feature = "cuda")]
 pub(super) use expand::sum_of_products;
 pub(super) use spelled::Spelled;
-pub(super) use storage::{Device, MOST_INLINED, Storage, behind_reshapes, is_control};
+pub(super) use storage::{Device, MOST_INLINED, Storage, behind_reshapes, is_control, literal_behind_views};
 pub(super) use sweep::{Action, Footprint, Read, Sweep, label};
 pub(super) use weight::{Weight, push_views};

@@ -6,8 +6,9 @@
 
 use rustc_hash::FxHashSet;
 
-use super::index::{Index, maps_indices, through_view};
-use crate::base::{DType, Expr, Symbol};
+use super::index::{Index, counters, maps_indices, through_view};
+use crate::base::{DType, Expr, Scalar, Symbol};
+use crate::compiler::typical::typical;
 use crate::graph::{BinaryOp, Block, Node, NodeId, Op};
 
 /// The most nodes inlined into one loop. It bounds register pressure, compile time and recursion.
@@ -32,6 +33,11 @@ pub(crate) trait Device {
         false
     }
 
+    /// Whether the source of a scatter may be inlined in it.
+    fn computes_what_it_scatters(&self) -> bool {
+        false
+    }
+
     /// How many terms a reduction across the lanes may have, and still be written out.
     fn deepest_unrolled(&self) -> usize;
 
@@ -53,6 +59,7 @@ impl Storage {
             stored: vec![false; block.nodes.len()],
             demands: vec![Demand::default(); block.nodes.len()],
             inlined_into: vec![0; block.nodes.len()],
+            users: block.users(),
             is_free: free_values(block, device),
             device,
         };
@@ -85,7 +92,7 @@ struct Demand {
     views_above: usize,
     /// The greatest product of the steps of those views.
     stride_above: u64,
-    /// Whether an inlined broadcast or window reads it, directly or through reshapes and pads.
+    /// Whether a large lookup, or an inlined broadcast or window, reads it, directly or through reshapes and pads.
     is_reread: bool,
     /// The index with the deepest divisions at which it is read, unless no reshape lies above it.
     hardest_index: Option<Index>,
@@ -117,6 +124,7 @@ struct Decider<'a> {
     demands: Vec<Demand>,
     /// For a stored value, how many operands its loop has taken in so far.
     inlined_into: Vec<usize>,
+    users: Vec<usize>,
     /// Whether the value costs next to nothing to compute again.
     is_free: Vec<bool>,
 }
@@ -142,10 +150,12 @@ impl Decider<'_> {
                 }
                 node.inputs.len()
             }
-            // A scatter takes over its base whole, and its source is stored before the base changes.
+            // A scatter takes over its base whole. Its source is stored before the base changes, unless it cannot read that.
             Op::Scatter { .. } => {
                 self.store(behind_reshapes(self.block, node.inputs[0]));
-                self.store(node.inputs[2]);
+                if !self.device.computes_what_it_scatters() || !self.is_private(node.inputs[0]) {
+                    self.store(node.inputs[2]);
+                }
                 1
             }
             _ if is_control(&node.op) => {
@@ -161,6 +171,13 @@ impl Decider<'_> {
         for position in first_inlinable..node.inputs.len() {
             self.demand_operand(id, position, inherited);
         }
+    }
+
+    /// Whether `id` is computed here, for a single user.
+    fn is_private(&self, id: NodeId) -> bool {
+        let node = &self.block[id];
+        let is_new = literal_behind_views(self.block, id).is_some() || matches!(node.op, Op::Scatter { .. });
+        is_new && self.users[id.index()] == 1 && !matches!(node.op, Op::Reshape(_))
     }
 
     fn is_worth_storing(&self, id: NodeId, demand: &Demand) -> bool {
@@ -218,6 +235,8 @@ impl Decider<'_> {
         {
             demand.hardest_index = Some(index);
         }
+        let is_dense_lookup = || typical(&node.ty.count()) >= typical(&self.block[node.inputs[0]].ty.count());
+        demand.is_reread |= matches!(node.op, Op::Gather { .. }) && position == 0 && is_dense_lookup();
         if let Some(inherited) = inherited {
             demand.is_reread |= match node.op {
                 Op::Broadcast(_) | Op::Window { .. } => true,
@@ -256,6 +275,12 @@ pub(crate) fn behind_reshapes(block: &Block, mut id: NodeId) -> NodeId {
     id
 }
 
+/// The number that every element of `id` is, if that shows within a few views.
+pub(crate) fn literal_behind_views(block: &Block, id: NodeId) -> Option<Scalar> {
+    let views = std::iter::successors(Some(&block[id]), |node| node.op.is_view().then(|| &block[node.inputs[0]]));
+    views.take(MOST_REPEATED).find_map(|node| if let Op::Literal(_, number) = node.op { Some(number) } else { None })
+}
+
 fn exists_only_in_memory(op: &Op) -> bool {
     match op {
         Op::Input(_) | Op::Constant(_) | Op::Concat { .. } | Op::Reduce { .. } | Op::Contract(_) => true,
@@ -272,7 +297,9 @@ fn exists_only_in_memory(op: &Op) -> bool {
 /// read once more by the check that runs before their op.
 fn reads_elements_again(node: &Node, position: usize) -> bool {
     match node.op {
-        Op::Broadcast(_) | Op::Window { .. } | Op::Gather { .. } | Op::Scatter { .. } | Op::Contract(_) => true,
+        Op::Broadcast(_) | Op::Window { .. } | Op::Gather { .. } | Op::Contract(_) => true,
+        // Along its last axis a scatter takes one element at a time, and its source is better computed in vectors.
+        Op::Scatter { axis, .. } => position == 1 || axis + 1 == node.ty.rank(),
         Op::Binary(op) => position == 1 && op.divides_integers(node.ty.dtype),
         _ => false,
     }
@@ -281,7 +308,7 @@ fn reads_elements_again(node: &Node, position: usize) -> bool {
 /// The index at which `node` reads its operand at `position`, given the `index` at which it is read itself. `None`
 /// stands for a plain index, which has no division.
 fn operand_index(block: &Block, node: &Node, position: usize, index: Option<&Index>) -> Option<Index> {
-    let plain = || (0..).zip(&node.ty.shape).map(|(axis, size)| Expr::index(Symbol::Loop(axis), size)).collect();
+    let plain = || counters(&node.ty.shape);
     match node.op {
         Op::Contract(_) => None,
         Op::Reshape(_) => Some(through_view(block, node, &index.cloned().unwrap_or_else(plain))),

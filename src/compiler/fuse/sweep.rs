@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use rustc_hash::FxHashSet;
 
 use super::index::{COLUMN, Index, ROW, along_axis, along_depth, flatten, maps_indices, through_view, unflatten};
-use super::storage::Storage;
+use super::storage::{Storage, literal_behind_views};
 use crate::base::{DType, Expr, Symbol};
 use crate::graph::{BinaryOp, Block, NodeId, Op, ReduceOp, Shape};
 
@@ -219,9 +219,7 @@ impl Sweep {
 }
 
 fn is_nonzero_literal(block: &Block, id: NodeId) -> bool {
-    let mut behind =
-        std::iter::successors(Some(&block[id]), |node| node.op.is_view().then(|| &block[node.inputs[0]])).take(4);
-    behind.any(|node| matches!(node.op, Op::Literal(_, value) if value.to::<bool>()))
+    literal_behind_views(block, id).is_some_and(|number| number.to())
 }
 
 /// The ops among `nodes` that compute something, in the graph's order, for people to read.

@@ -35,6 +35,11 @@ impl Weight {
         if !is_one_matrix || matrix[1] < FEWEST_COLUMNS {
             return None;
         }
+        Weight::rearranged(block, node, matrix)
+    }
+
+    /// The weight whose matrix has the elements of `node` and this shape, if that node only rearranges a constant.
+    pub fn rearranged(block: &Block, node: &Node, matrix: Sizes) -> Option<Weight> {
         Weight::behind(block, node, View::Reshape(matrix))
     }
 

@@ -9,6 +9,7 @@ use crate::base::{Expr, Result, Symbol, error};
 use crate::compiler::fuse::index::{Index, along_axis, along_depth, flatten, through_view};
 use crate::compiler::fuse::{Action, Storage, Sweep};
 use crate::graph::{BinaryOp, Block, CompareOp, NodeId, Op};
+use crate::program::cpu::FOLD_BLOCK;
 
 /// Returns the nest, and the node that each of its operands is. Only values that `is_kept` reach memory.
 pub(in crate::compiler) fn lower(
@@ -50,7 +51,8 @@ pub(in crate::compiler) fn lower(
                 Effect::Store(lowering.access(sweep.node, &target), lowering.builder.storable(value, dtype))
             }
             Action::Scan { op, .. } if sweep.carries() => {
-                let (running, carry) = lowering.builder.carry(*op, dtype, value);
+                let is_long = loops.lanes.range().1 > FOLD_BLOCK as i64;
+                let (running, carry) = lowering.builder.carry(*op, dtype, value, is_long);
                 effects.push(carry);
                 lowering.fresh.insert(sweep.node, running);
                 if !is_kept(sweep.node) {

@@ -200,10 +200,14 @@ pub(super) enum Effect {
     },
     /// `Partial(0)` is the `next` of the lane before, and at first has the bits `initial`. With a `total`, it starts
     /// again after every [`SCAN_GROUP`] lanes, and `Partial(1)` is then the last of those lanes' `total`.
+    ///
+    /// With `by_blocks`, both start again after every [`FOLD_BLOCK`](crate::program::cpu::FOLD_BLOCK) lanes, and
+    /// `Partial(2)` is that op of the blocks before. The value is what the lane makes of it.
     Carry {
         initial: u64,
         next: Value,
         total: Option<Value>,
+        by_blocks: Option<(ReduceOp, Value)>,
     },
     /// Notes whether this holds in any lane, so that scalar code can see to those.
     Doubt(Value),
@@ -265,7 +269,9 @@ impl Effect {
             Effect::Store(access, value) => loaded_in(&access.offset).into_iter().chain([*value]).collect(),
             Effect::Fold { next, .. } => smallvec![*next],
             Effect::Require { holds, culprit } => smallvec![*holds, *culprit],
-            Effect::Carry { next, total, .. } => total.iter().copied().chain([*next]).collect(),
+            Effect::Carry { next, total, by_blocks, .. } => {
+                total.iter().copied().chain([*next]).chain(by_blocks.map(|(_, running)| running)).collect()
+            }
             Effect::Doubt(value) => smallvec![*value],
         }
     }

@@ -7,7 +7,7 @@ use super::builder::Builder;
 use super::{Access, Binary, Effect, Inst, Native, Shift, Ty, Unary, Value};
 use crate::base::{DType, Scalar};
 use crate::graph::CompareOp::{self, Eq, Ge, Gt, Lt, Ne};
-use crate::graph::{BinaryOp, UnaryOp};
+use crate::graph::{BinaryOp, ReduceOp, UnaryOp};
 use crate::program::MathFn;
 
 impl Builder {
@@ -104,8 +104,8 @@ impl Builder {
         self.normalize(result, dtype)
     }
 
-    /// The running `op` of `x` along the lanes, and the effect that hands it on.
-    pub fn carry(&mut self, op: BinaryOp, dtype: DType, x: Value) -> (Value, Effect) {
+    /// The running `op` of `x` along the lanes, and the effect that hands it on. Threads may share one that `is_long`.
+    pub fn carry(&mut self, op: BinaryOp, dtype: DType, x: Value, is_long: bool) -> (Value, Effect) {
         let initial = self.literal(dtype, op.left_identity(dtype).expect("an op that is carried has one"));
         let initial = self.bits_of(initial).expect("a literal is a constant");
         let before = self.push(self.ty(x), Inst::Partial(0));
@@ -118,7 +118,19 @@ impl Builder {
             let earlier_groups = self.push(self.ty(x), Inst::Partial(1));
             self.add(earlier_groups, next)
         });
-        (total.unwrap_or(next), Effect::Carry { initial, next, total })
+        // A product by blocks could overflow where the whole does not.
+        let of_blocks = match op {
+            BinaryOp::Add if Ty::of(dtype).dtype() == dtype => Some(ReduceOp::Sum),
+            BinaryOp::Minimum => Some(ReduceOp::Min),
+            BinaryOp::Maximum => Some(ReduceOp::Max),
+            _ => None,
+        };
+        let in_block = total.unwrap_or(next);
+        let by_blocks = of_blocks.filter(|_| is_long).map(|of_blocks| {
+            let earlier_blocks = self.push(self.ty(x), Inst::Partial(2));
+            (of_blocks, self.apply_binary(op, dtype, earlier_blocks, in_block))
+        });
+        (by_blocks.map_or(in_block, |(_, running)| running), Effect::Carry { initial, next, total, by_blocks })
     }
 
     pub fn apply_compare(&mut self, op: CompareOp, dtype: DType, a: Value, b: Value) -> Value {

@@ -40,7 +40,12 @@ impl Effect {
                 Effect::Fold { number, op, next: new(next), result: result.clone() }
             }
             Effect::Require { holds, culprit } => Effect::Require { holds: new(holds), culprit: new(culprit) },
-            Effect::Carry { initial, next, total } => Effect::Carry { initial, next: new(next), total: total.map(new) },
+            Effect::Carry { initial, next, total, by_blocks } => Effect::Carry {
+                initial,
+                next: new(next),
+                total: total.map(new),
+                by_blocks: by_blocks.map(|(op, running)| (op, new(running))),
+            },
             Effect::Doubt(value) => Effect::Doubt(new(value)),
         }
     }

@@ -4,6 +4,7 @@ mod dead_code;
 mod effects;
 mod layout;
 mod partition;
+mod planar;
 mod precision;
 mod recompute;
 mod simplify;
@@ -23,6 +24,9 @@ pub(crate) fn optimize(graph: &Graph) -> Result<Graph> {
     simplify::tidy(&mut graph);
     effects::hoist_requirements(&mut graph);
     if layout::sink_permutes(&mut graph) {
+        simplify::tidy(&mut graph);
+    }
+    if planar::keep_planes(&mut graph) {
         simplify::tidy(&mut graph);
     }
     if recompute::recompute(&mut graph) {

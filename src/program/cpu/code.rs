@@ -45,10 +45,17 @@ pub(crate) enum Columns {
     Rounds,
     /// The lanes of a fold along them. They are cut only between blocks, by way of [`Frame::block_results`].
     Folded,
+    /// The lanes of a scan along them, which are cut in the same way.
+    Scanned,
 }
 
 /// A fold along a row adds its partial results to a wider total after this many columns.
 pub(crate) const FOLD_BLOCK: usize = 4096;
+/// A fold across the lanes does so after this many steps.
+pub(crate) const FOLD_DEPTH: i64 = 128;
+/// A fold along a row keeps so many bytes of partial results. Lane `i` goes to the result `i` modulo their number, and
+/// they are then combined in halves. Every width does so, and so gives the same bits.
+pub(crate) const PARTIAL_BYTES: usize = 128;
 /// The most folds in one routine. Each keeps its partial results in registers.
 pub(crate) const MOST_FOLDS: usize = 2;
 
@@ -74,6 +81,8 @@ pub(crate) struct Frame {
     pub culprit: i64,
     /// Null, or an entry for each block of the frame's one row. The routine then fills those of its columns, which are
     /// whole blocks. Given no columns, it adds them all up in the order in which it would have done alone.
+    ///
+    /// A scan starts from the first words of the entries before its columns, and fills the second word of its own.
     pub block_results: *mut BlockResults,
 }
 
@@ -84,6 +93,8 @@ pub(crate) enum Import {
     /// The GEMM, for a product that is a convolution by a packed weight of 3 by 3. Its left matrix has the axes images,
     /// rows and columns.
     Winograd(WinogradTile),
+    /// The loops for a product that has [`Matmul::depthwise`](super::Matmul::depthwise).
+    Depthwise,
     Math(MathFn),
 }
 
@@ -107,6 +118,7 @@ impl Import {
             Import::Gemm => "gemm",
             Import::Winograd(WinogradTile::Two) => "winograd2",
             Import::Winograd(WinogradTile::Four) => "winograd4",
+            Import::Depthwise => "depthwise",
             Import::Math(function) => function.name(),
         }
     }
@@ -118,7 +130,7 @@ impl FromStr for Import {
     fn from_str(name: &str) -> Result<Import> {
         let mut all = MathFn::all()
             .map(Import::Math)
-            .chain([Import::Gemm])
+            .chain([Import::Gemm, Import::Depthwise])
             .chain([WinogradTile::Two, WinogradTile::Four].map(Import::Winograd));
         all.find(|import| import.name() == name).ok_or_else(|| error!(Link, "the runtime has no function {name:?}"))
     }

@@ -1,7 +1,7 @@
 //! [`Kernel`]: what a step launches on the CPU.
 
 use super::code::{ImportId, MachineCode, RoutineId};
-use super::matrix::{LeftMatrix, RightMatrix};
+use super::matrix::{LeftMatrix, RightMatrix, Slide};
 use super::tuning::Tuning;
 use crate::base::Origin;
 use crate::graph::Precision;
@@ -99,6 +99,9 @@ pub(crate) struct Matmul {
     pub left: LeftMatrix,
     pub right_value: Location,
     pub right: RightMatrix,
+    /// Set for a depthwise convolution, to how its windows slide down and across. The left matrix then has a row for
+    /// each pixel of the images, and the right one for each tap. Each column is a channel, and meets no other.
+    pub depthwise: Option<[Slide<SizeId>; 2]>,
     pub precision: Precision,
     pub product: Location,
     /// Whether it may run while the stages before it do, back to the last one that is not joined.

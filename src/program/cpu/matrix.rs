@@ -36,6 +36,18 @@ pub(crate) struct Axis<Size> {
     pub stride: Size,
 }
 
+/// How so many windows of `kernel` taps slide along an axis of an image, which has `size` pixels and zeros around them.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Slide<Size> {
+    pub size: Size,
+    /// The first window starts so far before the first pixel.
+    pub before: Size,
+    pub count: Size,
+    pub kernel: Size,
+    pub step: Size,
+    pub dilation: Size,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum RightLayout<Size> {
     Strided {
@@ -102,6 +114,14 @@ impl<Size> LeftLayout<Size> {
 impl<Size> Axis<Size> {
     pub fn map<New>(&self, mut f: impl FnMut(&Size) -> New) -> Axis<New> {
         Axis { count: f(&self.count), stride: f(&self.stride) }
+    }
+}
+
+impl<Size> Slide<Size> {
+    pub fn map<New>(&self, f: impl FnMut(&Size) -> New) -> Slide<New> {
+        let [size, before, count, kernel, step, dilation] =
+            [&self.size, &self.before, &self.count, &self.kernel, &self.step, &self.dilation].map(f);
+        Slide { size, before, count, kernel, step, dilation }
     }
 }
 

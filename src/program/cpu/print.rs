@@ -1,7 +1,7 @@
 //! A program's kernels as text.
 
 use super::code::Import;
-use super::kernel::{Kernel, Program, Stage};
+use super::kernel::{Kernel, Matmul, Program, Stage};
 use super::matrix::RightLayout;
 use super::tuning::Tuning;
 use crate::graph::Precision;
@@ -23,7 +23,7 @@ impl Kernel {
         const MOST_WORDS: usize = 12;
         let labels = self.stages.iter().flat_map(|stage| match stage {
             Stage::Loop(stage) => [Some(&*stage.label), None],
-            Stage::Matmul(matmul) => [Some("matmul"), matmul.epilogue.as_ref().map(|epilogue| &*epilogue.label)],
+            Stage::Matmul(matmul) => [Some(matmul.name()), matmul.epilogue.as_ref().map(|epilogue| &*epilogue.label)],
         });
         let mut words: Vec<&str> = labels.flatten().flat_map(str::split_whitespace).collect();
         if words.len() > MOST_WORDS {
@@ -46,7 +46,7 @@ impl Kernel {
                     Import::Winograd(tile) => format!(" in Winograd's tiles of {0}x{0}", tile as usize),
                     _ => String::new(),
                 };
-                format!("matmul{rounded} by {packed}{dtype}[{depth}, {columns}]{method}{epilogue}")
+                format!("{}{rounded} by {packed}{dtype}[{depth}, {columns}]{method}{epilogue}", stage.name())
             }
         });
         let tuned =
@@ -54,5 +54,11 @@ impl Kernel {
         let lines = [format!("for each of {} rows:", size(self.rows))].into_iter().chain(stages);
         let skipped = self.triangles.iter().map(|_| "only up to the diagonal of its scores".to_string());
         lines.chain(skipped).chain(self.tunings.iter().map(tuned)).collect::<Vec<_>>().join("\n  ")
+    }
+}
+
+impl Matmul {
+    fn name(&self) -> &'static str {
+        if self.depthwise.is_some() { "depthwise" } else { "matmul" }
     }
 }

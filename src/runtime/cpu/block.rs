@@ -149,13 +149,14 @@ impl RowBlock<'_> {
             // inside their values, and these rows and columns of the product are this thread's alone.
             // A convolution has its own weights, and room for its tiles.
             unsafe {
-                match imports.winograd_tile(matmul) {
-                    Some(tile) => {
+                match (imports.winograd_tile(matmul), &matmul.depthwise) {
+                    (Some(tile), _) => {
                         let convolution =
                             Convolution { product: &task, tile, weights: imports.transformed_weights(matmul, tile) };
-                        (imports.convolve)(&convolution, scratch.pack, scratch.tiles)
+                        (imports.products.winograd)(&convolution, scratch.pack, scratch.tiles)
                     }
-                    None => (imports.gemm)(&task, scratch.pack, cache_to_fill.as_deref_mut()),
+                    (_, Some(slides)) => (imports.products.depthwise)(&task, &slides.map(|slide| slide.map(signed))),
+                    _ => (imports.products.gemm)(&task, scratch.pack, cache_to_fill.as_deref_mut()),
                 }
             };
             if let Some(epilogue) = &matmul.epilogue {

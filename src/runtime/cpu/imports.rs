@@ -4,8 +4,7 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-use super::gemm::winograd::ConvolveFn;
-use super::gemm::{self, GemmFn};
+use super::gemm::Products;
 use super::transformed::Transformed;
 use crate::base::special::{self, code_abi};
 use crate::base::{Result, bail};
@@ -18,8 +17,7 @@ pub(super) struct Imports {
     /// The table that generated code reads, by `ImportId`. Only stages call the products, so those have no entry.
     addresses: Vec<usize>,
     kinds: Vec<Import>,
-    pub gemm: GemmFn,
-    pub convolve: ConvolveFn,
+    pub products: Products,
     /// The transformed weights for each right-hand matrix of Winograd's convolutions.
     transformed: FxHashMap<(Location, WinogradTile), Arc<Transformed>>,
 }
@@ -31,8 +29,7 @@ impl Imports {
         let mut imports = Imports {
             addresses: code.imports.iter().map(address).collect(),
             kinds: code.imports.clone(),
-            gemm: gemm::for_target(code.target),
-            convolve: gemm::convolution_for(code.target),
+            products: Products::for_target(code.target),
             transformed: FxHashMap::default(),
         };
         for stage in program.kernels().into_iter().flat_map(|kernel| &kernel.stages) {

@@ -1,12 +1,13 @@
 //! Runs one kernel: each block of rows through each stage.
 
 use std::ops::Range;
-use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering};
+use std::sync::atomic::{AtomicBool, Ordering};
 
-use smallvec::{SmallVec, smallvec};
+use smallvec::SmallVec;
 
 use super::arenas::CallArenas;
 use super::block::{Routines, RowBlock};
+use super::long_rows::LongRows;
 use super::probe::StageClocks;
 use super::ranges::part;
 use super::scratch::{Scratch, Values};
@@ -14,9 +15,7 @@ use super::split::{SHARED_FROM, Split, TASKS_PER_THREAD, Tile, Tiles, tuned_choi
 use super::team::Team;
 use crate::base::{Error, Result, error};
 use crate::eager::index_error;
-use crate::program::cpu::{
-    BlockResults, Check, Choice, Columns, FOLD_BLOCK, Fault, Kernel, Location, Loop, Stage, Triangle,
-};
+use crate::program::cpu::{Check, Choice, Columns, Fault, Kernel, Location, Loop, Stage, Triangle};
 use crate::program::{Place, Sizes};
 use crate::runtime::memory::Memory;
 
@@ -41,27 +40,39 @@ impl Launch<'_> {
         if rows == 0 {
             return Ok(());
         }
-        // A small loop needs no planning. A check runs again on one thread if it fails, to report the first fault.
-        if let [Stage::Loop(stage)] = &self.kernel.stages[..]
-            && (rows.saturating_mul(sizes.get(stage.work)) < SHARED_FROM
-                // SAFETY: the kernel's places hold their values, and it has rows.
-                || stage.check.is_some() && !unsafe { self.run_split(rows, team, arenas) }?)
-        {
-            let whole = Tile { rows: 0..rows, columns: 0..sizes.get(stage.columns) };
-            if whole.columns.is_empty() && self.leaves_nothing(&self.kernel.stages[0]) {
-                return Ok(());
+        // SAFETY: the kernel's places hold their values, and it has rows.
+        unsafe {
+            match &self.kernel.stages[..] {
+                // A small loop needs no planning.
+                [Stage::Loop(stage)] if rows.saturating_mul(sizes.get(stage.work)) < SHARED_FROM => {
+                    self.run_alone(stage, rows)
+                }
+                // A check that fails runs again on one thread, to report the first fault.
+                [Stage::Loop(stage @ Loop { check: Some(_), .. })] => {
+                    if self.run_split(rows, team, arenas)? {
+                        Ok(())
+                    } else {
+                        self.run_alone(stage, rows)
+                    }
+                }
+                stages if stages.iter().all(|stage| self.leaves_nothing(stage)) => Ok(()),
+                _ => self.run_split(rows, team, arenas).map(drop),
             }
-            // SAFETY: the tile is the whole stage, which this thread does alone. A lone stage has no scratch.
-            let outcome = unsafe { self.block(Values::NONE).run_loop(stage, &whole) };
-            return outcome.map_err(|culprit| fault(stage.check.as_ref().expect("only a check fails"), culprit, sizes));
         }
-        let is_done =
-            |stage: &Stage| matches!(stage, Stage::Loop(Loop { check: Some(_), .. })) || self.leaves_nothing(stage);
-        if self.kernel.stages.iter().all(is_done) {
+    }
+
+    /// # Safety
+    /// All that [`Launch::run`] demands. The stage must be the kernel's only one, and `rows` its rows.
+    #[inline]
+    unsafe fn run_alone(&self, stage: &Loop, rows: usize) -> Result<()> {
+        let sizes = self.memory.sizes;
+        let whole = Tile { rows: 0..rows, columns: 0..sizes.get(stage.columns) };
+        if whole.columns.is_empty() && self.leaves_nothing(&self.kernel.stages[0]) {
             return Ok(());
         }
-        // SAFETY: the kernel's places hold their values, and it has rows.
-        unsafe { self.run_split(rows, team, arenas) }.map(drop)
+        // SAFETY: the tile is the whole stage, which this thread does alone. A lone stage has no scratch.
+        let outcome = unsafe { self.block(Values::NONE).run_loop(stage, &whole) };
+        outcome.map_err(|culprit| fault(stage.check.as_ref().expect("only a check fails"), culprit, sizes))
     }
 
     /// Whether the stage surely writes nothing that outlasts the kernel. Empty rows take no memory, so there may be
@@ -182,11 +193,13 @@ impl SharedLaunch<'_> {
             let (Launch { routines, memory, .. }, number) = (self.launch, first_stage);
             first_stage += stages.len();
             if let [Stage::Loop(stage)] = stages
-                && routines.columns_of(stage) == Columns::Folded
-                && let Some(parts) = self.split.parts_of_fold(stage, &band, memory.sizes)
+                && let columns = routines.columns_of(stage)
+                && let Some(parts) = self.split.parts_of_row(stage, columns, &band, memory.sizes)
             {
+                let block = self.launch.block(self.scratch.values(0, band.start));
+                let rows = LongRows { block, stage, number, clocks: self.launch.clocks, band: band.clone(), parts };
                 // SAFETY: the band is the split's, and the stages before this one have finished.
-                unsafe { self.fold_by_blocks(number, stage, &band, parts, team) };
+                unsafe { rows.run(columns, self.split.threads, team) };
                 continue;
             }
             let is_cut_anywhere =
@@ -208,34 +221,6 @@ impl SharedLaunch<'_> {
                 unsafe { self.run_tile(number + stage, &tile, None, values, worker) };
             });
         }
-    }
-
-    /// Folds each of a few long rows in so many `parts`. The result of each block is kept until one thread adds them up
-    /// in order, so the bits are those of a row that one thread folds alone.
-    ///
-    /// # Safety
-    /// All that [`SharedLaunch::run_by_stage`] demands. The stage must be the kernel's of this `number`, with
-    /// [`Columns::Folded`], and what it reads must be written.
-    unsafe fn fold_by_blocks(&self, number: usize, stage: &Loop, band: &Range<usize>, parts: usize, team: &mut Team) {
-        let columns = self.launch.memory.sizes.get(stage.columns);
-        let blocks = columns.div_ceil(FOLD_BLOCK);
-        let mut results: SmallVec<[BlockResults; 64]> = smallvec![BlockResults::default(); band.len() * blocks];
-        let table = AtomicPtr::new(results.as_mut_ptr());
-        let run = |row: usize, columns: Range<usize>| {
-            let (block, rows) =
-                (self.launch.block(self.scratch.values(0, band.start)), band.start + row..band.start + row + 1);
-            let entries = table.load(Ordering::Relaxed).wrapping_add(row * blocks);
-            let fold = || {
-                // SAFETY: the row has an entry for each block. Each task has whole blocks of its own, and a run with no
-                // columns comes only after all of them.
-                unsafe { block.run_routine(stage, &Tile { rows, columns }, entries) }.expect("a fold checks nothing")
-            };
-            self.launch.clocks.time(number, fold);
-        };
-        team.run(self.split.threads, band.len() * parts, &|task, _| {
-            run(task / parts, part(columns, parts, task % parts, FOLD_BLOCK))
-        });
-        (0..band.len()).for_each(|row| run(row, 0..0));
     }
 
     /// A product takes all its depth, unless it is given a `live_depth`.

@@ -12,6 +12,7 @@ mod gemm;
 mod imports;
 mod launch;
 mod linked;
+mod long_rows;
 mod perf_map;
 mod probe;
 mod ranges;

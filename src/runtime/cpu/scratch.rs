@@ -167,7 +167,8 @@ fn cached_elements(matmul: &Matmul, split: &Split, sizes: Sizes<'_>) -> Option<u
     let is_reused = split.bands.is_none() && split.blocks.per_matrix > 1 && split.blocks.count > split.threads;
     let needs_packing = matmul.right.element.dtype().widened() == DType::F32
         && matches!(matmul.right.layout, RightLayout::Strided { .. })
-        && matmul.precision == Precision::Full;
+        && matmul.precision == Precision::Full
+        && matmul.depthwise.is_none();
     let (depth, columns) = (sizes.get(matmul.depth), sizes.get(matmul.columns));
     let fits_in_l2 = depth.saturating_mul(columns.max(PANEL)) <= *L2 / size_of::<f32>();
     (is_reused && needs_packing && fits_in_l2).then(|| depth * columns.next_multiple_of(PANEL))

@@ -67,14 +67,22 @@ pub(super) unsafe fn search(sorted: &Array, values: &Array, right: bool, out: *m
 /// Takes eager mode's steps, so that the two agree on any list. A group of searches hides the latency of each.
 fn bisect<T: Copy>(sorted: &[T], values: &[T], is_before: impl Fn(&T, &T) -> bool, out: &mut [MaybeUninit<i64>]) {
     for (values, out) in values.chunks(GROUP).zip(out.chunks_mut(GROUP)) {
-        // Where each search has got to, and how many elements it has left. One that has ended stays where it is.
+        // The part of the list that each search has left. Each step at least halves it, with its middle taken out.
         let mut bounds = [(0, sorted.len()); GROUP];
-        for _ in 0..usize::BITS - sorted.len().leading_zeros() {
-            for (value, (low, left)) in values.iter().zip(&mut bounds) {
-                let half = *left / 2;
-                let passes = usize::from(!is_before(value, &sorted[(*low + half).min(sorted.len() - 1)]) & (*left > 0));
-                (*low, *left) = (*low + passes * (half + 1), (*left - passes) / 2);
+        let step = |value: &T, middle: usize, (low, high): (usize, usize), element: &T| {
+            let goes_down = is_before(value, element);
+            (select_unpredictable(goes_down, low, middle + 1), select_unpredictable(goes_down, middle, high))
+        };
+        for _ in 0..(sorted.len() + 1).ilog2() {
+            for (value, bounds) in values.iter().zip(&mut bounds) {
+                let middle = (bounds.0 + bounds.1) / 2;
+                // SAFETY: a part of `2^k - 1` elements or more leaves one of `2^(k - 1) - 1` or more, so none is empty yet.
+                *bounds = step(value, middle, *bounds, unsafe { sorted.get_unchecked(middle) });
             }
+        }
+        // At most one element is left.
+        for (value, (low, high)) in values.iter().zip(&mut bounds) {
+            *low += usize::from(sorted.get(*low).is_some_and(|last| (*low < *high) & !is_before(value, last)));
         }
         for (position, (low, _)) in out.iter_mut().zip(bounds) {
             position.write(low as i64);

@@ -10,7 +10,7 @@ use super::imports::Imports;
 use super::ranges::part;
 use crate::base::{LINE, PANEL};
 use crate::program::Sizes;
-use crate::program::cpu::{Choice, FOLD_BLOCK, Kernel, Loop, MOST_PANELS, Sharing, Stage};
+use crate::program::cpu::{Choice, Columns, FOLD_BLOCK, Kernel, Loop, MOST_PANELS, Sharing, Stage};
 
 /// Work that takes about five microseconds. Less is not worth sharing.
 pub(super) const SHARED_FROM: usize = 400_000;
@@ -27,6 +27,8 @@ const MOST_SCRATCH_BYTES: usize = 128 << 20;
 const STREAMING_ROWS: usize = 128;
 /// With fewer rows than this, each thread reading the whole matrix costs more than sharing its columns.
 const FEWEST_MATMUL_ROWS: usize = 48;
+/// A loop that takes this many lanes of each line of its operands reads them as fast as it would whole lines.
+const STREAMING_LANES: usize = 1024;
 /// Runs of this many columns are whole tiles on every target.
 const TILE_COLUMNS: usize = MOST_PANELS * PANEL;
 
@@ -53,11 +55,18 @@ impl Split {
         load.split(if is_alone { 1 } else { threads_for(load.work / load.stages.isqrt(), team_size()) }, choice)
     }
 
-    /// The tasks in which threads share each row of a fold, if the rows of a `band` are too few to go round.
-    pub fn parts_of_fold(&self, stage: &Loop, band: &Range<usize>, sizes: Sizes<'_>) -> Option<usize> {
+    /// The parts in which threads share each row of a fold or a scan, if the rows of a `band` are too few to go round.
+    pub fn parts_of_row(&self, stage: &Loop, columns: Columns, band: &Range<usize>, sizes: Sizes<'_>) -> Option<usize> {
         let wanted = self.tasks_for(band.len().saturating_mul(sizes.get(stage.work)));
-        let parts = wanted.div_ceil(band.len()).min(sizes.get(stage.columns).div_ceil(FOLD_BLOCK));
-        (parts > 1).then_some(parts)
+        let blocks = sizes.get(stage.columns).div_ceil(FOLD_BLOCK);
+        match columns {
+            Columns::Folded => Some(wanted.div_ceil(band.len()).min(blocks)).filter(|&parts| parts > 1),
+            // Each of a scan's two rounds leaves one part out.
+            Columns::Scanned => {
+                Some((wanted.min(self.threads) / band.len() + 1).min(blocks)).filter(|&parts| parts > 2)
+            }
+            Columns::Lanes | Columns::Rounds => None,
+        }
     }
 
     fn tasks_for(&self, work: usize) -> usize {
@@ -77,14 +86,12 @@ impl Split {
             // One of several bands lies within one matrix.
             Stage::Matmul(_) => (Blocks::new(rows, rows, rows.div_ceil(STREAMING_ROWS)), PANEL, TILE_COLUMNS),
             Stage::Loop(stage) => {
-                let unit = if cuts_anywhere {
-                    1
-                } else if stage.divisible {
-                    LINE
-                } else {
-                    columns.max(1)
+                let (share_unit, tile_unit) = match (cuts_anywhere, stage.divisible) {
+                    (true, _) => (1, 1),
+                    (_, true) => (LINE, STREAMING_LANES),
+                    _ => (columns.max(1), columns.max(1)),
                 };
-                (Blocks::new(rows, rows, wanted), unit, unit)
+                (Blocks::new(rows, rows, wanted), share_unit, tile_unit)
             }
         };
         // Each task of Winograd's convolution transforms its tiles again.
@@ -327,7 +334,9 @@ fn stage_work(stage: &Stage, rows: usize, matrix_rows: usize, sizes: Sizes<'_>) 
         Stage::Loop(stage) => rows.saturating_mul(sizes.get(stage.work)),
         Stage::Matmul(matmul) => {
             let matrix = sizes.get(matmul.depth) * sizes.get(matmul.columns);
-            let product = (rows + READING * (rows / matrix_rows)).saturating_mul(matrix);
+            // Each tap of a depthwise convolution is a load, a product and a sum.
+            let per_row = if matmul.depthwise.is_some() { 3 } else { 1 };
+            let product = (rows.saturating_mul(per_row) + READING * (rows / matrix_rows)).saturating_mul(matrix);
             let epilogue = matmul.epilogue.as_ref().map_or(0, |stage| rows.saturating_mul(sizes.get(stage.work)));
             product.saturating_add(epilogue)
         }

@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use super::{gpu, graph, program};
 use crate::artifact::format::v1::{Normalizer, Stored, as_numbers, same_fields, same_variants};
-use crate::base::{Device, Result, ensure};
+use crate::base::{Device, Result, bail, ensure};
 use crate::graph::{Block, DerivedSize, Guard, Node, Op, Placement, Precision, Signature, View};
-use crate::program::cpu::{Columns, Kernel, MachineCode, Program, Routine, Triangle};
-use crate::program::{Control, ControlKind, Phase, PhaseId, Plan, SizeTable, Step, cuda};
+use crate::program::cpu::{Columns, Kernel, MachineCode, Program, Routine, Slide, Stage, Triangle};
+use crate::program::{Control, ControlKind, Phase, PhaseId, Plan, SizeId, SizeTable, Step, cuda};
 
 as_numbers!(PhaseId, cuda::ModuleId);
 
@@ -20,6 +20,7 @@ same_fields! {
     gpu::Module => cuda::Module { ptx, threads, shared_bytes }
     gpu::Variant => cuda::Variant { when, module, blocks, parameters, layout }
     program::Triangle => Triangle { scores, context, period, over_keys }
+    program::Slide => Slide<SizeId> { size, before, count, kernel, step, dilation }
     program::Routine => Routine { entry, strip, columns }
     gpu::GpuCheck => cuda::Check { fault, origin }
 }
@@ -42,7 +43,7 @@ same_variants! {
         Cond(a), While(a), Call { name, results }, Result(a),
         ReadSize(a), Require(a), Check(a), Search { right }
     }
-    program::Columns => Columns { Lanes, Rounds, Folded }
+    program::Columns => Columns { Lanes, Rounds, Folded, Scanned }
     graph::Precision => Precision { Full, Bf16, Tf32 }
     gpu::View => View { Permute(a), Reshape(a) }
     gpu::Parameter => cuda::Parameter { Address(a), Symbol(a), Status, Alarm, Turn }
@@ -72,11 +73,23 @@ plans!(program::Kernel => Kernel, gpu::GpuKernel => cuda::Kernel);
 
 impl Stored<Kernel> for program::Kernel {
     fn store(kernel: &Kernel) -> program::Kernel {
-        program::Kernel { kernel: Stored::store(kernel), triangles: Stored::store(&kernel.triangles) }
+        let slides = |(number, stage): (usize, &Stage)| match stage {
+            Stage::Matmul(matmul) => Some((number, Stored::store(matmul.depthwise.as_ref()?))),
+            Stage::Loop(_) => None,
+        };
+        let depthwise = kernel.stages.iter().enumerate().filter_map(slides).collect();
+        program::Kernel { kernel: Stored::store(kernel), triangles: Stored::store(&kernel.triangles), depthwise }
     }
 
     fn load(self, sizes: &mut Normalizer) -> Result<Kernel> {
-        Ok(Kernel { triangles: self.triangles.load(sizes)?, ..self.kernel.load(sizes)? })
+        let mut kernel = Kernel { triangles: self.triangles.load(sizes)?, ..self.kernel.load(sizes)? };
+        for (number, slides) in self.depthwise {
+            let Some(Stage::Matmul(matmul)) = kernel.stages.get_mut(number) else {
+                bail!(Format, "stage {number} of a kernel has windows, but is no product")
+            };
+            matmul.depthwise = Some(slides.load(sizes)?);
+        }
+        Ok(kernel)
     }
 }
 

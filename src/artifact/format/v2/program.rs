@@ -26,6 +26,18 @@ pub(crate) struct Program {
 pub(crate) struct Kernel {
     pub kernel: v1::Kernel,
     pub triangles: Vec<Triangle>,
+    /// The position of each stage that is a depthwise convolution, with how its windows slide down and across.
+    pub depthwise: Vec<(usize, [Slide; 2])>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Slide {
+    pub size: Size,
+    pub before: Size,
+    pub count: Size,
+    pub kernel: Size,
+    pub step: Size,
+    pub dilation: Size,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -48,6 +60,7 @@ pub(crate) enum Columns {
     Lanes,
     Rounds,
     Folded,
+    Scanned,
 }
 
 #[derive(Serialize, Deserialize)]

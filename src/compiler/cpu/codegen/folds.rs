@@ -6,14 +6,14 @@ use cranelift_codegen::ir::{self, InstBuilder, MemFlagsData};
 use cranelift_frontend::Variable;
 
 use super::emitter::{Flow, Span, clif_type};
-use super::layout::{DEPTH_BLOCK, LANE_TILE};
+use super::layout::LANE_TILE;
 use super::passes::Passes;
 use super::routine::{EDGES, Routine};
-use super::strip::{Fold, PARTIAL_BYTES, identity_bits};
+use super::strip::{Fold, identity_bits};
 use super::wide::WideLoop;
 use crate::base::Expr;
 use crate::compiler::kernel::LANE;
-use crate::program::cpu::{BlockResults, Columns, FOLD_BLOCK, Frame};
+use crate::program::cpu::{BlockResults, Columns, FOLD_BLOCK, FOLD_DEPTH, Frame, PARTIAL_BYTES};
 
 impl Routine<'_> {
     pub fn fold_along(&mut self, lanes: Span) {
@@ -53,7 +53,7 @@ impl Routine<'_> {
                 this.add_to(fold, total, subtotal);
             }
         };
-        self.in_blocks(lanes, FOLD_BLOCK as i64 * DEPTH_BLOCK, add_up);
+        self.in_blocks(lanes, FOLD_BLOCK as i64 * FOLD_DEPTH, add_up);
         let finish = |this: &mut Self| {
             for (fold, &total) in folds.iter().zip(&totals) {
                 let total = this.emit.builder.use_var(total);
@@ -143,7 +143,7 @@ impl Routine<'_> {
             this.emit.symbols.insert(LANE, lanes[0]);
             across.buffers.iter().zip(rooms).for_each(|(buffer, room)| this.emit.place_buffer(buffer, room));
             map(this, &across.start);
-            this.in_blocks(steps, DEPTH_BLOCK, |this, block| {
+            this.in_blocks(steps, FOLD_DEPTH, |this, block| {
                 this.runs(block, |this, steps| this.region(steps, lanes));
                 across.flush.iter().for_each(|flush| map(this, flush));
             });

@@ -6,13 +6,14 @@ use super::runs::Runs;
 use super::strip::{Fold, Strip, identity_bits};
 use super::vector::Vectors;
 use crate::base::Expr;
-use crate::compiler::kernel::{Access, Builder, Effect, Form, Inst, LANE, Nest, Value};
-use crate::program::cpu::{Columns, FOLD_BLOCK};
+use crate::compiler::kernel::{Access, Builder, DEPTH, Effect, Form, Inst, LANE, Nest, ROW, Value};
+use crate::program::cpu::{Columns, FOLD_BLOCK, FOLD_DEPTH};
 
-/// A fold across the lanes adds its partial results to a wider total after this many steps.
-pub(super) const DEPTH_BLOCK: i64 = 128;
 /// A fold across the lanes works on this many lanes at a time, so that they stay in L1.
 pub(super) const LANE_TILE: i64 = 512;
+
+/// If every row reads the same large operand, all the rows in hand take this many lanes of it before the next.
+pub(super) const SHARED_LANES: i64 = 128;
 
 pub(super) struct Layout {
     /// The nest, in terms of its runs.
@@ -59,13 +60,23 @@ impl Layout {
         let passes_of =
             |body| Passes { is_cut_anywhere, ..Passes::of(body, runs.symbol, operands + 2, can_repeat, vectors) };
         let (passes, interior) = (passes_of(body), interior.map(|(interior, body)| (interior, passes_of(body))));
-        let (columns, is_divisible) = columns_of(&nest);
+        let (columns, is_divisible) = columns_of(&nest, can_repeat);
         Layout { nest, runs, passes, interior, across, columns, is_divisible }
     }
 
     /// Its passes, and then those of its interior if it has one.
     pub fn all_passes(&self) -> impl Iterator<Item = &Passes> {
         [&self.passes].into_iter().chain(self.interior.as_ref().map(|(_, passes)| passes))
+    }
+
+    /// Whether it folds across an operand that is the same for every row, and may be too large to stay in cache.
+    pub fn shares_an_operand(&self) -> bool {
+        const LARGE: i64 = 1 << 17;
+        let Nest { form: Form::FoldAcross { depth }, lanes, insts, .. } = &self.nest else { return false };
+        let is_shared = |offset: &Expr| offset.mentions(LANE) && offset.mentions(DEPTH) && !offset.mentions(ROW);
+        let loads =
+            || insts.iter().filter_map(|(_, inst)| if let Inst::Load(own) = inst { Some(&own.offset) } else { None });
+        (depth * lanes).range().1 >= LARGE && loads().any(is_shared) && loads().any(|offset| offset.mentions(ROW))
     }
 
     /// How many columns a row has.
@@ -75,11 +86,13 @@ impl Layout {
 }
 
 /// The loop that threads can share when the rows are too few, and whether the routine can simply be given part of it.
-fn columns_of(nest: &Nest) -> (Columns, bool) {
+fn columns_of(nest: &Nest, can_repeat: bool) -> (Columns, bool) {
+    let has_blocks = |effect: &Effect| matches!(effect, Effect::Carry { by_blocks: Some(_), .. });
     match nest.form {
         Form::Ordered => (Columns::Lanes, keeps_lanes_apart(nest)),
         _ if !nest.middle.is_empty() => (Columns::Rounds, true),
         Form::FoldAlong if nest.lanes.range().1 > FOLD_BLOCK as i64 => (Columns::Folded, false),
+        Form::Scan if can_repeat && nest.effects.iter().any(has_blocks) => (Columns::Scanned, false),
         Form::FoldAlong | Form::Scan => (Columns::Lanes, false),
         Form::Map | Form::Flat | Form::FoldAcross { .. } => (Columns::Lanes, true),
     }
@@ -101,7 +114,7 @@ impl Across {
             dtype: types[own].dtype(),
             offset: unbounded(LANE),
         });
-        let has_totals = depth.range().1 > DEPTH_BLOCK;
+        let has_totals = depth.range().1 > FOLD_DEPTH;
 
         let mut builder = Builder::default();
         let [cleared, no_total] = types.map(|ty| builder.push(ty, Inst::Const(identity_bits(fold.op, ty))));

@@ -16,6 +16,7 @@ mod place;
 mod routine;
 mod runs;
 mod scalar;
+mod scans;
 mod shuffles;
 mod strip;
 mod vector;

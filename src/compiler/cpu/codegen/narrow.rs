@@ -4,10 +4,11 @@ use cranelift_codegen::ir::types::{F64X2, I8X16, I32, I32X4, I64X2};
 use cranelift_codegen::ir::{self, InstBuilder};
 
 use super::emitter::{Emitter, Flow, Span, clif_type, tensor_memory};
-use super::strip::{Fold, PARTIAL_BYTES, Strip, identity_bits};
+use super::strip::{Fold, Strip, identity_bits};
 use super::vector::{Half, Op, VectorBody, Vectors};
 use crate::base::DType;
 use crate::compiler::kernel::{LANE, Ty};
+use crate::program::cpu::PARTIAL_BYTES;
 
 pub(super) const BYTES: usize = 16;
 

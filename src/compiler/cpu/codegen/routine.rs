@@ -9,14 +9,14 @@ use cranelift_codegen::isa::TargetIsa;
 use cranelift_frontend::FunctionBuilder;
 
 use super::Imports;
-use super::emitter::{Emitter, Flow, Span, clif_type, signature};
-use super::layout::Layout;
+use super::emitter::{Emitter, Flow, Span, signature};
+use super::layout::{Layout, SHARED_LANES};
 use super::passes::{Kind, Order, Pass, Passes, Shuffled};
 use super::runs::RUN;
 use super::vector::Vectors;
 use super::wide::{Argument, WideLoop, WideLoops};
 use crate::base::{Atom, Expr, Symbol};
-use crate::compiler::kernel::{Access, Effect, Form, LANE, ROW, SCAN_GROUP, middle_loop};
+use crate::compiler::kernel::{Access, Effect, Form, LANE, ROW, middle_loop};
 use crate::program::cpu::{Columns, Frame, Target};
 
 /// `wide` has the wide loops for each of the layout's sets of passes.
@@ -65,9 +65,12 @@ impl Routine<'_> {
         let [first_row, end_row] =
             [offset_of!(Frame, row_start), offset_of!(Frame, row_end)].map(|at| self.emit.field(at));
         let width = self.emit.index(&nest.lanes);
-        // A fold along a row may be told to stop early.
-        let cuts_lanes =
-            self.layout.columns != Columns::Rounds && (self.layout.is_divisible || nest.form == Form::FoldAlong);
+        // A fold along a row may be told to leave out some of it.
+        let cuts_lanes = match self.layout.columns {
+            Columns::Lanes => self.layout.is_divisible || nest.form == Form::FoldAlong,
+            Columns::Rounds => false,
+            Columns::Folded | Columns::Scanned => true,
+        };
         let lanes = if cuts_lanes { self.columns() } else { [self.emit.int(0), width] };
         // A fold of nothing still has results, but any number of other empty rows is no work.
         let is_fold = matches!(nest.form, Form::FoldAlong | Form::FoldAcross { .. });
@@ -78,6 +81,10 @@ impl Routine<'_> {
             let elements = self.emit.index(&elements);
             self.emit.builder.ins().select(elements, end_row, first_row)
         };
+        if self.layout.shares_an_operand() {
+            return self
+                .in_blocks(lanes, SHARED_LANES, |this, lanes| this.outer_loop(ROW, [first_row, end_row], 0, lanes));
+        }
         if nest.form != Form::Flat {
             return self.outer_loop(ROW, [first_row, end_row], 0, lanes);
         }
@@ -154,18 +161,6 @@ impl Routine<'_> {
         }
         body(self, rows);
         self.emit.quotients.clear();
-    }
-
-    fn scan(&mut self, lanes: Span) {
-        let nest = &self.layout.nest;
-        for effect in &nest.effects {
-            if let Effect::Carry { initial, next, .. } = *effect {
-                let initial = self.emit.constant(nest.ty(next), initial);
-                self.emit.carried = (0..3).map(|_| self.emit.builder.declare_var(clif_type(nest.ty(next)))).collect();
-                self.emit.carried.iter().for_each(|&variable| self.emit.builder.def_var(variable, initial));
-            }
-        }
-        self.tiles(EDGES, None, lanes);
     }
 
     /// Emits `lanes` of these `rows`, of which there is at least one. Each lane has its rows in order.
@@ -301,20 +296,12 @@ impl Routine<'_> {
             }
             (None, Kind::Scalar | Kind::Remedy) => (from, from),
         };
-        let each_lane = |emit: &mut Emitter<'_>, lanes| {
-            emit.bind(LANE, lanes, 1, |emit, lane| emit.one_lane(strip, lane, first_partial))
-        };
-        let grouped = strip.nest.effects.iter().find_map(|effect| match *effect {
-            Effect::Carry { initial, total, .. } => Some((strip.nest.ty(total?), initial)),
-            _ => None,
-        });
-        let Some((ty, initial)) = grouped else { return each_lane(&mut self.emit, [rest, to]) };
-        self.emit.in_blocks(lanes, SCAN_GROUP, |emit, group| {
-            each_lane(emit, group);
-            let (initial, total) = (emit.constant(ty, initial), emit.builder.use_var(emit.carried[2]));
-            emit.builder.def_var(emit.carried[0], initial);
-            emit.builder.def_var(emit.carried[1], total);
-        });
+        match strip.nest.effects.iter().find(|effect| matches!(effect, Effect::Carry { .. })) {
+            Some(&Effect::Carry { initial, total: Some(total), .. }) => {
+                self.emit.in_groups(strip, strip.nest.ty(total), initial, lanes)
+            }
+            _ => self.emit.bind(LANE, [rest, to], 1, |emit, lane| emit.one_lane(strip, lane, first_partial)),
+        }
     }
 
     fn call_wide(&mut self, wide: &WideLoop, rows: ir::Value, lanes: Span) {

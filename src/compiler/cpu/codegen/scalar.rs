@@ -6,11 +6,12 @@ use cranelift_codegen::ir::types::I32;
 use cranelift_codegen::ir::{self, InstBuilder, MemFlagsData};
 
 use super::emitter::{Emitter, Flow, clif_type, signature, tensor_memory};
-use super::strip::{PARTIAL_BYTES, Strip};
+use super::scans::LATEST;
+use super::strip::Strip;
 use crate::base::DType;
 use crate::compiler::kernel::{Effect, Form, Inst, Nest, Ty, Value};
 use crate::program::MathFn;
-use crate::program::cpu::{Frame, Import};
+use crate::program::cpu::{Frame, Import, PARTIAL_BYTES};
 
 impl Emitter<'_> {
     /// Computes what all the lanes share.
@@ -48,7 +49,7 @@ impl Emitter<'_> {
                 Effect::Require { holds, culprit } => self.require(self.value(holds), self.value(culprit)),
                 Effect::Carry { next, total, .. } => {
                     self.builder.def_var(self.carried[0], self.value(next));
-                    self.builder.def_var(self.carried[2], self.value(total.unwrap_or(next)));
+                    self.builder.def_var(self.carried[LATEST], self.value(total.unwrap_or(next)));
                 }
                 Effect::Doubt(value) => self.add_doubt(self.value(value)),
             }

@@ -4,10 +4,6 @@ use crate::base::{DType, Expr};
 use crate::compiler::kernel::{Access, Effect, Form, Inst, LANE, Nest, Ty, Value, loaded_in};
 use crate::graph::ReduceOp;
 
-/// A fold along the lanes keeps so many bytes of partial results. Lane `i` goes to the result `i` modulo their number,
-/// and they are then combined in halves. Every width does so, and so gives the same bits.
-pub(super) const PARTIAL_BYTES: usize = 128;
-
 pub(super) struct Strip {
     pub nest: Nest,
     /// Live values that are the same in every lane, in order.

@@ -11,9 +11,11 @@
 //! instruction that adds two products of bf16 at once. So its bits do not depend on how rows and columns are tiled, or
 //! shared among threads.
 //!
-//! Products of f64 and of integers have the plainer loops of [`others`].
+//! Products of f64 and of integers have the plainer loops of [`others`]. Two kinds of convolution have loops of their own
+//! too: [`winograd`] and [`depthwise`].
 
 mod blocking;
+mod depthwise;
 mod kernel;
 mod left;
 mod microkernel;
@@ -35,46 +37,50 @@ mod x86;
 use std::mem::MaybeUninit;
 
 pub(super) use blocking::PackBuffer;
+use depthwise::DepthwiseFn;
 pub(super) use left::Left;
-pub(super) use multiply::GemmFn;
-use multiply::multiply;
+use multiply::{GemmFn, multiply};
 pub(super) use right::Right;
 pub(super) use task::Gemm;
 use winograd::{Convolution, ConvolveFn};
 
-use crate::program::cpu::Target;
+use crate::program::cpu::{Slide, Target};
 
-/// The GEMM for a target. Only a machine that runs the target may call it.
-pub(super) fn for_target(target: Target) -> GemmFn {
-    match target {
-        #[cfg(target_arch = "x86_64")]
-        Target::X86_64V4 if std::is_x86_feature_detected!("avx512bf16") => multiply::<x86::Avx512, true>,
-        #[cfg(target_arch = "x86_64")]
-        Target::X86_64V4 => multiply::<x86::Avx512, false>,
-        #[cfg(target_arch = "x86_64")]
-        Target::X86_64V3 => multiply::<x86::Avx2, false>,
-        _ => multiply::<portable::Portable, false>,
-    }
+/// The routines for one target. Only a machine that runs the target may call them.
+pub(super) struct Products {
+    pub gemm: GemmFn,
+    pub winograd: ConvolveFn,
+    pub depthwise: DepthwiseFn,
 }
 
-/// Winograd's convolution for a target. Only a machine that runs the target may call it.
-pub(super) fn convolution_for(target: Target) -> ConvolveFn {
-    /// Defines the function for one instruction set.
-    macro_rules! with_features {
-        ($set:ty $(, $features:literal)?) => {{
-            $(#[target_feature(enable = $features)])?
-            unsafe fn convolve(task: &Convolution<'_>, pack: &mut PackBuffer, scratch: &mut [MaybeUninit<f32>]) {
-                // SAFETY: the machine has the set, and the task and the scratch are as that function demands.
-                unsafe { winograd::convolve::<$set>(task, pack, scratch) }
+impl Products {
+    pub fn for_target(target: Target) -> Products {
+        /// Compiles the convolutions for one instruction set, whose registers hold the sums of so many `pixels`.
+        macro_rules! of_set {
+            ($set:ty, pixels: $pixels:literal $(, $features:literal)?) => {{
+                $(#[target_feature(enable = $features)])?
+                unsafe fn winograd(task: &Convolution<'_>, pack: &mut PackBuffer, scratch: &mut [MaybeUninit<f32>]) {
+                    // SAFETY: the machine has the set, and the task and the scratch are as that function demands.
+                    unsafe { winograd::convolve::<$set>(task, pack, scratch) }
+                }
+                $(#[target_feature(enable = $features)])?
+                unsafe fn depthwise(task: &Gemm<'_>, slides: &[Slide<isize>; 2]) {
+                    // SAFETY: the machine has the set, and the task is as that function demands.
+                    unsafe { depthwise::convolve::<$set, $pixels>(task, slides) }
+                }
+                Products { gemm: multiply::<$set, false>, winograd, depthwise }
+            }};
+        }
+        match target {
+            #[cfg(target_arch = "x86_64")]
+            Target::X86_64V4 => {
+                let plain = of_set!(x86::Avx512, pixels: 8, "avx512f");
+                let has_dot_pairs = std::is_x86_feature_detected!("avx512bf16");
+                Products { gemm: if has_dot_pairs { multiply::<x86::Avx512, true> } else { plain.gemm }, ..plain }
             }
-            convolve
-        }};
-    }
-    match target {
-        #[cfg(target_arch = "x86_64")]
-        Target::X86_64V4 => with_features!(x86::Avx512, "avx512f"),
-        #[cfg(target_arch = "x86_64")]
-        Target::X86_64V3 => with_features!(x86::Avx2, "avx2,fma"),
-        _ => with_features!(portable::Portable),
+            #[cfg(target_arch = "x86_64")]
+            Target::X86_64V3 => of_set!(x86::Avx2, pixels: 4, "avx2,fma"),
+            _ => of_set!(portable::Portable, pixels: 2),
+        }
     }
 }

@@ -1,14 +1,15 @@
 //! Products of f64, i32 and i64, in the same kind of tiles and blocks as those of f32. The right-hand matrix is always
-//! packed, one tile's width at a time, and the left one never is.
+//! packed, one tile's width at a time, and the left one if it is transposed.
 
 use std::marker::PhantomData;
 use std::ops::Range;
 
-use super::blocking::PackBuffer;
-use super::left::{LeftBlock, RowOffsets};
+use super::blocking::{MC, PackBuffer};
+use super::left::{LeftBlock, RowOffsets, Run};
 use super::task::Gemm;
 use crate::base::PANEL;
 use crate::program::cpu::{RightElement, RightLayout};
+use crate::runtime::cpu::ranges::even_parts;
 
 /// The depth of a block. It is long enough to hide the stores of a tile.
 const KC: usize = 256;
@@ -66,17 +67,55 @@ where
         // SAFETY: each is given the type that the task's three matrices have.
         unsafe {
             match task.right.element {
-                RightElement::F64 => multiply::<F64, MR, VECTORS>(task, pack),
-                RightElement::I32 => multiply::<I32, MR, VECTORS>(task, pack),
-                RightElement::I64 => multiply::<I64, MR, VECTORS>(task, pack),
+                RightElement::F64 => Self::of::<F64>(task, pack),
+                RightElement::I32 => Self::of::<I32>(task, pack),
+                RightElement::I64 => Self::of::<I64>(task, pack),
                 RightElement::F32 | RightElement::F16 | RightElement::BF16 => unreachable!("they are summed in f32"),
+            }
+        }
+    }
+
+    /// # Safety
+    /// All that [`Tile::multiply`] demands, and the matrices must hold the elements of `V`.
+    #[inline(always)]
+    unsafe fn of<V: Vector>(task: &Gemm<'_>, pack: &mut PackBuffer) {
+        for part in even_parts(task.rows.len(), MC) {
+            let rows = task.rows.start + part.start..task.rows.start + part.end;
+            let product = task.product.cast::<V::Element>().wrapping_add(part.start * task.product_stride).cast();
+            let task = Gemm { rows, product, ..task.clone() };
+            // SAFETY: these rows are among the task's, and no more than can be packed.
+            unsafe {
+                if task.columns.len() * size_of::<V::Element>() <= size_of::<V>() {
+                    multiply::<V, MR, 1>(&task, pack)
+                } else {
+                    multiply::<V, MR, VECTORS>(&task, pack)
+                }
             }
         }
     }
 }
 
+/// Copies a block so that the rows of each tile are neighbours. Returns where each row then starts.
+///
 /// # Safety
-/// All that [`Tile::multiply`] demands, and the matrices must hold the elements of `V`.
+/// The block must be readable, with whole tiles of `MR` rows, and `out` must have room for them.
+#[inline(always)]
+unsafe fn pack_tiles<T: Copy, const MR: usize>(block: LeftBlock<'_>, depth: usize, out: *mut T) -> RowOffsets {
+    let steps = block.runs.iter().flat_map(|run| (0..run.len as isize).map(|step| run.offset + step * block.step));
+    for (number, offset) in steps.enumerate() {
+        for (tile, rows) in block.rows.as_chunks::<MR>().0.iter().enumerate() {
+            // SAFETY: the sources are elements of the block, and the target is this step of their tile.
+            unsafe {
+                let elements = rows.map(|row| *block.start.cast::<T>().offset(offset + row));
+                out.cast::<[T; MR]>().add(tile * depth + number).write(elements);
+            }
+        }
+    }
+    (0..block.rows.len()).map(|row| (row / MR * MR * depth + row % MR) as isize).collect()
+}
+
+/// # Safety
+/// All that [`Tile::of`] demands, and the task may have at most `MC` rows.
 #[inline(always)]
 unsafe fn multiply<V: Vector, const MR: usize, const VECTORS: usize>(task: &Gemm<'_>, pack: &mut PackBuffer) {
     let width = size_of::<[V; VECTORS]>() / size_of::<V::Element>();
@@ -89,15 +128,24 @@ unsafe fn multiply<V: Vector, const MR: usize, const VECTORS: usize>(task: &Gemm
     for first in (0..task.live_depth.max(1)).step_by(KC) {
         let depth = first..task.live_depth.min(first + KC);
         let runs = task.left.depth_runs(depth.clone());
+        let mut block = LeftBlock { start: task.left.start, rows: &rows, runs: &runs, step: task.left.depth_step() };
+        let (packed_rows, one_run);
+        if block.step.unsigned_abs() >= PANEL {
+            assert!(rows.len() * KC * size_of::<V::Element>() <= size_of_val(&pack.left));
+            let out = pack.left.as_mut_ptr();
+            // SAFETY: the block is inside the left matrix, and the buffer has room for it.
+            packed_rows = unsafe { pack_tiles::<V::Element, MR>(block, depth.len(), out.cast()) };
+            one_run = [Run { offset: 0, len: depth.len() }];
+            block = LeftBlock { start: out.cast(), rows: &packed_rows, runs: &one_run, step: MR as isize };
+        }
         for column in task.columns.clone().step_by(width) {
             let columns = column..task.columns.end.min(column + width);
             // SAFETY: the strip has room for this block, which is inside the right matrix. Each tile reads its own rows
             // of the left one, and touches only the task's rows and columns of the product.
             unsafe {
                 pack_strip(task, depth.clone(), columns.clone(), strip);
-                for (number, tile) in rows.chunks_exact(MR).enumerate() {
-                    let left =
-                        LeftBlock { start: task.left.start, rows: tile, runs: &runs, step: task.left.depth_step() };
+                for (number, tile) in block.rows.chunks_exact(MR).enumerate() {
+                    let left = LeftBlock { rows: tile, ..block };
                     let corner = task.product.cast::<V::Element>().add(number * MR * task.product_stride + column);
                     let height = MR.min(task.rows.len() - number * MR);
                     if height == MR && columns.len() == width {

@@ -12,6 +12,11 @@ pub(super) trait Simd {
     unsafe fn load(at: *const f32) -> Self::Line;
     /// Loads only so many `lanes`. The others are zero.
     unsafe fn load_first(at: *const f32, lanes: usize) -> Self::Line;
+    #[inline(always)]
+    unsafe fn load_lanes(at: *const f32, lanes: usize) -> Self::Line {
+        // SAFETY: either reads only so many elements.
+        unsafe { if lanes == crate::base::PANEL { Self::load(at) } else { Self::load_first(at, lanes) } }
+    }
     unsafe fn load_f16(_at: *const u16) -> Self::Line {
         unreachable!("this set does not widen f16")
     }
@@ -20,6 +25,7 @@ pub(super) trait Simd {
     unsafe fn store(at: *mut f32, value: Self::Line);
     unsafe fn store_first(at: *mut f32, lanes: usize, value: Self::Line);
     unsafe fn add(a: Self::Line, b: Self::Line) -> Self::Line;
+    unsafe fn mul(a: Self::Line, b: Self::Line) -> Self::Line;
     unsafe fn mul_add(a: Self::Line, b: Self::Line, c: Self::Line) -> Self::Line;
     /// `c`, plus the products of both bf16 in each lane of `a` and `b`. It may need more than the set's features.
     unsafe fn dot_pairs(_a: Self::Line, _b: Self::Line, _c: Self::Line) -> Self::Line {

@@ -153,6 +153,7 @@ impl Stored<Matmul> for v1::Matmul {
                 offset: right.offset.load(sizes)?,
                 layout: right.layout.load(sizes)?,
             },
+            depthwise: None,
             precision: self.precision.load(sizes)?,
             product: self.product.load(sizes)?,
             joined: self.joined,

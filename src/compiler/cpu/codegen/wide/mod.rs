@@ -16,11 +16,12 @@ pub(super) use streams::Argument;
 use streams::{POINTERS, RowSteps, Streams, word};
 
 use super::passes::Passes;
-use super::strip::{Fold, PARTIAL_BYTES, Strip, identity_bits};
+use super::strip::{Fold, Strip, identity_bits};
 use super::vector::{Op, VectorBody, Vectors};
 use crate::base::{DType, Expr, Result, Symbol, error, intern};
 use crate::compiler::kernel::{Binary, Form, Inst, Ty, Value};
 use crate::graph::{CompareOp, ReduceOp};
+use crate::program::cpu::PARTIAL_BYTES;
 
 const COUNT: Register = RSI;
 const LANE: Register = RAX;
