@@ -1,8 +1,8 @@
 """Times compiled array code beside PyTorch's eager mode, in turns as `run.py` does, and prints its time over ours.
 
-`everyday` is a few pieces of common code. `table` is every row of the op table, in f32 and in f64, with its sizes
-multiplied until an operand or a result has about 2^20 elements. A result that PyTorch gives as a view is made
-contiguous, as ours is. Each result's sum of magnitudes is checked against PyTorch's.
+`everyday` is a few pieces of common code, and `layers` is forms of attention and some gradients. `table` is every row of
+the op table, in f32 and in f64, with its sizes multiplied until an operand or a result has about 2^20 elements. A result
+that PyTorch gives as a view is made contiguous, as ours is. Each result's sum of magnitudes is checked against PyTorch's.
 """
 
 import argparse
@@ -36,9 +36,22 @@ def serve_pytorch(file: str) -> None:
             leaves = [own.detach().requires_grad_() for own in rows]
             return torch.autograd.grad(torch.cdist(*leaves).sum(), leaves)
 
+    def gradients(f: Callable[..., torch.Tensor], *operands: torch.Tensor) -> object:
+        with torch.enable_grad():
+            leaves = [own.detach().requires_grad_() for own in operands]
+            return torch.autograd.grad(f(*leaves).square().sum(), leaves)
+
+    def step_of_bilstm(x: torch.Tensor, a: torch.Tensor, b: torch.Tensor, c: torch.Tensor) -> object:
+        leaves = [(own / 50).requires_grad_() for way in (0, 1) for own in (a[way], b[way], *c[way])]
+        state = [torch.zeros(2, x.shape[1], b.shape[2])] * 2
+        with torch.enable_grad():
+            loss = torch.lstm(x, state, leaves, True, 1, 0.0, True, True, False)[0].square().sum()
+            found = torch.autograd.grad(loss, leaves)
+        return [leaf - gradient * 0.01 for leaf, gradient in zip(leaves, found, strict=True)]
+
     def prepare(code: str) -> Callable[[], list[torch.Tensor]]:
         operands = {name: tensor.clone() for name, tensor in load_file(file).items()}
-        scope = SCOPE | {"stencil": stencil, "gradient_of_distances": gradient_of_distances} | operands
+        scope = SCOPE | {f.__name__: f for f in (stencil, gradient_of_distances, gradients, step_of_bilstm)} | operands
         call = eval(f"lambda: ({code})", scope)
         is_one = isinstance(call(), torch.Tensor)
         return lambda: [y.contiguous() for y in ([call()] if is_one else call())]
@@ -71,7 +84,7 @@ def agree(ours: list[float | None] | None, theirs: list[float]) -> bool:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("suite", choices=["everyday", "table", "serve"])
+    parser.add_argument("suite", choices=["everyday", "layers", "table", "serve"])
     parser.add_argument("pattern", nargs="?", default="", help="only the cases whose names have this expression")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=0.02, help="the length of one turn")

@@ -50,6 +50,12 @@ impl Origin {
     pub fn here(op: &'static str) -> Origin {
         Origin { op: Cow::Borrowed(op), site: Location::caller().into() }
     }
+
+    /// Whether it is a walk back along the tape.
+    #[cfg(feature = "compiler")]
+    pub fn is_backward(&self) -> bool {
+        matches!(&*self.op, "backward" | "backward_with_graph")
+    }
 }
 
 impl fmt::Display for Origin {

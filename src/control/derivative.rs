@@ -1,18 +1,20 @@
 //! The derivatives of traced branches and loops.
 //!
 //! The tape of a closure is gone once its block is closed. So its derivative is traced beforehand, into a copy of the
-//! block, and that is replayed if a gradient ever arrives. It computes the closure again, and saves nothing.
+//! block, and that is replayed if a gradient ever arrives. It computes the closure again, but for what a loop has
+//! kept of each step.
 //!
 //! The gradient of a tensor from outside is added to its total so far, which passes through the block. So a lookup in
 //! a loop costs its rows at each step, and not its table.
 
 use rustc_hash::FxHashMap;
 
+use super::deferred::{Step, Term};
 use super::replay::replay;
 use super::{cond, scan};
 use crate::autograd::{Flow, propagate_onto, sources, zeros};
 use crate::base::{DType, Error, Result, intern};
-use crate::graph::Type;
+use crate::graph::{NodeId, Op, Type};
 use crate::tensor::tape::{self, Gradient, Link, Presence, Totals};
 use crate::tensor::trace::{Nested, Subgraph};
 use crate::tensor::{Dim, Tensor};
@@ -21,6 +23,8 @@ use crate::tensor::{Dim, Tensor};
 pub(super) struct Body {
     derivative: Derivative,
     outside: Vec<Link>,
+    /// How many inputs the gradients of its results and their flags are.
+    seed_inputs: usize,
 }
 
 type Key = (u64, usize);
@@ -32,6 +36,13 @@ struct Derivative {
     /// tensor from outside. It gives gradients, and then the distinct flags of those.
     subgraph: Subgraph,
     flag_count: usize,
+    /// The closure's own nodes, which come first.
+    forward_nodes: usize,
+    /// In a loop, those of them that it keeps.
+    kept: Vec<NodeId>,
+    /// In a loop, the products that are all that a step adds to a total. The values of their nodes are among the
+    /// gradients, from this number on.
+    deferred: FxHashMap<Key, (usize, Vec<Term>)>,
     /// What it gives for each tensor that it reaches.
     outputs: FxHashMap<Key, Output>,
     /// The key of each leaf that was asked about, if it requires gradients.
@@ -66,6 +77,7 @@ impl Body {
         let types = results.iter().map(Tensor::ty).collect::<Result<Vec<_>>>()?;
 
         let (mut outputs, mut flags) = (FxHashMap::default(), Vec::<Handle>::new());
+        let forward_nodes = nested.node_count();
         let subgraph = nested.fork(|| {
             let values: Vec<Tensor> = types.into_iter().map(|ty| nested.parameter(ty)).collect();
             let seeds =
@@ -84,8 +96,38 @@ impl Body {
             gradients.into_iter().chain(flags.iter().map(|Handle(flag)| flag.clone())).collect()
         })?;
         let described = outside.iter().map(|link| (link.key(), total_type(link))).collect();
-        let derivative = Derivative { subgraph, flag_count: flags.len(), outputs, leaves, outside: described };
-        Ok(Some(Body { derivative, outside }))
+        let derivative = Derivative {
+            subgraph,
+            flag_count: flags.len(),
+            forward_nodes,
+            kept: Vec::new(),
+            deferred: FxHashMap::default(),
+            outputs,
+            leaves,
+            outside: described,
+        };
+        Ok(Some(Body { derivative, outside, seed_inputs: 2 * results.len() }))
+    }
+
+    /// Makes it the body of a loop. Returns the values that the loop must keep of each step, besides its state.
+    pub fn for_each_step(&mut self, nested: &Nested) -> Vec<Tensor> {
+        let Derivative { subgraph, flag_count, forward_nodes, kept, deferred, outputs, outside, .. } =
+            &mut self.derivative;
+        let (step, block) = (Step::of(subgraph), &subgraph.block);
+        // A fork starts with its parameters: the seeds, and then the totals.
+        let inputs = block.iter().skip(*forward_nodes).filter(|(_, node)| matches!(node.op, Op::Input(_)));
+        let (first_flag, mut added) = (block.outputs.len() - *flag_count, Vec::new());
+        for ((key, _), (total, _)) in outside.iter().zip(inputs.skip(self.seed_inputs)) {
+            let next = outputs.get(key).and_then(|output| output.gradient.as_ref().ok());
+            if let Some(terms) = next.and_then(|&next| step.terms(block.outputs[next], total)) {
+                let first = first_flag + added.len();
+                added.extend(terms.iter().flat_map(Term::nodes));
+                deferred.insert(*key, (first, terms));
+            }
+        }
+        *kept = step.costly(*forward_nodes);
+        subgraph.block.outputs.splice(first_flag..first_flag, added);
+        kept.iter().map(|&id| nested.value(id)).collect()
     }
 }
 
@@ -105,12 +147,19 @@ fn total_type(link: &Link) -> Type {
 
 impl Derivative {
     /// `total_of` gives the total so far of a tensor from outside, unless that is zero.
-    fn call(&self, parameters: &[Tensor], seeds: &[Gradient], total_of: impl Fn(Key) -> Option<Tensor>) -> Replayed {
+    fn call(
+        &self,
+        parameters: &[Tensor],
+        kept: &[Tensor],
+        seeds: &[Gradient],
+        total_of: impl Fn(Key) -> Option<Tensor>,
+    ) -> Replayed {
         let mut inputs = parameters.to_vec();
         inputs.extend(seeds.iter().map(|seed| seed.value.clone()));
         inputs.extend(seeds.iter().map(|seed| seed.presence.flag()));
         inputs.extend(self.outside.iter().map(|(key, ty)| total_of(*key).unwrap_or_else(|| zeros(ty))));
-        let mut gradients = replay(&self.subgraph, &inputs);
+        let known: Vec<(NodeId, Tensor)> = self.kept.iter().copied().zip(kept.iter().cloned()).collect();
+        let mut gradients = replay(&self.subgraph, &inputs, &known);
         Replayed { flags: gradients.split_off(gradients.len() - self.flag_count), gradients }
     }
 
@@ -201,7 +250,7 @@ pub(super) fn of_cond(holds: Tensor, bodies: [Option<Body>; 2], results: &mut [T
         let positions = positions_by_key(&targets);
         let total_of = |key: Key| targets[*positions.get(&key)?].total.clone();
         let take = |branch: usize| -> Vec<(Tensor, Tensor)> {
-            let replayed = derivatives[branch].as_ref().map(|derivative| derivative.call(&[], &seeds, total_of));
+            let replayed = derivatives[branch].as_ref().map(|derivative| derivative.call(&[], &[], &seeds, total_of));
             let reached = |target: &Target| {
                 let (output, replayed) = (output(branch, target.key)?, replayed.as_ref()?);
                 Some((output.value_in(replayed)?, replayed.flags[output.flag].clone()))
@@ -216,7 +265,7 @@ pub(super) fn of_cond(holds: Tensor, bodies: [Option<Body>; 2], results: &mut [T
     tape::record_opaque(links, results, Box::new(pullback))
 }
 
-/// `operands` are the first state and the items. `history` is the state before each step.
+/// `operands` are the first state and the items. `history` is the state before each step, and then what was kept of it.
 pub(super) fn of_scan(
     body: Body,
     operands: &[Tensor],
@@ -224,7 +273,7 @@ pub(super) fn of_scan(
     history: Vec<Tensor>,
     results: &mut [Tensor],
 ) -> Result<()> {
-    let Body { derivative, outside } = body;
+    let Body { derivative, outside, .. } = body;
     let tracked = (0..operands.len()).filter(|&number| operands[number].link().is_some()).collect();
     let links = operands.iter().filter_map(|operand| operand.link().cloned()).chain(outside).collect();
     let scan = BackwardScan { derivative, tracked, length, history };
@@ -242,9 +291,13 @@ struct BackwardScan {
 }
 
 impl BackwardScan {
+    fn states(&self) -> usize {
+        self.history.len() - self.derivative.kept.len()
+    }
+
     /// `seeds` are for the last state, and then for the outputs.
     fn pull_back(&self, seeds: &[Gradient], totals: &mut dyn Totals) -> Result<Vec<Option<Gradient>>> {
-        let (derivative, states) = (&self.derivative, self.history.len());
+        let (derivative, states) = (&self.derivative, self.states());
         let (is_possible, possible_flags) = self.possible(seeds);
         let leaves: Vec<Option<&Output>> =
             derivative.leaves.iter().map(|&key| derivative.reaching(key, &possible_flags)).collect();
@@ -259,6 +312,10 @@ impl BackwardScan {
             targets.extend(gradients[operand].is_none().then(|| (Target::new(operand, described, totals), output)));
         }
 
+        let (deferred, targets): (Vec<_>, Vec<_>) =
+            targets.into_iter().partition(|(target, _)| derivative.deferred.contains_key(&target.key));
+        let terms_of = |(target, _): &(Target, &Output)| &derivative.deferred[&target.key];
+
         let reversed = |tensor: &Tensor| tensor.flip(0);
         let history: Vec<Tensor> = self.history.iter().map(reversed).collect();
         let of_outputs: Vec<Tensor> = seeds[states..].iter().map(|seed| reversed(&seed.value)).collect();
@@ -270,8 +327,9 @@ impl BackwardScan {
         // Whether each flag has been true at any step.
         let ever = vec![Tensor::scalar(false); derivative.flag_count];
 
-        let ((carried, sums, ever), of_items) =
-            scan((carried, sums, ever), &items, |(carried, sums, ever), (position, state, of_outputs)| {
+        let ((carried, sums, ever), (of_items, factors)) =
+            scan((carried, sums, ever), &items, |(carried, sums, ever), (position, mut state, of_outputs)| {
+                let kept = state.split_off(states);
                 let of_state = carried.iter().zip(&is_possible).map(|((value, flag), &is_possible)| Gradient {
                     presence: if is_possible { Presence::When(flag.clone()) } else { Presence::Never },
                     ..Gradient::always(value.clone())
@@ -280,7 +338,7 @@ impl BackwardScan {
                 let of_outputs = of_outputs.map(|(value, seed)| Gradient { value, ..seed.clone() });
                 let seeds: Vec<Gradient> = of_state.chain(of_outputs).collect();
                 let total_of = |key: Key| Some(sums[*positions.get(&key)?].clone());
-                let step = derivative.call(&[vec![position], state].concat(), &seeds, total_of);
+                let step = derivative.call(&[vec![position], state].concat(), &kept, &seeds, total_of);
 
                 let given = |output: &Option<&Output>| output.and_then(|output| output.value_in(&step));
                 let carried = carried.iter().zip(&leaves).map(|((earlier, _), output)| match (given(output), output) {
@@ -289,7 +347,12 @@ impl BackwardScan {
                 });
                 let sums: Vec<Tensor> = targets.iter().filter_map(|(_, output)| output.value_in(&step)).collect();
                 let ever: Vec<Tensor> = ever.iter().zip(&step.flags).map(|(before, now)| before | now).collect();
-                ((carried.collect(), sums, ever), leaves[states..].iter().map(given).collect::<Vec<_>>())
+                let factors_of = |(first, terms): &(usize, Vec<Term>)| {
+                    let mut values = step.gradients[*first..].iter().cloned();
+                    terms.iter().map(|term| term.factors(&mut values)).collect::<Vec<_>>()
+                };
+                let factors: Vec<_> = deferred.iter().map(terms_of).map(factors_of).collect();
+                ((carried.collect(), sums, ever), (leaves[states..].iter().map(given).collect::<Vec<_>>(), factors))
             });
 
         for (operand, &leaf) in self.tracked.iter().enumerate() {
@@ -305,12 +368,19 @@ impl BackwardScan {
         for ((target, output), total) in targets.iter().zip(sums) {
             gradients[target.operand] = Some(target.finished(total, &ever[output.flag]));
         }
+        for (own @ (target, output), factors) in deferred.iter().zip(factors) {
+            let add = |total: Tensor, (term, factors): (&Term, _)| {
+                Ok::<_, Error>(total + term.sum(factors, target.ty.dtype)?)
+            };
+            let total = terms_of(own).1.iter().zip(&factors).try_fold(target.total(), add)?;
+            gradients[target.operand] = Some(target.finished(total, &ever[output.flag]));
+        }
         Ok(gradients)
     }
 
     /// Whether each of a step's seeds can be present at any step, and likewise each of its flags.
     fn possible(&self, seeds: &[Gradient]) -> (Vec<bool>, Vec<bool>) {
-        let (derivative, states, mut is_possible) = (&self.derivative, self.history.len(), are_possible(seeds));
+        let (derivative, states, mut is_possible) = (&self.derivative, self.states(), are_possible(seeds));
         loop {
             // The parameters are the position and the state.
             let flags = derivative.possible_flags(1 + states, &is_possible);

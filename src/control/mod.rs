@@ -5,6 +5,7 @@
 
 mod branch;
 mod conform;
+mod deferred;
 mod derivative;
 mod nms;
 mod replay;

@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 use super::{cond, while_loop};
 use crate::base::{Expr, Result, Symbol, ensure};
 use crate::eager::CustomOp;
-use crate::graph::{Block, Constant, Facts, Graph, Op};
+use crate::graph::{Block, Constant, Facts, Graph, NodeId, Op};
 use crate::ops::call_custom;
 use crate::tensor::trace::{self, Subgraph, captured, read_size};
 use crate::tensor::{Ambient, Tensor, apply};
@@ -16,15 +16,18 @@ use crate::tensor::{Ambient, Tensor, apply};
 pub(crate) fn replay_graph(graph: &Graph, inputs: &[Tensor], symbols: &mut [Option<Expr>]) -> Vec<Tensor> {
     let known = symbols.iter().enumerate().filter_map(|(id, value)| Some((id, value.clone()?)));
     let replay = Replay { constants: &graph.constants, symbols: RefCell::new(known.collect()) };
-    let outputs = replay.block(&graph.body, inputs);
+    let outputs = replay.block(&graph.body, inputs, &[]);
     graph.sizes_read().for_each(|id| symbols[id] = replay.symbols.borrow().get(&id).cloned());
     outputs
 }
 
-/// The outputs of a subgraph of this trace.
-pub(super) fn replay(subgraph: &Subgraph, parameters: &[Tensor]) -> Vec<Tensor> {
-    Replay { constants: &subgraph.constants, symbols: RefCell::default() }
-        .block(&subgraph.block, &[parameters, &subgraph.captures].concat())
+/// The outputs of a subgraph of this trace. Nodes whose values are `known` are not computed.
+pub(super) fn replay(subgraph: &Subgraph, parameters: &[Tensor], known: &[(NodeId, Tensor)]) -> Vec<Tensor> {
+    Replay { constants: &subgraph.constants, symbols: RefCell::default() }.block(
+        &subgraph.block,
+        &[parameters, &subgraph.captures].concat(),
+        known,
+    )
 }
 
 struct Replay<'a> {
@@ -34,12 +37,13 @@ struct Replay<'a> {
 }
 
 impl Replay<'_> {
-    fn block(&self, block: &Block, inputs: &[Tensor]) -> Vec<Tensor> {
+    fn block(&self, block: &Block, inputs: &[Tensor], known: &[(NodeId, Tensor)]) -> Vec<Tensor> {
         let mut values: Vec<Vec<Tensor>> = Vec::with_capacity(block.nodes.len());
-        let needed = block.needed();
-        for (node, needed) in block.nodes.iter().zip(needed) {
-            if !needed {
-                values.push(Vec::new());
+        let known: FxHashMap<NodeId, Tensor> = known.iter().cloned().collect();
+        let needed = block.needed_but_for(&|id| known.contains_key(&id));
+        for ((id, node), needed) in block.iter().zip(needed) {
+            if !needed || known.contains_key(&id) {
+                values.push(known.get(&id).cloned().into_iter().collect());
                 continue;
             }
             let operands: Vec<Tensor> = node.inputs.iter().flat_map(|id| values[id.index()].clone()).collect();
@@ -70,12 +74,14 @@ impl Replay<'_> {
             Op::Constant(id) => vec![captured(&self.constants[id.index()])?],
             Op::Result(number) => vec![operands[*number as usize].clone()],
             Op::Call { name, .. } => call_custom(CustomOp::find(name)?, operands)?,
-            Op::Cond([first, second]) => {
-                cond(&operands[0], || self.block(first, &operands[1..]), || self.block(second, &operands[1..]))
-            }
+            Op::Cond([first, second]) => cond(
+                &operands[0],
+                || self.block(first, &operands[1..], &[]),
+                || self.block(second, &operands[1..], &[]),
+            ),
             Op::While(body) => {
                 let (state, captures) = operands.split_at(body.outputs.len());
-                let step = |state: Vec<Tensor>| self.block(body, &[&state[1..], captures].concat());
+                let step = |state: Vec<Tensor>| self.block(body, &[&state[1..], captures].concat(), &[]);
                 while_loop(state.to_vec(), |state| state[0].clone(), step).split_off(1)
             }
             Op::ReadSize(size) => {

@@ -146,9 +146,10 @@ impl Scan {
             ([&state, &output.leaves.tensors[..]].concat(), [&current, &item.leaves.tensors[..]].concat());
         let operands = [&self.start.leaves.tensors[..], &self.items.leaves.tensors].concat();
         let wanted = tape::any_linked(&operands) || sources(&given, floor).iter().any(|link| link.step.serial < floor);
-        let body = if wanted { Body::differentiate(&nested, &given, &leaves, floor)? } else { None };
-        // The way back needs the state before each step.
-        let stacked = [&output.leaves.tensors[..], if body.is_some() { &current } else { &[] }].concat();
+        let mut body = if wanted { Body::differentiate(&nested, &given, &leaves, floor)? } else { None };
+        // The way back needs the state before each step, and what is costly to compute from that.
+        let kept = body.as_mut().map(|body| [current, body.for_each_step(&nested)].concat());
+        let stacked = [output.leaves.tensors.to_vec(), kept.unwrap_or_default()].concat();
 
         let mut next = [vec![(&position + 1).lt(length), &position + 1], state].concat();
         let stacked_types = stacked.iter().map(Tensor::ty).collect::<Result<Vec<_>>>()?;

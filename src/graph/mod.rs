@@ -145,15 +145,24 @@ impl Block {
 
     /// For each node, whether an output or an effect needs it.
     pub fn needed(&self) -> Vec<bool> {
-        self.needed_by(&self.outputs.iter().copied().chain(self.effects()).collect::<Vec<_>>())
+        self.needed_but_for(&|_| false)
+    }
+
+    /// Likewise, if a node that `is_given` needs none of its operands.
+    pub fn needed_but_for(&self, is_given: &dyn Fn(NodeId) -> bool) -> Vec<bool> {
+        self.needed_back_to(self.outputs.iter().copied().chain(self.effects()), is_given)
     }
 
     /// For each node, whether any of `roots` needs it.
     pub fn needed_by(&self, roots: &[NodeId]) -> Vec<bool> {
+        self.needed_back_to(roots.iter().copied(), &|_| false)
+    }
+
+    fn needed_back_to(&self, roots: impl Iterator<Item = NodeId>, is_given: &dyn Fn(NodeId) -> bool) -> Vec<bool> {
         let mut needed = vec![false; self.nodes.len()];
-        roots.iter().for_each(|root| needed[root.index()] = true);
+        roots.for_each(|root| needed[root.index()] = true);
         for (id, node) in self.iter().rev() {
-            if needed[id.index()] {
+            if needed[id.index()] && !is_given(id) {
                 node.inputs.iter().for_each(|input| needed[input.index()] = true);
             }
         }

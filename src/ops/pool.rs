@@ -1,9 +1,9 @@
 //! Pools: the greatest element, or the mean, of each window.
 
-use super::check::at_most;
+use super::check::{at_most, is_known_equal};
 use super::options::{Padding, PoolOptions};
 use super::window::{LastWindow, Slide, setting};
-use crate::base::{DType, Result, Scalar, ensure};
+use crate::base::{DType, Error, Result, Scalar, ensure};
 use crate::graph::ReduceOp;
 use crate::tensor::{Dim, IntoShape, Tensor, op, op_with_pair};
 
@@ -93,6 +93,14 @@ impl Tensor {
     /// A box is reduced one axis at a time, from the last. `kind` is `Max`, or `Sum` for the mean.
     pub(super) fn adaptive_pool(&self, spatial: usize, size: &[Dim], kind: ReduceOp) -> Result<Tensor> {
         ensure!(size.len() == spatial, Argument, "the size {size:?} is not for {spatial} axes");
+        if kind == ReduceOp::Sum
+            && size.iter().try_fold(true, |all, &count| Ok::<_, Error>(all && is_known_equal(count, 1)?))?
+        {
+            let x = self.floats_only()?.of_rank("the input", spatial + 1..=spatial + 2)?;
+            let axes: Vec<usize> = (x.rank() - spatial..x.rank()).collect();
+            ensure!(at_most(1, Dim::product(axes.iter().map(|&axis| x.size(axis))))?, Shape, "a spatial axis is empty");
+            return Ok(x.mean_keepdim(axes));
+        }
         let pooled = self.floats_only()?.channels_last(spatial)?.in_working_precision(|x| {
             (1..spatial + 1).zip(size).rev().try_fold(x, |x, (axis, &count)| cover(&x, axis, count, kind))
         })?;

@@ -145,8 +145,9 @@ impl Stretch {
             let source = if resize.align_corners { number * ratio } else { centre - 0.5 };
             filter(&if resize.mode == Interpolation::Linear { source.clamp_min(0) } else { source }, resize.mode)
         };
-        let taps = x.slices_at(axis, &inside(&positions))?;
-        Ok(weighted_sum(&taps, &taps.along_axis(axis + 1, &weights), axis + 1))
+        // With the taps first, those of neighbouring results are neighbours.
+        let taps = x.slices_at(axis, &inside(&positions.t()))?;
+        Ok(weighted_sum(&taps, &taps.along_axis(axis + 1, &weights.t()), axis))
     }
 
     /// The filter, `width` times as wide, over the samples that exist.

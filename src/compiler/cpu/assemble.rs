@@ -1,9 +1,10 @@
 //! Turns the schedule's kernels into launches with their code, and the whole into a [`Program`].
 
-use super::causal::{self, Causal};
 use super::codegen::{Codegen, Compiled, Setting};
 use super::kernels;
+use super::limits;
 use super::listing::Listing;
+use super::masked::{self, Masked};
 use super::matrix::Method;
 use super::obstacle::Separation;
 use super::schedule::{Schedule, schedule};
@@ -15,7 +16,7 @@ use crate::compiler::kernel::{self, Form};
 use crate::compiler::plan::{self, Planned, SizeTableBuilder, Task};
 use crate::graph::{Block, Constant, Graph, NodeId, NodeNumber, Op, Precision};
 use crate::program::cpu::{
-    Check, Fault, Import, Kernel, LeftMatrix, Location, Loop, Matmul, Program, RightMatrix, Stage, Target, Triangle,
+    Check, Fault, Import, Kernel, LeftMatrix, Limit, Location, Loop, Matmul, Program, RightMatrix, Skip, Stage, Target,
 };
 use crate::program::{Notes, Place, SizeId};
 
@@ -76,16 +77,10 @@ impl plan::Backend for Cpu<'_> {
         let kernel = &schedule.kernels[position];
         let memory = KernelMemory::new(schedule, kernel, &planned.memory, sizes);
         let (stages, positions) = Stages { schedule, memory: &memory, codegen: &mut self.codegen, sizes }.of(kernel)?;
-        let triangle = |causal: Causal| {
-            let stages: Vec<usize> = causal.stages.iter().map(|&stage| positions[stage]).collect();
-            let (&context, over_keys) = stages.split_last().expect("it ends in a product");
-            let over_keys = over_keys.iter().fold(0, |bits, stage| bits | 1 << (stage - stages[0]));
-            Triangle { scores: stages[0], context, period: sizes.id(&causal.period), over_keys }
-        };
         let is_whole = |value| planned.memory.place(value).is_some();
-        let triangles = causal::find(&schedule.spelled.block, kernel, is_whole).into_iter().map(triangle).collect();
+        let attentions = masked::find(&schedule.spelled.block, kernel, is_whole);
         Ok(Kernel {
-            triangles,
+            skips: attentions.into_iter().map(|attention| skip(attention, &positions, &memory, sizes)).collect(),
             // The program numbers its kernels once it has them all.
             number: 0,
             rows: sizes.id(&kernel.rows),
@@ -96,6 +91,23 @@ impl plan::Backend for Cpu<'_> {
             notes: notes(kernel, planned),
         })
     }
+}
+
+/// `positions` has where each of the schedule's stages has ended up.
+fn skip(attention: Masked, positions: &[usize], memory: &KernelMemory<'_>, sizes: &mut SizeTableBuilder) -> Skip {
+    let stages: Vec<usize> = attention.stages.iter().map(|&stage| positions[stage]).collect();
+    let (&context, over_keys) = stages.split_last().expect("it ends in a product");
+    let over_keys = over_keys.iter().fold(0, |bits, stage| bits | 1 << (stage - stages[0]));
+    let period = sizes.id(&attention.period);
+    let limit = |limit| match limit {
+        limits::Limit::From(shift) => Limit::From(sizes.id(&shift)),
+        limits::Limit::Before(shift) => Limit::Before(sizes.id(&shift)),
+        limits::Limit::Mask { value, offset, stride, seen } => {
+            let value = memory.location(value).expect("a mask that can be read is in memory");
+            Limit::Mask { value, offset, stride: sizes.id(&stride), seen }
+        }
+    };
+    Skip { scores: stages[0], context, over_keys, period, limits: attention.limits.into_iter().map(limit).collect() }
 }
 
 fn notes(kernel: &kernels::Kernel, planned: &Planned<'_>) -> Notes {
@@ -202,19 +214,20 @@ impl Stages<'_> {
         let block = &self.schedule.spelled.block;
         let (node, left, right) = (&block[product.node], &product.operands.left, &product.operands.right);
         let Op::Contract(precision) = node.op else { unreachable!("a product is a contraction") };
-        let [.., depth, columns] = &block[node.inputs[1]].ty.shape[..] else { unreachable!("an operand is a matrix") };
+        let ([.., depth, _], [.., columns]) = (&block[node.inputs[1]].ty.shape[..], &node.ty.shape[..]) else {
+            unreachable!("an operand is a matrix")
+        };
         // A left matrix is only ever found behind views, which keep the product's own dtype.
         assert_eq!(block[left.value].ty.dtype, node.ty.dtype);
         let (import, depthwise) = match &product.operands.method {
             Method::Gemm => (Import::Gemm, None),
             Method::Winograd(tile) => (Import::Winograd(*tile), None),
-            Method::Depthwise(slides) => {
-                (Import::Depthwise, Some(slides.each_ref().map(|slide| slide.map(|size| self.sizes.id(size)))))
-            }
+            Method::Depthwise(slides) => (Import::Depthwise, Some(slides)),
+            Method::Planes(slides) => (Import::Planes, Some(slides)),
         };
         Ok(Matmul {
             gemm: self.codegen.import(import),
-            depthwise,
+            depthwise: depthwise.map(|both| both.each_ref().map(|slide| slide.map(|size| self.sizes.id(size)))),
             left_value: self.location(left.value),
             left: LeftMatrix { offset: left.offset.clone(), layout: left.layout.map(|size| self.sizes.id(size)) },
             right_value: self.location(right.value),

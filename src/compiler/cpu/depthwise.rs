@@ -3,16 +3,22 @@
 
 use smallvec::smallvec;
 
-use super::matrix::{Matrix, Method, Operands};
+use super::matrix::{Matrix, Method, Operands, find_right};
+use super::rearranged::{permuted, reshaped};
 use crate::base::{DType, Expr, PANEL, Scalar};
 use crate::compiler::fuse::{Weight, behind_reshapes};
 use crate::compiler::typical::typical;
 use crate::graph::{BinaryOp, Block, Node, NodeId, Op, Precision, ReduceOp, Shape, Type};
 use crate::program::cpu::{Axis, FOLD_DEPTH, LeftLayout, RightLayout, Slide};
 
+/// The most lines of a plane that a window and its step may span.
+const MOST_LINES: i64 = 12;
+
 pub(super) struct Depthwise {
     /// `[images, rows, columns, channels]`, or that with no rows.
     image: NodeId,
+    /// Set to what the image is a view of, if that has its channels first and is read as it lies.
+    planes: Option<NodeId>,
     /// Its elements are `[taps, channels]`.
     filters: NodeId,
     taps: i64,
@@ -70,56 +76,86 @@ impl Depthwise {
         axes.clone().for_each(|axis| slides[first + axis - 1].size = shape[axis].clone());
 
         let [down, across] = &slides;
-        let is_suited = matches!(
+        let is_whole = shape[axes.end..] == *std::slice::from_ref(channels)
+            && &down.kernel * &across.kernel == Expr::Const(*taps)
+            && *taps <= FOLD_DEPTH;
+        let has_tiles = matches!(
             (&across.kernel, &across.step, &across.dilation),
             (Expr::Const(3 | 5 | 7), Expr::Const(1 | 2), Expr::Const(1))
-        ) && shape[axes.end..] == *std::slice::from_ref(channels)
-            && &down.kernel * &across.kernel == Expr::Const(*taps)
-            && *taps <= FOLD_DEPTH
-            && typical(channels) >= (PANEL / 2) as f64;
-        is_suited.then(|| Depthwise { image, filters, taps: *taps, channels: channels.clone(), slides })
+        ) && typical(channels) >= (PANEL / 2) as f64;
+
+        // The lines that one result needs must fit in the buffer, and many channels of short lines fill vectors better.
+        let span = |slide: &Slide<Expr>| ((&slide.kernel - 1) * &slide.dilation + &slide.step).range().1;
+        let fits = span(down) <= MOST_LINES && span(across) <= FOLD_DEPTH && across.step.range().1 <= 2;
+        let is_turned = block[image].op == Op::Permute([0].into_iter().chain(2..=axes.end).chain([1]).collect());
+        let is_long = typical(&across.count) >= typical(channels).min(PANEL as f64);
+        let planes = (is_turned && fits && is_long).then(|| block[image].inputs[0]);
+        (is_whole && (has_tiles || planes.is_some())).then(|| Depthwise {
+            image,
+            planes,
+            filters,
+            taps: *taps,
+            channels: channels.clone(),
+            slides,
+        })
     }
 
     /// Its filters, if they only rearrange a constant of `f32`.
     pub fn weight(&self, block: &Block) -> Option<Weight> {
-        let matrix = smallvec![self.taps as usize, self.channels.as_const()? as usize];
+        let matrix =
+            smallvec![self.taps as usize, self.channels.as_const().filter(|_| self.planes.is_none())? as usize];
         let mut views = std::iter::successors(Some(&block[self.filters]), |node| Some(&block[*node.inputs.first()?]));
         let weight = Weight::rearranged(block, &block[self.filters], matrix)?;
         views.all(|node| node.ty.dtype == DType::F32).then_some(weight)
     }
 
-    /// Adds the node that stands for `sum`: a view of a product with a row for each pixel. That product is returned too,
-    /// with its operands. Its filters are read in `panels`, if they have been packed.
+    /// Adds the node that stands for `sum`, which is a view of a product. That product is returned too, with its operands.
+    /// Its filters are read in `panels`, if they have been packed.
     pub fn push(
         self,
         block: &mut Block,
         sum: Node,
         panels: Option<Matrix<RightLayout<Expr>>>,
     ) -> (NodeId, NodeId, Operands) {
-        let Depthwise { image, filters, taps, channels, slides } = self;
-        let matrix: Shape = smallvec![Expr::Const(taps), channels.clone()];
-        let pixels = Expr::product(&sum.ty.shape[..sum.ty.rank() - 1]);
-        let product = Node {
-            op: Op::Contract(Precision::Full),
-            inputs: smallvec![image, block.push_view(Op::Reshape(matrix.clone()), filters, matrix)],
-            ty: Type { dtype: DType::F32, shape: smallvec![pixels.clone(), channels.clone()] },
-            origin: sum.origin,
+        let Depthwise { image, planes, filters, taps, channels, slides } = self;
+        let ([down, across], images) = (&slides, block[image].ty.shape[0].clone());
+        let axis = |count: &Expr, stride: Expr| Axis { count: count.clone(), stride };
+        let (source, shape, layout): (NodeId, Shape, _) = match planes {
+            None => {
+                let rows = vec![axis(&(&images * &down.size * &across.size), channels.clone())];
+                let shape = smallvec![&images * &down.count * &across.count, channels.clone()];
+                (image, shape, LeftLayout { rows, depth: vec![axis(&channels, Expr::ONE)] })
+            }
+            Some(planes) => {
+                let plane = &down.size * &across.size;
+                let rows =
+                    [(&images, &channels * &plane), (&channels, plane.clone()), (&down.size, across.size.clone())];
+                let rows = rows.map(|(count, stride)| axis(count, stride)).into();
+                let shape = smallvec![&images * &channels * &down.count, across.count.clone()];
+                (planes, shape, LeftLayout { rows, depth: vec![axis(&across.size, Expr::ONE)] })
+            }
         };
-        let product = block.push(product);
-        let layout = LeftLayout {
-            rows: vec![Axis {
-                count: block[image].ty.shape[0].clone() * &slides[0].size * &slides[1].size,
-                stride: channels.clone(),
-            }],
-            depth: vec![Axis { count: channels.clone(), stride: Expr::ONE }],
-        };
-        let left = Matrix { value: behind_reshapes(block, image), offset: Expr::ZERO, layout };
-        let right = panels.unwrap_or_else(|| Matrix {
-            value: behind_reshapes(block, filters),
-            offset: Expr::ZERO,
-            layout: RightLayout::Strided { row: channels, column: Expr::ONE },
+        let filters = reshaped(block, filters, smallvec![Expr::Const(taps), channels.clone()]);
+        let right = panels.unwrap_or_else(|| {
+            let as_it_lies = planes.map(|_| find_right(block, filters)).filter(|own| {
+                block[own.value].ty.dtype == DType::F32 && matches!(own.layout, RightLayout::Strided { .. })
+            });
+            as_it_lies.unwrap_or(Matrix {
+                value: behind_reshapes(block, filters),
+                offset: Expr::ZERO,
+                layout: RightLayout::Strided { row: channels.clone(), column: Expr::ONE },
+            })
         });
-        let result = block.push_view(Op::Reshape(sum.ty.shape.clone()), product, sum.ty.shape);
-        (result, product, Operands { left, right, method: Method::Depthwise(Box::new(slides)) })
+        let left = Matrix { value: behind_reshapes(block, source), offset: Expr::ZERO, layout };
+        let (op, ty) = (Op::Contract(Precision::Full), Type { dtype: DType::F32, shape });
+        let product = block.push(Node { op, inputs: smallvec![source, filters], ty, origin: sum.origin });
+
+        let mut result = product;
+        if planes.is_some() {
+            result = reshaped(block, result, smallvec![images, channels, down.count.clone(), across.count.clone()]);
+            result = permuted(block, result, vec![0, 2, 3, 1]);
+        }
+        let method = if planes.is_some() { Method::Planes } else { Method::Depthwise }(Box::new(slides));
+        (reshaped(block, result, sum.ty.shape), product, Operands { left, right, method })
     }
 }

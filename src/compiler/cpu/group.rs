@@ -10,14 +10,14 @@ use std::collections::BTreeMap;
 use rustc_hash::FxHashMap;
 
 use super::kernels::{Kernel, Product, Stage};
-use super::matrix::{Method, Operands};
+use super::matrix::Operands;
 use super::obstacle::{Obstacle, Separation};
 use super::stages::{append_sweep, mark_epilogues};
 use crate::base::Expr;
 use crate::compiler::fuse::index::{COLUMN, ROW};
 use crate::compiler::fuse::{Action, Footprint, Read, Storage, Sweep, is_control};
 use crate::compiler::plan::{Control, used_results};
-use crate::compiler::typical::typical_step;
+use crate::compiler::typical::{dwarfs_its_operands, typical_step};
 use crate::graph::{Block, NodeId};
 
 /// A sweep takes rows longer than its own only up to this many elements, which fit in L2.
@@ -55,7 +55,13 @@ pub(super) fn group(block: &Block, storage: &Storage, mut products: FxHashMap<No
                 grouper.last_effect = Some(kernel);
             }
         } else if let Some(operands) = products.remove(&id).filter(|_| storage.is_stored(id)) {
-            grouper.add_product(Product { node: id, operands, has_epilogue: false });
+            let product = Product { node: id, operands, has_epilogue: false };
+            grouper.place_waiting(&product.operands.values());
+            if dwarfs_its_operands(block, node) {
+                grouper.waiting.push(product);
+            } else {
+                grouper.add_product(product, &[]);
+            }
         } else if storage.is_stored(id) {
             grouper.add_value(id);
         }
@@ -105,6 +111,8 @@ struct Grouper<'a> {
     checks: FxHashMap<NodeId, KernelId>,
     /// The kernels that read each stored value, in the order in which they came to.
     readers: FxHashMap<NodeId, Vec<KernelId>>,
+    /// Products that are worth more beside their first reader than beside their operands, until that reader comes.
+    waiting: Vec<Product>,
     separations: Vec<Separation<NodeId>>,
     /// The latest [`Draft::time`].
     clock: usize,
@@ -121,6 +129,7 @@ impl<'a> Grouper<'a> {
             homes: FxHashMap::default(),
             checks: FxHashMap::default(),
             readers: FxHashMap::default(),
+            waiting: Vec::new(),
             separations: Vec::new(),
             clock: 0,
             last_effect: None,
@@ -128,6 +137,7 @@ impl<'a> Grouper<'a> {
     }
 
     fn finish(mut self) -> Grouping {
+        self.place_all_waiting();
         debug_assert!(self.drafts.iter().all(|draft| draft.ready_after < draft.time));
         self.drafts.sort_by_key(|draft| draft.time);
         let mut kernels: Vec<Kernel> = self.drafts.into_iter().map(|draft| draft.kernel).collect();
@@ -160,6 +170,7 @@ impl<'a> Grouper<'a> {
 
     /// The scatter's check comes first, so that a bad index leaves the base as it was.
     fn take_over_base(&mut self, scatter: NodeId) -> KernelId {
+        self.place_all_waiting();
         let inputs = &self.block[scatter].inputs;
         let awaits = [vec![self.checks[&scatter]], self.producers(&inputs[2..])].concat();
         self.add_control(scatter, &inputs[..1], vec![(0, scatter)], awaits)
@@ -172,6 +183,7 @@ impl<'a> Grouper<'a> {
         results: Vec<(usize, NodeId)>,
         mut awaits: Vec<KernelId>,
     ) -> KernelId {
+        self.place_all_waiting();
         let control = Control::new(self.block, node, operands, results);
         let reads = &control.reads;
         awaits.extend(self.producers(reads));
@@ -194,6 +206,7 @@ impl<'a> Grouper<'a> {
     fn add_sweeps(&mut self, sweeps: Vec<Sweep>, mut awaits: Vec<KernelId>) -> KernelId {
         let (own_rows, own_footprints) = self.rows_alone(&sweeps);
         let reads: Vec<NodeId> = own_footprints.iter().flat_map(|own| &own.reads).map(|read| read.value).collect();
+        self.place_waiting(&reads);
         awaits.extend(self.producers(&reads));
         awaits.extend(own_footprints.iter().flat_map(|own| &own.computed).filter_map(|id| self.checks.get(id)));
 
@@ -250,14 +263,26 @@ impl<'a> Grouper<'a> {
         sweeps.iter().map(|sweep| sweep.footprint(self.block, self.storage, rows)).collect()
     }
 
-    fn add_product(&mut self, product: Product) {
+    /// Adds the waiting products that are among a stage's `reads`.
+    fn place_waiting(&mut self, reads: &[NodeId]) {
+        for product in self.waiting.extract_if(.., |product| reads.contains(&product.node)).collect::<Vec<_>>() {
+            self.add_product(product, reads);
+        }
+    }
+
+    fn place_all_waiting(&mut self) {
+        std::mem::take(&mut self.waiting).into_iter().for_each(|product| self.add_product(product, &[]));
+    }
+
+    /// It may also join the kernel of a value that is read `beside` it.
+    fn add_product(&mut self, product: Product, beside: &[NodeId]) {
         let (columns, row_shape) = self.block[product.node].ty.shape.split_last().expect("a product has columns");
         let (rows, matrix_rows) = (Expr::product(row_shape), row_shape[row_shape.len() - 1].clone());
         let reads @ [left, right] = product.operands.values();
         let awaits = self.producers(&reads);
         let left_row_start = product.operands.left.start_of(&Expr::index(ROW, &rows), &matrix_rows);
 
-        let search = self.search(&[left], &awaits, |kernel| {
+        let search = self.search(&[&[left], beside].concat(), &awaits, |kernel| {
             let own = &self.drafts[kernel].kernel;
             if self.homes.get(&right).is_some_and(|home| home.kernel == kernel) {
                 return Err(Obstacle::RightMatrix);
@@ -265,7 +290,8 @@ impl<'a> Grouper<'a> {
             if own.rows != rows || own.matrix_rows.as_ref().is_some_and(|own| *own != matrix_rows) {
                 return Err(Obstacle::OtherRows);
             }
-            if matches!(product.operands.method, Method::Depthwise(_)) && self.producers(&[left]) == [kernel] {
+            // The other methods read the pixels around a row too.
+            if !product.operands.method.is_gemm() && self.producers(&[left]) == [kernel] {
                 return Err(Obstacle::ReadsOtherRows);
             }
             self.check_own_row(kernel, left, &left_row_start)

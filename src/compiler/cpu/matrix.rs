@@ -32,6 +32,14 @@ pub(super) enum Method {
     Winograd(WinogradTile),
     /// The left operand is images, over which windows slide down and across.
     Depthwise(Box<[Slide<Expr>; 2]>),
+    /// Likewise, with their channels first.
+    Planes(Box<[Slide<Expr>; 2]>),
+}
+
+impl Method {
+    pub fn is_gemm(&self) -> bool {
+        matches!(self, Method::Gemm)
+    }
 }
 
 impl Operands {
@@ -100,11 +108,23 @@ pub(super) fn find_left(block: &Block, operand: NodeId) -> Matrix<LeftLayout<Exp
         let (own_batch, rows) = split_off_product(rest, &matrix[0])?;
         (Expr::product(own_batch) == Expr::product(batch)).then(|| in_axes(source, own_batch, rows, depth))?
     };
-    unjoined().or_else(|| in_axes(operand, batch, &matrix[..1], &matrix[1..])).unwrap_or_else(|| {
+    let turned = || {
+        let source = transpose_of(block, operand).filter(|&source| matches!(block[source].op, Op::Reshape(_)))?;
+        let Matrix { value, offset, layout: LeftLayout { rows, depth } } = find_left(block, source);
+        (value != source).then_some(Matrix { value, offset, layout: LeftLayout { rows: depth, depth: rows } })
+    };
+    unjoined().or_else(turned).or_else(|| in_axes(operand, batch, &matrix[..1], &matrix[1..])).unwrap_or_else(|| {
         let axis = |count: &Expr, stride: Expr| vec![Axis { count: count.clone(), stride }];
         let layout = LeftLayout { rows: axis(&matrix[0], matrix[1].clone()), depth: axis(&matrix[1], Expr::ONE) };
         Matrix { value: operand, offset: &position * Expr::product(matrix), layout }
     })
+}
+
+/// The node of which `id` swaps just the last two axes.
+pub(super) fn transpose_of(block: &Block, id: NodeId) -> Option<NodeId> {
+    let Op::Permute(order) = &block[id].op else { return None };
+    let first = order.len().checked_sub(2)?;
+    order.iter().copied().eq((0..first).chain([first + 1, first])).then(|| block[id].inputs[0])
 }
 
 /// Splits `shape` before the last axes whose sizes multiply to `product`.

@@ -5,18 +5,21 @@
 //! joins the parts as a program.
 
 mod assemble;
-mod causal;
+mod by_keys;
 mod codegen;
 mod column_fold;
 mod depthwise;
 mod group;
 mod kernels;
+mod limits;
 mod listing;
+mod masked;
 mod matrix;
 mod narrow_fold;
 mod obstacle;
 mod overlap;
 mod pack;
+mod rearranged;
 mod schedule;
 mod scratch;
 mod shared_panels;

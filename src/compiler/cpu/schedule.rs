@@ -2,6 +2,7 @@
 
 use rustc_hash::FxHashMap;
 
+use super::by_keys::ByKeys;
 use super::column_fold;
 use super::depthwise::Depthwise;
 use super::group::{Grouping, group};
@@ -11,6 +12,7 @@ use super::narrow_fold;
 use super::obstacle::Separation;
 use super::overlap::Overlap;
 use super::pack::{push_unpacked, weight_of};
+use super::rearranged;
 use super::winograd;
 use super::write_back::WriteBack;
 use crate::base::Expr;
@@ -39,17 +41,22 @@ pub(super) fn schedule(given: &Block, constants: &[Constant]) -> Schedule {
     Schedule { spelled, storage, kernels, row_lengths, separations }
 }
 
-/// Writes each packed constant as views of its panels, and some folds and scatters in forms that are faster and give
+/// Writes each packed constant as views of its panels, and some products, folds and scatters in forms that are faster and give
 /// the same bits. It tells `cpu` which products read panels.
 fn spell_out(given: &Block, constants: &[Constant], cpu: &mut Cpu) -> Spelled {
     let mut panels_of: FxHashMap<ConstantId, NodeId> = FxHashMap::default();
-    Spelled::new(given, |block, original, node| {
+    let mut by_keys = ByKeys::default();
+    Spelled::new(given, |block, original, mut node| {
         let panels = packed_weight(given, &given[original], constants, &panels_of);
         let id = match node.op {
             Op::Constant(constant) if let Some(packed) = constants[constant.index()].as_packed() => {
                 let unpacked = push_unpacked(block, node, packed);
                 panels_of.insert(constant, unpacked.panels);
                 unpacked.value
+            }
+            Op::Contract(_) if panels.is_none() => {
+                by_keys.turn_left(block, &mut node);
+                rearranged::push(block, node)
             }
             Op::Reduce { .. } if let Some(convolution) = Depthwise::of(block, &node) => {
                 let (result, product, operands) = convolution.push(block, node, panels);

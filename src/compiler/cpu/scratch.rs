@@ -5,9 +5,10 @@ use std::ops::RangeInclusive;
 
 use rustc_hash::FxHashMap;
 
-use super::kernels::{Kernel, Stage};
+use super::kernels::{Kernel, Product, Stage};
 use super::schedule::Schedule;
 use crate::compiler::fuse::Action;
+use crate::compiler::fuse::index::same_place;
 use crate::compiler::plan::{MemoryPlan, SizeTableBuilder, SlotAllocator};
 use crate::graph::{Block, NodeId};
 use crate::program::cpu::Location;
@@ -28,7 +29,8 @@ impl<'a> KernelMemory<'a> {
     pub fn new(schedule: &Schedule, kernel: &Kernel, whole: &'a MemoryPlan, sizes: &mut SizeTableBuilder) -> Self {
         let block = &schedule.spelled.block;
         let mut lifetimes = lifetimes(kernel, whole);
-        let overwritten = merge_overwritten_products(block, kernel, &mut lifetimes);
+        let mut overwritten = merge_overwritten_products(block, kernel, &mut lifetimes);
+        overwritten.extend(merge_overwritten_operands(schedule, kernel, &mut lifetimes));
 
         let (mut own, mut slots) = (FxHashMap::default(), SlotAllocator::default());
         for (id, stages) in lifetimes.into_iter().filter(|(_, stages)| stages.start() != stages.end()) {
@@ -37,9 +39,9 @@ impl<'a> KernelMemory<'a> {
             own.insert(id, Location::Scratch { slot, row_bytes: sizes.id(&row_bytes) });
         }
         let mut memory = KernelMemory { whole, own, scratch: slots.finish() };
-        for (product, result) in overwritten {
-            debug_assert!(schedule.row_lengths[&result] == schedule.row_lengths[&product]);
-            memory.own.insert(product, memory.location(result).expect("the result outlives its loop"));
+        for (value, result) in overwritten.into_iter().rev() {
+            debug_assert!(schedule.row_lengths[&result] == schedule.row_lengths[&value]);
+            memory.own.insert(value, memory.location(result).expect("the result outlives its loop"));
         }
         memory
     }
@@ -91,5 +93,39 @@ fn merge_overwritten_products(block: &Block, kernel: &Kernel, lifetimes: &mut Li
         }
     }
     lifetimes.sort_by_key(|(_, stages)| *stages.start());
+    overwritten
+}
+
+/// Likewise for any other loop, and a value in scratch of which that is the last to read the element in hand. So the
+/// steps of a softmax all work in one row.
+fn merge_overwritten_operands(
+    schedule: &Schedule,
+    kernel: &Kernel,
+    lifetimes: &mut Lifetimes,
+) -> Vec<(NodeId, NodeId)> {
+    let (block, mut overwritten) = (&schedule.spelled.block, Vec::new());
+    for (time, pair) in (1..).zip(kernel.stages.windows(2)) {
+        // An epilogue starts while its product is still reading.
+        let [Stage::Loop(_) | Stage::Product(Product { has_epilogue: false, .. }), Stage::Loop(stage)] = pair else {
+            continue;
+        };
+        let Some(result) = stage.sweeps.iter().find(|sweep| sweep.action == Action::Store) else { continue };
+        let columns = result.columns(&kernel.rows);
+        let here = same_place(&kernel.rows, &columns);
+        let can_go = |(value, stages): &(NodeId, RangeInclusive<usize>)| {
+            *stages.start() < time
+                && *stages.end() == time
+                && block[*value].ty.dtype == block[result.node].ty.dtype
+                && schedule.row_lengths[value] == columns
+                && stage.reads.iter().all(|read| read.value != *value || read.offset == here)
+        };
+        let is_result =
+            |(value, stages): &(NodeId, RangeInclusive<usize>)| *value == result.node && *stages.end() > time;
+        if let (Some(old), Some(new)) = (lifetimes.iter().position(can_go), lifetimes.iter().position(is_result)) {
+            let (_, stages) = lifetimes.remove(new);
+            overwritten.push((lifetimes[old].0, result.node));
+            lifetimes[old] = (result.node, *lifetimes[old].1.start()..=*stages.end());
+        }
+    }
     overwritten
 }

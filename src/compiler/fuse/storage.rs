@@ -8,7 +8,6 @@ use rustc_hash::FxHashSet;
 
 use super::index::{Index, counters, maps_indices, through_view};
 use crate::base::{DType, Expr, Scalar, Symbol};
-use crate::compiler::typical::typical;
 use crate::graph::{BinaryOp, Block, Node, NodeId, Op};
 
 /// The most nodes inlined into one loop. It bounds register pressure, compile time and recursion.
@@ -235,7 +234,7 @@ impl Decider<'_> {
         {
             demand.hardest_index = Some(index);
         }
-        let is_dense_lookup = || typical(&node.ty.count()) >= typical(&self.block[node.inputs[0]].ty.count());
+        let is_dense_lookup = || (node.ty.count() - self.block[node.inputs[0]].ty.count()).is_non_negative();
         demand.is_reread |= matches!(node.op, Op::Gather { .. }) && position == 0 && is_dense_lookup();
         if let Some(inherited) = inherited {
             demand.is_reread |= match node.op {

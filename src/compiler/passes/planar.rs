@@ -1,13 +1,16 @@
 //! Leaves an image with its channels first, where an op would only turn it and turn it back.
 //!
-//! Pools, resizes and depthwise convolutions are written with the channels last, which is how a network holds them. One
+//! Pools and resizes are written with the channels last, which is how a network holds them. One
 //! that stands alone between its two permutes is moved outside them, and then runs along the image's lines.
 
 use smallvec::smallvec;
 
-use crate::base::{Expr, PANEL, inverse_order};
+use crate::base::{DType, Expr, PANEL, inverse_order};
 use crate::compiler::typical::typical;
 use crate::graph::{BinaryOp, Block, Graph, Node, NodeId, Op, Shape, Type};
+
+/// How often an element may be looked up along a line.
+const MOST_LOOKUPS: f64 = 2.0;
 
 /// Returns whether anything was moved.
 pub(super) fn keep_planes(graph: &mut Graph) -> bool {
@@ -75,9 +78,15 @@ fn keeps_channels_apart(block: &Block, node: &Node) -> bool {
     }
     let last = source.len() - 1;
     match &node.op {
-        // A filter of two axes for each of many channels has so many taps that its tiles repay both turns.
-        Op::Binary(BinaryOp::Mul) if shape.len() == 5 && matches!(block[node.inputs[1]].op, Op::Broadcast(_)) => {
-            typical(&block[block[node.inputs[1]].inputs[0]].ty.shape[last]) < (PANEL / 2) as f64
+        // A depthwise convolution keeps the form in which it is recognized, whichever way its image lies.
+        Op::Binary(BinaryOp::Mul)
+            if node.ty.dtype == DType::F32 && matches!(block[node.inputs[1]].op, Op::Broadcast(_)) =>
+        {
+            block[block[node.inputs[1]].inputs[0]].ty.shape[last - 1..].contains(&Expr::ONE)
+        }
+        // Along a line, a lookup takes one element at a time. With many taps that costs more than both turns.
+        &Op::Gather { axis } if axis + 1 == last && typical(&shape[last]) >= PANEL as f64 => {
+            typical(&shape[axis]) <= MOST_LOOKUPS * typical(&source[axis])
         }
         Op::Reshape(_) | Op::Broadcast(_) => true,
         Op::Permute(order) => (order[0], order[last]) == (0, last),

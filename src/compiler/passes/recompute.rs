@@ -6,15 +6,14 @@
 use smallvec::SmallVec;
 
 use crate::base::DType;
-use crate::compiler::typical::typical;
+use crate::compiler::typical::{dwarfs_its_operands, typical};
 use crate::graph::{BinaryOp, Block, Graph, Node, NodeId, Op, UnaryOp};
 
 /// The most that is spent on getting one element again, in simple operations.
 const AFFORDABLE: usize = 32;
 /// A reduction is saved without a thought if it takes this many times less room than its operand.
 const NEGLIGIBLE: f64 = 8.0;
-/// A block is left alone unless it holds this many values at once, and recomputing frees this share of their room.
-const MANY_VALUES: usize = 12;
+/// A block is left alone unless recomputing frees this share of the room.
 const WORTHWHILE: f64 = 0.25;
 
 /// What crosses from the earlier nodes of a block to the later ones.
@@ -141,15 +140,13 @@ fn cost(block: &Block, node: &Node) -> Option<usize> {
         _ if node.op.is_elementwise() => Some(1),
         Op::Constant(_) | Op::Literal(..) | Op::Size(_) | Op::Iota(_) | Op::Pad { .. } => Some(0),
         _ if node.op.is_view() => Some(0),
-        // The scores of attention, which dwarf the queries and the keys.
-        Op::Contract(_) if node.ty.rank() > 2 => (node.inputs.iter().map(|&input| bytes(&block[input])).sum::<f64>()
-            <= bytes(node))
-        .then_some(AFFORDABLE / 2),
+        _ if dwarfs_its_operands(block, node) => Some(AFFORDABLE / 2),
         _ => None,
     }
 }
 
-/// Cuts each block where it holds the most. What is computed again goes just before its first use after that.
+/// Cuts each block where a backward pass begins, so a block that has none computes nothing twice. What is computed again
+/// goes just before its first use after the cut.
 ///
 /// This is the last pass, since merging common subexpressions would undo it.
 pub(super) fn recompute(graph: &mut Graph) -> bool {
@@ -166,11 +163,7 @@ fn worthwhile_cut(block: &Block) -> Option<(usize, Cut)> {
     let mut are_held: Vec<bool> =
         block.nodes.iter().map(|node| matches!(node.op, Op::Input(_) | Op::Constant(_))).collect();
     block.outputs.iter().for_each(|output| are_held[output.index()] = true);
-    let last_uses = last_uses(block);
-    let (Live { bytes: before, values }, first_late) = fullest_point(block, &last_uses, &are_held);
-    if values < MANY_VALUES || lasting_bytes(block, &last_uses, &are_held, first_late) < before * WORTHWHILE {
-        return None;
-    }
+    let (first_late, before) = fullest_turn(block, &are_held)?;
     // The results of one op stay together, since they cannot be had again without it.
     let is_early = |(id, node): (NodeId, &Node)| {
         if matches!(node.op, Op::Result(_)) { node.inputs[0] } else { id }.index() < first_late
@@ -180,14 +173,7 @@ fn worthwhile_cut(block: &Block) -> Option<(usize, Cut)> {
     are_held.iter_mut().zip(&are_early).for_each(|(is_held, is_early)| *is_held &= is_early);
     let cut = Cut::choose(block, &are_early, &are_held, &roots);
     let after: f64 = cut.saved.iter().filter(|id| !are_held[id.index()]).map(|&id| bytes(&block[id])).sum();
-    (after <= before * (1.0 - WORTHWHILE)).then_some((first_late, cut))
-}
-
-/// Values that are in memory at one time.
-#[derive(Clone, Copy, Default, PartialEq, PartialOrd)]
-struct Live {
-    bytes: f64,
-    values: usize,
+    (after < before * (1.0 - WORTHWHILE)).then_some((first_late, cut))
 }
 
 /// The position of each node's last user. A view keeps what it views, and takes no room of its own.
@@ -202,35 +188,26 @@ fn last_uses(block: &Block) -> Vec<usize> {
     last_uses
 }
 
-/// The room of the values from before `first_late` that outlast the next product. The others, such as those inside the
-/// softmax of attention, are likely to share its kernel and never to exist whole, so computing them again frees nothing.
-fn lasting_bytes(block: &Block, last_uses: &[usize], are_held: &[bool], first_late: usize) -> f64 {
-    let next_product = block.iter().skip(first_late).find(|(_, node)| matches!(node.op, Op::Contract(_)));
-    let until = next_product.map_or(first_late, |(id, _)| id.index() + 1);
-    let lasts =
-        |(id, node): &(NodeId, &Node)| !are_held[id.index()] && !node.op.is_view() && last_uses[id.index()] >= until;
-    block.iter().take(first_late).filter(lasts).map(|(_, node)| bytes(node)).sum()
-}
-
-/// The most that the block keeps at once besides what `are_held` anyway, and the first node after that point.
-fn fullest_point(block: &Block, last_uses: &[usize], are_held: &[bool]) -> (Live, usize) {
-    let mut freed_by = vec![Live::default(); block.nodes.len()];
-    let (mut live, mut fullest, mut first_late) = (Live::default(), Live::default(), 0);
+/// Of the nodes with which a backward pass begins, the one at which the block keeps the most besides what `are_held`
+/// anyway, and the room of that.
+fn fullest_turn(block: &Block, are_held: &[bool]) -> Option<(usize, f64)> {
+    let (last_uses, mut freed_by) = (last_uses(block), vec![0.0; block.nodes.len()]);
+    let (mut live, mut was_backward, mut fullest) = (0.0, false, None::<(usize, f64)>);
     for (id, node) in block.iter() {
-        let size = bytes(node);
-        if !are_held[id.index()] && !node.op.is_view() && size > 0.0 {
-            for total in [&mut live, &mut freed_by[last_uses[id.index()]]] {
-                total.bytes += size;
-                total.values += 1;
+        // A view may have the origin of what it views, and a source that of its first user.
+        if !node.op.is_view() && !node.op.is_source() {
+            if node.origin.is_backward() && !was_backward && fullest.is_none_or(|(_, most)| live > most) {
+                fullest = Some((id.index(), live));
             }
+            was_backward = node.origin.is_backward();
         }
-        live.bytes -= freed_by[id.index()].bytes;
-        live.values -= freed_by[id.index()].values;
-        if live > fullest {
-            (fullest, first_late) = (live, id.index() + 1);
+        if !are_held[id.index()] && !node.op.is_view() {
+            live += bytes(node);
+            freed_by[last_uses[id.index()]] += bytes(node);
         }
+        live -= freed_by[id.index()];
     }
-    (fullest, first_late)
+    fullest
 }
 
 fn with_copies(original: &Block, first_late: usize, cut: &Cut) -> Block {

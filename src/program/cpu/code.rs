@@ -95,6 +95,9 @@ pub(crate) enum Import {
     Winograd(WinogradTile),
     /// The loops for a product that has [`Matmul::depthwise`](super::Matmul::depthwise).
     Depthwise,
+    /// Those for such a product of images with their channels first. Its rows are then the lines of each plane in turn,
+    /// and its columns their pixels. The rows of its left matrix have the axes images, channels and lines.
+    Planes,
     Math(MathFn),
 }
 
@@ -119,6 +122,7 @@ impl Import {
             Import::Winograd(WinogradTile::Two) => "winograd2",
             Import::Winograd(WinogradTile::Four) => "winograd4",
             Import::Depthwise => "depthwise",
+            Import::Planes => "planes",
             Import::Math(function) => function.name(),
         }
     }
@@ -130,7 +134,7 @@ impl FromStr for Import {
     fn from_str(name: &str) -> Result<Import> {
         let mut all = MathFn::all()
             .map(Import::Math)
-            .chain([Import::Gemm, Import::Depthwise])
+            .chain([Import::Gemm, Import::Depthwise, Import::Planes])
             .chain([WinogradTile::Two, WinogradTile::Four].map(Import::Winograd));
         all.find(|import| import.name() == name).ok_or_else(|| error!(Link, "the runtime has no function {name:?}"))
     }

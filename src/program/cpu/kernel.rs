@@ -3,7 +3,7 @@
 use super::code::{ImportId, MachineCode, RoutineId};
 use super::matrix::{LeftMatrix, RightMatrix, Slide};
 use super::tuning::Tuning;
-use crate::base::Origin;
+use crate::base::{Expr, Origin};
 use crate::graph::Precision;
 use crate::program::notes::Notes;
 use crate::program::plan::{self, Place};
@@ -27,19 +27,33 @@ pub(crate) struct Kernel {
     pub stages: Vec<Stage>,
     pub tunings: Vec<Tuning>,
     pub notes: Notes,
-    pub triangles: Vec<Triangle>,
+    pub skips: Vec<Skip>,
 }
 
-/// Stages of causal attention, in which a block of rows need not go past the diagonal. Row `r` has only the first
-/// `r % period + 1` columns. What lies beyond them is hidden, and would add only zeros to the second product.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) struct Triangle {
+/// Stages of masked attention, in which a block of rows needs only the keys from the first that any of them sees to the
+/// last. The others would add only zeros to the second product.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Skip {
     /// The position of the first product among the stages, and that of the second.
     pub scores: usize,
     pub context: usize,
-    pub period: SizeId,
     /// A bit for each stage from `scores` on, which is set if its columns are the keys.
     pub over_keys: u64,
+    /// Row `r` is query `r % period` of head `r / period`.
+    pub period: SizeId,
+    pub limits: Vec<Limit>,
+}
+
+/// Keys that a query does not see.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Limit {
+    /// Those before its own number plus this.
+    From(SizeId),
+    /// Those from its own number plus this on.
+    Before(SizeId),
+    /// Those at which its row of this bool value is not `seen`. A head's rows start at `offset`, in which loop variable
+    /// 0 is the head, and are `stride` apart.
+    Mask { value: Location, offset: Expr, stride: SizeId, seen: bool },
 }
 
 /// Where a stage finds a value.

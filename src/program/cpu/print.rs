@@ -52,7 +52,7 @@ impl Kernel {
         let tuned =
             |Tuning { rows, threads, choice }: &Tuning| format!("tuned for {rows} rows on {threads} threads: {choice}");
         let lines = [format!("for each of {} rows:", size(self.rows))].into_iter().chain(stages);
-        let skipped = self.triangles.iter().map(|_| "only up to the diagonal of its scores".to_string());
+        let skipped = self.skips.iter().map(|_| "only for the keys that its mask leaves".to_string());
         lines.chain(skipped).chain(self.tunings.iter().map(tuned)).collect::<Vec<_>>().join("\n  ")
     }
 }

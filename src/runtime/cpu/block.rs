@@ -14,7 +14,6 @@ use crate::base::{DType, Expr, PANEL, Symbol};
 use crate::program::SizeId;
 use crate::program::cpu::{
     Axis, BlockResults, Columns, Frame, Location, Loop, Matmul, RightElement, RightLayout, RightMatrix, Routine,
-    Triangle,
 };
 use crate::runtime::memory::Memory;
 
@@ -46,7 +45,6 @@ impl RowBlock<'_> {
     /// scratch has. What the tile reads must be written, and no other thread may use what it writes.
     #[inline]
     pub unsafe fn run_loop(&self, stage: &Loop, tile: &Tile) -> Result<(), i64> {
-        debug_assert!(stage.divisible || tile.columns.start == 0);
         // SAFETY: with no table of results, the routine touches only the tile.
         unsafe { self.run_routine(stage, tile, std::ptr::null_mut()) }
     }
@@ -77,19 +75,18 @@ impl RowBlock<'_> {
         if passed { Ok(()) } else { Err(frame.culprit) }
     }
 
-    /// Multiplies over the first `live_depth` steps, and runs the epilogue. `tile_panels` is the width of the GEMM's
+    /// Multiplies, over only its `live_depth` if it has one, and runs the epilogue. `tile_panels` is the width of the GEMM's
     /// tiles, if autotuning has chosen one.
     ///
     /// # Safety
     /// All that [`RowBlock::run_loop`] demands. The tile's rows must also lie within one matrix of `matrix_rows`, and
-    /// its columns start a panel. If there is a right cache, it must be this stage's, and the tile must start at the
-    /// first column.
+    /// its columns start a panel. If there is a right cache, it must be this stage's.
     pub unsafe fn run_matmul(
         &self,
         matmul: &Matmul,
         matrix_rows: usize,
         tile: &Tile,
-        live_depth: usize,
+        live_depth: Option<Range<usize>>,
         scratch: GemmScratch<'_>,
         tile_panels: Option<usize>,
     ) {
@@ -108,16 +105,17 @@ impl RowBlock<'_> {
         };
         let mut right = self.right(matmul, batch);
 
+        let (may_skip, live_depth) = (live_depth.is_some(), live_depth.unwrap_or(0..depth));
+
         // The first block to meet a matrix packs it into the cache, and later ones read it there.
         let mut cache_to_fill = None;
         if let Some(cache) = scratch.right_cache {
-            debug_assert_eq!(tile.columns.start, 0);
-            let Cached { source, rows, columns } = *cache.holds;
-            if source == right.start && rows >= live_depth && columns >= tile.columns.end {
+            let wanted = Cached { source: right.start, rows: live_depth.clone(), columns: tile.columns.clone() };
+            if cache.holds.covers(&wanted) {
                 let layout = RightLayout::Panels { stride: (depth * PANEL) as isize };
                 right = Right { start: cache.panels.as_ptr().cast(), element: RightElement::F32, layout };
             } else {
-                *cache.holds = Cached { source: right.start, rows: live_depth, columns: tile.columns.end };
+                *cache.holds = wanted;
                 cache_to_fill = Some(cache.panels);
             }
         }
@@ -125,7 +123,7 @@ impl RowBlock<'_> {
         let imports = &self.routines.imports;
         let product =
             self.address(matmul.product).wrapping_add(tile.rows.start * columns * summed.size_in_bytes()).cast();
-        // A convolution would transform its image again at each step.
+        // Winograd's convolution would transform its image again at each step.
         let step = if matmul.epilogue.is_some() && imports.winograd_tile(matmul).is_none() {
             cached_columns(tile.rows.len())
         } else {
@@ -137,7 +135,7 @@ impl RowBlock<'_> {
                 rows: first_row..first_row + part.rows.len(),
                 columns: part.columns.clone(),
                 depth,
-                live_depth,
+                live_depth: live_depth.clone(),
                 left,
                 right,
                 precision: matmul.precision,
@@ -155,10 +153,21 @@ impl RowBlock<'_> {
                             Convolution { product: &task, tile, weights: imports.transformed_weights(matmul, tile) };
                         (imports.products.winograd)(&convolution, scratch.pack, scratch.tiles)
                     }
-                    (_, Some(slides)) => (imports.products.depthwise)(&task, &slides.map(|slide| slide.map(signed))),
+                    (_, Some([down, across])) => {
+                        let slides = [down.map(signed), across.map(signed)];
+                        if imports.is_in_planes(matmul) {
+                            (imports.products.planes)(&task, &slides, left.rows[1].count as usize, scratch.pack)
+                        } else {
+                            (imports.products.depthwise)(&task, &slides)
+                        }
+                    }
                     _ => (imports.products.gemm)(&task, scratch.pack, cache_to_fill.as_deref_mut()),
                 }
             };
+            if may_skip {
+                // SAFETY: that part of the product has just been written.
+                unsafe { task.lose_signs_of_zeros() };
+            }
             if let Some(epilogue) = &matmul.epilogue {
                 // SAFETY: of the product, an epilogue reads only the element in hand, which has just been written.
                 unsafe { self.run_loop(epilogue, &part) }.expect("an epilogue checks nothing");
@@ -166,28 +175,8 @@ impl RowBlock<'_> {
         }
     }
 
-    /// How many keys these `rows` need of a `triangle`, whose second product is `context`. They need all if any of the
-    /// other keys' values is not finite, since 0 times that is NaN.
-    ///
-    /// # Safety
-    /// The rows must lie within one matrix of `matrix_rows`, and the product's right-hand matrix must be written.
-    pub unsafe fn live_keys(
-        &self,
-        triangle: &Triangle,
-        context: &Matmul,
-        matrix_rows: usize,
-        rows: &Range<usize>,
-    ) -> usize {
-        let sizes = self.memory.sizes;
-        let (period, keys) = (sizes.get(triangle.period), sizes.get(context.depth));
-        let live = (rows.start % period + rows.len()).min(period).next_multiple_of(PANEL).min(keys);
-        // SAFETY: these rows and columns are inside the matrix, which is written.
-        let can_skip =
-            unsafe { self.right(context, rows.start / matrix_rows).is_finite(live..keys, sizes.get(context.columns)) };
-        if can_skip { live } else { keys }
-    }
-
-    fn right(&self, matmul: &Matmul, batch: usize) -> Right {
+    /// The right-hand matrix of number `batch`.
+    pub fn right(&self, matmul: &Matmul, batch: usize) -> Right {
         let RightMatrix { element, offset, layout } = &matmul.right;
         let start = self.matrix_start(matmul.right_value, element.dtype(), offset, batch);
         Right { start, element: *element, layout: layout.map(|&id| self.memory.sizes.signed(id)) }
@@ -207,7 +196,7 @@ impl RowBlock<'_> {
     }
 
     /// Where matrix number `batch` starts in a value.
-    fn matrix_start(&self, value: Location, dtype: DType, offset: &Expr, batch: usize) -> *const u8 {
+    pub fn matrix_start(&self, value: Location, dtype: DType, offset: &Expr, batch: usize) -> *const u8 {
         let offset = offset.evaluate(&|symbol| match symbol {
             Symbol::Size(id) => Some(self.memory.sizes.symbols[id as usize]),
             Symbol::Loop(_) | Symbol::Loaded(_) => Some(batch as i64),

@@ -9,16 +9,33 @@ const USUAL_L2: usize = 1 << 20;
 pub(super) static L2: LazyLock<usize> =
     LazyLock::new(|| reported_l2().filter(|bytes| (128 << 10..=4 << 20).contains(bytes)).unwrap_or(USUAL_L2));
 
-/// Intel and AMD both give it in KiB, in the high half of this leaf's `ecx`.
+/// Intel describes each cache in leaf 4, which is empty on AMD. AMD gives the size in an extended leaf, where Intel's
+/// servers always say 256 KiB.
 #[cfg(target_arch = "x86_64")]
 fn reported_l2() -> Option<usize> {
-    use std::arch::x86_64::__cpuid;
-    const LEAF: u32 = 0x8000_0006;
-    (__cpuid(0x8000_0000).eax >= LEAF).then(|| (__cpuid(LEAF).ecx as usize >> 16) << 10)
+    use std::arch::x86_64::{__cpuid, __cpuid_count};
+    const EXTENDED: u32 = 0x8000_0006;
+    let caches = (0..8).filter(|_| __cpuid(0).eax >= 4).map(|number| __cpuid_count(4, number));
+    let described = caches.take_while(|cache| cache.eax & 31 != 0).find(|cache| cache.eax >> 5 & 7 == 2);
+    // Its ways, partitions, bytes in a line and sets, each less one.
+    let counts = described.map(|own| [own.ebx >> 22, own.ebx >> 12 & 1023, own.ebx & 4095, own.ecx]);
+    let bytes = counts.map(|counts| counts.iter().map(|&count| count as usize + 1).product());
+    bytes.or_else(|| (__cpuid(0x8000_0000).eax >= EXTENDED).then(|| (__cpuid(EXTENDED).ecx as usize >> 16) << 10))
 }
 
 #[cfg(not(target_arch = "x86_64"))]
 fn reported_l2() -> Option<usize> {
     let text = std::fs::read_to_string("/sys/devices/system/cpu/cpu0/cache/index2/size").ok()?;
     Some(text.trim().strip_suffix('K')?.parse::<usize>().ok()? << 10)
+}
+
+#[cfg(all(test, target_os = "linux"))]
+mod tests {
+    #[test]
+    fn the_size_is_the_one_that_the_system_has_found() {
+        let listed = std::fs::read_to_string("/sys/devices/system/cpu/cpu0/cache/index2/size");
+        if let (Ok(listed), Some(bytes)) = (listed, super::reported_l2()) {
+            assert_eq!(listed.trim(), format!("{}K", bytes >> 10));
+        }
+    }
 }

@@ -56,6 +56,10 @@ impl Imports {
         if let Import::Winograd(tile) = self.kinds[matmul.gemm.index()] { Some(tile) } else { None }
     }
 
+    pub fn is_in_planes(&self, matmul: &Matmul) -> bool {
+        self.kinds[matmul.gemm.index()] == Import::Planes
+    }
+
     pub fn transformed_weights(&self, matmul: &Matmul, tile: WinogradTile) -> *const f32 {
         self.transformed[&(matmul.right_value, tile)].weights.as_ptr().cast()
     }

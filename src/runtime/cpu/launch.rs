@@ -3,10 +3,11 @@
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use smallvec::SmallVec;
+use smallvec::{SmallVec, smallvec};
 
 use super::arenas::CallArenas;
 use super::block::{Routines, RowBlock};
+use super::live_keys::Checked;
 use super::long_rows::LongRows;
 use super::probe::StageClocks;
 use super::ranges::part;
@@ -15,7 +16,7 @@ use super::split::{SHARED_FROM, Split, TASKS_PER_THREAD, Tile, Tiles, tuned_choi
 use super::team::Team;
 use crate::base::{Error, Result, error};
 use crate::eager::index_error;
-use crate::program::cpu::{Check, Choice, Columns, Fault, Kernel, Location, Loop, Stage, Triangle};
+use crate::program::cpu::{Check, Choice, Columns, Fault, Kernel, Location, Loop, Skip, Stage};
 use crate::program::{Place, Sizes};
 use crate::runtime::memory::Memory;
 
@@ -150,36 +151,43 @@ impl SharedLaunch<'_> {
         let threads = *threads;
         let tasks = blocks.count.min(threads * TASKS_PER_THREAD);
         team.run(threads, tasks, &|task, worker| {
+            let mut checked: SmallVec<[Checked; 2]> = smallvec![Checked::default(); kernel.skips.len()];
             for block in part(blocks.count, tasks, task, 1) {
-                // The last rows of a triangle take longest, and pack all that earlier ones need.
-                let rows = blocks.get(if kernel.triangles.is_empty() { block } else { blocks.count - 1 - block });
-                let values = self.scratch.values(worker, rows.start);
-                let mut in_triangle: Option<(&Triangle, usize)> = None;
-                for (number, stage) in kernel.stages.iter().enumerate() {
-                    if let Some(triangle) = kernel.triangles.iter().find(|own| own.scores == number)
-                        && let Stage::Matmul(context) = &kernel.stages[triangle.context]
-                        && in_triangle.is_none()
-                    {
-                        // SAFETY: a block lies within one matrix, and an earlier kernel has written the right one.
-                        let keys = unsafe {
-                            self.launch.block(values).live_keys(triangle, context, blocks.matrix_rows, &rows)
-                        };
-                        in_triangle = Some((triangle, keys));
-                    }
-                    let keys = in_triangle
-                        .filter(|(own, _)| own.over_keys >> (number - own.scores) & 1 == 1)
-                        .map(|(_, keys)| keys);
-                    let tile = Tile {
-                        rows: rows.clone(),
-                        columns: 0..keys.unwrap_or(self.launch.memory.sizes.get(stage.columns())),
-                    };
-                    let live_depth = in_triangle.take_if(|(own, _)| own.context == number).map(|(_, keys)| keys);
-                    // SAFETY: no other task has these rows, or this worker's number. Of the kernel's own values, a
-                    // stage reads only the same rows, which the stages before it have just written as far as it goes.
-                    unsafe { self.run_tile(number, &tile, live_depth, values, worker) };
-                }
+                // Under a causal mask the last rows take longest, and pack all that earlier ones need.
+                let rows = blocks.get(if kernel.skips.is_empty() { block } else { blocks.count - 1 - block });
+                // SAFETY: no other task has these rows, or this worker's number.
+                unsafe { self.run_block(rows, worker, &mut checked) };
             }
         });
+    }
+
+    /// `checked` has an entry for each of the kernel's skips.
+    ///
+    /// # Safety
+    /// All that [`SharedLaunch::run_by_blocks`] demands. The `rows` must be one of the split's blocks, and no other thread
+    /// may have those or the number `worker`.
+    unsafe fn run_block(&self, rows: Range<usize>, worker: usize, checked: &mut [Checked]) {
+        let (Launch { kernel, memory, .. }, values) = (self.launch, self.scratch.values(worker, rows.start));
+        let block = self.launch.block(values);
+        // For each stage, the keys that are its columns, and those that are its depth.
+        let mut live: SmallVec<[[Option<Range<usize>>; 2]; 8]> = SmallVec::new();
+        for (skip @ &Skip { scores, context, over_keys, .. }, checked) in kernel.skips.iter().zip(checked) {
+            let Stage::Matmul(second) = &kernel.stages[context] else { unreachable!("attention ends in a product") };
+            // SAFETY: a block lies within one matrix, and earlier kernels have written the right one and the masks.
+            let keys = unsafe { block.live_keys(skip, second, self.split.blocks.matrix_rows, &rows, checked) };
+            live.resize(kernel.stages.len(), [None, None]);
+            for number in (scores..context).filter(|number| over_keys >> (number - scores) & 1 == 1) {
+                live[number][0] = Some(keys.clone());
+            }
+            live[context][1] = Some(keys);
+        }
+        for (number, stage) in kernel.stages.iter().enumerate() {
+            let [columns, depth] = live.get(number).cloned().unwrap_or_default();
+            let tile = Tile { rows: rows.clone(), columns: columns.unwrap_or(0..memory.sizes.get(stage.columns())) };
+            // SAFETY: of the kernel's own values, a stage reads only the same rows, which the stages before it have
+            // just written as far as it goes.
+            unsafe { self.run_tile(number, &tile, depth, values, worker) };
+        }
     }
 
     /// All workers share each stage, and wait for each other before the next. Joined products count as one stage.
@@ -216,9 +224,15 @@ impl SharedLaunch<'_> {
                     stage += 1;
                 }
                 let (tile, values) = (tilings[stage].get(task), self.scratch.values(0, band.start));
+                // Attention skips no key here, but must treat its zeros as if it might have.
+                let is_context = self.launch.kernel.skips.iter().any(|skip| skip.context == number + stage);
+                let depth = match &stages[stage] {
+                    Stage::Matmul(matmul) if is_context => Some(0..memory.sizes.get(matmul.depth)),
+                    _ => None,
+                };
                 // SAFETY: no other task has this tile, or this worker's number. The stages that it depends on have
                 // finished, and joined ones touch nothing of each other's.
-                unsafe { self.run_tile(number + stage, &tile, None, values, worker) };
+                unsafe { self.run_tile(number + stage, &tile, depth, values, worker) };
             });
         }
     }
@@ -232,7 +246,7 @@ impl SharedLaunch<'_> {
         &self,
         number: usize,
         tile: &Tile,
-        live_depth: Option<usize>,
+        live_depth: Option<Range<usize>>,
         values: Values<'_>,
         worker: usize,
     ) {
@@ -245,18 +259,10 @@ impl SharedLaunch<'_> {
                 }
             }
             // SAFETY: the tile is this thread's, and so is the worker's scratch. The split keeps a tile within one
-            // matrix and cuts columns only between panels, and a stage has a right cache only if its columns start
-            // at the first.
+            // matrix and cuts columns only between panels.
             Stage::Matmul(matmul) => unsafe {
                 let scratch = self.scratch.for_gemm(worker, number);
-                block.run_matmul(
-                    matmul,
-                    self.split.blocks.matrix_rows,
-                    tile,
-                    live_depth.unwrap_or(self.launch.memory.sizes.get(matmul.depth)),
-                    scratch,
-                    self.tile_panels,
-                );
+                block.run_matmul(matmul, self.split.blocks.matrix_rows, tile, live_depth, scratch, self.tile_panels);
             },
         });
     }

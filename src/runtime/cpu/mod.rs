@@ -12,6 +12,7 @@ mod gemm;
 mod imports;
 mod launch;
 mod linked;
+mod live_keys;
 mod long_rows;
 mod perf_map;
 mod probe;

@@ -8,6 +8,7 @@
 //! instead one set of values for a whole band of rows.
 
 use std::mem::MaybeUninit;
+use std::ops::Range;
 
 use smallvec::SmallVec;
 
@@ -61,12 +62,18 @@ pub(super) struct RightCache<'a> {
     pub panels: &'a mut [MaybeUninit<f32>],
 }
 
-/// The first so many rows and columns of the matrix at `source`, which is null at first.
-#[derive(Clone, Copy)]
+/// Some rows and columns of the matrix at `source`, which is null at first.
 pub(super) struct Cached {
     pub source: *const u8,
-    pub rows: usize,
-    pub columns: usize,
+    pub rows: Range<usize>,
+    pub columns: Range<usize>,
+}
+
+impl Cached {
+    pub fn covers(&self, other: &Cached) -> bool {
+        let has = |own: &Range<usize>, other: &Range<usize>| own.start <= other.start && other.end <= own.end;
+        self.source == other.source && has(&self.rows, &other.rows) && has(&self.columns, &other.columns)
+    }
 }
 
 /// One set of the values that never leave the kernel.
@@ -126,8 +133,8 @@ impl Scratch {
                 unsafe {
                     start.add(worker * worker_bytes + offset).cast::<Cached>().write(Cached {
                         source: std::ptr::null(),
-                        rows: 0,
-                        columns: 0,
+                        rows: 0..0,
+                        columns: 0..0,
                     })
                 };
             }

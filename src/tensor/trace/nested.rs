@@ -64,6 +64,16 @@ impl Nested {
         })
     }
 
+    /// How many nodes the block has so far. A fork has those too, by the same ids.
+    pub fn node_count(&self) -> usize {
+        in_trace(|trace| trace.frames[trace.depth()].block.nodes.len())
+    }
+
+    /// The value of one of the block's nodes.
+    pub fn value(&self, id: NodeId) -> Tensor {
+        in_trace(|trace| trace.tensor_of(trace.depth(), id))
+    }
+
     /// Notes that the block is a branch that only a test of sizes chooses. It may then need any size to be just one
     /// number.
     pub fn note_size_test(&self) {

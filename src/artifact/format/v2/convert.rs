@@ -6,7 +6,7 @@ use super::{gpu, graph, program};
 use crate::artifact::format::v1::{Normalizer, Stored, as_numbers, same_fields, same_variants};
 use crate::base::{Device, Result, bail, ensure};
 use crate::graph::{Block, DerivedSize, Guard, Node, Op, Placement, Precision, Signature, View};
-use crate::program::cpu::{Columns, Kernel, MachineCode, Program, Routine, Slide, Stage, Triangle};
+use crate::program::cpu::{Columns, Kernel, Limit, MachineCode, Program, Routine, Skip, Slide, Stage};
 use crate::program::{Control, ControlKind, Phase, PhaseId, Plan, SizeId, SizeTable, Step, cuda};
 
 as_numbers!(PhaseId, cuda::ModuleId);
@@ -19,13 +19,14 @@ same_fields! {
     program::Phase => Phase { sizes, spans, divisors, slots }
     gpu::Module => cuda::Module { ptx, threads, shared_bytes }
     gpu::Variant => cuda::Variant { when, module, blocks, parameters, layout }
-    program::Triangle => Triangle { scores, context, period, over_keys }
+    program::Skip => Skip { scores, context, over_keys, period, limits }
     program::Slide => Slide<SizeId> { size, before, count, kernel, step, dilation }
     program::Routine => Routine { entry, strip, columns }
     gpu::GpuCheck => cuda::Check { fault, origin }
 }
 
 same_variants! {
+    program::Limit => Limit { From(a), Before(a), Mask { value, offset, stride, seen } }
     graph::Op => Op {
         Input(a), Constant(a), Literal(a, b), Size(a), Iota(a),
         Unary(a), Binary(a), Compare(a), Select, Cast(a),
@@ -78,11 +79,11 @@ impl Stored<Kernel> for program::Kernel {
             Stage::Loop(_) => None,
         };
         let depthwise = kernel.stages.iter().enumerate().filter_map(slides).collect();
-        program::Kernel { kernel: Stored::store(kernel), triangles: Stored::store(&kernel.triangles), depthwise }
+        program::Kernel { kernel: Stored::store(kernel), skips: Stored::store(&kernel.skips), depthwise }
     }
 
     fn load(self, sizes: &mut Normalizer) -> Result<Kernel> {
-        let mut kernel = Kernel { triangles: self.triangles.load(sizes)?, ..self.kernel.load(sizes)? };
+        let mut kernel = Kernel { skips: self.skips.load(sizes)?, ..self.kernel.load(sizes)? };
         for (number, slides) in self.depthwise {
             let Some(Stage::Matmul(matmul)) = kernel.stages.get_mut(number) else {
                 bail!(Format, "stage {number} of a kernel has windows, but is no product")

@@ -25,7 +25,7 @@ pub(crate) struct Program {
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Kernel {
     pub kernel: v1::Kernel,
-    pub triangles: Vec<Triangle>,
+    pub skips: Vec<Skip>,
     /// The position of each stage that is a depthwise convolution, with how its windows slide down and across.
     pub depthwise: Vec<(usize, [Slide; 2])>,
 }
@@ -41,11 +41,19 @@ pub(crate) struct Slide {
 }
 
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Triangle {
+pub(crate) struct Skip {
     pub scores: usize,
     pub context: usize,
-    pub period: Size,
     pub over_keys: u64,
+    pub period: Size,
+    pub limits: Vec<Limit>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Limit {
+    From(Size),
+    Before(Size),
+    Mask { value: v1::Place, offset: Expr, stride: Size, seen: bool },
 }
 
 #[derive(Serialize, Deserialize)]

@@ -243,6 +243,19 @@ pub(super) trait Flow<'a>: AsMut<Emitter<'a>> + Sized {
         });
     }
 
+    /// Like [`Flow::in_blocks`], with blocks that end at the multiples of `size`, wherever the span starts.
+    fn in_aligned_blocks(&mut self, span: Span, size: usize, body: impl FnOnce(&mut Self, Span)) {
+        debug_assert!(size.is_power_of_two());
+        self.advance(span, |this, start| {
+            let builder = &mut this.as_mut().builder;
+            let last = builder.ins().bor_imm_u(start, size as i64 - 1);
+            let full = builder.ins().iadd_imm_s(last, 1);
+            let end = builder.ins().smin(full, span[1]);
+            body(this, [start, end]);
+            full
+        });
+    }
+
     /// Emits a loop that gives `symbol` its values.
     fn bind(&mut self, symbol: Symbol, span: Span, step: i64, body: impl FnOnce(&mut Self, ir::Value)) {
         self.advance(span, |this, counter| {

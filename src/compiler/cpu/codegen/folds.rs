@@ -38,7 +38,7 @@ impl Routine<'_> {
         });
         let add_up = |this: &mut Self, lanes: Span| {
             this.restart(&folds, &subtotals);
-            this.in_blocks(lanes, FOLD_BLOCK as i64, |this, block| {
+            this.in_aligned_blocks(lanes, FOLD_BLOCK, |this, block| {
                 let results = match sharing {
                     Some(sharing) => this.shared_block(&folds, block, sharing),
                     None => this.fold_block(&folds, block),
@@ -53,7 +53,7 @@ impl Routine<'_> {
                 this.add_to(fold, total, subtotal);
             }
         };
-        self.in_blocks(lanes, FOLD_BLOCK as i64 * FOLD_DEPTH, add_up);
+        self.in_aligned_blocks(lanes, FOLD_BLOCK * FOLD_DEPTH as usize, add_up);
         let finish = |this: &mut Self| {
             for (fold, &total) in folds.iter().zip(&totals) {
                 let total = this.emit.builder.use_var(total);

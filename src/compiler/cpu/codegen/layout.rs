@@ -10,7 +10,7 @@ use crate::compiler::kernel::{Access, Builder, DEPTH, Effect, Form, Inst, LANE, 
 use crate::program::cpu::{Columns, FOLD_BLOCK, FOLD_DEPTH};
 
 /// A fold across the lanes works on this many lanes at a time, so that they stay in L1.
-pub(super) const LANE_TILE: i64 = 512;
+pub(super) const LANE_TILE: i64 = 1024;
 
 /// If every row reads the same large operand, all the rows in hand take this many lanes of it before the next.
 pub(super) const SHARED_LANES: i64 = 128;

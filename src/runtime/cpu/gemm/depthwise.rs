@@ -157,6 +157,13 @@ impl Tile<'_> {
                 let _ = pixel;
                 line = line.wrapping_offset(self.line);
             }
+            // The last rows of a window are those that no window above it has brought into cache.
+            for _ in 0..self.down.step.min(self.down.kernel) {
+                line = line.wrapping_offset(-self.line);
+                for number in (PIXELS - 1) * STEP + WIDTH..(2 * PIXELS - 1) * STEP + WIDTH {
+                    S::prefetch(line.wrapping_offset(number as isize * self.channels).cast());
+                }
+            }
             for number in 0..PIXELS {
                 if number < self.pixels {
                     let at = self.product.offset(number as isize * self.channels).add(column);

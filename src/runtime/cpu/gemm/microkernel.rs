@@ -55,7 +55,10 @@ pub(super) unsafe fn microkernel<S: Simd, const MR: usize, const PANELS: usize, 
     debug_assert_eq!(tiles.columns.div_ceil(PANEL), PANELS);
     let (left_step, panel_stride, mut product) = (tiles.left.step, tiles.right.stride, tiles.product);
     for offsets in tiles.left.rows.as_chunks::<MR>().0 {
-        let rows: [*const f32; MR] = std::array::from_fn(|row| tiles.left.start.wrapping_offset(offsets[row]));
+        let mut rows = [tiles.left.start; MR];
+        for row in 0..MR {
+            rows[row] = rows[row].wrapping_offset(offsets[row]);
+        }
         let (mut right, mut upcoming, prefetch_step) = (tiles.right.start, prefetch.next, prefetch.step);
         // SAFETY: the left matrix is read one element at a time, within its runs. Whole lines are read from the right
         // matrix, whose panels are whole. Of the product, only the tile's own columns are read or written.

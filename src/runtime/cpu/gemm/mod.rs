@@ -12,7 +12,7 @@
 //! shared among threads.
 //!
 //! Products of f64 and of integers have the plainer loops of [`others`]. Two kinds of convolution have loops of their own
-//! too: [`winograd`] and [`depthwise`].
+//! too: [`winograd`], and the depthwise one in [`depthwise`] and [`planes`].
 
 mod blocking;
 mod depthwise;
@@ -23,6 +23,7 @@ mod multiply;
 mod others;
 mod pack_left;
 mod pack_right;
+mod planes;
 mod portable;
 mod right;
 mod rounding;
@@ -40,6 +41,7 @@ pub(super) use blocking::PackBuffer;
 use depthwise::DepthwiseFn;
 pub(super) use left::Left;
 use multiply::{GemmFn, multiply};
+use planes::PlanesFn;
 pub(super) use right::Right;
 pub(super) use task::Gemm;
 use winograd::{Convolution, ConvolveFn};
@@ -51,6 +53,7 @@ pub(super) struct Products {
     pub gemm: GemmFn,
     pub winograd: ConvolveFn,
     pub depthwise: DepthwiseFn,
+    pub planes: PlanesFn,
 }
 
 impl Products {
@@ -68,7 +71,12 @@ impl Products {
                     // SAFETY: the machine has the set, and the task is as that function demands.
                     unsafe { depthwise::convolve::<$set, $pixels>(task, slides) }
                 }
-                Products { gemm: multiply::<$set, false>, winograd, depthwise }
+                $(#[target_feature(enable = $features)])?
+                unsafe fn planes(task: &Gemm<'_>, slides: &[Slide<isize>; 2], channels: usize, pack: &mut PackBuffer) {
+                    // SAFETY: the machine has the set, and the task is as that function demands.
+                    unsafe { planes::convolve::<$set, $pixels>(task, slides, channels, pack) }
+                }
+                Products { gemm: multiply::<$set, false>, winograd, depthwise, planes }
             }};
         }
         match target {

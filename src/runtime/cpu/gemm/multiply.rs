@@ -85,12 +85,12 @@ impl Gemm<'_> {
         let rows = self.left.row_offsets(self.rows.clone());
         let Gemm { product, product_stride, .. } = *self;
         let tile_panels = self.choose_tile_panels::<K>();
-        // Blocks are of one even length, so that none splits a pair. An empty depth still has one, to write the zeros.
+        // Blocks are of one even length, so that none splits a pair.
         let blocks = self.depth.div_ceil(KC).max(1);
         let kc = self.depth.div_ceil(blocks).max(1).next_multiple_of(2);
 
-        for first in (0..self.live_depth.max(1)).step_by(kc) {
-            let (depth, accumulate) = (first..self.live_depth.min(first + kc), first > 0);
+        for depth in self.depth_blocks(kc) {
+            let (first, accumulate) = (depth.start, depth.start > self.live_depth.start);
             let runs = self.left.depth_runs(depth.clone());
             let mut left = LeftBlock { start: self.left.start, rows: &rows, runs: &runs, step: self.left.depth_step() };
             let packed_left;
@@ -148,7 +148,7 @@ impl Gemm<'_> {
     /// The panels that this thread is likely to need once it has reached `depth`. After the last block of the depth,
     /// its next task most likely has the columns that follow, or the first ones again.
     fn panels_after(&self, depth: usize) -> *const u8 {
-        if depth < self.live_depth {
+        if depth < self.live_depth.end {
             self.right.at(depth, self.columns.start)
         } else if self.columns.end < self.product_stride {
             self.right.at(0, self.columns.end)

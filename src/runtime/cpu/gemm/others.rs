@@ -104,10 +104,11 @@ unsafe fn pack_tiles<T: Copy, const MR: usize>(block: LeftBlock<'_>, depth: usiz
     let steps = block.runs.iter().flat_map(|run| (0..run.len as isize).map(|step| run.offset + step * block.step));
     for (number, offset) in steps.enumerate() {
         for (tile, rows) in block.rows.as_chunks::<MR>().0.iter().enumerate() {
-            // SAFETY: the sources are elements of the block, and the target is this step of their tile.
-            unsafe {
-                let elements = rows.map(|row| *block.start.cast::<T>().offset(offset + row));
-                out.cast::<[T; MR]>().add(tile * depth + number).write(elements);
+            for (own, &row) in rows.iter().enumerate() {
+                // SAFETY: the source is an element of the block, and the target is in this step of its tile.
+                unsafe {
+                    out.add((tile * depth + number) * MR + own).write(*block.start.cast::<T>().offset(offset + row))
+                };
             }
         }
     }
@@ -124,9 +125,8 @@ unsafe fn multiply<V: Vector, const MR: usize, const VECTORS: usize>(task: &Gemm
     rows.resize(rows.len().next_multiple_of(MR), rows[0]);
     let strip = pack.right.as_mut_ptr().cast::<[V; VECTORS]>();
     assert!(strip.is_aligned() && KC * size_of::<[V; VECTORS]>() <= size_of_val(&pack.right));
-    // An empty depth still has one block, to write the zeros.
-    for first in (0..task.live_depth.max(1)).step_by(KC) {
-        let depth = first..task.live_depth.min(first + KC);
+    for depth in task.depth_blocks(KC) {
+        let accumulate = depth.start > task.live_depth.start;
         let runs = task.left.depth_runs(depth.clone());
         let mut block = LeftBlock { start: task.left.start, rows: &rows, runs: &runs, step: task.left.depth_step() };
         let (packed_rows, one_run);
@@ -149,16 +149,16 @@ unsafe fn multiply<V: Vector, const MR: usize, const VECTORS: usize>(task: &Gemm
                     let corner = task.product.cast::<V::Element>().add(number * MR * task.product_stride + column);
                     let height = MR.min(task.rows.len() - number * MR);
                     if height == MR && columns.len() == width {
-                        add_tile::<V, MR, VECTORS>(left, strip, corner, task.product_stride, first > 0);
+                        add_tile::<V, MR, VECTORS>(left, strip, corner, task.product_stride, accumulate);
                         continue;
                     }
                     // A tile at an edge is worked in a whole one of its own.
                     let mut whole: [[V; VECTORS]; MR] = std::mem::zeroed();
                     let lines = (0..height).map(|row| corner.add(row * task.product_stride));
-                    if first > 0 {
+                    if accumulate {
                         lines.clone().zip(&mut whole).for_each(|(line, own)| *own = load(line, 1, columns.len()));
                     }
-                    add_tile::<V, MR, VECTORS>(left, strip, whole.as_mut_ptr().cast(), width, first > 0);
+                    add_tile::<V, MR, VECTORS>(left, strip, whole.as_mut_ptr().cast(), width, accumulate);
                     lines
                         .zip(&whole)
                         .for_each(|(line, own)| line.copy_from_nonoverlapping(own.as_ptr().cast(), columns.len()));

@@ -12,7 +12,7 @@ use crate::base::PANEL;
 use crate::program::cpu::{RightElement, RightLayout};
 
 /// How many rows ahead a copy asks for its lines.
-const ROWS_AHEAD: isize = 8;
+const ROWS_AHEAD: isize = 16;
 
 /// Some rows and columns of the right-hand matrix.
 pub(super) struct RightBlock {
@@ -174,6 +174,10 @@ impl PanelCopy {
                 // SAFETY: the square is inside the panel, in the source and in `out`.
                 unsafe {
                     let source = self.source.cast::<f32>().offset(column as isize * self.column_stride).add(row);
+                    // Two squares use up their lines, and between them ask for those of the next panel.
+                    for own in (row / S::SQUARE % 2..S::SQUARE).step_by(2) {
+                        S::prefetch(source.wrapping_offset((PANEL + own) as isize * self.column_stride).cast());
+                    }
                     S::transpose(source, self.column_stride, self.out.add(row).cast::<f32>().add(column));
                 }
             }

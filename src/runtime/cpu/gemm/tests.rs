@@ -97,7 +97,7 @@ fn check(function: GemmFn, seed: u64) {
         rows: 0..rows,
         columns: first_column..columns,
         depth,
-        live_depth: depth,
+        live_depth: 0..depth,
         left: Left {
             start: left.as_ptr(),
             rows: &[axis(rows, down)],

@@ -1,5 +1,8 @@
 //! Pieces of everyday array code, as rows like those of the op table.
 
+use std::collections::BTreeMap;
+
+use tracekiln::nn::{Lstm, RecurrentOptions, Weights};
 use tracekiln::prelude::*;
 
 use crate::table::Row;
@@ -35,6 +38,66 @@ pub fn cases() -> Vec<(&'static str, Row)> {
         "depthwise 7x7 on 96x56x56": |x, w| x.conv2d(w, None, ConvOptions::new().padding(3).groups(96))
             => "F.conv2d(x, w, padding=3, groups=96)", "f32[1,96,56,56] f32[96,1,7,7]";
     }
+}
+
+/// Attention in its usual forms, and the gradients of layers.
+pub fn layers() -> Vec<(&'static str, Row)> {
+    cases! {
+        "attention, 12x512x64": |q, k, v| q.scaled_dot_product_attention(k, v, None)
+            => "F.scaled_dot_product_attention(q, k, v)", "f32[1,12,512,64] f32[1,12,512,64] f32[1,12,512,64]";
+        "attention, 7x333x40": |q, k, v| q.scaled_dot_product_attention(k, v, None)
+            => "F.scaled_dot_product_attention(q, k, v)", "f32[1,7,333,40] f32[1,7,333,40] f32[1,7,333,40]";
+        "causal, 12x512x64": |q, k, v| q.scaled_dot_product_attention(k, v, AttentionOptions::new().causal(true))
+            => "F.scaled_dot_product_attention(q, k, v, is_causal=True)", "f32[1,12,512,64] f32[1,12,512,64] f32[1,12,512,64]";
+        "padded by a mask, 4x6x512x64": |q, k, v, n| q.scaled_dot_product_attention(k, v, &positions(k).lt(n))
+            => "F.scaled_dot_product_attention(q, k, v, torch.arange(512) < n)",
+            "f32[4,6,512,64] f32[4,6,512,64] f32[4,6,512,64] i64[4,1,1,1]=512,100,300,200";
+        "a window of 256, 4x2048x64": |q, k, v| q.scaled_dot_product_attention(k, v, &window(k, 256))
+            => "F.scaled_dot_product_attention(q, k, v, torch.ones(2048, 2048, dtype=bool).tril().triu(-255))",
+            "f32[1,4,2048,64] f32[1,4,2048,64] f32[1,4,2048,64]";
+        "one query, 6x1500x64": |q, k, v| q.scaled_dot_product_attention(k, v, None)
+            => "F.scaled_dot_product_attention(q, k, v)", "f32[1,6,1,64] f32[1,6,1500,64] f32[1,6,1500,64]";
+        "five beams on those keys": |q, k, v| q.scaled_dot_product_attention(k, v, None)
+            => "F.scaled_dot_product_attention(q, k.expand(5, -1, -1, -1), v.expand(5, -1, -1, -1))",
+            "f32[5,6,1,64] f32[1,6,1500,64] f32[1,6,1500,64]";
+        "gradient of attention, 12x512x64": |q, k, v| gradients([q, k, v], |[q, k, v]| q.scaled_dot_product_attention(k, v, None))
+            => "gradients(F.scaled_dot_product_attention, q, k, v)", "f32[1,12,512,64] f32[1,12,512,64] f32[1,12,512,64]";
+        "gradient of a convolution, 16x64x32x32": |x, w| gradients([x, w], |[x, w]| x.conv2d(w, None, ConvOptions::new().padding(1)))
+            => "gradients(lambda x, w: F.conv2d(x, w, padding=1), x, w)", "f32[16,64,32,32] f32[64,64,3,3]";
+        "a BiLSTM's step, 100x32x128 to 256": |x, a, b, c| step_of_bilstm(x, [a, b, c]) => "step_of_bilstm(x, a, b, c)",
+            "f32[100,32,128] f32[2,1024,128] f32[2,1024,256] f32[2,2,1024]";
+    }
+}
+
+fn positions(keys: &Tensor) -> Tensor {
+    Tensor::arange(0, keys.size(-2), DType::I64)
+}
+
+fn window(keys: &Tensor, width: i64) -> Tensor {
+    let distance = positions(keys).unsqueeze(1) - positions(keys);
+    distance.ge(0) & distance.lt(width)
+}
+
+/// Those of the sum of the squares of what `f` gives.
+fn gradients<const N: usize>(operands: [&Tensor; N], f: impl Fn(&[Tensor; N]) -> Tensor) -> Result<Vec<Tensor>> {
+    let leaves = operands.map(Tensor::requires_grad);
+    let gradients = f(&leaves).square().sum(..).backward()?;
+    Ok(leaves.iter().map(|leaf| gradients.wrt(leaf)).collect())
+}
+
+/// One step of gradient descent. Each operand has its parameter for both directions, and is scaled to a usual size.
+fn step_of_bilstm(x: &Tensor, [of_input, of_hidden, biases]: [&Tensor; 3]) -> Result<Vec<Tensor>> {
+    let mut parameters = Vec::new();
+    for (direction, suffix) in [(0, ""), (1, "_reverse")] {
+        let [of_input, of_hidden, biases] = [of_input, of_hidden, biases].map(|both| both.select(0, direction) / 50);
+        let own = [("weight_ih", of_input), ("weight_hh", of_hidden), ("bias_ih", biases.select(0, 0)), ("bias_hh", biases.select(0, 1))];
+        parameters.extend(own.map(|(name, value)| (format!("{name}_l0{suffix}"), value.requires_grad())));
+    }
+    let weights = Weights::from(parameters.iter().cloned().collect::<BTreeMap<_, _>>());
+    let options = RecurrentOptions::new().bidirectional(true);
+    let lstm = Lstm::new(&weights, x.size(2).get()?, of_hidden.size(2).get()?, options)?;
+    let gradients = lstm.forward(x, None, None).0.square().sum(..).backward()?;
+    Ok(parameters.iter().map(|(_, own)| own.detach() - gradients.wrt(own) * 0.01).collect())
 }
 
 fn stencil(u: &Tensor) -> Tensor {

@@ -1,4 +1,4 @@
-//! tracekiln's side of `arrays.py`: `arrays everyday|table FILE`.
+//! tracekiln's side of `arrays.py`: `arrays everyday|layers|table FILE`.
 //!
 //! It first prints the name of each case. A line of input such as `#7` then compiles that case, writes its operands to
 //! the file, and prints what PyTorch needs to run it. Any other line is a number of seconds for which to time it.
@@ -22,10 +22,11 @@ use tracekiln_peers::median_time;
 
 fn main() -> Result<()> {
     let [suite, file] = &std::env::args().skip(1).collect::<Vec<_>>()[..] else {
-        bail!("usage: arrays everyday|table FILE")
+        bail!("usage: arrays everyday|layers|table FILE")
     };
     let cases: Vec<(String, Row, Option<DType>)> = match &suite[..] {
         "everyday" => everyday::cases().into_iter().map(|(name, row)| (name.into(), row, None)).collect(),
+        "layers" => everyday::layers().into_iter().map(|(name, row)| (name.into(), row, None)).collect(),
         _ => {
             let in_both = |row: Row| {
                 [DType::F32, DType::F64].map(|dtype| (format!("{dtype} {}", row.rust), row.clone(), Some(dtype)))

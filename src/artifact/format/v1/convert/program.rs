@@ -107,7 +107,7 @@ impl Stored<Kernel> for v1::Kernel {
             stages: self.stages.load(sizes)?,
             tunings: self.tunings.load(sizes)?,
             notes: self.notes.load(sizes)?,
-            triangles: Vec::new(),
+            skips: Vec::new(),
         })
     }
 }

@@ -9,7 +9,7 @@ use super::streams::{Argument, POINTERS, word};
 use super::{DOUBT, LANE, Renderer};
 use crate::base::LINE;
 use crate::compiler::cpu::codegen::vector::{Half, Op, OpId};
-use crate::compiler::kernel::{Access, Binary, Form, Ty};
+use crate::compiler::kernel::{Access, Binary, DEPTH, Form, Ty};
 
 impl Renderer<'_> {
     pub(super) fn body(&mut self, copies: usize, mask: Mask) -> Encoded {
@@ -53,12 +53,16 @@ impl Renderer<'_> {
                 continue;
             }
             let size = access.dtype.size_in_bytes();
+            // A fold across the lanes takes a piece of one line after another.
+            let to_next_line = access.offset.affine_in(DEPTH).and_then(|(_, step)| step.as_const());
+            let lead = to_next_line.map(|step| step as usize).filter(|step| (LEAD / size..1 << 24).contains(step));
+            let lead = lead.map_or(LEAD, |step| step * size);
             for line in (0..copies * self.asm.width.lanes() * size).step_by(LINE) {
                 let ahead = MemoryOperand::with_base_index_scale_displ_size(
                     pointer,
                     LANE,
                     size as u32,
-                    (LEAD + line) as i64,
+                    (lead + line) as i64,
                     1,
                 );
                 self.asm.emit(Instruction::with1(Code::Prefetcht0_m8, ahead))?;

@@ -1,0 +1,93 @@
+//! Which keys a query cannot see, read from the selections that put minus infinity in place of its scores.
+
+use crate::base::{Expr, Scalar, Symbol};
+use crate::compiler::fuse::index::{Index, behind_views, counted, unflatten};
+use crate::compiler::fuse::literal_behind_views;
+use crate::graph::{BinaryOp, Block, CompareOp, NodeId, Op, UnaryOp};
+
+/// The number of a head among all those of the batch, of a query in its head, and of a key.
+const HEAD: Symbol = Symbol::Loop(0);
+const QUERY: Symbol = Symbol::Loop(1);
+const KEY: Symbol = Symbol::Loop(2);
+
+/// Bounds the search through one mask.
+const DEEPEST: usize = 6;
+
+pub(super) enum Limit {
+    /// A query sees no key before its own number plus this.
+    From(Expr),
+    /// A query sees no key from its own number plus this on.
+    Before(Expr),
+    /// A query sees only the keys at which its row of this bool value is `seen`. A head's rows start at `offset`, which is
+    /// in terms of loop variable 0, and are `stride` apart.
+    Mask { value: NodeId, offset: Expr, stride: Expr, seen: bool },
+}
+
+/// Some of the limits on `scores`, which are `[.., queries, keys]`. A mask counts only if it `is_readable`.
+pub(super) fn of(block: &Block, mut scores: NodeId, is_readable: &dyn Fn(NodeId) -> bool) -> Vec<Limit> {
+    let [heads @ .., queries, keys] = &block[scores].ty.shape[..] else { return Vec::new() };
+    let mut index = unflatten(&Expr::index(HEAD, &Expr::product(heads)), heads);
+    index.extend([Expr::index(QUERY, queries), Expr::index(KEY, keys)]);
+
+    let mut search = Search { block, is_readable, limits: Vec::new() };
+    let is_hidden = |id: NodeId| literal_behind_views(block, id) == Some(Scalar::float(f64::NEG_INFINITY));
+    while let (Op::Select, &[mask, then, otherwise]) = (&block[scores].op, &block[scores].inputs[..])
+        && (is_hidden(then) || is_hidden(otherwise))
+    {
+        let seen = is_hidden(otherwise);
+        search.needs(mask, index.clone(), seen, DEEPEST);
+        scores = if seen { then } else { otherwise };
+    }
+    search.limits
+}
+
+struct Search<'a> {
+    block: &'a Block,
+    is_readable: &'a dyn Fn(NodeId) -> bool,
+    limits: Vec<Limit>,
+}
+
+impl Search<'_> {
+    /// Adds what follows, if a key is hidden unless `mask` is `seen` at `index`.
+    fn needs(&mut self, mask: NodeId, index: Index, seen: bool, depth: usize) -> Option<()> {
+        let (block, depth) = (self.block, depth.checked_sub(1)?);
+        let (value, offset) = behind_views(block, mask, index, false)?;
+        let is_of_sizes = |own: &Expr| !own.any_symbol(|symbol| symbol.size_id().is_none());
+        if (self.is_readable)(value) {
+            let (rest, Expr::ONE) = offset.affine_in(KEY)? else { return None };
+            let (offset, stride) = rest.affine_in(QUERY).filter(|(_, stride)| is_of_sizes(stride))?;
+            self.limits.push(Limit::Mask { value, offset, stride, seen });
+            return Some(());
+        }
+        let node = &block[value];
+        let index = unflatten(&offset, &node.ty.shape);
+        match (&node.op, seen) {
+            (Op::Unary(UnaryOp::Not), _) => return self.needs(node.inputs[0], index, !seen, depth),
+            (Op::Binary(BinaryOp::And), true) | (Op::Binary(BinaryOp::Or), false) => {
+                for &part in &node.inputs {
+                    self.needs(part, index.clone(), seen, depth);
+                }
+            }
+            (&Op::Compare(op), _) => {
+                let excess = counted(block, node.inputs[0], index.clone())? - counted(block, node.inputs[1], index)?;
+                // A key is seen only where this is not negative.
+                let margin = match (op, seen) {
+                    (CompareOp::Ge, true) | (CompareOp::Lt, false) => excess,
+                    (CompareOp::Gt, true) | (CompareOp::Le, false) => excess - 1,
+                    (CompareOp::Le, true) | (CompareOp::Gt, false) => excess * -1,
+                    (CompareOp::Lt, true) | (CompareOp::Ge, false) => excess * -1 - 1,
+                    (CompareOp::Eq | CompareOp::Ne, _) => return None,
+                };
+                let (rest, by_key) = margin.affine_in(KEY)?;
+                let (shift, by_query) = rest.affine_in(QUERY).filter(|(shift, _)| is_of_sizes(shift))?;
+                self.limits.push(match (by_key.as_const()?, by_query.as_const()?) {
+                    (1, -1) => Limit::From(shift * -1),
+                    (-1, 1) => Limit::Before(shift + 1),
+                    _ => return None,
+                });
+            }
+            _ => {}
+        }
+        Some(())
+    }
+}

@@ -1,0 +1,88 @@
+//! Which keys of masked attention a block of queries needs.
+
+use std::ops::Range;
+
+use super::block::RowBlock;
+use crate::base::DType;
+use crate::program::cpu::{Limit, Matmul, PARTIAL_BYTES, Skip};
+
+/// A fold that starts at a multiple of this gives each lane to the partial result that it would have had. It is also
+/// whole panels, and whole vectors.
+const UNIT: usize = PARTIAL_BYTES / size_of::<f32>();
+
+/// What one thread has learnt of the values of one attention: in this `matrix`, they are finite outside these `keys`.
+#[derive(Clone, Default)]
+pub(super) struct Checked {
+    matrix: Option<usize>,
+    keys: Range<usize>,
+}
+
+impl RowBlock<'_> {
+    /// The keys that these `rows` need, of which there is at least one if there are any. `context` is the second
+    /// product. They need all if a value of another key is not finite, since 0 times that is NaN.
+    ///
+    /// # Safety
+    /// The rows must lie within one matrix of `matrix_rows`. The masks and the product's right-hand matrix must be written.
+    pub unsafe fn live_keys(
+        &self,
+        skip: &Skip,
+        context: &Matmul,
+        matrix_rows: usize,
+        rows: &Range<usize>,
+        checked: &mut Checked,
+    ) -> Range<usize> {
+        let (sizes, matrix) = (self.memory.sizes, rows.start / matrix_rows);
+        let (period, keys) = (sizes.get(skip.period), sizes.get(context.depth));
+        let (mut first, mut end) = (keys, 0);
+        for head in rows.start / period..rows.end.div_ceil(period) {
+            let queries = rows.start.saturating_sub(head * period)..period.min(rows.end - head * period);
+            // SAFETY: these queries and keys are the attention's own.
+            let narrow = |seen, limit| unsafe { self.within(limit, head, &queries, seen) };
+            let seen = skip.limits.iter().fold(0..keys, narrow);
+            if !seen.is_empty() {
+                (first, end) = (first.min(seen.start), end.max(seen.end));
+            }
+        }
+        let live = first.min(end) / UNIT * UNIT..end.max(1).next_multiple_of(UNIT).min(keys);
+
+        let known = if checked.matrix == Some(matrix) { checked.keys.clone() } else { 0..keys };
+        let unknown = [known.start..live.start.min(known.end), live.end.max(known.start)..known.end];
+        let (values, columns) = (self.right(context, matrix), sizes.get(context.columns));
+        // SAFETY: these rows and columns are inside the matrix, which is written.
+        if !unknown.into_iter().all(|rows| rows.is_empty() || unsafe { values.is_finite(rows, columns) }) {
+            return 0..keys;
+        }
+        *checked = Checked { matrix: Some(matrix), keys: known.start.max(live.start)..known.end.min(live.end) };
+        live
+    }
+
+    /// The part of `keys` outside which a `limit` hides all from these `queries` of this `head`.
+    ///
+    /// # Safety
+    /// A mask must be written, and have these queries and keys.
+    unsafe fn within(&self, limit: &Limit, head: usize, queries: &Range<usize>, keys: Range<usize>) -> Range<usize> {
+        let shifted = |query: usize, shift| query.saturating_add_signed(self.memory.sizes.signed(shift));
+        match *limit {
+            _ if keys.is_empty() => keys,
+            Limit::From(shift) => keys.start.max(shifted(queries.start, shift))..keys.end,
+            Limit::Before(shift) => keys.start..keys.end.min(shifted(queries.end - 1, shift)),
+            Limit::Mask { value, ref offset, stride, seen } => {
+                let (start, stride) =
+                    (self.matrix_start(value, DType::Bool, offset, head), self.memory.sizes.signed(stride));
+                let (mut first, mut end) = (keys.end, keys.start);
+                for query in queries.clone().take(if stride == 0 { 1 } else { usize::MAX }) {
+                    // SAFETY: the mask has this row, and a bool is a byte.
+                    let row = unsafe { std::slice::from_raw_parts(start.offset(query as isize * stride), keys.end) };
+                    // With no early exit, a group is searched in vectors.
+                    let has_any = |group: &[u8]| group.iter().fold(false, |any, &own| any | ((own != 0) == seen));
+                    first = row[keys.start..first]
+                        .chunks(UNIT)
+                        .position(has_any)
+                        .map_or(first, |at| keys.start + at * UNIT);
+                    end = row[end..].rchunks(UNIT).position(has_any).map_or(end, |at| keys.end - at * UNIT);
+                }
+                first..end
+            }
+        }
+    }
+}
