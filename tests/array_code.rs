@@ -55,6 +55,44 @@ fn threads_share_one_long_fold() -> Result<()> {
 }
 
 #[test]
+fn threads_share_one_long_scan() -> Result<()> {
+    let x = [random(&[2, 300_001], 0)];
+    check(&|x| x[0].cumsum(1), &x, 1e-6)?;
+    check(&|x| (x[0].cast(DType::F64).select(0, 1) * 3.0).cumsum(0) + 1.0, &x, 1e-9)?;
+    check(&|x| (&x[0] * 99.0).cast(DType::I64).cumsum(1), &x, 0.0)?;
+    let x = [with(&x[0].round(), 250_000, f64::NAN)];
+    check(&|x| x[0].cummin(1).0, &x, 0.0)?;
+    check(&|x| x[0].cummax(1).1, &x, 0.0).map(drop)
+}
+
+#[test]
+fn a_fold_with_few_lanes_adds_as_one_with_many_does() -> Result<()> {
+    for (rows, lanes) in [(9001, 1), (20_480, 3), (70, 1)] {
+        let x = random(&[2, rows, 200], 0);
+        let few = [x.narrow(2, 0, lanes).contiguous()];
+        for fold in [(|x| x[0].sum(1)) as fn(&[Tensor]) -> Tensor, |x| x[0].amax(1), |x| (&x[0] * 0.01 + 1.0).prod(1)] {
+            check(&fold, &few, 1e-4)?;
+            let many = compile(fold).call(std::slice::from_ref(&x))?.narrow(1, 0, lanes);
+            assert_eq!(bits(&compile(fold).call(&few[..])?)?, bits(&many)?, "{rows} rows of {lanes}");
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn a_long_list_has_its_first_extreme_found_by_blocks() -> Result<()> {
+    let x = Tensor::zeros([2, 20_001], DType::F32);
+    for (first, later) in [(0, 9), (1023, 1024), (19_000, 19_999), (19_456, 20_000), (20_000, 20_000)] {
+        for extreme in [1.0, f64::NAN] {
+            let x = [with(&with(&x, first, extreme), later, extreme)];
+            gives(|x| x[0].argmax(1), &x, &[first as f64, 0.0], 0.0);
+            gives(|x| (-&x[0]).argmin(..), &x, &[first as f64], 0.0);
+        }
+    }
+    Ok(())
+}
+
+#[test]
 fn two_folds_in_one_loop_may_need_different_passes() -> Result<()> {
     let x = [random(&[5, 300], 0)];
     check(&|x| x[0].exp().sum(-1) + x[0].sin().sum(-1), &x, 1e-5)?;
@@ -136,6 +174,156 @@ fn causal_attention_is_the_same_whether_it_skips_or_not() -> Result<()> {
                 "{queries} by {keys}"
             );
         }
+    }
+    Ok(())
+}
+
+/// How far each query lies after each key.
+fn distances(q: &Tensor, k: &Tensor) -> Tensor {
+    Tensor::arange(0, q.size(-2), DType::I64).unsqueeze(1) - Tensor::arange(0, k.size(-2), DType::I64)
+}
+
+#[test]
+fn attention_skips_what_any_mask_hides() -> Result<()> {
+    type Mask = fn(&[Tensor]) -> Tensor;
+    let masks: [Mask; 4] = [
+        |x| distances(&x[0], &x[1]).ge(-700) & distances(&x[0], &x[1]).lt(-600),
+        |x| !distances(&x[0], &x[1]).gt(x[0].size(-2) - x[1].size(-2) + 200),
+        |x| x[3].clone(),
+        |x| x[3].select(0, 0) & distances(&x[0], &x[1]).le(-4080),
+    ];
+    let (q, k, v) = (random(&[2, 130, 8], 0), random(&[2, 4300, 8], 1), random(&[2, 4300, 8], 2));
+    let (keys, ends) = (Tensor::arange(0, 4300, DType::I64), vector(&[4200i64, 0]).reshape([2, 1, 1]));
+    for v in [with(&v, 8 * 4290, f64::INFINITY), v] {
+        let x = [q.clone(), k.clone(), v, keys.ge(4001) & keys.lt(&ends)];
+        for (number, mask) in masks.into_iter().enumerate() {
+            let masked = |x: &[Tensor]| x[0].scaled_dot_product_attention(&x[1], &x[2], &mask(x));
+            let kernels = check(&masked, &x, 1e-4)?;
+            assert!(kernels.contains("only for the keys"), "mask {number}: {kernels}");
+            // A mask that is added hides the same scores, and nothing is skipped.
+            let added = |x: &[Tensor]| {
+                x[0].scaled_dot_product_attention(&x[1], &x[2], &mask(x).where_cond(0.0, f64::NEG_INFINITY))
+            };
+            assert!(bits(&compile(masked).call(&x[..])?)? == bits(&compile(added).call(&x[..])?)?, "mask {number}");
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn attention_written_with_softmax_skips_too() -> Result<()> {
+    let written = |x: &[Tensor]| {
+        let scores = x[0].matmul(&x[1].transpose(1, 2)).masked_fill(&distances(&x[0], &x[1]).lt(0), f64::NEG_INFINITY);
+        scores.softmax(-1).matmul(&x[2])
+    };
+    let kernels = check(&written, &[0, 1, 2].map(|seed| random(&[3, 300, 8], seed)), 1e-4)?;
+    assert!(kernels.contains("only for the keys"), "{kernels}");
+    Ok(())
+}
+
+#[test]
+fn beams_read_the_keys_that_they_share_once() -> Result<()> {
+    let x = [random(&[5, 3, 1, 16], 0), random(&[1, 3, 90, 16], 1)];
+    check(&|x| x[0].scaled_dot_product_attention(&x[1], &x[1].sin(), None), &x, 1e-5)?;
+    // The five beams are the rows of each head's product, so the scores are then put back in order.
+    let kernels = check(&|x| x[0].matmul(&x[1].transpose(2, 3)), &x, 1e-5)?;
+    assert!(kernels.contains("loop over 90: copy"), "{kernels}");
+    Ok(())
+}
+
+/// The gradients of the sum of the squares of what `function` gives, as one list.
+fn gradients(function: impl Fn(&[Tensor]) -> Tensor, x: &[Tensor]) -> Tensor {
+    let leaves = x.to_vec().requires_grad();
+    let found = function(&leaves).square().sum(..).backward().unwrap().wrt(&leaves);
+    Tensor::cat(&found.iter().map(|own| own.flatten(0, -1)).collect::<Vec<_>>(), 0)
+}
+
+#[test]
+fn the_gradients_of_attention_are_right_by_keys() -> Result<()> {
+    let x = [[2, 4, 70, 8], [2, 2, 90, 8], [2, 2, 90, 8]].map(|shape| random(&shape, shape[1] as u64).cumsum(0));
+    let options = || AttentionOptions::new().causal(true).grouped(true);
+    check(&|x| gradients(|x| x[0].scaled_dot_product_attention(&x[1], &x[2], options()), x), &x, 1e-3)?;
+    check(&|x| gradients(|x| x[0].matmul(&x[1].transpose(2, 3)).softmax(-1).matmul(&x[1]), x), &x[1..], 1e-3).map(drop)
+}
+
+#[test]
+fn a_loop_multiplies_once_for_each_weight_and_repeats_no_product() -> Result<()> {
+    let x = [random(&[9, 4, 24], 0), random(&[24, 24], 1) * 0.2, random(&[24, 24], 2) * 0.2];
+    let recurrent = |x: &[Tensor]| {
+        let step = |state: Tensor, item: Tensor| {
+            let next = (state.linear(&x[1], None) + item.matmul(&x[1]) + x[2].matmul(&state.select(0, 0))).tanh();
+            (next.clone(), next)
+        };
+        scan(x[0].select(0, 0), &x[0], step).1
+    };
+    check(&|x| gradients(recurrent, x), &x, 1e-4)?;
+    let step = compile(|x: &[Tensor]| gradients(recurrent, x));
+    let (outcome, profile) = tracekiln::debug::profile(|| step.call(&x[..]));
+    // Two products at each step and two on the way back, and one of all the steps for each of the three terms.
+    let expected = 2 * 24 * 24 * 9 * (4 * (2 + 2 + 2) + 1);
+    assert_eq!(profile.kernels().iter().map(|kernel| kernel.flops).sum::<f64>(), f64::from(expected), "{profile}");
+    let launches: Vec<usize> = profile
+        .kernels()
+        .iter()
+        .filter(|kernel| kernel.description.contains("f32[36, 24]"))
+        .map(|kernel| kernel.launches)
+        .collect();
+    assert!(!launches.is_empty() && launches.iter().all(|&count| count <= 2), "{profile}");
+    outcome.map(drop)
+}
+
+#[test]
+fn depthwise_convolutions_agree_in_either_layout() -> Result<()> {
+    let shapes = [
+        [40, 19, 37, 3, 1, 1],
+        [24, 20, 33, 5, 2, 1],
+        [17, 9, 70, 7, 1, 1],
+        [3, 30, 1100, 4, 2, 2],
+        [33, 3, 2, 7, 2, 1],
+    ];
+    for [channels, height, width, size, stride, dilation] in shapes {
+        let filters = random(&[channels, 1, size, size], 1);
+        let options =
+            || ConvOptions::new().groups(channels).stride(stride).dilation(dilation).padding([size / 2 + 1, size / 2]);
+        let image = with(&random(&[2, channels, height, width], 2), 7, f64::INFINITY);
+        let first = |x: &[Tensor]| x[0].conv2d(&filters, None, options()).relu();
+        let last = |x: &[Tensor]| x[0].movedim(-1, 1).conv2d(&x[1], None, options()).relu();
+        let turned = [image.movedim(1, -1).contiguous(), filters.clone()];
+        assert!(check(&first, std::slice::from_ref(&image), 1e-5)?.contains("depthwise"));
+        assert_eq!(check(&last, &turned, 1e-5)?.contains("depthwise"), size % 2 == 1);
+        assert!(bits(&compile(first).call(&[image][..])?)? == bits(&compile(last).call(&turned[..])?)?);
+    }
+    let x = [random(&[2, 6, 90], 0), random(&[6, 1, 31], 1)];
+    check(&|x| x[0].conv1d(&x[1], None, ConvOptions::new().groups(6).padding(15)), &x, 1e-5).map(drop)
+}
+
+#[test]
+fn windows_are_added_up_with_no_scatter() -> Result<()> {
+    for [size, stride, dilation] in [[3, 2, 1], [4, 2, 1], [2, 3, 1], [3, 1, 2], [3, 2, 3]] {
+        let x = [random(&[2, 5, 7, 6], 0), random(&[5, 18, size, size], 1)];
+        let options = || ConvOptions::new().stride(stride).dilation(dilation).padding(1);
+        let kernels = check(&|x| x[0].conv_transpose2d(&x[1], None, options()), &x, 1e-5)?;
+        assert_eq!(kernels.contains("scatter"), stride > 1 && dilation > 1, "{kernels}");
+        let x = [random(&[2, 18, 11, 12], 2), x[1].clone()];
+        check(&|x| gradients(|x| x[0].conv2d(&x[1], None, options()) * 0.1, x), &x, 1e-4)?;
+    }
+    Ok(())
+}
+
+#[test]
+fn a_pool_of_planes_does_not_turn_them() -> Result<()> {
+    let x = [random(&[2, 3, 21, 40], 0)];
+    let pools: [fn(&[Tensor]) -> Tensor; 4] = [
+        |x| x[0].max_pool2d(PoolOptions::new(3).stride(2).padding(1)),
+        |x| x[0].avg_pool2d(9),
+        |x| x[0].adaptive_avg_pool2d([7, 6]),
+        |x| x[0].interpolate(Resize::scale_factor(1.5).mode(Interpolation::Cubic)),
+    ];
+    for pool in pools {
+        let (kernels, turned) = (check(&pool, &x, 1e-5)?, x[0].movedim(1, -1).contiguous());
+        assert!(!kernels.contains("over 3: copy"), "{kernels}");
+        let with_channels_last = compile(|x: &Tensor| pool(&[x.movedim(-1, 1)])).call(&turned)?;
+        assert_eq!(bits(&compile(pool).call(&x[..])?)?, bits(&with_channels_last)?);
     }
     Ok(())
 }

@@ -83,8 +83,8 @@ fn a_mask_of_i64_stays_in_its_loop() {
 #[test]
 fn a_frame_of_more_than_a_page_is_probed() {
     if child_task().is_some() {
-        let f = Compiler::new().targets([Target::X86_64V2, Target::Aarch64]).compile(|x: &Tensor| x.sum(0));
-        drop(f.aot_compile(&Tensor::fake((1000, 1000), DType::F64)).unwrap());
+        let f = Compiler::new().targets([Target::X86_64V2, Target::Aarch64]).compile(|x: &Tensor| x.amax(0));
+        drop(f.aot_compile(&Tensor::fake((1000, 1000), DType::F32)).unwrap());
         return;
     }
     let folder = debug_folder_of("a_frame_of_more_than_a_page_is_probed");

@@ -84,6 +84,26 @@ fn attention_on_many_threads_never_holds_its_matrix_of_scores() -> Result<()> {
 }
 
 #[test]
+fn the_backward_pass_of_attention_never_holds_its_matrix_of_scores() -> Result<()> {
+    if is_alone("the_backward_pass_of_attention_never_holds_its_matrix_of_scores") {
+        let attend = |x: &Tensor| x.scaled_dot_product_attention(x, x, AttentionOptions::new().causal(true));
+        let gradient = |forward: &dyn Fn(&Tensor) -> Result<Tensor>, x: &Tensor| {
+            let x = x.requires_grad();
+            Ok::<_, Error>(forward(&x)?.sum(..).backward()?.wrt(&x))
+        };
+        let x = Tensor::full([1, 7000, 2], 0.5, DType::F32).contiguous().mark_dynamic(1);
+        let (in_one, in_halves) = (compile(|x: &Tensor| gradient(&|x| Ok(attend(x)), x)), compile(attend));
+        for found in [in_one.call(&x)?, gradient(&|x| in_halves.call(x), &x)?] {
+            // Each of the 14,000 results is a mean of values, and the scores are all alike.
+            assert!((found.sum(..).item::<f32>()? - 14_000.0).abs() < 1.0);
+        }
+        // The scores would take 196 MB.
+        assert!(status("VmHWM:") < 150_000, "{} kB", status("VmHWM:"));
+    }
+    Ok(())
+}
+
+#[test]
 fn all_variants_and_functions_share_one_packed_copy_of_a_weight() -> Result<()> {
     if is_alone("all_variants_and_functions_share_one_packed_copy_of_a_weight") {
         // Resident pages of files are left out: they are this unoptimized program's own code.

@@ -13,6 +13,7 @@ pub(crate) enum Scalar {
 }
 
 impl Scalar {
+    #[inline]
     pub fn float(value: f64) -> Scalar {
         Scalar::Float(value.to_bits())
     }

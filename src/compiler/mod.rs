@@ -6,6 +6,7 @@
 
 // In order. Each imports only from those above it.
 mod typical;
+mod windows;
 
 mod passes;
 

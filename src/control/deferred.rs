@@ -87,9 +87,10 @@ impl Step<'_> {
         let node = &self.block[id];
         let ([rows, columns], &[a, b]) = (&node.ty.shape[..], &node.inputs[..]) else { return None };
         let source = |id: NodeId| if let Op::Broadcast(_) = self.block[id].op { self.block[id].inputs[0] } else { id };
+        // Sizes that a guard makes equal may still have different names here.
         let is_outer = |&[left, right]: &[NodeId; 2]| {
-            self.block[left].ty.shape[..] == [rows.clone(), Expr::ONE]
-                && self.block[right].ty.shape[..] == [Expr::ONE, columns.clone()]
+            let are_ones = |id: NodeId| [0, 1].map(|axis| self.block[id].ty.shape[axis] == Expr::ONE);
+            are_ones(left) == [*rows == Expr::ONE, true] && are_ones(right) == [true, *columns == Expr::ONE]
         };
         match node.op {
             Op::Contract(_) => Some([a, b]),

@@ -32,6 +32,10 @@ macro_rules! if_common {
 }
 
 pub(super) fn unary(op: UnaryOp, x: &Array) -> Result<Array> {
+    if (op, x.dtype()) == (UnaryOp::Exp, DType::F32) {
+        // The system's function is twice as fast, and the last bit of an f64 is lost here anyway.
+        return map(x, |x: f32| f64::from(x).exp() as f32);
+    }
     if_common!(x.dtype(), [F32 f32, F64 f64], T => {
         specialized!(op: UnaryOp [Neg Abs Sqrt], |op| map(x, |x: T| convert::<f64, T>(float_unary(op(), convert(x)))))
     }, match x.dtype() {
@@ -125,7 +129,7 @@ fn in_long_runs(operands: [&Array; 2]) -> Result<Option<([Array; 2], usize)>> {
     Ok((a.len() > 0).then_some(([a, b], axes)))
 }
 
-#[inline]
+#[inline(always)]
 fn float_unary(op: UnaryOp, x: f64) -> f64 {
     match op {
         UnaryOp::Neg => -x,
@@ -156,7 +160,7 @@ fn integer_unary(op: UnaryOp, x: i64) -> i64 {
     }
 }
 
-#[inline]
+#[inline(always)]
 pub(super) fn float_binary(op: BinaryOp, a: f64, b: f64) -> f64 {
     match op {
         BinaryOp::Add => a + b,
@@ -179,7 +183,7 @@ pub(super) fn float_binary(op: BinaryOp, a: f64, b: f64) -> f64 {
     }
 }
 
-#[inline]
+#[inline(always)]
 pub(super) fn integer_binary(op: BinaryOp, a: i64, b: i64) -> i64 {
     let rounded_up = || a.wrapping_rem(b) != 0 && (a < 0) != (b < 0);
     match op {

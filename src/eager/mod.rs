@@ -5,6 +5,7 @@
 mod builtin;
 mod elementwise;
 mod interpret;
+pub(crate) mod random;
 mod reduce;
 mod select;
 mod sort;
@@ -14,7 +15,9 @@ pub(crate) use builtin::{CustomOp, Kind as BuiltinKind};
 pub(crate) use interpret::Interpreter;
 pub(crate) use select::{check, index_error, nonzero, refusal, scatter};
 
-use crate::base::{Array, DType, Device, Element, Expr, Result, Scalar, element_count, error, with_element};
+use crate::base::{
+    Array, DType, Device, Element, Expr, Result, Scalar, element_count, error, inverse_order, with_element,
+};
 use crate::graph::{Op, Type};
 
 /// Applies a primitive whose operands have passed its typing rule, which gave `ty`.
@@ -29,6 +32,14 @@ pub(crate) fn evaluate(op: &Op, operands: &[&Array], ty: &Type, sizes: &[i64]) -
         let mut op = op.clone();
         op.substitute(&|symbol| sizes.get(symbol.size_id()?).copied().map(Expr::Const));
         return device.evaluate(op, operands.iter().copied().cloned().collect(), ty.dtype, &shape);
+    }
+    // A result keeps the order in which its operands lie, so that a network's channels stay last from layer to layer.
+    if op.is_elementwise()
+        && let Some(order) = shared_order(operands)
+    {
+        let stored: Vec<Array> = operands.iter().map(|operand| operand.permute(&order)).collect();
+        let ty = Type { dtype: ty.dtype, shape: order.iter().map(|&axis| shape[axis].into()).collect() };
+        return Ok(evaluate(op, &stored.iter().collect::<Vec<_>>(), &ty, &[])?.permute(&inverse_order(&order)));
     }
     match op {
         Op::Input(_)
@@ -76,6 +87,14 @@ pub(crate) fn evaluate(op: &Op, operands: &[&Array], ty: &Type, sizes: &[i64]) -
         Op::Gather { axis } => select::gather(operands[0], operands[1], *axis),
         Op::Scatter { axis, combine } => scatter(operands[0].clone(), operands[1], operands[2], *axis, *combine),
     }
+}
+
+/// An order of the axes in which one of the `operands` is dense, if none is as it stands.
+fn shared_order(operands: &[&Array]) -> Option<Vec<usize>> {
+    if operands.iter().any(|operand| operand.is_dense()) {
+        return None;
+    }
+    operands.iter().find_map(|operand| operand.storage_order())
 }
 
 fn filled(dtype: DType, value: Scalar, shape: &[usize]) -> Result<Array> {

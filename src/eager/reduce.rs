@@ -46,7 +46,11 @@ fn fold<T: Element, Wide: Element>(
 ) -> Result<Array> {
     let (depth, inner) = (x.shape()[axis], x.shape()[axis + 1..].iter().product::<usize>());
     if inner == 1 || !x.is_dense() || x.len() == 0 {
-        let block = |block: ArrayView1<'_, T>| block.iter().fold(identity, |total, &x| f(total, convert(x)));
+        let step = |total: Wide, &x: &T| f(total, convert(x));
+        let block = |block: ArrayView1<'_, T>| match block.as_slice() {
+            Some(dense) => dense.iter().fold(identity, step),
+            None => block.iter().fold(identity, step),
+        };
         let lane = |lane: ArrayView1<'_, T>| {
             convert::<Wide, T>(lane.axis_chunks_iter(Axis(0), BLOCK).map(block).fold(identity, &f))
         };

@@ -356,6 +356,7 @@ impl ReduceOp {
     }
 
     /// The op that joins two partial results.
+    #[inline]
     pub fn combiner(self) -> BinaryOp {
         match self {
             ReduceOp::Sum => BinaryOp::Add,

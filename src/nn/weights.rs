@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use crate::base::{DType, Error, Result, bail, ensure, error};
 use crate::checkpoint::load_safetensors;
 use crate::graph::Facts;
-use crate::ops::{drawn, normal, uniform};
+use crate::ops::{Distribution, drawn};
 use crate::tensor::{Ambient, Dim, IntoShape, Tensor, attempt, resolve_shape};
 
 /// Where layers get their parameters: a checkpoint, or a seed. It stands at a prefix such as `encoder.layer.0`, and
@@ -116,12 +116,14 @@ impl Weights {
                     let seed = xxhash_rust::xxh3::xxh3_64_with_seed(name.as_bytes(), *seed);
                     match init {
                         Init::Constant(value) => Tensor::full(&shape, value, DType::F32),
-                        Init::Uniform(bound) => drawn(resolve_shape(&shape)?, DType::F32, seed, |bits| {
-                            (uniform(bits, DType::F32) * 2.0 - 1.0) * bound
-                        })?,
-                        Init::Normal(deviation) => drawn(resolve_shape(&shape)?, DType::F32, seed, |bits| {
-                            normal(bits, DType::F32) * deviation
-                        })?,
+                        Init::Uniform(bound) => {
+                            drawn(Distribution::Uniform, resolve_shape(&shape)?, DType::F32, seed, |x| {
+                                (x * 2.0 - 1.0) * bound
+                            })?
+                        }
+                        Init::Normal(deviation) => {
+                            drawn(Distribution::Normal, resolve_shape(&shape)?, DType::F32, seed, |x| x * deviation)?
+                        }
                     }
                 }
             };

@@ -4,7 +4,9 @@ use super::check::{at_most, equal, is_known_equal};
 use super::linalg::{product_dtype, summing, wide_product};
 use super::options::{ConvOptions, PadMode, Padding};
 use super::window::{Slide, setting};
-use crate::base::{Result, Scalar, ensure};
+use crate::base::{Device, Result, Scalar, ensure};
+use crate::tensor::tape::any_linked;
+use crate::tensor::trace::is_compiling;
 use crate::tensor::{Dim, Tensor, op};
 
 macro_rules! convolutions {
@@ -66,24 +68,32 @@ fn forward(x: &Tensor, weight: &Tensor, slides: &[Slide], options: &ConvOptions)
         Argument,
         "only a transposed convolution has output padding"
     );
-    let windows = match options.padding_mode {
-        PadMode::ZEROS => x.windows(slides, Scalar::Int(0))?,
+    let padded = match options.padding_mode {
+        PadMode::ZEROS => None,
         mode => {
             let margins = slides.iter().rev().flat_map(|slide| [slide.before, slide.after]);
             let padded = x.pad([Dim::from(0); 2].into_iter().chain(margins).collect::<Vec<_>>(), mode);
-            let bare = |slide: &Slide| Slide { before: 0.into(), after: 0.into(), ..*slide };
-            padded.check()?;
-            let counts = (1usize..).zip(slides).map(|(axis, slide)| slide.count(x.size(axis)));
-            let counts = counts.collect::<Result<Vec<_>>>()?;
-            padded.first_windows(&slides.iter().map(bare).collect::<Vec<_>>(), &counts, Scalar::Int(0))?
+            Some(padded.check().map(|()| padded)?)
         }
     };
+    let counts = (1usize..).zip(slides).map(|(axis, slide)| slide.count(x.size(axis))).collect::<Result<Vec<_>>>()?;
+    let bare = |slide: &Slide| Slide { before: 0.into(), after: 0.into(), ..*slide };
+    let views = match padded {
+        None => x.window_views(slides, &counts, Scalar::Int(0))?,
+        Some(padded) => padded.window_views(&slides.iter().map(bare).collect::<Vec<_>>(), &counts, Scalar::Int(0))?,
+    };
+    let is_depthwise = groups > 1 && is_known_equal(inputs, 1)? && is_known_equal(weight.size(0), groups)?;
+    if is_depthwise && !is_compiling() && views.device() == Device::Cpu && !any_linked([x, weight]) {
+        return tap_by_tap(&views, &weight.squeeze(1).movedim(0, -1).contiguous(), None);
+    }
+    let windows = views.flatten(slides.len() + 1, -2);
+    windows.check()?;
     let kernels = weight.movedim(1, -1).flatten(1, -1);
     if groups == 1 {
         return wide_product(&windows.flatten(-2, -1), &kernels.transpose(0, 1));
     }
     let outputs = weight.size(0) / groups;
-    if is_known_equal(inputs, 1)? && is_known_equal(weight.size(0), groups)? {
+    if is_depthwise {
         // No channel meets another, so the channels are the lanes of a plain loop.
         return Ok((windows * kernels.transpose(0, 1)).sum(-2));
     }
@@ -91,6 +101,17 @@ fn forward(x: &Tensor, weight: &Tensor, slides: &[Slide], options: &ConvOptions)
     let patches = windows.unflatten(-1, (groups, inputs)).movedim(-2, 0).flatten(-2, -1).flatten(1, -2);
     let products = wide_product(&patches, &kernels.unflatten(0, (groups, outputs)).transpose(1, 2))?;
     Ok(products.transpose(0, 1).reshape([places, &[weight.size(0)]].concat()))
+}
+
+/// Adds a depthwise convolution to a `sum`, with no copy of all its windows, which eager mode would make. The `filters`
+/// have the last axes of the `windows`, which are those of the kernel and then the channels.
+fn tap_by_tap(windows: &Tensor, filters: &Tensor, sum: Option<Tensor>) -> Result<Tensor> {
+    if filters.rank() == 1 {
+        return Ok(sum.into_iter().fold(windows * filters, |product, sum| sum + product));
+    }
+    let axis = windows.rank() - filters.rank();
+    let add = |sum, tap: usize| tap_by_tap(&windows.select(axis, tap), &filters.select(0, tap), sum).map(Some);
+    Ok((0..filters.size(0).get()?).try_fold(sum, add)?.expect("a kernel is not empty"))
 }
 
 /// Each input position gives a whole window, and the windows are added up where they overlap.

@@ -2,6 +2,7 @@
 //! state, and are the same in eager and compiled code and on any number of threads.
 
 use std::f64::consts::{LN_2, TAU};
+use std::ops::Range;
 use std::sync::Mutex;
 use std::thread::{Builder, available_parallelism, scope};
 
@@ -11,6 +12,7 @@ use crate::base::observe::switches;
 use crate::base::{
     Array, DType, Device, Expr, Result, Scalar, Sizes, element_count, ensure, error, reserve, with_element,
 };
+use crate::eager::random as plain;
 use crate::graph::{Op, ReduceOp, Shape};
 use crate::tensor::trace::is_compiling;
 use crate::tensor::{Dim, IntoShape, Tensor, apply, op, resolve_shape};
@@ -27,7 +29,7 @@ impl Tensor {
     pub fn rand(shape: impl IntoShape, dtype: DType, seed: impl Operand) -> Tensor {
         op("rand", || {
             floats_only(dtype)?;
-            drawn(resolve_shape(shape)?, dtype, seed, |bits| uniform(bits, dtype))
+            drawn(Distribution::Uniform, resolve_shape(shape)?, dtype, seed, |x| x)
         })
     }
 
@@ -37,7 +39,7 @@ impl Tensor {
     pub fn randn(shape: impl IntoShape, dtype: DType, seed: impl Operand) -> Tensor {
         op("randn", || {
             floats_only(dtype)?;
-            drawn(resolve_shape(shape)?, dtype, seed, |bits| normal(bits, dtype))
+            drawn(Distribution::Normal, resolve_shape(shape)?, dtype, seed, |x| x)
         })
     }
 
@@ -169,54 +171,70 @@ fn rounded_down(number: i128, dtype: DType) -> i128 {
     number >> dropped << dropped
 }
 
-pub(crate) fn uniform(bits: &Tensor, dtype: DType) -> Tensor {
+fn uniform(bits: &Tensor, dtype: DType) -> Tensor {
     fraction(bits, 64 - digits(dtype), digits(dtype)).cast(dtype)
 }
 
 /// Box and Muller's transform, of the two halves of each word. Its logarithm and its cosine are series in plain
 /// arithmetic, because the last bits of `log` and `cos` depend on where they run.
-pub(crate) fn normal(bits: &Tensor, dtype: DType) -> Tensor {
+fn normal(bits: &Tensor, dtype: DType) -> Tensor {
     // No fraction of 32 bits is near enough to a tie for the last bits of `log2` to matter.
-    let share = 1.0 - fraction(bits, 32, 32);
-    let halvings = -share.log2().round();
+    let (share, [atanh, sine]) = (1.0 - fraction(bits, 32, 32), plain::series());
+    let halvings = 0.0 - share.log2().round();
     let near_one = share * (Tensor::scalar(1i64) << halvings.cast(DType::I64)).cast(DType::F64);
-    let atanh = odd_series(&((&near_one - 1.0) / (near_one + 1.0)), |power| 1.0 / f64::from(power));
+    let atanh = odd_series(&((&near_one - 1.0) / (near_one + 1.0)), &atanh);
     let radius = (halvings * (2.0 * LN_2) - atanh * 4.0).sqrt();
 
     let angle = ((fraction(bits, 0, 32) - 0.5).abs() - 0.25) * TAU;
-    let sine = |power: i32| f64::from(2 - power % 4) / (1..=power).map(f64::from).product::<f64>();
-    (radius * odd_series(&angle, sine)).cast(dtype)
+    (radius * odd_series(&angle, &sine)).cast(dtype)
 }
 
-/// The sum of the odd powers of `x` up to the 19th, each times its `coefficient`.
-fn odd_series(x: &Tensor, coefficient: impl Fn(i32) -> f64) -> Tensor {
+/// The sum of the odd powers of `x`, each times its coefficient.
+fn odd_series(x: &Tensor, [first, middle @ .., last]: &[f64; plain::TERMS]) -> Tensor {
     let square = x * x;
-    let higher = (1..9).rev().fold(&square * coefficient(19), |sum, term| (sum + coefficient(2 * term + 1)) * &square);
-    (higher + coefficient(1)) * x
+    (middle.iter().rev().fold(&square * *last, |sum, &coefficient| (sum + coefficient) * &square) + *first) * x
 }
 
-/// What an elementwise `formula` makes of each element's random bits, which is of `dtype`. Eager mode takes a large
-/// tensor a piece at a time, so that it needs no more memory than the result.
+#[derive(Clone, Copy)]
+pub(crate) enum Distribution {
+    Uniform,
+    Normal,
+}
+
+/// Random numbers of `dtype`, after an elementwise `finish`. Eager mode takes a large tensor a piece at a time, so that it
+/// needs no more memory than the result.
 pub(crate) fn drawn(
+    distribution: Distribution,
     shape: Shape,
     dtype: DType,
     seed: impl Operand,
-    formula: impl Fn(&Tensor) -> Tensor + Sync,
+    finish: impl Fn(Tensor) -> Tensor + Sync,
 ) -> Result<Tensor> {
     let (seed, count) = (seed_tensor(seed)?, Expr::product(&shape).as_const().unwrap_or(0) as usize);
     if is_compiling() || seed.device() != Device::Cpu || count <= PIECE {
-        return Ok(formula(&random_bits(shape, seed)?));
+        let bits = random_bits(shape, seed)?;
+        return Ok(finish(match distribution {
+            Distribution::Uniform => uniform(&bits, dtype),
+            Distribution::Normal => normal(&bits, dtype),
+        }));
     }
     let sizes: Sizes = shape.iter().filter_map(Expr::as_const).map(|size| size as usize).collect();
+    let (seed, series) = (seed.item()?, plain::series());
+    let piece = |positions: Range<usize>| {
+        let (len, bits) = (positions.len(), plain::bits(seed, positions));
+        let numbers = match distribution {
+            Distribution::Uniform => Array::collect(&[len], bits.map(|bits| plain::uniform(bits, digits(dtype)))),
+            Distribution::Normal => Array::collect(&[len], bits.map(|bits| plain::normal(bits, &series))),
+        };
+        finish(Tensor::real(numbers?).cast(dtype)).into_array()
+    };
     let values = with_element!(dtype, T => {
         let mut values = reserve::<T>(element_count(&sizes)?)?;
         values.resize(count, Scalar::Int(0).to());
-        let piece = |first: usize, out: &mut [T]| {
-            let counter = apply(Op::Iota(out.len().into()), &[])? + first as i64;
-            out.copy_from_slice(&formula(&hashed(&counter, &seed)).into_array()?.values::<T>()?);
+        by_pieces(&mut values, |first, out| {
+            out.copy_from_slice(&piece(first..first + out.len())?.values::<T>()?);
             Ok(())
-        };
-        by_pieces(&mut values, piece)?;
+        })?;
         Array::from_vec(values, &sizes)?
     });
     Ok(Tensor::real(values))
@@ -243,20 +261,15 @@ fn by_pieces<T: Send>(values: &mut [T], piece: impl Fn(usize, &mut [T]) -> Resul
 fn random_bits(shape: Shape, seed: impl Operand) -> Result<Tensor> {
     let seed = seed_tensor(seed)?;
     let counter = apply(Op::Iota(Expr::product(&shape)), &[])?.reshape_to(shape)?.following(seed.device());
-    Ok(hashed(&counter, &seed))
-}
-
-/// The SplitMix64 sequence that starts from the mixed seed.
-fn hashed(counter: &Tensor, seed: &Tensor) -> Tensor {
+    // The SplitMix64 sequence that starts from the mixed seed.
     let scramble = |z: Tensor, by: i64| &z ^ bit_field(&z, by, 64 - by);
     let mix = |z: Tensor| {
         scramble(
-            scramble(scramble(z, 30) * 0xbf58_476d_1ce4_e5b9_u64.cast_signed(), 27)
-                * 0x94d0_49bb_1331_11eb_u64.cast_signed(),
-            31,
+            plain::ROUNDS.iter().fold(z, |z, &(by, factor)| scramble(z, by) * factor.cast_signed()),
+            plain::LAST_SHIFT,
         )
     };
-    mix((counter + 1) * 0x9e37_79b9_7f4a_7c15_u64.cast_signed() + mix(seed.clone()))
+    Ok(mix((counter + 1) * plain::INCREMENT.cast_signed() + mix(seed)))
 }
 
 fn bit_field(bits: &Tensor, lowest: i64, count: i64) -> Tensor {
@@ -274,10 +287,14 @@ mod tests {
 
     #[test]
     fn the_series_are_the_logarithm_and_the_cosine() -> Result<()> {
-        let extremes = Tensor::from_vec(vec![0i64, -1, 1 << 32, 1 << 31, i64::MIN], [5]);
+        let extremes =
+            Tensor::from_vec(vec![0i64, -1, 1 << 32, 1 << 31, i64::MIN, 1_257_966_796 << 32, 1_257_966_797 << 32], [7]);
         let bits = Tensor::cat(&[random_bits(resolve_shape([50_000])?, 0)?, extremes], 0);
         let expected = (-2.0 * (1.0 - fraction(&bits, 32, 32)).log()).sqrt() * (fraction(&bits, 0, 32) * TAU).cos();
         assert!(normal(&bits, DType::F64).allclose(&expected, 0.0, 1e-14)?);
+        let one_at_a_time = |bits: i64| plain::normal(bits.cast_unsigned(), &plain::series()).to_bits();
+        let by_ops = normal(&bits, DType::F64).to_vec::<f64>()?.into_iter().map(f64::to_bits);
+        assert!(bits.to_vec::<i64>()?.into_iter().map(one_at_a_time).eq(by_ops));
         Ok(())
     }
 }

@@ -164,6 +164,12 @@ impl Tensor {
 
     /// The first `counts` windows on each axis, shaped as [`windows`](Tensor::windows) gives them.
     pub(super) fn first_windows(&self, slides: &[Slide], counts: &[Dim], fill: Scalar) -> Result<Tensor> {
+        let windows = self.window_views(slides, counts, fill)?.flatten(slides.len() + 1, -2);
+        windows.check().map(|()| windows)
+    }
+
+    /// Those windows as `[batch, windows.., kernel.., channels]`, which is a view of the padded image.
+    pub(super) fn window_views(&self, slides: &[Slide], counts: &[Dim], fill: Scalar) -> Result<Tensor> {
         let (mut x, fill) = (self.clone(), fill.cast(self.ty()?.dtype));
         for (axis, (slide, &count)) in (1..).zip(slides.iter().zip(counts)) {
             let reach = (count - 1) * slide.stride + slide.span() - slide.before;
@@ -184,7 +190,7 @@ impl Tensor {
         let last = 2 * slides.len() + 1;
         let order: Vec<usize> =
             [0].into_iter().chain((1..last).step_by(2)).chain((2..last).step_by(2)).chain([last]).collect();
-        let windows = x.permute(order).flatten(slides.len() + 1, last - 1);
+        let windows = x.permute(order);
         windows.check().map(|()| windows)
     }
 

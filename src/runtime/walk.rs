@@ -41,6 +41,11 @@ pub(super) trait Device {
         unreachable!("this device searches in kernels")
     }
 
+    /// A loop begins, or ends without an error. What its body borrows does not change in between.
+    fn enter_loop(&mut self) {}
+
+    fn leave_loop(&mut self) {}
+
     /// A dense result of a custom op, where launches can read it.
     fn receive(&mut self, array: Array) -> Result<Array>;
 
@@ -220,12 +225,14 @@ impl<D: Device, Code> Walk<'_, D, Code> {
             ControlKind::While(body) => {
                 // The condition and the carried values come first, and each step gives them anew.
                 let captures = operands.split_off(body.outputs.len());
+                self.device.enter_loop();
                 while is_true(operands.remove(0))? {
                     let borrowed = captures.iter().map(|array| Some(Cow::Borrowed(array)));
                     // SAFETY: the body was compiled for the carried values and the captures, and gives back the types
                     // that it was given.
                     operands = unsafe { self.nested(body, owned(operands).chain(borrowed).collect())? };
                 }
+                self.device.leave_loop();
                 Ok(operands)
             }
             ControlKind::Call { op, results } => {

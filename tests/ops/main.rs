@@ -13,6 +13,7 @@ mod gradients;
 mod manual;
 #[cfg(feature = "cuda")]
 mod on_gpu;
+mod other_cpus;
 mod padding;
 mod protected;
 mod pytorch;

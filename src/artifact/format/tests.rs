@@ -10,7 +10,7 @@ use super::v1::program::{Fault, Place, RightLayout, Sharing, Stage, Target};
 use super::v1::sizes::{Atom, Condition, DType, Expr, Scalar, Symbol};
 use super::v2::gpu::{GpuFault, GpuProgram, Parameter, View};
 use super::v2::graph::{Graph, Landing, Op, Precision};
-use super::v2::program::{Columns, ControlKind, Program, Step};
+use super::v2::program::{Columns, ControlKind, Limit, Program, Step};
 use super::{VERSION, decoded, v1};
 use crate::artifact::{Contents, Source};
 use crate::graph::Constant;
@@ -28,7 +28,7 @@ macro_rules! enums {
 
 fn stored_enums() -> impl IntoIterator<Item = (&'static str, Vec<String>)> {
     enums![DType Scalar Expr Atom Symbol Condition Token Tracking Op Precision UnaryOp LibraryFn BinaryOp CompareOp ReduceOp
-        Target Step ControlKind Columns Place Sharing Stage Fault RightLayout Landing View Parameter GpuFault]
+        Target Step ControlKind Columns Limit Place Sharing Stage Fault RightLayout Landing View Parameter GpuFault]
 }
 
 /// Each variant that the specification gives the enum, and whether it holds anything.

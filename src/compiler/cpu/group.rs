@@ -56,7 +56,7 @@ pub(super) fn group(block: &Block, storage: &Storage, mut products: FxHashMap<No
             }
         } else if let Some(operands) = products.remove(&id).filter(|_| storage.is_stored(id)) {
             let product = Product { node: id, operands, has_epilogue: false };
-            grouper.place_waiting(&product.operands.values());
+            grouper.place_waiting(&product.operands.values(), &[]);
             if dwarfs_its_operands(block, node) {
                 grouper.waiting.push(product);
             } else {
@@ -206,7 +206,7 @@ impl<'a> Grouper<'a> {
     fn add_sweeps(&mut self, sweeps: Vec<Sweep>, mut awaits: Vec<KernelId>) -> KernelId {
         let (own_rows, own_footprints) = self.rows_alone(&sweeps);
         let reads: Vec<NodeId> = own_footprints.iter().flat_map(|own| &own.reads).map(|read| read.value).collect();
-        self.place_waiting(&reads);
+        self.place_waiting(&reads, &own_footprints.iter().flat_map(|own| &own.reads).collect::<Vec<_>>());
         awaits.extend(self.producers(&reads));
         awaits.extend(own_footprints.iter().flat_map(|own| &own.computed).filter_map(|id| self.checks.get(id)));
 
@@ -263,9 +263,9 @@ impl<'a> Grouper<'a> {
         sweeps.iter().map(|sweep| sweep.footprint(self.block, self.storage, rows)).collect()
     }
 
-    /// Adds the waiting products that are among a stage's `reads`.
-    fn place_waiting(&mut self, reads: &[NodeId]) {
-        for product in self.waiting.extract_if(.., |product| reads.contains(&product.node)).collect::<Vec<_>>() {
+    /// Adds the waiting products that are among a stage's `values`. If that is a loop, it has these `reads`.
+    fn place_waiting(&mut self, values: &[NodeId], reads: &[&Read]) {
+        for product in self.waiting.extract_if(.., |product| values.contains(&product.node)).collect::<Vec<_>>() {
             self.add_product(product, reads);
         }
     }
@@ -274,15 +274,17 @@ impl<'a> Grouper<'a> {
         std::mem::take(&mut self.waiting).into_iter().for_each(|product| self.add_product(product, &[]));
     }
 
-    /// It may also join the kernel of a value that is read `beside` it.
-    fn add_product(&mut self, product: Product, beside: &[NodeId]) {
+    /// If its first reader has reads `beside` it, it may join the kernel of one of those, and joins none that the reader
+    /// could not.
+    fn add_product(&mut self, product: Product, beside: &[&Read]) {
         let (columns, row_shape) = self.block[product.node].ty.shape.split_last().expect("a product has columns");
         let (rows, matrix_rows) = (Expr::product(row_shape), row_shape[row_shape.len() - 1].clone());
         let reads @ [left, right] = product.operands.values();
         let awaits = self.producers(&reads);
         let left_row_start = product.operands.left.start_of(&Expr::index(ROW, &rows), &matrix_rows);
 
-        let search = self.search(&[&[left], beside].concat(), &awaits, |kernel| {
+        let neighbours: Vec<NodeId> = [left].into_iter().chain(beside.iter().map(|read| read.value)).collect();
+        let search = self.search(&neighbours, &awaits, |kernel| {
             let own = &self.drafts[kernel].kernel;
             if self.homes.get(&right).is_some_and(|home| home.kernel == kernel) {
                 return Err(Obstacle::RightMatrix);
@@ -294,6 +296,7 @@ impl<'a> Grouper<'a> {
             if !product.operands.method.is_gemm() && self.producers(&[left]) == [kernel] {
                 return Err(Obstacle::ReadsOtherRows);
             }
+            beside.iter().try_for_each(|read| self.check_own_row(kernel, read.value, &read.offset))?;
             self.check_own_row(kernel, left, &left_row_start)
         });
         let kernel = search.found.map_or_else(|| self.open(rows), |(kernel, ())| kernel);

@@ -17,7 +17,8 @@ use super::winograd;
 use super::write_back::WriteBack;
 use crate::base::Expr;
 use crate::base::observe::stage;
-use crate::compiler::fuse::{Device, Spelled, Storage, Weight};
+use crate::compiler::fuse::{Device, Spelled, Storage, Weight, behind_reshapes, literal_behind_views};
+use crate::compiler::windows::adds_weighted_windows;
 use crate::graph::{Block, Constant, ConstantId, Node, NodeId, Op, Precision};
 use crate::program::cpu::RightLayout;
 
@@ -48,6 +49,7 @@ fn spell_out(given: &Block, constants: &[Constant], cpu: &mut Cpu) -> Spelled {
     let mut by_keys = ByKeys::default();
     Spelled::new(given, |block, original, mut node| {
         let panels = packed_weight(given, &given[original], constants, &panels_of);
+        with_private_operands(block, &mut node);
         let id = match node.op {
             Op::Constant(constant) if let Some(packed) = constants[constant.index()].as_packed() => {
                 let unpacked = push_unpacked(block, node, packed);
@@ -63,6 +65,7 @@ fn spell_out(given: &Block, constants: &[Constant], cpu: &mut Cpu) -> Spelled {
                 cpu.operands.insert(product, operands);
                 return result;
             }
+            Op::Reduce { .. } if adds_weighted_windows(block, &node) => block.push(node),
             Op::Reduce { .. } if column_fold::is_wanted(block, &node) => column_fold::push(block, node),
             Op::Reduce { .. } => narrow_fold::push(block, node, cpu),
             Op::Scatter { .. } if let Some(windows) = Overlap::of(block, &node) => windows.push(block, node),
@@ -74,6 +77,27 @@ fn spell_out(given: &Block, constants: &[Constant], cpu: &mut Cpu) -> Spelled {
         }
         id
     })
+}
+
+/// Copies the operands that are worth more to `node` alone than shared: a fill that it would otherwise have to copy before
+/// writing to it, and products that it adds with no rounding, whatever else needs them.
+fn with_private_operands(block: &mut Block, node: &mut Node) {
+    let count = match &node.op {
+        Op::While(body) => body.outputs.len(),
+        Op::Scatter { .. } => 1,
+        Op::Reduce { .. } if adds_weighted_windows(block, node) => {
+            node.inputs[0] = block.push(block[node.inputs[0]].clone());
+            return;
+        }
+        _ => 0,
+    };
+    for input in &mut node.inputs[..count] {
+        let fill = behind_reshapes(block, *input);
+        if matches!(block[fill].op, Op::Broadcast(_)) && literal_behind_views(block, fill).is_some() {
+            let (own, shape) = (block.push(block[fill].clone()), block[*input].ty.shape.clone());
+            *input = rearranged::reshaped(block, own, shape);
+        }
+    }
 }
 
 /// The right-hand matrix of `product` in panels, if it is all or part of a matrix that has been packed.

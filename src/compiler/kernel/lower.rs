@@ -4,12 +4,12 @@ use rustc_hash::FxHashMap;
 
 use super::builder::Builder;
 use super::loops::{self, Loops};
-use super::{Access, Dialect, Effect, Inst, Nest, Ty, Value};
+use super::{Access, Dialect, Effect, Inst, Nest, SCAN_BLOCK, Ty, Value};
 use crate::base::{Expr, Result, Symbol, error};
 use crate::compiler::fuse::index::{Index, along_axis, along_depth, flatten, through_view};
 use crate::compiler::fuse::{Action, Storage, Sweep};
-use crate::graph::{BinaryOp, Block, CompareOp, NodeId, Op};
-use crate::program::cpu::FOLD_BLOCK;
+use crate::compiler::windows::adds_weighted_windows;
+use crate::graph::{BinaryOp, Block, CompareOp, Node, NodeId, Op};
 
 /// Returns the nest, and the node that each of its operands is. Only values that `is_kept` reach memory.
 pub(in crate::compiler) fn lower(
@@ -51,7 +51,7 @@ pub(in crate::compiler) fn lower(
                 Effect::Store(lowering.access(sweep.node, &target), lowering.builder.storable(value, dtype))
             }
             Action::Scan { op, .. } if sweep.carries() => {
-                let is_long = loops.lanes.range().1 > FOLD_BLOCK as i64;
+                let is_long = loops.lanes.range().1 > SCAN_BLOCK;
                 let (running, carry) = lowering.builder.carry(*op, dtype, value, is_long);
                 effects.push(carry);
                 lowering.fresh.insert(sweep.node, running);
@@ -71,7 +71,7 @@ pub(in crate::compiler) fn lower(
             Action::Fold { op, .. } => {
                 let number = effects.iter().filter(|effect| matches!(effect, Effect::Fold { .. })).count();
                 let partial = lowering.builder.push(Ty::of(dtype), Inst::Partial(number));
-                let next = lowering.builder.apply_binary(op.combiner(), dtype, value, partial);
+                let next = lowering.folded(&block[sweep.node], &target, partial);
                 Effect::Fold {
                     number,
                     op: *op,
@@ -162,10 +162,8 @@ impl<'a> Lowering<'a> {
             }
             Op::Reduce { op, axis } => {
                 let identity = self.builder.literal(node.ty.dtype, op.identity(node.ty.dtype));
-                return along_axis(block, node, axis, index).fold(identity, |partial, index| {
-                    let value = self.value(node.inputs[0], &index);
-                    self.builder.apply_binary(op.combiner(), node.ty.dtype, value, partial)
-                });
+                return along_axis(block, node, axis, index)
+                    .fold(identity, |partial, index| self.folded(node, &index, partial));
             }
             Op::Contract(_) => {
                 let zero = self.builder.constant(Ty::of(node.ty.dtype), 0);
@@ -195,6 +193,18 @@ impl<'a> Lowering<'a> {
             (Op::Cast(to), &[x]) => builder.cast(x, dtype, *to),
             (op, _) => unreachable!("{op:?} is always stored"),
         }
+    }
+
+    /// What a `fold` makes of its `partial` result, and of its operand at `index`.
+    fn folded(&mut self, fold: &Node, index: &Index, partial: Value) -> Value {
+        let (Op::Reduce { op, .. }, operand) = (&fold.op, fold.inputs[0]) else { unreachable!("it is a fold") };
+        if !self.builder.dialect.is_native() && adds_weighted_windows(self.block, fold) && !(self.is_in_memory)(operand)
+        {
+            let [a, b] = [0, 1].map(|at| self.value(self.block[operand].inputs[at], index));
+            return self.builder.mul_add(a, b, partial);
+        }
+        let value = self.value(operand, index);
+        self.builder.apply_binary(op.combiner(), fold.ty.dtype, value, partial)
     }
 
     /// An index on an axis of `size`, which a check has let pass. One that only counts is a formula, so that its lanes

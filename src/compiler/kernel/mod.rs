@@ -27,6 +27,8 @@ pub(super) const DEPTH: Symbol = Symbol::Loop(2);
 /// A running sum of floats adds so many lanes among themselves, and then each of those sums to the total before them.
 /// So the groups need not wait for each other.
 pub(super) const SCAN_GROUP: i64 = 8;
+/// A long scan does likewise with so many lanes, so that threads can share it.
+pub(super) const SCAN_BLOCK: i64 = 4096;
 
 /// The loop whose extent is `Nest::middle[number]`.
 pub(super) fn middle_loop(number: usize) -> Symbol {
@@ -201,7 +203,7 @@ pub(super) enum Effect {
     /// `Partial(0)` is the `next` of the lane before, and at first has the bits `initial`. With a `total`, it starts
     /// again after every [`SCAN_GROUP`] lanes, and `Partial(1)` is then the last of those lanes' `total`.
     ///
-    /// With `by_blocks`, both start again after every [`FOLD_BLOCK`](crate::program::cpu::FOLD_BLOCK) lanes, and
+    /// With `by_blocks`, both start again after every [`SCAN_BLOCK`] lanes, and
     /// `Partial(2)` is that op of the blocks before. The value is what the lane makes of it.
     Carry {
         initial: u64,

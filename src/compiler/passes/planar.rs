@@ -5,9 +5,10 @@
 
 use smallvec::smallvec;
 
-use crate::base::{DType, Expr, PANEL, inverse_order};
+use crate::base::{Expr, PANEL, inverse_order};
 use crate::compiler::typical::typical;
-use crate::graph::{BinaryOp, Block, Graph, Node, NodeId, Op, Shape, Type};
+use crate::compiler::windows::adds_weighted_windows;
+use crate::graph::{Block, Graph, Node, NodeId, Op, Shape, Type};
 
 /// How often an element may be looked up along a line.
 const MOST_LOOKUPS: f64 = 2.0;
@@ -79,11 +80,7 @@ fn keeps_channels_apart(block: &Block, node: &Node) -> bool {
     let last = source.len() - 1;
     match &node.op {
         // A depthwise convolution keeps the form in which it is recognized, whichever way its image lies.
-        Op::Binary(BinaryOp::Mul)
-            if node.ty.dtype == DType::F32 && matches!(block[node.inputs[1]].op, Op::Broadcast(_)) =>
-        {
-            block[block[node.inputs[1]].inputs[0]].ty.shape[last - 1..].contains(&Expr::ONE)
-        }
+        Op::Reduce { .. } if adds_weighted_windows(block, node) => false,
         // Along a line, a lookup takes one element at a time. With many taps that costs more than both turns.
         &Op::Gather { axis } if axis + 1 == last && typical(&shape[last]) >= PANEL as f64 => {
             typical(&shape[axis]) <= MOST_LOOKUPS * typical(&source[axis])

@@ -107,13 +107,16 @@ impl RowBlock<'_> {
 
         let (may_skip, live_depth) = (live_depth.is_some(), live_depth.unwrap_or(0..depth));
 
-        // The first block to meet a matrix packs it into the cache, and later ones read it there.
+        let layout = RightLayout::Panels { stride: (depth * PANEL) as isize };
+        let in_panels = |start: *const u8| Right { start, element: RightElement::F32, layout };
         let mut cache_to_fill = None;
-        if let Some(cache) = scratch.right_cache {
+        if let Some(packed) = scratch.packed {
+            right = in_panels(packed.as_ptr());
+        } else if let Some(cache) = scratch.right_cache {
+            // The first block to meet a matrix packs it into the cache, and later ones read it there.
             let wanted = Cached { source: right.start, rows: live_depth.clone(), columns: tile.columns.clone() };
             if cache.holds.covers(&wanted) {
-                let layout = RightLayout::Panels { stride: (depth * PANEL) as isize };
-                right = Right { start: cache.panels.as_ptr().cast(), element: RightElement::F32, layout };
+                right = in_panels(cache.panels.as_ptr().cast());
             } else {
                 *cache.holds = wanted;
                 cache_to_fill = Some(cache.panels);

@@ -11,7 +11,8 @@ use super::live_keys::Checked;
 use super::long_rows::LongRows;
 use super::probe::StageClocks;
 use super::ranges::part;
-use super::scratch::{Scratch, Values};
+use super::repeated::Packed;
+use super::scratch::{GemmScratch, Scratch, Values};
 use super::split::{SHARED_FROM, Split, TASKS_PER_THREAD, Tile, Tiles, tuned_choice};
 use super::team::Team;
 use crate::base::{Error, Result, error};
@@ -28,6 +29,7 @@ pub(super) struct Launch<'a> {
     /// A choice that autotuning is trying, in place of the kernel's own.
     pub trial: Option<Choice>,
     pub clocks: &'a StageClocks,
+    pub packed: &'a Packed,
 }
 
 impl Launch<'_> {
@@ -261,7 +263,8 @@ impl SharedLaunch<'_> {
             // SAFETY: the tile is this thread's, and so is the worker's scratch. The split keeps a tile within one
             // matrix and cuts columns only between panels.
             Stage::Matmul(matmul) => unsafe {
-                let scratch = self.scratch.for_gemm(worker, number);
+                let packed = self.launch.packed.get(number).and_then(Option::as_ref);
+                let scratch = GemmScratch { packed, ..self.scratch.for_gemm(worker, number) };
                 block.run_matmul(matmul, self.split.blocks.matrix_rows, tile, live_depth, scratch, self.tile_panels);
             },
         });

@@ -13,6 +13,7 @@ use super::launch::Launch;
 use super::perf_map;
 use super::probe::{Probes, StageClocks};
 use super::ranges::part;
+use super::repeated::{Packed, Repeated};
 use super::sort;
 use super::split::{SHARED_FROM, threads_for};
 use super::team::Team;
@@ -70,7 +71,7 @@ impl Linked {
         emit: &mut dyn FnMut(Array),
     ) -> Result<()> {
         let (team, arenas, workspace) = (Team::default(), self.arenas.for_call(), self.workspaces.take());
-        let mut cpu = Cpu { linked: self, team, arenas, workspace, probes };
+        let mut cpu = Cpu { linked: self, team, arenas, workspace, probes, loops: Vec::new() };
         // SAFETY: `link` was given the graph's own program and code, and the inputs pass the graph's guards.
         let outcome = unsafe { self.runner.run(&mut cpu, &self.runner.graph.constants, held, symbols, emit) };
         if cpu.workspace.end_call() {
@@ -87,6 +88,8 @@ struct Cpu<'a> {
     arenas: CallArenas<'a>,
     workspace: Workspace,
     probes: Probes<'a>,
+    /// An entry for each loop that the call is in.
+    loops: Vec<Repeated>,
 }
 
 impl Device for Cpu<'_> {
@@ -151,6 +154,14 @@ impl Device for Cpu<'_> {
         }
     }
 
+    fn enter_loop(&mut self) {
+        self.loops.push(Repeated::default());
+    }
+
+    fn leave_loop(&mut self) {
+        self.loops.pop();
+    }
+
     fn receive(&mut self, array: Array) -> Result<Array> {
         array.to_host()
     }
@@ -163,9 +174,14 @@ impl Device for Cpu<'_> {
     #[inline]
     unsafe fn launch(&mut self, kernel: &Kernel, memory: &Memory<'_>) -> Result<()> {
         let (linked, Probes { timer, nan_scan }) = (self.linked, self.probes);
+        let packed = &match self.loops.last_mut() {
+            // SAFETY: the kernel is in the innermost loop, and the walk has filled its places.
+            Some(innermost) => unsafe { innermost.packed_for(kernel, &linked.routines, memory)? },
+            None => Packed::new(),
+        };
         let mut launch = |clocks: &StageClocks| {
             let trial = timer.and_then(|timer| timer.trial);
-            let launch = Launch { kernel, routines: &linked.routines, memory, trial, clocks };
+            let launch = Launch { kernel, routines: &linked.routines, memory, trial, clocks, packed };
             // SAFETY: the kernel and the routines are of one program, and the walk has filled the kernel's places.
             unsafe { launch.run(&mut self.team, &mut self.arenas) }
         };

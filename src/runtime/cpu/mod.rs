@@ -17,6 +17,7 @@ mod long_rows;
 mod perf_map;
 mod probe;
 mod ranges;
+mod repeated;
 mod scratch;
 mod sort;
 mod spares;

@@ -18,7 +18,7 @@ use super::gemm::PackBuffer;
 use super::gemm::winograd::scratch_elements;
 use super::imports::Imports;
 use super::split::Split;
-use crate::base::{DType, LINE, PANEL, Result};
+use crate::base::{Buffer, DType, LINE, PANEL, Result};
 use crate::graph::Precision;
 use crate::program::cpu::{Kernel, Matmul, RightLayout, Stage};
 use crate::program::{Sizes, SlotLayout};
@@ -54,6 +54,8 @@ pub(super) struct GemmScratch<'a> {
     pub pack: &'a mut PackBuffer,
     pub tiles: &'a mut [MaybeUninit<f32>],
     pub right_cache: Option<RightCache<'a>>,
+    /// The whole right-hand matrix as panels, if a loop has packed it for all its steps.
+    pub packed: Option<&'a Buffer>,
 }
 
 /// A right-hand matrix that stays packed from one block of rows to the next, as attention's keys do.
@@ -164,7 +166,7 @@ impl Scratch {
                 panels: std::slice::from_raw_parts_mut(own.add(offset + LINE).cast(), elements),
             });
             let tiles = std::slice::from_raw_parts_mut(own.add(size_of::<PackBuffer>()).cast(), self.tile_elements);
-            GemmScratch { pack: &mut *own.cast(), tiles, right_cache }
+            GemmScratch { pack: &mut *own.cast(), tiles, right_cache, packed: None }
         }
     }
 }
@@ -172,11 +174,15 @@ impl Scratch {
 /// The elements of the product's right-hand matrix as panels, if a worker is likely to use those again.
 fn cached_elements(matmul: &Matmul, split: &Split, sizes: Sizes<'_>) -> Option<usize> {
     let is_reused = split.bands.is_none() && split.blocks.per_matrix > 1 && split.blocks.count > split.threads;
-    let needs_packing = matmul.right.element.dtype().widened() == DType::F32
-        && matches!(matmul.right.layout, RightLayout::Strided { .. })
-        && matmul.precision == Precision::Full
-        && matmul.depthwise.is_none();
     let (depth, columns) = (sizes.get(matmul.depth), sizes.get(matmul.columns));
     let fits_in_l2 = depth.saturating_mul(columns.max(PANEL)) <= *L2 / size_of::<f32>();
-    (is_reused && needs_packing && fits_in_l2).then(|| depth * columns.next_multiple_of(PANEL))
+    (is_reused && needs_packing(matmul) && fits_in_l2).then(|| depth * columns.next_multiple_of(PANEL))
+}
+
+/// Whether the GEMM would copy the right-hand matrix into plain panels of f32.
+pub(super) fn needs_packing(matmul: &Matmul) -> bool {
+    matmul.right.element.dtype().widened() == DType::F32
+        && matches!(matmul.right.layout, RightLayout::Strided { .. })
+        && matmul.precision == Precision::Full
+        && matmul.depthwise.is_none()
 }

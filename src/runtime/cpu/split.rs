@@ -334,8 +334,8 @@ fn stage_work(stage: &Stage, rows: usize, matrix_rows: usize, sizes: Sizes<'_>) 
         Stage::Loop(stage) => rows.saturating_mul(sizes.get(stage.work)),
         Stage::Matmul(matmul) => {
             let matrix = sizes.get(matmul.depth) * sizes.get(matmul.columns);
-            // Each tap of a depthwise convolution is a load, a product and a sum.
-            let per_row = if matmul.depthwise.is_some() { 3 } else { 1 };
+            // Each tap of a depthwise convolution has nearly a load of its own.
+            let per_row = if matmul.depthwise.is_some() { 2 } else { 1 };
             let product = (rows.saturating_mul(per_row) + READING * (rows / matrix_rows)).saturating_mul(matrix);
             let epilogue = matmul.epilogue.as_ref().map_or(0, |stage| rows.saturating_mul(sizes.get(stage.work)));
             product.saturating_add(epilogue)

@@ -11,7 +11,8 @@ mod whole_ranges;
 
 use std::io::Write;
 
-use generate::{Family, Program};
+use generate::Family;
+pub use generate::Program;
 use tracekiln::Target;
 use tracekiln::prelude::*;
 
@@ -167,7 +168,7 @@ fn another_quick_share() {
 }
 
 /// The range that the variable `SEEDS` names.
-fn seeds() -> std::ops::Range<u64> {
+pub fn seeds() -> std::ops::Range<u64> {
     let seeds = std::env::var("SEEDS").unwrap_or("0..20000".into());
     let (first, end) = seeds.split_once("..").expect("SEEDS is a range");
     first.parse().unwrap()..end.parse().unwrap()

@@ -7,7 +7,7 @@ use cranelift_codegen::ir::{self, InstBuilder, MemFlagsData};
 use super::emitter::{Emitter, Flow, Span, clif_type};
 use super::routine::{EDGES, Routine};
 use super::strip::Strip;
-use crate::compiler::kernel::{Effect, LANE, SCAN_GROUP, Ty};
+use crate::compiler::kernel::{Effect, LANE, SCAN_BLOCK, SCAN_GROUP, Ty};
 use crate::program::cpu::{BlockResults, FOLD_BLOCK, Frame};
 
 /// The positions among [`Emitter::carried`] of the three partial results, and of what the block has come to so far.
@@ -15,6 +15,9 @@ const IN_GROUP: usize = 0;
 const EARLIER_GROUPS: usize = 1;
 const EARLIER_BLOCKS: usize = 2;
 pub(super) const LATEST: usize = 3;
+
+// The runtime cuts scans where it cuts folds.
+const _: () = assert!(SCAN_BLOCK == FOLD_BLOCK as i64);
 
 /// A group is written out if a lane has at most so many values.
 const SHORT_BODY: usize = 16;
@@ -31,7 +34,7 @@ impl Routine<'_> {
 
         let (table, flags) = (self.emit.field(offset_of!(Frame, block_results)), MemFlagsData::trusted());
         let entry = |emit: &mut Emitter<'_>, lane: ir::Value| {
-            let number = emit.builder.ins().ushr_imm_u(lane, i64::from(FOLD_BLOCK.ilog2()));
+            let number = emit.builder.ins().ushr_imm_u(lane, i64::from(SCAN_BLOCK.ilog2()));
             emit.element(table, number, size_of::<BlockResults>())
         };
         let pass_over = |emit: &mut Emitter<'_>, block: ir::Value| {
@@ -40,12 +43,12 @@ impl Routine<'_> {
             emit.builder.def_var(emit.carried[EARLIER_BLOCKS], next);
         };
         let before = [self.emit.int(0), lanes[0]];
-        self.emit.in_blocks(before, FOLD_BLOCK as i64, |emit, [first, _]| {
+        self.emit.in_blocks(before, SCAN_BLOCK, |emit, [first, _]| {
             let entry = entry(emit, first);
             let known = emit.builder.ins().load(clif_type(ty), flags, entry, 0);
             pass_over(emit, known);
         });
-        self.in_blocks(lanes, FOLD_BLOCK as i64, |this, block| {
+        self.in_blocks(lanes, SCAN_BLOCK, |this, block| {
             this.emit.restart(&[IN_GROUP, EARLIER_GROUPS], ty, initial);
             this.tiles(EDGES, None, block);
             let own = this.emit.builder.use_var(this.emit.carried[LATEST]);

@@ -1,12 +1,12 @@
 //! The depthwise convolution, in which each channel has a filter of its own. The image has its channels last.
 //!
 //! A tile is some pixels of one line, by one panel of channels. Each input pixel is loaded once for all the windows of
-//! the tile that have it. Products are rounded, and added in the order of their taps, so the bits are those of the loop
+//! the tile that have it. Products are added in the order of their taps, so the bits are those of the loop
 //! that the compiler would have generated.
 
 use std::hint::select_unpredictable;
 
-use super::simd::Simd;
+use super::simd::{Simd, unrolled};
 use super::task::Gemm;
 use crate::base::PANEL;
 use crate::program::cpu::Slide;
@@ -135,26 +135,16 @@ impl Tile<'_> {
                     taps[tap] = S::load_lanes(filters, lanes);
                     filters = filters.wrapping_add(self.tap);
                 }
-                let mut pixel = line;
-                /// LLVM would not unroll a loop of so many steps.
-                macro_rules! for_each_input {
-                    ($($number:literal)*) => {$(
-                        if $number < (PIXELS - 1) * STEP + WIDTH {
-                            let is_there = is_inside & 1 << $number != 0;
-                            let input = S::load_lanes(select_unpredictable(is_there, pixel, MARGIN.0.as_ptr()), lanes);
-                            for tap in 0..WIDTH {
-                                let start = usize::wrapping_sub($number, tap);
-                                if start.is_multiple_of(STEP) && start / STEP < PIXELS {
-                                    sums[start / STEP] = S::add(S::mul(input, taps[tap]), sums[start / STEP]);
-                                }
-                            }
-                            pixel = pixel.wrapping_offset(self.channels);
+                unrolled!(number in ..(PIXELS - 1) * STEP + WIDTH => {
+                    let pixel = line.wrapping_offset(number as isize * self.channels);
+                    let input = S::load_lanes(select_unpredictable(is_inside >> number & 1 == 1, pixel, MARGIN.0.as_ptr()), lanes);
+                    for tap in 0..WIDTH {
+                        let start = number.wrapping_sub(tap);
+                        if start.is_multiple_of(STEP) && start / STEP < PIXELS {
+                            sums[start / STEP] = S::mul_add(input, taps[tap], sums[start / STEP]);
                         }
-                    )*};
-                }
-                const { assert!((PIXELS - 1) * STEP + WIDTH <= 21) };
-                for_each_input!(0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18 19 20);
-                let _ = pixel;
+                    }
+                });
                 line = line.wrapping_offset(self.line);
             }
             // The last rows of a window are those that no window above it has brought into cache.
@@ -166,8 +156,11 @@ impl Tile<'_> {
             }
             for number in 0..PIXELS {
                 if number < self.pixels {
-                    let at = self.product.offset(number as isize * self.channels).add(column);
-                    if lanes == PANEL { S::store(at, sums[number]) } else { S::store_first(at, lanes, sums[number]) }
+                    S::store_lanes(
+                        self.product.offset(number as isize * self.channels).add(column),
+                        lanes,
+                        sums[number],
+                    );
                 }
             }
         }

@@ -40,7 +40,7 @@ use std::mem::MaybeUninit;
 pub(super) use blocking::PackBuffer;
 use depthwise::DepthwiseFn;
 pub(super) use left::Left;
-use multiply::{GemmFn, multiply};
+use multiply::{GemmFn, PackFn, multiply, pack_whole};
 use planes::PlanesFn;
 pub(super) use right::Right;
 pub(super) use task::Gemm;
@@ -51,6 +51,7 @@ use crate::program::cpu::{Slide, Target};
 /// The routines for one target. Only a machine that runs the target may call them.
 pub(super) struct Products {
     pub gemm: GemmFn,
+    pub pack: PackFn,
     pub winograd: ConvolveFn,
     pub depthwise: DepthwiseFn,
     pub planes: PlanesFn,
@@ -76,7 +77,7 @@ impl Products {
                     // SAFETY: the machine has the set, and the task is as that function demands.
                     unsafe { planes::convolve::<$set, $pixels>(task, slides, channels, pack) }
                 }
-                Products { gemm: multiply::<$set, false>, winograd, depthwise, planes }
+                Products { gemm: multiply::<$set, false>, pack: pack_whole::<$set>, winograd, depthwise, planes }
             }};
         }
         match target {

@@ -8,7 +8,7 @@ use super::kernel::Kernel;
 use super::left::LeftBlock;
 use super::microkernel::{Prefetch, TileColumn};
 use super::pack_right::RightBlock;
-use super::right::{Format, Panels};
+use super::right::{Format, Panels, Right};
 use super::rounding::Rounding;
 use super::task::Gemm;
 use crate::base::{DType, PANEL};
@@ -49,6 +49,18 @@ pub(super) unsafe fn multiply<K: Kernel, const DOT: bool>(
             Gemm { rows, product, ..task.clone() }.multiply_rows::<K>(rounding, pack, right_cache.as_deref_mut())
         };
     }
+}
+
+/// [`pack_whole`], for one instruction set.
+pub(in crate::runtime::cpu) type PackFn = unsafe fn(Right, [usize; 2], &mut [MaybeUninit<f32>]);
+
+/// Writes a `matrix` of so many rows and columns as panels of f32 with no gap between them.
+///
+/// # Safety
+/// The machine must have `K`, and each element of the matrix must be readable.
+pub(super) unsafe fn pack_whole<K: Kernel>(matrix: Right, [rows, columns]: [usize; 2], out: &mut [MaybeUninit<f32>]) {
+    // SAFETY: the block is the matrix.
+    unsafe { K::pack_right(&RightBlock { matrix, rows: 0..rows, columns: 0..columns }, Rounding::Exact, out, rows) };
 }
 
 /// One block of the depth, for some columns.

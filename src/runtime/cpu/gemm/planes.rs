@@ -6,7 +6,7 @@
 use smallvec::SmallVec;
 
 use super::blocking::PackBuffer;
-use super::simd::Simd;
+use super::simd::{Simd, unrolled};
 use super::task::Gemm;
 use crate::base::PANEL;
 use crate::program::cpu::Slide;
@@ -46,6 +46,7 @@ pub(super) unsafe fn convolve<S: Simd, const LINES: usize>(
             let (phase, results) = ((lines + reach(down)) * width, (lines - 1) * width + columns);
             // The last tile reads and writes past the results.
             let (padded, slack) = ((down.step * across.step) as usize * phase, LINES * PANEL);
+            let is_tall = (down.step, down.dilation) == (1, 1) && lines >= LINES;
             assert!(padded + slack <= pack.left.len() && results + slack <= pack.right.len());
             let (inputs, sums) = (pack.left.as_mut_ptr().cast::<f32>(), pack.right.as_mut_ptr().cast::<f32>());
 
@@ -79,16 +80,82 @@ pub(super) unsafe fn convolve<S: Simd, const LINES: usize>(
                         taps.push((in_line + own as usize * phase + position as usize, weight));
                     }
                 }
-                for start in (0..results).step_by(LINES * PANEL) {
-                    add_taps::<S, LINES>(inputs.add(start), &taps, sums.add(start));
-                }
-                for own in 0..lines {
-                    let target = task.product.add((row - task.rows.start + own) * task.product_stride + first);
-                    copy::<S>(sums.add(own * width), target, columns);
+                let target = task.product.add((row - task.rows.start) * task.product_stride + first);
+                let tall = Tall { inputs, width, taps: &taps, target, stride: task.product_stride, lines, columns };
+                match down.kernel {
+                    3 if is_tall => tall.compute::<S, LINES, 3>(),
+                    5 if is_tall => tall.compute::<S, LINES, 5>(),
+                    7 if is_tall => tall.compute::<S, LINES, 7>(),
+                    _ => {
+                        for start in (0..results).step_by(LINES * PANEL) {
+                            add_taps::<S, LINES>(inputs.add(start), &taps, sums.add(start));
+                        }
+                        for own in 0..lines {
+                            copy::<S>(sums.add(own * width), target.add(own * task.product_stride), columns);
+                        }
+                    }
                 }
             }
         }
         row += lines;
+    }
+}
+
+/// So many `lines` and `columns` of results, whose windows are one line apart. A load that straddles two cache lines takes
+/// longer than its arithmetic, so a tile runs down the lines, and each load serves all the windows that have it.
+struct Tall<'a> {
+    /// Lines that are `width` apart.
+    inputs: *const f32,
+    width: usize,
+    /// The offset and the weight of each, row by row.
+    taps: &'a [(usize, f32)],
+    /// Lines that are `stride` apart.
+    target: *mut f32,
+    stride: usize,
+    lines: usize,
+    columns: usize,
+}
+
+impl Tall<'_> {
+    /// # Safety
+    /// The machine must have `S`. Windows must be `HEIGHT` high, and there must be at least `LINES` lines. `LINES`
+    /// panels must be readable at each tap's offset from each result, and the results must be this thread's alone.
+    #[inline(always)]
+    #[allow(clippy::needless_range_loop)] // constant indices are what keeps the sums in registers
+    unsafe fn compute<S: Simd, const LINES: usize, const HEIGHT: usize>(&self) {
+        // Where the registers allow it, two panels share each weight and hide each other's latency.
+        let (across, panels) = (self.taps.len() / HEIGHT, const { if LINES >= 8 { 2 } else { 1 } });
+        // The last tile overlaps the one above it.
+        for top in (0..self.lines).step_by(LINES).map(|top| top.min(self.lines - LINES)) {
+            for first in (0..self.columns).step_by(panels * PANEL) {
+                // SAFETY: only the taps of the tile's results are read, and only those results are written.
+                unsafe {
+                    let (mut sums, corner) = ([[S::splat(0.0); 2]; LINES], self.inputs.add(top * self.width + first));
+                    unrolled!(line in ..LINES + HEIGHT - 1 => {
+                        for column in 0..across {
+                            let start = corner.add(line * self.width + self.taps.get_unchecked(column).0);
+                            let inputs = [S::load(start), S::load(start.add((panels - 1) * PANEL))];
+                            for row in 0..HEIGHT {
+                                let Some(sums) = sums.get_mut(line.wrapping_sub(row)) else { continue };
+                                let weight = S::splat(self.taps.get_unchecked(row * across + column).1);
+                                for panel in 0..panels {
+                                    sums[panel] = S::mul_add(inputs[panel], weight, sums[panel]);
+                                }
+                            }
+                        }
+                    });
+                    for panel in 0..panels {
+                        let column = first + panel * PANEL;
+                        for line in 0..LINES {
+                            if column < self.columns {
+                                let at = self.target.add((top + line) * self.stride + column);
+                                S::store_lanes(at, (self.columns - column).min(PANEL), sums[line][panel]);
+                            }
+                        }
+                    }
+                }
+            }
+        }
     }
 }
 
@@ -148,7 +215,7 @@ unsafe fn add_taps<S: Simd, const LINES: usize>(inputs: *const f32, taps: &[(usi
         let mut sums = [S::splat(0.0); LINES];
         for &(offset, weight) in taps {
             for line in 0..LINES {
-                sums[line] = S::add(S::mul(S::load(inputs.add(offset + line * PANEL)), S::splat(weight)), sums[line]);
+                sums[line] = S::mul_add(S::load(inputs.add(offset + line * PANEL)), S::splat(weight), sums[line]);
             }
         }
         for line in 0..LINES {

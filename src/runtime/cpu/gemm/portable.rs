@@ -28,7 +28,6 @@ macro_rules! array_operations {
             fn store(at: *mut f32, value: Self::Line) { at.cast::<Self::Line>().write(value) }
             fn store_first(at: *mut f32, lanes: usize, value: Self::Line) { at.copy_from_nonoverlapping(value.as_ptr(), lanes) }
             fn add(a: Self::Line, b: Self::Line) -> Self::Line { std::array::from_fn(|lane| a[lane] + b[lane]) }
-            fn mul(a: Self::Line, b: Self::Line) -> Self::Line { std::array::from_fn(|lane| a[lane] * b[lane]) }
             fn mul_add(a: Self::Line, b: Self::Line, c: Self::Line) -> Self::Line {
                 let fused = cfg!(target_arch = "aarch64");
                 std::array::from_fn(|lane| if fused { a[lane].mul_add(b[lane], c[lane]) } else { a[lane] * b[lane] + c[lane] })

@@ -6,7 +6,7 @@ use super::rounding::Rounding;
 use crate::base::PANEL;
 use crate::program::cpu::{RightElement, RightLayout};
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub(in crate::runtime::cpu) struct Right {
     pub start: *const u8,
     pub element: RightElement,
@@ -49,6 +49,7 @@ impl Format {
 
 impl Right {
     /// The address of an element. In panels, it must be in the first column of one.
+    #[inline]
     pub(super) fn at(&self, row: usize, column: usize) -> *const u8 {
         let offset = match self.layout {
             RightLayout::Strided { row: down, column: across } => row as isize * down + column as isize * across,

@@ -1,5 +1,7 @@
 //! The few vector operations that the product needs of an instruction set.
 
+use crate::base::PANEL;
+
 /// An instruction set. Every function needs a machine that has it, and pointers that are valid for the elements that it
 /// touches. Only `prefetch` takes any address.
 pub(super) trait Simd {
@@ -15,7 +17,7 @@ pub(super) trait Simd {
     #[inline(always)]
     unsafe fn load_lanes(at: *const f32, lanes: usize) -> Self::Line {
         // SAFETY: either reads only so many elements.
-        unsafe { if lanes == crate::base::PANEL { Self::load(at) } else { Self::load_first(at, lanes) } }
+        unsafe { if lanes == PANEL { Self::load(at) } else { Self::load_first(at, lanes) } }
     }
     unsafe fn load_f16(_at: *const u16) -> Self::Line {
         unreachable!("this set does not widen f16")
@@ -24,8 +26,12 @@ pub(super) trait Simd {
     unsafe fn widen_bf16(pairs: Self::Line, second: bool) -> Self::Line;
     unsafe fn store(at: *mut f32, value: Self::Line);
     unsafe fn store_first(at: *mut f32, lanes: usize, value: Self::Line);
+    #[inline(always)]
+    unsafe fn store_lanes(at: *mut f32, lanes: usize, value: Self::Line) {
+        // SAFETY: either writes only so many elements.
+        unsafe { if lanes == PANEL { Self::store(at, value) } else { Self::store_first(at, lanes, value) } }
+    }
     unsafe fn add(a: Self::Line, b: Self::Line) -> Self::Line;
-    unsafe fn mul(a: Self::Line, b: Self::Line) -> Self::Line;
     unsafe fn mul_add(a: Self::Line, b: Self::Line, c: Self::Line) -> Self::Line;
     /// `c`, plus the products of both bf16 in each lane of `a` and `b`. It may need more than the set's features.
     unsafe fn dot_pairs(_a: Self::Line, _b: Self::Line, _c: Self::Line) -> Self::Line {
@@ -48,3 +54,18 @@ macro_rules! operations {
     )*};
 }
 pub(super) use operations;
+
+/// A loop up to a constant, written out. LLVM would not unroll so long a body, and could then keep no sum in a register.
+macro_rules! unrolled {
+    ($counter:ident in ..$end:expr => $body:block) => {
+        const { assert!($end <= 21) };
+        unrolled!(@each $counter, $end, $body, 0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18 19 20)
+    };
+    (@each $counter:ident, $end:expr, $body:block, $($number:literal)*) => {$(
+        if const { $number < $end } {
+            let $counter: usize = $number;
+            $body
+        }
+    )*};
+}
+pub(super) use unrolled;

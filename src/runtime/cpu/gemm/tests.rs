@@ -7,8 +7,8 @@ use rand::rngs::SmallRng;
 use rand::seq::IndexedRandom;
 use rand::{RngExt, SeedableRng};
 
+use super::Products;
 use super::blocking::PackBuffer;
-use super::for_target;
 use super::kernel::impl_kernel;
 use super::left::Left;
 use super::multiply::{GemmFn, multiply};
@@ -121,7 +121,7 @@ fn check(function: GemmFn, seed: u64) {
 #[test]
 fn every_layout_and_format_gives_the_plain_sum() {
     let stand_ins: [GemmFn; 2] = [multiply::<Widest, true>, multiply::<Widest, false>];
-    for function in Target::supported().into_iter().map(for_target).chain(stand_ins) {
+    for function in Target::supported().into_iter().map(|target| Products::for_target(target).gemm).chain(stand_ins) {
         (0..600).for_each(|seed| check(function, seed));
     }
 }

@@ -66,7 +66,6 @@ impl Simd for Avx2 {
             if lanes > 8 { _mm256_maskstore_ps(at.add(8), high, value[1]) }
         }
         fn add(a: Self::Line, b: Self::Line) -> Self::Line { [_mm256_add_ps(a[0], b[0]), _mm256_add_ps(a[1], b[1])] }
-        fn mul(a: Self::Line, b: Self::Line) -> Self::Line { [_mm256_mul_ps(a[0], b[0]), _mm256_mul_ps(a[1], b[1])] }
         fn mul_add(a: Self::Line, b: Self::Line, c: Self::Line) -> Self::Line {
             [_mm256_fmadd_ps(a[0], b[0], c[0]), _mm256_fmadd_ps(a[1], b[1], c[1])]
         }
@@ -119,7 +118,6 @@ impl Simd for Avx512 {
         fn store(at: *mut f32, value: __m512) { _mm512_storeu_ps(at, value) }
         fn store_first(at: *mut f32, lanes: usize, value: __m512) { _mm512_mask_storeu_ps(at, u16::MAX >> (16 - lanes), value) }
         fn add(a: __m512, b: __m512) -> __m512 { _mm512_add_ps(a, b) }
-        fn mul(a: __m512, b: __m512) -> __m512 { _mm512_mul_ps(a, b) }
         fn mul_add(a: __m512, b: __m512, c: __m512) -> __m512 { _mm512_fmadd_ps(a, b, c) }
         fn dot_pairs(a: __m512, b: __m512, c: __m512) -> __m512 {
             _mm512_dpbf16_ps(c, transmute::<__m512, __m512bh>(a), transmute::<__m512, __m512bh>(b))
