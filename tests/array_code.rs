@@ -380,3 +380,14 @@ fn a_check_reports_its_first_fault_in_padding_too() {
     let x = [x[0].expand((4, 10)), x[1].reshape([4, 20])];
     fails(|x| x[0].gather(1, &x[1].pad([1, 0], 999)), &x, ErrorKind::Index, &["999"]);
 }
+
+#[test]
+fn a_narrow_product_by_a_transposed_matrix_is_turned_around() -> Result<()> {
+    for dtype in [DType::F32, DType::F64, DType::I32] {
+        let x = [&[3, 600, 70][..], &[600, 5]].map(|shape| (random(shape, 0) * 3.0).cast(dtype));
+        let kernels = check(&|x| x[0].transpose(1, 2).matmul(&x[1]), &x, 1e-3)?;
+        assert!(kernels.contains("600, 70]"), "{kernels}");
+        check(&|x| x[0].select(0, 1).t().matmul(&x[1]), &x, 1e-3)?;
+    }
+    Ok(())
+}

@@ -256,7 +256,7 @@ fn define(file: &str, compiler: &Compiler, tunes: bool, x: &Tensor, index: &Tens
                 image.conv2d(&filters, None, ConvOptions::new().padding(1)).amax(1),
                 index.matmul(&index.t()),
                 (x.abs().flatten(0, 1).repeat([1000]) / 1000.0).cumsum(0).slice(0, 0, i64::MAX, 999),
-                heads.scaled_dot_product_attention(&heads, &heads, &in_a_window).mean(1),
+                heads.scaled_dot_product_attention(&(&heads * 0.5), &heads, &in_a_window).mean(1),
                 depthwise(&image).amax(1),
                 depthwise(&depthwise(&image.conv2d(&filters, None, ConvOptions::new()))).amax(1),
             ]

@@ -317,9 +317,7 @@ impl BackwardScan {
         let terms_of = |(target, _): &(Target, &Output)| &derivative.deferred[&target.key];
 
         let reversed = |tensor: &Tensor| tensor.flip(0);
-        let history: Vec<Tensor> = self.history.iter().map(reversed).collect();
-        let of_outputs: Vec<Tensor> = seeds[states..].iter().map(|seed| reversed(&seed.value)).collect();
-        let items = (reversed(&Tensor::positions(self.length)), history, of_outputs);
+        let steps = reversed(&Tensor::positions(self.length));
         let carried: Vec<(Tensor, Tensor)> =
             seeds[..states].iter().map(|seed| (seed.clone().masked(), seed.presence.flag())).collect();
         let sums: Vec<Tensor> = targets.iter().map(|(target, _)| target.total()).collect();
@@ -328,17 +326,20 @@ impl BackwardScan {
         let ever = vec![Tensor::scalar(false); derivative.flag_count];
 
         let ((carried, sums, ever), (of_items, factors)) =
-            scan((carried, sums, ever), &items, |(carried, sums, ever), (position, mut state, of_outputs)| {
+            scan((carried, sums, ever), &steps, |(carried, sums, ever), position| {
+                // Each is read where it lies, since a reversed item would be a copy.
+                let of_step = |all: &Tensor| all.detach().index_select(0, &position).squeeze(0);
+                let mut state: Vec<Tensor> = self.history.iter().map(of_step).collect();
                 let kept = state.split_off(states);
                 let of_state = carried.iter().zip(&is_possible).map(|((value, flag), &is_possible)| Gradient {
                     presence: if is_possible { Presence::When(flag.clone()) } else { Presence::Never },
                     ..Gradient::always(value.clone())
                 });
-                let of_outputs = of_outputs.into_iter().zip(&seeds[states..]);
-                let of_outputs = of_outputs.map(|(value, seed)| Gradient { value, ..seed.clone() });
+                let of_outputs =
+                    seeds[states..].iter().map(|seed| Gradient { value: of_step(&seed.value), ..seed.clone() });
                 let seeds: Vec<Gradient> = of_state.chain(of_outputs).collect();
                 let total_of = |key: Key| Some(sums[*positions.get(&key)?].clone());
-                let step = derivative.call(&[vec![position], state].concat(), &kept, &seeds, total_of);
+                let step = derivative.call(&[vec![position.clone()], state].concat(), &kept, &seeds, total_of);
 
                 let given = |output: &Option<&Output>| output.and_then(|output| output.value_in(&step));
                 let carried = carried.iter().zip(&leaves).map(|((earlier, _), output)| match (given(output), output) {

@@ -40,7 +40,9 @@ impl Tensor {
         /// The parts triple with each axis.
         const MOST_AT_ONCE: usize = 3;
         let Some((&widths, later)) = pairs.split_last() else { return Ok(self.clone()) };
-        if pairs.len() > MOST_AT_ONCE || matches!(mode, PadMode::Constant(_)) {
+        // A cut between two paddings would have the first of them stored.
+        let cuts = widths.iter().any(|width| width.expr().is_ok_and(|width| width.range().1 < 0));
+        if pairs.len() > MOST_AT_ONCE || matches!(mode, PadMode::Constant(_)) && !cuts {
             return self.padded(later, axis + 1, mode)?.pad_axis(axis, widths, mode, &|part| Ok(part));
         }
         self.pad_axis(axis, widths, mode, &|part| part.padded(later, axis + 1, mode))

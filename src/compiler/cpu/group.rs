@@ -15,7 +15,7 @@ use super::obstacle::{Obstacle, Separation};
 use super::stages::{append_sweep, mark_epilogues};
 use crate::base::Expr;
 use crate::compiler::fuse::index::{COLUMN, ROW};
-use crate::compiler::fuse::{Action, Footprint, Read, Storage, Sweep, is_control};
+use crate::compiler::fuse::{Action, Footprint, Read, Storage, Sweep, behind_reshapes, is_control};
 use crate::compiler::plan::{Control, used_results};
 use crate::compiler::typical::{dwarfs_its_operands, typical_step};
 use crate::graph::{Block, NodeId};
@@ -172,7 +172,9 @@ impl<'a> Grouper<'a> {
     fn take_over_base(&mut self, scatter: NodeId) -> KernelId {
         self.place_all_waiting();
         let inputs = &self.block[scatter].inputs;
-        let awaits = [vec![self.checks[&scatter]], self.producers(&inputs[2..])].concat();
+        let awaits =
+            [vec![self.checks[&scatter]], self.producers(&[inputs[2], behind_reshapes(self.block, inputs[2])])]
+                .concat();
         self.add_control(scatter, &inputs[..1], vec![(0, scatter)], awaits)
     }
 

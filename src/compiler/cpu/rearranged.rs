@@ -10,12 +10,19 @@ use crate::graph::{Block, Node, NodeId, Op, Shape, Type};
 
 /// With so few rows, a product takes as long as reading its right-hand matrix does.
 const FEW_ROWS: i64 = 16;
+/// So few columns leave half of a panel's lanes idle, or more.
+const FEW_COLUMNS: i64 = 8;
+/// So many neighbours fill the lanes of a few tiles.
+const LONG_RUN: f64 = 64.0;
 
 /// Adds the product, in the form that suits its operands.
 pub(super) fn push(block: &mut Block, product: Node) -> NodeId {
     let shared = shared_axes(block, &product);
     if !shared.is_empty() {
         return with_rows_joined(block, product, &shared);
+    }
+    if let Some(runs) = runs_of_narrow(block, &product) {
+        return with_runs_as_columns(block, product, runs);
     }
     // The GEMM reads windows in their image only on the left, and a convolution's weight gradient has them on the right.
     let right = product.inputs[1];
@@ -90,4 +97,31 @@ fn with_rows_joined(block: &mut Block, product: Node, shared: &[usize]) -> NodeI
     let joined = block.push(Node { inputs, ty: Type { shape: matrices(&rows, columns), ..product.ty }, ..product });
     let apart = reshaped(block, joined, in_order);
     permuted(block, apart, inverse_order(&order))
+}
+
+/// If a product has few columns, and its left operand's rows lie side by side in long runs: their number and length.
+fn runs_of_narrow(block: &Block, product: &Node) -> Option<[Expr; 2]> {
+    let [_, columns] = &product.ty.shape[..] else { return None };
+    if columns.range().1 > FEW_COLUMNS {
+        return None;
+    }
+    let layout = find_left(block, product.inputs[0]).layout;
+    let (run, outer) = layout.rows.split_last()?;
+    let is_suited = run.stride == Expr::ONE && typical(&run.count) >= LONG_RUN && layout.depth.len() == 1;
+    is_suited.then(|| [outer.iter().fold(Expr::ONE, |count, axis| count * &axis.count), run.count.clone()])
+}
+
+/// Computes the transpose of each run's part of the product.
+fn with_runs_as_columns(block: &mut Block, product: Node, [runs, len]: [Expr; 2]) -> NodeId {
+    let [depth, columns] = [0, 1].map(|axis| block[product.inputs[1]].ty.shape[axis].clone());
+    let in_runs = reshaped(block, product.inputs[0], smallvec![runs.clone(), len.clone(), depth.clone()]);
+    let left = transposed(block, product.inputs[1]);
+    let left = reshaped(block, left, smallvec![Expr::ONE, columns.clone(), depth.clone()]);
+    let repeated: Shape = smallvec![runs.clone(), columns.clone(), depth];
+    let inputs =
+        smallvec![block.push_view(Op::Broadcast(repeated.clone()), left, repeated), transposed(block, in_runs)];
+    let (shape, ty) = (product.ty.shape.clone(), Type { shape: smallvec![runs, columns, len], ..product.ty });
+    let turned = block.push(Node { inputs, ty, ..product });
+    let result = transposed(block, turned);
+    reshaped(block, result, shape)
 }

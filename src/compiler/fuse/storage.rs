@@ -151,9 +151,12 @@ impl Decider<'_> {
             }
             // A scatter takes over its base whole. Its source is stored before the base changes, unless it cannot read that.
             Op::Scatter { .. } => {
-                self.store(behind_reshapes(self.block, node.inputs[0]));
-                if !self.device.computes_what_it_scatters() || !self.is_private(node.inputs[0]) {
+                let [base, source] = [0, 2].map(|at| behind_reshapes(self.block, node.inputs[at]));
+                self.store(base);
+                if !self.device.computes_what_it_scatters() || source == base {
                     self.store(node.inputs[2]);
+                } else if !self.is_private(node.inputs[0]) {
+                    self.store(source);
                 }
                 1
             }

@@ -79,6 +79,15 @@ impl Layout {
         (depth * lanes).range().1 >= LARGE && loads().any(is_shared) && loads().any(|offset| offset.mentions(ROW))
     }
 
+    /// Its lanes, if they are too few for a vector and every strip has them all. A loop would cost more than their work.
+    pub fn few_lanes(&self) -> Option<i64> {
+        const SHORT_BODY: usize = 32;
+        let is_suited = matches!(self.nest.form, Form::Map | Form::Ordered)
+            && !self.passes.is_cut_anywhere
+            && self.nest.insts.len() <= SHORT_BODY;
+        self.nest.lanes.as_const().filter(|&count| is_suited && count < Vectors::Narrow.lanes() as i64)
+    }
+
     /// How many columns a row has.
     pub fn column_count(&self) -> &Expr {
         if self.columns == Columns::Rounds { &self.nest.middle[0] } else { &self.nest.lanes }

@@ -300,6 +300,13 @@ impl Routine<'_> {
             Some(&Effect::Carry { initial, total: Some(total), .. }) => {
                 self.emit.in_groups(strip, strip.nest.ty(total), initial, lanes)
             }
+            _ if let (Kind::Scalar, Some(count)) = (kind, self.layout.few_lanes()) => {
+                for number in 0..count {
+                    let lane = self.emit.int(number);
+                    self.emit.symbols.insert(LANE, lane);
+                    self.emit.one_lane(strip, lane, first_partial);
+                }
+            }
             _ => self.emit.bind(LANE, [rest, to], 1, |emit, lane| emit.one_lane(strip, lane, first_partial)),
         }
     }

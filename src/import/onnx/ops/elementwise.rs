@@ -32,7 +32,6 @@ pub(super) const OPERATORS: &[Operator] = &[
     unary!("Exp", exp),
     unary!("Expm1", expm1),
     unary!("Floor", floor),
-    unary!("HardSwish", hardswish),
     unary!("IsNaN", isnan),
     unary!("Log", log),
     unary!("Log1p", log1p),
@@ -83,6 +82,7 @@ pub(super) const OPERATORS: &[Operator] = &[
     one("Softplus", 1, "", |call| Ok(call.tensor(0)?.logaddexp(0.0))),
     one("Selu", 1, "alpha gamma", selu),
     one("HardSigmoid", 1, "alpha beta", hard_sigmoid),
+    one("HardSwish", 1, "", hard_swish),
     one("Shrink", 1, "bias lambd", shrink),
     one("ThresholdedRelu", 1, "alpha", |call| {
         let x = call.tensor(0)?;
@@ -166,6 +166,11 @@ fn selu(call: &Call<'_>) -> Result<Tensor> {
 fn hard_sigmoid(call: &Call<'_>) -> Result<Tensor> {
     let (alpha, beta) = (call.get_or("alpha", 0.2)?, call.get_or("beta", 0.5)?);
     in_working_precision(&call.tensor(0)?, |x| Ok((x * alpha + beta).clamp(0.0, 1.0)))
+}
+
+/// ONNX defines it by a product with a sixth, which costs less than PyTorch's division.
+fn hard_swish(call: &Call<'_>) -> Result<Tensor> {
+    in_working_precision(&call.tensor(0)?, |x| Ok((&x * (1.0 / 6.0) + 0.5).clamp(0.0, 1.0) * x))
 }
 
 fn shrink(call: &Call<'_>) -> Result<Tensor> {

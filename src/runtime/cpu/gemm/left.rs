@@ -41,9 +41,7 @@ impl Left<'_> {
     pub(super) fn row_offsets(&self, rows: Range<usize>) -> RowOffsets {
         let (step, mut offsets) = (innermost_stride(self.rows), RowOffsets::new());
         for run in runs(self.rows, rows) {
-            for number in 0..run.len as isize {
-                offsets.push(run.offset + number * step);
-            }
+            offsets.extend((0..run.len as isize).map(|number| run.offset + number * step));
         }
         offsets
     }

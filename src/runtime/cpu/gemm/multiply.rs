@@ -179,7 +179,7 @@ impl Block<'_> {
     pub unsafe fn multiply<K: Kernel>(self, tile_panels: usize) {
         let Block { left, mut right, mut columns, accumulate, following, product, product_stride } = self;
         while !columns.is_empty() {
-            let nr = tile_width(tile_panels, columns.len());
+            let nr = tile_width::<K>(tile_panels, columns.len());
             let next_panels = right.start.wrapping_offset(nr.div_ceil(PANEL) as isize * right.stride);
             let tile_count = left.rows.len().div_ceil(K::MR[nr.div_ceil(PANEL) - 1]);
             let mut prefetch =
@@ -210,8 +210,12 @@ impl Block<'_> {
     }
 }
 
-/// The columns of the next tile. Two tiles of two panels keep more multipliers busy than one of three and one of one.
-fn tile_width(tile_panels: usize, columns_left: usize) -> usize {
-    let panels = if tile_panels == 3 && columns_left.div_ceil(PANEL) == 4 { 2 } else { tile_panels };
+/// The columns of the next tile. The last four panels are never cut into three and one, which would leave multipliers idle.
+fn tile_width<K: Kernel>(tile_panels: usize, columns_left: usize) -> usize {
+    let panels = match (tile_panels, columns_left.div_ceil(PANEL)) {
+        (3, 4) if K::MR.get(3).is_some_and(|&rows| rows > 1) => 4,
+        (3, 4) => 2,
+        _ => tile_panels,
+    };
     columns_left.min(panels * PANEL)
 }

@@ -10,6 +10,8 @@
 use std::mem::MaybeUninit;
 use std::ops::Range;
 
+use smallvec::SmallVec;
+
 use super::blocking::PackBuffer;
 use super::kernel::Kernel;
 use super::left::{LeftBlock, Run};
@@ -91,6 +93,7 @@ pub(in crate::runtime::cpu) fn scratch_elements(tile: WinogradTile, channels: us
 }
 
 /// The room for one point of all the tiles. A spare line keeps the points from all starting in one set of the cache.
+#[inline]
 fn plane(columns: usize) -> usize {
     MOST_TILES * columns + PANEL
 }
@@ -172,8 +175,9 @@ impl<'a, const M: usize, const N: usize> Tiles<'a, M, N> {
         }
     }
 
+    #[inline]
     fn size(&self) -> [usize; 2] {
-        [1, 2].map(|axis| self.axes[axis].count as usize)
+        [self.axes[1].count as usize, self.axes[2].count as usize]
     }
 
     /// The tiles that have any of the task's rows, and the others beside those.
@@ -185,7 +189,8 @@ impl<'a, const M: usize, const N: usize> Tiles<'a, M, N> {
 
     /// A tile's image, and its first row and column of pixels.
     fn corner(&self, tile: usize) -> [usize; 3] {
-        let [down, across] = self.size().map(|size| size.div_ceil(M));
+        let [height, width] = self.size();
+        let (down, across) = (height.div_ceil(M), width.div_ceil(M));
         [tile / across / down, tile / across % down * M, tile % across * M]
     }
 
@@ -199,7 +204,9 @@ impl<'a, const M: usize, const N: usize> Tiles<'a, M, N> {
         let (depth, point_len) = ([Run { offset: 0, len: channels }], channels * WIDTH);
         for part in even_parts(wanted.len(), MOST_TILES) {
             let tiles = wanted.start + part.start..wanted.start + part.end;
-            for (number, tile) in tiles.clone().enumerate() {
+            let corners: SmallVec<[[usize; 3]; MOST_TILES.next_power_of_two()]> =
+                tiles.clone().map(|tile| self.corner(tile)).collect();
+            for (number, &tile) in corners.iter().enumerate() {
                 // SAFETY: the tile is in an image, and the scratch has each point of so many tiles.
                 unsafe { self.transform_patch::<K>(tile, patches.add(number * channels)) };
             }
@@ -231,7 +238,7 @@ impl<'a, const M: usize, const N: usize> Tiles<'a, M, N> {
                     // this thread's.
                     unsafe { block.multiply::<K>(K::NR_PANELS.min(PANELS)) };
                 }
-                for (number, tile) in tiles.clone().enumerate() {
+                for (number, &tile) in corners.iter().enumerate() {
                     for column in columns.clone().step_by(PANEL) {
                         let lanes = column..columns.end.min(column + PANEL);
                         // SAFETY: each point of this tile has its sums, and these columns are the task's.
@@ -247,8 +254,8 @@ impl<'a, const M: usize, const N: usize> Tiles<'a, M, N> {
     /// The machine must have `S`, the image must be readable, and `out` must have the channels in each of the planes.
     #[inline(always)]
     #[allow(clippy::needless_range_loop)] // constant indices are what keeps the lines in registers
-    unsafe fn transform_patch<S: Simd>(&self, tile: usize, out: *mut f32) {
-        let (corner, [height, width]) = (self.corner(tile), self.size());
+    unsafe fn transform_patch<S: Simd>(&self, corner: [usize; 3], out: *mut f32) {
+        let [height, width] = self.size();
         let start = corner
             .iter()
             .zip(self.axes)
@@ -289,12 +296,12 @@ impl<'a, const M: usize, const N: usize> Tiles<'a, M, N> {
     #[allow(clippy::needless_range_loop)] // constant indices are what keeps the lines in registers
     unsafe fn finish_tile<K: Kernel>(
         &self,
-        tile: usize,
+        [image, top, left]: [usize; 3],
         sums: *const f32,
         columns: Range<usize>,
         pack: &mut PackBuffer,
     ) {
-        let ([image, top, left], [height, width], task) = (self.corner(tile), self.size(), self.task);
+        let ([height, width], task) = (self.size(), self.task);
         let own_rows = |down: usize| {
             let first = (image * height + top + down) * width + left;
             first.max(task.rows.start)..(first + M.min(width - left)).min(task.rows.end)

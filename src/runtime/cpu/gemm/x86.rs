@@ -137,5 +137,5 @@ impl_kernel!(
         #[target_feature(enable = "avx512f")] F16
         #[target_feature(enable = "avx512f")] Bf16Pairs
         #[target_feature(enable = "avx512f,avx512bf16")] DotPairs,
-    tiles: { 1: [1 2 3 4 5 6 7 8], 2: [1 2 3 4 5 6 7 8], 3: [1 2 3 4 5 6 7 8], 4: [1], 5: [1], 6: [1] }
+    tiles: { 1: [1 2 3 4 5 6 7 8], 2: [1 2 3 4 5 6 7 8], 3: [1 2 3 4 5 6 7 8], 4: [1 2 3 4 5 6], 5: [1], 6: [1] }
 );

@@ -90,7 +90,12 @@ fn step_of_bilstm(x: &Tensor, [of_input, of_hidden, biases]: [&Tensor; 3]) -> Re
     let mut parameters = Vec::new();
     for (direction, suffix) in [(0, ""), (1, "_reverse")] {
         let [of_input, of_hidden, biases] = [of_input, of_hidden, biases].map(|both| both.select(0, direction) / 50);
-        let own = [("weight_ih", of_input), ("weight_hh", of_hidden), ("bias_ih", biases.select(0, 0)), ("bias_hh", biases.select(0, 1))];
+        let own = [
+            ("weight_ih", of_input),
+            ("weight_hh", of_hidden),
+            ("bias_ih", biases.select(0, 0)),
+            ("bias_hh", biases.select(0, 1)),
+        ];
         parameters.extend(own.map(|(name, value)| (format!("{name}_l0{suffix}"), value.requires_grad())));
     }
     let weights = Weights::from(parameters.iter().cloned().collect::<BTreeMap<_, _>>());
