@@ -391,3 +391,53 @@ fn a_narrow_product_by_a_transposed_matrix_is_turned_around() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn attention_reads_no_mask_that_it_has_let_go() -> Result<()> {
+    let function = |x: &[Tensor]| {
+        let mask = x[1].narrow(-1, 1, 200);
+        vec![x[0].scaled_dot_product_attention(&x[0], &x[0], &mask), mask.cast(DType::F32), mask]
+    };
+    let x = [random(&[3, 200, 8], 0), Tensor::ones([200, 203], DType::Bool).tril(1)];
+    assert!(compile(function).call(&x[..])?[0].allclose(&function(&x)[0], 1e-4, 1e-4)?);
+    Ok(())
+}
+
+#[test]
+fn a_loop_packs_no_matrix_of_an_empty_batch() -> Result<()> {
+    let steps = |x: &[Tensor]| scan((), &x[0], |(), item: Tensor| ((), (&x[1] * item).matmul(&x[2]))).1;
+    let operands = |n: usize| {
+        let (left, right) = (random(&[n, n, n, 600], 1), random(&[n, n, 600, 4096], 2));
+        [random(&[3], 0), left.mark_dynamic([0, 1, 2]), right.mark_dynamic([0, 1])]
+    };
+    let compiled = compile(steps).aot_compile(&operands(2)[..])?;
+    assert_eq!(compiled.call::<_, Tensor>(&operands(0)[..])?.dims(), [3, 0, 0, 0, 4096]);
+    Ok(())
+}
+
+#[test]
+fn a_size_that_a_step_reads_or_needs_stays_in_its_loop() -> Result<()> {
+    let x = [random(&[5, 3, 4], 0), random(&[4, 4], 1)];
+    let by_a_size_from_data = |x: &[Tensor]| {
+        let step = |state: Tensor, item: Tensor| {
+            let rows = (item.gt(0).any(..).cast(DType::I64) + 1).to_dim(1..=2);
+            ((state + item).matmul(&x[1].reshape((rows, 16 / rows)).reshape([4, 4])).tanh(), ())
+        };
+        scan(x[0].select(0, 0), &x[0], step).0
+    };
+    let whole = Compiler::new().compile(|x: &[Tensor]| gradients(by_a_size_from_data, x)).aot_compile(&x[..])?;
+    assert!(whole.call::<_, Tensor>(&x[..])?.allclose(&gradients(by_a_size_from_data, &x), 1e-4, 1e-4)?);
+
+    let shortened = |x: &[Tensor]| {
+        let step =
+            |total: Tensor, item: Tensor| (total + item.narrow(0, 0, item.size(0) - 2).matmul(&x[1]).sin().sum(0), ());
+        scan(x[1].sum(0), &x[0], step).0
+    };
+    let example =
+        [Tensor::fake((Dim::dynamic("steps", 0..=9), Dim::dynamic("rows", 1..=9), 4), DType::F32), x[1].clone()];
+    let any_size = compile(|x: &[Tensor]| gradients(shortened, x)).aot_compile(&example[..])?;
+    let no_steps = [random(&[0, 1, 4], 0), x[1].clone()];
+    let expected = gradients(|x| x[1].sum(0), &no_steps);
+    assert!(any_size.call::<_, Tensor>(&no_steps[..])?.allclose(&expected, 1e-5, 1e-5)?);
+    Ok(())
+}

@@ -126,3 +126,12 @@ fn a_mistake_in_a_call_is_named() -> Result<()> {
     fails(with_state, &beside_x(Tensor::zeros([1, 2, 4], DType::F64)), ErrorKind::DType, &["f32 and f64"]);
     Ok(())
 }
+
+#[test]
+fn sequences_of_no_steps_have_gradients_of_zero() -> Result<()> {
+    let layer = Gru::new(&Weights::random(0), 3, 2, RecurrentOptions::new())?;
+    let x = Tensor::ones([4, 2, 3], DType::F32).requires_grad();
+    let (outputs, _) = layer.forward(&x, None, Some(&Tensor::zeros([2], DType::I64)));
+    assert_eq!(outputs.sum(..).backward()?.wrt(&x).to_vec::<f32>()?, [0.0; 24]);
+    Ok(())
+}

@@ -104,6 +104,22 @@ fn the_backward_pass_of_attention_never_holds_its_matrix_of_scores() -> Result<(
 }
 
 #[test]
+fn a_scan_of_scans_keeps_the_inner_steps_of_one_outer_step() -> Result<()> {
+    if is_alone("a_scan_of_scans_keeps_the_inner_steps_of_one_outer_step") {
+        let gradient = |start: &Tensor, items: &Tensor| {
+            let start = start.requires_grad();
+            let inner = |state: Tensor, items: Tensor| scan(state, &items, |state, item| ((state + item).sin(), ()));
+            Ok::<_, Error>(scan(start.clone(), items, inner).0.sum(..).backward()?.wrt(&start))
+        };
+        let zeros = [&[4096][..], &[128, 128]].map(|shape| Tensor::zeros(shape, DType::F32).contiguous());
+        assert_eq!(compile(gradient).call((&zeros[0], &zeros[1]))?.to_vec::<f32>()?, [1.0; 4096]);
+        // All the states would take 268 MB.
+        assert!(status("VmHWM:") < 150_000, "{} kB", status("VmHWM:"));
+    }
+    Ok(())
+}
+
+#[test]
 fn all_variants_and_functions_share_one_packed_copy_of_a_weight() -> Result<()> {
     if is_alone("all_variants_and_functions_share_one_packed_copy_of_a_weight") {
         // Resident pages of files are left out: they are this unoptimized program's own code.

@@ -12,7 +12,7 @@ const DEEPEST: usize = 64;
 /// The derivative of a loop's body.
 pub(super) struct Step<'a> {
     block: &'a Block,
-    /// For each node, whether it changes from step to step, and has the same shape in all.
+    /// For each node, whether it changes from step to step, and has a shape that holds outside the loop too.
     can_stack: Vec<bool>,
 }
 
@@ -31,7 +31,7 @@ impl Step<'_> {
             block.nodes.iter().filter_map(|node| if let Op::Input(own) = node.op { Some(own + 1) } else { None });
         let parameters = inputs.max().unwrap_or(0) as usize - derivative.captures.len();
         let read_here: Vec<usize> = block.nodes.iter().filter_map(|node| node.op.size_read()).collect();
-        let is_fixed = |size: &Expr| !size.size_ids().iter().any(|id| read_here.contains(id));
+        let is_fixed = |size: &Expr| size.is_non_negative() && !size.size_ids().iter().any(|id| read_here.contains(id));
         let changes = block.reached_from(&|input| input < parameters);
         let can_stack =
             block.nodes.iter().zip(changes).map(|(node, changes)| changes && node.ty.shape.iter().all(is_fixed));
@@ -41,8 +41,13 @@ impl Step<'_> {
     /// Those of the `first` so many nodes, which are the body itself, that are worth keeping for the way back.
     pub fn costly(&self, first: usize) -> Vec<NodeId> {
         let is_kept = |id: NodeId| {
-            let is_costly =
-                matches!(self.block[id].op, Op::Contract(_) | Op::Reduce { .. } | Op::Sort { .. } | Op::Result(_));
+            let node = &self.block[id];
+            let is_costly = match node.op {
+                Op::Contract(_) | Op::Reduce { .. } | Op::Sort { .. } => true,
+                // An inner loop's results hold all of its own steps. Nesting scans is the way to keep fewer.
+                Op::Result(_) => !matches!(self.block[node.inputs[0]].op, Op::While(_)),
+                _ => false,
+            };
             is_costly && id.index() < first && self.can_stack[id.index()]
         };
         let needed = self.block.needed_but_for(&is_kept);
@@ -68,7 +73,7 @@ impl Step<'_> {
                 }
                 // The sum is rounded once, and not at each step.
                 (Op::Cast(_), &[value]) => pending.push((value, flags, views)),
-                (Op::Permute(_) | Op::Reshape(_), &[value]) => {
+                (Op::Permute(_) | Op::Reshape(_), &[value]) if self.can_stack[id.index()] => {
                     views.insert(0, node.op.clone());
                     pending.push((value, flags, views));
                 }

@@ -33,8 +33,8 @@ pub(crate) fn recur(
         let in_order = |x: &Tensor| if reverse { x.flip(0) } else { x.clone() };
         let is_running = lengths.map(|lengths| is_running(lengths, time, batch)).transpose()?;
         if let Some(is_running) = &is_running {
-            // A time that no sequence reaches changes no state.
-            steps = is_running.any([1, 2]).sum(0).to_dim(..).min(steps);
+            // A time that no sequence reaches changes no state. One step is kept, which puts the results on the tape.
+            steps = is_running.any([1, 2]).sum(0).to_dim(..).max(1).min(steps);
         }
         let items = [projected].into_iter().chain(&is_running).map(|x| in_order(&x.narrow(0, 0, steps)));
 

@@ -178,7 +178,7 @@ impl Stages<'_> {
         };
         let setting = Setting {
             is_resident: operands.iter().zip(&locations).map(is_resident).collect(),
-            // An epilogue may overwrite its product.
+            // A loop may write over one of its operands.
             can_repeat: (0..locations.len()).all(|number| !locations[..number].contains(&locations[number])),
         };
         let Compiled { routine, cost, columns, is_divisible } = self.codegen.routine(&nest, setting)?;

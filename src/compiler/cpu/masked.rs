@@ -65,7 +65,12 @@ fn ending_at(block: &Block, kernel: &Kernel, context: usize, is_whole: &dyn Fn(N
         && [scores.node, block[product.node].inputs[0]].map(|id| block[id].ty.shape.last()) == [Some(keys); 2]
         && block[masked].ty.count() == &kernel.rows * keys;
 
-    let is_readable = |mask| is_whole(mask) && !kernel.stages.iter().any(|stage| stage.writes().contains(&mask));
+    // Only a value that the kernel reads is sure to be in memory. A view of it may have been stored in its place.
+    let is_readable = |mask| {
+        is_whole(mask)
+            && kernel.stages.iter().any(|stage| stage.reads().contains(&mask))
+            && !kernel.stages.iter().any(|stage| stage.writes().contains(&mask))
+    };
     let limits = if is_sound { limits::of(block, masked, &is_readable) } else { Vec::new() };
     let stages = [first].into_iter().chain(loops).chain([context]).collect();
     (!limits.is_empty()).then(|| Masked { stages, period: period.clone(), limits })

@@ -44,7 +44,7 @@ impl Repeated {
         for (number, stage) in kernel.stages.iter().enumerate() {
             let Stage::Matmul(matmul) = stage else { continue };
             let shape @ [depth, columns] = [matmul.depth, matmul.columns].map(|size| sizes.get(size));
-            let is_one_matrix = sizes.get(kernel.rows) == sizes.get(kernel.matrix_rows);
+            let is_one_matrix = sizes.get(kernel.rows) > 0 && sizes.get(kernel.rows) == sizes.get(kernel.matrix_rows);
             if !needs_packing(matmul) || !never_changes(matmul, memory) || !is_one_matrix || shape.contains(&0) {
                 continue;
             }
