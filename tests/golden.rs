@@ -246,7 +246,7 @@ fn define(file: &str, compiler: &Compiler, tunes: bool, x: &Tensor, index: &Tens
         let arrays = compiler.compile(|x: &Tensor, index: &Tensor| {
             let (heads, image) = (x.tile([2, 32, 1]), x.repeat([64, 4]).reshape([1, 32, 16, 24]));
             let (keys, each) = (Tensor::arange(0, 256, DType::I64), filters.narrow(1, 0, 1).contiguous() * 64.0);
-            let in_a_window = (keys.unsqueeze(1) - &keys).lt(70) & keys.lt(index.amax(..) * 40);
+            let (in_a_window, unpadded) = ((keys.unsqueeze(1) - &keys).lt(70), keys.lt(index.amax(..) * 40));
             let depthwise = |image: &Tensor| image.conv2d(&each, None, ConvOptions::new().groups(32).padding(1));
             vec![
                 x.sort(1, false).0.searchsorted(&x.flip(0), true),
@@ -257,6 +257,7 @@ fn define(file: &str, compiler: &Compiler, tunes: bool, x: &Tensor, index: &Tens
                 index.matmul(&index.t()),
                 (x.abs().flatten(0, 1).repeat([1000]) / 1000.0).cumsum(0).slice(0, 0, i64::MAX, 999),
                 heads.scaled_dot_product_attention(&(&heads * 0.5), &heads, &in_a_window).mean(1),
+                heads.scaled_dot_product_attention(&(&heads * 0.25), &heads, &unpadded).mean(1),
                 depthwise(&image).amax(1),
                 depthwise(&depthwise(&image.conv2d(&filters, None, ConvOptions::new()))).amax(1),
             ]
