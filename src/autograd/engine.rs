@@ -19,12 +19,12 @@ pub(crate) type Flow = (Link, Gradient);
 /// Carries `seeds` back to the leaves, and to the steps whose serial is below `floor`. A gradient that cannot be had
 /// carries its error. With `keeps_tape`, the gradients can be differentiated in their turn.
 pub(crate) fn propagate(seeds: Vec<Flow>, floor: u64, keeps_tape: bool) -> Vec<Flow> {
-    Walk { pending: BTreeMap::new(), floor, keeps_tape }.run(seeds)
+    Walk { pending: BTreeMap::new(), floor, keeps_tape, is_last: true }.run(seeds)
 }
 
 /// Like [`propagate`], where some of those steps have `totals` already, to which it adds. Those of halves are in `f32`.
 pub(crate) fn propagate_onto(seeds: Vec<Flow>, totals: Vec<(Link, Tensor)>, floor: u64) -> Vec<Flow> {
-    let mut walk = Walk { pending: BTreeMap::new(), floor, keeps_tape: false };
+    let mut walk = Walk { pending: BTreeMap::new(), floor, keeps_tape: false, is_last: false };
     for (link, total) in totals {
         *walk.sum_for(&link) = Sum::running(total);
     }
@@ -55,6 +55,8 @@ struct Walk {
     pending: BTreeMap<u64, (Arc<Step>, Vec<Sum>)>,
     floor: u64,
     keeps_tape: bool,
+    /// Whether what reaches a leaf is a result. That of a branch or a loop goes on to the walk around it.
+    is_last: bool,
 }
 
 impl Walk {
@@ -73,7 +75,7 @@ impl Walk {
                 continue;
             }
             let totals = sums.into_iter().zip(&step.results).map(|(sum, result)| {
-                let total = total(sum, &result.ty, step.is_leaf())?;
+                let total = total(sum, &result.ty, self.is_last && step.is_leaf())?;
                 Some(Gradient { value: total.value.to(result.device), ..total })
             });
             let gradients: Vec<Option<Gradient>> = totals.collect();
@@ -162,11 +164,11 @@ impl Walk {
 }
 
 /// The gradient of a tensor of type `ty`, from all that has reached it.
-fn total(mut sum: Sum, ty: &Type, is_leaf: bool) -> Option<Gradient> {
+fn total(mut sum: Sum, ty: &Type, is_result: bool) -> Option<Gradient> {
     if sum.is_running() {
         return sum.take_total(ty);
     }
-    if is_leaf && is_compiling() {
+    if is_result && is_compiling() {
         sum.lose_signs_of_zeros();
     }
     sum.take_total(ty).map(|total| Gradient { value: total.value.cast(ty.dtype), ..total })

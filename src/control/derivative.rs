@@ -11,7 +11,7 @@ use rustc_hash::FxHashMap;
 
 use super::deferred::{Step, Term};
 use super::replay::replay;
-use super::{cond, scan};
+use super::{Direction, cond, scan_as};
 use crate::autograd::{Flow, propagate_onto, sources, zeros};
 use crate::base::{DType, Error, Result, intern};
 use crate::graph::{NodeId, Op, Type};
@@ -269,14 +269,14 @@ pub(super) fn of_cond(holds: Tensor, bodies: [Option<Body>; 2], results: &mut [T
 pub(super) fn of_scan(
     body: Body,
     operands: &[Tensor],
-    length: Dim,
+    (direction, length): (Direction, Dim),
     history: Vec<Tensor>,
     results: &mut [Tensor],
 ) -> Result<()> {
     let Body { derivative, outside, .. } = body;
     let tracked = (0..operands.len()).filter(|&number| operands[number].link().is_some()).collect();
     let links = operands.iter().filter_map(|operand| operand.link().cloned()).chain(outside).collect();
-    let scan = BackwardScan { derivative, tracked, length, history };
+    let scan = BackwardScan { derivative, tracked, direction, length, history };
     tape::record_opaque(links, results, Box::new(move |seeds, totals| scan.pull_back(&seeds, totals)))
 }
 
@@ -286,6 +286,8 @@ struct BackwardScan {
     derivative: Derivative,
     /// The numbers of the leaves whose own operands require gradients.
     tracked: Vec<usize>,
+    /// That of the way there.
+    direction: Direction,
     length: Dim,
     history: Vec<Tensor>,
 }
@@ -316,8 +318,7 @@ impl BackwardScan {
             targets.into_iter().partition(|(target, _)| derivative.deferred.contains_key(&target.key));
         let terms_of = |(target, _): &(Target, &Output)| &derivative.deferred[&target.key];
 
-        let reversed = |tensor: &Tensor| tensor.flip(0);
-        let steps = reversed(&Tensor::positions(self.length));
+        let (back, steps) = (self.direction.opposite(), Tensor::positions(self.length));
         let carried: Vec<(Tensor, Tensor)> =
             seeds[..states].iter().map(|seed| (seed.clone().masked(), seed.presence.flag())).collect();
         let sums: Vec<Tensor> = targets.iter().map(|(target, _)| target.total()).collect();
@@ -326,8 +327,7 @@ impl BackwardScan {
         let ever = vec![Tensor::scalar(false); derivative.flag_count];
 
         let ((carried, sums, ever), (of_items, factors)) =
-            scan((carried, sums, ever), &steps, |(carried, sums, ever), position| {
-                // Each is read where it lies, since a reversed item would be a copy.
+            scan_as("scan", back, (carried, sums, ever), &steps, |(carried, sums, ever), position| {
                 let of_step = |all: &Tensor| all.detach().index_select(0, &position).squeeze(0);
                 let mut state: Vec<Tensor> = self.history.iter().map(of_step).collect();
                 let kept = state.split_off(states);
@@ -339,7 +339,8 @@ impl BackwardScan {
                     seeds[states..].iter().map(|seed| Gradient { value: of_step(&seed.value), ..seed.clone() });
                 let seeds: Vec<Gradient> = of_state.chain(of_outputs).collect();
                 let total_of = |key: Key| Some(sums[*positions.get(&key)?].clone());
-                let step = derivative.call(&[vec![position.clone()], state].concat(), &kept, &seeds, total_of);
+                let counter = self.direction.position(&position, self.length);
+                let step = derivative.call(&[vec![counter], state].concat(), &kept, &seeds, total_of);
 
                 let given = |output: &Option<&Output>| output.and_then(|output| output.value_in(&step));
                 let carried = carried.iter().zip(&leaves).map(|((earlier, _), output)| match (given(output), output) {
@@ -362,7 +363,7 @@ impl BackwardScan {
             gradients[operand] = match leaf.checked_sub(states) {
                 None => is_possible[leaf].then(|| masked(carried[leaf].0.clone(), &carried[leaf].1)),
                 Some(item) => leaves[leaf].and_then(|output| {
-                    output.refusal().or_else(|| Some(masked(reversed(of_items[item].as_ref()?), &ever[output.flag])))
+                    output.refusal().or_else(|| Some(masked(of_items[item].clone()?, &ever[output.flag])))
                 }),
             };
         }
@@ -383,7 +384,7 @@ impl BackwardScan {
     fn possible(&self, seeds: &[Gradient]) -> (Vec<bool>, Vec<bool>) {
         let (derivative, states, mut is_possible) = (&self.derivative, self.states(), are_possible(seeds));
         loop {
-            // The parameters are the position and the state.
+            // The parameters are the counter and the state.
             let flags = derivative.possible_flags(1 + states, &is_possible);
             let is_new =
                 |&state: &usize| !is_possible[state] && derivative.reaching(derivative.leaves[state], &flags).is_some();

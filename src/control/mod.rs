@@ -15,4 +15,5 @@ mod scan;
 pub use branch::{cond, while_loop};
 pub(crate) use nms::nms_kept;
 pub(crate) use replay::replay_graph;
+pub(crate) use scan::{Direction, scan_as};
 pub use scan::{map, scan};

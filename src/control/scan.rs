@@ -25,7 +25,25 @@ use crate::tensor::{Ambient, Dim, Tensor, attempt, on_own_lines, undoing_globals
 /// ```
 #[track_caller]
 pub fn scan<S: Tree, X: Tree, Y: Tree>(state: S, items: &X, step: impl FnMut(S, X) -> (S, Y)) -> (S, Y) {
-    scan_as("scan", state, items, step)
+    scan_as("scan", Direction::Forwards, state, items, step)
+}
+
+/// The order in which a scan takes its items. Either way, each output lies where its item did.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Direction {
+    Forwards,
+    Backwards,
+}
+
+impl Direction {
+    pub(super) fn opposite(self) -> Direction {
+        if self == Direction::Forwards { Direction::Backwards } else { Direction::Forwards }
+    }
+
+    /// The position of the item that a `step` takes among so many. It is also the step that takes the item there.
+    pub(super) fn position(self, step: &Tensor, length: Dim) -> Tensor {
+        if self == Direction::Forwards { step.clone() } else { -step + (length - 1) }
+    }
 }
 
 /// Applies `f` along the first axis of every tensor in `items`, and stacks the outputs along a new first axis.
@@ -39,17 +57,19 @@ pub fn scan<S: Tree, X: Tree, Y: Tree>(state: S, items: &X, step: impl FnMut(S, 
 /// ```
 #[track_caller]
 pub fn map<X: Tree, Y: Tree>(items: &X, mut f: impl FnMut(X) -> Y) -> Y {
-    scan_as("map", (), items, |(), item| ((), f(item))).1
+    scan_as("map", Direction::Forwards, (), items, |(), item| ((), f(item))).1
 }
 
+/// [`scan`], under this `name` and in this `direction`. Flipping its items and outputs instead would copy them.
 #[track_caller]
-fn scan_as<S: Tree, X: Tree, Y: Tree>(
+pub(crate) fn scan_as<S: Tree, X: Tree, Y: Tree>(
     name: &'static str,
+    direction: Direction,
     state: S,
     items: &X,
     mut step: impl FnMut(S, X) -> (S, Y),
 ) -> (S, Y) {
-    let mut scan = Scan { start: Snapshot::of(&state), items: Snapshot::of(items), output: None };
+    let mut scan = Scan { direction, start: Snapshot::of(&state), items: Snapshot::of(items), output: None };
     let mut erased = |state: Snapshot, item: Snapshot| {
         let (state, output) = on_own_lines(|| step(state.restore(), item.restore()));
         (Snapshot::of(&state), Snapshot::of(&output))
@@ -70,6 +90,7 @@ fn scan_as<S: Tree, X: Tree, Y: Tree>(
 type Step<'a> = &'a mut dyn FnMut(Snapshot, Snapshot) -> (Snapshot, Snapshot);
 
 struct Scan {
+    direction: Direction,
     start: Snapshot,
     items: Snapshot,
     /// What one step gave, once one has run.
@@ -96,11 +117,15 @@ impl Scan {
 
     fn run(&mut self, step: Step<'_>, origin: &Origin) -> Result<(Snapshot, Snapshot)> {
         let (mut state, mut outputs) = (self.start.clone(), Vec::new());
-        for position in 0..self.length()?.get()? {
+        let (length, is_backwards) = (self.length()?.get()?, self.direction == Direction::Backwards);
+        for position in (0..length).map(|step| if is_backwards { length - 1 - step } else { step }) {
             let output;
             (state, output) = step(state, self.item(|item| item.select(0, position)));
             let first = self.output.get_or_insert_with(|| output.clone());
             outputs.push(conform(&output, first, &first.types()?, "a later output", "the first")?);
+        }
+        if is_backwards {
+            outputs.reverse();
         }
         let Some(first) = &self.output else { return Ok((state, self.empty_output(step, origin)?)) };
         let stacked = |leaf: usize| Tensor::stack(&outputs.iter().map(|output| &output[leaf]).collect::<Vec<_>>(), 0);
@@ -130,7 +155,8 @@ impl Scan {
     fn record(&mut self, step: Step<'_>) -> Result<(Snapshot, Snapshot)> {
         let (length, types) = (self.length()?, self.start.types()?);
         let (floor, nested) = (next_serial(), Nested::enter(Captures::default())?);
-        let position = nested.parameter(Type::scalar(DType::I64));
+        let counter = nested.parameter(Type::scalar(DType::I64));
+        let position = self.direction.position(&counter, length);
         // Any float of the state may come to depend on a tensor that requires gradients.
         let stand_in = |first: &Tensor| nested.parameter_for(first).as_stand_in(floor, false);
         let current: Vec<Tensor> = self.start.leaves.tensors.iter().map(stand_in).collect();
@@ -151,7 +177,7 @@ impl Scan {
         let kept = body.as_mut().map(|body| [current, body.for_each_step(&nested)].concat());
         let stacked = [output.leaves.tensors.to_vec(), kept.unwrap_or_default()].concat();
 
-        let mut next = [vec![(&position + 1).lt(length), &position + 1], state].concat();
+        let mut next = [vec![(&counter + 1).lt(length), &counter + 1], state].concat();
         let stacked_types = stacked.iter().map(Tensor::ty).collect::<Result<Vec<_>>>()?;
         for (leaf, ty) in stacked.iter().zip(&stacked_types) {
             let so_far =
@@ -166,7 +192,7 @@ impl Scan {
         let mut results = record_several(Op::While(Arc::new(block)), &first, captures)?.split_off(1);
         let history = results.split_off(types.len() + output_count);
         if let Some(body) = body {
-            derivative::of_scan(body, &operands, length, history, &mut results)?;
+            derivative::of_scan(body, &operands, (self.direction, length), history, &mut results)?;
         }
         let outputs = results.split_off(types.len());
         Ok((self.start.with_tensors(results), output.with_tensors(outputs)))

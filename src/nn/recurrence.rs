@@ -2,7 +2,7 @@
 
 use super::weights::shaped;
 use crate::base::{DType, Result, ensure};
-use crate::control::scan;
+use crate::control::{Direction, scan_as};
 use crate::tensor::{Dim, Tensor, attempt};
 
 /// Takes `state` through each time of `projected`, and returns the outputs `[time, batch, hidden]` and the last state.
@@ -30,15 +30,15 @@ pub(crate) fn recur(
         let hidden = state[0].size(1);
         // With no sequences, no memory bounds the time, and one step gives as much as any number.
         let mut steps = if batch.known() == Some(0) { time.min(1) } else { time };
-        let in_order = |x: &Tensor| if reverse { x.flip(0) } else { x.clone() };
+        let direction = if reverse { Direction::Backwards } else { Direction::Forwards };
         let is_running = lengths.map(|lengths| is_running(lengths, time, batch)).transpose()?;
         if let Some(is_running) = &is_running {
             // A time that no sequence reaches changes no state. One step is kept, which puts the results on the tape.
             steps = is_running.any([1, 2]).sum(0).to_dim(..).max(1).min(steps);
         }
-        let items = [projected].into_iter().chain(&is_running).map(|x| in_order(&x.narrow(0, 0, steps)));
+        let items = [projected].into_iter().chain(&is_running).map(|x| x.narrow(0, 0, steps));
 
-        let (state, outputs) = scan(state, &items.collect::<Vec<_>>(), |state, item| {
+        let (state, outputs) = scan_as("scan", direction, state, &items.collect::<Vec<_>>(), |state, item| {
             let next = step(&item[0], &state);
             let Some(is_running) = item.get(1) else { return (next.clone(), next[0].clone()) };
             let held = next.iter().zip(&state).map(|(next, last)| is_running.where_cond(next, last));
@@ -46,9 +46,9 @@ pub(crate) fn recur(
         });
         let outputs = match lengths {
             Some(_) => {
-                Tensor::cat(&[in_order(&outputs), Tensor::zeros([time - steps, batch, hidden], outputs.dtype())], 0)
+                Tensor::cat(&[outputs.clone(), Tensor::zeros([time - steps, batch, hidden], outputs.dtype())], 0)
             }
-            None => in_order(&outputs),
+            None => outputs,
         };
         let outputs = outputs.reshape([time, batch, hidden]);
         state.iter().chain([&outputs]).try_for_each(Tensor::check)?;

@@ -6,6 +6,7 @@ use super::operand::broadcast_to;
 use super::options::AttentionOptions;
 use crate::base::{DType, Result, ensure};
 use crate::graph::ReduceOp;
+use crate::tensor::trace::is_compiling;
 use crate::tensor::{Tensor, op};
 
 /// Attention.
@@ -46,14 +47,15 @@ impl Tensor {
             let causal = options
                 .causal
                 .then(|| Tensor::positions(key.size(-2)).le(Tensor::positions(self.size(-2)).unsqueeze(1)));
+            let mut bool_masks = Vec::new();
             for mask in options.mask.iter().chain(&causal) {
-                scores = match mask.ty()?.dtype {
-                    // A hidden score has a weight of 0, which its gradient has as a factor already.
-                    DType::Bool => broadcast_to(mask, &scores.ty()?.shape)?
-                        .where_cond(&scores, f64::NEG_INFINITY)
-                        .differentiated_as(|| scores.clone()),
-                    _ => scores.with_bias(Some(mask.floats_only()?))?,
-                };
+                if mask.ty()?.dtype == DType::Bool {
+                    let is_seen = broadcast_to(mask, &scores.ty()?.shape)?;
+                    scores = is_seen.where_cond(&scores, f64::NEG_INFINITY);
+                    bool_masks.push(is_seen);
+                } else {
+                    scores = scores.with_bias(Some(mask.floats_only()?))?;
+                }
             }
             // Dividing after the second product touches d numbers for each query, not one for each key.
             let peak = scores.detach().fold(ReduceOp::Max, -1)?;
@@ -66,7 +68,15 @@ impl Tensor {
                 Some((p, seed)) => weights.dropout(*p, seed),
                 None => weights,
             };
-            Ok((product(&weights, &value.cast(working))? * share).cast(dtype))
+            let value = value.cast(working);
+            let mut context = product(&weights, &value)?;
+            if is_compiling() && !bool_masks.is_empty() {
+                // A hidden weight is 0 already. Saying so lets the gradient of the values leave it out.
+                let hide = |all: Tensor, is_seen: &Tensor| is_seen.where_cond(&all, 0).differentiated_as(|| all);
+                let formula = || product(&bool_masks.iter().fold(weights, hide), &value).unwrap_or_else(Tensor::failed);
+                context = context.differentiated_as(formula);
+            }
+            Ok((context * share).cast(dtype))
         })
     }
 }

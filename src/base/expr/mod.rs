@@ -172,6 +172,12 @@ impl Expr {
         self.any_atom(&mut |atom| matches!(atom, Atom::Var { symbol, .. } if wanted(*symbol)))
     }
 
+    /// Whether it mentions no loop's counter and no loaded value, and so is the same throughout a launch.
+    #[cfg(feature = "compiler")]
+    pub fn has_only_sizes(&self) -> bool {
+        !self.any_symbol(|symbol| symbol.size_id().is_none())
+    }
+
     pub fn mentions(&self, symbol: Symbol) -> bool {
         self.any_symbol(|found| found == symbol)
     }

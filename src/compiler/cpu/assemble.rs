@@ -2,7 +2,6 @@
 
 use super::codegen::{Codegen, Compiled, Setting};
 use super::kernels;
-use super::limits;
 use super::listing::Listing;
 use super::masked::{self, Masked};
 use super::matrix::Method;
@@ -78,7 +77,9 @@ impl plan::Backend for Cpu<'_> {
         let memory = KernelMemory::new(schedule, kernel, &planned.memory, sizes);
         let (stages, positions) = Stages { schedule, memory: &memory, codegen: &mut self.codegen, sizes }.of(kernel)?;
         let is_whole = |value| planned.memory.place(value).is_some();
-        let attentions = masked::find(&schedule.spelled.block, kernel, is_whole);
+        let mut attentions = masked::find(&schedule.spelled.block, kernel, is_whole);
+        // A loop that has been split in two counts its columns by the outer one.
+        attentions.retain(|own| own.over_keys.iter().all(|&at| stages[positions[at]].columns() == sizes.id(&own.keys)));
         Ok(Kernel {
             skips: attentions.into_iter().map(|attention| skip(attention, &positions, &memory, sizes)).collect(),
             // The program numbers its kernels once it has them all.
@@ -95,19 +96,19 @@ impl plan::Backend for Cpu<'_> {
 
 /// `positions` has where each of the schedule's stages has ended up.
 fn skip(attention: Masked, positions: &[usize], memory: &KernelMemory<'_>, sizes: &mut SizeTableBuilder) -> Skip {
-    let stages: Vec<usize> = attention.stages.iter().map(|&stage| positions[stage]).collect();
-    let (&context, over_keys) = stages.split_last().expect("it ends in a product");
-    let over_keys = over_keys.iter().fold(0, |bits, stage| bits | 1 << (stage - stages[0]));
+    let [mut over_keys, contexts] = [attention.over_keys, attention.contexts]
+        .map(|stages| stages.into_iter().map(|stage| positions[stage]).collect::<Vec<_>>());
+    over_keys.dedup();
     let period = sizes.id(&attention.period);
     let limit = |limit| match limit {
-        limits::Limit::From(shift) => Limit::From(sizes.id(&shift)),
-        limits::Limit::Before(shift) => Limit::Before(sizes.id(&shift)),
-        limits::Limit::Mask { value, offset, stride, seen } => {
+        masked::Limit::From(shift) => Limit::From(sizes.id(&shift)),
+        masked::Limit::Before(shift) => Limit::Before(sizes.id(&shift)),
+        masked::Limit::Mask { value, offset, stride, seen } => {
             let value = memory.location(value).expect("a mask that can be read is in memory");
             Limit::Mask { value, offset, stride: sizes.id(&stride), seen }
         }
     };
-    Skip { scores: stages[0], context, over_keys, period, limits: attention.limits.into_iter().map(limit).collect() }
+    Skip { over_keys, contexts, period, limits: attention.limits.into_iter().map(limit).collect() }
 }
 
 fn notes(kernel: &kernels::Kernel, planned: &Planned<'_>) -> Notes {

@@ -334,7 +334,7 @@ impl<'a> Grouper<'a> {
 
         let mut obstacles = FxHashMap::default();
         for kernel in candidates {
-            match self.check_open(kernel, awaits).and_then(|()| fit(kernel)) {
+            match self.check_open(kernel, reads, awaits).and_then(|()| fit(kernel)) {
                 Ok(learnt) => return Search { found: Some((kernel, learnt)), obstacles },
                 Err(obstacle) => obstacles.insert(kernel, obstacle),
             };
@@ -342,21 +342,24 @@ impl<'a> Grouper<'a> {
         Search { found: None, obstacles }
     }
 
-    /// Checks that the kernel can take one more stage, which waits for the kernels `awaits`.
-    fn check_open(&self, kernel: KernelId, awaits: &[KernelId]) -> Result<(), Obstacle> {
+    /// Checks that the kernel can take one more stage, which has these `reads` and waits for the kernels `awaits`.
+    fn check_open(&self, kernel: KernelId, reads: &[NodeId], awaits: &[KernelId]) -> Result<(), Obstacle> {
         let draft = &self.drafts[kernel];
         // Another kernel either runs earlier already, or can move into the gap before this one.
         let can_precede = |&other: &KernelId| {
             let Draft { time, ready_after, is_sealed, .. } = self.drafts[other];
             other == kernel || time < draft.time || !is_sealed && ready_after + 1 < draft.time
         };
+        // An epilogue takes the place of its product, which would wait just as long.
+        let follows_its_product = draft.is_awaited
+            && matches!(draft.kernel.stages.last(), Some(Stage::Product(last)) if reads.contains(&last.node) && !self.readers.contains_key(&last.node));
         if draft.is_sealed {
             Err(Obstacle::WholeTensors)
         } else if Some(kernel) < self.last_effect {
             Err(Obstacle::SizesBetween)
         } else if draft.is_awaited && !awaits.iter().all(can_precede) {
             Err(Obstacle::Cycle)
-        } else if self.drafts.len() - kernel > LONG_AGO {
+        } else if self.drafts.len() - kernel > LONG_AGO && !follows_its_product {
             Err(Obstacle::LongAgo)
         } else if draft.kernel.stages.len() >= MOST_STAGES {
             Err(Obstacle::Full)

@@ -171,5 +171,5 @@ pub(super) fn find_right(block: &Block, operand: NodeId) -> Matrix<RightLayout<E
 
 /// Splits off a loop whose stride is the same throughout the call.
 fn stride_of(offset: &Expr, variable: Symbol) -> Option<(Expr, Expr)> {
-    offset.affine_in(variable).filter(|(_, stride)| !stride.any_symbol(|symbol| !matches!(symbol, Symbol::Size(_))))
+    offset.affine_in(variable).filter(|(_, stride)| stride.has_only_sizes())
 }

@@ -11,7 +11,6 @@ mod column_fold;
 mod depthwise;
 mod group;
 mod kernels;
-mod limits;
 mod listing;
 mod masked;
 mod matrix;

@@ -154,9 +154,8 @@ pub(crate) fn counted_positions(block: &Block, node: &Node, axis: usize) -> Opti
     let Op::Iota(count) = &block[counter].op else { return None };
     let (start, step) =
         if shape[axis] == Expr::ONE { (position, Expr::ONE) } else { position.affine_in(Symbol::Loop(axis as u32))? };
-    let is_fixed = |own: &Expr| !own.any_symbol(|symbol| symbol.size_id().is_none());
     let is_inside = (&block[node.inputs[0]].ty.shape[axis] - count).is_non_negative();
-    (is_inside && is_fixed(&start) && is_fixed(&step)).then_some((start, step))
+    (is_inside && start.has_only_sizes() && step.has_only_sizes()).then_some((start, step))
 }
 
 /// The indices of the two operands whose products an unrolled contraction adds up in its element `index`.

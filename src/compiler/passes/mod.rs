@@ -8,6 +8,7 @@ mod planar;
 mod precision;
 mod recompute;
 mod simplify;
+mod stacks;
 
 pub(crate) use partition::partition;
 pub(crate) use precision::lower_precision;
@@ -22,6 +23,9 @@ pub(crate) fn optimize(graph: &Graph) -> Result<Graph> {
     let _stage = stage!("passes");
     let mut graph = graph.clone();
     simplify::tidy(&mut graph);
+    if stacks::merge(&mut graph) {
+        simplify::tidy(&mut graph);
+    }
     effects::hoist_requirements(&mut graph);
     if layout::sink_permutes(&mut graph) {
         simplify::tidy(&mut graph);

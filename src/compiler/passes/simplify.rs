@@ -4,9 +4,9 @@ use rustc_hash::FxHashMap;
 use smallvec::{SmallVec, smallvec};
 
 use super::dead_code;
-use crate::base::{Array, Expr, Scalar, with_element};
+use crate::base::{Array, DType, Expr, Scalar, with_element};
 use crate::eager::evaluate;
-use crate::graph::{Block, Constant, ConstantId, Graph, Node, NodeId, Op, Type};
+use crate::graph::{BinaryOp, Block, Constant, ConstantId, Graph, Node, NodeId, Op, Type};
 
 /// A longer chain of views over a constant is not followed, which keeps the pass linear.
 const LONGEST_VIEW_CHAIN: usize = 16;
@@ -33,7 +33,7 @@ fn simplify_block(original: &mut Block, constants: &mut Vec<Constant>) {
         if changes_nothing(block, &node) {
             return Some(node.inputs[0]);
         }
-        if let Some(chosen) = chosen_operand(block, &node) {
+        if let Some(chosen) = chosen_operand(block, &node).or_else(|| deciding_operand(block, &node)) {
             return Some(chosen);
         }
         // Folding it again would make a second constant, which nothing could tell from the first.
@@ -88,6 +88,16 @@ fn chosen_operand(block: &Block, node: &Node) -> Option<NodeId> {
     let (Op::Select, &[holds, if_true, if_false]) = (&node.op, &node.inputs[..]) else { return None };
     let Op::Literal(_, holds) = view_chain(block, holds)?[0].op else { return None };
     Some(if holds.to() { if_true } else { if_false }).filter(|&chosen| block[chosen].ty == node.ty)
+}
+
+/// The operand that `&` or `|` of two flags gives, if one is a literal. It drops no operand that could fail.
+fn deciding_operand(block: &Block, node: &Node) -> Option<NodeId> {
+    let (Op::Binary(op @ (BinaryOp::And | BinaryOp::Or)), &[a, b]) = (&node.op, &node.inputs[..]) else { return None };
+    [[a, b], [b, a]].into_iter().find_map(|[literal, other]| {
+        let Op::Literal(DType::Bool, holds) = block[literal].op else { return None };
+        let is_neutral = holds.to::<bool>() == (*op == BinaryOp::And);
+        if is_neutral { Some(other) } else { block[other].op.is_source().then_some(literal) }
+    })
 }
 
 /// The node's value, if it can be had now, and storing it takes no more room than its operands.

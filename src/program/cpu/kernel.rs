@@ -31,14 +31,13 @@ pub(crate) struct Kernel {
 }
 
 /// Stages of masked attention, in which a block of rows needs only the keys from the first that any of them sees to the
-/// last. The others would add only zeros to the second product.
+/// last. The others would add only zeros to its last products.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Skip {
-    /// The position of the first product among the stages, and that of the second.
-    pub scores: usize,
-    pub context: usize,
-    /// A bit for each stage from `scores` on, which is set if its columns are the keys.
-    pub over_keys: u64,
+    /// The positions of the stages whose columns are the keys.
+    pub over_keys: Vec<usize>,
+    /// Those of the products whose depth is the keys. There is at least one.
+    pub contexts: Vec<usize>,
     /// Row `r` is query `r % period` of head `r / period`.
     pub period: SizeId,
     pub limits: Vec<Limit>,
@@ -139,6 +138,11 @@ impl Program {
 }
 
 impl Kernel {
+    /// The limits of all its skips.
+    pub fn limits(&self) -> impl Iterator<Item = &Limit> {
+        self.skips.iter().flat_map(|skip| &skip.limits)
+    }
+
     /// Its loops, epilogues among them.
     pub fn loops(&self) -> impl Iterator<Item = &Loop> {
         self.stages.iter().filter_map(|stage| match stage {

@@ -17,7 +17,7 @@ use super::split::{SHARED_FROM, Split, TASKS_PER_THREAD, Tile, Tiles, tuned_choi
 use super::team::Team;
 use crate::base::{Error, Result, error};
 use crate::eager::index_error;
-use crate::program::cpu::{Check, Choice, Columns, Fault, Kernel, Location, Loop, Skip, Stage};
+use crate::program::cpu::{Check, Choice, Columns, Fault, Kernel, Limit, Location, Loop, Stage};
 use crate::program::{Place, Sizes};
 use crate::runtime::memory::Memory;
 
@@ -152,11 +152,12 @@ impl SharedLaunch<'_> {
         let (Split { threads, blocks, .. }, kernel) = (&self.split, self.launch.kernel);
         let threads = *threads;
         let tasks = blocks.count.min(threads * TASKS_PER_THREAD);
+        // Under a causal mask the last queries take longest, and pack all that earlier ones need.
+        let starts_at_the_end = kernel.limits().any(|limit| !matches!(limit, Limit::From(_)));
         team.run(threads, tasks, &|task, worker| {
             let mut checked: SmallVec<[Checked; 2]> = smallvec![Checked::default(); kernel.skips.len()];
             for block in part(blocks.count, tasks, task, 1) {
-                // Under a causal mask the last rows take longest, and pack all that earlier ones need.
-                let rows = blocks.get(if kernel.skips.is_empty() { block } else { blocks.count - 1 - block });
+                let rows = blocks.get(if starts_at_the_end { blocks.count - 1 - block } else { block });
                 // SAFETY: no other task has these rows, or this worker's number.
                 unsafe { self.run_block(rows, worker, &mut checked) };
             }
@@ -173,15 +174,12 @@ impl SharedLaunch<'_> {
         let block = self.launch.block(values);
         // For each stage, the keys that are its columns, and those that are its depth.
         let mut live: SmallVec<[[Option<Range<usize>>; 2]; 8]> = SmallVec::new();
-        for (skip @ &Skip { scores, context, over_keys, .. }, checked) in kernel.skips.iter().zip(checked) {
-            let Stage::Matmul(second) = &kernel.stages[context] else { unreachable!("attention ends in a product") };
-            // SAFETY: a block lies within one matrix, and earlier kernels have written the right one and the masks.
-            let keys = unsafe { block.live_keys(skip, second, self.split.blocks.matrix_rows, &rows, checked) };
+        for (skip, checked) in kernel.skips.iter().zip(checked) {
+            // SAFETY: a block lies within one matrix, and earlier kernels have written the right ones and the masks.
+            let keys = unsafe { block.live_keys(kernel, skip, &rows, checked) };
             live.resize(kernel.stages.len(), [None, None]);
-            for number in (scores..context).filter(|number| over_keys >> (number - scores) & 1 == 1) {
-                live[number][0] = Some(keys.clone());
-            }
-            live[context][1] = Some(keys);
+            skip.over_keys.iter().for_each(|&number| live[number][0] = Some(keys.clone()));
+            skip.contexts.iter().for_each(|&number| live[number][1] = Some(keys.clone()));
         }
         for (number, stage) in kernel.stages.iter().enumerate() {
             let [columns, depth] = live.get(number).cloned().unwrap_or_default();
@@ -227,7 +225,7 @@ impl SharedLaunch<'_> {
                 }
                 let (tile, values) = (tilings[stage].get(task), self.scratch.values(0, band.start));
                 // Attention skips no key here, but must treat its zeros as if it might have.
-                let is_context = self.launch.kernel.skips.iter().any(|skip| skip.context == number + stage);
+                let is_context = self.launch.kernel.skips.iter().any(|skip| skip.contexts.contains(&(number + stage)));
                 let depth = match &stages[stage] {
                     Stage::Matmul(matmul) if is_context => Some(0..memory.sizes.get(matmul.depth)),
                     _ => None,

@@ -1,5 +1,6 @@
 //! [`Linked`]: a program that is ready to run on this machine.
 
+use std::borrow::Cow;
 use std::ptr::slice_from_raw_parts_mut;
 use std::sync::Arc;
 
@@ -72,8 +73,15 @@ impl Linked {
     ) -> Result<()> {
         let (team, arenas, workspace) = (Team::default(), self.arenas.for_call(), self.workspaces.take());
         let mut cpu = Cpu { linked: self, team, arenas, workspace, probes, loops: Vec::new() };
+        let inputs = held.len();
         // SAFETY: `link` was given the graph's own program and code, and the inputs pass the graph's guards.
         let outcome = unsafe { self.runner.run(&mut cpu, &self.runner.graph.constants, held, symbols, emit) };
+        // What the plan made for itself can serve the next call.
+        for made in held.iter_mut().skip(inputs) {
+            if let Some(Cow::Owned(array)) = made.take() {
+                cpu.workspace.spares.release(array);
+            }
+        }
         if cpu.workspace.end_call() {
             self.workspaces.give_back(cpu.workspace);
         }

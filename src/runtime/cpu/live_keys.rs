@@ -4,11 +4,11 @@ use std::ops::Range;
 
 use super::block::RowBlock;
 use crate::base::DType;
-use crate::program::cpu::{Limit, Matmul, PARTIAL_BYTES, Skip};
+use crate::program::cpu::{Kernel, Limit, Matmul, PARTIAL_BYTES, Skip, Stage};
 
 /// A fold that starts at a multiple of this gives each lane to the partial result that it would have had. It is also
 /// whole panels, and whole vectors.
-const UNIT: usize = PARTIAL_BYTES / size_of::<f32>();
+pub(super) const UNIT: usize = PARTIAL_BYTES / size_of::<f32>();
 
 /// What one thread has learnt of the values of one attention: in this `matrix`, they are finite outside these `keys`.
 #[derive(Clone, Default)]
@@ -18,21 +18,26 @@ pub(super) struct Checked {
 }
 
 impl RowBlock<'_> {
-    /// The keys that these `rows` need, of which there is at least one if there are any. `context` is the second
-    /// product. They need all if a value of another key is not finite, since 0 times that is NaN.
+    /// The keys that these `rows` need, of which there is at least one if there are any. They need all if a value of
+    /// another key is not finite, since 0 times that is NaN.
     ///
     /// # Safety
-    /// The rows must lie within one matrix of `matrix_rows`. The masks and the product's right-hand matrix must be written.
+    /// The skip must be the kernel's, and the rows must lie within one of its matrices. The masks and the right-hand
+    /// matrices must be written.
     pub unsafe fn live_keys(
         &self,
+        kernel: &Kernel,
         skip: &Skip,
-        context: &Matmul,
-        matrix_rows: usize,
         rows: &Range<usize>,
         checked: &mut Checked,
     ) -> Range<usize> {
-        let (sizes, matrix) = (self.memory.sizes, rows.start / matrix_rows);
-        let (period, keys) = (sizes.get(skip.period), sizes.get(context.depth));
+        let context = |&stage: &usize| match &kernel.stages[stage] {
+            Stage::Matmul(context) => context,
+            Stage::Loop(_) => unreachable!("a context is a product"),
+        };
+        let sizes = self.memory.sizes;
+        let matrix = rows.start / sizes.get(kernel.matrix_rows);
+        let (period, keys) = (sizes.get(skip.period), sizes.get(context(&skip.contexts[0]).depth));
         let (mut first, mut end) = (keys, 0);
         for head in rows.start / period..rows.end.div_ceil(period) {
             let queries = rows.start.saturating_sub(head * period)..period.min(rows.end - head * period);
@@ -47,9 +52,12 @@ impl RowBlock<'_> {
 
         let known = if checked.matrix == Some(matrix) { checked.keys.clone() } else { 0..keys };
         let unknown = [known.start..live.start.min(known.end), live.end.max(known.start)..known.end];
-        let (values, columns) = (self.right(context, matrix), sizes.get(context.columns));
-        // SAFETY: these rows and columns are inside the matrix, which is written.
-        if !unknown.into_iter().all(|rows| rows.is_empty() || unsafe { values.is_finite(rows, columns) }) {
+        let is_finite = |rows: &Range<usize>, context: &Matmul| {
+            // SAFETY: these rows and columns are inside the matrix, which is written.
+            unsafe { self.right(context, matrix).is_finite(rows.clone(), sizes.get(context.columns)) }
+        };
+        if !unknown.iter().all(|rows| rows.is_empty() || skip.contexts.iter().all(|own| is_finite(rows, context(own))))
+        {
             return 0..keys;
         }
         *checked = Checked { matrix: Some(matrix), keys: known.start.max(live.start)..known.end.min(live.end) };

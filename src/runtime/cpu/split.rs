@@ -7,10 +7,11 @@ use std::ops::Range;
 use super::caches::L2;
 use super::gemm::winograd::MOST_TILES;
 use super::imports::Imports;
+use super::live_keys::UNIT;
 use super::ranges::part;
 use crate::base::{LINE, PANEL};
 use crate::program::Sizes;
-use crate::program::cpu::{Choice, Columns, FOLD_BLOCK, Kernel, Loop, MOST_PANELS, Sharing, Stage};
+use crate::program::cpu::{Choice, Columns, FOLD_BLOCK, Kernel, Limit, Loop, MOST_PANELS, Sharing, Stage};
 
 /// Work that takes about five microseconds. Less is not worth sharing.
 pub(super) const SHARED_FROM: usize = 400_000;
@@ -27,6 +28,8 @@ const MOST_SCRATCH_BYTES: usize = 128 << 20;
 const STREAMING_ROWS: usize = 128;
 /// With fewer rows than this, each thread reading the whole matrix costs more than sharing its columns.
 const FEWEST_MATMUL_ROWS: usize = 48;
+/// A triangle of scores is cut into at least so many blocks, so that little beyond its diagonal is computed.
+const DIAGONAL_STEPS: usize = 8;
 /// A loop that takes this many lanes of each line of its operands reads them as fast as it would whole lines.
 const STREAMING_LANES: usize = 1024;
 /// Runs of this many columns are whole tiles on every target.
@@ -119,6 +122,8 @@ struct Load {
     /// What the right-hand matrices of its products take together, if it has any.
     matrix_bytes: Option<usize>,
     strips: Option<Strips>,
+    /// Whether it skips keys by their positions, so that a shorter block leaves out more.
+    has_diagonal: bool,
 }
 
 impl Load {
@@ -131,6 +136,7 @@ impl Load {
             row_bytes: kernel.scratch.iter().map(|slot| slot.bytes(sizes)).sum(),
             matrix_bytes: None,
             strips: None,
+            has_diagonal: kernel.limits().any(|limit| !matches!(limit, Limit::Mask { .. })),
         };
         for stage in &kernel.stages {
             load.work = load.work.saturating_add(stage_work(stage, load.rows, load.matrix_rows, sizes));
@@ -185,6 +191,11 @@ impl Load {
                 (*L2 / 4 / self.row_bytes.max(1)).clamp(FEWEST_MATMUL_ROWS, STREAMING_ROWS)
             }
             Some(_) => STREAMING_ROWS,
+        };
+        let usual_rows = if self.has_diagonal {
+            usual_rows.min((self.matrix_rows / DIAGONAL_STEPS).next_multiple_of(UNIT).max(UNIT))
+        } else {
+            usual_rows
         };
         let tuned_rows = (usual_rows as f64 * f64::from(choice.doublings).exp2()) as usize;
         let most_rows = tuned_rows.min(limit).max(1);
@@ -359,6 +370,7 @@ mod tests {
             row_bytes,
             matrix_bytes: Some(matrices * size_of::<f32>()),
             strips: None,
+            has_diagonal: false,
         }
     }
 
@@ -407,6 +419,7 @@ mod tests {
                 row_bytes,
                 matrix_bytes,
                 strips: None,
+                has_diagonal: false,
             };
             let bands = load.split(threads, Choice::default()).bands.expect("threads share its columns");
             assert!(bands.most_rows >= rows.min(STREAMING_ROWS) && bands.most_rows * row_bytes <= MOST_SCRATCH_BYTES);

@@ -19,7 +19,7 @@ same_fields! {
     program::Phase => Phase { sizes, spans, divisors, slots }
     gpu::Module => cuda::Module { ptx, threads, shared_bytes }
     gpu::Variant => cuda::Variant { when, module, blocks, parameters, layout }
-    program::Skip => Skip { scores, context, over_keys, period, limits }
+    program::Skip => Skip { over_keys, contexts, period, limits }
     program::Slide => Slide<SizeId> { size, before, count, kernel, step, dilation }
     program::Routine => Routine { entry, strip, columns }
     gpu::GpuCheck => cuda::Check { fault, origin }

@@ -42,9 +42,8 @@ pub(crate) struct Slide {
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Skip {
-    pub scores: usize,
-    pub context: usize,
-    pub over_keys: u64,
+    pub over_keys: Vec<usize>,
+    pub contexts: Vec<usize>,
     pub period: Size,
     pub limits: Vec<Limit>,
 }

@@ -66,7 +66,7 @@ fn keep_strictest<T>(list: &mut Vec<T>, new: T, expr: impl Fn(&T) -> &Expr, is_a
 
 /// `expr`, with each minimum or maximum of a counter and a size as that counter, if `assume` takes the condition on.
 fn unclamped(expr: &Expr, assume: &dyn Fn(Expr) -> bool) -> Expr {
-    let counts = |own: &Expr| own.any_symbol(|symbol| symbol.size_id().is_none());
+    let counts = |own: &Expr| !own.has_only_sizes();
     let rebuild = |atom: &Atom| match atom {
         Atom::Var { .. } => Expr::from(atom.clone()),
         Atom::Div(a, b) => unclamped(a, assume).div_floor(b),

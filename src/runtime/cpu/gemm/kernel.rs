@@ -3,6 +3,7 @@
 use std::mem::MaybeUninit;
 
 use super::blocking::{LeftBuffer, PackBuffer};
+use super::few_rows::{FewRows, Sums};
 use super::left::LeftBlock;
 use super::microkernel::{Prefetch, TileColumn};
 use super::pack_left::PackedLeft;
@@ -39,6 +40,10 @@ pub(super) trait Kernel: Simd {
         panel_rows: usize,
     ) -> Panels;
 
+    /// # Safety
+    /// The machine must have the set. Both operands must be readable, and the sums this thread's alone.
+    unsafe fn multiply_few_rows(block: &FewRows, sums: Sums, scratch: &mut [MaybeUninit<f32>]);
+
     /// Computes a product that is not of f32.
     ///
     /// # Safety
@@ -62,6 +67,7 @@ macro_rules! impl_kernel {
 
             use $crate::base::PANEL;
             use $crate::runtime::cpu::gemm::blocking::{LeftBuffer, PackBuffer};
+            use $crate::runtime::cpu::gemm::few_rows::{FewRows, Sums};
             use $crate::runtime::cpu::gemm::others;
             use $crate::runtime::cpu::gemm::task::Gemm;
             use $crate::runtime::cpu::gemm::kernel::Kernel;
@@ -114,6 +120,12 @@ macro_rules! impl_kernel {
                 ) -> Panels {
                     // SAFETY: the machine has the set, and the block is readable.
                     unsafe { pack_right::pack::<$set>(block, rounding, out, panel_rows) }
+                }
+
+                $(#[$features])?
+                unsafe fn multiply_few_rows(block: &FewRows, sums: Sums, scratch: &mut [MaybeUninit<f32>]) {
+                    // SAFETY: the machine has the set, the operands are readable, and the sums are this thread's.
+                    unsafe { block.multiply::<$set>(sums, scratch) }
                 }
 
                 $(#[$features])?

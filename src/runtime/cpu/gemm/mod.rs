@@ -4,8 +4,9 @@
 //! [`PANEL`](crate::base::PANEL) columns. [`multiply`] loops around it, over blocks of `KC` of the depth.
 //!
 //! The right-hand matrix is read as panels: one layout for every target, in which the compiler packs constant weights.
-//! Panels of halves are widened in registers. Any other right-hand matrix is packed here, `NC` columns at a time. The
-//! left-hand matrix is read where it lies, unless it is transposed or rounded. Then it is packed `MC` rows at a time.
+//! Panels of halves are widened in registers. Any other right-hand matrix is packed here, `NC` columns at a time,
+//! unless only [`few_rows`] meet it. The left-hand matrix is read where it lies, unless it is transposed or rounded. Then
+//! it is packed `MC` rows at a time.
 //!
 //! Each element of the product is a sum in order of depth, restarted after each block of the depth, but for the
 //! instruction that adds two products of bf16 at once. So its bits do not depend on how rows and columns are tiled, or
@@ -16,6 +17,7 @@
 
 mod blocking;
 mod depthwise;
+mod few_rows;
 mod kernel;
 mod left;
 mod microkernel;

@@ -4,6 +4,7 @@ use std::mem::MaybeUninit;
 use std::ops::Range;
 
 use super::blocking::{KC, MC, NC, PackBuffer};
+use super::few_rows::{FewRows, Sums};
 use super::kernel::Kernel;
 use super::left::LeftBlock;
 use super::microkernel::{Prefetch, TileColumn};
@@ -132,7 +133,17 @@ impl Gemm<'_> {
                 continue;
             }
 
-            for start in self.columns.clone().step_by(NC) {
+            let mut first_packed = self.columns.start;
+            if rounding == Rounding::Exact
+                && right_cache.is_none()
+                && let Some(block) = FewRows::of(left, self.right, &depth, &self.columns)
+            {
+                let sums = Sums { start: product.wrapping_add(self.columns.start), stride: product_stride, accumulate };
+                // SAFETY: the block and its sums are inside the task.
+                unsafe { K::multiply_few_rows(&block, sums, &mut pack.right) };
+                first_packed += block.columns;
+            }
+            for start in (first_packed..self.columns.end).step_by(NC) {
                 let columns = start..self.columns.end.min(start + NC);
                 let (out, panel_rows) = match &mut right_cache {
                     Some(whole) => (&mut whole[start * self.depth + first * PANEL..], self.depth),

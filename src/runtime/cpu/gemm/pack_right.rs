@@ -3,11 +3,12 @@
 use std::mem::MaybeUninit;
 use std::ops::Range;
 
+use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
 use super::right::{Format, Panels, Right};
 use super::rounding::{Rounding, paired, rounded};
-use super::simd::Simd;
+use super::simd::{Simd, TURNED};
 use crate::base::PANEL;
 use crate::program::cpu::{RightElement, RightLayout};
 
@@ -77,9 +78,11 @@ pub(super) unsafe fn pack<S: Simd>(
             // SAFETY: the panel's source is in the block and holds this type of element, and `out` has its rows.
             unsafe {
                 match matrix.element {
+                    RightElement::F16 if panel.is_column_major() => panel.transpose_halves::<S, f16>(),
+                    RightElement::BF16 if panel.is_column_major() => panel.transpose_halves::<S, bf16>(),
                     RightElement::F16 => panel.copy(0, |x: f16| x.to_f32_const()),
                     RightElement::BF16 => panel.copy(0, |x: bf16| f32::from_bits(u32::from(x.to_bits()) << 16)),
-                    RightElement::F32 if panel.is_whole_and_column_major() => panel.transpose::<S>(),
+                    RightElement::F32 if panel.is_column_major() && panel.columns == PANEL => panel.transpose::<S>(),
                     RightElement::F32 => panel.copy(0, |x: f32| x),
                     RightElement::F64 | RightElement::I32 | RightElement::I64 => {
                         unreachable!("they have loops of their own")
@@ -128,8 +131,8 @@ struct PanelCopy {
 
 impl PanelCopy {
     #[inline(always)]
-    fn is_whole_and_column_major(&self) -> bool {
-        self.columns == PANEL && self.row_stride == 1 && self.pair_stride == 2
+    fn is_column_major(&self) -> bool {
+        self.row_stride == 1 && self.pair_stride == 2
     }
 
     /// Copies the rows from `first_row` on.
@@ -161,28 +164,69 @@ impl PanelCopy {
         }
     }
 
-    /// Copies the panel by squares, each transposed in registers.
+    /// Copies the panel a few rows at a time, which are transposed in registers.
     ///
     /// # Safety
     /// The machine must have `S`. The source must be a whole panel of f32 whose columns are each contiguous, and `out`
     /// must have room for the rows.
     #[inline(always)]
     unsafe fn transpose<S: Simd>(&self) {
-        let rows_in_squares = self.rows / S::SQUARE * S::SQUARE;
-        for row in (0..rows_in_squares).step_by(S::SQUARE) {
-            for column in (0..PANEL).step_by(S::SQUARE) {
-                // SAFETY: the square is inside the panel, in the source and in `out`.
-                unsafe {
-                    let source = self.source.cast::<f32>().offset(column as isize * self.column_stride).add(row);
-                    // Two squares use up their lines, and between them ask for those of the next panel.
-                    for own in (row / S::SQUARE % 2..S::SQUARE).step_by(2) {
-                        S::prefetch(source.wrapping_offset((PANEL + own) as isize * self.column_stride).cast());
-                    }
-                    S::transpose(source, self.column_stride, self.out.add(row).cast::<f32>().add(column));
+        let (source, turned_rows) = (self.source.cast::<f32>(), self.rows / TURNED * TURNED);
+        for row in (0..turned_rows).step_by(TURNED) {
+            // SAFETY: these rows are inside the panel, in the source and in `out`.
+            unsafe {
+                prefetch_columns::<S>(
+                    source.wrapping_offset(PANEL as isize * self.column_stride),
+                    self.column_stride,
+                    row,
+                );
+                for (step, line) in S::load_turned(source.add(row), self.column_stride).into_iter().enumerate() {
+                    S::store(self.out.add(row + step).cast(), line);
                 }
             }
         }
         // SAFETY: the source holds f32, and `out` has room for the rows that are left.
-        unsafe { self.copy(rows_in_squares, |x: f32| x) };
+        unsafe { self.copy(turned_rows, |x: f32| x) };
+    }
+
+    /// Widens a run of each column, and transposes those.
+    ///
+    /// # Safety
+    /// The machine must have `S`. The source's columns must each be contiguous and hold `T`, and `out` must have room
+    /// for the rows.
+    #[inline(always)]
+    unsafe fn transpose_halves<S: Simd, T>(&self)
+    where
+        [T]: HalfFloatSliceExt,
+    {
+        const RUN: usize = 64;
+        let mut runs = [[0.0; RUN]; PANEL];
+        for first in (0..self.rows).step_by(RUN) {
+            let rows = RUN.min(self.rows - first);
+            for (column, run) in (0..).zip(&mut runs[..self.columns]) {
+                let start = self.source.cast::<T>().wrapping_offset(column * self.column_stride).wrapping_add(first);
+                // SAFETY: the column has these rows.
+                unsafe { std::slice::from_raw_parts(start, rows) }.convert_to_f32_slice(&mut run[..rows]);
+            }
+            let (source, out) = (runs.as_ptr().cast(), self.out.wrapping_add(first));
+            // SAFETY: the runs are a whole panel with so many rows, and `out` has room for them.
+            unsafe {
+                PanelCopy { source, column_stride: RUN as isize, rows, columns: PANEL, out, ..*self }.transpose::<S>()
+            };
+        }
+    }
+}
+
+/// Asks for a share of a panel whose columns are contiguous and `stride` apart. Calls for every [`TURNED`]th `row` ask for
+/// each of its cache lines once.
+///
+/// # Safety
+/// The machine must have `S`.
+#[inline(always)]
+pub(super) unsafe fn prefetch_columns<S: Simd>(panel: *const f32, stride: isize, row: usize) {
+    let first_column = row % PANEL;
+    for column in first_column..first_column + TURNED {
+        // SAFETY: any address may be asked for.
+        unsafe { S::prefetch(panel.wrapping_offset(column as isize * stride).wrapping_add(row - first_column).cast()) };
     }
 }

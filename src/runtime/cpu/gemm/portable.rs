@@ -4,14 +4,13 @@ use std::array::from_fn;
 
 use super::kernel::impl_kernel;
 use super::others::vectors;
-use super::simd::{Simd, operations};
+use super::simd::{Simd, TURNED, operations};
 use crate::base::PANEL;
 
 /// The operations of a set whose lines are arrays.
 macro_rules! array_operations {
     () => {
         type Line = [f32; PANEL];
-        const SQUARE: usize = 1;
 
         operations! {
             fn splat(value: f32) -> Self::Line { [value; PANEL] }
@@ -33,7 +32,10 @@ macro_rules! array_operations {
                 std::array::from_fn(|lane| if fused { a[lane].mul_add(b[lane], c[lane]) } else { a[lane] * b[lane] + c[lane] })
             }
             fn prefetch(_at: *const u8) {}
-            fn transpose(source: *const f32, _stride: isize, out: *mut f32) { *out = *source }
+            fn load_turned(at: *const f32, stride: isize) -> [Self::Line; TURNED] {
+                let runs: [[f32; TURNED]; PANEL] = std::array::from_fn(|lane| at.offset(lane as isize * stride).cast::<[f32; TURNED]>().read());
+                std::array::from_fn(|step| std::array::from_fn(|lane| runs[lane][step]))
+            }
         }
     };
 }

@@ -2,13 +2,14 @@
 
 use crate::base::PANEL;
 
+/// The lines that [`Simd::load_turned`] gives.
+pub(super) const TURNED: usize = 4;
+
 /// An instruction set. Every function needs a machine that has it, and pointers that are valid for the elements that it
 /// touches. Only `prefetch` takes any address.
 pub(super) trait Simd {
     /// One row of a panel, in as many registers as that takes.
     type Line: Copy;
-    /// The side of the square that `transpose` moves.
-    const SQUARE: usize;
 
     unsafe fn splat(value: f32) -> Self::Line;
     unsafe fn load(at: *const f32) -> Self::Line;
@@ -38,8 +39,8 @@ pub(super) trait Simd {
         unreachable!("this set does not multiply pairs")
     }
     unsafe fn prefetch(at: *const u8);
-    /// Writes the square's contiguous runs, `stride` apart, as columns of a panel.
-    unsafe fn transpose(source: *const f32, stride: isize, out: *mut f32);
+    /// Reads [`TURNED`] neighbours from each of `PANEL` runs that start `stride` apart. Each run becomes a lane.
+    unsafe fn load_turned(at: *const f32, stride: isize) -> [Self::Line; TURNED];
 }
 
 /// Defines the small functions of a set.

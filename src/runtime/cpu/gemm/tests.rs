@@ -15,7 +15,7 @@ use super::multiply::{GemmFn, multiply};
 use super::portable::{F64x2, I32x4, I64x2, array_operations};
 use super::right::Right;
 use super::rounding::rounded;
-use super::simd::{Simd, operations};
+use super::simd::{Simd, TURNED, operations};
 use super::task::Gemm;
 use crate::base::PANEL;
 use crate::graph::Precision;

@@ -6,8 +6,7 @@ use std::mem::transmute;
 use super::kernel::impl_kernel;
 use super::others::vectors;
 use super::portable::I64x2;
-use super::simd::{Simd, operations};
-use crate::base::PANEL;
+use super::simd::{Simd, TURNED, operations};
 
 const HIGH_HALF: i32 = -1 << 16;
 
@@ -33,6 +32,21 @@ impl Avx2 {
             let (lanes, numbers) = (lanes as i32, _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7));
             [_mm256_cmpgt_epi32(_mm256_set1_epi32(lanes), numbers), _mm256_cmpgt_epi32(_mm256_set1_epi32(lanes - 8), numbers)]
         }
+        // Runs `r` and `r + 4` share a vector, which leaves a 4 by 4 transpose in each half.
+        fn turn_eight(at: *const f32, stride: isize) -> [__m256; TURNED] {
+            let mut runs = [_mm256_setzero_ps(); TURNED];
+            for (r, pair) in (0..).zip(&mut runs) {
+                *pair = _mm256_loadu2_m128(at.offset((r + 4) * stride), at.offset(r * stride));
+            }
+            let (low01, high01) = (_mm256_unpacklo_ps(runs[0], runs[1]), _mm256_unpackhi_ps(runs[0], runs[1]));
+            let (low23, high23) = (_mm256_unpacklo_ps(runs[2], runs[3]), _mm256_unpackhi_ps(runs[2], runs[3]));
+            [
+                _mm256_shuffle_ps::<0x44>(low01, low23),
+                _mm256_shuffle_ps::<0xee>(low01, low23),
+                _mm256_shuffle_ps::<0x44>(high01, high23),
+                _mm256_shuffle_ps::<0xee>(high01, high23),
+            ]
+        }
         fn widen(pairs: __m256, second: bool) -> __m256 {
             let bits = _mm256_castps_si256(pairs);
             _mm256_castsi256_ps(if second { _mm256_and_si256(bits, _mm256_set1_epi32(HIGH_HALF)) } else { _mm256_slli_epi32::<16>(bits) })
@@ -42,7 +56,6 @@ impl Avx2 {
 
 impl Simd for Avx2 {
     type Line = [__m256; 2];
-    const SQUARE: usize = 8;
 
     operations! {
         fn splat(value: f32) -> Self::Line { [_mm256_set1_ps(value); 2] }
@@ -70,20 +83,9 @@ impl Simd for Avx2 {
             [_mm256_fmadd_ps(a[0], b[0], c[0]), _mm256_fmadd_ps(a[1], b[1], c[1])]
         }
         fn prefetch(at: *const u8) { _mm_prefetch::<_MM_HINT_T1>(at.cast()) }
-        fn transpose(source: *const f32, stride: isize, out: *mut f32) {
-            // Runs `r` and `r + 4` share a vector, which leaves a 4 by 4 transpose in each half.
-            for half in [0, 4] {
-                let mut runs = [_mm256_setzero_ps(); 4];
-                for (r, pair) in (0..).zip(&mut runs) {
-                    *pair = _mm256_loadu2_m128(source.offset((r + 4) * stride).add(half), source.offset(r * stride).add(half));
-                }
-                let (low01, high01) = (_mm256_unpacklo_ps(runs[0], runs[1]), _mm256_unpackhi_ps(runs[0], runs[1]));
-                let (low23, high23) = (_mm256_unpacklo_ps(runs[2], runs[3]), _mm256_unpackhi_ps(runs[2], runs[3]));
-                _mm256_storeu_ps(out.add(half * PANEL), _mm256_shuffle_ps::<0x44>(low01, low23));
-                _mm256_storeu_ps(out.add((half + 1) * PANEL), _mm256_shuffle_ps::<0xee>(low01, low23));
-                _mm256_storeu_ps(out.add((half + 2) * PANEL), _mm256_shuffle_ps::<0x44>(high01, high23));
-                _mm256_storeu_ps(out.add((half + 3) * PANEL), _mm256_shuffle_ps::<0xee>(high01, high23));
-            }
+        fn load_turned(at: *const f32, stride: isize) -> [Self::Line; TURNED] {
+            let (low, high) = (Self::turn_eight(at, stride), Self::turn_eight(at.offset(8 * stride), stride));
+            [[low[0], high[0]], [low[1], high[1]], [low[2], high[2]], [low[3], high[3]]]
         }
     }
 }
@@ -104,7 +106,6 @@ pub(super) struct Avx512;
 
 impl Simd for Avx512 {
     type Line = __m512;
-    const SQUARE: usize = Avx2::SQUARE;
 
     operations! {
         fn splat(value: f32) -> __m512 { _mm512_set1_ps(value) }
@@ -123,7 +124,24 @@ impl Simd for Avx512 {
             _mm512_dpbf16_ps(c, transmute::<__m512, __m512bh>(a), transmute::<__m512, __m512bh>(b))
         }
         fn prefetch(at: *const u8) { Avx2::prefetch(at) }
-        fn transpose(source: *const f32, stride: isize, out: *mut f32) { Avx2::transpose(source, stride, out) }
+        // Runs that are 4 apart share a vector, which leaves a 4 by 4 transpose in each quarter.
+        fn load_turned(at: *const f32, stride: isize) -> [__m512; TURNED] {
+            let mut runs = [_mm512_setzero_ps(); TURNED];
+            for (r, four) in (0..).zip(&mut runs) {
+                *four = _mm512_castps128_ps512(_mm_loadu_ps(at.offset(r * stride)));
+                *four = _mm512_insertf32x4::<1>(*four, _mm_loadu_ps(at.offset((r + 4) * stride)));
+                *four = _mm512_insertf32x4::<2>(*four, _mm_loadu_ps(at.offset((r + 8) * stride)));
+                *four = _mm512_insertf32x4::<3>(*four, _mm_loadu_ps(at.offset((r + 12) * stride)));
+            }
+            let (low01, high01) = (_mm512_unpacklo_ps(runs[0], runs[1]), _mm512_unpackhi_ps(runs[0], runs[1]));
+            let (low23, high23) = (_mm512_unpacklo_ps(runs[2], runs[3]), _mm512_unpackhi_ps(runs[2], runs[3]));
+            [
+                _mm512_shuffle_ps::<0x44>(low01, low23),
+                _mm512_shuffle_ps::<0xee>(low01, low23),
+                _mm512_shuffle_ps::<0x44>(high01, high23),
+                _mm512_shuffle_ps::<0xee>(high01, high23),
+            ]
+        }
     }
 }
 

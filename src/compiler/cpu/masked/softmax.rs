@@ -1,29 +1,18 @@
-//! Finds masked attention among a kernel's stages, so that a block of queries can leave out the keys that none of them sees.
+//! Attention itself: a masked softmax between two products.
 //!
 //! A hidden score is minus infinity, and its weight is 0. Neither changes a bit of the row's peak, its total or its
 //! product with finite values. A row whose peak is NaN is NaN in the columns that are kept too.
 
-use super::kernels::{Kernel, Loop, Stage};
-use super::limits::{self, Limit};
-use crate::base::{Expr, Scalar};
+use super::{Masked, Stages, limits};
+use crate::base::Scalar;
+use crate::compiler::cpu::kernels::{Loop, Stage};
 use crate::compiler::fuse::index::same_place;
 use crate::compiler::fuse::{Action, behind_reshapes, literal_behind_views};
 use crate::graph::{BinaryOp, Block, NodeId, Op, ReduceOp, UnaryOp};
 
-pub(super) struct Masked {
-    /// The positions among the kernel's stages of the first product, the loops along the keys, and the second product.
-    pub stages: Vec<usize>,
-    /// The queries of one head.
-    pub period: Expr,
-    pub limits: Vec<Limit>,
-}
-
-/// A value that `is_whole` outlives the kernel.
-pub(super) fn find(block: &Block, kernel: &Kernel, is_whole: impl Fn(NodeId) -> bool) -> Vec<Masked> {
-    (0..kernel.stages.len()).filter_map(|context| ending_at(block, kernel, context, &is_whole)).collect()
-}
-
-fn ending_at(block: &Block, kernel: &Kernel, context: usize, is_whole: &dyn Fn(NodeId) -> bool) -> Option<Masked> {
+/// The attention whose second product is the stage at `context`.
+pub(super) fn ending_at(stages: &Stages<'_>, context: usize) -> Option<Masked> {
+    let Stages { block, kernel, is_whole, is_readable } = *stages;
     let Stage::Product(product) = &kernel.stages[context] else { return None };
     let values = softmax_values(block, behind_reshapes(block, block[product.node].inputs[0]))?;
     let masked = values[0].0;
@@ -65,15 +54,9 @@ fn ending_at(block: &Block, kernel: &Kernel, context: usize, is_whole: &dyn Fn(N
         && [scores.node, block[product.node].inputs[0]].map(|id| block[id].ty.shape.last()) == [Some(keys); 2]
         && block[masked].ty.count() == &kernel.rows * keys;
 
-    // Only a value that the kernel reads is sure to be in memory. A view of it may have been stored in its place.
-    let is_readable = |mask| {
-        is_whole(mask)
-            && kernel.stages.iter().any(|stage| stage.reads().contains(&mask))
-            && !kernel.stages.iter().any(|stage| stage.writes().contains(&mask))
-    };
-    let limits = if is_sound { limits::of(block, masked, &is_readable) } else { Vec::new() };
-    let stages = [first].into_iter().chain(loops).chain([context]).collect();
-    (!limits.is_empty()).then(|| Masked { stages, period: period.clone(), limits })
+    let limits = if is_sound { limits::of(block, masked, f64::NEG_INFINITY, is_readable) } else { Vec::new() };
+    let (over_keys, contexts) = ([first].into_iter().chain(loops).collect(), vec![context]);
+    (!limits.is_empty()).then(|| Masked { over_keys, contexts, keys: keys.clone(), period: period.clone(), limits })
 }
 
 /// If `weights` is a softmax, with or without its division: the scores and each value along the keys that comes of

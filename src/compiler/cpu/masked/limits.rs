@@ -1,4 +1,4 @@
-//! Which keys a query cannot see, read from the selections that put minus infinity in place of its scores.
+//! Which keys a query cannot see, read from the selections that put one number in place of its scores.
 
 use crate::base::{Expr, Scalar, Symbol};
 use crate::compiler::fuse::index::{Index, behind_views, counted, unflatten};
@@ -13,7 +13,8 @@ const KEY: Symbol = Symbol::Loop(2);
 /// Bounds the search through one mask.
 const DEEPEST: usize = 6;
 
-pub(super) enum Limit {
+#[derive(PartialEq)]
+pub(in crate::compiler::cpu) enum Limit {
     /// A query sees no key before its own number plus this.
     From(Expr),
     /// A query sees no key from its own number plus this on.
@@ -23,14 +24,15 @@ pub(super) enum Limit {
     Mask { value: NodeId, offset: Expr, stride: Expr, seen: bool },
 }
 
-/// Some of the limits on `scores`, which are `[.., queries, keys]`. A mask counts only if it `is_readable`.
-pub(super) fn of(block: &Block, mut scores: NodeId, is_readable: &dyn Fn(NodeId) -> bool) -> Vec<Limit> {
+/// Some of the limits beyond which `scores`, which are `[.., queries, keys]`, are the number `fill`. A mask counts only if
+/// it `is_readable`.
+pub(super) fn of(block: &Block, mut scores: NodeId, fill: f64, is_readable: &dyn Fn(NodeId) -> bool) -> Vec<Limit> {
     let [heads @ .., queries, keys] = &block[scores].ty.shape[..] else { return Vec::new() };
     let mut index = unflatten(&Expr::index(HEAD, &Expr::product(heads)), heads);
     index.extend([Expr::index(QUERY, queries), Expr::index(KEY, keys)]);
 
     let mut search = Search { block, is_readable, limits: Vec::new() };
-    let is_hidden = |id: NodeId| literal_behind_views(block, id) == Some(Scalar::float(f64::NEG_INFINITY));
+    let is_hidden = |id: NodeId| literal_behind_views(block, id) == Some(Scalar::float(fill));
     while let (Op::Select, &[mask, then, otherwise]) = (&block[scores].op, &block[scores].inputs[..])
         && (is_hidden(then) || is_hidden(otherwise))
     {
@@ -52,10 +54,9 @@ impl Search<'_> {
     fn needs(&mut self, mask: NodeId, index: Index, seen: bool, depth: usize) -> Option<()> {
         let (block, depth) = (self.block, depth.checked_sub(1)?);
         let (value, offset) = behind_views(block, mask, index, false)?;
-        let is_of_sizes = |own: &Expr| !own.any_symbol(|symbol| symbol.size_id().is_none());
         if (self.is_readable)(value) {
             let (rest, Expr::ONE) = offset.affine_in(KEY)? else { return None };
-            let (offset, stride) = rest.affine_in(QUERY).filter(|(_, stride)| is_of_sizes(stride))?;
+            let (offset, stride) = rest.affine_in(QUERY).filter(|(_, stride)| stride.has_only_sizes())?;
             self.limits.push(Limit::Mask { value, offset, stride, seen });
             return Some(());
         }
@@ -79,7 +80,7 @@ impl Search<'_> {
                     (CompareOp::Eq | CompareOp::Ne, _) => return None,
                 };
                 let (rest, by_key) = margin.affine_in(KEY)?;
-                let (shift, by_query) = rest.affine_in(QUERY).filter(|(shift, _)| is_of_sizes(shift))?;
+                let (shift, by_query) = rest.affine_in(QUERY).filter(|(shift, _)| shift.has_only_sizes())?;
                 self.limits.push(match (by_key.as_const()?, by_query.as_const()?) {
                     (1, -1) => Limit::From(shift * -1),
                     (-1, 1) => Limit::Before(shift + 1),
