@@ -24,12 +24,10 @@
 //! ```
 
 #![warn(missing_docs, clippy::undocumented_unsafe_blocks)]
-// What only the compiler calls stays beside the types that it belongs to.
-#![cfg_attr(not(feature = "compiler"), allow(dead_code, unused_imports, rustdoc::broken_intra_doc_links))]
-// Likewise for what only a GPU's compiler and runtime use. The build with every feature finds what is really dead.
-#![cfg_attr(not(feature = "cuda"), allow(dead_code, unused_imports))]
-// And for what only the importers use.
-#![cfg_attr(not(feature = "import"), allow(dead_code, unused_imports))]
+// What only the compiler, a GPU or an importer uses stays beside the types that it belongs to. The build with every
+// feature finds what is really dead.
+#![cfg_attr(not(all(feature = "compiler", feature = "cuda", feature = "import")), allow(dead_code, unused_imports))]
+#![cfg_attr(not(feature = "compiler"), allow(rustdoc::broken_intra_doc_links))]
 
 #[cfg(not(all(target_pointer_width = "64", target_endian = "little")))]
 compile_error!("tracekiln needs a 64-bit little-endian system. It generates code for x86-64 and aarch64.");

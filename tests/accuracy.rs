@@ -102,11 +102,14 @@ fn ulps(got: f32, exact: f64) -> f64 {
     if error.is_nan() { f64::INFINITY } else { error }
 }
 
-/// Tries every `step`th f32, and the special ones.
+/// Tries every `step`th f32, and the special ones. `FUNCTION` can name the one function to try.
 fn sweep(step: usize) -> Result<()> {
     let special = [0.0, -0.0, 1.0, f32::INFINITY, f32::NEG_INFINITY, f32::NAN, f32::MAX, f32::MIN_POSITIVE];
     let targets = Target::supported();
-    for (name, function, exact) in UNARY {
+    let only = std::env::var("FUNCTION").ok();
+    for (name, function, exact) in
+        UNARY.into_iter().filter(|(name, ..)| only.as_deref().is_none_or(|only| only == *name))
+    {
         let example = Tensor::fake((Dim::dynamic("count", ..),), DType::F32);
         let build = |target: Target| {
             Ok((target, Compiler::new().targets([target]).compile(function).aot_compile(&example)?, (0.0, 0.0)))

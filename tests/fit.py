@@ -63,6 +63,11 @@ def fit(name: str, doc: str, function: Callable[[mpf], mpf], start: float, end: 
     )
 
 
+def exp(r: mpf) -> mpf:
+    # The formula cancels at 0, which is a node of every fit with an odd number of terms.
+    return mpf(1) / 2 if abs(r) < 1e-20 else (mp.expm1(r) - r) / r**2
+
+
 def atan(z: mpf) -> mpf:
     x = mp.sqrt(z)
     return (mp.atan(x) - x) / x**3
@@ -83,9 +88,19 @@ def erfc(u: mpf) -> mpf:
     return (mp.exp(-x * x) / mp.erfc(x) - mp.sqrt(mp.pi) * x) / u
 
 
-def erfinv(spread: mpf) -> mpf:
-    y = mp.sqrt(-mp.expm1(-spread * spread))
+def erfinv(w: mpf) -> mpf:
+    y = mp.sqrt(-mp.expm1(-w))
     return mp.erfinv(y) / y
+
+
+def erfinv_pieces(name: str, ends: list[float], bits: int) -> list[str]:
+    """The first piece is in `w` up to its end, and the others in its root up to theirs."""
+    doc = "`erfinv(y) / y`, as a function of `{}-ln(1 - y^2){}`."
+    pieces = [fit(f"{name}_0", doc.format("", ""), erfinv, 0, ends[0] ** 2, ends[0] ** 2 / 2, bits)]
+    for number, (start, end) in enumerate(itertools.pairwise(ends), 1):
+        middle = (start + end) / 2
+        pieces.append(fit(f"{name}_{number}", doc.format("sqrt(", ")"), lambda s: erfinv(s * s), start, end, middle, bits - 1))
+    return pieces
 
 
 def lgamma(t: mpf) -> mpf:
@@ -106,6 +121,7 @@ def main() -> None:
         constant("HALF_PI", mp.pi / 2, standard="FRAC_PI_2"),
         half_pi_rest(),
         two_over_pi_bits(),
+        fit("EXP", "`(e^r - 1 - r) / r^2`.", exp, -0.3466, 0.3466, 0.0, 52),
         fit("ATAN", "`(atan(x) - x) / x^3`, as a function of `x^2`.", atan, 0, 0.1716, 0.0, 56),
         fit("ASIN", "`(asin(x) - x) / x^3`, as a function of `x^2`.", asin, 0, 0.25, 0.0, 52),
         fit("ERF", "`erf(x) / x - 1`, as a function of `x^2`.", erf, 0, 1, 0.0, 57),
@@ -118,7 +134,8 @@ def main() -> None:
             0.1875,
             55,
         ),
-        fit("ERFINV", "`erfinv(y) / y`, as a function of `sqrt(-ln(1 - y^2))`.", erfinv, 0, 6.01, 3.0, 24),
+        *erfinv_pieces("ERFINV", [2.5, 4.0, 6.0625], 54),
+        *erfinv_pieces("SINGLE_ERFINV", [2.25, 4.0], 25),
         fit("LGAMMA", "`(lgamma(2 + t) / t - LGAMMA_SLOPE) / t`.", lgamma, -0.5, 0.5, 0.0, 58),
     ]
     TARGET.write_text("\n".join(items))

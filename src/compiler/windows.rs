@@ -14,8 +14,5 @@ pub(super) fn adds_weighted_windows(block: &Block, sum: &Node) -> bool {
     if axis + 1 == sum.ty.rank() || products.op != Op::Binary(BinaryOp::Mul) || sum.ty.dtype != DType::F32 {
         return false;
     }
-    let views = std::iter::successors(Some(&block[products.inputs[0]]), |node| {
-        node.op.is_view().then(|| &block[node.inputs[0]])
-    });
-    views.take(MOST_VIEWS).any(|node| matches!(node.op, Op::Window { .. }))
+    block.behind_views(products.inputs[0]).take(MOST_VIEWS).any(|id| matches!(block[id].op, Op::Window { .. }))
 }

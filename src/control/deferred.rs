@@ -50,8 +50,26 @@ impl Step<'_> {
             };
             is_costly && id.index() < first && self.can_stack[id.index()]
         };
-        let needed = self.block.needed_but_for(&is_kept);
-        self.block.iter().map(|(id, _)| id).filter(|&id| needed[id.index()] && is_kept(id)).collect()
+        let mut kept: Vec<bool> = self.block.iter().map(|(id, _)| is_kept(id)).collect();
+        self.pass_on(&mut kept, first);
+        let needed = self.block.needed_but_for(&|id| kept[id.index()]);
+        self.block.iter().map(|(id, _)| id).filter(|id| needed[id.index()] && kept[id.index()]).collect()
+    }
+
+    /// A value that is kept only to compute one other that is no larger gives way to that, as a product does to its sum
+    /// with a bias.
+    fn pass_on(&self, kept: &mut [bool], first: usize) {
+        let (block, mut users) = (self.block, vec![0; kept.len()]);
+        let needed = block.needed_but_for(&|id| kept[id.index()]);
+        let computed: Vec<_> = block.iter().filter(|(id, _)| needed[id.index()] && !kept[id.index()]).collect();
+        computed.iter().flat_map(|(_, node)| &node.inputs).chain(&block.outputs).for_each(|id| users[id.index()] += 1);
+        for (id, node) in computed.into_iter().filter(|(id, _)| id.index() < first && self.can_stack[id.index()]) {
+            let is_freed = |input: &NodeId| {
+                kept[input.index()] && users[input.index()] == 1 && block[*input].ty.dtype == node.ty.dtype
+            };
+            let keeps_size = node.op.is_elementwise() || matches!(node.op, Op::Reshape(_));
+            kept[id.index()] = keeps_size && node.inputs.iter().any(is_freed);
+        }
     }
 
     /// The products that `next` adds to the `total` so far, if it adds nothing else.
@@ -105,11 +123,8 @@ impl Step<'_> {
     }
 
     /// The number of which `id` has a copy in each element.
-    fn repeated(&self, mut id: NodeId) -> Option<NodeId> {
-        while self.block[id].op.is_view() {
-            id = self.block[id].inputs[0];
-        }
-        Some(id).filter(|&id| self.block[id].ty.rank() == 0)
+    fn repeated(&self, id: NodeId) -> Option<NodeId> {
+        self.block.behind_views(id).last().filter(|&id| self.block[id].ty.rank() == 0)
     }
 
     fn is_zero(&self, id: NodeId) -> bool {

@@ -169,6 +169,11 @@ impl Block {
         needed
     }
 
+    /// `id`, what that is a view of, and so on, up to the first node that is no view.
+    pub fn behind_views(&self, id: NodeId) -> impl Iterator<Item = NodeId> {
+        std::iter::successors(Some(id), |&id| self[id].op.is_view().then(|| self[id].inputs[0]))
+    }
+
     /// For each node, how many operands and outputs it is.
     pub fn users(&self) -> Vec<usize> {
         let mut users = vec![0; self.nodes.len()];

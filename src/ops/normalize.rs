@@ -61,12 +61,19 @@ impl Tensor {
         eps: f64,
     ) -> Tensor {
         op("group_norm", || {
-            self.over_channels(weight.into(), bias.into(), |x| {
+            let (weight, bias) = (weight.into(), bias.into());
+            self.floats_only()?.of_rank("the input", 2..=usize::MAX)?.in_working_precision(|x| {
+                let [weight, bias] = x.channel_parameters(weight, bias)?;
                 let (groups, channels) = (groups.into(), x.size(1));
                 let fits = at_most(1, groups)? && equal(channels / groups * groups, channels)?;
                 ensure!(fits, Shape, "{channels} channels are not {groups} equal groups");
-                Ok(standardized(&x.unflatten(1, (groups, channels / groups)).flatten(2, -1), &[2], eps)
-                    .reshape(x.shape()))
+                // It is scaled by groups too, while each is in cache.
+                let by_groups = [groups, channels / groups, Dim::product(x.shape()[2..].to_vec())];
+                let grouped = x.reshape([&[x.size(0)], &by_groups[..]].concat());
+                let [weight, bias] =
+                    [weight, bias].map(|own| own.map(|own| own.reshape((groups, channels / groups, 1))));
+                let standard = standardized(&grouped.flatten(2, 3), &[2], eps).reshape(grouped.shape());
+                Ok(affine(standard, weight.as_ref(), bias.as_ref()).reshape(x.shape()))
             })
         })
     }
@@ -93,8 +100,7 @@ impl Tensor {
         standardize: impl FnOnce(Tensor) -> Result<Tensor>,
     ) -> Result<Tensor> {
         self.floats_only()?.of_rank("the input", 2..=usize::MAX)?.in_working_precision(|x| {
-            let weight = weight.map(|weight| x.channel_parameter("the weight", weight)).transpose()?;
-            let bias = bias.map(|bias| x.channel_parameter("the bias", bias)).transpose()?;
+            let [weight, bias] = x.channel_parameters(weight, bias)?;
             Ok(affine(standardize(x)?, weight.as_ref(), bias.as_ref()))
         })
     }
@@ -104,6 +110,11 @@ impl Tensor {
         let lone = Condition::equal(&Expr::product(axes.iter().map(|&axis| &shape[axis])), &Expr::ONE);
         ensure!(Ambient.require(lone.negated()), Shape, "{} has only one value along {axes:?}", self.shown());
         Ok(self)
+    }
+
+    fn channel_parameters(&self, weight: Option<&Tensor>, bias: Option<&Tensor>) -> Result<[Option<Tensor>; 2]> {
+        let aligned = |role: &str, own: Option<&Tensor>| own.map(|own| self.channel_parameter(role, own)).transpose();
+        Ok([aligned("the weight", weight)?, aligned("the bias", bias)?])
     }
 
     fn channel_parameter(&self, role: &str, parameter: &Tensor) -> Result<Tensor> {

@@ -9,6 +9,7 @@ mod by_keys;
 mod codegen;
 mod column_fold;
 mod depthwise;
+mod filled;
 mod group;
 mod kernels;
 mod listing;

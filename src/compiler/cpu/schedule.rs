@@ -5,6 +5,7 @@ use rustc_hash::FxHashMap;
 use super::by_keys::ByKeys;
 use super::column_fold;
 use super::depthwise::Depthwise;
+use super::filled;
 use super::group::{Grouping, group};
 use super::kernels::Kernel;
 use super::matrix::{Matrix, Method, Operands, find_left, find_right};
@@ -49,6 +50,7 @@ fn spell_out(given: &Block, constants: &[Constant], cpu: &mut Cpu) -> Spelled {
     let mut by_keys = ByKeys::default();
     Spelled::new(given, |block, original, mut node| {
         let panels = packed_weight(given, &given[original], constants, &panels_of);
+        filled::leave_unwritten(block, &mut node);
         with_private_operands(block, &mut node);
         let id = match node.op {
             Op::Constant(constant) if let Some(packed) = constants[constant.index()].as_packed() => {

@@ -127,11 +127,8 @@ fn guarded_peak(block: &Block, shift: NodeId) -> Option<NodeId> {
     (fits && matches!(block[peak].op, Op::Reduce { .. })).then_some(peak)
 }
 
-fn is_literal(block: &Block, mut id: NodeId, number: f64) -> bool {
-    while block[id].op.is_view() {
-        id = block[id].inputs[0];
-    }
-    block[id].op == Op::Literal(DType::F32, Scalar::float(number))
+fn is_literal(block: &Block, id: NodeId, number: f64) -> bool {
+    block.behind_views(id).any(|id| block[id].op == Op::Literal(DType::F32, Scalar::float(number)))
 }
 
 /// Whether `fold` is `op` over the last axis of `operand`.

@@ -279,8 +279,8 @@ pub(crate) fn behind_reshapes(block: &Block, mut id: NodeId) -> NodeId {
 
 /// The number that every element of `id` is, if that shows within a few views.
 pub(crate) fn literal_behind_views(block: &Block, id: NodeId) -> Option<Scalar> {
-    let views = std::iter::successors(Some(&block[id]), |node| node.op.is_view().then(|| &block[node.inputs[0]]));
-    views.take(MOST_REPEATED).find_map(|node| if let Op::Literal(_, number) = node.op { Some(number) } else { None })
+    let source = block.behind_views(id).take(MOST_REPEATED).last()?;
+    if let Op::Literal(_, number) = block[source].op { Some(number) } else { None }
 }
 
 fn exists_only_in_memory(op: &Op) -> bool {

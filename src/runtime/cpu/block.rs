@@ -13,7 +13,7 @@ use super::split::{Tile, cached_columns};
 use crate::base::{DType, Expr, PANEL, Symbol};
 use crate::program::SizeId;
 use crate::program::cpu::{
-    Axis, BlockResults, Columns, Frame, Location, Loop, Matmul, RightElement, RightLayout, RightMatrix, Routine,
+    Axis, BlockResults, Columns, Frame, Import, Location, Loop, Matmul, RightElement, RightLayout, RightMatrix, Routine,
 };
 use crate::runtime::memory::Memory;
 
@@ -123,11 +123,12 @@ impl RowBlock<'_> {
             }
         }
 
-        let imports = &self.routines.imports;
+        let (imports, routine) = (&self.routines.imports, self.routines.imports.routine_of(matmul));
+        let slides = matmul.depthwise.as_ref().map(|both| both.each_ref().map(|slide| slide.map(signed)));
         let product =
             self.address(matmul.product).wrapping_add(tile.rows.start * columns * summed.size_in_bytes()).cast();
         // Winograd's convolution would transform its image again at each step.
-        let step = if matmul.epilogue.is_some() && imports.winograd_tile(matmul).is_none() {
+        let step = if matmul.epilogue.is_some() && !matches!(routine, Import::Winograd(_)) {
             cached_columns(tile.rows.len())
         } else {
             tile.columns.len().max(1)
@@ -150,20 +151,16 @@ impl RowBlock<'_> {
             // inside their values, and these rows and columns of the product are this thread's alone.
             // A convolution has its own weights, and room for its tiles.
             unsafe {
-                match (imports.winograd_tile(matmul), &matmul.depthwise) {
-                    (Some(tile), _) => {
+                match (routine, &slides) {
+                    (Import::Winograd(tile), _) => {
                         let convolution =
                             Convolution { product: &task, tile, weights: imports.transformed_weights(matmul, tile) };
                         (imports.products.winograd)(&convolution, scratch.pack, scratch.tiles)
                     }
-                    (_, Some([down, across])) => {
-                        let slides = [down.map(signed), across.map(signed)];
-                        if imports.is_in_planes(matmul) {
-                            (imports.products.planes)(&task, &slides, left.rows[1].count as usize, scratch.pack)
-                        } else {
-                            (imports.products.depthwise)(&task, &slides)
-                        }
+                    (Import::Planes, Some(slides)) => {
+                        (imports.products.planes)(&task, slides, left.rows[1].count as usize, scratch.pack)
                     }
+                    (_, Some(slides)) => (imports.products.depthwise)(&task, slides),
                     _ => (imports.products.gemm)(&task, scratch.pack, cache_to_fill.as_deref_mut()),
                 }
             };

@@ -53,11 +53,12 @@ impl Imports {
     }
 
     pub fn winograd_tile(&self, matmul: &Matmul) -> Option<WinogradTile> {
-        if let Import::Winograd(tile) = self.kinds[matmul.gemm.index()] { Some(tile) } else { None }
+        if let Import::Winograd(tile) = self.routine_of(matmul) { Some(tile) } else { None }
     }
 
-    pub fn is_in_planes(&self, matmul: &Matmul) -> bool {
-        self.kinds[matmul.gemm.index()] == Import::Planes
+    /// Which of the products' routines it calls.
+    pub fn routine_of(&self, matmul: &Matmul) -> Import {
+        self.kinds[matmul.gemm.index()]
     }
 
     pub fn transformed_weights(&self, matmul: &Matmul, tile: WinogradTile) -> *const f32 {

@@ -115,7 +115,12 @@ impl Device for Cpu<'_> {
     #[inline]
     unsafe fn allocate(&mut self, dtype: DType, shape: Sizes) -> Result<Array> {
         // SAFETY: each element is written before it is read.
-        unsafe { self.workspace.spares.allocate(dtype, shape) }
+        let array = unsafe { self.workspace.spares.allocate(dtype, shape)? };
+        if self.probes.nan_scan.is_some() {
+            // SAFETY: nothing else holds these bytes. The scan reads all of a stack that a loop has only begun to fill.
+            unsafe { array.as_ptr().write_bytes(0, array.byte_len()) };
+        }
+        Ok(array)
     }
 
     fn release(&mut self, array: Array, depth: usize) {

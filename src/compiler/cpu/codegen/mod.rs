@@ -172,12 +172,13 @@ impl Codegen {
         let (width, mut all, mut first_entry) = (Vectors::of(self.target), Vec::new(), None);
         // The operands after those are buffers.
         let is_resident = |operand: usize| is_resident.get(operand).is_none_or(|&is_there| is_there);
+        let partials = layout.across.as_ref().map(|across| across.buffers[0].operand);
         for passes in layout.all_passes() {
             let mut render = |pass: &Pass| match &pass.kind {
                 Kind::Vector(body) if width != Vectors::Narrow => {
                     let resident: Vec<usize> =
                         pass.strip.accesses().map(|own| own.operand).filter(|&own| is_resident(own)).collect();
-                    let wide = wide::render(passes, &pass.strip, body, layout.runs.symbol, &resident, width)?;
+                    let wide = wide::render(passes, &pass.strip, body, layout.runs.symbol, &resident, partials, width)?;
                     let entry = self.append(&wide.code) + wide.entry;
                     Ok(Some(WideLoop { distance: entry - *first_entry.get_or_insert(entry), ..wide }))
                 }

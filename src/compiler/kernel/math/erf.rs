@@ -1,9 +1,7 @@
 //! The error function, its complement and its inverse.
 
-use std::f64::consts::FRAC_2_SQRT_PI;
-
 use super::exponential::Exponential;
-use super::fitted::{ERF, ERFC, ERFINV, SQRT_PI};
+use super::fitted::{ERF, ERFC, ERFINV_0, ERFINV_1, ERFINV_2, SQRT_PI};
 use super::pair::Pair;
 use super::term::Term;
 use crate::base::LibraryFn;
@@ -44,12 +42,13 @@ fn upper_tail(x: Term) -> Term {
     (gaussian.mantissa() / divisor).rounded().scale(gaussian.exponent)
 }
 
-/// A fit gives 24 bits, and one of Halley's steps triples them.
+/// Fits in `w = -ln(1 - y^2)`, and further out in its root.
 pub(super) fn erfinv(y: Term) -> Term {
-    let size = y.abs();
-    let spread = (-(-size).mul_add(size, 1.0).call(MathFn::Log, &[])).sqrt();
-    let x = size * ERFINV.at(spread);
-    let [excess] = size.lt(0.7).branch(|| [erf_less(x, size)], || [(1.0 - size) - call_erfc(x)]);
-    let slope = FRAC_2_SQRT_PI * (-x * x).call(MathFn::Exp, &[]);
-    (x - excess / x.mul_add(excess, slope)).except(size.eq(1.0), f64::INFINITY).times_sign_of(y)
+    let w = -(-y).mul_add(y, 1.0).call(MathFn::Log, &[]);
+    let far = || {
+        let root = w.sqrt();
+        root.lt(4.0).branch(|| [ERFINV_1.at(root)], || [ERFINV_2.at(root)])
+    };
+    let [ratio] = w.lt(6.25).branch(|| [ERFINV_0.at(w)], far);
+    y * ratio.except(y.abs().eq(1.0), f64::INFINITY)
 }

@@ -2,7 +2,7 @@
 
 use std::f64::consts::LOG2_E;
 
-use super::fitted::LN_2;
+use super::fitted::{EXP, LN_2};
 use super::logarithm::precise_log;
 use super::pair::Pair;
 use super::polynomial::{horner, inverse_factorial};
@@ -59,8 +59,13 @@ fn saturate(x: Term) -> Term {
     x.at_least(-SATURATED).at_most(SATURATED)
 }
 
+/// It is within 1 ULP. No exact result but 1 is a float, so it does without the pairs of [`Exponential`].
 pub(super) fn exp(x: Term) -> Term {
-    Exponential::of(saturate(x).into()).rounded()
+    let x = saturate(x);
+    let doublings = (x * LOG2_E).round_ties_even();
+    let r = doublings.mul_add(-LN_2.1, doublings.mul_add(-LN_2.0, x));
+    let mantissa = EXP.at(r).mul_add(r, 1.0).mul_add(r, 1.0);
+    mantissa.scaled_as(doublings, mantissa.scale(doublings.convert(Ty::I64)))
 }
 
 pub(super) fn exp2(x: Term) -> Term {

@@ -6,7 +6,7 @@
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI, FRAC_PI_2, LN_2, LOG2_E, PI, TAU};
 
 use super::exponential::with_cases_of_pow;
-use super::fitted::ERFINV;
+use super::fitted::{SINGLE_ERFINV_0, SINGLE_ERFINV_1};
 use super::float::{FRACTION_BITS, FRACTION_MASK, WHOLE_ROUNDER, two_to};
 use super::polynomial::{Fit, horner, inverse_factorial};
 use super::term::Term;
@@ -192,9 +192,9 @@ pub(super) fn erfc(x: Term) -> Term {
 }
 
 pub(super) fn erfinv(y: Term) -> Term {
-    let spread = (-((1.0 - y) * (1.0 + y)).call(MathFn::Log, &[])).abs().sqrt();
-    let root = (y.convert(Ty::F64) * ERFINV.at(spread.convert(Ty::F64))).convert(Ty::F32);
-    root.except(y.abs().eq(1.0), y * f64::INFINITY)
+    let w = -((1.0 - y) * (1.0 + y)).call(MathFn::Log, &[]);
+    let ratio = SINGLE_ERFINV_1.at(w.abs().sqrt()).except(w.lt(5.0625), SINGLE_ERFINV_0.at(w));
+    y * ratio.except(y.abs().eq(1.0), f64::INFINITY)
 }
 
 /// Stirling's series, eight steps further on. A negative number is reflected.

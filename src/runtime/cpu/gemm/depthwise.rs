@@ -6,7 +6,7 @@
 
 use std::hint::select_unpredictable;
 
-use super::simd::{Simd, unrolled};
+use super::simd::{Simd, prefetch, unrolled};
 use super::task::Gemm;
 use crate::base::PANEL;
 use crate::program::cpu::Slide;
@@ -151,7 +151,7 @@ impl Tile<'_> {
             for _ in 0..self.down.step.min(self.down.kernel) {
                 line = line.wrapping_offset(-self.line);
                 for number in (PIXELS - 1) * STEP + WIDTH..(2 * PIXELS - 1) * STEP + WIDTH {
-                    S::prefetch(line.wrapping_offset(number as isize * self.channels).cast());
+                    prefetch(line.wrapping_offset(number as isize * self.channels).cast());
                 }
             }
             for number in 0..PIXELS {

@@ -2,7 +2,7 @@
 
 use super::left::LeftBlock;
 use super::right::{Format, Panels};
-use super::simd::Simd;
+use super::simd::{Simd, prefetch};
 use crate::base::{LINE, PANEL};
 
 /// Tiles of `mr` rows each, one below the other, which all multiply by the same panels.
@@ -48,7 +48,7 @@ impl Prefetch {
 #[allow(clippy::needless_range_loop)] // constant indices are what keeps the sums in registers
 pub(super) unsafe fn microkernel<S: Simd, const MR: usize, const PANELS: usize, const FORMAT: usize>(
     tiles: &TileColumn<'_>,
-    prefetch: &mut Prefetch,
+    requests: &mut Prefetch,
 ) {
     let format = const { Format::ALL[FORMAT] };
     debug_assert!(tiles.right.format == format && tiles.left.rows.len().is_multiple_of(MR));
@@ -59,7 +59,7 @@ pub(super) unsafe fn microkernel<S: Simd, const MR: usize, const PANELS: usize, 
         for row in 0..MR {
             rows[row] = rows[row].wrapping_offset(offsets[row]);
         }
-        let (mut right, mut upcoming, prefetch_step) = (tiles.right.start, prefetch.next, prefetch.step);
+        let (mut right, mut upcoming, prefetch_step) = (tiles.right.start, requests.next, requests.step);
         // SAFETY: the left matrix is read one element at a time, within its runs. Whole lines are read from the right
         // matrix, whose panels are whole. Of the product, only the tile's own columns are read or written.
         unsafe {
@@ -68,7 +68,7 @@ pub(super) unsafe fn microkernel<S: Simd, const MR: usize, const PANELS: usize, 
             let mut line = product;
             for _ in 0..MR {
                 for panel in 0..PANELS {
-                    S::prefetch(line.wrapping_add(panel * PANEL).cast());
+                    prefetch(line.wrapping_add(panel * PANEL).cast());
                 }
                 line = line.wrapping_add(tiles.product_stride);
             }
@@ -79,10 +79,10 @@ pub(super) unsafe fn microkernel<S: Simd, const MR: usize, const PANELS: usize, 
                 while right != pairs_end {
                     for panel in 0..PANELS {
                         let line = upcoming.wrapping_offset(panel as isize * panel_stride);
-                        S::prefetch(line);
+                        prefetch(line);
                         // One row has time to ask for both lines of a pair, and the hardware is slow to fill the gaps.
                         if MR == 1 && format.row_bytes() == LINE {
-                            S::prefetch(line.wrapping_add(LINE));
+                            prefetch(line.wrapping_add(LINE));
                         }
                     }
                     for second in [false, true] {
@@ -101,7 +101,7 @@ pub(super) unsafe fn microkernel<S: Simd, const MR: usize, const PANELS: usize, 
                     right = right.wrapping_add(format.row_bytes());
                 }
             }
-            prefetch.next = upcoming;
+            requests.next = upcoming;
 
             let last_lanes = tiles.columns - (PANELS - 1) * PANEL;
             for row in 0..MR {

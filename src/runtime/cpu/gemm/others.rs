@@ -6,8 +6,9 @@ use std::ops::Range;
 
 use super::blocking::{MC, PackBuffer};
 use super::left::{LeftBlock, RowOffsets, Run};
+use super::simd::prefetch;
 use super::task::Gemm;
-use crate::base::PANEL;
+use crate::base::{LINE, PANEL};
 use crate::program::cpu::{RightElement, RightLayout};
 use crate::runtime::cpu::ranges::even_parts;
 
@@ -84,13 +85,7 @@ where
             let product = task.product.cast::<V::Element>().wrapping_add(part.start * task.product_stride).cast();
             let task = Gemm { rows, product, ..task.clone() };
             // SAFETY: these rows are among the task's, and no more than can be packed.
-            unsafe {
-                if task.columns.len() * size_of::<V::Element>() <= size_of::<V>() {
-                    multiply::<V, MR, 1>(&task, pack)
-                } else {
-                    multiply::<V, MR, VECTORS>(&task, pack)
-                }
-            }
+            unsafe { multiply::<V, MR, VECTORS>(&task, pack) }
         }
     }
 }
@@ -119,14 +114,13 @@ unsafe fn pack_tiles<T: Copy, const MR: usize>(block: LeftBlock<'_>, depth: usiz
 /// All that [`Tile::of`] demands, and the task may have at most `MC` rows.
 #[inline(always)]
 unsafe fn multiply<V: Vector, const MR: usize, const VECTORS: usize>(task: &Gemm<'_>, pack: &mut PackBuffer) {
-    let width = size_of::<[V; VECTORS]>() / size_of::<V::Element>();
+    let lanes = size_of::<V>() / size_of::<V::Element>();
     let mut rows: RowOffsets = task.left.row_offsets(task.rows.clone());
     // The last tile repeats a row, and does not store the copies.
     rows.resize(rows.len().next_multiple_of(MR), rows[0]);
-    let strip = pack.right.as_mut_ptr().cast::<[V; VECTORS]>();
+    let strip = pack.right.as_mut_ptr().cast::<V>();
     assert!(strip.is_aligned() && KC * size_of::<[V; VECTORS]>() <= size_of_val(&pack.right));
     for depth in task.depth_blocks(KC) {
-        let accumulate = depth.start > task.live_depth.start;
         let runs = task.left.depth_runs(depth.clone());
         let mut block = LeftBlock { start: task.left.start, rows: &rows, runs: &runs, step: task.left.depth_step() };
         let (packed_rows, one_run);
@@ -138,37 +132,71 @@ unsafe fn multiply<V: Vector, const MR: usize, const VECTORS: usize>(task: &Gemm
             one_run = [Run { offset: 0, len: depth.len() }];
             block = LeftBlock { start: out.cast(), rows: &packed_rows, runs: &one_run, step: MR as isize };
         }
-        for column in task.columns.clone().step_by(width) {
-            let columns = column..task.columns.end.min(column + width);
-            // SAFETY: the strip has room for this block, which is inside the right matrix. Each tile reads its own rows
-            // of the left one, and touches only the task's rows and columns of the product.
-            unsafe {
-                pack_strip(task, depth.clone(), columns.clone(), strip);
-                for (number, tile) in block.rows.chunks_exact(MR).enumerate() {
-                    let left = LeftBlock { rows: tile, ..block };
-                    let corner = task.product.cast::<V::Element>().add(number * MR * task.product_stride + column);
-                    let height = MR.min(task.rows.len() - number * MR);
-                    if height == MR && columns.len() == width {
-                        add_tile::<V, MR, VECTORS>(left, strip, corner, task.product_stride, accumulate);
-                        continue;
-                    }
-                    // A tile at an edge is worked in a whole one of its own.
-                    let mut whole: [[V; VECTORS]; MR] = std::mem::zeroed();
-                    let lines = (0..height).map(|row| corner.add(row * task.product_stride));
-                    if accumulate {
-                        lines.clone().zip(&mut whole).for_each(|(line, own)| *own = load(line, 1, columns.len()));
-                    }
-                    add_tile::<V, MR, VECTORS>(left, strip, whole.as_mut_ptr().cast(), width, accumulate);
-                    lines
-                        .zip(&whole)
-                        .for_each(|(line, own)| line.copy_from_nonoverlapping(own.as_ptr().cast(), columns.len()));
+        let mut columns = task.columns.clone();
+        while !columns.is_empty() {
+            // SAFETY: the block is this part of the task's depth, and the strip has room for the widest tile.
+            columns.start = unsafe {
+                match columns.len().div_ceil(lanes) {
+                    1 => multiply_strip::<V, MR, 1>(task, block, &depth, &columns, strip.cast()),
+                    2 | 3 if VECTORS > 2 => multiply_strip::<V, MR, 2>(task, block, &depth, &columns, strip.cast()),
+                    _ => multiply_strip::<V, MR, VECTORS>(task, block, &depth, &columns, strip.cast()),
                 }
-            }
+            };
         }
     }
 }
 
-/// Writes a tile's sums from `corner` on, or adds them to what is there if it is to `accumulate`.
+/// Multiplies the `block` by as many of the `columns` as one tile has. Returns the column after those.
+///
+/// # Safety
+/// All that [`Tile::of`] demands. The block must be this `depth` of the task's rows, in whole tiles, and the `strip` must
+/// have room for that depth.
+#[inline(always)]
+unsafe fn multiply_strip<V: Vector, const MR: usize, const VECTORS: usize>(
+    task: &Gemm<'_>,
+    block: LeftBlock<'_>,
+    depth: &Range<usize>,
+    columns: &Range<usize>,
+    strip: *mut [V; VECTORS],
+) -> usize {
+    let (width, accumulate) =
+        (size_of::<[V; VECTORS]>() / size_of::<V::Element>(), depth.start > task.live_depth.start);
+    let columns = columns.start..columns.end.min(columns.start + width);
+    // SAFETY: the strip has room for this block, which is inside the right matrix. Each tile reads its own rows of the
+    // left one, and touches only the task's rows and columns of the product.
+    unsafe {
+        pack_strip(task, depth.clone(), columns.clone(), strip);
+        for (number, tile) in block.rows.chunks_exact(MR).enumerate() {
+            let left = LeftBlock { rows: tile, ..block };
+            let corner = task.product.cast::<V::Element>().add(number * MR * task.product_stride + columns.start);
+            let height = MR.min(task.rows.len() - number * MR);
+            // The first few tiles each ask for one line in every row of the next strip.
+            let ahead = match task.right.layout {
+                RightLayout::Strided { row, column: 1 } if number * LINE < size_of::<[V; VECTORS]>() => {
+                    let start = task.right.at(depth.start, columns.end).wrapping_add(number * LINE);
+                    (start, row * size_of::<V::Element>() as isize)
+                }
+                _ => (strip.cast_const().cast(), 0),
+            };
+            if height == MR && columns.len() == width {
+                add_tile::<V, MR, VECTORS>(left, strip, ahead, corner, task.product_stride, accumulate);
+                continue;
+            }
+            // A tile at an edge is worked in a whole one of its own.
+            let mut whole: [[V; VECTORS]; MR] = std::mem::zeroed();
+            let lines = (0..height).map(|row| corner.add(row * task.product_stride));
+            if accumulate {
+                lines.clone().zip(&mut whole).for_each(|(line, own)| *own = load(line, 1, columns.len()));
+            }
+            add_tile::<V, MR, VECTORS>(left, strip, ahead, whole.as_mut_ptr().cast(), width, accumulate);
+            lines.zip(&whole).for_each(|(line, own)| line.copy_from_nonoverlapping(own.as_ptr().cast(), columns.len()));
+        }
+    }
+    columns.end
+}
+
+/// Writes a tile's sums from `corner` on, or adds them to what is there if it is to `accumulate`. At each step of
+/// the depth it asks for the line at `ahead`, and moves that on by so many bytes.
 ///
 /// # Safety
 /// The machine must have `V`. The block must have `MR` readable rows, `strip` a row for each step of its depth, and
@@ -178,6 +206,7 @@ unsafe fn multiply<V: Vector, const MR: usize, const VECTORS: usize>(task: &Gemm
 unsafe fn add_tile<V: Vector, const MR: usize, const VECTORS: usize>(
     left: LeftBlock<'_>,
     mut strip: *const [V; VECTORS],
+    (mut ahead, ahead_step): (*const u8, isize),
     corner: *mut V::Element,
     stride: usize,
     accumulate: bool,
@@ -187,6 +216,9 @@ unsafe fn add_tile<V: Vector, const MR: usize, const VECTORS: usize>(
         let mut rows = [left.start.cast::<V::Element>(); MR];
         for row in 0..MR {
             rows[row] = rows[row].wrapping_offset(left.rows[row]);
+            for vector in 0..VECTORS {
+                prefetch(corner.add(row * stride).cast::<V>().add(vector).cast());
+            }
         }
         let mut sums = [[V::splat(std::mem::zeroed()); VECTORS]; MR];
         for run in left.runs {
@@ -198,7 +230,8 @@ unsafe fn add_tile<V: Vector, const MR: usize, const VECTORS: usize>(
                         sums[row][vector] = V::mul_add(factor, right[vector], sums[row][vector]);
                     }
                 }
-                strip = strip.add(1);
+                prefetch(ahead);
+                (strip, ahead) = (strip.add(1), ahead.wrapping_offset(ahead_step));
             }
         }
         for row in 0..MR {

@@ -8,7 +8,7 @@ use smallvec::SmallVec;
 use super::blocking::{KC, LEFT_ROW_STRIDE, LeftBuffer, MC, MOST_MR};
 use super::left::{LeftBlock, RowOffsets, Run};
 use super::rounding::{Rounding, paired, rounded};
-use super::simd::Simd;
+use super::simd::{Simd, prefetch};
 use crate::base::PANEL;
 use crate::runtime::cpu::ranges::even_parts;
 
@@ -79,7 +79,7 @@ unsafe fn pack_tiles<S: Simd>(block: LeftBlock<'_>, mr: usize, depth: usize, out
                         // SAFETY: the block has `MOST_MR` adjacent rows from this one on. What is copied beyond the
                         // tile's own rows lands on its next step, which is written later, or on its spare line.
                         unsafe {
-                            S::prefetch(source.wrapping_offset(block.step.wrapping_mul(STEPS_AT_ONCE as isize)).cast());
+                            prefetch(source.wrapping_offset(block.step.wrapping_mul(STEPS_AT_ONCE as isize)).cast());
                             target(k).copy_from_nonoverlapping(source, MOST_MR);
                         }
                     }

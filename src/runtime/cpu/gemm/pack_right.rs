@@ -8,7 +8,7 @@ use half::{bf16, f16};
 
 use super::right::{Format, Panels, Right};
 use super::rounding::{Rounding, paired, rounded};
-use super::simd::{Simd, TURNED};
+use super::simd::{Simd, TURNED, prefetch};
 use crate::base::PANEL;
 use crate::program::cpu::{RightElement, RightLayout};
 
@@ -57,7 +57,7 @@ pub(super) unsafe fn pack<S: Simd>(
                 let source = corner.wrapping_offset(row as isize * row_stride).wrapping_add(panel * PANEL);
                 // SAFETY: these `PANEL` elements are in the block, and `out` has this row of this panel.
                 unsafe {
-                    S::prefetch(source.wrapping_offset(row_stride.wrapping_mul(ROWS_AHEAD)).cast());
+                    prefetch(source.wrapping_offset(row_stride.wrapping_mul(ROWS_AHEAD)).cast());
                     S::store(out.add(panel * panel_rows + row).cast(), S::load(source));
                 }
             }
@@ -175,11 +175,7 @@ impl PanelCopy {
         for row in (0..turned_rows).step_by(TURNED) {
             // SAFETY: these rows are inside the panel, in the source and in `out`.
             unsafe {
-                prefetch_columns::<S>(
-                    source.wrapping_offset(PANEL as isize * self.column_stride),
-                    self.column_stride,
-                    row,
-                );
+                prefetch_columns(source.wrapping_offset(PANEL as isize * self.column_stride), self.column_stride, row);
                 for (step, line) in S::load_turned(source.add(row), self.column_stride).into_iter().enumerate() {
                     S::store(self.out.add(row + step).cast(), line);
                 }
@@ -219,14 +215,10 @@ impl PanelCopy {
 
 /// Asks for a share of a panel whose columns are contiguous and `stride` apart. Calls for every [`TURNED`]th `row` ask for
 /// each of its cache lines once.
-///
-/// # Safety
-/// The machine must have `S`.
 #[inline(always)]
-pub(super) unsafe fn prefetch_columns<S: Simd>(panel: *const f32, stride: isize, row: usize) {
+pub(super) fn prefetch_columns(panel: *const f32, stride: isize, row: usize) {
     let first_column = row % PANEL;
     for column in first_column..first_column + TURNED {
-        // SAFETY: any address may be asked for.
-        unsafe { S::prefetch(panel.wrapping_offset(column as isize * stride).wrapping_add(row - first_column).cast()) };
+        prefetch(panel.wrapping_offset(column as isize * stride).wrapping_add(row - first_column).cast());
     }
 }

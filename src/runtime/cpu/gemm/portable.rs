@@ -31,7 +31,6 @@ macro_rules! array_operations {
                 let fused = cfg!(target_arch = "aarch64");
                 std::array::from_fn(|lane| if fused { a[lane].mul_add(b[lane], c[lane]) } else { a[lane] * b[lane] + c[lane] })
             }
-            fn prefetch(_at: *const u8) {}
             fn load_turned(at: *const f32, stride: isize) -> [Self::Line; TURNED] {
                 let runs: [[f32; TURNED]; PANEL] = std::array::from_fn(|lane| at.offset(lane as isize * stride).cast::<[f32; TURNED]>().read());
                 std::array::from_fn(|step| std::array::from_fn(|lane| runs[lane][step]))

@@ -6,7 +6,7 @@ use crate::base::PANEL;
 pub(super) const TURNED: usize = 4;
 
 /// An instruction set. Every function needs a machine that has it, and pointers that are valid for the elements that it
-/// touches. Only `prefetch` takes any address.
+/// touches.
 pub(super) trait Simd {
     /// One row of a panel, in as many registers as that takes.
     type Line: Copy;
@@ -38,9 +38,18 @@ pub(super) trait Simd {
     unsafe fn dot_pairs(_a: Self::Line, _b: Self::Line, _c: Self::Line) -> Self::Line {
         unreachable!("this set does not multiply pairs")
     }
-    unsafe fn prefetch(at: *const u8);
     /// Reads [`TURNED`] neighbours from each of `PANEL` runs that start `stride` apart. Each run becomes a lane.
     unsafe fn load_turned(at: *const f32, stride: isize) -> [Self::Line; TURNED];
+}
+
+/// Asks for the line at any address to be brought into L2, where the target has a stable way to.
+#[inline(always)]
+pub(super) fn prefetch(_at: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 has the instruction, and it never faults.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(_at.cast());
+    }
 }
 
 /// Defines the small functions of a set.

@@ -326,10 +326,8 @@ impl<'a, const M: usize, const N: usize> Tiles<'a, M, N> {
                 for across in 0..M {
                     let pixel = combination::<K, N>(&Transforms::<M, N>::OWN.output[across], &halfway[down]);
                     flaw = K::mul_add(pixel, K::splat(0.0), flaw);
-                    match rows.contains(&(first + across)).then(|| row_start(first + across).add(columns.start)) {
-                        Some(at) if columns.len() == PANEL => K::store(at, pixel),
-                        Some(at) => K::store_first(at, columns.len(), pixel),
-                        None => {}
+                    if rows.contains(&(first + across)) {
+                        K::store_lanes(row_start(first + across).add(columns.start), columns.len(), pixel);
                     }
                 }
             }

@@ -82,7 +82,6 @@ impl Simd for Avx2 {
         fn mul_add(a: Self::Line, b: Self::Line, c: Self::Line) -> Self::Line {
             [_mm256_fmadd_ps(a[0], b[0], c[0]), _mm256_fmadd_ps(a[1], b[1], c[1])]
         }
-        fn prefetch(at: *const u8) { _mm_prefetch::<_MM_HINT_T1>(at.cast()) }
         fn load_turned(at: *const f32, stride: isize) -> [Self::Line; TURNED] {
             let (low, high) = (Self::turn_eight(at, stride), Self::turn_eight(at.offset(8 * stride), stride));
             [[low[0], high[0]], [low[1], high[1]], [low[2], high[2]], [low[3], high[3]]]
@@ -123,7 +122,6 @@ impl Simd for Avx512 {
         fn dot_pairs(a: __m512, b: __m512, c: __m512) -> __m512 {
             _mm512_dpbf16_ps(c, transmute::<__m512, __m512bh>(a), transmute::<__m512, __m512bh>(b))
         }
-        fn prefetch(at: *const u8) { Avx2::prefetch(at) }
         // Runs that are 4 apart share a vector, which leaves a 4 by 4 transpose in each quarter.
         fn load_turned(at: *const f32, stride: isize) -> [__m512; TURNED] {
             let mut runs = [_mm512_setzero_ps(); TURNED];

@@ -62,8 +62,9 @@ fn enlarged(row: &Row, text: &str, grown: &[usize]) -> Option<Sample> {
         inputs.iter().chain(&outputs).map(|x| x.dims().iter().product::<usize>()).max().map(|count| count as f64)
     };
     let (small, large) = (largest(3)?, largest(6)?);
-    // Suppression compares each pair of boxes.
-    let elements = if row.torch.contains("nms") { 16.0 * ELEMENTS.sqrt() } else { ELEMENTS };
+    // Suppression compares each pair of boxes, and the layer of attention each pair of its narrow tokens.
+    let is_quadratic = ["nms", "nn.MultiheadAttention"].iter().any(|name| row.torch.contains(name));
+    let elements = if is_quadratic { 16.0 * ELEMENTS.sqrt() } else { ELEMENTS };
     let power = (large / small).log2().round();
     (power >= 1.0)
         .then(|| filled(&scaled(text, grown, (6.0 * (elements / large).powf(1.0 / power)).round() as usize), range))

@@ -42,6 +42,7 @@ impl Renderer<'_> {
     pub(super) fn prefetch(&mut self, copies: usize) -> Encoded {
         /// In bytes.
         const LEAD: usize = 2048;
+        const LINES_AHEAD: usize = 3;
         // Short rows lie in cache, and many streams keep memory busy by themselves.
         let nest = &self.strip.nest;
         if self.streams.pointers > 4 || nest.form != Form::Flat && nest.lanes.range().1 < 256 {
@@ -56,7 +57,7 @@ impl Renderer<'_> {
             // A fold across the lanes takes a piece of one line after another.
             let to_next_line = access.offset.affine_in(DEPTH).and_then(|(_, step)| step.as_const());
             let lead = to_next_line.map(|step| step as usize).filter(|step| (LEAD / size..1 << 24).contains(step));
-            let lead = lead.map_or(LEAD, |step| step * size);
+            let lead = lead.map_or(LEAD, |step| LINES_AHEAD * step * size);
             for line in (0..copies * self.asm.width.lanes() * size).step_by(LINE) {
                 let ahead = MemoryOperand::with_base_index_scale_displ_size(
                     pointer,
@@ -113,7 +114,7 @@ impl Renderer<'_> {
             }
             (Op::Load(access, half), _) => {
                 let from = self.address(access, copy, *half)?;
-                self.asm.load(out, access.dtype, from, mask, *half)
+                self.asm.load(out, access.dtype, from, self.mask_for(access, mask), *half)
             }
             (&Op::Partial(number, half), _) => self.asm.copy(out, self.accumulator(number, copy, half)),
             (&Op::Unary(op, ty, _), &[a]) => self.asm.unary(op, ty, out, a),
@@ -145,7 +146,7 @@ impl Renderer<'_> {
         match *op {
             Op::Store(ref access, half, _) => {
                 let to = self.address(access, copy, half)?;
-                self.asm.store_lanes(to, access.dtype, value, mask, half, spare)
+                self.asm.store_lanes(to, access.dtype, value, self.mask_for(access, mask), half, spare)
             }
             Op::Fold(number, half, _) => {
                 let accumulator = self.accumulator(number, copy, half);
@@ -156,6 +157,11 @@ impl Renderer<'_> {
                 self.asm.add_set_lanes(DOUBT, value, mask, spare)
             }
         }
+    }
+
+    /// A load waits long for a masked store just before it, so partial results with room to spare are moved whole.
+    fn mask_for(&self, access: &Access, mask: Mask) -> Mask {
+        if self.roomy == Some(access.operand) { Mask::All } else { mask }
     }
 
     fn accumulator(&self, number: usize, copy: usize, half: Half) -> Vector {

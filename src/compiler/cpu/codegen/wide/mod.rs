@@ -66,12 +66,14 @@ impl WideLoop {
 }
 
 /// Renders one of `passes`. `row` counts the loop around the strip, and the `resident` operands need no fetching.
+/// A fold across the lanes has its results so far in the operand `partials`.
 pub(super) fn render(
     passes: &Passes,
     strip: &Strip,
     body: &VectorBody,
     row: Symbol,
     resident: &[usize],
+    partials: Option<usize>,
     width: Vectors,
 ) -> Result<WideLoop> {
     let nest = &strip.nest;
@@ -106,8 +108,9 @@ pub(super) fn render(
     let entry = code.len().next_multiple_of(super::CODE_ALIGNMENT);
     code.resize(entry, 0);
     let (asm, folds_whole) = (Assembler::new(width, code), passes.tile.is_none() && only_whole_vectors_of.is_none());
+    let roomy = partials.filter(|_| !passes.is_cut_anywhere);
     let mut renderer =
-        Renderer { asm, strip, body, streams, resident, homes, accumulators, registers, slots: 0, in_rcx: None };
+        Renderer { asm, strip, body, streams, resident, roomy, homes, accumulators, registers, slots: 0, in_rcx: None };
     let outcome = renderer.function(has_tail && masks_tail, folds_whole);
     outcome.map_err(|cause| error!(Compile, "cannot encode a wide loop: {cause}"))?;
     let Renderer { asm: Assembler { code, .. }, streams: Streams { arguments, rows, .. }, .. } = renderer;
@@ -129,6 +132,8 @@ struct Renderer<'a> {
     streams: Streams,
     /// The operands that are in cache whenever the loop runs.
     resident: &'a [usize],
+    /// The operand whose lanes after the last are its own, and unused.
+    roomy: Option<usize>,
     /// Where each uniform value is in memory.
     homes: FxHashMap<Value, MemoryOperand>,
     accumulators: Vec<Accumulator>,
