@@ -145,7 +145,9 @@ fn operands_may_lie_in_any_order() -> Result<()> {
 #[test]
 fn products_of_every_dtype_and_shape() -> Result<()> {
     for dtype in [DType::F64, DType::I32, DType::I64] {
-        for [batch, rows, depth, columns] in [[1, 70, 300, 45], [2, 33, 129, 1], [500, 3, 3, 3], [1, 1, 600, 90]] {
+        for [batch, rows, depth, columns] in
+            [[1, 70, 300, 45], [2, 33, 129, 1], [500, 3, 3, 3], [1, 1, 600, 90], [1, 9, 130, 331]]
+        {
             let x = [[batch, rows, depth], [batch, depth, columns]]
                 .map(|shape| Tensor::randint(-999, 999, shape, dtype, 0));
             agrees(|x| x[0].matmul(&x[1]), &x, 0.0);
@@ -244,6 +246,129 @@ fn the_gradients_of_attention_are_right_by_keys() -> Result<()> {
     let options = || AttentionOptions::new().causal(true).grouped(true);
     check(&|x| gradients(|x| x[0].scaled_dot_product_attention(&x[1], &x[2], options()), x), &x, 1e-3)?;
     check(&|x| gradients(|x| x[0].matmul(&x[1].transpose(2, 3)).softmax(-1).matmul(&x[1]), x), &x[1..], 1e-3).map(drop)
+}
+
+#[test]
+fn the_gradients_of_attention_skip_what_is_hidden_and_keep_their_bits() -> Result<()> {
+    type Mask = fn(&[Tensor]) -> Tensor;
+    let masks: [Mask; 2] =
+        [|x| distances(&x[0], &x[1]).ge(0), |x| distances(&x[0], &x[1]).ge(-40) & distances(&x[0], &x[1]).lt(50)];
+    for ([queries, keys], mask) in [([301, 301], masks[0]), ([150, 600], masks[0]), ([600, 333], masks[1])] {
+        let x = [(queries, 0), (keys, 1), (keys, 2)].map(|(len, seed)| random(&[2, len, 24], seed));
+        let masked = |x: &[Tensor]| gradients(|x| x[0].scaled_dot_product_attention(&x[1], &x[2], &mask(x)), x);
+        // The way there, the gradient of the queries, and those of the keys and values.
+        let kernels = check(&masked, &x, 1e-3)?;
+        assert_eq!(kernels.matches("only for the keys").count(), 3, "{kernels}");
+        // A mask that is added hides the same scores, and nothing is skipped.
+        let bias = |x: &[Tensor]| mask(x).where_cond(0.0, f64::NEG_INFINITY);
+        let added = |x: &[Tensor]| gradients(|x| x[0].scaled_dot_product_attention(&x[1], &x[2], &bias(x)), x);
+        assert!(bits(&compile(masked).call(&x[..])?)? == bits(&compile(added).call(&x[..])?)?, "{queries} by {keys}");
+        for spoiled in 0..3 {
+            let mut x = x.clone();
+            x[spoiled] = with(&x[spoiled], 140 * 24 + 5, f64::NAN);
+            check(&masked, &x, 1e-3)?;
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn a_product_leaves_out_only_the_zeros_that_nothing_else_needs() -> Result<()> {
+    let x = [random(&[2, 200, 8], 0), random(&[2, 200, 8], 1), with(&random(&[2, 200, 8], 2), 8 * 190, f64::INFINITY)];
+    let scores = |x: &[Tensor]| x[0].matmul(&x[1].transpose(1, 2));
+    let lower = |x: &[Tensor], scores: &Tensor| distances(&x[0], &x[1]).ge(0).where_cond(scores, 0);
+    for values in [1, 2] {
+        let kernels = check(&|x| lower(x, &scores(x)).matmul(&x[values]), &x, 1e-4)?;
+        assert!(kernels.contains("only for the keys"), "{kernels}");
+    }
+    let and_their_sum = |x: &[Tensor]| {
+        let scores = scores(x);
+        lower(x, &scores).matmul(&x[1]) + scores.sum_keepdim(-1) + scores.tanh().matmul(&x[0])
+    };
+    check(&and_their_sum, &x, 1e-3)?;
+    let and_themselves = |x: &[Tensor]| {
+        let lower = lower(x, &scores(x));
+        Tensor::cat(&[lower.matmul(&x[1]), lower], -1)
+    };
+    check(&and_themselves, &x, 1e-4).map(drop)
+}
+
+#[test]
+fn a_few_rows_are_multiplied_as_they_are_among_many() -> Result<()> {
+    for dtype in [DType::F32, DType::F16, DType::BF16] {
+        for [depth, columns] in [[64, 1500], [1101, 70], [7, 2100]] {
+            let (a, b) = (random(&[9, depth], 0), random(&[depth, columns], 1).cast(dtype));
+            let as_it_lies = compile(|a: &Tensor, b: &Tensor| a.matmul(&b.cast(DType::F32)));
+            let transposed = compile(|a: &Tensor, b: &Tensor| a.matmul(&b.cast(DType::F32).t()));
+            let (many, turned) = (as_it_lies.call((&a, &b))?, b.t().contiguous());
+            assert!(many.isclose(&a.matmul(&b.cast(DType::F32)), 1e-3, 1e-3).all(..).item()?);
+            for rows in 1..=5 {
+                let (few, expected) = (a.narrow(0, 0, rows), bits(&many.narrow(0, 0, rows))?);
+                assert!(bits(&as_it_lies.call((&few, &b))?)? == expected, "{rows} by {depth} by {columns} of {dtype}");
+                assert!(
+                    bits(&transposed.call((&few, &turned))?)? == expected,
+                    "{rows} by {depth} by {columns} of {dtype}"
+                );
+            }
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn a_stack_keeps_its_fill_unless_the_loop_overwrites_all_of_it_unread() -> Result<()> {
+    type Write = fn(&Tensor, &Tensor, &Tensor) -> Tensor;
+    let plain: Write = |stack, step, row| stack.index_copy(0, step, row);
+    let loops: [(i64, i64, Write, bool); 6] = [
+        (0, 6, plain, true),
+        (0, 6, |stack, step, row| stack.index_copy(0, &(-step + 5), row), true),
+        (1, 6, plain, false),
+        (0, 5, plain, false),
+        (0, 6, |stack, step, row| stack.index_copy(0, &(-step + step), row), false),
+        (0, 6, |stack, step, row| stack.index_copy(0, step, &(row + stack.sum_keepdim(0))), false),
+    ];
+    for (number, (first, end, write, is_filled)) in loops.into_iter().enumerate() {
+        let stacked = |x: &[Tensor]| {
+            let start = (Tensor::full((), first, DType::I64), Tensor::full([6, 77], 7, DType::F32));
+            let row = |step: &Tensor| (&x[0] * step).reshape([1, 77]);
+            while_loop(start, |(step, _)| step.lt(end), |(step, stack)| (&step + 1, write(&stack, &step, &row(&step))))
+                .1
+        };
+        let kernels = check(&stacked, &[random(&[77], 0)], 1e-6)?;
+        assert_eq!(kernels.contains("concat"), is_filled, "loop {number}: {kernels}");
+    }
+    Ok(())
+}
+
+#[test]
+fn what_a_stack_held_before_is_no_nan_of_this_call() -> Result<()> {
+    let f = compile(|x: &Tensor| map(x, |row| row.sqrt()).sum(..));
+    let x = random(&[50, 1000], 0).abs();
+    for _ in 0..3 {
+        assert!(f.call(&(-&x - 1))?.item::<f32>()?.is_nan());
+    }
+    assert!(tracekiln::debug::check_nan(|| f.call(&x))?.item::<f32>()? > 0.0);
+    Ok(())
+}
+
+#[test]
+fn a_recurrent_layer_stacks_the_gradient_of_its_gates_once() -> Result<()> {
+    use tracekiln::nn::{Lstm, RecurrentOptions, Weights};
+    let layer = Lstm::new(&Weights::random(0), 5, 8, RecurrentOptions::new().bidirectional(true))?;
+    let step = |layer: &Lstm, x: &Tensor| {
+        let (layer, x) = (layer.requires_grad(), x.requires_grad());
+        let found = layer.forward(&x, None, None).0.square().sum(..).backward().unwrap();
+        (found.wrt(&x), found.wrt(&layer))
+    };
+    let (x, f) = (random(&[11, 3, 5], 0), compile(step));
+    let (got, expected) = (f.call((&layer, &x))?, step(&layer, &x));
+    for (got, expected) in got.tensors().into_iter().zip(expected.tensors()) {
+        assert!(got.isclose(&expected, 1e-4, 1e-5).all(..).item()?);
+    }
+    // Each direction stacks its gates on the way there, and their gradient on the way back.
+    let explanation = f.explain();
+    assert_eq!(explanation.kernels().join("\n").matches("loop over 96: scatter").count(), 4, "{explanation}");
+    Ok(())
 }
 
 #[test]

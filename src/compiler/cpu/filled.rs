@@ -33,7 +33,8 @@ pub(super) fn leave_unwritten(block: &mut Block, node: &mut Node) {
         let step = Expr::index(STEP, &steps);
         let is_filled = body[base].op == Op::Input(at as u32 - 1)
             && (readers[at], users[output.index()]) == (1, 1)
-            && (&write.ty.shape[0], &body[slice].ty.shape[0]) == (&steps, &Expr::ONE)
+            && write.ty.shape[0] == steps
+            && body[slice].ty.shape.split_first() == Some((&Expr::ONE, &write.ty.shape[1..]))
             && formula(body, position, &step, DEEPEST).is_some_and(|own| own == step || own == &steps - 1 - &step);
         if is_filled && literal_behind_views(block, fill).is_some() {
             node.inputs[at] = unwritten(block, fill);

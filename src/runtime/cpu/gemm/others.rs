@@ -1,5 +1,5 @@
 //! Products of f64, i32 and i64, in the same kind of tiles and blocks as those of f32. The right-hand matrix is always
-//! packed, one tile's width at a time, and the left one if it is transposed.
+//! packed, in strips of one tile's width, and the left one if it is transposed.
 
 use std::marker::PhantomData;
 use std::ops::Range;
@@ -8,12 +8,16 @@ use super::blocking::{MC, PackBuffer};
 use super::left::{LeftBlock, RowOffsets, Run};
 use super::simd::prefetch;
 use super::task::Gemm;
-use crate::base::{LINE, PANEL};
+use crate::base::PANEL;
 use crate::program::cpu::{RightElement, RightLayout};
 use crate::runtime::cpu::ranges::even_parts;
 
 /// The depth of a block. It is long enough to hide the stores of a tile.
-const KC: usize = 256;
+const KC: usize = 128;
+/// So many strips are packed at once, which reads enough of each row to stream.
+const STRIPS: usize = 6;
+/// How many rows ahead that asks for its lines.
+const ROWS_AHEAD: isize = 4;
 
 /// A register of elements and nothing else, which is zero if all its bits are. Each function needs a machine that has
 /// its instructions.
@@ -119,7 +123,7 @@ unsafe fn multiply<V: Vector, const MR: usize, const VECTORS: usize>(task: &Gemm
     // The last tile repeats a row, and does not store the copies.
     rows.resize(rows.len().next_multiple_of(MR), rows[0]);
     let strip = pack.right.as_mut_ptr().cast::<V>();
-    assert!(strip.is_aligned() && KC * size_of::<[V; VECTORS]>() <= size_of_val(&pack.right));
+    assert!(strip.is_aligned() && STRIPS * (KC + 1) * size_of::<[V; VECTORS]>() <= size_of_val(&pack.right));
     for depth in task.depth_blocks(KC) {
         let runs = task.left.depth_runs(depth.clone());
         let mut block = LeftBlock { start: task.left.start, rows: &rows, runs: &runs, step: task.left.depth_step() };
@@ -134,69 +138,77 @@ unsafe fn multiply<V: Vector, const MR: usize, const VECTORS: usize>(task: &Gemm
         }
         let mut columns = task.columns.clone();
         while !columns.is_empty() {
-            // SAFETY: the block is this part of the task's depth, and the strip has room for the widest tile.
+            // SAFETY: the block is this part of the task's depth, and the buffer has room for strips of the widest tile.
             columns.start = unsafe {
                 match columns.len().div_ceil(lanes) {
-                    1 => multiply_strip::<V, MR, 1>(task, block, &depth, &columns, strip.cast()),
-                    2 | 3 if VECTORS > 2 => multiply_strip::<V, MR, 2>(task, block, &depth, &columns, strip.cast()),
-                    _ => multiply_strip::<V, MR, VECTORS>(task, block, &depth, &columns, strip.cast()),
+                    1 => multiply_strips::<V, MR, 1>(task, block, &depth, &columns, strip.cast()),
+                    2 if VECTORS > 2 => multiply_strips::<V, MR, 2>(task, block, &depth, &columns, strip.cast()),
+                    _ => multiply_strips::<V, MR, VECTORS>(task, block, &depth, &columns, strip.cast()),
                 }
             };
         }
     }
 }
 
-/// Multiplies the `block` by as many of the `columns` as one tile has. Returns the column after those.
+/// Multiplies the `block` by as many of the `columns` as are packed at once. Returns the column after those.
 ///
 /// # Safety
-/// All that [`Tile::of`] demands. The block must be this `depth` of the task's rows, in whole tiles, and the `strip` must
-/// have room for that depth.
+/// All that [`Tile::of`] demands. The block must be this `depth` of the task's rows, in whole tiles, and the `buffer` must
+/// have room for [`STRIPS`] strips of one row more than that.
 #[inline(always)]
-unsafe fn multiply_strip<V: Vector, const MR: usize, const VECTORS: usize>(
+unsafe fn multiply_strips<V: Vector, const MR: usize, const VECTORS: usize>(
     task: &Gemm<'_>,
     block: LeftBlock<'_>,
     depth: &Range<usize>,
     columns: &Range<usize>,
-    strip: *mut [V; VECTORS],
+    buffer: *mut [V; VECTORS],
 ) -> usize {
     let (width, accumulate) =
         (size_of::<[V; VECTORS]>() / size_of::<V::Element>(), depth.start > task.live_depth.start);
-    let columns = columns.start..columns.end.min(columns.start + width);
-    // SAFETY: the strip has room for this block, which is inside the right matrix. Each tile reads its own rows of the
-    // left one, and touches only the task's rows and columns of the product.
-    unsafe {
-        pack_strip(task, depth.clone(), columns.clone(), strip);
-        for (number, tile) in block.rows.chunks_exact(MR).enumerate() {
-            let left = LeftBlock { rows: tile, ..block };
-            let corner = task.product.cast::<V::Element>().add(number * MR * task.product_stride + columns.start);
-            let height = MR.min(task.rows.len() - number * MR);
-            // The first few tiles each ask for one line in every row of the next strip.
-            let ahead = match task.right.layout {
-                RightLayout::Strided { row, column: 1 } if number * LINE < size_of::<[V; VECTORS]>() => {
-                    let start = task.right.at(depth.start, columns.end).wrapping_add(number * LINE);
-                    (start, row * size_of::<V::Element>() as isize)
-                }
-                _ => (strip.cast_const().cast(), 0),
-            };
-            if height == MR && columns.len() == width {
-                add_tile::<V, MR, VECTORS>(left, strip, ahead, corner, task.product_stride, accumulate);
-                continue;
+    let end = columns.end.min(columns.start + (columns.len() / width).clamp(1, STRIPS) * width);
+    // The spare row keeps the strips from all starting in one set of the cache.
+    let strips = (columns.start..end).step_by(width).zip((0..).step_by(depth.len() + 1));
+    let strips = strips.map(|(first, at)| (first, width.min(end - first), buffer.wrapping_add(at)));
+    // Only a dense matrix that is one panel wide lies in panels.
+    let (down, across) =
+        if let RightLayout::Strided { row, column } = task.right.layout { (row, column) } else { (PANEL as isize, 1) };
+    for (number, row) in depth.clone().enumerate() {
+        for (first, count, strip) in strips.clone() {
+            let source =
+                task.right.start.cast::<V::Element>().wrapping_offset(row as isize * down + first as isize * across);
+            for vector in 0..VECTORS {
+                prefetch(source.wrapping_offset(ROWS_AHEAD * down).cast::<V>().wrapping_add(vector).cast());
             }
-            // A tile at an edge is worked in a whole one of its own.
-            let mut whole: [[V; VECTORS]; MR] = std::mem::zeroed();
-            let lines = (0..height).map(|row| corner.add(row * task.product_stride));
-            if accumulate {
-                lines.clone().zip(&mut whole).for_each(|(line, own)| *own = load(line, 1, columns.len()));
-            }
-            add_tile::<V, MR, VECTORS>(left, strip, ahead, whole.as_mut_ptr().cast(), width, accumulate);
-            lines.zip(&whole).for_each(|(line, own)| line.copy_from_nonoverlapping(own.as_ptr().cast(), columns.len()));
+            // SAFETY: only this row's own columns are read, and only its own row of the strip is written.
+            unsafe { strip.add(number).write(load(source, across, count)) };
         }
     }
-    columns.end
+    for (first, count, strip) in strips {
+        for (number, tile) in block.rows.chunks_exact(MR).enumerate() {
+            let (left, height) = (LeftBlock { rows: tile, ..block }, MR.min(task.rows.len() - number * MR));
+            // SAFETY: the tile reads its own rows of the block and its strip, and touches only the task's rows and
+            // columns of the product.
+            unsafe {
+                let corner = task.product.cast::<V::Element>().add(number * MR * task.product_stride + first);
+                if height == MR && count == width {
+                    add_tile::<V, MR, VECTORS>(left, strip, corner, task.product_stride, accumulate);
+                    continue;
+                }
+                // A tile at an edge is worked in a whole one of its own.
+                let mut whole: [[V; VECTORS]; MR] = std::mem::zeroed();
+                let lines = (0..height).map(|row| corner.add(row * task.product_stride));
+                if accumulate {
+                    lines.clone().zip(&mut whole).for_each(|(line, own)| *own = load(line, 1, count));
+                }
+                add_tile::<V, MR, VECTORS>(left, strip, whole.as_mut_ptr().cast(), width, accumulate);
+                lines.zip(&whole).for_each(|(line, own)| line.copy_from_nonoverlapping(own.as_ptr().cast(), count));
+            }
+        }
+    }
+    end
 }
 
-/// Writes a tile's sums from `corner` on, or adds them to what is there if it is to `accumulate`. At each step of
-/// the depth it asks for the line at `ahead`, and moves that on by so many bytes.
+/// Writes a tile's sums from `corner` on, or adds them to what is there if it is to `accumulate`.
 ///
 /// # Safety
 /// The machine must have `V`. The block must have `MR` readable rows, `strip` a row for each step of its depth, and
@@ -206,7 +218,6 @@ unsafe fn multiply_strip<V: Vector, const MR: usize, const VECTORS: usize>(
 unsafe fn add_tile<V: Vector, const MR: usize, const VECTORS: usize>(
     left: LeftBlock<'_>,
     mut strip: *const [V; VECTORS],
-    (mut ahead, ahead_step): (*const u8, isize),
     corner: *mut V::Element,
     stride: usize,
     accumulate: bool,
@@ -230,8 +241,7 @@ unsafe fn add_tile<V: Vector, const MR: usize, const VECTORS: usize>(
                         sums[row][vector] = V::mul_add(factor, right[vector], sums[row][vector]);
                     }
                 }
-                prefetch(ahead);
-                (strip, ahead) = (strip.add(1), ahead.wrapping_offset(ahead_step));
+                strip = strip.add(1);
             }
         }
         for row in 0..MR {
@@ -259,30 +269,5 @@ unsafe fn load<V: Vector, const VECTORS: usize>(start: *const V::Element, step: 
             vectors.as_mut_ptr().cast::<V::Element>().add(at).write(*start.offset(at as isize * step));
         }
         vectors
-    }
-}
-
-/// Copies some `rows` and `columns` of the right-hand matrix.
-///
-/// # Safety
-/// They must be readable and hold the elements of `V`, and `strip` must have room for the rows.
-#[inline(always)]
-unsafe fn pack_strip<V: Vector, const VECTORS: usize>(
-    task: &Gemm<'_>,
-    rows: Range<usize>,
-    columns: Range<usize>,
-    strip: *mut [V; VECTORS],
-) {
-    // Only a dense matrix that is one panel wide lies in panels.
-    let (down, across) =
-        if let RightLayout::Strided { row, column } = task.right.layout { (row, column) } else { (PANEL as isize, 1) };
-    for (number, row) in rows.enumerate() {
-        let source = task
-            .right
-            .start
-            .cast::<V::Element>()
-            .wrapping_offset(row as isize * down + columns.start as isize * across);
-        // SAFETY: only this row's own columns are read, and only its own row of the strip is written.
-        unsafe { strip.add(number).write(load(source, across, columns.len())) };
     }
 }

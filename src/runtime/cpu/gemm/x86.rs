@@ -147,7 +147,7 @@ impl_kernel!(
     Avx512,
     #[target_feature(enable = "avx512f,avx512dq")]
     nr_panels: 3,
-    others: others::Tile<6, 4, F64x8, I32x16, I64x8>,
+    others: others::Tile<8, 3, F64x8, I32x16, I64x8>,
     formats:
         #[target_feature(enable = "avx512f")] F32
         #[target_feature(enable = "avx512f")] F16
