@@ -1,9 +1,12 @@
 //! Non-maximum suppression.
 
 use super::while_loop;
-use crate::base::{DType, Result, ensure};
+use crate::base::{DType, ensure};
 use crate::ops::{Operand, equal, shared_dtype};
 use crate::tensor::{Tensor, op};
+
+/// So many boxes are kept before those that are left are gathered again.
+const ROUNDS_IN_BATCH: i64 = 32;
 
 /// Boxes.
 impl Tensor {
@@ -12,7 +15,7 @@ impl Tensor {
     /// of those that are kept, in that order. Of equal scores, the first comes first.
     ///
     /// Their number depends on the data, as that of [`nonzero`](Tensor::nonzero) does. It takes memory in proportion to
-    /// `n`, and a pass over the boxes for each that is kept.
+    /// `n`, and a pass over the boxes that are left for each that is kept.
     ///
     /// ```
     /// use tracekiln::prelude::*;
@@ -50,22 +53,46 @@ pub(crate) fn nms_kept(boxes: &Tensor, candidates: &Tensor, iou_threshold: &Tens
         let (groups, count) = (boxes.floats_only()?.of_rank("the boxes", 3..=3)?.size(0), boxes.size(1));
         let (threshold, most) = (iou_threshold.detach().reshape(()), most.reshape(()));
         [candidates, &threshold, &most].into_iter().try_for_each(Tensor::check)?;
-        // One more box, which is no candidate, is the choice of a group that has none left.
-        let candidates = candidates.expand((groups, count)).pad([0, 1], 0);
-        let boxes = Boxes::of(&boxes.detach().cast(boxes.dtype().widened()).pad([0, 0, 0, 1], 0))?;
-        // With 32 bits, the search for the first candidate has twice the lanes.
-        let (positions, spare) = (Tensor::arange(0, count + 1, DType::I32), Tensor::full((), count, DType::I32));
-        [&candidates, &positions, &spare].into_iter().try_for_each(Tensor::check)?;
-
+        let candidates = candidates.expand((groups, count));
+        let edges = boxes.detach().cast(boxes.dtype().widened()).transpose(1, 2);
+        [&candidates, &edges].into_iter().try_for_each(Tensor::check)?;
         let start = (candidates.zeros_like(), candidates, Tensor::zeros((), DType::I64));
-        let goes_on = |(_, left, rounds): &(Tensor, Tensor, Tensor)| left.any(..) & rounds.lt(&most);
+        let goes_on = |(_, left, rounds): &Progress| left.any(..) & rounds.lt(&most);
         let (kept, ..) = while_loop(start, goes_on, |(kept, left, rounds)| {
-            let best = left.where_cond(&positions, &spare).amin_keepdim(1);
-            let (is_best, overlaps) = (positions.eq(&best), boxes.intersection_over_union(&boxes.at(&best)));
-            (kept | &is_best, left & !(is_best | exceeds(&overlaps, &threshold)), rounds + 1)
+            // Most boxes are suppressed early, so each batch of rounds has only those that are left in some group.
+            let is_left = left.any(0);
+            let places = is_left.nonzero_static(is_left.sum(0).to_dim(1..)).squeeze(1);
+            let end = (&rounds + ROUNDS_IN_BATCH).minimum(&most);
+            let own = |all: &Tensor| all.index_select(-1, &places);
+            let (newly, still, rounds) = suppress(&own(&edges), (own(&kept), own(&left), rounds), &threshold, &end);
+            (kept.index_copy(1, &places, &newly), left.index_copy(1, &places, &still), rounds)
         });
-        Ok(kept.narrow(1, 0, count))
+        Ok(kept)
     })
+}
+
+/// Which boxes are kept, which are left, and the number of rounds so far.
+type Progress = (Tensor, Tensor, Tensor);
+
+/// In each round up to the `end`, each group keeps its first box that is left, and drops those that overlap it. `edges` is
+/// `[groups, 4, n]`, with at least one box.
+fn suppress(edges: &Tensor, start: Progress, threshold: &Tensor, end: &Tensor) -> Progress {
+    // With 32 bits, the search for the first candidate has twice the lanes.
+    let (count, boxes) = (edges.size(2), Boxes::of(edges));
+    let (positions, none) = (Tensor::arange(0, count, DType::I32), Tensor::full((), count, DType::I32));
+    let first_of = |left: &Tensor| left.where_cond(&positions, &none).amin_keepdim(1);
+    let goes_on = |((.., rounds), best): &(Progress, Tensor)| best.lt(&none).any(..) & rounds.lt(end);
+    let best = first_of(&start.1);
+    let rounds = while_loop((start, best), goes_on, |((kept, left, rounds), best)| {
+        // A group with none left compares with its last box, to no effect.
+        let chosen = best.minimum(count - 1).unsqueeze(1).expand((edges.size(0), 4, 1));
+        let (is_best, overlaps) =
+            (positions.eq(&best), boxes.intersection_over_union(&Boxes::of(&edges.gather(2, &chosen))));
+        let left = left & !(&is_best | exceeds(&overlaps, threshold));
+        let best = first_of(&left);
+        ((kept | is_best, left, rounds + 1), best)
+    });
+    rounds.0
 }
 
 /// `x > threshold`, as if `x` were widened to the threshold's dtype and not the threshold rounded.
@@ -83,16 +110,8 @@ struct Boxes {
 }
 
 impl Boxes {
-    fn of(corners: &Tensor) -> Result<Boxes> {
-        let [left, top, right, bottom] = corners.split_with_sizes([1; 4], 2).map(|column| column.squeeze(2));
-        left.check()?;
-        Ok(Boxes { left, top, right, bottom })
-    }
-
-    /// One box of each group.
-    fn at(&self, positions: &Tensor) -> Boxes {
-        let [left, top, right, bottom] =
-            [&self.left, &self.top, &self.right, &self.bottom].map(|edge| edge.gather(1, positions));
+    fn of(edges: &Tensor) -> Boxes {
+        let [left, top, right, bottom] = [0, 1, 2, 3].map(|edge| edges.select(1, edge));
         Boxes { left, top, right, bottom }
     }
 

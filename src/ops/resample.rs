@@ -42,7 +42,8 @@ impl Tensor {
                 );
             }
             let each_axis = |x: Tensor| {
-                (1..spatial + 1).zip(&axes).rev().try_fold(x, |x, (axis, stretch)| stretch.apply(&x, axis, &resize))
+                let taps: Vec<Taps> = axes.iter().map(|stretch| stretch.taps(&x, &resize)).collect();
+                Taps::apply_all(x, &taps)
             };
             let x = self.channels_last(spatial)?;
             let resized = if filters { x.floats_only()?.in_working_precision(each_axis)? } else { each_axis(x)? };
@@ -89,6 +90,36 @@ impl Tensor {
     }
 }
 
+/// The samples along one axis that a resize reads.
+struct Taps {
+    /// `[taps, results]`, or `[results]` if there are no weights.
+    positions: Tensor,
+    weights: Option<Tensor>,
+}
+
+impl Taps {
+    /// Resizes the axes from 1 on, from the last of them to the first.
+    fn apply_all(mut x: Tensor, all: &[Taps]) -> Result<Tensor> {
+        // An axis that reads only some of its samples picks them before the later axes are worked on. That changes no bit,
+        // but a gradient would be added in another order.
+        let mut are_picked = vec![false; all.len()];
+        for (axis, taps) in (1..all.len()).zip(all) {
+            taps.positions.check()?;
+            let sizes = taps.positions.numel().known().zip(x.size(axis).known());
+            if x.link().is_none() && sizes.is_some_and(|(read, size)| read < size) {
+                (x, are_picked[axis - 1]) = (x.slices_at(axis, &taps.positions.flatten(0, -1))?, true);
+            }
+        }
+        for (axis, (taps, is_picked)) in (1..all.len() + 1).zip(all.iter().zip(are_picked)).rev() {
+            x = if is_picked { x.unflatten(axis, taps.positions.shape()) } else { x.slices_at(axis, &taps.positions)? };
+            if let Some(weights) = &taps.weights {
+                x = weighted_sum(&x, &x.along_axis(axis + 1, weights), axis);
+            }
+        }
+        Ok(x)
+    }
+}
+
 /// One axis of a resize.
 struct Stretch {
     from: Dim,
@@ -113,7 +144,7 @@ impl Stretch {
     }
 
     /// Coordinates are worked in PyTorch's precision and order, since a floor of them chooses the samples.
-    fn apply(&self, x: &Tensor, axis: usize, resize: &Resize) -> Result<Tensor> {
+    fn taps(&self, x: &Tensor, resize: &Resize) -> Taps {
         let nearest = matches!(resize.mode, Interpolation::Nearest | Interpolation::NearestExact);
         let dtype = if nearest { DType::F32 } else { x.dtype() };
         let (number, size) = (Tensor::arange(0, self.to, dtype), |size: Dim| Tensor::full((), size, dtype));
@@ -134,10 +165,8 @@ impl Stretch {
         let inside = |position: &Tensor| position.cast(DType::I64).clamp(0, self.from - 1);
         let centre = (&number + 0.5) * &ratio;
         if nearest {
-            return x.slices_at(
-                axis,
-                &inside(&if resize.mode == Interpolation::Nearest { number * ratio } else { centre }),
-            );
+            let positions = inside(&if resize.mode == Interpolation::Nearest { number * ratio } else { centre });
+            return Taps { positions, weights: None };
         }
         let (positions, weights) = if resize.antialias {
             self.widened_filter(&centre, &ratio.clamp_min(1), resize.mode)
@@ -146,8 +175,7 @@ impl Stretch {
             filter(&if resize.mode == Interpolation::Linear { source.clamp_min(0) } else { source }, resize.mode)
         };
         // With the taps first, those of neighbouring results are neighbours.
-        let taps = x.slices_at(axis, &inside(&positions.t()))?;
-        Ok(weighted_sum(&taps, &taps.along_axis(axis + 1, &weights.t()), axis))
+        Taps { positions: inside(&positions.t()), weights: Some(weights.t()) }
     }
 
     /// The filter, `width` times as wide, over the samples that exist.

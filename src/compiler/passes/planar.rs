@@ -10,8 +10,8 @@ use crate::compiler::typical::typical;
 use crate::compiler::windows::adds_weighted_windows;
 use crate::graph::{Block, Graph, Node, NodeId, Op, Shape, Type};
 
-/// How often an element may be looked up along a line, for each of its bytes. Turning it costs by the byte.
-const LOOKUPS_FOR_A_BYTE: f64 = 0.5;
+/// How often an element may be looked up along a line.
+const MOST_LOOKUPS: f64 = 2.0;
 
 /// Returns whether anything was moved.
 pub(super) fn keep_planes(graph: &mut Graph) -> bool {
@@ -83,8 +83,7 @@ fn keeps_channels_apart(block: &Block, node: &Node) -> bool {
         Op::Reduce { .. } if adds_weighted_windows(block, node) => false,
         // Along a line, a lookup takes one element at a time. With many taps that costs more than both turns.
         &Op::Gather { axis } if axis + 1 == last && typical(&shape[last]) >= PANEL as f64 => {
-            let bytes = node.ty.dtype.widened().size_in_bytes().max(size_of::<f32>());
-            typical(&shape[axis]) <= LOOKUPS_FOR_A_BYTE * bytes as f64 * typical(&source[axis])
+            typical(&shape[axis]) <= MOST_LOOKUPS * typical(&source[axis])
         }
         Op::Reshape(_) | Op::Broadcast(_) => true,
         Op::Permute(order) => (order[0], order[last]) == (0, last),

@@ -1,6 +1,6 @@
 //! [`Kernel`]: what a step launches on the CPU.
 
-use super::code::{ImportId, MachineCode, RoutineId};
+use super::code::{ImportId, MachineCode, PARTIAL_BYTES, RoutineId};
 use super::matrix::{LeftMatrix, RightMatrix, Slide};
 use super::tuning::Tuning;
 use crate::base::{Expr, Origin};
@@ -29,6 +29,10 @@ pub(crate) struct Kernel {
     pub notes: Notes,
     pub skips: Vec<Skip>,
 }
+
+/// Keys are left out by whole groups of so many. A fold that starts at a multiple of this gives each lane to the partial
+/// result that it would have had. It is also whole panels, and whole vectors.
+pub(crate) const KEY_GROUP: usize = PARTIAL_BYTES / size_of::<f32>();
 
 /// Stages of masked attention, in which a block of rows needs only the keys from the first that any of them sees to the
 /// last. The others would add only zeros to its last products.

@@ -4,11 +4,7 @@ use std::ops::Range;
 
 use super::block::RowBlock;
 use crate::base::DType;
-use crate::program::cpu::{Kernel, Limit, Matmul, PARTIAL_BYTES, Skip, Stage};
-
-/// A fold that starts at a multiple of this gives each lane to the partial result that it would have had. It is also
-/// whole panels, and whole vectors.
-pub(super) const UNIT: usize = PARTIAL_BYTES / size_of::<f32>();
+use crate::program::cpu::{KEY_GROUP, Kernel, Limit, Matmul, Skip, Stage};
 
 /// What one thread has learnt of the values of one attention: in this `matrix`, they are finite outside these `keys`.
 #[derive(Clone, Default)]
@@ -48,7 +44,7 @@ impl RowBlock<'_> {
                 (first, end) = (first.min(seen.start), end.max(seen.end));
             }
         }
-        let live = first.min(end) / UNIT * UNIT..end.max(1).next_multiple_of(UNIT).min(keys);
+        let live = first.min(end) / KEY_GROUP * KEY_GROUP..end.max(1).next_multiple_of(KEY_GROUP).min(keys);
 
         let known = if checked.matrix == Some(matrix) { checked.keys.clone() } else { 0..keys };
         let unknown = [known.start..live.start.min(known.end), live.end.max(known.start)..known.end];
@@ -84,10 +80,10 @@ impl RowBlock<'_> {
                     // With no early exit, a group is searched in vectors.
                     let has_any = |group: &[u8]| group.iter().fold(false, |any, &own| any | ((own != 0) == seen));
                     first = row[keys.start..first]
-                        .chunks(UNIT)
+                        .chunks(KEY_GROUP)
                         .position(has_any)
-                        .map_or(first, |at| keys.start + at * UNIT);
-                    end = row[end..].rchunks(UNIT).position(has_any).map_or(end, |at| keys.end - at * UNIT);
+                        .map_or(first, |at| keys.start + at * KEY_GROUP);
+                    end = row[end..].rchunks(KEY_GROUP).position(has_any).map_or(end, |at| keys.end - at * KEY_GROUP);
                 }
                 first..end
             }

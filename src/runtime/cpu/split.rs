@@ -7,11 +7,10 @@ use std::ops::Range;
 use super::caches::L2;
 use super::gemm::winograd::MOST_TILES;
 use super::imports::Imports;
-use super::live_keys::UNIT;
 use super::ranges::part;
 use crate::base::{LINE, PANEL};
 use crate::program::Sizes;
-use crate::program::cpu::{Choice, Columns, FOLD_BLOCK, Kernel, Limit, Loop, MOST_PANELS, Sharing, Stage};
+use crate::program::cpu::{Choice, Columns, FOLD_BLOCK, KEY_GROUP, Kernel, Limit, Loop, MOST_PANELS, Sharing, Stage};
 
 /// Work that takes about five microseconds. Less is not worth sharing.
 pub(super) const SHARED_FROM: usize = 400_000;
@@ -193,7 +192,7 @@ impl Load {
             Some(_) => STREAMING_ROWS,
         };
         let usual_rows = if self.has_diagonal {
-            usual_rows.min((self.matrix_rows / DIAGONAL_STEPS).next_multiple_of(UNIT).max(UNIT))
+            usual_rows.min((self.matrix_rows / DIAGONAL_STEPS).next_multiple_of(KEY_GROUP).max(KEY_GROUP))
         } else {
             usual_rows
         };
