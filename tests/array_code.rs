@@ -273,24 +273,55 @@ fn the_gradients_of_attention_skip_what_is_hidden_and_keep_their_bits() -> Resul
 }
 
 #[test]
-fn a_product_leaves_out_only_the_zeros_that_nothing_else_needs() -> Result<()> {
-    let x = [random(&[2, 200, 8], 0), random(&[2, 200, 8], 1), with(&random(&[2, 200, 8], 2), 8 * 190, f64::INFINITY)];
-    let scores = |x: &[Tensor]| x[0].matmul(&x[1].transpose(1, 2));
-    let lower = |x: &[Tensor], scores: &Tensor| distances(&x[0], &x[1]).ge(0).where_cond(scores, 0);
-    for values in [1, 2] {
-        let kernels = check(&|x| lower(x, &scores(x)).matmul(&x[values]), &x, 1e-4)?;
-        assert!(kernels.contains("only for the keys"), "{kernels}");
+fn a_gradient_leaves_out_only_the_zeros_that_nothing_else_needs() -> Result<()> {
+    fn lower(x: &[Tensor], scores: &Tensor) -> Tensor {
+        distances(&x[0], &x[1]).ge(0).where_cond(scores, 0)
     }
-    let and_their_sum = |x: &[Tensor]| {
-        let scores = scores(x);
-        lower(x, &scores).matmul(&x[1]) + scores.sum_keepdim(-1) + scores.tanh().matmul(&x[0])
-    };
-    check(&and_their_sum, &x, 1e-3)?;
-    let and_themselves = |x: &[Tensor]| {
-        let lower = lower(x, &scores(x));
-        Tensor::cat(&[lower.matmul(&x[1]), lower], -1)
-    };
-    check(&and_themselves, &x, 1e-4).map(drop)
+    let scores = |x: &[Tensor]| x[0].matmul(&x[1].transpose(1, 2));
+    let alone = |x: &[Tensor]| lower(x, &scores(x)).matmul(&x[2]);
+    let beside_all = |x: &[Tensor]| alone(x) + scores(x).sum_keepdim(-1) + scores(x).tanh().matmul(&x[0]);
+    let with_a_bias = |x: &[Tensor]| lower(x, &(scores(x) + &x[3])).matmul(&x[2]);
+    let x = [[2, 200, 8], [2, 200, 8], [2, 200, 8], [2, 200, 200]].map(|shape| random(&shape, 0).cumsum(0) * 0.1);
+    let spoiled = [x[0].clone(), with(&x[1], 8 * 190, f64::INFINITY), x[2].clone(), x[3].clone()];
+    for x in [x, spoiled] {
+        let kernels = check(&|x| gradients(alone, x), &x[..3], 1e-3)?;
+        assert!(kernels.contains("only for the keys"), "{kernels}");
+        check(&|x| gradients(beside_all, x), &x[..3], 1e-3)?;
+        check(&|x| gradients(with_a_bias, x), &x, 1e-3)?;
+    }
+    Ok(())
+}
+
+#[test]
+fn a_product_by_a_triangle_underflows_to_the_same_zero_at_any_sizes() -> Result<()> {
+    let x = [1e-30, -1e-30].map(|fill| Tensor::full([2, 4, 4], fill, DType::F32));
+    check(&|x| x[0].tril(0).matmul(&x[1]), &x, 0.0).map(drop)
+}
+
+#[test]
+fn a_step_beyond_a_matrix_overflows_no_address() -> Result<()> {
+    for dtype in [DType::F32, DType::F64] {
+        let x = [random(&[2, 1], 0).cast(dtype), random(&[3, 8192], 1).cast(dtype)];
+        check(&|x| x[0].matmul(&x[1].slice(0, 0, x[1].size(0), usize::MAX)), &x, 1e-6)?;
+    }
+    Ok(())
+}
+
+#[test]
+fn rows_of_logcumsumexp_run_side_by_side() -> Result<()> {
+    let x = with(&with(&random(&[3, 7, 300], 0), 500, f64::NEG_INFINITY), 900, f64::NAN) * 50;
+    check(&|x| x[0].logcumsumexp(-1), std::slice::from_ref(&x), 1e-5)?;
+    let f = compile(|x: &Tensor| x.logcumsumexp(-1));
+    assert_eq!(bits(&f.call(&x.narrow(0, 1, 1).narrow(1, 2, 1))?)?, bits(&f.call(&x)?.select(0, 1).select(0, 2))?);
+    Ok(())
+}
+
+#[test]
+fn a_resize_that_skips_rows_picks_them_first_and_keeps_its_bits() -> Result<()> {
+    for mode in [Interpolation::Nearest, Interpolation::Linear] {
+        check(&|x| x[0].interpolate(Resize::size([3, 2, 5]).mode(mode)), &[random(&[2, 3, 20, 19, 18], 0)], 1e-5)?;
+    }
+    Ok(())
 }
 
 #[test]

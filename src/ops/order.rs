@@ -25,13 +25,7 @@ impl Tensor {
     #[must_use]
     #[track_caller]
     pub fn logcumsumexp(&self, axis: impl Axis) -> Tensor {
-        op("logcumsumexp", || {
-            if self.floats_only()?.rank() < 2 || self.axis_and_size(axis)?.0 + 1 < self.rank() {
-                return self.accumulated(BinaryOp::LogAddExp, axis);
-            }
-            // Each step is long and waits for the last, so only several rows side by side fill a vector.
-            Ok(self.movedim(-1, 0).accumulated(BinaryOp::LogAddExp, 0)?.movedim(0, -1))
-        })
+        op("logcumsumexp", || self.floats_only()?.accumulated(BinaryOp::LogAddExp, axis))
     }
 
     /// The greatest element so far, and the last position that held it. NaN wins.

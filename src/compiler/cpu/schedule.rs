@@ -1,6 +1,7 @@
 //! From a block to kernels: which values are stored, and which of them are computed together.
 
 use rustc_hash::FxHashMap;
+use smallvec::smallvec;
 
 use super::by_keys::ByKeys;
 use super::column_fold;
@@ -16,11 +17,11 @@ use super::pack::{push_unpacked, weight_of};
 use super::rearranged;
 use super::winograd;
 use super::write_back::WriteBack;
-use crate::base::Expr;
 use crate::base::observe::stage;
+use crate::base::{Expr, inverse_order};
 use crate::compiler::fuse::{Device, Spelled, Storage, Weight, behind_reshapes, literal_behind_views};
 use crate::compiler::windows::adds_weighted_windows;
-use crate::graph::{Block, Constant, ConstantId, Node, NodeId, Op, Precision};
+use crate::graph::{BinaryOp, Block, Constant, ConstantId, Node, NodeId, Op, Precision};
 use crate::program::cpu::RightLayout;
 
 pub(super) struct Schedule {
@@ -70,6 +71,9 @@ fn spell_out(given: &Block, constants: &[Constant], cpu: &mut Cpu) -> Spelled {
             Op::Reduce { .. } if adds_weighted_windows(block, &node) => block.push(node),
             Op::Reduce { .. } if column_fold::is_wanted(block, &node) => column_fold::push(block, node),
             Op::Reduce { .. } => narrow_fold::push(block, node, cpu),
+            Op::Scan { op: BinaryOp::LogAddExp, axis: axis @ 1.. } if axis + 1 == node.ty.rank() => {
+                with_rows_side_by_side(block, node)
+            }
             Op::Scatter { .. } if let Some(windows) = Overlap::of(block, &node) => windows.push(block, node),
             Op::Scatter { .. } if let Some(parts) = WriteBack::of(block, &node) => parts.push(block, node),
             _ => block.push(node),
@@ -100,6 +104,17 @@ fn with_private_operands(block: &mut Block, node: &mut Node) {
             *input = rearranged::reshaped(block, own, shape);
         }
     }
+}
+
+/// Adds a scan of the last axis as one of the first. Where each step is long and waits for the last, only several rows side by
+/// side fill a vector.
+fn with_rows_side_by_side(block: &mut Block, scan: Node) -> NodeId {
+    let Op::Scan { op, axis } = scan.op else { unreachable!("it is a scan") };
+    let order: Vec<usize> = [axis].into_iter().chain(0..axis).collect();
+    let turned = rearranged::permuted(block, scan.inputs[0], order.clone());
+    let ty = block[turned].ty.clone();
+    let scanned = block.push(Node { op: Op::Scan { op, axis: 0 }, inputs: smallvec![turned], ty, ..scan });
+    rearranged::permuted(block, scanned, inverse_order(&order))
 }
 
 /// The right-hand matrix of `product` in panels, if it is all or part of a matrix that has been packed.

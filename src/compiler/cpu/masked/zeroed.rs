@@ -60,7 +60,9 @@ fn zeros_of<'a>(stages: &Stages<'a>, stage: &Stage) -> Option<Zeros<'a>> {
     let node = &block[product.node];
     let left = behind_reshapes(block, node.inputs[0]);
     let [.., period, keys] = &block[left].ty.shape[..] else { return None };
+    // A zero that is left out could have changed the sign of a sum that underflows, which only a gradient may overlook.
     let is_suited = node.op == Op::Contract(Precision::Full)
+        && node.origin.is_backward()
         && product.operands.method.is_gemm()
         && product.operands.left.value == left
         && block[node.inputs[0]].ty.shape.last() == Some(keys)

@@ -110,7 +110,7 @@ impl FewRows {
             unsafe {
                 let (panel, mut partial) = (self.right.offset(column as isize * stride), [S::splat(0.0); ROWS]);
                 for first in (0..turned_depth).step_by(TURNED) {
-                    prefetch_columns(panel.wrapping_offset(columns_ahead * stride), stride, first);
+                    prefetch_columns(panel.wrapping_offset(stride.wrapping_mul(columns_ahead)), stride, first);
                     let lines = S::load_turned(panel.add(first), stride);
                     for step in 0..TURNED {
                         for row in 0..ROWS {
@@ -190,7 +190,7 @@ impl FewRows {
                     let mut sum = S::load(at);
                     for step in 0..COUNT {
                         let line = start.offset(step as isize * strip.stride).add(column);
-                        prefetch(line.wrapping_offset(strip.rows_ahead as isize * strip.stride).cast());
+                        prefetch(line.wrapping_offset(strip.stride.wrapping_mul(strip.rows_ahead as isize)).cast());
                         sum = S::mul_add(factors[step], S::load(line), sum);
                     }
                     S::store(at, sum);

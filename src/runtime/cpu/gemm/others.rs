@@ -177,7 +177,7 @@ unsafe fn multiply_strips<V: Vector, const MR: usize, const VECTORS: usize>(
             let source =
                 task.right.start.cast::<V::Element>().wrapping_offset(row as isize * down + first as isize * across);
             for vector in 0..VECTORS {
-                prefetch(source.wrapping_offset(ROWS_AHEAD * down).cast::<V>().wrapping_add(vector).cast());
+                prefetch(source.wrapping_offset(down.wrapping_mul(ROWS_AHEAD)).cast::<V>().wrapping_add(vector).cast());
             }
             // SAFETY: only this row's own columns are read, and only its own row of the strip is written.
             unsafe { strip.add(number).write(load(source, across, count)) };

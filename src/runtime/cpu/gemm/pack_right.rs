@@ -175,7 +175,11 @@ impl PanelCopy {
         for row in (0..turned_rows).step_by(TURNED) {
             // SAFETY: these rows are inside the panel, in the source and in `out`.
             unsafe {
-                prefetch_columns(source.wrapping_offset(PANEL as isize * self.column_stride), self.column_stride, row);
+                prefetch_columns(
+                    source.wrapping_offset(self.column_stride.wrapping_mul(PANEL as isize)),
+                    self.column_stride,
+                    row,
+                );
                 for (step, line) in S::load_turned(source.add(row), self.column_stride).into_iter().enumerate() {
                     S::store(self.out.add(row + step).cast(), line);
                 }
@@ -219,6 +223,6 @@ impl PanelCopy {
 pub(super) fn prefetch_columns(panel: *const f32, stride: isize, row: usize) {
     let first_column = row % PANEL;
     for column in first_column..first_column + TURNED {
-        prefetch(panel.wrapping_offset(column as isize * stride).wrapping_add(row - first_column).cast());
+        prefetch(panel.wrapping_offset(stride.wrapping_mul(column as isize)).wrapping_add(row - first_column).cast());
     }
 }
