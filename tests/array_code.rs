@@ -80,6 +80,72 @@ fn a_fold_with_few_lanes_adds_as_one_with_many_does() -> Result<()> {
 }
 
 #[test]
+fn a_row_of_two_or_three_folds_as_a_long_one_would() -> Result<()> {
+    for (width, dtype) in [(2, DType::F32), (3, DType::F32), (3, DType::F64), (3, DType::I32)] {
+        let scales = (random(&[5001, width], 1) * 4.0).exp();
+        let x =
+            [with(&(random(&[5001, width], 0) * scales), 7, if dtype.is_float() { f64::NAN } else { 0.0 }).cast(dtype)];
+        check(&|x| Tensor::stack(&[x[0].sum(-1).cast(dtype), x[0].amax(-1), x[0].amin(-1)], 0), &x, 1e-3)?;
+        check(&|x| x[0].clamp(-9, 9).prod(-1), &x, 1e-6)?;
+    }
+    Ok(())
+}
+
+#[test]
+fn a_few_extremes_are_kept_in_order_with_their_ties() -> Result<()> {
+    for shape in [[300, 1], [300, 8], [40, 17], [7, 1000], [1, 150_001]] {
+        let x = with(&with(&(random(&shape, 0) * 9.0).round(), 5, f64::NAN), 200, f64::NAN);
+        for count in [1, 2, 16].map(|count| shape[1].min(count)) {
+            check(&|x| x[0].topk(count, 1, true).1, std::slice::from_ref(&x), 0.0)?;
+            check(&|x| x[0].topk(count, 1, false).1, &[x.cast(DType::F64)], 0.0)?;
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn a_large_pool_takes_one_axis_at_a_time() -> Result<()> {
+    let options = || PoolOptions::new([5, 9]).stride([2, 1]).padding([2, 4]);
+    let x = [(random(&[2, 3, 21, 30], 0) * 2.0).round()];
+    let kernels = check(&|x| x[0].max_pool2d(options()), &x, 0.0)?;
+    assert_eq!(kernels.matches("pad max").count(), 2, "{kernels}");
+    check(&|x| x[0].avg_pool2d(options()), &x, 1e-6)?;
+
+    // The positions are found in whole windows. The gradient goes to the same ones, among all these ties.
+    let (leaf, positions) = (x[0].requires_grad(), x[0].max_pool2d_with_indices(options()).1.flatten(2, 3));
+    let found = leaf.max_pool2d(options()).sum(..).backward()?.wrt(&leaf).flatten(2, 3);
+    let counted = found.zeros_like().scatter_add(2, &positions, &positions.ones_like().cast(DType::F32));
+    assert_eq!(bits(&found)?, bits(&counted)?);
+    Ok(())
+}
+
+#[test]
+fn groups_are_read_in_their_image() -> Result<()> {
+    let grouped = |x: &[Tensor]| x[0].conv2d(&x[1], None, ConvOptions::new().padding(1).groups(4));
+    let x = [random(&[2, 12, 19, 18], 0), random(&[20, 3, 3, 3], 1)];
+    let kernels = check(&grouped, &x, 1e-5)?;
+    assert!(!kernels.contains("loop over 9"), "{kernels}");
+    check(&|x| gradients(grouped, x), &x, 1e-3).map(drop)
+}
+
+#[test]
+fn depthwise_windows_are_added_up_with_no_products_stored() -> Result<()> {
+    let options = || ConvOptions::new().padding(1).groups(20);
+    let x = [random(&[2, 20, 17, 18], 0), random(&[20, 1, 4, 4], 1)];
+    let kernels = check(&|x| x[0].conv_transpose2d(&x[1], None, options().stride(2)), &x, 1e-5)?;
+    assert!(kernels.contains("mul mul pad add") && !kernels.contains("matmul"), "{kernels}");
+    check(&|x| gradients(|x| x[0].conv2d(&x[1], None, ConvOptions::new().padding(1).groups(20)), x), &x, 1e-3).map(drop)
+}
+
+#[test]
+fn threads_share_a_transposition_of_few_rows() -> Result<()> {
+    for (rows, dtype) in [(3, DType::F32), (33, DType::F32), (50, DType::F64), (70, DType::U8)] {
+        check(&|x| x[0].t() * 3, &[(random(&[9001, rows], 0).abs() * 20.0).cast(dtype)], 0.0)?;
+    }
+    Ok(())
+}
+
+#[test]
 fn a_long_list_has_its_first_extreme_found_by_blocks() -> Result<()> {
     let x = Tensor::zeros([2, 20_001], DType::F32);
     for (first, later) in [(0, 9), (1023, 1024), (19_000, 19_999), (19_456, 20_000), (20_000, 20_000)] {

@@ -259,6 +259,7 @@ fn define(file: &str, compiler: &Compiler, tunes: bool, x: &Tensor, index: &Tens
                 heads.scaled_dot_product_attention(&(&heads * 0.5), &heads, &in_a_window).mean(1),
                 heads.scaled_dot_product_attention(&(&heads * 0.25), &heads, &unpadded).mean(1),
                 depthwise(&image).amax(1),
+                heads.flatten(0, -2).narrow(0, 0, 20).t(),
                 depthwise(&depthwise(&image.conv2d(&filters, None, ConvOptions::new()))).amax(1),
             ]
         });

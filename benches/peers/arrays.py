@@ -1,6 +1,6 @@
 """Times compiled array code beside PyTorch's eager mode, in turns as `run.py` does, and prints its time over ours.
 
-`everyday` is a few pieces of common code, and `layers` is forms of attention and some gradients. `table` is every row
+`everyday` is a few pieces of common code, and `layers` is attention, other layers and gradients. `table` is every row
 of the op table, in f32 and in f64, with its sizes multiplied until an operand or a result has about 2^20 elements. A
 result that PyTorch gives as a view is made contiguous, as ours is. Each result's sum of magnitudes is checked against
 PyTorch's.

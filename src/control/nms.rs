@@ -5,8 +5,8 @@ use crate::base::{DType, ensure};
 use crate::ops::{Operand, equal, shared_dtype};
 use crate::tensor::{Tensor, op};
 
-/// So many boxes are kept before those that are left are gathered again.
-const ROUNDS_IN_BATCH: i64 = 32;
+/// So many of the boxes that are left are decided at once.
+const BATCH: usize = 32;
 
 /// Boxes.
 impl Tensor {
@@ -15,7 +15,7 @@ impl Tensor {
     /// of those that are kept, in that order. Of equal scores, the first comes first.
     ///
     /// Their number depends on the data, as that of [`nonzero`](Tensor::nonzero) does. It takes memory in proportion to
-    /// `n`, and a pass over the boxes that are left for each that is kept.
+    /// `n`, and a pass over the boxes that are left for each few that are decided.
     ///
     /// ```
     /// use tracekiln::prelude::*;
@@ -56,43 +56,43 @@ pub(crate) fn nms_kept(boxes: &Tensor, candidates: &Tensor, iou_threshold: &Tens
         let candidates = candidates.expand((groups, count));
         let edges = boxes.detach().cast(boxes.dtype().widened()).transpose(1, 2);
         [&candidates, &edges].into_iter().try_for_each(Tensor::check)?;
-        let start = (candidates.zeros_like(), candidates, Tensor::zeros((), DType::I64));
-        let goes_on = |(_, left, rounds): &Progress| left.any(..) & rounds.lt(&most);
-        let (kept, ..) = while_loop(start, goes_on, |(kept, left, rounds)| {
-            // Most boxes are suppressed early, so each batch of rounds has only those that are left in some group.
+        let start = (candidates.zeros_like(), candidates & most.gt(0));
+        let goes_on = |(_, left): &(Tensor, Tensor)| left.any(..);
+        let (kept, _) = while_loop(start, goes_on, |(kept, left)| {
+            // Most boxes are suppressed early, so each round has only those that are left in some group.
             let is_left = left.any(0);
             let places = is_left.nonzero_static(is_left.sum(0).to_dim(1..)).squeeze(1);
-            let end = (&rounds + ROUNDS_IN_BATCH).minimum(&most);
             let own = |all: &Tensor| all.index_select(-1, &places);
-            let (newly, still, rounds) = suppress(&own(&edges), (own(&kept), own(&left), rounds), &threshold, &end);
-            (kept.index_copy(1, &places, &newly), left.index_copy(1, &places, &still), rounds)
+            let (newly, still) = suppress(&own(&edges), &own(&left), &threshold, &(&most - kept.sum_keepdim(1)));
+            let batch = places.narrow(0, 0, newly.size(1));
+            (kept.index_copy(1, &batch, &newly), left.index_copy(1, &places, &still))
         });
         Ok(kept)
     })
 }
 
-/// Which boxes are kept, which are left, and the number of rounds so far.
-type Progress = (Tensor, Tensor, Tensor);
+/// Decides the first batch of boxes, of which each group has `room` for so many more. Returns which of those are kept,
+/// and which of all are `left` after that. `edges` is `[groups, 4, n]`.
+fn suppress(edges: &Tensor, left: &Tensor, threshold: &Tensor, room: &Tensor) -> (Tensor, Tensor) {
+    let count = edges.size(2).min(BATCH);
+    let (batch, candidates) = (edges.narrow(2, 0, count), left.narrow(1, 0, count));
+    // `[groups, batch, others]`.
+    let overlaps = |others: &Tensor| {
+        exceeds(&Boxes::of(&batch.unsqueeze(3)).intersection_over_union(&Boxes::of(&others.unsqueeze(2))), threshold)
+    };
+    let spared = |kept: &Tensor, overlaps: &Tensor| !(kept.unsqueeze(2) & overlaps).any(1);
 
-/// In each round up to the `end`, each group keeps its first box that is left, and drops those that overlap it. `edges` is
-/// `[groups, 4, n]`, with at least one box.
-fn suppress(edges: &Tensor, start: Progress, threshold: &Tensor, end: &Tensor) -> Progress {
-    // With 32 bits, the search for the first candidate has twice the lanes.
-    let (count, boxes) = (edges.size(2), Boxes::of(edges));
-    let (positions, none) = (Tensor::arange(0, count, DType::I32), Tensor::full((), count, DType::I32));
-    let first_of = |left: &Tensor| left.where_cond(&positions, &none).amin_keepdim(1);
-    let goes_on = |((.., rounds), best): &(Progress, Tensor)| best.lt(&none).any(..) & rounds.lt(end);
-    let best = first_of(&start.1);
-    let rounds = while_loop((start, best), goes_on, |((kept, left, rounds), best)| {
-        // A group with none left compares with its last box, to no effect.
-        let chosen = best.minimum(count - 1).unsqueeze(1).expand((edges.size(0), 4, 1));
-        let (is_best, overlaps) =
-            (positions.eq(&best), boxes.intersection_over_union(&Boxes::of(&edges.gather(2, &chosen))));
-        let left = left & !(&is_best | exceeds(&overlaps, threshold));
-        let best = first_of(&left);
-        ((kept | is_best, left, rounds + 1), best)
-    });
-    rounds.0
+    // A box's fate rests on earlier ones alone. So each guess is right for at least one more box than the last.
+    let with_later = overlaps(&batch).triu(1);
+    let next = |guess: &Tensor| &candidates & spared(guess, &with_later);
+    let has_changed = |(last, guess): &(Tensor, Tensor)| last.ne(guess).any(..);
+    let (_, kept) =
+        while_loop((candidates.clone(), next(&candidates)), has_changed, |(_, guess)| (guess.clone(), next(&guess)));
+
+    let kept = &kept & kept.cumsum(1).le(room);
+    let is_open = left.positions_on(1).ge(count) & kept.sum_keepdim(1).lt(room);
+    let still = left & is_open & spared(&kept, &overlaps(edges));
+    (kept, still)
 }
 
 /// `x > threshold`, as if `x` were widened to the threshold's dtype and not the threshold rounded.
@@ -101,7 +101,7 @@ fn exceeds(x: &Tensor, threshold: &Tensor) -> Tensor {
     x.gt(&rounded) | (x.eq(&rounded) & rounded.gt(threshold))
 }
 
-/// Each field is `[groups, n]`.
+/// Each field has the axes of the edges that it is taken from, but the second.
 struct Boxes {
     left: Tensor,
     top: Tensor,

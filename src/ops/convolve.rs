@@ -86,19 +86,20 @@ fn forward(x: &Tensor, weight: &Tensor, slides: &[Slide], options: &ConvOptions)
     if is_depthwise && !is_compiling() && views.device() == Device::Cpu && !any_linked([x, weight]) {
         return tap_by_tap(&views, &weight.squeeze(1).movedim(0, -1).contiguous(), None);
     }
-    let windows = views.flatten(slides.len() + 1, -2);
-    windows.check()?;
+    views.check()?;
     let kernels = weight.movedim(1, -1).flatten(1, -1);
+    let windows = || views.flatten(slides.len() + 1, -2);
     if groups == 1 {
-        return wide_product(&windows.flatten(-2, -1), &kernels.transpose(0, 1));
+        return wide_product(&windows().flatten(-2, -1), &kernels.transpose(0, 1));
     }
-    let outputs = weight.size(0) / groups;
     if is_depthwise {
         // No channel meets another, so the channels are the lanes of a plain loop.
-        return Ok((windows * kernels.transpose(0, 1)).sum(-2));
+        return Ok((windows() * kernels.transpose(0, 1)).sum(-2));
     }
-    let places = &windows.shape()[..=slides.len()];
-    let patches = windows.unflatten(-1, (groups, inputs)).movedim(-2, 0).flatten(-2, -1).flatten(1, -2);
+    let (places, outputs) = (&views.shape()[..=slides.len()], weight.size(0) / groups);
+    // With no reshape between the windows and the matrix but the last, compiled code reads them in the image.
+    let grouped = views.unflatten(-1, (groups, inputs)).movedim(-2, 0);
+    let patches = grouped.reshape((groups, Dim::product(places.iter().copied()), kernels.size(1)));
     let products = wide_product(&patches, &kernels.unflatten(0, (groups, outputs)).transpose(1, 2))?;
     Ok(products.transpose(0, 1).reshape([places, &[weight.size(0)]].concat()))
 }
@@ -147,6 +148,10 @@ fn transposed(x: &Tensor, weight: &Tensor, slides: &[Slide], options: &ConvOptio
     let taps = Dim::product(slides.iter().map(|slide| slide.kernel));
     let patches = match groups {
         1 => wide_product(&x.flatten(1, -2), &kernels)?.unflatten(-1, (taps, weight.size(1))),
+        // No channel meets another, so the channels are the lanes of a plain loop.
+        _ if is_known_equal(inputs, 1)? && is_known_equal(weight.size(1), 1)? => {
+            x.flatten(1, -2).unsqueeze(2) * kernels.transpose(0, 1)
+        }
         _ => {
             let grouped = x.flatten(1, -2).unflatten(-1, (groups, inputs)).transpose(1, 2);
             let products = wide_product(&grouped, &kernels.unflatten(0, (groups, inputs)))?;

@@ -58,7 +58,7 @@ impl Tensor {
             let (axis, _) = self.axis_and_size(axis)?;
             self.unsqueeze(-1).through_planes(axis, |x| {
                 let length = length_of(x.size(2))?;
-                Ok(real_at_the_ends(&transform(&x, Direction::Forward)?.narrow(2, 0, length / 2 + 1), length))
+                Ok(real_at_the_ends(&first_frequencies(&x, length / 2 + 1, Direction::Forward)?, length))
             })
         })
     }
@@ -131,39 +131,47 @@ enum Direction {
 /// The transform of each row of planes.
 fn transform(x: &Tensor, direction: Direction) -> Result<Tensor> {
     x.check()?;
-    let length = length_of(x.size(2))?;
-    if length <= LONGEST_DENSE {
-        return dense(x, length, direction);
-    }
-    match (2..=LONGEST_DENSE.min(length.isqrt())).rfind(|&radix| length.is_multiple_of(radix)) {
-        Some(radix) => cooley_tukey(x, radix, length / radix, direction),
-        None => bluestein(x, length, direction),
-    }
+    first_frequencies(x, length_of(x.size(2))?, direction)
 }
 
-fn dense(x: &Tensor, length: usize, direction: Direction) -> Result<Tensor> {
+/// So many numbers from the start of each row's transform.
+fn first_frequencies(x: &Tensor, count: usize, direction: Direction) -> Result<Tensor> {
+    x.check()?;
+    let length = length_of(x.size(2))?;
+    if length <= LONGEST_DENSE {
+        return dense(x, length, count, direction);
+    }
+    let spectrum = match (2..=LONGEST_DENSE.min(length.isqrt())).rfind(|&radix| length.is_multiple_of(radix)) {
+        Some(radix) => cooley_tukey(x, radix, length / radix, count, direction),
+        None => bluestein(x, length, direction),
+    };
+    Ok(spectrum?.narrow(2, 0, count))
+}
+
+fn dense(x: &Tensor, length: usize, count: usize, direction: Direction) -> Result<Tensor> {
     let roots: Vec<Complex> = (0..length).map(|step| Complex::root(step, length, direction)).collect();
     // An imaginary part adds `i` times what a real one does.
     let units = &[Complex::ONE, Complex::I][..x.size(1).get()?];
     let mut matrix = Vec::new();
     for &unit in units {
         for time in 0..length {
-            let row = (0..length).map(|frequency| unit * roots[time * frequency % length]);
+            let row = (0..count).map(|frequency| unit * roots[time * frequency % length]);
             matrix.extend(row.clone().map(|entry| entry.re).chain(row.map(|entry| entry.im)));
         }
     }
-    let matrix = constant_for(x, matrix, &[units.len() * length, 2 * length]);
-    Ok(x.flatten(1, 2).matmul(&matrix).unflatten(1, (2, length)))
+    let matrix = constant_for(x, matrix, &[units.len() * length, 2 * count]);
+    Ok(x.flatten(1, 2).matmul(&matrix).unflatten(1, (2, count)))
 }
 
 /// With each signal as a matrix of `radix` by `rest`: the transforms of its columns, a twiddle, and those of its rows.
-fn cooley_tukey(x: &Tensor, radix: usize, rest: usize, direction: Direction) -> Result<Tensor> {
+/// It gives at least `count` frequencies.
+fn cooley_tukey(x: &Tensor, radix: usize, rest: usize, count: usize, direction: Direction) -> Result<Tensor> {
     let (rows, length) = (x.size(0), radix * rest);
     let twiddles = table(length, |at| Complex::root((at / radix) * (at % radix), length, direction))?;
     let columns = x.unflatten(2, (radix, rest)).permute([0, 3, 1, 2]).flatten(0, 1);
     let columns = transform(&columns, direction)?.unflatten(0, (rows, rest));
     let twiddled = times(&columns, &twiddles, &[rest, 1, radix])?;
-    let spectra = transform(&twiddled.permute([0, 3, 2, 1]).flatten(0, 1), direction)?;
+    let spectra = first_frequencies(&twiddled.permute([0, 3, 2, 1]).flatten(0, 1), count.div_ceil(radix), direction)?;
     Ok(spectra.unflatten(0, (rows, radix)).permute([0, 2, 3, 1]).flatten(2, 3))
 }
 

@@ -14,7 +14,9 @@ macro_rules! pools {
         #[track_caller]
         pub fn $max(&self, options: impl Into<PoolOptions>) -> Tensor {
             op(stringify!($max), || {
-                self.pool($spatial, &options.into(), |x, slides| Ok(lowest_around(x, slides)?.first_max(-2)))
+                self.pool($spatial, &options.into(), |x, slides| {
+                    reduce_windows(x, slides, ReduceOp::Max.identity(x.dtype()), |windows| windows.first_max(-2))
+                })
             })
         }
 
@@ -108,14 +110,23 @@ impl Tensor {
     }
 }
 
-/// The windows, with a margin that never wins.
-fn lowest_around(x: &Tensor, slides: &[Slide]) -> Result<Tensor> {
-    x.windows(slides, ReduceOp::Max.identity(x.dtype()))
+/// Reduces the windows of `x`, which has margins of `fill`. Large ones are reduced along one axis after another, which takes
+/// the sum of their sides and not the product. The last axis goes first, so the first of equal elements stays the first.
+fn reduce_windows(x: &Tensor, slides: &[Slide], fill: Scalar, reduce: impl Fn(Tensor) -> Tensor) -> Result<Tensor> {
+    const MOST_AT_ONCE: i64 = 24;
+    if Dim::product(slides.iter().map(|slide| slide.kernel)).known().is_some_and(|taps| taps <= MOST_AT_ONCE) {
+        return x.windows(slides, fill).map(reduce);
+    }
+    (0..slides.len()).rev().try_fold(x.clone(), |x, axis| {
+        let mut along_one = vec![Slide::new(1.into(), 1, 1); slides.len()];
+        along_one[axis] = slides[axis];
+        x.windows(&along_one, fill).map(&reduce)
+    })
 }
 
 /// As in PyTorch, the first of equal elements wins, and the last of NaNs.
 fn position_of_max(x: &Tensor, slides: &[Slide]) -> Result<Tensor> {
-    let windows = lowest_around(x, slides)?;
+    let windows = x.windows(slides, ReduceOp::Max.identity(x.dtype()))?;
     let plane = [&[Dim::from(1)], &x.shape()[1..=slides.len()], &[Dim::from(1)]].concat();
     let cells = Dim::product(plane.iter().copied());
     let positions = Tensor::positions(cells).reshape(plane).windows(slides, Scalar::Int(-1))?;
@@ -126,7 +137,7 @@ fn position_of_max(x: &Tensor, slides: &[Slide]) -> Result<Tensor> {
 
 fn average(x: &Tensor, slides: &[Slide], counts_margin: bool) -> Result<Tensor> {
     ensure!(x.dtype().is_float() || x.dtype() == DType::I64, DType, "not defined for {} tensors", x.dtype());
-    let sums = x.cast(x.dtype().widened()).windows(slides, Scalar::Int(0))?.sum(-2);
+    let sums = reduce_windows(&x.cast(x.dtype().widened()), slides, Scalar::Int(0), |windows| windows.sum(-2))?;
     let counted = (1..).zip(slides).map(|(axis, slide)| {
         let has_no_margin = slide.before.known() == Some(0) && slide.after.known() == Some(0);
         if slide.last != LastWindow::Overhangs && (counts_margin || has_no_margin) {

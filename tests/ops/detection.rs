@@ -31,7 +31,9 @@ fn nms_is_one_graph_for_any_count_and_threshold() -> Result<()> {
     let count = Dim::dynamic("n", 0..=1000);
     let example = [Tensor::fake((count, 4), DType::F32), Tensor::fake([count], DType::F32), Tensor::scalar(0f32)];
     let f = reloaded(&compile(|x: &[Tensor; 3]| x[0].nms(&x[1], &x[2])).aot_compile(&example)?)?;
-    for (count, threshold) in [(0, 0.5f32), (1, 0.5), (40, 0.0), (300, 0.4), (30, 1.0), (32, 1.0), (65, 1.0), (1000, 0.7)] {
+    for (count, threshold) in
+        [(0, 0.5f32), (1, 0.5), (40, 0.0), (300, 0.4), (30, 1.0), (32, 1.0), (65, 1.0), (1000, 0.7)]
+    {
         let x = [boxes(count, 0), (random(&[count], 2) * 8.0).round() + 0.0, Tensor::scalar(threshold)];
         let expected = kept_by_definition(&x[0].to_vec()?, &x[1].to_vec()?, threshold);
         assert_eq!(f.call::<_, Tensor>(&x)?.to_vec::<i64>()?, expected);

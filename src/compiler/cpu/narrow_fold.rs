@@ -10,7 +10,7 @@ use crate::graph::{Block, Node, NodeId, Op, ReduceOp, Shape, Type};
 use crate::program::cpu::FOLD_DEPTH;
 
 /// A fold with at most so many results is shared by its depth, if that can be so long.
-const FEW_RESULTS: i64 = 128;
+const FEW_RESULTS: i64 = 512;
 const LONG: i64 = 32 * FOLD_DEPTH;
 
 /// Adds `fold`, in the form that suits its shape.

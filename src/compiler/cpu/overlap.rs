@@ -3,6 +3,7 @@
 //! Each position is reached by a few known windows. So it can fetch their terms itself, in the order in which the scatter
 //! would have added them. That needs no zeros to start from, and any thread can compute any position.
 
+use rustc_hash::FxHashMap;
 use smallvec::smallvec;
 
 use crate::base::{Atom, Expr, Scalar, Symbol};
@@ -56,6 +57,8 @@ impl Overlap {
         let Overlap { axis, count, size, step, dilation } = self;
         let (whole, zero) = (&scatter.ty.shape, Scalar::float(0.0));
         let around = |middle: &[Expr]| -> Shape { [&whole[..axis], middle, &whole[axis + 1..]].concat().into() };
+        let terms = (size + step - 1) / step;
+        let sources: Vec<NodeId> = (0..terms).map(|_| copy_if_outer_product(block, scatter.inputs[2])).collect();
         let mut add = |op: Op, inputs: &[NodeId], shape: Shape| {
             let ty = Type { dtype: scatter.ty.dtype, shape };
             block.push(Node { op, inputs: inputs.into(), ty, origin: scatter.origin.clone() })
@@ -63,13 +66,15 @@ impl Overlap {
         let steps = (&whole[axis] + (step - 1)).div_floor(&Expr::Const(step));
         let (apart, by_steps) =
             (around(&[count.clone(), Expr::Const(size)]), around(&[steps.clone(), Expr::Const(step)]));
-        let windows = add(Op::Reshape(apart.clone()), &scatter.inputs[2..], apart);
+        let mut windows = FxHashMap::default();
 
         let ones: Shape = smallvec![Expr::ONE; by_steps.len()];
         let mut sum = add(Op::Literal(scatter.ty.dtype, zero), &[], Shape::new());
         sum = add(Op::Reshape(ones.clone()), &[sum], ones);
         sum = add(Op::Broadcast(by_steps.clone()), &[sum], by_steps.clone());
-        for number in (0..(size + step - 1) / step).rev() {
+        for (number, source) in (0..terms).rev().zip(sources) {
+            let windows =
+                *windows.entry(source).or_insert_with(|| add(Op::Reshape(apart.clone()), &[source], apart.clone()));
             let (len, before) = (step.min(size - number * step), Expr::Const(number * dilation));
             let taps = Op::Slice { axis: axis + 1, start: Expr::Const(number * step), len: Expr::Const(len), step: 1 };
             let mut term = add(taps, &[windows], around(&[count.clone(), Expr::Const(len)]));
@@ -84,6 +89,10 @@ impl Overlap {
             }
             sum = add(Op::Binary(BinaryOp::Add), &[sum, term], by_steps.clone());
         }
+        if terms > 1 && step > 1 {
+            // A concatenation is stored. Inlined under a crop, each term's index would divide by the step.
+            sum = add(Op::Concat { axis }, &[sum], by_steps);
+        }
         let joined = around(&[steps * step]);
         sum = add(Op::Reshape(joined.clone()), &[sum], joined.clone());
         if joined == *whole {
@@ -91,4 +100,17 @@ impl Overlap {
         }
         add(Op::Slice { axis, start: Expr::ZERO, len: whole[axis].clone(), step: 1 }, &[sum], whole.clone())
     }
+}
+
+/// A copy of `id` if it views the product of two broadcasts, as the gradient of a depthwise convolution does, and otherwise
+/// `id`. Each term reads other elements, so with a copy of its own it computes just those, and the product is never stored.
+fn copy_if_outer_product(block: &mut Block, id: NodeId) -> NodeId {
+    let views: Vec<NodeId> = block.behind_views(id).collect();
+    let (&product, views) = views.split_last().expect("they start with the node itself");
+    let is_broadcast = |factor: &NodeId| matches!(block[*factor].op, Op::Broadcast(_));
+    if block[product].op != Op::Binary(BinaryOp::Mul) || !block[product].inputs.iter().all(is_broadcast) {
+        return id;
+    }
+    let copy = block.push(block[product].clone());
+    views.iter().rfold(copy, |source, &view| block.push(Node { inputs: smallvec![source], ..block[view].clone() }))
 }

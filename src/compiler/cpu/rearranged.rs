@@ -27,16 +27,15 @@ pub(super) fn push(block: &mut Block, product: Node) -> NodeId {
     // The GEMM reads windows in their image only on the left, and a convolution's weight gradient has them on the right.
     let right = product.inputs[1];
     let [left_size, right_size] = [0, 1].map(|at| typical(&block[product.inputs[at]].ty.count()));
-    if product.ty.rank() == 2
-        && right_size > left_size
+    if right_size > left_size
         && block[right].op.is_view()
         && find_right(block, right).value == right
         && product.origin.is_backward()
     {
         let turned = transposed(block, right);
         if find_left(block, turned).value != turned {
-            let (left, shape) =
-                (transposed(block, product.inputs[0]), product.ty.shape.iter().rev().cloned().collect());
+            let (left, mut shape) = (transposed(block, product.inputs[0]), product.ty.shape.clone());
+            shape.swap(product.ty.rank() - 2, product.ty.rank() - 1);
             let turned =
                 block.push(Node { inputs: smallvec![turned, left], ty: Type { shape, ..product.ty }, ..product });
             return transposed(block, turned);

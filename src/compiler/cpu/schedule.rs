@@ -172,6 +172,10 @@ impl Device for Cpu {
         true
     }
 
+    fn transposes_by_tiles(&self) -> bool {
+        true
+    }
+
     /// A window of 7 by 7.
     fn deepest_unrolled(&self) -> usize {
         49

@@ -37,6 +37,11 @@ pub(crate) trait Device {
         false
     }
 
+    /// Whether a loop reads an operand across its rows by way of a copy, which padding rules out.
+    fn transposes_by_tiles(&self) -> bool {
+        false
+    }
+
     /// How many terms a reduction across the lanes may have, and still be written out.
     fn deepest_unrolled(&self) -> usize;
 
@@ -159,6 +164,15 @@ impl Decider<'_> {
                     self.store(source);
                 }
                 1
+            }
+            // It is then transposed once and in whole tiles, and not term by term.
+            Op::Permute(_)
+                if self.device.transposes_by_tiles()
+                    && moves_last_axis(self.block, node)
+                    && adds_shifted_terms(self.block, node.inputs[0]) =>
+            {
+                self.store(behind_reshapes(self.block, node.inputs[0]));
+                0
             }
             _ if is_control(&node.op) => {
                 for &operand in &node.inputs {
@@ -348,6 +362,16 @@ fn moves_last_axis(block: &Block, node: &Node) -> bool {
     let last_long_axis = |node: &Node| node.ty.shape.iter().rposition(|size| *size != Expr::ONE);
     let Op::Permute(order) = &node.op else { return false };
     last_long_axis(node).map(|axis| order[axis]) != last_long_axis(&block[node.inputs[0]])
+}
+
+/// Whether `id` comes, in a few cheap steps, of a sum with a padded term, as a transposed convolution does.
+fn adds_shifted_terms(block: &Block, id: NodeId) -> bool {
+    let is_cheap = |node: &Node| {
+        node.op.is_elementwise() || matches!(node.op, Op::Reshape(_) | Op::Slice { .. } | Op::Concat { .. })
+    };
+    let steps = std::iter::successors(Some(&block[id]), |node| is_cheap(node).then(|| &block[node.inputs[0]]));
+    let is_padded = |term: &NodeId| matches!(block[*term].op, Op::Pad { .. });
+    steps.take(MOST_REPEATED).any(|node| node.op == Op::Binary(BinaryOp::Add) && node.inputs.iter().any(is_padded))
 }
 
 /// For each node, whether it costs next to nothing to compute again: a counter, arithmetic on numbers and sizes, or an

@@ -47,7 +47,12 @@ pub(crate) enum Columns {
     Folded,
     /// The lanes of a scan along them, which are cut in the same way.
     Scanned,
+    /// Like `Lanes`, with an operand that is transposed by tiles. So its rows are best cut at multiples of [`TILE_ROWS`].
+    Tiled,
 }
+
+/// A tile that is transposed has a multiple of so many rows.
+pub(crate) const TILE_ROWS: usize = 16;
 
 /// A fold along a row adds its partial results to a wider total after this many columns.
 pub(crate) const FOLD_BLOCK: usize = 4096;

@@ -9,7 +9,7 @@ mod tuning;
 
 pub(crate) use code::{
     BlockResults, Columns, FOLD_BLOCK, FOLD_DEPTH, Frame, Import, ImportId, MOST_FOLDS, MachineCode, PARTIAL_BYTES,
-    Routine, RoutineId, WinogradTile,
+    Routine, RoutineId, TILE_ROWS, WinogradTile,
 };
 pub(crate) use kernel::{Check, Fault, KEY_GROUP, Kernel, Limit, Location, Loop, Matmul, Program, Skip, Stage};
 pub(crate) use matrix::{Axis, LeftLayout, LeftMatrix, RightElement, RightLayout, RightMatrix, Slide};

@@ -4,31 +4,17 @@ use std::ops::Range;
 
 use smallvec::SmallVec;
 
-use super::code::Code;
 use super::gemm::winograd::Convolution;
 use super::gemm::{Gemm, Left, Right};
-use super::imports::Imports;
+use super::routines::Routines;
 use super::scratch::{Cached, GemmScratch, Values};
 use super::split::{Tile, cached_columns};
 use crate::base::{DType, Expr, PANEL, Symbol};
 use crate::program::SizeId;
 use crate::program::cpu::{
-    Axis, BlockResults, Columns, Frame, Import, Location, Loop, Matmul, RightElement, RightLayout, RightMatrix, Routine,
+    Axis, BlockResults, Frame, Import, Location, Loop, Matmul, RightElement, RightLayout, RightMatrix,
 };
 use crate::runtime::memory::Memory;
-
-/// A program's code, placed and linked.
-pub(super) struct Routines {
-    pub code: Code,
-    pub table: Vec<Routine>,
-    pub imports: Imports,
-}
-
-impl Routines {
-    pub fn columns_of(&self, stage: &Loop) -> Columns {
-        self.table[stage.routine.index()].columns
-    }
-}
 
 /// The code, and where values lie, for one block of rows.
 pub(super) struct RowBlock<'a> {

@@ -6,18 +6,19 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use smallvec::{SmallVec, smallvec};
 
 use super::arenas::CallArenas;
-use super::block::{Routines, RowBlock};
+use super::block::RowBlock;
 use super::live_keys::Checked;
 use super::long_rows::LongRows;
 use super::probe::StageClocks;
 use super::ranges::part;
 use super::repeated::Packed;
+use super::routines::Routines;
 use super::scratch::{GemmScratch, Scratch, Values};
 use super::split::{SHARED_FROM, Split, TASKS_PER_THREAD, Tile, Tiles, tuned_choice};
 use super::team::Team;
 use crate::base::{Error, Result, error};
 use crate::eager::index_error;
-use crate::program::cpu::{Check, Choice, Columns, Fault, Kernel, Limit, Location, Loop, Stage};
+use crate::program::cpu::{Check, Choice, Fault, Kernel, Limit, Location, Loop, Stage};
 use crate::program::{Place, Sizes};
 use crate::runtime::memory::Memory;
 
@@ -105,7 +106,7 @@ impl Launch<'_> {
     unsafe fn run_split(&self, rows: usize, team: &mut Team, arenas: &mut CallArenas<'_>) -> Result<bool> {
         let sizes = self.memory.sizes;
         let choice = self.trial.unwrap_or_else(|| tuned_choice(self.kernel, rows, Team::size));
-        let split = Split::choose(self.kernel, &self.routines.imports, sizes, choice, Team::size);
+        let split = Split::choose(self.kernel, self.routines, sizes, choice, Team::size);
         let scratch = Scratch::reserve(arenas, self.kernel, &self.routines.imports, &split, sizes)?;
         let shared = SharedLaunch {
             launch: self,
@@ -210,12 +211,8 @@ impl SharedLaunch<'_> {
                 unsafe { rows.run(columns, self.split.threads, team) };
                 continue;
             }
-            let is_cut_anywhere =
-                |stage: &Stage| matches!(stage, Stage::Loop(own) if routines.columns_of(own) == Columns::Rounds);
-            let tilings: SmallVec<[Tiles; 4]> = stages
-                .iter()
-                .map(|stage| self.split.tiles(stage, is_cut_anywhere(stage), &band, memory.sizes))
-                .collect();
+            let tilings: SmallVec<[Tiles; 4]> =
+                stages.iter().map(|stage| self.split.tiles(stage, routines, &band, memory.sizes)).collect();
             team.run(self.split.threads, tilings.iter().map(Tiles::count).sum(), &|mut task, worker| {
                 // The tasks count through the tiles of each stage in turn.
                 let mut stage = 0;

@@ -7,7 +7,6 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use super::arenas::{Arenas, CallArenas};
-use super::block::Routines;
 use super::code::Code;
 use super::imports::Imports;
 use super::launch::Launch;
@@ -15,6 +14,7 @@ use super::perf_map;
 use super::probe::{Probes, StageClocks};
 use super::ranges::part;
 use super::repeated::{Packed, Repeated};
+use super::routines::Routines;
 use super::sort;
 use super::split::{SHARED_FROM, threads_for};
 use super::team::Team;

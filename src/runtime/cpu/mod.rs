@@ -18,6 +18,7 @@ mod perf_map;
 mod probe;
 mod ranges;
 mod repeated;
+mod routines;
 mod scratch;
 mod sort;
 mod spares;

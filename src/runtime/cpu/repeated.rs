@@ -6,8 +6,9 @@ use std::borrow::Cow;
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
-use super::block::{Routines, RowBlock};
+use super::block::RowBlock;
 use super::gemm::Right;
+use super::routines::Routines;
 use super::scratch::{Values, needs_packing};
 use crate::base::{Buffer, PANEL, Result};
 use crate::program::Place;

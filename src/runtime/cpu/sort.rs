@@ -223,6 +223,9 @@ impl<T: Element> Sorter<'_, T> {
     /// Leaves in `keys` some of those of these `positions`, among which are the least. It keeps the best so far, and
     /// passes quickly over what is worse than all of them.
     fn select<K: Key>(&self, row: usize, positions: Range<usize>, keys: &mut Vec<K>) {
+        if self.count <= GROUP {
+            return self.select_few(row, positions, keys);
+        }
         let values = &self.row(row)[positions.clone()];
         let key = |(&value, at): (&T, usize)| K::new(self.rank(value), at);
         let first = values.len().min(self.room_to_select(values.len()));
@@ -233,13 +236,42 @@ impl<T: Element> Sorter<'_, T> {
             if keys.len() + GROUP > first {
                 worst = Some(self.row(row)[keep_least(keys, self.count).position() as usize]);
             }
-            // The elements themselves are compared, in vectors. A NaN is never sure to lose.
             let worst = worst.expect("the first keys fill their room");
-            let loses = |value: &T| if self.descending { *value <= worst } else { *value >= worst };
-            if !group.iter().fold(true, |all, value| all & loses(value)) {
-                keys.extend(group.iter().zip(start..).filter(|(value, _)| !loses(value)).map(key));
+            if !self.all_lose(group, worst) {
+                keys.extend(group.iter().zip(start..).filter(|(value, _)| !self.loses(**value, worst)).map(key));
             }
         }
+    }
+
+    /// Leaves just the least in `keys`, in order. Each that enters is passed along them, which needs no branch.
+    fn select_few<K: Key>(&self, row: usize, positions: Range<usize>, keys: &mut Vec<K>) {
+        keys.clear();
+        keys.resize(self.count, K::GREATEST);
+        let (values, mut worst) = (self.row(row), None);
+        for (group, start) in values[positions.clone()].chunks(GROUP).zip(positions.step_by(GROUP)) {
+            if worst.is_some_and(|worst| self.all_lose(group, worst)) {
+                continue;
+            }
+            for (&value, at) in group.iter().zip(start..) {
+                if !worst.is_some_and(|worst| self.loses(value, worst)) {
+                    let mut key = K::new(self.rank(value), at);
+                    keys.iter_mut().for_each(|own| (*own, key) = (key.min(*own), key.max(*own)));
+                }
+            }
+            worst = Some(values[keys[self.count - 1].position() as usize]);
+        }
+    }
+
+    /// Whether a later `value` is sure to come after the `worst` that is kept. A NaN never is.
+    #[inline(always)]
+    fn loses(&self, value: T, worst: T) -> bool {
+        if self.descending { value <= worst } else { value >= worst }
+    }
+
+    /// The elements themselves are compared, in vectors.
+    #[inline(always)]
+    fn all_lose(&self, group: &[T], worst: T) -> bool {
+        group.iter().fold(true, |all, &value| all & self.loses(value, worst))
     }
 
     /// Writes the positions of the least `keys`, from place `first` of the row's result on.

@@ -8,9 +8,12 @@ use super::caches::L2;
 use super::gemm::winograd::MOST_TILES;
 use super::imports::Imports;
 use super::ranges::part;
+use super::routines::Routines;
 use crate::base::{LINE, PANEL};
 use crate::program::Sizes;
-use crate::program::cpu::{Choice, Columns, FOLD_BLOCK, KEY_GROUP, Kernel, Limit, Loop, MOST_PANELS, Sharing, Stage};
+use crate::program::cpu::{
+    Choice, Columns, FOLD_BLOCK, KEY_GROUP, Kernel, Limit, Loop, MOST_PANELS, Sharing, Stage, TILE_ROWS,
+};
 
 /// Work that takes about five microseconds. Less is not worth sharing.
 pub(super) const SHARED_FROM: usize = 400_000;
@@ -47,12 +50,12 @@ impl Split {
     /// The kernel has at least one row. `team_size` is asked only if threads are wanted, since asking starts the pool.
     pub fn choose(
         kernel: &Kernel,
-        imports: &Imports,
+        routines: &Routines,
         sizes: Sizes<'_>,
         choice: Choice,
         team_size: fn() -> usize,
     ) -> Split {
-        let load = Load { strips: Strips::of(kernel, imports, sizes), ..Load::of(kernel, sizes) };
+        let load = Load::of(kernel, routines, sizes);
         let is_alone = choice.sharing.map_or(load.work < SHARED_FROM, |sharing| sharing == Sharing::Alone);
         load.split(if is_alone { 1 } else { threads_for(load.work / load.stages.isqrt(), team_size()) }, choice)
     }
@@ -67,7 +70,7 @@ impl Split {
             Columns::Scanned => {
                 Some((wanted.min(self.threads) / band.len() + 1).min(blocks)).filter(|&parts| parts > 2)
             }
-            Columns::Lanes | Columns::Rounds => None,
+            Columns::Lanes | Columns::Rounds | Columns::Tiled => None,
         }
     }
 
@@ -75,9 +78,8 @@ impl Split {
         (work / (SHARED_FROM / 2)).clamp(1, self.threads * TASKS_PER_THREAD)
     }
 
-    /// The tasks in which threads share one stage, for the rows of one `band`. Columns that it `cuts_anywhere` are
-    /// the rounds of a loop, and not its lanes.
-    pub fn tiles(&self, stage: &Stage, cuts_anywhere: bool, band: &Range<usize>, sizes: Sizes<'_>) -> Tiles {
+    /// The tasks in which threads share one stage, for the rows of one `band`.
+    pub fn tiles(&self, stage: &Stage, routines: &Routines, band: &Range<usize>, sizes: Sizes<'_>) -> Tiles {
         let (rows, columns) = (band.len(), sizes.get(stage.columns()));
         let work = stage_work(stage, rows, self.blocks.matrix_rows.min(rows), sizes);
         let wanted = self.tasks_for(work);
@@ -87,13 +89,13 @@ impl Split {
             Stage::Matmul(_) if rows == self.blocks.total_rows => (self.blocks, PANEL, TILE_COLUMNS),
             // One of several bands lies within one matrix.
             Stage::Matmul(_) => (Blocks::new(rows, rows, rows.div_ceil(STREAMING_ROWS)), PANEL, TILE_COLUMNS),
-            Stage::Loop(stage) => {
-                let (share_unit, tile_unit) = match (cuts_anywhere, stage.divisible) {
-                    (true, _) => (1, 1),
+            Stage::Loop(own) => {
+                let (share_unit, tile_unit) = match (routines.columns_of(own), own.divisible) {
+                    (Columns::Rounds, _) => (1, 1),
                     (_, true) => (LINE, STREAMING_LANES),
                     _ => (columns.max(1), columns.max(1)),
                 };
-                (Blocks::new(rows, rows, wanted), share_unit, tile_unit)
+                (Blocks::in_units(rows, rows, wanted, row_unit(stage, routines)), share_unit, tile_unit)
             }
         };
         // Each task of Winograd's convolution transforms its tiles again.
@@ -121,12 +123,14 @@ struct Load {
     /// What the right-hand matrices of its products take together, if it has any.
     matrix_bytes: Option<usize>,
     strips: Option<Strips>,
+    /// What the rows of a block of loops are best a multiple of.
+    row_unit: usize,
     /// Whether it skips keys by their positions, so that a shorter block leaves out more.
     has_diagonal: bool,
 }
 
 impl Load {
-    fn of(kernel: &Kernel, sizes: Sizes<'_>) -> Load {
+    fn of(kernel: &Kernel, routines: &Routines, sizes: Sizes<'_>) -> Load {
         let mut load = Load {
             rows: sizes.get(kernel.rows),
             matrix_rows: sizes.get(kernel.matrix_rows),
@@ -134,7 +138,8 @@ impl Load {
             work: 0,
             row_bytes: kernel.scratch.iter().map(|slot| slot.bytes(sizes)).sum(),
             matrix_bytes: None,
-            strips: None,
+            strips: Strips::of(kernel, &routines.imports, sizes),
+            row_unit: kernel.stages.iter().map(|stage| row_unit(stage, routines)).max().unwrap_or(1),
             has_diagonal: kernel.limits().any(|limit| !matches!(limit, Limit::Mask { .. })),
         };
         for stage in &kernel.stages {
@@ -183,7 +188,7 @@ impl Load {
             None => {
                 let cached = LOOP_SCRATCH_BYTES.checked_div(self.row_bytes).unwrap_or(self.rows);
                 let shared = if threads == 1 { self.rows } else { self.rows / (threads * TASKS_PER_THREAD) };
-                cached.min(shared)
+                cached.min(shared.next_multiple_of(self.row_unit).max(self.row_unit))
             }
             // Matrices that fill half of L2 stay there from block to block, if the scratch leaves them room.
             Some(bytes) if bytes <= *L2 / 2 => {
@@ -198,7 +203,8 @@ impl Load {
         };
         let tuned_rows = (usual_rows as f64 * f64::from(choice.doublings).exp2()) as usize;
         let most_rows = tuned_rows.min(limit).max(1);
-        Blocks::new(self.rows, self.matrix_rows, self.matrix_rows.div_ceil(most_rows))
+        let unit = if self.matrix_bytes.is_none() && most_rows >= self.row_unit { self.row_unit } else { 1 };
+        Blocks::in_units(self.rows, self.matrix_rows, self.matrix_rows.div_ceil(most_rows / unit * unit), unit)
     }
 
     fn is_faster_by_stage(&self, blocks: Blocks, threads: usize) -> bool {
@@ -219,6 +225,8 @@ pub(super) struct Blocks {
     pub per_matrix: usize,
     pub matrix_rows: usize,
     pub total_rows: usize,
+    /// Within a matrix, they start at multiples of this.
+    unit: usize,
     /// Set if the blocks are whole strips.
     strips: Option<Strips>,
 }
@@ -259,10 +267,15 @@ impl Strips {
 
 impl Blocks {
     fn new(total_rows: usize, matrix_rows: usize, per_matrix: usize) -> Blocks {
+        Blocks::in_units(total_rows, matrix_rows, per_matrix, 1)
+    }
+
+    fn in_units(total_rows: usize, matrix_rows: usize, per_matrix: usize, unit: usize) -> Blocks {
         debug_assert!(total_rows > 0 && total_rows.is_multiple_of(matrix_rows));
-        let per_matrix = per_matrix.clamp(1, matrix_rows);
-        let count = total_rows / matrix_rows * per_matrix;
-        Blocks { count, most_rows: matrix_rows.div_ceil(per_matrix), per_matrix, matrix_rows, total_rows, strips: None }
+        let units = matrix_rows.div_ceil(unit);
+        let per_matrix = per_matrix.clamp(1, units);
+        let (count, most_rows) = (total_rows / matrix_rows * per_matrix, units.div_ceil(per_matrix) * unit);
+        Blocks { count, most_rows: most_rows.min(matrix_rows), per_matrix, matrix_rows, total_rows, unit, strips: None }
     }
 
     /// Blocks with nearly as many tiles as are transformed at once. If they are enough, each thread gets as many.
@@ -271,7 +284,15 @@ impl Blocks {
         let fewest = total.div_ceil((MOST_TILES / strips.tiles).max(1));
         let count = if fewest >= threads { fewest.next_multiple_of(threads).min(total) } else { fewest };
         let most_rows = total_rows.min(total.div_ceil(count) * strips.rows);
-        Blocks { count, most_rows, per_matrix: count, matrix_rows: total_rows, total_rows, strips: Some(strips) }
+        Blocks {
+            count,
+            most_rows,
+            per_matrix: count,
+            matrix_rows: total_rows,
+            total_rows,
+            unit: 1,
+            strips: Some(strips),
+        }
     }
 
     /// The rows of one block.
@@ -282,7 +303,7 @@ impl Blocks {
             return start(number)..start(number + 1);
         }
         let first = number / self.per_matrix * self.matrix_rows;
-        let within = part(self.matrix_rows, self.per_matrix, number % self.per_matrix, 1);
+        let within = part(self.matrix_rows, self.per_matrix, number % self.per_matrix, self.unit);
         first + within.start..first + within.end
     }
 }
@@ -337,6 +358,10 @@ pub(super) fn cached_columns(rows: usize) -> usize {
     (*L2 / 2 / (rows * size_of::<f32>())).next_multiple_of(TILE_COLUMNS).max(4 * TILE_COLUMNS)
 }
 
+fn row_unit(stage: &Stage, routines: &Routines) -> usize {
+    if matches!(stage, Stage::Loop(own) if routines.columns_of(own) == Columns::Tiled) { TILE_ROWS } else { 1 }
+}
+
 fn stage_work(stage: &Stage, rows: usize, matrix_rows: usize, sizes: Sizes<'_>) -> usize {
     /// Reading a matrix costs as much as multiplying this many rows by it.
     const READING: usize = 16;
@@ -369,6 +394,7 @@ mod tests {
             row_bytes,
             matrix_bytes: Some(matrices * size_of::<f32>()),
             strips: None,
+            row_unit: 1,
             has_diagonal: false,
         }
     }
@@ -377,10 +403,14 @@ mod tests {
     fn blocks_cover_the_rows_and_their_scratch_stays_within_the_limit() {
         let sharings = [None, Some(Sharing::ByBlocks), Some(Sharing::ByStage)];
         let choices = sharings.map(|sharing| [0, 2].map(|doublings| Choice { sharing, doublings, panels: None }));
+        let choices = choices.as_flattened().iter().flat_map(|&choice| [(choice, false), (choice, true)]);
         for (heads, length) in [(1, 1), (3, 77), (1, 2_000), (1, 16_000), (12, 16_000), (1, 100_000)] {
             for threads in [1, 2, 7, 64, 128] {
-                for &choice in choices.as_flattened() {
-                    let load = attention(heads, length);
+                for (choice, only_transposes) in choices.clone() {
+                    let mut load = attention(heads, length);
+                    if only_transposes {
+                        (load.matrix_bytes, load.row_unit) = (None, TILE_ROWS);
+                    }
                     let Split { blocks, bands, .. } = load.split(threads, choice);
                     let in_blocks = load.rows.min(threads * blocks.most_rows);
                     let rows_held = bands.map_or(in_blocks, |bands| bands.most_rows);
@@ -418,6 +448,7 @@ mod tests {
                 row_bytes,
                 matrix_bytes,
                 strips: None,
+                row_unit: 1,
                 has_diagonal: false,
             };
             let bands = load.split(threads, Choice::default()).bands.expect("threads share its columns");

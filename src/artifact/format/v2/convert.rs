@@ -44,7 +44,7 @@ same_variants! {
         Cond(a), While(a), Call { name, results }, Result(a),
         ReadSize(a), Require(a), Check(a), Search { right }
     }
-    program::Columns => Columns { Lanes, Rounds, Folded, Scanned }
+    program::Columns => Columns { Lanes, Rounds, Folded, Scanned, Tiled }
     graph::Precision => Precision { Full, Bf16, Tf32 }
     gpu::View => View { Permute(a), Reshape(a) }
     gpu::Parameter => cuda::Parameter { Address(a), Symbol(a), Status, Alarm, Turn }

@@ -68,6 +68,7 @@ pub(crate) enum Columns {
     Rounds,
     Folded,
     Scanned,
+    Tiled,
 }
 
 #[derive(Serialize, Deserialize)]

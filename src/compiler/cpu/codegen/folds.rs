@@ -10,6 +10,7 @@ use super::layout::LANE_TILE;
 use super::passes::Passes;
 use super::routine::{EDGES, Routine};
 use super::strip::{Fold, identity_bits};
+use super::vector::Vectors;
 use super::wide::WideLoop;
 use crate::base::Expr;
 use crate::compiler::kernel::LANE;
@@ -114,6 +115,10 @@ impl Routine<'_> {
 
     /// Folds `lanes`, which are at most one block and not none.
     fn fold_block(&mut self, folds: &[Fold<'_>], lanes: Span) -> Vec<ir::Value> {
+        let most = self.layout.nest.lanes.range().1;
+        if most < Vectors::Narrow.lanes() as i64 {
+            return self.fold_few(folds, lanes, most.max(1));
+        }
         let is_whole = matches!(self.wide[0].last(), Some(Some(WideLoop { folds_whole: true, .. })));
         if !is_whole {
             folds.iter().for_each(|fold| self.emit.clear_partials(fold));
@@ -124,6 +129,32 @@ impl Routine<'_> {
             false => self.emit.combine_partials(fold),
         };
         folds.iter().map(result).collect()
+    }
+
+    /// Folds `lanes` of a row that has at `most` too few for a vector. The other partial results would change no bit, and a
+    /// vector that is loaded from several small stores has to wait for them.
+    fn fold_few(&mut self, folds: &[Fold<'_>], lanes: Span, most: i64) -> Vec<ir::Value> {
+        let clear = |fold: &Fold<'_>| {
+            let identity = self.emit.constant(fold.ty, identity_bits(fold.op, fold.ty));
+            let place = |number| {
+                let position = self.emit.int(number);
+                let address = self.emit.partial(fold.number, fold.ty, position);
+                self.emit.store(fold.ty.dtype(), identity, address);
+                address
+            };
+            (0..most).map(place).collect()
+        };
+        let places: Vec<Vec<ir::Value>> = folds.iter().map(clear).collect();
+        self.tiles(EDGES, None, lanes);
+        let result = |(fold, places): (&Fold<'_>, Vec<ir::Value>)| {
+            let mut partials: Vec<_> = places.into_iter().map(|place| self.emit.load(fold.ty.dtype(), place)).collect();
+            while partials.len() > 1 {
+                let upper = partials.split_off(partials.len().next_power_of_two() / 2);
+                partials.iter_mut().zip(upper).for_each(|(a, b)| *a = self.emit.combine(fold.op, fold.ty, *a, b));
+            }
+            partials[0]
+        };
+        folds.iter().zip(places).map(result).collect()
     }
 
     fn store_result(&mut self, fold: &Fold<'_>, result: ir::Value) {

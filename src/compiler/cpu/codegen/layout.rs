@@ -60,7 +60,8 @@ impl Layout {
         let passes_of =
             |body| Passes { is_cut_anywhere, ..Passes::of(body, runs.symbol, operands + 2, can_repeat, vectors) };
         let (passes, interior) = (passes_of(body), interior.map(|(interior, body)| (interior, passes_of(body))));
-        let (columns, is_divisible) = columns_of(&nest, can_repeat);
+        let transposes = interior.as_ref().map_or(&passes, |(_, passes)| passes).transposes();
+        let (columns, is_divisible) = columns_of(&nest, can_repeat, transposes);
         Layout { nest, runs, passes, interior, across, columns, is_divisible }
     }
 
@@ -95,7 +96,7 @@ impl Layout {
 }
 
 /// The loop that threads can share when the rows are too few, and whether the routine can simply be given part of it.
-fn columns_of(nest: &Nest, can_repeat: bool) -> (Columns, bool) {
+fn columns_of(nest: &Nest, can_repeat: bool, transposes: bool) -> (Columns, bool) {
     let has_blocks = |effect: &Effect| matches!(effect, Effect::Carry { by_blocks: Some(_), .. });
     match nest.form {
         Form::Ordered => (Columns::Lanes, keeps_lanes_apart(nest)),
@@ -103,6 +104,7 @@ fn columns_of(nest: &Nest, can_repeat: bool) -> (Columns, bool) {
         Form::FoldAlong if nest.lanes.range().1 > FOLD_BLOCK as i64 => (Columns::Folded, false),
         Form::Scan if can_repeat && nest.effects.iter().any(has_blocks) => (Columns::Scanned, false),
         Form::FoldAlong | Form::Scan => (Columns::Lanes, false),
+        Form::Map if transposes => (Columns::Tiled, true),
         Form::Map | Form::Flat | Form::FoldAcross { .. } => (Columns::Lanes, true),
     }
 }

@@ -9,16 +9,15 @@ use rustc_hash::FxHashMap;
 use super::legalize::{has_vector_code, legalize};
 use super::strip::Strip;
 use super::vector::{VectorBody, Vectors};
-use crate::base::{DType, Expr, Symbol};
+use crate::base::{DType, Expr, LINE, Symbol};
 use crate::compiler::kernel::{Access, Binary, Effect, Form, Inst, LANE, Nest, Ty, Value, loaded_in};
+use crate::program::cpu::TILE_ROWS;
 
 /// What the buffers of a tile take together, unless the least tile needs more.
 const TILE_BYTES: usize = 16 << 10;
 /// A tile's lanes are a multiple of this, which is whole vectors, whole rounds of a fold and whole groups of a scan.
 const LANE_UNIT: usize = 32;
 const MOST_LANES: usize = 512;
-/// A tile that is transposed takes this many rows, so that it uses up the cache lines that it reads.
-const TRANSPOSED_ROWS: usize = 32;
 /// Going through a buffer costs about as much as this many scalar operations.
 const STAGING_COST: usize = 2;
 
@@ -76,6 +75,10 @@ impl Passes {
         });
         let in_scalars = || vec![Pass { strip: Strip::of(nest, false), kind: Kind::Scalar }];
         in_vectors.unwrap_or_else(|| Passes { list: in_scalars(), ..Passes::default() })
+    }
+
+    pub fn transposes(&self) -> bool {
+        self.shuffled.iter().any(|own| own.order == Order::Transposed)
     }
 
     /// Roughly what one lane costs, in operations on one lane of a wide vector.
@@ -281,10 +284,11 @@ impl Splitter {
 
     fn tile(&self, staged: &[Value]) -> [usize; 2] {
         let nest = &self.strip.nest;
-        let elements = TILE_BYTES
-            / staged.iter().map(|&value| self.dtype(value).size_in_bytes()).sum::<usize>().max(size_of::<f64>());
-        let least_rows =
-            if self.shuffled.iter().any(|(_, order)| *order == Order::Transposed) { TRANSPOSED_ROWS } else { 1 };
+        let size = |&value: &Value| self.dtype(value).size_in_bytes();
+        let elements = TILE_BYTES / staged.iter().map(size).sum::<usize>().max(size_of::<f32>());
+        // It uses up the cache lines that it reads across. More rows would only shorten the runs that it writes.
+        let transposed = self.shuffled.iter().filter(|(_, order)| *order == Order::Transposed);
+        let least_rows = transposed.map(|(value, _)| (LINE / size(value)).max(TILE_ROWS)).max().unwrap_or(1);
         let most = if nest.form == Form::Flat { i64::MAX } else { nest.lanes.range().1 };
         let most = (most as usize).min(MOST_LANES).next_multiple_of(LANE_UNIT);
         let lanes = (elements / least_rows / LANE_UNIT * LANE_UNIT).clamp(LANE_UNIT, most);

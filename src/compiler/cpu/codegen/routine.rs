@@ -67,7 +67,7 @@ impl Routine<'_> {
         let width = self.emit.index(&nest.lanes);
         // A fold along a row may be told to leave out some of it.
         let cuts_lanes = match self.layout.columns {
-            Columns::Lanes => self.layout.is_divisible || nest.form == Form::FoldAlong,
+            Columns::Lanes | Columns::Tiled => self.layout.is_divisible || nest.form == Form::FoldAlong,
             Columns::Rounds => false,
             Columns::Folded | Columns::Scanned => true,
         };

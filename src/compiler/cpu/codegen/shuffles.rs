@@ -8,6 +8,9 @@ use super::passes::Order;
 use crate::base::{DType, Symbol};
 use crate::compiler::kernel::{Access, LANE};
 
+/// With fewer vectors to a round, its addresses would take longer than its shuffles.
+const UNROLLED: usize = 4;
+
 impl Emitter<'_> {
     /// Copies a tile of `source`, whose elements are neighbours from `row` to row, to `target`, where they are from
     /// lane to lane. Whole squares are turned in registers.
@@ -58,20 +61,26 @@ impl Emitter<'_> {
         let side = BYTES / size;
         // Two vectors of every other element end with one that the source may not have.
         let readable = self.builder.ins().iadd_imm_s(to, -i64::from(order == Order::EveryOther));
-        let end = self.end_of_whole([from, readable], side);
-        self.bind(LANE, [from, end], side as i64, |this, _| {
-            let [first, place] = [source, target].map(|access| this.locate(access, &access.offset));
-            let straight = if order == Order::Reversed {
-                let lowest = this.builder.ins().iadd_imm_s(first, size as i64 - BYTES as i64);
-                let vector = this.load_vector(DType::I32, lowest, 0);
-                this.shuffle([vector, vector], |byte| (side - 1 - byte / size) * size + byte % size)
-            } else {
-                let vectors = [0, 1].map(|half| this.load_vector(DType::I32, first, half));
-                this.shuffle(vectors, |byte| byte / size * 2 * size + byte % size)
-            };
-            this.store_vector(DType::I32, straight, place, 0);
-        });
-        self.copy_each(source, target, [end, to]);
+        let mut done = from;
+        for vectors in [UNROLLED, 1] {
+            let end = self.end_of_whole([done, readable], vectors * side);
+            self.bind(LANE, [done, end], (vectors * side) as i64, |this, _| {
+                let [first, place] = [source, target].map(|access| this.locate(access, &access.offset));
+                for number in 0..vectors {
+                    let straight = if order == Order::Reversed {
+                        let lowest = this.builder.ins().iadd_imm_s(first, size as i64 - ((number + 1) * BYTES) as i64);
+                        let vector = this.load_vector(DType::I32, lowest, 0);
+                        this.shuffle([vector, vector], |byte| (side - 1 - byte / size) * size + byte % size)
+                    } else {
+                        let pair = [0, 1].map(|half| this.load_vector(DType::I32, first, 2 * number + half));
+                        this.shuffle(pair, |byte| byte / size * 2 * size + byte % size)
+                    };
+                    this.store_vector(DType::I32, straight, place, number);
+                }
+            });
+            done = end;
+        }
+        self.copy_each(source, target, [done, to]);
     }
 
     fn copy_each(&mut self, source: &Access, target: &Access, lanes: Span) {

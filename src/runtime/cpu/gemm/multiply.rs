@@ -80,10 +80,9 @@ pub(super) struct Block<'a> {
 }
 
 impl Gemm<'_> {
-    /// Each step along a transposed row is another cache line, and each tile of columns would fetch them all again.
+    /// Each tile of columns would fetch a scattered row's lines all again.
     fn packs_left(&self, rounding: Rounding) -> bool {
-        let is_transposed = self.left.depth_step().unsigned_abs() >= PANEL;
-        rounding != Rounding::Exact || is_transposed && self.columns.len() >= 2 * PANEL
+        rounding != Rounding::Exact || self.has_scattered_left() && self.columns.len() >= 2 * PANEL
     }
 
     /// # Safety

@@ -128,7 +128,7 @@ unsafe fn multiply<V: Vector, const MR: usize, const VECTORS: usize>(task: &Gemm
         let runs = task.left.depth_runs(depth.clone());
         let mut block = LeftBlock { start: task.left.start, rows: &rows, runs: &runs, step: task.left.depth_step() };
         let (packed_rows, one_run);
-        if block.step.unsigned_abs() >= PANEL {
+        if task.has_scattered_left() {
             assert!(rows.len() * KC * size_of::<V::Element>() <= size_of_val(&pack.left));
             let out = pack.left.as_mut_ptr();
             // SAFETY: the block is inside the left matrix, and the buffer has room for it.

@@ -5,6 +5,7 @@ use std::slice::from_raw_parts_mut;
 
 use super::left::Left;
 use super::right::Right;
+use crate::base::PANEL;
 use crate::graph::Precision;
 use crate::program::cpu::RightElement;
 
@@ -29,6 +30,13 @@ pub(in crate::runtime::cpu) struct Gemm<'a> {
 }
 
 impl Gemm<'_> {
+    /// Whether each step along a row of the left matrix is another cache line, and those lie too far apart to stay in L1.
+    pub(super) fn has_scattered_left(&self) -> bool {
+        const CLOSE: usize = 4096;
+        let step = self.left.depth_step().unsigned_abs();
+        step >= PANEL && step.saturating_mul(self.depth) > CLOSE
+    }
+
     /// The live part of each block of `size` steps of the depth. An empty depth still has one, to write the zeros.
     pub(super) fn depth_blocks(&self, size: usize) -> impl Iterator<Item = Range<usize>> {
         let Range { start, end } = self.live_depth;

@@ -40,7 +40,7 @@ pub fn cases() -> Vec<(&'static str, Row)> {
     }
 }
 
-/// Attention in its usual forms, and the gradients of layers.
+/// Attention in its usual forms, other layers at their usual sizes, and some gradients.
 pub fn layers() -> Vec<(&'static str, Row)> {
     cases! {
         "attention, 12x512x64": |q, k, v| q.scaled_dot_product_attention(k, v, None)
@@ -60,10 +60,34 @@ pub fn layers() -> Vec<(&'static str, Row)> {
         "five beams on those keys": |q, k, v| q.scaled_dot_product_attention(k, v, None)
             => "F.scaled_dot_product_attention(q, k.expand(5, -1, -1, -1), v.expand(5, -1, -1, -1))",
             "f32[5,6,1,64] f32[1,6,1500,64] f32[1,6,1500,64]";
+        "grouped convolution, 128x56x56 in 32": |x, w| x.conv2d(w, None, ConvOptions::new().padding(1).groups(32))
+            => "F.conv2d(x, w, padding=1, groups=32)", "f32[1,128,56,56] f32[128,4,3,3]";
+        "grouped convolution, 256x28x28 in 4": |x, w| x.conv2d(w, None, ConvOptions::new().padding(1).groups(4))
+            => "F.conv2d(x, w, padding=1, groups=4)", "f32[1,256,28,28] f32[256,64,3,3]";
+        "transposed convolution, 128x64x64 by 4x4": |x, w| x.conv_transpose2d(w, None, ConvOptions::new().stride(2).padding(1))
+            => "F.conv_transpose2d(x, w, stride=2, padding=1)", "f32[1,128,64,64] f32[128,64,4,4]";
+        "depthwise transposed convolution, 64x64x64 by 4x4": |x, w| x.conv_transpose2d(w, None, ConvOptions::new().groups(64).stride(2).padding(1))
+            => "F.conv_transpose2d(x, w, groups=64, stride=2, padding=1)", "f32[1,64,64,64] f32[64,1,4,4]";
+        "max pool of 13x13, 256x20x20": |x| x.max_pool2d(PoolOptions::new(13).stride(1).padding(6))
+            => "F.max_pool2d(x, 13, 1, 6)", "f32[1,256,20,20]";
+        "rfft, 2048x512": |x| x.rfft(-1)
+            => "view_as_real(torch.fft.rfft(x))", "f32[2048,512]";
+        "fft, 512x1024": |x| x.fft(-1)
+            => "view_as_real(torch.fft.fft(view_as_complex(x)))", "f32[512,1024,2]";
+        "embedding_bag, 2048 bags of 20x64": |i, w| i.embedding_bag(w, &(Tensor::arange(0, 2048, DType::I64)*20), Reduction::Sum)
+            => "F.embedding_bag(i, w, torch.arange(2048)*20, mode='sum')", "i64[40960]<10000 f32[10000,64]";
+        "normalizing 300,000 points of 3": |x| x / x.norm(-1, 2.0).unsqueeze(-1)
+            => "x / x.norm(2, -1, True)", "f32[300000,3]";
+        "top 2 of 8, 65,536 times": |x| x.topk(2, -1, true).0
+            => "x.topk(2).values", "f32[65536,8]";
         "gradient of attention, 12x512x64": |q, k, v| gradients([q, k, v], |[q, k, v]| q.scaled_dot_product_attention(k, v, None))
             => "gradients(F.scaled_dot_product_attention, q, k, v)", "f32[1,12,512,64] f32[1,12,512,64] f32[1,12,512,64]";
         "gradient of a convolution, 16x64x32x32": |x, w| gradients([x, w], |[x, w]| x.conv2d(w, None, ConvOptions::new().padding(1)))
             => "gradients(lambda x, w: F.conv2d(x, w, padding=1), x, w)", "f32[16,64,32,32] f32[64,64,3,3]";
+        "gradient of a depthwise convolution, 8x96x28x28": |x, w| gradients([x, w], |[x, w]| x.conv2d(w, None, ConvOptions::new().padding(1).groups(96)))
+            => "gradients(lambda x, w: F.conv2d(x, w, padding=1, groups=96), x, w)", "f32[8,96,28,28] f32[96,1,3,3]";
+        "gradient of a grouped convolution, 8x128x28x28 in 8": |x, w| gradients([x, w], |[x, w]| x.conv2d(w, None, ConvOptions::new().padding(1).groups(8)))
+            => "gradients(lambda x, w: F.conv2d(x, w, padding=1, groups=8), x, w)", "f32[8,128,28,28] f32[128,16,3,3]";
         "a BiLSTM's step, 100x32x128 to 256": |x, a, b, c| step_of_bilstm(x, [a, b, c]) => "step_of_bilstm(x, a, b, c)",
             "f32[100,32,128] f32[2,1024,128] f32[2,1024,256] f32[2,2,1024]";
     }
