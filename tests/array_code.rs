@@ -110,6 +110,9 @@ fn a_large_pool_takes_one_axis_at_a_time() -> Result<()> {
     let kernels = check(&|x| x[0].max_pool2d(options()), &x, 0.0)?;
     assert_eq!(kernels.matches("pad max").count(), 2, "{kernels}");
     check(&|x| x[0].avg_pool2d(options()), &x, 1e-6)?;
+    let flat = |x: &[Tensor]| x[0].max_pool3d(PoolOptions::new([1, 5, 5]).stride([2, 5, 5]));
+    assert_eq!(check(&flat, &x, 0.0)?.matches("max").count(), 2);
+    assert_eq!(bits(&flat(&x))?, bits(&x[0].slice(1, 0, 3, 2).max_pool2d(5))?);
 
     // The positions are found in whole windows. The gradient goes to the same ones, among all these ties.
     let (leaf, positions) = (x[0].requires_grad(), x[0].max_pool2d_with_indices(options()).1.flatten(2, 3));
@@ -167,13 +170,18 @@ fn two_folds_in_one_loop_may_need_different_passes() -> Result<()> {
 
 #[test]
 fn a_fold_down_columns_adds_as_one_along_rows_does() -> Result<()> {
-    for rows in [33, 4096, 9001] {
-        let x = random(&[rows, 24], 0).abs();
-        check(&|x| x[0].t().sum(-1), std::slice::from_ref(&x), 1e-6)?;
-        let copy = Tensor::from_vec(x.t().to_vec::<f32>()?, [24, rows]);
-        let (down, along) =
-            (compile(|x: &Tensor| x.t().sum(-1)).call(&x)?, compile(|x: &Tensor| x.sum(-1)).call(&copy)?);
-        assert_eq!(bits(&down)?, bits(&along)?, "{rows} rows");
+    let folds = [(|x| x.sum(-1)) as fn(&Tensor) -> Tensor, |x| x.amax(-1), |x| (x * 1e-5 + 1.0).prod(-1)];
+    for (rows, dtype) in
+        [33, 2049, 4096, 9001].into_iter().flat_map(|rows| [DType::F32, DType::F64, DType::I64].map(|own| (rows, own)))
+    {
+        let x = (random(&[rows, 24], 0).abs().cast(DType::F64) * 3.3).cast(dtype);
+        let kernels = check(&|x| x[0].t().sum(-1), std::slice::from_ref(&x), 1e-6)?;
+        assert!(!kernels.contains(&format!("loop over {rows}:")), "{kernels}");
+        let copy = Tensor::from_vec(x.t().cast(DType::F64).to_vec::<f64>()?, [24, rows]).cast(dtype);
+        for fold in folds {
+            let (down, along) = (compile(|x: &Tensor| fold(&x.t())).call(&x)?, compile(fold).call(&copy)?);
+            assert_eq!(bits(&down)?, bits(&along)?, "{rows} rows of {dtype}");
+        }
     }
     Ok(())
 }

@@ -64,18 +64,21 @@ pub(crate) fn nms_kept(boxes: &Tensor, candidates: &Tensor, iou_threshold: &Tens
             let places = is_left.nonzero_static(is_left.sum(0).to_dim(1..)).squeeze(1);
             let own = |all: &Tensor| all.index_select(-1, &places);
             let (newly, still) = suppress(&own(&edges), &own(&left), &threshold, &(&most - kept.sum_keepdim(1)));
-            let batch = places.narrow(0, 0, newly.size(1));
-            (kept.index_copy(1, &batch, &newly), left.index_copy(1, &places, &still))
+            (kept.index_copy(1, &places, &(own(&kept) | newly)), left.index_copy(1, &places, &still))
         });
         Ok(kept)
     })
 }
 
-/// Decides the first batch of boxes, of which each group has `room` for so many more. Returns which of those are kept,
-/// and which of all are `left` after that. `edges` is `[groups, 4, n]`.
+/// Decides the first batch of the boxes that are `left` in each group, which has `room` for so many more. Returns which
+/// boxes are kept by that, and which are still left. `edges` is `[groups, 4, n]`, with at least one box.
 fn suppress(edges: &Tensor, left: &Tensor, threshold: &Tensor, room: &Tensor) -> (Tensor, Tensor) {
-    let count = edges.size(2).min(BATCH);
-    let (batch, candidates) = (edges.narrow(2, 0, count), left.narrow(1, 0, count));
+    let (groups, count, ranks) = (left.size(0), left.size(1), left.cumsum(1) - 1);
+    let size = count.min(BATCH);
+    // A group with fewer than that fills its batch with its last box, to no effect.
+    let places = ranks.searchsorted(&Tensor::positions(size).expand((groups, size)), false);
+    let candidates = places.lt(count);
+    let batch = edges.gather(2, &places.minimum(count - 1).unsqueeze(1).expand((groups, 4, size)));
     // `[groups, batch, others]`.
     let overlaps = |others: &Tensor| {
         exceeds(&Boxes::of(&batch.unsqueeze(3)).intersection_over_union(&Boxes::of(&others.unsqueeze(2))), threshold)
@@ -90,9 +93,9 @@ fn suppress(edges: &Tensor, left: &Tensor, threshold: &Tensor, room: &Tensor) ->
         while_loop((candidates.clone(), next(&candidates)), has_changed, |(_, guess)| (guess.clone(), next(&guess)));
 
     let kept = &kept & kept.cumsum(1).le(room);
-    let is_open = left.positions_on(1).ge(count) & kept.sum_keepdim(1).lt(room);
-    let still = left & is_open & spared(&kept, &overlaps(edges));
-    (kept, still)
+    let is_open = ranks.ge(size) & kept.sum_keepdim(1).lt(room);
+    let newly = left & ranks.lt(size) & kept.gather(1, &ranks.clamp(0, size - 1));
+    (newly, left & is_open & spared(&kept, &overlaps(edges)))
 }
 
 /// `x > threshold`, as if `x` were widened to the threshold's dtype and not the threshold rounded.
@@ -124,5 +127,30 @@ impl Boxes {
         let height = (self.bottom.minimum(&other.bottom) - self.top.maximum(&other.top)).clamp_min(0);
         let intersection = width * height;
         &intersection / (self.area() + other.area() - &intersection)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_group_keeps_what_it_would_alone_up_to_the_limit() -> crate::base::Result<()> {
+        let corners = Tensor::rand([3, 150, 2], DType::F32, 0) * 30.0;
+        let boxes = Tensor::cat(&[&corners, &(&corners + 5.0)], 2);
+        let shares = Tensor::from_vec(vec![1f32, 0.5, 0.1], [3, 1]);
+        let candidates = Tensor::rand([3, 150], DType::F32, 1).lt(shares);
+        for most in [0, 1, 40, 150] {
+            let kept = nms_kept(&boxes, &candidates, &Tensor::scalar(0.4), &Tensor::scalar(most as i64));
+            for group in 0..3 {
+                let own = candidates.select(0, group).nonzero().squeeze(1);
+                let alone = boxes.select(0, group).index_select(0, &own).nms(&-own.cast(DType::F32), 0.4);
+                let mut expected = own.index_select(0, &alone).to_vec::<i64>()?;
+                assert!(group > 0 || expected.len() > 2 * BATCH);
+                expected.truncate(most);
+                assert_eq!(kept.select(0, group).nonzero().to_vec::<i64>()?, expected, "{most} of group {group}");
+            }
+        }
+        Ok(())
     }
 }

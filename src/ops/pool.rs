@@ -117,10 +117,12 @@ fn reduce_windows(x: &Tensor, slides: &[Slide], fill: Scalar, reduce: impl Fn(Te
     if Dim::product(slides.iter().map(|slide| slide.kernel)).known().is_some_and(|taps| taps <= MOST_AT_ONCE) {
         return x.windows(slides, fill).map(reduce);
     }
-    (0..slides.len()).rev().try_fold(x.clone(), |x, axis| {
-        let mut along_one = vec![Slide::new(1.into(), 1, 1); slides.len()];
-        along_one[axis] = slides[axis];
-        x.windows(&along_one, fill).map(&reduce)
+    let (is_long, unmoved) = (|slide: &Slide| slide.kernel.known() != Some(1), Slide::new(1.into(), 1, 1));
+    // An axis on which the windows have one element goes with the first of the others.
+    let mut next: Vec<Slide> = slides.iter().map(|slide| if is_long(slide) { unmoved } else { *slide }).collect();
+    slides.iter().enumerate().rev().filter(|(_, slide)| is_long(slide)).try_fold(x.clone(), |x, (axis, slide)| {
+        next[axis] = *slide;
+        x.windows(&std::mem::replace(&mut next, vec![unmoved; slides.len()]), fill).map(&reduce)
     })
 }
 

@@ -1,7 +1,7 @@
 //! A fold along the last axis of a value that lies transposed, such as the mean of each channel of an image.
 //!
 //! Its lanes would each be on another cache line. So it is spelled as folds across the lanes of the axis before it, which
-//! add in just the order that the fold along would have: into 32 partial results, those in halves, and blocks in `f64`.
+//! add in just the order that the fold along would have: into its partial results, those in halves, and then its blocks.
 
 use smallvec::smallvec;
 
@@ -9,10 +9,8 @@ use crate::base::{DType, Expr, Symbol};
 use crate::compiler::fuse::index::{behind_views, counters, unflatten};
 use crate::compiler::typical::typical_step;
 use crate::graph::{Block, Node, NodeId, Op, ReduceOp, Type};
-use crate::program::cpu::{FOLD_BLOCK, PARTIAL_BYTES};
+use crate::program::cpu::{FOLD_BLOCK, FOLD_DEPTH, PARTIAL_BYTES};
 
-/// The partial results of a fold of `f32` along its lanes.
-const PARTIALS: i64 = (PARTIAL_BYTES / size_of::<f32>()) as i64;
 /// The most elementwise ops that are followed back to a value in memory.
 const MOST_STEPS: usize = 8;
 
@@ -20,9 +18,9 @@ pub(super) fn is_wanted(block: &Block, fold: &Node) -> bool {
     let Op::Reduce { axis: axis @ 1.., .. } = fold.op else { return false };
     let (mut id, shape) = (fold.inputs[0], &block[fold.inputs[0]].ty.shape);
     if axis + 1 != shape.len()
-        || fold.ty.dtype != DType::F32
+        || fold.ty.dtype.size_in_bytes() < 4
         || shape[axis].range().0 < 1
-        || shape[axis].range().1 < PARTIALS
+        || shape[axis].range().1 < count_of_partials(fold.ty.dtype)
     {
         return false;
     }
@@ -40,6 +38,11 @@ pub(super) fn is_wanted(block: &Block, fold: &Node) -> bool {
     false
 }
 
+/// How many partial results a fold along the lanes has.
+fn count_of_partials(dtype: DType) -> i64 {
+    (PARTIAL_BYTES / dtype.size_in_bytes()) as i64
+}
+
 pub(super) fn push(block: &mut Block, fold: Node) -> NodeId {
     let Op::Reduce { op, axis } = fold.op else { unreachable!("it is a fold") };
     let shape = block[fold.inputs[0]].ty.shape.clone();
@@ -50,10 +53,11 @@ pub(super) fn push(block: &mut Block, fold: Node) -> NodeId {
         let op = if let Op::Reshape(_) = op { Op::Reshape(ty.shape.clone()) } else { op };
         block.push(Node { op, inputs: inputs.into(), ty, origin: fold.origin.clone() })
     };
+    let (first, dtype, count) = (axis - 1, fold.ty.dtype, count_of_partials(fold.ty.dtype));
     let covering = |unit: i64| (len + (unit - 1)).div_floor(&Expr::Const(unit));
     let (blocks, steps) =
-        (covering(FOLD_BLOCK as i64), covering(PARTIALS).lesser(&Expr::Const(FOLD_BLOCK as i64 / PARTIALS)));
-    let (first, whole, dtype) = (axis - 1, &blocks * &steps * PARTIALS, DType::F32);
+        (covering(FOLD_BLOCK as i64), covering(count).lesser(&Expr::Const(FOLD_BLOCK as i64 / count)));
+    let whole = &blocks * &steps * count;
 
     let mut x =
         add(Op::Permute((0..first).chain([axis, first]).collect()), &fold.inputs, dtype, std::slice::from_ref(len));
@@ -65,12 +69,19 @@ pub(super) fn push(block: &mut Block, fold: Node) -> NodeId {
             &[whole],
         );
     }
-    x = add(Op::Reshape(smallvec![]), &[x], dtype, &[blocks.clone(), steps, Expr::Const(PARTIALS)]);
+    let in_steps = [blocks.clone(), steps.clone(), Expr::Const(count)];
+    x = add(Op::Reshape(smallvec![]), &[x], dtype, &in_steps);
     let with_partials = |count: i64| [blocks.clone(), Expr::ONE, Expr::Const(count)];
-    x = add(Op::Reduce { op, axis: first + 1 }, &[x], dtype, &with_partials(PARTIALS));
+    if dtype.is_float() && steps.range().1 > FOLD_DEPTH {
+        // A fold would cut so many steps into blocks of its own. The last of their running totals is added in order.
+        x = add(Op::Scan { op: op.combiner(), axis: first + 1 }, &[x], dtype, &in_steps);
+        let last = Op::Slice { axis: first + 1, start: steps - 1, len: Expr::ONE, step: 1 };
+        x = add(last, &[x], dtype, &with_partials(count));
+    }
+    x = add(Op::Reduce { op, axis: first + 1 }, &[x], dtype, &with_partials(count));
     // The halves are taken as slices of the stored results, so that each sum is computed just once.
     let slice = |at: i64| Op::Slice { axis: first + 2, start: Expr::Const(at), len: Expr::ONE, step: 1 };
-    let mut partials: Vec<NodeId> = (0..PARTIALS).map(|at| add(slice(at), &[x], dtype, &with_partials(1))).collect();
+    let mut partials: Vec<NodeId> = (0..count).map(|at| add(slice(at), &[x], dtype, &with_partials(1))).collect();
     while partials.len() > 1 {
         let upper = partials.split_off(partials.len() / 2);
         let combine = |(a, b)| add(Op::Binary(op.combiner()), &[a, b], dtype, &with_partials(1));
@@ -78,7 +89,7 @@ pub(super) fn push(block: &mut Block, fold: Node) -> NodeId {
     }
     x = partials[0];
     if blocks != Expr::ONE {
-        let (total, one) = (if op == ReduceOp::Sum { DType::F64 } else { dtype }, [Expr::ONE; 3]);
+        let (total, one) = (if op == ReduceOp::Sum && dtype.is_float() { DType::F64 } else { dtype }, [Expr::ONE; 3]);
         x = add(Op::Cast(total), &[x], total, &with_partials(1));
         x = add(Op::Reduce { op, axis: first }, &[x], total, &one);
         x = add(Op::Cast(dtype), &[x], dtype, &one);

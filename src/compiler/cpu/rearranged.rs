@@ -12,8 +12,8 @@ use crate::graph::{Block, Node, NodeId, Op, Shape, Type};
 const FEW_ROWS: i64 = 16;
 /// So few columns leave half of a panel's lanes idle, or more.
 const FEW_COLUMNS: i64 = 8;
-/// So many neighbours fill the lanes of a few tiles.
-const LONG_RUN: f64 = 64.0;
+/// So many neighbours fill the lanes of a tile.
+const LONG_RUN: f64 = 32.0;
 
 /// Adds the product, in the form that suits its operands.
 pub(super) fn push(block: &mut Block, product: Node) -> NodeId {

@@ -2,7 +2,7 @@
 //! which is all that fusion is.
 //!
 //! A value is stored if it must be (an output, a reduction, a matrix), or if inlining it would compute an element
-//! twice.
+//! twice. So is one whose indices would be too hard, or that would be transposed term by term.
 
 use rustc_hash::FxHashSet;
 

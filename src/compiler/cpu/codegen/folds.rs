@@ -131,8 +131,8 @@ impl Routine<'_> {
         folds.iter().map(result).collect()
     }
 
-    /// Folds `lanes` of a row that has at `most` too few for a vector. The other partial results would change no bit, and a
-    /// vector that is loaded from several small stores has to wait for them.
+    /// Folds `lanes` of a row whose `most` lanes are too few for a vector. It leaves out the other partial results, which
+    /// would change no bit, since a vector that is loaded from several small stores has to wait for them.
     fn fold_few(&mut self, folds: &[Fold<'_>], lanes: Span, most: i64) -> Vec<ir::Value> {
         let clear = |fold: &Fold<'_>| {
             let identity = self.emit.constant(fold.ty, identity_bits(fold.op, fold.ty));
