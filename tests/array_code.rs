@@ -468,7 +468,7 @@ fn a_recurrent_layer_stacks_the_gradient_of_its_gates_once() -> Result<()> {
     let (x, f) = (random(&[11, 3, 5], 0), compile(step));
     let (got, expected) = (f.call((&layer, &x))?, step(&layer, &x));
     for (got, expected) in got.tensors().into_iter().zip(expected.tensors()) {
-        assert!(got.isclose(&expected, 1e-4, 1e-5).all(..).item()?);
+        assert!(got.isclose(expected, 1e-4, 1e-5).all(..).item()?);
     }
     // Each direction stacks its gates on the way there, and their gradient on the way back.
     let explanation = f.explain();

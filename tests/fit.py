@@ -99,7 +99,9 @@ def erfinv_pieces(name: str, ends: list[float], bits: int) -> list[str]:
     pieces = [fit(f"{name}_0", doc.format("", ""), erfinv, 0, ends[0] ** 2, ends[0] ** 2 / 2, bits)]
     for number, (start, end) in enumerate(itertools.pairwise(ends), 1):
         middle = (start + end) / 2
-        pieces.append(fit(f"{name}_{number}", doc.format("sqrt(", ")"), lambda s: erfinv(s * s), start, end, middle, bits - 1))
+        pieces.append(
+            fit(f"{name}_{number}", doc.format("sqrt(", ")"), lambda s: erfinv(s * s), start, end, middle, bits - 1)
+        )
     return pieces
 
 

@@ -10,7 +10,7 @@ use crate::graph::{Block, Node, NodeId, Op, ReduceOp, Shape, Type};
 use crate::program::cpu::FOLD_DEPTH;
 
 /// A fold with at most so many results is shared by its depth, if that can be so long.
-const FEW_RESULTS: i64 = 512;
+const FEW_RESULTS: i64 = 128;
 const LONG: i64 = 32 * FOLD_DEPTH;
 
 /// Adds `fold`, in the form that suits its shape.
@@ -19,7 +19,9 @@ pub(super) fn push(block: &mut Block, fold: Node, device: &dyn Device) -> NodeId
     let shape = &block[fold.inputs[0]].ty.shape;
     let (outer, depth, lanes) = (Expr::product(&shape[..axis]), shape[axis].clone(), Expr::product(&shape[axis + 1..]));
     let (shortest, longest) = depth.range();
-    let is_deep = shortest >= 1 && longest >= LONG && (&outer * &lanes).range().1 <= FEW_RESULTS;
+    // A depth that turns out short is padded to a whole block, which costs little only for the fewest results.
+    let few = if shortest >= LONG { 4 * FEW_RESULTS } else { FEW_RESULTS };
+    let is_deep = shortest >= 1 && longest >= LONG && (&outer * &lanes).range().1 <= few;
     let has_one_lane = lanes == Expr::ONE && typical(&outer) > 1.0 && longest > device.deepest_unrolled() as i64;
     if axis + 1 == shape.len() || !is_deep && !has_one_lane {
         return block.push(fold);

@@ -103,6 +103,8 @@ pub(crate) enum Import {
     /// Those for such a product of images with their channels first. Its rows are then the lines of each plane in turn,
     /// and its columns their pixels. The rows of its left matrix have the axes images, channels and lines.
     Planes,
+    /// Asks for memory to be brought into cache. It takes an address, a stride, a number of runs and the bytes of each.
+    Prefetch,
     Math(MathFn),
 }
 
@@ -128,6 +130,7 @@ impl Import {
             Import::Winograd(WinogradTile::Four) => "winograd4",
             Import::Depthwise => "depthwise",
             Import::Planes => "planes",
+            Import::Prefetch => "prefetch",
             Import::Math(function) => function.name(),
         }
     }
@@ -139,7 +142,7 @@ impl FromStr for Import {
     fn from_str(name: &str) -> Result<Import> {
         let mut all = MathFn::all()
             .map(Import::Math)
-            .chain([Import::Gemm, Import::Depthwise, Import::Planes])
+            .chain([Import::Gemm, Import::Depthwise, Import::Planes, Import::Prefetch])
             .chain([WinogradTile::Two, WinogradTile::Four].map(Import::Winograd));
         all.find(|import| import.name() == name).ok_or_else(|| error!(Link, "the runtime has no function {name:?}"))
     }

@@ -1,6 +1,8 @@
-//! The size of this machine's caches.
+//! The size of this machine's caches, and filling them ahead of time.
 
 use std::sync::LazyLock;
+
+use crate::base::LINE;
 
 /// That of most recent servers.
 const USUAL_L2: usize = 1 << 20;
@@ -27,6 +29,23 @@ fn reported_l2() -> Option<usize> {
 fn reported_l2() -> Option<usize> {
     let text = std::fs::read_to_string("/sys/devices/system/cpu/cpu0/cache/index2/size").ok()?;
     Some(text.trim().strip_suffix('K')?.parse::<usize>().ok()? << 10)
+}
+
+/// Asks for the line at any address to be brought into L2, where the target has a stable way to.
+#[inline(always)]
+pub(super) fn prefetch(_at: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 has the instruction, and it never faults.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(_at.cast());
+    }
+}
+
+/// Asks for so many runs of `bytes`, which start `stride` apart.
+pub(super) fn prefetch_runs(start: *const u8, stride: isize, runs: isize, bytes: usize) {
+    for run in (0..runs).map(|number| start.wrapping_offset(stride.wrapping_mul(number))) {
+        (0..bytes).step_by(LINE).for_each(|line| prefetch(run.wrapping_add(line)));
+    }
 }
 
 #[cfg(all(test, target_os = "linux"))]

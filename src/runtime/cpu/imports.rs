@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
+use super::caches::prefetch_runs;
 use super::gemm::Products;
 use super::transformed::Transformed;
 use crate::base::special::{self, code_abi};
@@ -25,7 +26,11 @@ pub(super) struct Imports {
 impl Imports {
     pub fn link(program: &Program, constants: &[Constant]) -> Result<Imports> {
         let code = &program.code;
-        let address = |import: &Import| if let Import::Math(function) = import { address(*function) } else { 0 };
+        let address = |import: &Import| match import {
+            Import::Math(function) => address(*function),
+            Import::Prefetch => prefetch as *const () as usize,
+            Import::Gemm | Import::Winograd(_) | Import::Depthwise | Import::Planes => 0,
+        };
         let mut imports = Imports {
             addresses: code.imports.iter().map(address).collect(),
             kinds: code.imports.clone(),
@@ -65,6 +70,10 @@ impl Imports {
         self.transformed[&(matmul.right_value, tile)].weights.as_ptr().cast()
     }
 }
+
+code_abi!([fn prefetch(start: *const u8, stride: isize, runs: isize, bytes: usize) {
+    prefetch_runs(start, stride, runs, bytes)
+}]);
 
 /// The address of a wrapper around `$function` that has the calling convention of generated code.
 macro_rules! wrapped {

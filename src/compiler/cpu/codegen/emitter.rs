@@ -12,7 +12,7 @@ use rustc_hash::FxHashMap;
 use super::Imports;
 use crate::base::{Atom, Expr, LINE, Symbol};
 use crate::compiler::kernel::{Access, Ty, Value};
-use crate::program::cpu::{Frame, Target};
+use crate::program::cpu::{Frame, Import, Target};
 
 /// The numbers from the first up to the second.
 pub(super) type Span = [ir::Value; 2];
@@ -95,6 +95,12 @@ impl<'a> Emitter<'a> {
     pub fn entry(&mut self, table: usize, number: usize) -> ir::Value {
         let table = self.field(table);
         self.builder.ins().load(I64, table_memory(), table, (number * size_of::<u64>()) as i32)
+    }
+
+    /// The address of one of the runtime's functions.
+    pub fn import(&mut self, import: Import) -> ir::Value {
+        let number = self.imports.id(import).index();
+        self.entry(offset_of!(Frame, imports), number)
     }
 
     pub fn stack(&mut self, bytes: usize) -> ir::Value {

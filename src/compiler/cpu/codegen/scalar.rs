@@ -128,8 +128,7 @@ impl Emitter<'_> {
     }
 
     fn call(&mut self, function: MathFn, ty: Ty, arguments: &[ir::Value]) -> ir::Value {
-        let number = self.imports.id(Import::Math(function)).index();
-        let address = self.entry(offset_of!(Frame, imports), number);
+        let address = self.import(Import::Math(function));
         let signature =
             self.builder.import_signature(signature(&vec![clif_type(ty); arguments.len()], &[clif_type(ty)]));
         let call = self.builder.ins().call_indirect(signature, address, arguments);

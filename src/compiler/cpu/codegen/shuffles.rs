@@ -1,15 +1,19 @@
 //! Copies that put an operand's elements in the order of the lanes, by shuffles of 128 bits.
 
+use cranelift_codegen::ir::types::I64;
 use cranelift_codegen::ir::{self, InstBuilder};
 
-use super::emitter::{Emitter, Flow, Span};
+use super::emitter::{Emitter, Flow, Span, signature};
 use super::narrow::BYTES;
 use super::passes::Order;
-use crate::base::{DType, Symbol};
+use crate::base::{DType, Expr, Symbol};
 use crate::compiler::kernel::{Access, LANE};
+use crate::program::cpu::Import;
 
 /// With fewer vectors to a round, its addresses would take longer than its shuffles.
 const UNROLLED: usize = 4;
+/// Lanes whose elements lie so many bytes apart are fetched ahead. Nearer ones share their pages with a few others.
+const FAR_APART: i64 = 1024;
 
 impl Emitter<'_> {
     /// Copies a tile of `source`, whose elements are neighbours from `row` to row, to `target`, where they are from
@@ -17,6 +21,7 @@ impl Emitter<'_> {
     pub fn transpose(&mut self, source: &Access, target: &Access, row: Symbol, rows: Span, lanes: Span) {
         let size = source.dtype.size_in_bytes();
         let side = BYTES / size;
+        self.prefetch_next_rows(source, row, rows, lanes);
         let line = |this: &mut Self, access: &Access, symbol: Symbol, first: ir::Value, number: usize| {
             let position = this.builder.ins().iadd_imm_s(first, number as i64);
             this.symbols.insert(symbol, position);
@@ -53,6 +58,21 @@ impl Emitter<'_> {
         for (rows, lanes) in [(last_rows, lanes), (whole_rows, last_lanes)] {
             self.bind(row, rows, 1, |this, _| this.copy_each(source, target, lanes));
         }
+    }
+
+    /// Asks for what as many rows after these will read of `source`. Each lane is a stream of its own, and the
+    /// hardware follows only a few.
+    fn prefetch_next_rows(&mut self, source: &Access, row: Symbol, rows: Span, lanes: Span) {
+        let size = source.dtype.size_in_bytes() as i64;
+        let is_far = |stride: &Expr| stride.range().1 >= FAR_APART / size;
+        let Some((_, stride)) = source.offset.affine_in(LANE).filter(|(_, stride)| is_far(stride)) else { return };
+        self.symbols.extend([(row, rows[1]), (LANE, lanes[0])]);
+        let (start, stride) = (self.locate(source, &source.offset), self.index(&stride));
+        let (runs, height) = (self.length(lanes), self.length(rows));
+        let [stride, bytes] = [stride, height].map(|elements| self.builder.ins().imul_imm_s(elements, size));
+        let (address, signature) = (self.import(Import::Prefetch), signature(&[I64; 4], &[]));
+        let signature = self.builder.import_signature(signature);
+        self.builder.ins().call_indirect(signature, address, &[start, stride, runs, bytes]);
     }
 
     /// Copies `lanes` of a `source` that is reversed, or has every other element read, to neighbours in `target`.

@@ -6,10 +6,11 @@
 
 use std::hint::select_unpredictable;
 
-use super::simd::{Simd, prefetch, unrolled};
+use super::simd::{Simd, unrolled};
 use super::task::Gemm;
 use crate::base::PANEL;
 use crate::program::cpu::Slide;
+use crate::runtime::cpu::caches::prefetch;
 
 /// What a window finds outside the image.
 #[repr(align(64))]

@@ -7,9 +7,10 @@ use std::ops::Range;
 use super::left::LeftBlock;
 use super::pack_right::prefetch_columns;
 use super::right::Right;
-use super::simd::{Simd, TURNED, prefetch};
+use super::simd::{Simd, TURNED};
 use crate::base::PANEL;
 use crate::program::cpu::{RightElement, RightLayout};
+use crate::runtime::cpu::caches::prefetch;
 
 /// With more rows, packing pays.
 const MOST_ROWS: usize = 4;

@@ -2,8 +2,9 @@
 
 use super::left::LeftBlock;
 use super::right::{Format, Panels};
-use super::simd::{Simd, prefetch};
+use super::simd::Simd;
 use crate::base::{LINE, PANEL};
+use crate::runtime::cpu::caches::prefetch;
 
 /// Tiles of `mr` rows each, one below the other, which all multiply by the same panels.
 pub(super) struct TileColumn<'a> {

@@ -6,10 +6,10 @@ use std::ops::Range;
 
 use super::blocking::{MC, PackBuffer};
 use super::left::{LeftBlock, RowOffsets, Run};
-use super::simd::prefetch;
 use super::task::Gemm;
 use crate::base::PANEL;
 use crate::program::cpu::{RightElement, RightLayout};
+use crate::runtime::cpu::caches::prefetch;
 use crate::runtime::cpu::ranges::even_parts;
 
 /// The depth of a block. It is long enough to hide the stores of a tile.

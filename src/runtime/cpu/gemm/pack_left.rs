@@ -8,8 +8,9 @@ use smallvec::SmallVec;
 use super::blocking::{KC, LEFT_ROW_STRIDE, LeftBuffer, MC, MOST_MR};
 use super::left::{LeftBlock, RowOffsets, Run};
 use super::rounding::{Rounding, paired, rounded};
-use super::simd::{Simd, prefetch};
+use super::simd::Simd;
 use crate::base::PANEL;
+use crate::runtime::cpu::caches::prefetch;
 use crate::runtime::cpu::ranges::even_parts;
 
 /// A transposed matrix is copied by this many steps of its depth, whose lines stay in L1 even if they share one set.

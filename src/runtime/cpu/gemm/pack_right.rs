@@ -8,9 +8,10 @@ use half::{bf16, f16};
 
 use super::right::{Format, Panels, Right};
 use super::rounding::{Rounding, paired, rounded};
-use super::simd::{Simd, TURNED, prefetch};
+use super::simd::{Simd, TURNED};
 use crate::base::PANEL;
 use crate::program::cpu::{RightElement, RightLayout};
+use crate::runtime::cpu::caches::prefetch;
 
 /// How many rows ahead a copy asks for its lines.
 const ROWS_AHEAD: isize = 16;

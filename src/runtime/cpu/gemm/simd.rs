@@ -42,16 +42,6 @@ pub(super) trait Simd {
     unsafe fn load_turned(at: *const f32, stride: isize) -> [Self::Line; TURNED];
 }
 
-/// Asks for the line at any address to be brought into L2, where the target has a stable way to.
-#[inline(always)]
-pub(super) fn prefetch(_at: *const u8) {
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: every x86-64 has the instruction, and it never faults.
-    unsafe {
-        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(_at.cast());
-    }
-}
-
 /// Defines the small functions of a set.
 macro_rules! operations {
     ($(fn $name:ident($($argument:ident: $type:ty),*) $(-> $result:ty)? $body:block)*) => {$(
