@@ -220,6 +220,16 @@ fn so_are_they_at_millions_of_points() -> Result<()> {
 }
 
 #[test]
+fn lgamma_keeps_its_digits_beside_the_negative_poles() -> Result<()> {
+    let beside =
+        |pole: i32| (1..400).flat_map(move |n| [-1.0, 1.0].map(|side| side * 0.93f64.powi(n) - f64::from(pole)));
+    // Further out, the reference is itself some ULP off.
+    let points: Vec<f64> = (1..28).flat_map(beside).collect();
+    let x = Tensor::from_vec(points.clone(), [points.len()]);
+    check("lgamma", |x| x[0].lgamma(), &vec![x.clone(), x], |x, _| lgamma(x), true)
+}
+
+#[test]
 fn powers_and_logarithms_that_are_floats_are_exact() -> Result<()> {
     for (target, dtype) in Target::supported().into_iter().flat_map(|own| [(own, DType::F32), (own, DType::F64)]) {
         let n = Tensor::arange(0, 11, dtype);

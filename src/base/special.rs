@@ -61,7 +61,7 @@ functions! {
     Log10 "log10" libm::log10;
     Erfc "erfc" libm::erfc;
     Erfinv "erfinv" erfinv;
-    Lgamma "lgamma" libm::lgamma;
+    Lgamma "lgamma" lgamma;
     Digamma "digamma" digamma;
     Trigamma "trigamma" trigamma;
 }
@@ -69,6 +69,21 @@ functions! {
 /// libm's works on the magnitude, and so has a value for some negative numbers.
 fn acosh(x: f64) -> f64 {
     if x < 1.0 { f64::NAN } else { libm::acosh(x) }
+}
+
+/// libm's reflection formula cancels where a negative number's result is small. There this steps up to between 1 and 2,
+/// which is exact, and keeps the rounding error of the steps' product.
+fn lgamma(x: f64) -> f64 {
+    if !(-64.0..-1.0).contains(&x) || x == libm::round(x) {
+        return libm::lgamma(x);
+    }
+    let (mut x, mut high, mut low) = (x, 1.0, 0.0);
+    while x < 1.0 {
+        let product = high * x;
+        (high, low) = (product, libm::fma(high, x, -product) + low * x);
+        x += 1.0;
+    }
+    libm::lgamma(x) - low / high - libm::log(high.abs())
 }
 
 fn erfinv(y: f64) -> f64 {
