@@ -24,9 +24,12 @@ struct Line([u64; 8]);
 /// Returns the operations done.
 #[inline(always)]
 fn multiply_add<const LANES: usize>() -> usize {
-    let (mut sums, x) = (black_box([[1f32; LANES]; SUMS]), black_box([0.5f32; LANES]));
+    let (mut sums, x) = (black_box([[1f32; LANES]; SUMS]), black_box(0.5f32));
     for _ in 0..SAMPLE_STEPS {
-        sums.iter_mut().for_each(|sum| (0..LANES).for_each(|lane| sum[lane] = x[lane].mul_add(x[lane], sum[lane])));
+        // With a loop for each vector, LLVM would vectorize the one around those for AVX-512, by gathers.
+        for sum in sums.as_flattened_mut() {
+            *sum = x.mul_add(x, *sum);
+        }
     }
     black_box(sums);
     2 * LANES * SUMS * SAMPLE_STEPS
