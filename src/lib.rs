@@ -84,7 +84,7 @@ mod cli;
 pub use aot::{AotFunction, Artifact, Loader, load};
 pub use artifact::{Manifest, Source};
 pub use autograd::{Backward, Gradients};
-pub use base::{DType, Device, Element, Error, ErrorKind, Result};
+pub use base::{DType, Device, Element, Error, ErrorKind, Quantization, Result};
 pub use checkpoint::{load_safetensors, save_safetensors};
 pub use control::{cond, map, scan, while_loop};
 pub use eager::Builtin;

@@ -259,14 +259,11 @@ pub fn clip_grad_norm<T: Tree>(gradients: &mut T, most: f64) -> Tensor {
     })
 }
 
-/// Zeros for each tensor, in at least `f32`: a half would lose what a step adds.
+/// Zeros for each tensor, in at least `f32`: a half would lose what a step adds. A quantized one is never trained, and
+/// gets no room.
 fn moments(parameters: &impl Tree) -> Vec<Tensor> {
-    Snapshot::of(parameters)
-        .leaves
-        .tensors
-        .iter()
-        .map(|tensor| Tensor::zeros(tensor.shape(), tensor.dtype().widened()))
-        .collect()
+    let shape = |tensor: &Tensor| if tensor.quantization().is_some() { vec![0.into()] } else { tensor.shape() };
+    parameters.tensors().into_iter().map(|tensor| Tensor::zeros(shape(tensor), tensor.dtype().widened())).collect()
 }
 
 /// Gives `step` each parameter that has a gradient: its number, then itself, its gradient and its moments, in the dtype

@@ -193,6 +193,10 @@ fn could_fit(given: &Pattern, wanted: &Pattern) -> bool {
         (given.dtype, given.rank()) == (wanted.dtype, wanted.rank())
             && sizes.all(|(given, wanted)| given == wanted || wanted.as_const().is_none())
     };
+    // No call could change how a quantized tensor is stored.
+    let is_stored_alike =
+        |at: usize| !Token::starts_quantized(&given.tokens[at..]) || given.tokens[at + 2] == wanted.tokens[at + 2];
     given.tokens.iter().map(kind).eq(wanted.tokens.iter().map(kind))
+        && (0..given.tokens.len()).all(is_stored_alike)
         && given.tensors.iter().zip(&wanted.tensors).map(|(a, b)| (&a.ty, &b.ty)).all(fits)
 }

@@ -86,7 +86,7 @@ impl Loader {
     /// Supplies the tensor that was marked [`external`](Tensor::external) with this name.
     pub fn external(mut self, name: impl Into<String>, tensor: Tensor) -> Loader {
         let name = name.into();
-        let cell = Cell::new(name.clone(), Linkage::External, Snapshot::of(&tensor));
+        let cell = Cell::new(name.clone(), Linkage::External, Snapshot::as_passed(&tensor));
         self.supplied.insert((Linkage::External, name), Supplied::of::<Tensor>(cell));
         self
     }

@@ -41,6 +41,7 @@ pub(super) fn derivative(op: &Op, step: StepView<'_>, g: &Tensor) -> Result<Vec<
         Op::Compare(_) | Op::Sort { .. } | Op::Search { .. } | Op::ReadSize(_) | Op::Require(_) => {
             unreachable!("it gives no floats")
         }
+        Op::Widen(_) => unreachable!("it takes no floats"),
         Op::Cond(_) | Op::While(_) | Op::Call { .. } | Op::Result(_) => unreachable!("it has a rule of its own"),
     };
     Ok(vec![Some(only)])

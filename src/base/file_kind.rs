@@ -14,7 +14,7 @@ pub(crate) fn known_kind(front: &[u8]) -> Option<&'static str> {
              and unzip NumPy's"
         }
         [0x80, 2..=5, ..] => "a Python pickle, as an old .pt or .bin is; convert it with safetensors.torch.save_file",
-        [b'G', b'G', b'U', b'F', ..] => "a GGUF file",
+        [b'G', b'G', b'U', b'F', ..] => "a GGUF file, which nn::Weights::load reads",
         [0x89, b'H', b'D', b'F', ..] => "an HDF5 file, as Keras saves",
         [0x93, b'N', b'U', b'M', b'P', b'Y', ..] => "a NumPy .npy file",
         [0x1f, 0x8b, ..] => "compressed with gzip; unpack it",

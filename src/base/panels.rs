@@ -6,15 +6,16 @@ use std::ops::ControlFlow;
 use rustc_hash::FxHasher;
 use smallvec::smallvec;
 
-use super::{Array, Buffer, DType, Result, Sizes, ensure};
+use super::{Array, Buffer, DType, RUN, Result, Sizes, ensure};
 
 /// Columns in a panel: a cache line of f32, and a whole number of vectors on every target.
 pub(crate) const PANEL: usize = 16;
 
-/// A matrix of f32, f16 or bf16, cut into row-major panels of [`PANEL`] columns. The last panel is padded.
+/// A matrix of f32, f16, bf16 or bytes, cut into row-major panels of [`PANEL`] columns. The last panel is padded.
 ///
 /// The array has the shape `[panels, rows, PANEL]`. For bf16 with an even number of rows it is
-/// `[panels, rows / 2, PANEL, 2]`, since a pair of bf16 widens with a shift and a mask, or is multiplied as it is.
+/// `[panels, rows / 2, PANEL, 2]`, since a pair of bf16 widens with a shift and a mask, or is multiplied as it is. For bytes
+/// it is `[panels, rows / 4, PANEL, 4]`, with the rows padded to whole runs, since a dot product takes four at once.
 pub(crate) struct Panels {
     array: Array,
     rows: usize,
@@ -24,18 +25,20 @@ pub(crate) struct Panels {
 impl Panels {
     /// Whether a matrix of this dtype can be packed.
     pub fn accept(dtype: DType) -> bool {
-        dtype.widened() == DType::F32
+        dtype.widened() == DType::F32 || matches!(dtype, DType::U8 | DType::I8)
     }
 
     /// The shape of the array that holds such a matrix.
     pub fn shape_for(dtype: DType, rows: usize, columns: usize) -> Sizes {
-        let panels = columns.div_ceil(PANEL);
-        if has_pairs(dtype, rows) { smallvec![panels, rows / 2, PANEL, 2] } else { smallvec![panels, rows, PANEL] }
+        let (panels, together) = (columns.div_ceil(PANEL), rows_together(dtype, rows));
+        let rows = padded_rows(dtype, rows);
+        if together > 1 { smallvec![panels, rows / together, PANEL, together] } else { smallvec![panels, rows, PANEL] }
     }
 
     /// The bytes that `matrix` takes once it is packed.
     pub fn bytes_for(matrix: &Array) -> usize {
-        matrix.shape()[0] * matrix.shape()[1].next_multiple_of(PANEL) * matrix.dtype().size_in_bytes()
+        let shape = Panels::shape_for(matrix.dtype(), matrix.shape()[0], matrix.shape()[1]);
+        shape.iter().product::<usize>() * matrix.dtype().size_in_bytes()
     }
 
     /// Takes a dense `array` for the panels of a matrix of this size, if its type is theirs.
@@ -57,10 +60,10 @@ impl Panels {
         // SAFETY: the buffer is aligned, has room for the panels, and is this function's alone. Writing every row of
         // every panel fills it.
         let array = unsafe {
-            if dtype == DType::F32 {
-                write_rows::<u32>(matrix, buffer.as_ptr().cast());
-            } else {
-                write_rows::<u16>(matrix, buffer.as_ptr().cast());
+            match dtype.size_in_bytes() {
+                4 => write_rows::<u32>(matrix, buffer.as_ptr().cast()),
+                2 => write_rows::<u16>(matrix, buffer.as_ptr().cast()),
+                _ => write_rows::<u8>(matrix, buffer.as_ptr()),
             }
             Array::from_buffer(dtype, Panels::shape_for(dtype, rows, columns), buffer)
         };
@@ -80,18 +83,23 @@ impl Panels {
     }
 
     pub fn has_pairs(&self) -> bool {
-        has_pairs(self.array.dtype(), self.rows)
+        rows_together(self.array.dtype(), self.rows) == 2
+    }
+
+    /// The rows and columns of the matrix with its padding.
+    pub fn padded(&self) -> [usize; 2] {
+        [padded_rows(self.array.dtype(), self.rows), self.columns.next_multiple_of(PANEL)]
     }
 
     /// The order of the array's axes in which it is the padded matrix, in row-major order.
     pub fn row_major_order(&self) -> &'static [usize] {
-        if self.has_pairs() { &[1, 3, 0, 2] } else { &[1, 0, 2] }
+        if self.array.shape().len() == 4 { &[1, 3, 0, 2] } else { &[1, 0, 2] }
     }
 
     /// The plain matrix, copied from `panels`: this one's array, on any device.
     pub fn unpack(&self, panels: &Array) -> Result<Array> {
-        let padded = [self.rows, self.columns.next_multiple_of(PANEL)];
-        Ok(panels.permute(self.row_major_order()).reshape(&padded)?.slice(1, 0, self.columns, 1))
+        let padded = panels.permute(self.row_major_order()).reshape(&self.padded())?;
+        Ok(padded.slice(0, 0, self.rows, 1).slice(1, 0, self.columns, 1))
     }
 
     /// Whether packing `matrix` would give these very bytes.
@@ -101,10 +109,10 @@ impl Panels {
         }
         // SAFETY: the array is the panels of a matrix with this dtype and shape.
         unsafe {
-            if matrix.dtype() == DType::F32 {
-                rows_are_equal::<u32>(matrix, self.array.as_ptr().cast())
-            } else {
-                rows_are_equal::<u16>(matrix, self.array.as_ptr().cast())
+            match matrix.dtype().size_in_bytes() {
+                4 => rows_are_equal::<u32>(matrix, self.array.as_ptr().cast()),
+                2 => rows_are_equal::<u16>(matrix, self.array.as_ptr().cast()),
+                _ => rows_are_equal::<u8>(matrix, self.array.as_ptr()),
             }
         }
     }
@@ -122,8 +130,17 @@ impl Panels {
     }
 }
 
-fn has_pairs(dtype: DType, rows: usize) -> bool {
-    dtype == DType::BF16 && rows.is_multiple_of(2)
+/// How many rows are interleaved.
+fn rows_together(dtype: DType, rows: usize) -> usize {
+    match dtype {
+        DType::BF16 if rows.is_multiple_of(2) => 2,
+        DType::U8 | DType::I8 => 4,
+        _ => 1,
+    }
+}
+
+fn padded_rows(dtype: DType, rows: usize) -> usize {
+    if dtype.is_float() { rows } else { rows.next_multiple_of(RUN) }
 }
 
 /// One row of one panel.
@@ -131,7 +148,7 @@ struct PanelRow<Bits> {
     /// Where its first element goes in the panels, and how far apart its elements go.
     offset: usize,
     stride: usize,
-    /// With zeros after the matrix's last column.
+    /// With zeros after the matrix's last column and its last row.
     elements: [Bits; PANEL],
 }
 
@@ -145,10 +162,12 @@ fn each_panel_row<Bits: Copy + Default>(
     let (&[rows, columns], &[down, across]) = (matrix.shape(), &matrix.strides()[..]) else {
         unreachable!("only a matrix is packed")
     };
-    let in_pairs = size_of::<Bits>() == size_of::<u16>() && has_pairs(matrix.dtype(), rows);
+    // Only the size of `Bits` is known as this is compiled, and for f32 that settles it.
+    let together = if size_of::<Bits>() == size_of::<f32>() { 1 } else { rows_together(matrix.dtype(), rows) };
+    let padded = padded_rows(matrix.dtype(), rows);
     for first_column in (0..columns).step_by(PANEL) {
-        let filled = PANEL.min(columns - first_column);
-        for row in 0..rows {
+        for row in 0..padded {
+            let filled = if row < rows { PANEL.min(columns - first_column) } else { 0 };
             let start =
                 matrix.as_ptr().cast::<Bits>().wrapping_offset(row as isize * down + first_column as isize * across);
             // SAFETY: only the row's own `filled` columns are read, which are elements of the matrix, of this size.
@@ -158,8 +177,9 @@ fn each_panel_row<Bits: Copy + Default>(
             } else {
                 std::array::from_fn(|column| if column < filled { read(column) } else { Bits::default() })
             };
-            let (in_panel, stride) = if in_pairs { (row / 2 * 2 * PANEL + row % 2, 2) } else { (row * PANEL, 1) };
-            visit(PanelRow { offset: first_column * rows + in_panel, stride, elements })?;
+            let within = row & (together - 1);
+            let offset = first_column * padded + (row - within) * PANEL + within;
+            visit(PanelRow { offset, stride: together, elements })?;
         }
     }
     ControlFlow::Continue(())

@@ -230,7 +230,7 @@ impl Executable {
         // A caller who asks for the wrong type must find out while the state is still whole.
         R::rebuild(&mut Snapshot::stand_in(&signature.results).parts())?;
 
-        let mut states = Flat::default();
+        let mut states = Flat::passed();
         arguments.flatten_states(&mut states);
         let emptied = Snapshot::from(&states).with_tensors(vec![absent; self.reusable.len()]);
         drop(states);

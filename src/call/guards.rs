@@ -226,7 +226,14 @@ impl Mismatch {
             }
             Mismatch::Token(at) => {
                 let path = token_paths("args", &pattern.tokens).swap_remove(at);
-                format!("{path} is {}, but the function was compiled for {}", call.tokens[at], pattern.tokens[at])
+                let show = |tokens: &[Token<'_>]| match tokens {
+                    [_, _, Token::Text(name), ..] if Token::starts_quantized(tokens) => {
+                        format!("a tensor in {}", name.escape_debug())
+                    }
+                    _ => tokens[0].to_string(),
+                };
+                let (given, wanted) = (show(&call.tokens[at..]), show(&pattern.tokens[at..]));
+                format!("{path} is {given}, but the function was compiled for {wanted}")
             }
             Mismatch::Type(tensor) => {
                 let (given, wanted) = (call.tensors[tensor].ty()?, pattern.tensors[tensor].ty.show(&names));

@@ -1,17 +1,43 @@
 //! Checkpoints: files of named tensors.
 
+mod gguf;
+mod metadata;
 mod safetensors;
 mod shards;
 pub(crate) mod widen;
 
 use std::borrow::Borrow;
 use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::Read;
 use std::path::Path;
 
 #[cfg(feature = "cli")]
 pub(crate) use self::safetensors::{read as read_safetensors, starts_as_safetensors};
 use crate::base::Result;
 use crate::tensor::{Tensor, attempt};
+pub use metadata::Metadata;
+
+/// What a file of either format holds.
+#[derive(Default)]
+pub(crate) struct Checkpoint {
+    pub tensors: BTreeMap<String, Tensor>,
+    pub metadata: BTreeMap<String, Metadata>,
+}
+
+impl Checkpoint {
+    /// Reads a GGUF file, whatever it is called, or else what [`load_safetensors`] does.
+    #[track_caller]
+    pub fn load(path: &Path) -> Result<Checkpoint> {
+        let mut front = [0; gguf::MAGIC.len()];
+        // Looking into a pipe would take the bytes away.
+        let has_front = path.is_file() && File::open(path).and_then(|mut file| file.read_exact(&mut front)).is_ok();
+        if has_front && front == gguf::MAGIC {
+            return attempt("load", || gguf::load(path));
+        }
+        Ok(Checkpoint { tensors: load_safetensors(path)?, ..Checkpoint::default() })
+    }
+}
 
 /// Reads every tensor of a safetensors checkpoint, by name.
 ///
@@ -45,7 +71,7 @@ pub fn load_safetensors(path: impl AsRef<Path>) -> Result<BTreeMap<String, Tenso
 }
 
 /// Writes named tensors as a safetensors file, which `transformers` takes for one of PyTorch's. An old file at `path`
-/// is replaced only by a whole new one.
+/// is replaced only by a whole new one. The format has no blocks, so a quantized tensor is written as its values.
 #[track_caller]
 pub fn save_safetensors(
     path: impl AsRef<Path>,

@@ -8,7 +8,7 @@ use super::options::Call;
 use super::{describe, models, npy, print, variant_title};
 use crate::aot::{AotFunction, Artifact, Loader, Problems};
 use crate::base::observe::{muted, say};
-use crate::base::{Error, List, Result, bail, ensure, error};
+use crate::base::{DType, Error, List, Result, bail, ensure, error};
 use crate::call::{Executable, Settings};
 use crate::checkpoint::{load_safetensors, save_safetensors};
 use crate::debug::{self, fault};
@@ -183,4 +183,32 @@ fn compare(name: &str, executable: &Executable, arguments: &Snapshot, sizes: &[i
     say(format_args!("verifying {name}"));
     let verified = muted(|| Settings::with_nan_check(false, || fault::verify_stored(executable, arguments)));
     print(format_args!("{name}: {}", verified.map_err(|error| error.about(&name))?))
+}
+
+/// Prints how far each result of a model with quantized weights is from that of the `exact` one, for the same inputs.
+pub(super) fn print_differences(quantized: &AotFunction, exact: &AotFunction, supplied: &Supplied) -> Result<()> {
+    let (reference, call, _) = choose(exact, supplied, Missing::MakeUp)?;
+    let [wanted, found] = [reference, quantized.executable_for(&call)?]
+        .map(|own| Ok::<_, Error>(named_results(own.signature(), own.check_and_run(&call, &Settings::ambient())?)));
+    let inputs =
+        if supplied.is_empty() { "made-up inputs, so give real ones for a better measure" } else { "these inputs" };
+    print(format_args!("the error of quantizing, on {inputs}:"))?;
+    for ((name, want), (_, got)) in wanted?.into_iter().zip(found?) {
+        let name = name.strip_prefix("result.").unwrap_or(&name);
+        if got.dims() != want.dims() {
+            print(format_args!("  {name}: its shape is {:?}, not {:?}", got.dims(), want.dims()))?;
+        } else if want.dtype().is_float() {
+            let (got, want) = (got.cast(DType::F64), want.cast(DType::F64));
+            let [gap, own, size] = [&(&got - &want), &got, &want].map(|x| x.square().sum(..).sqrt());
+            let (share, cosine) = ((gap / &size).item::<f64>()?, ((got * want).sum(..) / (own * size)).item::<f64>()?);
+            print(format_args!("  {name}: {:.2}% of its norm, with a cosine of {cosine:.5}", 100.0 * share))?;
+        } else {
+            print(format_args!(
+                "  {name}: {} of {} elements differ",
+                got.ne(&want).sum(..).item::<i64>()?,
+                want.numel()
+            ))?;
+        }
+    }
+    Ok(())
 }

@@ -12,6 +12,7 @@ use super::{amount, calls, print};
 use crate::aot::{AotFunction, Artifact};
 use crate::base::observe::say;
 use crate::base::{DType, Error, Result, bail, ensure, error};
+use crate::graph::Precision;
 use crate::import::Model;
 use crate::jit::Compiler;
 use crate::tensor::Tensor;
@@ -29,16 +30,25 @@ pub(super) fn import(options: &Import) -> Result<()> {
         ensure!(!artifact.files().contains(&&*name), Argument, "two files are both called {name:?}");
         artifact = artifact.with_file(name, fs::read(path).map_err(|cause| Error::io("read", path, cause))?);
     }
-    let mut compiler = Compiler::new().gpus(options.gpus.iter().copied()).matmul_precision(options.precision);
+    let usual = if options.quantize.is_some() { Precision::Int8 } else { Precision::Full };
+    let mut compiler =
+        Compiler::new().gpus(options.gpus.iter().copied()).matmul_precision(options.precision.unwrap_or(usual));
+    if let Some(quantization) = options.quantize {
+        compiler = compiler.quantize_weights(quantization);
+    }
     if let Some(targets) = &options.targets {
         compiler = compiler.targets(targets.iter().copied());
     }
-    let function = compile(&options.file, &options.settling, &compiler)?;
+    let model = settled(&options.file, &options.settling)?;
+    let function = model.aot_compile(&compiler)?;
     if !options.no_verify {
         let advice = |error: Error| {
             error!(Other, "{}; nothing was written, and --no-verify skips this", super::describe(&error))
         };
         calls::verify_call("the model", &function, &supplied).map_err(advice)?;
+        if options.quantize.is_some() {
+            calls::print_differences(&function, &model.aot_compile(&Compiler::new())?, &supplied)?;
+        }
     }
     artifact.with("main", function).save(&options.output)?;
     let size = fs::metadata(&options.output).map_or(0, |metadata| metadata.len());
@@ -46,6 +56,11 @@ pub(super) fn import(options: &Import) -> Result<()> {
 }
 
 pub(super) fn compile(path: &Path, settling: &Settling, compiler: &Compiler) -> Result<AotFunction> {
+    settled(path, settling)?.aot_compile(compiler)
+}
+
+/// The model in a file, ready to be compiled.
+fn settled(path: &Path, settling: &Settling) -> Result<Model> {
     say(format_args!("reading {}", path.display()));
     let mut model = Model::open(path)?;
     for (name, sizes) in &settling.shapes {
@@ -59,7 +74,7 @@ pub(super) fn compile(path: &Path, settling: &Settling, compiler: &Compiler) -> 
         model = model.fix(name, value)?;
     }
     say(format_args!("compiling it"));
-    model.aot_compile(compiler)
+    Ok(model)
 }
 
 impl Settling {

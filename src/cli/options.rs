@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand};
 
-use crate::base::Device;
+use crate::base::{Device, Quantization};
 use crate::graph::Precision;
 use crate::program::cpu::Target;
 use crate::program::cuda::Gpu;
@@ -116,9 +116,13 @@ pub(super) struct Import {
     /// Either or both of sm_80 and sm_90a
     #[arg(long, value_delimiter = ',')]
     pub gpus: Vec<Gpu>,
-    /// The least precision of the operands of f32 products: full, tf32 or bf16
-    #[arg(long, default_value = "full", value_parser = precision)]
-    pub precision: Precision,
+    /// The least precision of the operands of f32 products: full, tf32, bf16, or int8 for those by quantized weights
+    /// [default: full, or with --quantize int8]
+    #[arg(long, value_parser = precision)]
+    pub precision: Option<Precision>,
+    /// Store the large weights in blocks, such as q8_0 or q4_0, and print the error that this causes in each result
+    #[arg(long, value_name = "TYPE", value_parser = quantization)]
+    pub quantize: Option<Quantization>,
     /// A file to ship inside the artifact, such as a tokenizer. It goes by the last part of its path
     #[arg(long = "with", value_name = "FILE")]
     pub files: Vec<PathBuf>,
@@ -204,6 +208,11 @@ fn precision(text: &str) -> Result<Precision, &'static str> {
         "full" => Ok(Precision::Full),
         "tf32" => Ok(Precision::Tf32),
         "bf16" => Ok(Precision::Bf16),
-        _ => Err("it is none of full, tf32 and bf16"),
+        "int8" => Ok(Precision::Int8),
+        _ => Err("it is none of full, tf32, bf16 and int8"),
     }
+}
+
+fn quantization(text: &str) -> Result<Quantization, String> {
+    text.parse().map_err(|_| format!("it is none of {:?}", Quantization::ALL))
 }

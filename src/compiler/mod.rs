@@ -8,9 +8,9 @@
 mod typical;
 mod windows;
 
-mod passes;
-
 mod fuse;
+
+mod passes;
 
 mod kernel;
 
@@ -21,4 +21,4 @@ pub(crate) mod cpu;
 #[cfg(feature = "cuda")]
 pub(crate) mod cuda;
 
-pub(crate) use passes::{lower_precision, optimize, partition};
+pub(crate) use passes::{lower_precision, optimize, partition, quantize_weights};

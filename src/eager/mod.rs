@@ -84,6 +84,7 @@ pub(crate) fn evaluate(op: &Op, operands: &[&Array], ty: &Type, sizes: &[i64]) -
         Op::Sort { count, descending } => sort::sort(operands[0], value(count)? as usize, *descending),
         Op::Search { right } => sort::search(operands[0], operands[1], *right),
         Op::Contract(precision) => reduce::contract(*precision, operands[0], operands[1], &shape),
+        Op::Widen(blocked) => blocked.widen(operands[0], 0..blocked.rows),
         Op::Gather { axis } => select::gather(operands[0], operands[1], *axis),
         Op::Scatter { axis, combine } => scatter(operands[0].clone(), operands[1], operands[2], *axis, *combine),
     }

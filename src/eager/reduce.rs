@@ -6,7 +6,7 @@ use ndarray::{ArrayView1, ArrayView2, Axis, LinalgScalar};
 
 use super::convert;
 use super::elementwise::{combined, float_binary, integer_binary, specialized};
-use crate::base::{Array, DType, Element, Result, reserve, with_element};
+use crate::base::{Array, DType, Element, RUN, Result, reserve, with_element};
 use crate::graph::{BinaryOp, Precision, ReduceOp};
 
 /// Sums are added up in blocks of this many, so that even an f64 sum's error grows slowly.
@@ -90,6 +90,7 @@ pub(super) fn contract(precision: Precision, a: &Array, b: &Array, shape: &[usiz
     }
     check_fits(a).and(check_fits(b))?;
     match a.dtype() {
+        DType::F32 if precision == Precision::Int8 => contract(Precision::Full, &rounded_by_runs(a)?, b, shape),
         DType::F32 if precision == Precision::Bf16 => multiply_each::<f32>(a, b, shape, |a, b| {
             let round = |x: f32| half::bf16::from_f32(x).to_f32();
             multiply(a.mapv(round).view(), b.mapv(round).view())
@@ -125,4 +126,17 @@ fn multiply_each<T: Element>(
         products.extend(multiply(matrix(a, batch.slice()), matrix(b, batch.slice())));
     }
     Array::from_vec(products, shape)
+}
+
+/// Each run along the last axis, rounded to multiples of a 127th of its largest element.
+fn rounded_by_runs(x: &Array) -> Result<Array> {
+    let (mut values, depth) = (x.values::<f32>()?.into_owned(), x.shape()[x.shape().len() - 1]);
+    for run in values.chunks_mut(depth.max(1)).flat_map(|row| row.chunks_mut(RUN)) {
+        let largest = run.iter().fold(0.0, |largest, value| value.abs().max(largest));
+        if largest / 127.0 >= f32::MIN_POSITIVE {
+            run.iter_mut()
+                .for_each(|value| *value = (*value * (127.0 / largest)).round_ties_even() * (largest / 127.0));
+        }
+    }
+    Array::from_vec(values, x.shape())
 }

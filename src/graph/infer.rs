@@ -1,7 +1,9 @@
 //! The typing rule of each primitive, shared by eager mode, the tracer and the verifier.
 
 use super::{MAX_SIZE_PARTS, Op, ReduceOp, Shape, Type};
-use crate::base::{Condition, DType, Expr, List, MAX_ELEMENTS, MAX_RANK, Result, bail, ensure, is_order};
+use crate::base::{
+    Condition, DType, Expr, List, MAX_ELEMENTS, MAX_RANK, Result, bail, element_count, ensure, is_order,
+};
 
 /// What is known of symbolic sizes.
 pub(crate) trait Facts {
@@ -154,6 +156,12 @@ pub(crate) fn infer(op: &Op, operands: &[&Type], facts: &mut dyn Facts) -> Resul
             alike(base, source, Some(*axis), facts)?;
             same_shape(index, source, None, facts)?;
             (*base).clone()
+        }
+        (Op::Widen(blocked), [words]) => {
+            element_count(&[blocked.rows, blocked.depth])?;
+            let shape = blocked.words_shape().into_iter().map(Expr::from).collect();
+            alike(words, &Type { dtype: DType::I32, shape }, None, facts)?;
+            ty(DType::F32, &[blocked.rows.into(), blocked.depth.into()])
         }
         (Op::Cond(_) | Op::While(_), [holds, ..]) => {
             ensure!(**holds == Type::scalar(DType::Bool), DType, "the condition must be one bool");

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use smallvec::{SmallVec, smallvec};
 
 use super::{Block, ConstantId, Shape, Type};
-use crate::base::{Condition, DType, Expr, LibraryFn, Scalar, Symbol};
+use crate::base::{Blocked, Condition, DType, Expr, LibraryFn, Scalar, Symbol};
 
 /// A primitive. Operands have one dtype and one shape unless a variant says otherwise: the API layer
 /// has already turned promotion and broadcasting into nodes.
@@ -110,6 +110,8 @@ pub(crate) enum Op {
     /// The first operand, if every element of the second (bool) is true. Otherwise it fails with this message, in which
     /// `{}` stands for the first element that is refused. Like any other node, it is dropped if nothing uses it.
     Check(String),
+    /// The matrix of f32 that its operand holds in blocks.
+    Widen(Blocked),
 }
 
 impl Op {
@@ -197,6 +199,7 @@ impl Op {
             Op::Unary(_) | Op::Binary(_) | Op::Compare(_) | Op::Select | Op::Cast(_) => {}
             Op::Concat { .. } | Op::Reduce { .. } | Op::Contract(_) | Op::Gather { .. } => {}
             Op::Scan { .. } | Op::Search { .. } | Op::Scatter { .. } | Op::Result(_) | Op::Check(_) => {}
+            Op::Widen(_) => {}
             Op::Cond(_) | Op::While(_) => self.blocks_mut().for_each(|block| block.substitute(replacement)),
             Op::Call { results, .. } => results.iter_mut().for_each(|ty| ty.substitute(replacement)),
         }
@@ -217,6 +220,10 @@ pub enum Precision {
     /// On a GPU, the operands rounded to TF32 for its tensor cores, each with a relative error of at most 2^-11. A CPU
     /// multiplies them as they are.
     Tf32,
+    /// On a CPU, what meets a [quantized](crate::Tensor::quantize) weight rounded to 8 bits, with a scale for each 32
+    /// elements of a row, so that both are multiplied as integers. No row affects another. Other products stay as they
+    /// are, and so do those of a GPU.
+    Int8,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -94,6 +94,8 @@ impl Node {
             }
             Op::Contract(Precision::Bf16) => Some("precision=bf16".into()),
             Op::Contract(Precision::Tf32) => Some("precision=tf32".into()),
+            Op::Contract(Precision::Int8) => Some("precision=int8".into()),
+            Op::Widen(blocked) => Some(blocked.quantization.to_string()),
             // The node's type says the rest.
             Op::Iota(_) | Op::Cast(_) | Op::Reshape(_) | Op::Broadcast(_) => None,
             Op::Unary(_)

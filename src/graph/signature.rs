@@ -47,6 +47,12 @@ impl Token<'_> {
         }
     }
 
+    /// Whether `tokens` start with a quantized tensor, which a call passes as a struct that has its words in it.
+    #[inline]
+    pub fn starts_quantized(tokens: &[Token<'_>]) -> bool {
+        matches!(tokens, [Token::Map(7), Token::Text(field), ..] if field == "quantization")
+    }
+
     /// How many subtrees follow.
     pub fn children(&self) -> usize {
         match self {

@@ -8,9 +8,9 @@ use super::{Autotune, Compiled, Function, Signature};
 use crate::artifact::format::manifest::NATIVE;
 use crate::backend::dump::compile_observed;
 use crate::backend::{Backend, DiskCache, Native};
-use crate::base::{DefaultFloatMode, Result};
+use crate::base::{DefaultFloatMode, Quantization, Result};
 use crate::call::{CompiledGraph, Executable};
-use crate::compiler::{lower_precision, partition};
+use crate::compiler::{lower_precision, partition, quantize_weights};
 use crate::graph::{Graph, Precision};
 use crate::program::cpu::Target;
 use crate::program::cuda::Gpu;
@@ -50,6 +50,7 @@ pub struct Compiler {
     cache_limit: u64,
     backend: Option<Arc<dyn Backend>>,
     pub(crate) precision: Precision,
+    pub(crate) quantization: Option<Quantization>,
     pub(super) autotune: Option<Autotune>,
     pub(super) recompile_limit: usize,
     pub(super) fail_on_recompile_limit: bool,
@@ -72,6 +73,7 @@ impl Default for Compiler {
             cache_limit: 256 << 20,
             backend: None,
             precision: Precision::Full,
+            quantization: None,
             autotune: None,
             recompile_limit: 8,
             fail_on_recompile_limit: false,
@@ -146,9 +148,19 @@ impl Compiler {
     /// What matrix products and convolutions of `f32` multiply: [`Precision::Full`] by default. With
     /// [`Precision::Bf16`], constant weights are also stored in half the room, and lookups in a tied embedding get
     /// those rounded values. A weight that any other op reads stays whole. [`Precision::Tf32`] lets a GPU use its
-    /// tensor cores. Eager mode is always exact.
+    /// tensor cores, and [`Precision::Int8`] lets a CPU multiply quantized weights as integers. Eager mode is always exact.
     pub fn matmul_precision(mut self, precision: Precision) -> Compiler {
         self.precision = precision;
+        self
+    }
+
+    /// Stores the large constant weights of each graph in blocks, for a model whose tensors are out of reach, such as an
+    /// imported one. It takes those that only products, convolutions and lookups read, and gives each its blocks along the
+    /// axes that are summed. A table that is only looked up gets [`Quantization::Q8_0`], if its rows have over 256 elements.
+    ///
+    /// Each variant has its own copy, so prefer [`Tree::quantize`](crate::Tree::quantize) where you hold the weights.
+    pub fn quantize_weights(mut self, quantization: Quantization) -> Compiler {
+        self.quantization = Some(quantization);
         self
     }
 
@@ -174,6 +186,9 @@ impl Compiler {
         let _mode = DefaultFloatMode::set();
         if purpose == Purpose::Save {
             segment.graph.fetch_constants()?;
+        }
+        if let Some(quantization) = self.quantization {
+            quantize_weights(&mut segment.graph, quantization)?;
         }
         lower_precision(&mut segment.graph, self.precision);
         let (forward, backward) = match segment.joint {

@@ -58,7 +58,7 @@ pub(super) fn invoke_with<S: Signature>(
 ) -> Result<Snapshot> {
     let mut owned = S::rebuild(&mut Parts::new(&tokens[1..], leaves))?;
     let returned = function(S::lend(&mut owned))?;
-    let (states, mut results) = (S::lend(&mut owned), Flat::default());
+    let (states, mut results) = (S::lend(&mut owned), Flat::passed());
     returned.flatten_tree(&mut results);
     states.flatten_states(&mut results);
     let snapshot = Snapshot::from(&results);

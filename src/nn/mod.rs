@@ -42,3 +42,5 @@ pub(crate) use recurrent::{gru_cell, lstm_cell};
 pub use state_dict::{load_state_dict, load_state_dict_strict, state_dict};
 pub(crate) use weights::shaped;
 pub use weights::{Init, Weights};
+
+pub use crate::checkpoint::Metadata;

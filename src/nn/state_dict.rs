@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::Weights;
 use super::weights::split;
 use crate::base::{List, Result, bail, ensure};
-use crate::graph::{Token, token_paths};
+use crate::graph::Token;
 use crate::tensor::tree::{AddedState, Snapshot, Tree};
 use crate::tensor::{Tensor, attempt};
 
@@ -16,7 +16,7 @@ const MOST_NAMES_SHOWN: usize = 8;
 /// [`save_safetensors`](crate::save_safetensors) takes the result.
 pub fn state_dict(model: &impl Tree) -> BTreeMap<String, Tensor> {
     let tree = Snapshot::of(model);
-    tensor_names(&tree).zip(tree.leaves.tensors.iter().map(Tensor::detach)).collect()
+    tree.tensor_names().zip(tree.leaves.tensors.iter().map(Tensor::detach)).collect()
 }
 
 /// Replaces each tensor of a tree by the one that has its name in [`state_dict`], and its shape. After an error,
@@ -39,7 +39,7 @@ pub fn load_state_dict_strict<T: Tree>(model: &mut T, weights: &Weights) -> Resu
     attempt("load_state_dict_strict", || {
         let tree = tree_to_load(model, weights)?;
         let new = loaded(&tree, weights)?;
-        let used: BTreeSet<String> = tensor_names(&tree).filter_map(|name| weights.stored_name(&name)).collect();
+        let used: BTreeSet<String> = tree.tensor_names().filter_map(|name| weights.stored_name(&name)).collect();
         let unused: Vec<&String> = weights.stored_names().filter(|name| !used.contains(*name)).collect();
         let shown = List(unused.iter().take(MOST_NAMES_SHOWN).map(|name| format!("{name:?}")));
         let more = match unused.len().saturating_sub(MOST_NAMES_SHOWN) {
@@ -56,16 +56,16 @@ pub fn load_state_dict_strict<T: Tree>(model: &mut T, weights: &Weights) -> Resu
 fn tree_to_load(model: &impl Tree, weights: &Weights) -> Result<Snapshot> {
     ensure!(weights.is_checkpoint(), Argument, "random weights have no values to load");
     refuse_lacked_parameters(model, weights)?;
-    let needed: BTreeSet<String> = tensor_names(&Snapshot::showing(model, AddedState::Never)).collect();
+    let needed: BTreeSet<String> = Snapshot::showing(model, AddedState::Never).tensor_names().collect();
     let whole = Snapshot::showing(model, AddedState::Always);
-    let added = tensor_names(&whole).filter(|name| !needed.contains(name));
+    let added = whole.tensor_names().filter(|name| !needed.contains(name));
     let are_stored: Vec<bool> = added.map(|name| weights.contains(&name)).collect();
     Ok(Snapshot::showing(model, AddedState::Listed(&are_stored)))
 }
 
 /// Refuses a stored parameter that would change the results of one of the layers, and that it has no tensor for.
 fn refuse_lacked_parameters(model: &impl Tree, weights: &Weights) -> Result<()> {
-    for (name, _) in named_tokens(&Snapshot::showing_lacked(model)).filter(|(_, token)| **token == Token::None) {
+    for (name, _) in Snapshot::showing_lacked(model).named_tokens().filter(|(_, token)| **token == Token::None) {
         if let Some(stored) = weights.stored_name(&name) {
             bail!(Argument, "there is a weight {stored:?}, but the layer has no {}", split(&name).1);
         }
@@ -74,9 +74,9 @@ fn refuse_lacked_parameters(model: &impl Tree, weights: &Weights) -> Result<()> 
 }
 
 fn loaded<T: Tree>(tree: &Snapshot, weights: &Weights) -> Result<T> {
-    let names: BTreeSet<String> = tensor_names(tree).collect();
+    let names: BTreeSet<String> = tree.tensor_names().collect();
     let mut tensors = Vec::new();
-    for (name, old) in tensor_names(tree).zip(&tree.leaves.tensors) {
+    for (name, old) in tree.tensor_names().zip(&tree.leaves.tensors) {
         // A layer's own `gamma` does not stand for its `weight` too.
         let has_gamma = names.contains(&format!("{}gamma", split(&name).0));
         ensure!(!has_gamma || weights.contains(&name), Argument, "there is no weight {:?}", weights.full(&name));
@@ -85,13 +85,4 @@ fn loaded<T: Tree>(tree: &Snapshot, weights: &Weights) -> Result<T> {
         tensors.push(new);
     }
     Ok(tree.restore_with(tensors))
-}
-
-fn named_tokens(tree: &Snapshot) -> impl Iterator<Item = (String, &Token<'static>)> {
-    let dotted = |path: String| path.replace('[', ".").replace(']', "").trim_start_matches('.').to_string();
-    token_paths("", &tree.tokens).into_iter().map(dotted).zip(&tree.tokens)
-}
-
-fn tensor_names(tree: &Snapshot) -> impl Iterator<Item = String> {
-    named_tokens(tree).filter(|(_, token)| **token == Token::Tensor).map(|(name, _)| name)
 }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use crate::base::{DType, Error, Result, bail, ensure, error};
-use crate::checkpoint::load_safetensors;
+use crate::checkpoint::{Checkpoint, Metadata};
 use crate::graph::Facts;
 use crate::ops::{Distribution, drawn};
 use crate::tensor::{Ambient, Dim, IntoShape, Tensor, attempt, resolve_shape};
@@ -17,6 +17,7 @@ use crate::tensor::{Ambient, Dim, IntoShape, Tensor, attempt, resolve_shape};
 #[derive(Clone)]
 pub struct Weights {
     source: Source,
+    metadata: Arc<BTreeMap<String, Metadata>>,
     prefix: String,
     dtype: Option<DType>,
 }
@@ -52,16 +53,32 @@ impl Init {
 }
 
 impl Weights {
-    /// The tensors of a safetensors file, of an index of shards, or of a model's folder, as
-    /// [`load_safetensors`] reads them.
+    /// The tensors of a GGUF file, or else of a safetensors file, of an index of shards, or of a model's folder, as
+    /// [`load_safetensors`](crate::load_safetensors) reads them.
+    ///
+    /// A GGUF file's tensors keep their names and their exact values, and have their axes in PyTorch's order. Those in blocks
+    /// are [quantized](Tensor::quantize) tensors of `f32`. One of a type that is no [`Quantization`](crate::Quantization) is
+    /// an error only when it is asked for. For a model that is split, give the first of its files.
     #[track_caller]
     pub fn load(path: impl AsRef<Path>) -> Result<Weights> {
-        load_safetensors(path).map(Weights::from)
+        let Checkpoint { tensors, metadata } = Checkpoint::load(path.as_ref())?;
+        Ok(Weights { metadata: Arc::new(metadata), ..Weights::from(tensors) })
+    }
+
+    /// What a GGUF file says besides its tensors, by key, such as its model's sizes and its tokenizer. It is empty for any
+    /// other source.
+    pub fn metadata(&self) -> &BTreeMap<String, Metadata> {
+        &self.metadata
+    }
+
+    /// Each tensor that a checkpoint has under this prefix, with its whole name, as it is stored. This takes none of them.
+    pub fn iter(&self) -> impl Iterator<Item = (&str, &Tensor)> {
+        self.entries().map(|(name, entry)| (&**name, &entry.tensor))
     }
 
     /// Fresh `f32` parameters, distributed as PyTorch's are. Each depends only on `seed` and on its name.
     pub fn random(seed: u64) -> Weights {
-        Weights { source: Source::Random { seed }, prefix: String::new(), dtype: None }
+        Weights { source: Source::Random { seed }, metadata: Arc::default(), prefix: String::new(), dtype: None }
     }
 
     /// The weights under `name`, which may be a number, or have dots of its own.
@@ -213,7 +230,12 @@ fn missing(name: &str, entries: &BTreeMap<String, Entry>) -> Error {
 impl From<BTreeMap<String, Tensor>> for Weights {
     fn from(tensors: BTreeMap<String, Tensor>) -> Weights {
         let entries = tensors.into_iter().map(|(name, tensor)| (name, Entry { tensor, is_taken: false.into() }));
-        Weights { source: Source::Checkpoint(Arc::new(entries.collect())), prefix: String::new(), dtype: None }
+        Weights {
+            source: Source::Checkpoint(Arc::new(entries.collect())),
+            metadata: Arc::default(),
+            prefix: String::new(),
+            dtype: None,
+        }
     }
 }
 

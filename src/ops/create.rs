@@ -123,7 +123,7 @@ impl Tensor {
     }
 
     /// The same values in row-major memory of their own, so that calls can pass them on with no copy.
-    /// Compiled code chooses its own layouts, so in a trace this does nothing.
+    /// Compiled code chooses its own layouts, so in a trace this does nothing. Nor does it to a quantized tensor.
     #[must_use]
     #[track_caller]
     pub fn contiguous(&self) -> Tensor {
@@ -131,7 +131,7 @@ impl Tensor {
     }
 
     fn settled(&self) -> Result<Tensor> {
-        if crate::tensor::trace::is_compiling() {
+        if crate::tensor::trace::is_compiling() || self.quantization().is_some() {
             Ok(self.clone())
         } else {
             Ok(Tensor::real(self.array()?.to_dense()?).linked(self.link().cloned()))

@@ -3,9 +3,10 @@
 use super::check::{at_most, equal};
 use super::operand::broadcast_to;
 use super::options::Reduction;
-use crate::base::{DType, Expr, Result, bail, ensure, error};
+use crate::base::{DType, Device, Expr, Result, bail, ensure, error};
 use crate::graph::Op;
 use crate::tensor::tape::record_as;
+use crate::tensor::trace::is_compiling;
 use crate::tensor::{Axis, Dim, Tensor, apply, op};
 
 /// Indexing. Indices are `i64` or `i32`, and one outside `0..n` is an error, even a negative one.
@@ -106,6 +107,12 @@ impl Tensor {
     pub(crate) fn slices_at(&self, axis: usize, index: &Tensor) -> Result<Tensor> {
         let shape = self.ty()?.shape;
         let shape = [&shape[..axis], &index.ty()?.shape, &shape[axis + 1..]].concat();
+        if let Some(table) =
+            self.as_quantized().filter(|_| axis == 0 && !is_compiling() && index.device() == Device::Cpu)
+            && let Some(rows) = table.rows_at(&index.as_indices()?.to_vec()?)?
+        {
+            return rows.reshape_to(shape.into());
+        }
         self.index_select(axis, &index.flatten(0, -1)).reshape_to(shape.into())
     }
 

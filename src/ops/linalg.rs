@@ -129,6 +129,14 @@ pub(super) fn wide_product(a: &Tensor, b: &Tensor) -> Result<Tensor> {
     }
     let working = summing(a.dtype());
     let (a, b) = (a.cast(working), b.cast(working));
+    // Compiled code reads blocks where they lie only on the right of a matrix product.
+    if left.len() > 1 && a.quantization().is_some() && b.quantization().is_none() {
+        let turned = a.transpose(-1, -2);
+        return match right.len() {
+            1 => wide_product(&b, &turned),
+            _ => Ok(wide_product(&b.transpose(-1, -2), &turned)?.transpose(-1, -2)),
+        };
+    }
     // A tile of the matrix product is many columns wide, and a vector would leave all but one of them idle.
     let Some((right_batch, [_, columns])) = right.split_last_chunk() else {
         return (a * b).fold(ReduceOp::Sum, -1)?.reshape_to(rows.into());

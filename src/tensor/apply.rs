@@ -103,8 +103,17 @@ fn trace_or_evaluate(op: Op, operands: &[&Tensor]) -> Result<Tensor> {
     let types = operands.iter().map(|operand| operand.ty()).collect::<Result<SmallVec<[Type; 3]>>>()?;
     let types: SmallVec<[&Type; 3]> = types.iter().collect();
     let ty = infer(&op, &types, &mut Ambient)?;
+    if let [only] = operands
+        && let Some(same) = only.in_same_blocks(&op, &ty)?
+    {
+        return Ok(same);
+    }
     if trace::is_compiling() {
         return trace::record(op, operands, &types, ty);
+    }
+    if operands.iter().any(|operand| operand.as_quantized().is_some()) {
+        let widened = operands.iter().map(|operand| operand.widened()).collect::<Result<Vec<_>>>()?;
+        return trace_or_evaluate(op, &widened.iter().collect::<Vec<_>>());
     }
     let arrays = operands.iter().map(|operand| match operand.value() {
         Value::Real(array) => array,

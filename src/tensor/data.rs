@@ -67,6 +67,10 @@ impl Tensor {
             }
             Value::Real(array) => Ok(Cow::Borrowed(array)),
             Value::Traced(_) => trace::read(self).map(Cow::Owned),
+            Value::Quantized(_) if self.0.external.is_some() && trace::is_compiling() => {
+                trace::read(&self.widened()?).map(Cow::Owned)
+            }
+            Value::Quantized(quantized) => quantized.widen().map(Cow::Owned),
             Value::Fake { .. } | Value::Failed(_) => unreachable!("they have no type"),
         }
     }
@@ -87,7 +91,7 @@ impl Tensor {
         // What has been fetched from a GPU is not fetched again.
         if let Some(dense) = self.0.dense.get()
             && (dense.dtype(), trace::is_compiling()) == (T::DTYPE, false)
-            && matches!(self.value(), Value::Real(_))
+            && matches!(self.value(), Value::Real(_) | Value::Quantized(_))
         {
             return Ok(dense);
         }

@@ -15,6 +15,7 @@ impl Tensor {
             Value::Real(array) => array.device(),
             Value::Fake { device, .. } => *device,
             Value::Traced(traced) => traced.device,
+            Value::Quantized(quantized) => quantized.words.device(),
             Value::Failed(_) => Device::Cpu,
         }
     }
@@ -41,10 +42,16 @@ impl Tensor {
             let fake = Tensor::new(Value::Fake { dtype: *dtype, dims: dims.clone(), device });
             return Ok(fake.linked(self.own_link().cloned()));
         }
+        if let Value::Quantized(quantized) = self.value() {
+            return match self.0.external.as_ref().filter(|_| trace::is_compiling()) {
+                Some(cell) => trace::external(cell)?.moved(device, mover),
+                None => Ok(quantized.with_words(quantized.words.moved(device, mover)?)),
+            };
+        }
         let identity = Op::Cast(self.ty()?.dtype);
         let moved = match trace::is_compiling() {
             true => trace::relabel(&apply(identity.clone(), &[&self.detach()])?, device, mover)?,
-            false => Tensor::annotated(device.receive(&*self.array()?)?, self.0.marks, None),
+            false => Tensor::annotated(Value::Real(device.receive(&*self.array()?)?), self.0.marks, None),
         };
         tape::record_as(identity, &[self], moved)
     }

@@ -6,7 +6,7 @@ use super::{Ambient, Tensor, Value};
 use crate::base::{Device, with_element};
 use crate::graph::Facts;
 
-/// The elements, with long axes shortened, then the type, and the device if it is a GPU. A precision applies to each
+/// The elements, with long axes shortened, then the type, any quantization, and the device if it is a GPU. A precision applies to each
 /// element. Printing a traced tensor reads it, and so breaks the graph.
 impl fmt::Display for Tensor {
     #[track_caller]
@@ -15,6 +15,7 @@ impl fmt::Display for Tensor {
             (_, Ok(array)) => {
                 with_element!(array.dtype(), T => fmt::Display::fmt(&array.view::<T>(), f))?;
                 write!(f, " {}{:?}", array.dtype(), array.shape())?;
+                self.quantization().iter().try_for_each(|quantization| write!(f, " in {quantization}"))?;
                 if self.device() == Device::Cpu { Ok(()) } else { write!(f, " on {}", self.device()) }
             }
             (Value::Fake { dtype, dims, .. }, _) => write!(f, "fake {dtype}{dims:?}"),

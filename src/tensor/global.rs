@@ -141,7 +141,7 @@ impl Linkage {
 impl<T: Tree> Global<T> {
     /// `name` is how errors and artifacts refer to it.
     pub fn new(name: impl Into<String>, value: T) -> Global<T> {
-        Global { cell: Cell::new(name.into(), Linkage::Global, Snapshot::of(&value)), tree: PhantomData }
+        Global { cell: Cell::new(name.into(), Linkage::Global, Snapshot::as_passed(&value)), tree: PhantomData }
     }
 
     /// The name.
@@ -170,7 +170,7 @@ impl<T: Tree> Global<T> {
     /// finish wins, so guard such an update with a lock of your own.
     #[track_caller]
     pub fn set(&self, value: T) {
-        let value = Snapshot::of(&value);
+        let value = Snapshot::as_passed(&value);
         if !trace::is_compiling() {
             self.cell.store(value);
         } else if let Err(error) = attempt("set", || trace::write_global(&self.cell, value)) {

@@ -7,6 +7,7 @@ mod device;
 mod dim;
 mod display;
 mod global;
+mod quantized;
 mod shape;
 pub(crate) mod tape;
 pub(crate) mod trace;
@@ -19,6 +20,9 @@ pub use dim::Dim;
 pub(crate) use dim::bounds_of;
 pub use global::Global;
 pub(crate) use global::{Bindings, Cell, Linkage, UndoLogs, undoing_globals, undoing_globals_on_error};
+pub(crate) use quantized::Quantized;
+#[cfg(feature = "compiler")]
+pub(crate) use quantized::quantized_words;
 pub use shape::{Axes, Axis, IntoShape};
 pub(crate) use shape::{resolve_axes, resolve_axis, resolve_shape};
 pub(crate) use trace::Ambient;
@@ -70,6 +74,7 @@ pub(crate) enum Value {
         device: Device,
     },
     Traced(Box<trace::Traced>),
+    Quantized(Box<Quantized>),
     Failed(Error),
 }
 
@@ -99,6 +104,7 @@ impl Tensor {
             Value::Real(array) => array.dtype(),
             Value::Fake { dtype, .. } => *dtype,
             Value::Traced(traced) => traced.ty.dtype,
+            Value::Quantized(quantized) => quantized.dtype(),
             Value::Failed(_) => DType::F32,
         }
     }
@@ -109,6 +115,7 @@ impl Tensor {
             Value::Real(array) => array.shape().len(),
             Value::Fake { dims, .. } => dims.len(),
             Value::Traced(traced) => traced.ty.rank(),
+            Value::Quantized(quantized) => quantized.dims().len(),
             Value::Failed(_) => 0,
         }
     }
@@ -132,6 +139,7 @@ impl Tensor {
     pub fn shape(&self) -> Vec<Dim> {
         match self.value() {
             Value::Fake { dims, .. } => dims.clone(),
+            Value::Quantized(quantized) => quantized.dims().into_iter().map(Dim::from).collect(),
             _ => match attempt("shape", || self.ty()) {
                 Ok(ty) => ty.shape.into_iter().map(Dim::of).collect(),
                 Err(error) => vec![Dim::failed(error); self.rank().max(1)],
@@ -186,10 +194,13 @@ impl Tensor {
     #[track_caller]
     pub fn external(&self, name: impl Into<String>) -> Tensor {
         op("external", || {
-            let array = self.array()?.into_owned();
-            let value = Tensor::annotated(array.clone(), Marks { dynamic: 0, fixed: u16::MAX }, None);
-            let cell = Cell::new(name.into(), Linkage::External, tree::Snapshot::of(&value));
-            Ok(Tensor::annotated(array, self.0.marks, Some(cell)).linked(self.0.link.clone()))
+            let value = match self.value() {
+                Value::Quantized(own) => own.with_words(Tensor::real(own.words.array()?.into_owned())).value().clone(),
+                _ => Value::Real(self.array()?.into_owned()),
+            };
+            let fixed = Tensor::annotated(value.clone(), Marks { dynamic: 0, fixed: u16::MAX }, None);
+            let cell = Cell::new(name.into(), Linkage::External, tree::Snapshot::as_passed(&fixed));
+            Ok(Tensor::annotated(value, self.0.marks, Some(cell)).linked(self.0.link.clone()))
         })
     }
 
@@ -197,19 +208,20 @@ impl Tensor {
     pub fn check(&self) -> Result<()> {
         match self.value() {
             Value::Failed(error) => Err(error.clone()),
+            Value::Quantized(quantized) => quantized.words.check(),
             _ => Ok(()),
         }
     }
 
     fn marked(&self, axes: impl Axes, mark: impl FnOnce(Marks, u16) -> Marks) -> Result<Tensor> {
         let bits = resolve_axes(axes, self.ty()?.rank())?.iter().map(|axis| 1 << axis).sum();
-        let Value::Real(array) = self.value() else { return Ok(self.clone()) };
-        Ok(Tensor::annotated(array.clone(), mark(self.0.marks, bits), self.0.external.clone())
+        let real @ Value::Real(_) = self.value() else { return Ok(self.clone()) };
+        Ok(Tensor::annotated(real.clone(), mark(self.0.marks, bits), self.0.external.clone())
             .linked(self.0.link.clone()))
     }
 
-    fn annotated(array: Array, marks: Marks, external: Option<Arc<Cell>>) -> Tensor {
-        Tensor(Arc::new(Inner { value: Value::Real(array), dense: OnceLock::new(), marks, external, link: None }))
+    fn annotated(value: Value, marks: Marks, external: Option<Arc<Cell>>) -> Tensor {
+        Tensor(Arc::new(Inner { value, dense: OnceLock::new(), marks, external, link: None }))
     }
 
     /// The same tensor, with another place on the tape.
@@ -269,6 +281,7 @@ impl Tensor {
             Value::Real(array) => Ok(Type::of(array)),
             Value::Fake { .. } => bail!(Trace, "a fake tensor has no data; pass it to aot_compile as an example"),
             Value::Traced(traced) => traced.check_alive().map(|()| traced.ty.clone()),
+            Value::Quantized(quantized) => quantized.ty(),
             Value::Failed(error) => Err(error.clone()),
         }
     }

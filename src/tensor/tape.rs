@@ -150,7 +150,8 @@ impl Link {
 impl Tensor {
     /// The same values, as a tensor whose gradient [`backward`](Tensor::backward) finds. It must hold floats.
     ///
-    /// If this tensor was itself made from one that requires gradients, they still flow on to that.
+    /// If this tensor was itself made from one that requires gradients, they still flow on to that. One that is
+    /// [quantized](Tensor::quantize) is widened.
     #[must_use]
     #[track_caller]
     pub fn requires_grad(&self) -> Tensor {
@@ -158,6 +159,9 @@ impl Tensor {
             self.check()?;
             let dtype = self.dtype();
             ensure!(dtype.is_float(), Gradient, "{dtype} tensors have no gradient; cast to a float type first");
+            if self.quantization().is_some() {
+                return Ok(self.widened()?.requires_grad());
+            }
             // A fake tensor has no type here, and only says that its argument will require gradients.
             let kept = || Kept { ty: self.ty().unwrap_or(Type::scalar(dtype)), device: self.device(), value: None };
             let operands = self.link().map(|link| Operand { link: Some(link.clone()), kept: kept() });

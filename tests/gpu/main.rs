@@ -10,6 +10,7 @@ mod common;
 mod kernels;
 mod load;
 mod math;
+mod quantized;
 mod semantics;
 mod stand_in;
 mod tools;

@@ -9,7 +9,7 @@ use super::v1::graph::{BinaryOp, CompareOp, LibraryFn, ReduceOp, Token, Tracking
 use super::v1::program::{Fault, Place, RightLayout, Sharing, Stage, Target};
 use super::v1::sizes::{Atom, Condition, DType, Expr, Scalar, Symbol};
 use super::v2::gpu::{GpuFault, GpuProgram, Parameter, View};
-use super::v2::graph::{Graph, Landing, Op, Precision};
+use super::v2::graph::{Graph, Landing, Op, Precision, Quantization};
 use super::v2::program::{Columns, ControlKind, Limit, Program, Step};
 use super::{VERSION, decoded, v1};
 use crate::artifact::{Contents, Source};
@@ -27,7 +27,7 @@ macro_rules! enums {
 }
 
 fn stored_enums() -> impl IntoIterator<Item = (&'static str, Vec<String>)> {
-    enums![DType Scalar Expr Atom Symbol Condition Token Tracking Op Precision UnaryOp LibraryFn BinaryOp CompareOp ReduceOp
+    enums![DType Scalar Expr Atom Symbol Condition Token Tracking Op Precision Quantization UnaryOp LibraryFn BinaryOp CompareOp ReduceOp
         Target Step ControlKind Columns Limit Place Sharing Stage Fault RightLayout Landing View Parameter GpuFault]
 }
 

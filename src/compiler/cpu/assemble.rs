@@ -225,6 +225,13 @@ impl Stages<'_> {
             Method::Winograd(tile) => (Import::Winograd(*tile), None),
             Method::Depthwise(slides) => (Import::Depthwise, Some(slides)),
             Method::Planes(slides) => (Import::Planes, Some(slides)),
+            Method::Quantized { rounds, .. } => (if *rounds { Import::Rounding } else { Import::Widening }, None),
+            Method::Bytes(signs) => (Import::Bytes(*signs), None),
+        };
+        let (right_dtype, quantized) = match product.operands.method {
+            Method::Quantized { matrix, .. } => (node.ty.dtype, Some(matrix)),
+            Method::Bytes(_) => (node.ty.dtype, None),
+            _ => (block[right.value].ty.dtype, None),
         };
         Ok(Matmul {
             gemm: self.codegen.import(import),
@@ -233,13 +240,14 @@ impl Stages<'_> {
             left: LeftMatrix { offset: left.offset.clone(), layout: left.layout.map(|size| self.sizes.id(size)) },
             right_value: self.location(right.value),
             right: RightMatrix {
-                element: block[right.value].ty.dtype.try_into()?,
+                element: right_dtype.try_into()?,
+                quantized,
                 offset: right.offset.clone(),
                 layout: right.layout.map(|size| self.sizes.id(size)),
             },
             columns: self.sizes.id(columns),
             depth: self.sizes.id(depth),
-            precision: if precision == Precision::Tf32 { Precision::Full } else { precision },
+            precision: if precision == Precision::Bf16 && quantized.is_none() { precision } else { Precision::Full },
             product: self.location(product.node),
             joined: false,
             epilogue: None,

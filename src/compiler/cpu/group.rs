@@ -294,8 +294,7 @@ impl<'a> Grouper<'a> {
             if own.rows != rows || own.matrix_rows.as_ref().is_some_and(|own| *own != matrix_rows) {
                 return Err(Obstacle::OtherRows);
             }
-            // The other methods read the pixels around a row too.
-            if !product.operands.method.is_gemm() && self.producers(&[left]) == [kernel] {
+            if product.operands.method.reads_other_rows() && self.producers(&[left]) == [kernel] {
                 return Err(Obstacle::ReadsOtherRows);
             }
             beside.iter().try_for_each(|read| self.check_own_row(kernel, read.value, &read.offset))?;

@@ -1,13 +1,13 @@
 //! Finds a contraction's operands as strided matrices inside stored values.
 
 use crate::base::{Expr, PANEL, Panels, Symbol};
-use crate::compiler::fuse::index::{behind_views, unflatten};
+use crate::compiler::fuse::index::{Index, behind_views, unflatten};
 use crate::graph::{Block, NodeId, Op};
-use crate::program::cpu::{Axis, LeftLayout, RightLayout, Slide, WinogradTile};
+use crate::program::cpu::{Axis, LeftLayout, QuantizedMatrix, RightLayout, Signs, Slide, WinogradTile};
 
 const BATCH: Symbol = Symbol::Loop(0);
-const DOWN: Symbol = Symbol::Loop(1);
-const ACROSS: Symbol = Symbol::Loop(2);
+pub(super) const DOWN: Symbol = Symbol::Loop(1);
+pub(super) const ACROSS: Symbol = Symbol::Loop(2);
 
 #[derive(Clone)]
 pub(super) struct Matrix<Layout> {
@@ -34,11 +34,23 @@ pub(super) enum Method {
     Depthwise(Box<[Slide<Expr>; 2]>),
     /// Likewise, with their channels first.
     Planes(Box<[Slide<Expr>; 2]>),
+    /// The right operand is stored in blocks. The left one is rounded to 8 bits if it `rounds`.
+    Quantized {
+        matrix: QuantizedMatrix,
+        rounds: bool,
+    },
+    /// Both operands are bytes, and the right one is packed.
+    Bytes(Signs),
 }
 
 impl Method {
     pub fn is_gemm(&self) -> bool {
         matches!(self, Method::Gemm)
+    }
+
+    /// Whether a row of the product reads the pixels around its own too.
+    pub fn reads_other_rows(&self) -> bool {
+        matches!(self, Method::Winograd(_) | Method::Depthwise(_) | Method::Planes(_))
     }
 }
 
@@ -68,6 +80,11 @@ impl Matrix<RightLayout<Expr>> {
         [first_row, first_column]: [usize; 2],
         rows: &Expr,
     ) -> Option<Self> {
+        if !panels.array().dtype().is_float() {
+            // Bytes are read only whole, and in words of four.
+            let stride = Expr::from(panels.padded()[0] / 4 * PANEL);
+            return Some(Matrix { value, offset: Expr::ZERO, layout: RightLayout::Panels { stride } });
+        }
         let splits_pair = !first_row.is_multiple_of(2) || rows.div_exact(&Expr::Const(2)).is_none();
         if !first_column.is_multiple_of(PANEL) || panels.has_pairs() && splits_pair {
             return None;
@@ -143,8 +160,17 @@ fn joined(axes: &[Axis<Expr>]) -> Vec<Axis<Expr>> {
     joined
 }
 
-pub(super) fn find_right(block: &Block, operand: NodeId) -> Matrix<RightLayout<Expr>> {
+/// The index in a right-hand operand, in terms of the position in the batch, [`DOWN`] and [`ACROSS`].
+pub(super) fn right_index(block: &Block, operand: NodeId) -> Index {
     let (position, batch, matrix) = parts(block, operand);
+    unflatten(&position, batch)
+        .into_iter()
+        .chain([Expr::index(DOWN, &matrix[0]), Expr::index(ACROSS, &matrix[1])])
+        .collect()
+}
+
+pub(super) fn find_right(block: &Block, operand: NodeId) -> Matrix<RightLayout<Expr>> {
+    let (position, _, matrix) = parts(block, operand);
     let layout = |row: Expr, column: Expr| {
         // A dense matrix that is one panel wide needs no packing.
         let width = Expr::from(PANEL);
@@ -155,9 +181,7 @@ pub(super) fn find_right(block: &Block, operand: NodeId) -> Matrix<RightLayout<E
         }
     };
     let in_viewed_value = || {
-        let mut index = unflatten(&position, batch);
-        index.extend([Expr::index(DOWN, &matrix[0]), Expr::index(ACROSS, &matrix[1])]);
-        let (value, offset) = behind_views(block, operand, index, true)?;
+        let (value, offset) = behind_views(block, operand, right_index(block, operand), true)?;
         let (offset, row) = stride_of(&offset, DOWN)?;
         let (offset, column) = stride_of(&offset, ACROSS)?;
         Some(Matrix { value, offset, layout: layout(row, column) })

@@ -19,6 +19,7 @@ mod narrow_fold;
 mod obstacle;
 mod overlap;
 mod pack;
+mod quantized;
 mod rearranged;
 mod schedule;
 mod scratch;

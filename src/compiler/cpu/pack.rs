@@ -5,12 +5,10 @@
 
 use std::collections::BTreeMap;
 
-use smallvec::smallvec;
-
 use super::depthwise::Depthwise;
-use super::shared_panels;
+use super::{quantized, shared_panels};
 use crate::base::observe::stage;
-use crate::base::{Expr, PANEL, Result, Sizes};
+use crate::base::{Expr, Result, Sizes};
 use crate::compiler::fuse::{Weight, push_views};
 use crate::graph::{Block, Constant, ConstantId, Graph, Node, NodeId, Op, Packed, Type, View};
 
@@ -50,7 +48,9 @@ pub(super) fn pack_weights(mut graph: Graph) -> Result<Graph> {
 
 /// The weight that is worth packing for `node`, if it has one.
 pub(super) fn weight_of(block: &Block, node: &Node) -> Option<Weight> {
-    Weight::of(block, node).or_else(|| Depthwise::of(block, node)?.weight(block))
+    Weight::of(block, node)
+        .or_else(|| quantized::weight_of_bytes(block, node))
+        .or_else(|| Depthwise::of(block, node)?.weight(block))
 }
 
 /// The nodes that stand for a packed constant.
@@ -64,15 +64,16 @@ pub(super) struct Unpacked {
 /// Adds the node `constant`, which is `packed`, to `block` as views of its panels.
 pub(super) fn push_unpacked(block: &mut Block, constant: Node, packed: &Packed) -> Unpacked {
     let stored = packed.panels();
-    let (rows, columns) = (stored.rows(), stored.columns());
     let panels = block.push(Node { ty: Type::of(stored.array()), ..constant });
 
-    let padded_matrix = smallvec![rows, columns.next_multiple_of(PANEL)];
-    let to_padded = [View::Permute(stored.row_major_order().into()), View::Reshape(padded_matrix)];
+    let to_padded = [View::Permute(stored.row_major_order().into()), View::Reshape(stored.padded()[..].into())];
     let mut value = push_views(block, panels, &to_padded);
-    if !columns.is_multiple_of(PANEL) {
-        let without_padding = Op::Slice { axis: 1, start: Expr::ZERO, len: columns.into(), step: 1 };
-        value = block.push_view(without_padding, value, smallvec![rows.into(), columns.into()]);
+    for (axis, len) in [stored.rows(), stored.columns()].into_iter().enumerate() {
+        if len != stored.padded()[axis] {
+            let mut shape = block[value].ty.shape.clone();
+            shape[axis] = len.into();
+            value = block.push_view(Op::Slice { axis, start: Expr::ZERO, len: len.into(), step: 1 }, value, shape);
+        }
     }
     Unpacked { panels, value: push_views(block, value, &packed.views_back()) }
 }

@@ -14,6 +14,7 @@ use super::narrow_fold;
 use super::obstacle::Separation;
 use super::overlap::Overlap;
 use super::pack::{push_unpacked, weight_of};
+use super::quantized;
 use super::rearranged;
 use super::winograd;
 use super::write_back::WriteBack;
@@ -59,7 +60,7 @@ fn spell_out(given: &Block, constants: &[Constant], cpu: &mut Cpu) -> Spelled {
                 panels_of.insert(constant, unpacked.panels);
                 unpacked.value
             }
-            Op::Contract(_) if panels.is_none() => {
+            Op::Contract(_) if panels.is_none() && !quantized::has_blocks(block, &node) => {
                 by_keys.turn_left(block, &mut node);
                 rearranged::push(block, node)
             }
@@ -159,6 +160,7 @@ impl Device for Cpu {
         node.op != Op::Contract(Precision::Bf16)
             && !self.packed_weights.contains_key(&contraction)
             && !self.operands.contains_key(&contraction)
+            && !quantized::has_blocks(block, node)
             && Expr::product(batch) != Expr::ONE
             && depth.as_const().is_some_and(|depth| (1..=DEEPEST).contains(&depth))
             && products.is_some_and(|products| (1..=MOST_PRODUCTS).contains(&products))
@@ -185,12 +187,20 @@ impl Device for Cpu {
         if let Some(known) = self.operands.get(&contraction) {
             return known.values();
         }
-        let inputs = &block[contraction].inputs;
-        let weight = self.packed_weights.get(&contraction).cloned();
-        let (winograd, left) = weight.as_ref().and_then(|weight| winograd::choose(block, contraction, weight)).unzip();
-        let left = left.unwrap_or_else(|| find_left(block, inputs[0]));
-        let right = weight.unwrap_or_else(|| find_right(block, inputs[1]));
-        let operands = Operands { left, right, method: winograd.map_or(Method::Gemm, Method::Winograd) };
+        let (product, weight) = (&block[contraction], self.packed_weights.get(&contraction).cloned());
+        let mut left = None;
+        let (right, method) = match weight {
+            Some(weight) if let Some(signs) = quantized::signs(block, product) => (weight, Method::Bytes(signs)),
+            Some(weight) if let Some((tile, images)) = winograd::choose(block, contraction, &weight) => {
+                left = Some(images);
+                (weight, Method::Winograd(tile))
+            }
+            Some(weight) => (weight, Method::Gemm),
+            None => {
+                quantized::find(block, product).unwrap_or_else(|| (find_right(block, product.inputs[1]), Method::Gemm))
+            }
+        };
+        let operands = Operands { left: left.unwrap_or_else(|| find_left(block, product.inputs[0])), right, method };
         self.operands.entry(contraction).insert_entry(operands).get().values()
     }
 }

@@ -77,6 +77,7 @@ impl Attention {
             && block[scores].ty.count() != Expr::ZERO
             && total.is_none_or(|total| total < mixing.node)
             && !depends_on(block, block[mixing.node].inputs[1], peak)
+            && [&scoring, &mixing].iter().all(|product| product.right.quantized.is_none())
             && is_head(&scoring.left.depth)
             && is_head(&mixing.right.outer);
         let halves = are_halves.then_some(dtype);

@@ -2,7 +2,8 @@
 //! read in the image itself.
 
 use crate::base::{DType, Expr, Symbol};
-use crate::compiler::fuse::index::{behind_views, flatten, unflatten};
+use crate::compiler::fuse::Widened;
+use crate::compiler::fuse::index::{Index, behind_views, flatten, unflatten};
 use crate::graph::{Block, NodeId, Op, Precision};
 
 /// The position in the batch, along the rows of a left operand or the columns of a right one, and along the depth.
@@ -19,6 +20,16 @@ pub(super) struct Matrix {
     pub depth: Expr,
     /// In terms of [`BATCH`], [`OUTER`] and [`DEPTH`].
     pub offset: Expr,
+    /// Set if the value is the words of a matrix in blocks. The offset then counts its widened elements.
+    pub quantized: Option<Quantized>,
+}
+
+/// Where an operand lies in a matrix in blocks.
+#[derive(Clone)]
+pub(super) struct Quantized {
+    pub widened: Widened,
+    /// The row, and the position in it, in terms of [`BATCH`], [`OUTER`] and [`DEPTH`].
+    pub index: Index,
 }
 
 #[derive(Clone)]
@@ -62,9 +73,22 @@ impl Matrix {
         let positions = [Expr::index(OUTER, outer), Expr::index(DEPTH, depth)];
         index.extend(if is_right { [1, 0] } else { [0, 1] }.map(|axis| positions[axis].clone()));
 
+        let (outer, depth) = (outer.clone(), depth.clone());
+        let in_blocks = Widened::at(block, operand, index.clone()).filter(|_| is_right);
+        if let Some((widened, index)) = in_blocks.filter(|(_, index)| index.iter().all(Expr::is_well_formed)) {
+            let (dtype, offset) = (block[operand].ty.dtype, &index[0] * widened.blocked.depth as i64 + &index[1]);
+            return Matrix {
+                value: widened.words,
+                dtype,
+                outer,
+                depth,
+                offset,
+                quantized: Some(Quantized { widened, index }),
+            };
+        }
         let in_viewed_value =
             behind_views(block, operand, index.clone(), false).filter(|(_, offset)| offset.is_well_formed());
         let (value, offset) = in_viewed_value.unwrap_or_else(|| (operand, flatten(&index, shape)));
-        Matrix { value, dtype: block[value].ty.dtype, outer: outer.clone(), depth: depth.clone(), offset }
+        Matrix { value, dtype: block[value].ty.dtype, outer, depth, offset, quantized: None }
     }
 }

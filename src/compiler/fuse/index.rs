@@ -102,7 +102,7 @@ pub(crate) fn same_place(rows: &Expr, columns: &Expr) -> Expr {
 }
 
 /// An operand behind more views than this is copied.
-const MOST_VIEWS: usize = 16;
+pub(super) const MOST_VIEWS: usize = 16;
 
 /// The value that `id` views, and the offset of `index` in it. A reader that `widens` halves itself looks
 /// behind that cast too.

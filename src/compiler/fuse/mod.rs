@@ -8,6 +8,7 @@ mod spelled;
 mod storage;
 mod sweep;
 mod weight;
+mod widened;
 
 #[cfg(feature = "cuda")]
 pub(super) use expand::sum_of_products;
@@ -15,3 +16,4 @@ pub(super) use spelled::Spelled;
 pub(super) use storage::{Device, MOST_INLINED, Storage, behind_reshapes, is_control, literal_behind_views};
 pub(super) use sweep::{Action, Footprint, Read, Sweep, label};
 pub(super) use weight::{Weight, push_views};
+pub(super) use widened::Widened;

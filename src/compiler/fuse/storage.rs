@@ -7,6 +7,7 @@
 use rustc_hash::FxHashSet;
 
 use super::index::{Index, counters, maps_indices, through_view};
+use super::widened::Widened;
 use crate::base::{DType, Expr, Scalar, Symbol};
 use crate::graph::{BinaryOp, Block, Node, NodeId, Op};
 
@@ -174,6 +175,10 @@ impl Decider<'_> {
                 self.store(behind_reshapes(self.block, node.inputs[0]));
                 0
             }
+            Op::Widen(_) => {
+                self.store(node.inputs[0]);
+                1
+            }
             _ if is_control(&node.op) => {
                 for &operand in &node.inputs {
                     self.store(behind_reshapes(self.block, operand));
@@ -210,6 +215,10 @@ impl Decider<'_> {
         }
         if self.is_free[id.index()] {
             return false;
+        }
+        // A lookup widens only the rows that it takes.
+        if matches!(node.op, Op::Widen(_) | Op::Cast(_)) && Widened::behind(self.block, id).is_some() {
+            return demand.is_reread;
         }
         // Its user's loop would read it across its rows, and not just once.
         if demand.is_reread && moves_last_axis(self.block, node) {
@@ -302,7 +311,7 @@ fn exists_only_in_memory(op: &Op) -> bool {
         Op::Input(_) | Op::Constant(_) | Op::Concat { .. } | Op::Reduce { .. } | Op::Contract(_) => true,
         Op::Scan { .. } | Op::Sort { .. } | Op::Search { .. } | Op::Scatter { .. } | Op::Check(_) => true,
         Op::Cond(_) | Op::While(_) | Op::Call { .. } | Op::Result(_) | Op::ReadSize(_) | Op::Require(_) => true,
-        Op::Literal(..) | Op::Size(_) | Op::Iota(_) | Op::Gather { .. } => false,
+        Op::Literal(..) | Op::Size(_) | Op::Iota(_) | Op::Gather { .. } | Op::Widen(_) => false,
         Op::Unary(_) | Op::Binary(_) | Op::Compare(_) | Op::Select | Op::Cast(_) => false,
         Op::Reshape(_) | Op::Permute(_) | Op::Broadcast(_) | Op::Slice { .. } => false,
         Op::Window { .. } | Op::Pad { .. } => false,

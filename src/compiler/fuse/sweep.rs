@@ -6,7 +6,7 @@ use rustc_hash::FxHashSet;
 
 use super::index::{COLUMN, Index, ROW, along_axis, along_depth, flatten, maps_indices, through_view, unflatten};
 use super::storage::{Storage, literal_behind_views};
-use crate::base::{DType, Expr, Symbol};
+use crate::base::{DType, Expr, PANEL, Symbol};
 use crate::graph::{BinaryOp, Block, NodeId, Op, ReduceOp, Shape};
 
 #[derive(Clone)]
@@ -204,6 +204,11 @@ impl Sweep {
                     let mut found = index.clone();
                     found[axis] = Expr::index(Symbol::Loaded(id.0), &block[node.inputs[0]].ty.shape[axis]);
                     pending.extend([(node.inputs[0], found), (node.inputs[1], index)]);
+                }
+                // The element's numbers all lie in the panel that has its row.
+                Op::Widen(_) => {
+                    let panel = index[0].div_floor(&PANEL.into());
+                    pending.push((node.inputs[0], [panel, Expr::ZERO, Expr::ZERO, Expr::ZERO].into()));
                 }
                 Op::Reduce { axis, .. } => {
                     pending.extend(along_axis(block, node, axis, &index).map(|index| (node.inputs[0], index)))

@@ -2,7 +2,7 @@
 
 use smallvec::smallvec;
 
-use crate::base::{DType, Expr, PANEL, Panels, Sizes};
+use crate::base::{DType, Expr, PANEL, Sizes};
 use crate::graph::{Block, ConstantId, Node, NodeId, Op, Shape, View};
 
 /// Padding would more than double a weight with fewer columns, in panels.
@@ -21,7 +21,12 @@ impl Weight {
     /// The weight of `product`, if that is a product of `f32` whose matrices on the right are all one rearranged
     /// constant, and the constant is worth packing.
     pub fn of(block: &Block, product: &Node) -> Option<Weight> {
-        if !matches!(product.op, Op::Contract(_)) || product.ty.dtype != DType::F32 {
+        Weight::of_any_dtype(block, product).filter(|_| product.ty.dtype == DType::F32)
+    }
+
+    /// Likewise for a product of any dtype. One of `i32` may have a constant of bytes.
+    pub fn of_any_dtype(block: &Block, product: &Node) -> Option<Weight> {
+        if !matches!(product.op, Op::Contract(_)) {
             return None;
         }
         let mut node = &block[product.inputs[1]];
@@ -55,7 +60,7 @@ impl Weight {
             match node.op {
                 Op::Permute(ref own) => order = order.map(|axis| own[axis]),
                 Op::Slice { axis, start: Expr::Const(start), step: 1, .. } => corner[order[axis]] += start as usize,
-                Op::Cast(DType::F32) if Panels::accept(block[node.inputs[0]].ty.dtype) => {}
+                Op::Cast(_) if only_widens(block, node) => {}
                 _ => return Some((Weight::behind(block, node, View::Permute(order.into()))?, corner)),
             }
             node = &block[node.inputs[0]];
@@ -80,13 +85,20 @@ impl Weight {
                 }
                 Op::Permute(order) => views.push(View::Permute(order.clone())),
                 Op::Reshape(_) => views.push(View::Reshape(node.ty.sizes_at(&[])?)),
-                // A product widens halves itself.
-                Op::Cast(DType::F32) if Panels::accept(block[node.inputs[0]].ty.dtype) => {}
+                Op::Cast(_) if only_widens(block, node) => {}
                 _ => return None,
             }
             node = &block[node.inputs[0]];
         }
         None
+    }
+}
+
+/// Whether a product that reads panels does this `cast` itself.
+fn only_widens(block: &Block, cast: &Node) -> bool {
+    match block[cast.inputs[0]].ty.dtype {
+        DType::U8 | DType::I8 => cast.ty.dtype == DType::I32,
+        source => source.widened() == DType::F32 && cast.ty.dtype == DType::F32,
     }
 }
 

@@ -4,7 +4,8 @@ use super::builder::Builder;
 use super::lower::Lowering;
 use super::{Access, Dialect, Effect, Inst, Ty, Value};
 use crate::base::{DType, Expr, Result, error};
-use crate::graph::{BinaryOp, NodeId, UnaryOp};
+use crate::compiler::fuse::Widened;
+use crate::graph::{BinaryOp, Block, NodeId, UnaryOp};
 
 pub(in crate::compiler) struct Body {
     pub insts: Vec<(Ty, Inst)>,
@@ -24,6 +25,14 @@ impl Body {
     /// `op` of the two values that it is given.
     pub fn binary(op: BinaryOp, dtype: DType, dialect: Dialect) -> Body {
         Body::of_given(dtype, dialect, |builder, [a, b]| builder.apply_binary(op, dtype, a, b))
+    }
+
+    /// The element at `index` of a matrix in blocks, as an `f32` that has been through its casts.
+    pub fn widening(block: &Block, widened: Widened, index: &[Expr]) -> Body {
+        let mut lowering = Lowering::new(block, &|_| true, Dialect::Native);
+        let value = lowering.widened(widened.words, widened.blocked, index);
+        let value = widened.rounding.map_or(value, |half| lowering.builder.cast(value, DType::F32, half));
+        Body { insts: lowering.builder.insts, operands: lowering.operands, stores: Vec::new(), results: vec![value] }
     }
 
     fn of_given<const N: usize>(

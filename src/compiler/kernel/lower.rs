@@ -176,6 +176,7 @@ impl<'a> Lowering<'a> {
                     self.builder.add(product, sum)
                 });
             }
+            Op::Widen(blocked) => return self.widened(node.inputs[0], blocked, index),
             _ if node.op.is_view() => return self.value(node.inputs[0], &through_view(block, node, index)),
             _ => {}
         }

@@ -10,6 +10,7 @@ pub(super) mod math;
 mod numeric;
 mod print;
 mod rename;
+mod widen;
 
 pub(super) use body::Body;
 pub(super) use builder::Builder;

@@ -225,7 +225,7 @@ impl Builder {
         self.when((excess, Eq, 0), shifted, emptied)
     }
 
-    fn widen_half(&mut self, bits: Value, dtype: DType) -> Value {
+    pub(super) fn widen_half(&mut self, bits: Value, dtype: DType) -> Value {
         let high = self.shift(Shift::Left, bits, 16);
         let high = self.bitcast(high, Ty::F32);
         let value = if dtype == DType::BF16 {

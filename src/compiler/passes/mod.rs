@@ -6,12 +6,14 @@ mod layout;
 mod partition;
 mod planar;
 mod precision;
+mod quantize;
 mod recompute;
 mod simplify;
 mod stacks;
 
 pub(crate) use partition::partition;
 pub(crate) use precision::lower_precision;
+pub(crate) use quantize::quantize_weights;
 
 use crate::base::Result;
 use crate::base::observe::stage;

@@ -4,19 +4,21 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::smallvec;
 
 use crate::base::DType;
+use crate::compiler::fuse::Widened;
 use crate::graph::{Block, ConstantId, Graph, Node, NodeId, Op, Precision, Type};
 
-/// Gives each product of f32 this `precision`.
+/// Gives this `precision` to each product of f32 that it applies to.
 pub(crate) fn lower_precision(graph: &mut Graph, precision: Precision) {
     match precision {
         Precision::Full => {}
         Precision::Bf16 => multiply_in_bf16(graph),
-        Precision::Tf32 => graph.body.change_each_block(&mut |block| {
-            block
-                .nodes
-                .iter_mut()
-                .filter(|node| is_f32_product(node))
-                .for_each(|node| node.op = Op::Contract(precision));
+        Precision::Tf32 | Precision::Int8 => graph.body.change_each_block(&mut |block| {
+            for id in (0..block.nodes.len()).map(NodeId::new) {
+                let has_blocks = || Widened::behind(block, block[id].inputs[1]).is_some();
+                if is_f32_product(&block[id]) && (precision == Precision::Tf32 || has_blocks()) {
+                    block.nodes[id.index()].op = Op::Contract(precision);
+                }
+            }
         }),
     }
 }

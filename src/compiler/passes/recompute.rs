@@ -138,6 +138,7 @@ fn cost(block: &Block, node: &Node) -> Option<usize> {
         // Random numbers are made of these, one element at a time.
         Op::Binary(_) if node.ty.dtype == DType::I64 => Some(4),
         _ if node.op.is_elementwise() => Some(1),
+        Op::Widen(_) => Some(1),
         Op::Constant(_) | Op::Literal(..) | Op::Size(_) | Op::Iota(_) | Op::Pad { .. } => Some(0),
         _ if node.op.is_view() => Some(0),
         _ if dwarfs_its_operands(block, node) => Some(AFFORDABLE / 2),

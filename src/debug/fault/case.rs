@@ -136,7 +136,7 @@ fn widened(original: &Block) -> Block {
                 node.inputs.iter_mut().zip(dtypes).for_each(|(input, dtype)| *input = cast(block, *input, dtype));
             }
             _ if !node.ty.dtype.is_float() => {}
-            Op::Input(_) | Op::Constant(_) | Op::Result(_) => {
+            Op::Input(_) | Op::Constant(_) | Op::Result(_) | Op::Widen(_) => {
                 let narrow = block.push(node);
                 return Some(cast(block, narrow, DType::F64));
             }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::case::Case;
 use crate::base::observe::printable;
-use crate::base::{Array, Atom, DType, Device, Expr, List, Result, Scalar, Symbol, with_element};
+use crate::base::{Array, Atom, Blocked, DType, Device, Expr, List, Result, Scalar, Symbol, with_element};
 use crate::graph::{BinaryOp, Block, ConstantId, Node, Op, ReduceOp, Type, UnaryOp};
 use crate::tensor::Tensor;
 
@@ -263,6 +263,10 @@ fn call(node: &Node, operands: &[String]) -> String {
         Op::Sort { count, descending } => format!("{a}.topk({}, -1, {descending}).1", size(count)),
         Op::Search { right } => format!("{a}.searchsorted(&{b}, {right})"),
         Op::Contract(_) => format!("{a}.matmul(&{b})"),
+        // No public op takes a matrix's words, so other values in the same kind of blocks stand in for them.
+        Op::Widen(Blocked { quantization, rows, depth }) => {
+            format!("Tensor::randn([{rows}, {depth}], DType::F32, 0).quantize(tracekiln::Quantization::{quantization})")
+        }
         Op::Gather { axis } => format!("{a}.gather({axis}, &{b})"),
         Op::Scatter { axis, combine: None } => format!("{a}.scatter({axis}, &{b}, &{c})"),
         Op::Scatter { axis, combine: Some(op) } => {

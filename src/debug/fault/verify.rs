@@ -51,7 +51,7 @@ impl<S: Signature> Compiled<'_, S> {
         as_tool("verify", || {
             let (call, backend) = (Snapshot::of_arguments(&arguments), self.compiler.backend_for_tools());
             let (eager, (cases, replayed)) = (self.rehearse(&call, None)?, traced_cases(self, &call)?);
-            if self.compiler.precision == Precision::Full {
+            if self.compiler.precision == Precision::Full && self.compiler.quantization.is_none() {
                 compare_with_closure(&replayed, &eager)?;
             }
             let mut verified = Verified::default();

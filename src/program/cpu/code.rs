@@ -2,6 +2,7 @@
 
 use std::str::FromStr;
 
+use super::matrix::Signs;
 use super::target::Target;
 use crate::base::{Error, Result, error, id_type};
 use crate::program::math::MathFn;
@@ -103,6 +104,13 @@ pub(crate) enum Import {
     /// Those for such a product of images with their channels first. Its rows are then the lines of each plane in turn,
     /// and its columns their pixels. The rows of its left matrix have the axes images, channels and lines.
     Planes,
+    /// The GEMM, for a right matrix that is [quantized](super::RightMatrix::quantized).
+    Widening,
+    /// Likewise, with the left matrix rounded to 8 bits if the product sums along whole runs of the stored rows.
+    Rounding,
+    /// The loops for a product of `i32`, whose left elements all fit in bytes. The right matrix is packed as bytes, and its
+    /// stride counts words of four.
+    Bytes(Signs),
     /// Asks for memory to be brought into cache. It takes an address, a stride, a number of runs and the bytes of each.
     Prefetch,
     Math(MathFn),
@@ -123,6 +131,11 @@ impl WinogradTile {
 }
 
 impl Import {
+    /// Whether it makes bytes of a product's left matrix.
+    pub fn narrows(self) -> bool {
+        matches!(self, Import::Rounding | Import::Bytes(_))
+    }
+
     pub fn name(self) -> &'static str {
         match self {
             Import::Gemm => "gemm",
@@ -130,6 +143,12 @@ impl Import {
             Import::Winograd(WinogradTile::Four) => "winograd4",
             Import::Depthwise => "depthwise",
             Import::Planes => "planes",
+            Import::Widening => "gemm_quantized",
+            Import::Rounding => "gemm_int8",
+            Import::Bytes(Signs { left: false, right: false }) => "gemm_u8_u8",
+            Import::Bytes(Signs { left: false, right: true }) => "gemm_u8_i8",
+            Import::Bytes(Signs { left: true, right: false }) => "gemm_i8_u8",
+            Import::Bytes(Signs { left: true, right: true }) => "gemm_i8_i8",
             Import::Prefetch => "prefetch",
             Import::Math(function) => function.name(),
         }
@@ -142,7 +161,19 @@ impl FromStr for Import {
     fn from_str(name: &str) -> Result<Import> {
         let mut all = MathFn::all()
             .map(Import::Math)
-            .chain([Import::Gemm, Import::Depthwise, Import::Planes, Import::Prefetch])
+            .chain([
+                Import::Gemm,
+                Import::Depthwise,
+                Import::Planes,
+                Import::Widening,
+                Import::Rounding,
+                Import::Prefetch,
+            ])
+            .chain(
+                [false, true]
+                    .into_iter()
+                    .flat_map(|left| [false, true].map(|right| Import::Bytes(Signs { left, right }))),
+            )
             .chain([WinogradTile::Two, WinogradTile::Four].map(Import::Winograd));
         all.find(|import| import.name() == name).ok_or_else(|| error!(Link, "the runtime has no function {name:?}"))
     }

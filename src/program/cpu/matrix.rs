@@ -2,7 +2,7 @@
 //!
 //! A layout is generic over its sizes: the compiler has expressions, a program has ids, and a call has numbers.
 
-use crate::base::{DType, Error, Expr, Result, error};
+use crate::base::{Blocked, DType, Error, Expr, Result, error};
 use crate::program::sizes::SizeId;
 
 /// A batch of left-hand matrices inside a value of the product's dtype.
@@ -20,6 +20,25 @@ pub(crate) struct RightMatrix {
     /// Where a matrix starts, in terms of loop variable 0, which is its position in the batch.
     pub offset: Expr,
     pub layout: RightLayout<SizeId>,
+    /// Set if the value is the words of a matrix in blocks. The offset and the strides then count its widened elements.
+    pub quantized: Option<QuantizedMatrix>,
+}
+
+/// How a product reads a matrix in blocks.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct QuantizedMatrix {
+    pub blocked: Blocked,
+    /// Whether the product sums down the stored rows, as a gradient does, and not along them.
+    pub is_turned: bool,
+    /// The half to which each widened element is rounded.
+    pub rounding: Option<DType>,
+}
+
+/// Whether each operand of a product of bytes has a sign.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Signs {
+    pub left: bool,
+    pub right: bool,
 }
 
 /// The rows, and the depth, each run through one or more axes in row-major order.

@@ -12,6 +12,8 @@ pub(crate) use code::{
     Routine, RoutineId, TILE_ROWS, WinogradTile,
 };
 pub(crate) use kernel::{Check, Fault, KEY_GROUP, Kernel, Limit, Location, Loop, Matmul, Program, Skip, Stage};
-pub(crate) use matrix::{Axis, LeftLayout, LeftMatrix, RightElement, RightLayout, RightMatrix, Slide};
+pub(crate) use matrix::{
+    Axis, LeftLayout, LeftMatrix, QuantizedMatrix, RightElement, RightLayout, RightMatrix, Signs, Slide,
+};
 pub use target::Target;
 pub(crate) use tuning::{Choice, MOST_PANELS, Sharing, Tuning};

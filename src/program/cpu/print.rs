@@ -37,12 +37,22 @@ impl Kernel {
         let stages = self.stages.iter().map(|stage| match stage {
             Stage::Loop(stage) => format!("loop over {}: {}", size(stage.columns), stage.label),
             Stage::Matmul(stage) => {
-                let rounded = if stage.precision == Precision::Bf16 { " in bf16" } else { "" };
+                let import = imports[stage.gemm.index()];
+                let rounded = match import {
+                    _ if stage.precision == Precision::Bf16 => " in bf16",
+                    Import::Rounding => " in int8",
+                    _ => "",
+                };
                 let packed = if matches!(stage.right.layout, RightLayout::Strided { .. }) { "" } else { "packed " };
                 let epilogue =
                     stage.epilogue.as_ref().map_or(String::new(), |epilogue| format!(", then {}", epilogue.label));
-                let (dtype, depth, columns) = (stage.right.element.dtype(), size(stage.depth), size(stage.columns));
-                let method = match imports[stage.gemm.index()] {
+                let dtype = match (import, stage.right.quantized) {
+                    (Import::Bytes(signs), _) => if signs.right { "i8" } else { "u8" }.to_string(),
+                    (_, Some(matrix)) => matrix.blocked.quantization.to_string(),
+                    _ => stage.right.element.dtype().to_string(),
+                };
+                let (depth, columns) = (size(stage.depth), size(stage.columns));
+                let method = match import {
                     Import::Winograd(tile) => format!(" in Winograd's tiles of {0}x{0}", tile as usize),
                     _ => String::new(),
                 };

@@ -111,6 +111,14 @@ impl RowBlock<'_> {
 
         let (imports, routine) = (&self.routines.imports, self.routines.imports.routine_of(matmul));
         let slides = matmul.depthwise.as_ref().map(|both| both.each_ref().map(|slide| slide.map(signed)));
+        let (kernels, mut narrowed) = (imports.products.quantized, scratch.narrowed);
+        let weight = matmul.right.quantized.map(|matrix| {
+            kernels.weight(
+                matrix,
+                self.address(matmul.right_value).cast(),
+                self.offset(&matmul.right.offset, batch) as usize,
+            )
+        });
         let product =
             self.address(matmul.product).wrapping_add(tile.rows.start * columns * summed.size_in_bytes()).cast();
         // Winograd's convolution would transform its image again at each step.
@@ -128,6 +136,7 @@ impl RowBlock<'_> {
                 live_depth: live_depth.clone(),
                 left,
                 right,
+                quantized: weight.as_ref(),
                 precision: matmul.precision,
                 product,
                 product_stride: columns,
@@ -137,16 +146,20 @@ impl RowBlock<'_> {
             // inside their values, and these rows and columns of the product are this thread's alone.
             // A convolution has its own weights, and room for its tiles.
             unsafe {
-                match (routine, &slides) {
-                    (Import::Winograd(tile), _) => {
+                match (routine, &slides, &weight) {
+                    (Import::Winograd(tile), ..) => {
                         let convolution =
                             Convolution { product: &task, tile, weights: imports.transformed_weights(matmul, tile) };
                         (imports.products.winograd)(&convolution, scratch.pack, scratch.tiles)
                     }
-                    (Import::Planes, Some(slides)) => {
+                    (Import::Planes, Some(slides), _) => {
                         (imports.products.planes)(&task, slides, left.rows[1].count as usize, scratch.pack)
                     }
-                    (_, Some(slides)) => (imports.products.depthwise)(&task, slides),
+                    (_, Some(slides), _) => (imports.products.depthwise)(&task, slides),
+                    (Import::Rounding, _, Some(weight)) if weight.suits_integers() => {
+                        kernels.multiply_rounded(&task, weight, narrowed.for_rows(&tile.rows))
+                    }
+                    (Import::Bytes(signs), ..) => kernels.multiply_bytes(&task, signs, narrowed.for_rows(&tile.rows)),
                     _ => (imports.products.gemm)(&task, scratch.pack, cache_to_fill.as_deref_mut()),
                 }
             };
@@ -163,7 +176,7 @@ impl RowBlock<'_> {
 
     /// The right-hand matrix of number `batch`.
     pub fn right(&self, matmul: &Matmul, batch: usize) -> Right {
-        let RightMatrix { element, offset, layout } = &matmul.right;
+        let RightMatrix { element, offset, layout, .. } = &matmul.right;
         let start = self.matrix_start(matmul.right_value, element.dtype(), offset, batch);
         Right { start, element: *element, layout: layout.map(|&id| self.memory.sizes.signed(id)) }
     }
@@ -183,11 +196,14 @@ impl RowBlock<'_> {
 
     /// Where matrix number `batch` starts in a value.
     pub fn matrix_start(&self, value: Location, dtype: DType, offset: &Expr, batch: usize) -> *const u8 {
+        self.address(value).wrapping_offset(self.offset(offset, batch) * dtype.size_in_bytes() as isize)
+    }
+
+    fn offset(&self, offset: &Expr, batch: usize) -> isize {
         let offset = offset.evaluate(&|symbol| match symbol {
             Symbol::Size(id) => Some(self.memory.sizes.symbols[id as usize]),
             Symbol::Loop(_) | Symbol::Loaded(_) => Some(batch as i64),
         });
-        let bytes = offset.expect("an offset is inside a tensor") as isize * dtype.size_in_bytes() as isize;
-        self.address(value).wrapping_offset(bytes)
+        offset.expect("an offset is inside a tensor") as isize
     }
 }

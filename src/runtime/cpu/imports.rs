@@ -30,6 +30,7 @@ impl Imports {
             Import::Math(function) => address(*function),
             Import::Prefetch => prefetch as *const () as usize,
             Import::Gemm | Import::Winograd(_) | Import::Depthwise | Import::Planes => 0,
+            Import::Widening | Import::Rounding | Import::Bytes(_) => 0,
         };
         let mut imports = Imports {
             addresses: code.imports.iter().map(address).collect(),

@@ -1,7 +1,7 @@
 //! The memory that the threads of one launch work in.
 //!
 //! ```text
-//! | worker 0: pack buffer, tiles, right caches | worker 1: .. | values of worker 0 | values of worker 1 |
+//! | worker 0: pack buffer, tiles, narrowed rows, right caches | worker 1: .. | values of worker 0 | values of worker 1 |
 //! ```
 //!
 //! The values are those that never leave the kernel, for one block of rows. When threads share each stage, there is
@@ -15,12 +15,13 @@ use smallvec::SmallVec;
 use super::arenas::CallArenas;
 use super::caches::L2;
 use super::gemm::PackBuffer;
+use super::gemm::quantized::{Held, LeftRun, Narrowed, RowsOfStage};
 use super::gemm::winograd::scratch_elements;
 use super::imports::Imports;
 use super::split::Split;
 use crate::base::{Buffer, DType, LINE, PANEL, Result};
 use crate::graph::Precision;
-use crate::program::cpu::{Kernel, Matmul, RightLayout, Stage};
+use crate::program::cpu::{Kernel, Location, Matmul, RightLayout, Stage};
 use crate::program::{Sizes, SlotLayout};
 
 /// The scratch of one launch.
@@ -31,6 +32,10 @@ pub(super) struct Scratch {
     worker_bytes: usize,
     /// The elements after its pack buffer, in which it transforms the tiles of a convolution.
     tile_elements: usize,
+    /// Where its narrowed rows are, and room for how many runs. Their first line says which they are.
+    narrowed: CacheRoom,
+    /// For each stage, the first that has the same left matrix. It is empty if no stage narrows one.
+    first_with_left: SmallVec<[usize; 16]>,
     /// For each stage, its right cache within those bytes, if it has one.
     right_caches: SmallVec<[Option<CacheRoom>; 16]>,
     /// The slots of one set of values.
@@ -44,7 +49,7 @@ unsafe impl Sync for Scratch {}
 
 #[derive(Clone, Copy)]
 struct CacheRoom {
-    /// Where its first line is, which holds [`RightCache::holds`]. The panels follow.
+    /// Where its first line is, which says what it holds. The elements follow.
     offset: usize,
     elements: usize,
 }
@@ -54,8 +59,24 @@ pub(super) struct GemmScratch<'a> {
     pub pack: &'a mut PackBuffer,
     pub tiles: &'a mut [MaybeUninit<f32>],
     pub right_cache: Option<RightCache<'a>>,
+    pub narrowed: NarrowedRoom<'a>,
     /// The whole right-hand matrix as panels, if a loop has packed it for all its steps.
     pub packed: Option<&'a Buffer>,
+}
+
+/// Room for the rows of a left matrix as bytes.
+pub(super) struct NarrowedRoom<'a> {
+    holds: &'a mut Held,
+    runs: &'a mut [MaybeUninit<LeftRun>],
+    /// The first stage that has this left matrix.
+    stage: usize,
+}
+
+impl NarrowedRoom<'_> {
+    /// For these of the kernel's rows.
+    pub fn for_rows(&mut self, rows: &Range<usize>) -> Narrowed<'_> {
+        Narrowed { holds: self.holds, runs: self.runs, wanted: RowsOfStage { stage: self.stage, rows: rows.clone() } }
+    }
 }
 
 /// A right-hand matrix that stays packed from one block of rows to the next, as attention's keys do.
@@ -111,6 +132,19 @@ impl Scratch {
         let tile_elements = kernel.stages.iter().filter_map(for_tiles).max().unwrap_or(0);
         let mut worker_bytes =
             if has_products { size_of::<PackBuffer>() + tile_elements * size_of::<f32>() } else { 0 };
+        let for_runs = |stage: &Stage| match stage {
+            Stage::Matmul(matmul) if imports.routine_of(matmul).narrows() => {
+                Some(LeftRun::count_for(split.most_product_rows(), sizes.get(matmul.depth)))
+            }
+            _ => None,
+        };
+        let runs = kernel.stages.iter().filter_map(for_runs).max();
+        let narrowed = CacheRoom { offset: worker_bytes, elements: runs.unwrap_or(0) };
+        let first_with_left =
+            runs.iter().flat_map(|_| 0..kernel.stages.len()).map(|own| first_with_left(kernel, own)).collect();
+        if has_products {
+            worker_bytes += LINE + (narrowed.elements * size_of::<LeftRun>()).next_multiple_of(LINE);
+        }
         let mut right_caches = SmallVec::<[Option<CacheRoom>; 16]>::new();
         for stage in &kernel.stages {
             let elements = match stage {
@@ -129,6 +163,11 @@ impl Scratch {
         };
         let slots = SlotLayout::new(kernel.scratch.iter().map(|slot| slot.bytes(sizes) * rows));
         let start = arenas.reserve(worker_bytes * workers, slots.bytes.saturating_mul(value_sets))?;
+        for worker in (0..workers).take_while(|_| has_products) {
+            const { assert!(size_of::<Held>() <= LINE) };
+            // SAFETY: the arena has this line, which is aligned, and no task has begun.
+            unsafe { start.add(worker * worker_bytes + narrowed.offset).cast::<Held>().write(Held::default()) };
+        }
         for CacheRoom { offset, .. } in right_caches.iter().flatten() {
             for worker in 0..workers {
                 // SAFETY: the arena has this line, which is aligned, and no task has begun.
@@ -141,7 +180,17 @@ impl Scratch {
                 };
             }
         }
-        Ok(Scratch { start, workers, worker_bytes, tile_elements, right_caches, slots, value_sets })
+        Ok(Scratch {
+            start,
+            workers,
+            worker_bytes,
+            tile_elements,
+            narrowed,
+            first_with_left,
+            right_caches,
+            slots,
+            value_sets,
+        })
     }
 
     /// The set of values with this number, for the rows from `first_row` on.
@@ -166,9 +215,40 @@ impl Scratch {
                 panels: std::slice::from_raw_parts_mut(own.add(offset + LINE).cast(), elements),
             });
             let tiles = std::slice::from_raw_parts_mut(own.add(size_of::<PackBuffer>()).cast(), self.tile_elements);
-            GemmScratch { pack: &mut *own.cast(), tiles, right_cache, packed: None }
+            let narrowed = NarrowedRoom {
+                holds: &mut *own.add(self.narrowed.offset).cast(),
+                runs: std::slice::from_raw_parts_mut(
+                    own.add(self.narrowed.offset + LINE).cast(),
+                    self.narrowed.elements,
+                ),
+                stage: self.first_with_left.get(stage).copied().unwrap_or(stage),
+            };
+            GemmScratch { pack: &mut *own.cast(), tiles, right_cache, narrowed, packed: None }
         }
     }
+}
+
+/// The first of the products up to stage `number` that have the same left matrix as that, as attention's projections do.
+/// Values take turns in a slot, so a loop between them that touches the slot might have written another.
+fn first_with_left(kernel: &Kernel, number: usize) -> usize {
+    let Stage::Matmul(own) = &kernel.stages[number] else { return number };
+    let is_same_memory = |location: &Location| match (*location, own.left_value) {
+        (Location::Scratch { slot, .. }, Location::Scratch { slot: own, .. }) => slot == own,
+        (location, own) => location == own,
+    };
+    let mut first = number;
+    for (earlier, stage) in kernel.stages[..number].iter().enumerate().rev() {
+        match stage {
+            Stage::Matmul(other)
+                if (other.left_value, other.depth, &other.left) == (own.left_value, own.depth, &own.left) =>
+            {
+                first = earlier;
+            }
+            Stage::Loop(stage) if !stage.operands.iter().any(is_same_memory) => {}
+            _ => break,
+        }
+    }
+    first
 }
 
 /// The elements of the product's right-hand matrix as panels, if a worker is likely to use those again.
@@ -185,4 +265,5 @@ pub(super) fn needs_packing(matmul: &Matmul) -> bool {
         && matches!(matmul.right.layout, RightLayout::Strided { .. })
         && matmul.precision == Precision::Full
         && matmul.depthwise.is_none()
+        && matmul.right.quantized.is_none()
 }

@@ -5,6 +5,7 @@
 use std::ops::Range;
 
 use super::caches::L2;
+use super::gemm::quantized;
 use super::gemm::winograd::MOST_TILES;
 use super::imports::Imports;
 use super::ranges::part;
@@ -74,6 +75,11 @@ impl Split {
         }
     }
 
+    /// The most rows in one tile of a product.
+    pub fn most_product_rows(&self) -> usize {
+        self.blocks.most_rows.max(self.bands.map_or(0, |bands| bands.most_rows.min(STREAMING_ROWS)))
+    }
+
     fn tasks_for(&self, work: usize) -> usize {
         (work / (SHARED_FROM / 2)).clamp(1, self.threads * TASKS_PER_THREAD)
     }
@@ -83,12 +89,20 @@ impl Split {
         let (rows, columns) = (band.len(), sizes.get(stage.columns()));
         let work = stage_work(stage, rows, self.blocks.matrix_rows.min(rows), sizes);
         let wanted = self.tasks_for(work);
-        let (blocks, share_unit, tile_unit) = match stage {
+        let (share_columns, tile_columns) = match stage {
+            Stage::Matmul(matmul)
+                if matmul.right.quantized.is_some() || routines.imports.routine_of(matmul).narrows() =>
+            {
+                (quantized::TILE_COLUMNS, quantized::TILE_COLUMNS)
+            }
             // One row has the widest tiles.
-            Stage::Matmul(_) if self.blocks.total_rows == 1 => (self.blocks, PANEL, 2 * TILE_COLUMNS),
-            Stage::Matmul(_) if rows == self.blocks.total_rows => (self.blocks, PANEL, TILE_COLUMNS),
+            _ if self.blocks.total_rows == 1 => (PANEL, 2 * TILE_COLUMNS),
+            _ => (PANEL, TILE_COLUMNS),
+        };
+        let (blocks, share_unit, tile_unit) = match stage {
+            Stage::Matmul(_) if rows == self.blocks.total_rows => (self.blocks, share_columns, tile_columns),
             // One of several bands lies within one matrix.
-            Stage::Matmul(_) => (Blocks::new(rows, rows, rows.div_ceil(STREAMING_ROWS)), PANEL, TILE_COLUMNS),
+            Stage::Matmul(_) => (Blocks::new(rows, rows, rows.div_ceil(STREAMING_ROWS)), share_columns, tile_columns),
             Stage::Loop(own) => {
                 let (share_unit, tile_unit) = match (routines.columns_of(own), own.divisible) {
                     (Columns::Rounds, _) => (1, 1),
@@ -355,7 +369,7 @@ pub(super) fn tuned_choice(kernel: &Kernel, rows: usize, team_size: fn() -> usiz
 /// How many columns of a product with so many `rows` fill half of L2. The GEMM and its epilogue take turns on that
 /// many, so that the epilogue finds them there.
 pub(super) fn cached_columns(rows: usize) -> usize {
-    (*L2 / 2 / (rows * size_of::<f32>())).next_multiple_of(TILE_COLUMNS).max(4 * TILE_COLUMNS)
+    (*L2 / 2 / (rows * size_of::<f32>())).next_multiple_of(2 * TILE_COLUMNS).max(4 * TILE_COLUMNS)
 }
 
 fn row_unit(stage: &Stage, routines: &Routines) -> usize {

@@ -23,6 +23,7 @@ pub(crate) fn dependence(tensor: &Tensor) -> Dependence {
     let traced = match tensor.value() {
         Value::Traced(traced) => traced,
         Value::Real(array) if tensor.0.external.is_none() => return Dependence::Constant(Ok(array.clone())),
+        Value::Quantized(_) => return tensor.widened().map_or(Dependence::Data, |widened| dependence(&widened)),
         _ => return Dependence::Data,
     };
     in_trace(|trace| {

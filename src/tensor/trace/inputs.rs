@@ -70,6 +70,11 @@ pub(crate) fn read_global(cell: &Arc<Cell>) -> Result<Snapshot> {
     Ok(value)
 }
 
+/// What stands for an external tensor in this thread's trace.
+pub(in crate::tensor) fn external(cell: &Arc<Cell>) -> Result<Tensor> {
+    in_trace(|trace| trace.external(cell))
+}
+
 pub(crate) fn write_global(cell: &Arc<Cell>, value: Snapshot) -> Result<()> {
     in_trace(|trace| {
         ensure!(
@@ -121,9 +126,11 @@ impl Trace {
         if let Some(known) = self.globals.iter().find(|known| Arc::ptr_eq(&known.cell, cell)) {
             return Ok(known.value.restore());
         }
-        let input = self.enter(&Snapshot::clone(&cell.load()).named(cell.label.clone()).flat())?.0.remove(0);
+        let example = Snapshot::clone(&cell.load());
+        let value = example.with_tensors(self.enter(&example.clone().named(cell.label.clone()).flat())?.0);
+        let input = value.restore();
         self.draft.globals_read.push(cell.clone());
-        self.globals.push(TracedGlobal { cell: cell.clone(), value: Snapshot::of(&input), written: false });
+        self.globals.push(TracedGlobal { cell: cell.clone(), value, written: false });
         Ok(input)
     }
 
@@ -197,6 +204,7 @@ impl Trace {
             Value::Traced(traced) => {
                 bail!(Trace, "{path} is a traced tensor, made by {}, and has no data", traced.origin)
             }
+            Value::Quantized(_) => unreachable!("a call passes only its words"),
             Value::Failed(error) => return Err(error.clone()),
         };
         let tracking = if self.caller_records && example.own_link().is_some() { Tracking::On } else { Tracking::Off };

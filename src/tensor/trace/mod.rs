@@ -22,7 +22,7 @@ pub(crate) use dependence::{Dependence, dependence};
 pub(crate) use derived::{keep_count_small, keep_small, named_as_length, read_size};
 pub(super) use devices::{Mover, relabel};
 pub(crate) use inputs::SizePolicy;
-pub(super) use inputs::undoing_writes_on_error;
+pub(super) use inputs::{external, undoing_writes_on_error};
 pub(crate) use inputs::{read_global, write_global};
 pub(crate) use nested::{Captures, Nested, Subgraph, record_several};
 pub(crate) use questions::Ambient;
@@ -294,6 +294,11 @@ impl Trace {
                     .fold(NodeId(traced.node.load(Relaxed)), |node, depth| self.lift(node, depth)))
             }
             Value::Real(array) => self.capture(array),
+            Value::Quantized(quantized) => {
+                let words = self.node_of(&quantized.words)?;
+                let frame = self.frames.last_mut().expect("the function has a block");
+                Ok(quantized.steps().into_iter().fold(words, |node, (op, ty)| frame.push(op, &[node], ty)))
+            }
             Value::Fake { .. } | Value::Failed(_) => unreachable!("they have no type"),
         }
     }

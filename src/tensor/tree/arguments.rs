@@ -133,6 +133,7 @@ macro_rules! arguments {
                 if matches!(flat.added, AddedState::IfUsed) {
                     flat.added = AddedState::Always;
                 }
+                flat.is_passed = true;
                 flat.tokens.push(Token::Tuple($len));
                 $(Argument::flatten_argument($name, flat);)*
             }

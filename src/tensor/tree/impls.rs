@@ -9,17 +9,23 @@ use super::{Flat, Parts, Tree};
 use crate::base::{DType, Result, Scalar};
 use crate::eager::Builtin;
 use crate::graph::Token;
-use crate::tensor::{Dim, Tensor};
+use crate::tensor::{Dim, Quantized, Tensor};
 
 impl Tree for Tensor {
     #[inline]
     fn flatten_tree<'a>(&'a self, flat: &mut Flat<'a>) {
+        if let Some(quantized) = self.as_quantized().filter(|_| flat.is_passed) {
+            return quantized.open(flat);
+        }
         flat.tokens.push(Token::Tensor);
         flat.tensors.push(self);
     }
 
     #[inline]
     fn rebuild(parts: &mut Parts<'_>) -> Result<Self> {
+        if Token::starts_quantized(parts.tokens.as_slice()) {
+            return Quantized::close(parts);
+        }
         parts.take("Tensor", |token| matches!(token, Token::Tensor).then_some(()))?;
         parts.tensors.next().ok_or_else(|| super::mismatch(None, "Tensor"))
     }

@@ -12,7 +12,7 @@ pub use arguments::{Argument, Arguments, Referent};
 pub(crate) use snapshot::Snapshot;
 
 use super::{Dim, Tensor};
-use crate::base::{Device, Error, Result, error};
+use crate::base::{Device, Error, Quantization, Result, error};
 use crate::graph::Token;
 
 /// A value that a compiled function can take or return.
@@ -54,14 +54,16 @@ pub trait Tree: Sized {
         tree.restore_with(tree.leaves.tensors.iter().map(f))
     }
 
-    /// The same tree, in which each float tensor [`requires_grad`](Tensor::requires_grad).
+    /// The same tree, in which each float tensor [`requires_grad`](Tensor::requires_grad), but for those that are
+    /// [quantized](Tensor::quantize). They stay as they are, so that the others can be trained around them.
     #[must_use]
     #[track_caller]
     fn requires_grad(&self) -> Self {
         // A closure would not pass the caller's line on.
         let (tree, mut tensors) = (Snapshot::of(self), Vec::new());
         for tensor in &tree.leaves.tensors {
-            tensors.push(if tensor.dtype().is_float() { tensor.requires_grad() } else { tensor.clone() });
+            let is_trained = tensor.dtype().is_float() && tensor.quantization().is_none();
+            tensors.push(if is_trained { tensor.requires_grad() } else { tensor.clone() });
         }
         tree.restore_with(tensors)
     }
@@ -73,13 +75,52 @@ pub trait Tree: Sized {
     fn to(&self, device: Device) -> Self {
         let (tree, mut moved) = (Snapshot::of(self), Vec::<Tensor>::new());
         for (position, tensor) in tree.leaves.tensors.iter().enumerate() {
-            let twin = tree.leaves.tensors[..position].iter().position(|earlier| earlier.is_same_handle(tensor));
-            moved.push(match twin {
+            moved.push(match tree.first_clone_of(position) {
                 Some(twin) => moved[twin].clone(),
                 None => tensor.to(device),
             });
         }
         tree.restore_with(moved)
+    }
+
+    /// The same tree, with its large weights [quantized](Tensor::quantize). Those are the floats that would have at least
+    /// 16 rows of at least 64 elements. So biases and norms stay as they are, and so does a tensor that is quantized
+    /// already, is external, or requires gradients. Clones of one tensor, as tied weights are, stay clones.
+    ///
+    /// ```
+    /// use tracekiln::prelude::*;
+    /// use tracekiln::{Quantization, nn};
+    ///
+    /// let layer = nn::Linear::new(&nn::Weights::random(0), 256, 64)?.quantize(Quantization::Q8_0);
+    /// assert_eq!(layer.weight.quantization(), Some(Quantization::Q8_0));
+    /// assert_eq!(layer.bias.unwrap().quantization(), None);
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[must_use]
+    #[track_caller]
+    fn quantize(&self, quantization: Quantization) -> Self {
+        self.quantize_with(|_, _| Some(quantization))
+    }
+
+    /// Like [`quantize`](Tree::quantize), with a `rule` that says how each of those weights is stored, or with `None` that
+    /// it is left alone. It is given the name that the weight has in a [`state_dict`](crate::nn::state_dict), and the
+    /// weight. Of tied ones, it is asked about the first.
+    #[must_use]
+    #[track_caller]
+    fn quantize_with(&self, mut rule: impl FnMut(&str, &Tensor) -> Option<Quantization>) -> Self {
+        let (tree, mut tensors) = (Snapshot::of(self), Vec::<Tensor>::new());
+        for (position, (name, tensor)) in tree.tensor_names().zip(&tree.leaves.tensors).enumerate() {
+            tensors.push(match tree.first_clone_of(position) {
+                Some(twin) => tensors[twin].clone(),
+                None if tensor.is_worth_quantizing()
+                    && let Some(chosen) = rule(&name, tensor) =>
+                {
+                    tensor.quantize(chosen)
+                }
+                None => tensor.clone(),
+            });
+        }
+        tree.restore_with(tensors)
     }
 
     /// The same tree, with each tensor [`detach`](Tensor::detach)ed.
@@ -151,9 +192,16 @@ pub struct Flat<'a> {
     /// The name of the added state that the tree has, shown or not.
     added_name: Option<&'static str>,
     shows_lacked: bool,
+    /// Whether it passes into or out of a compiled function, which takes a quantized tensor's words and not its values.
+    is_passed: bool,
 }
 
 impl<'a> Flat<'a> {
+    /// An empty one, for trees that pass into or out of a compiled function.
+    pub(crate) fn passed() -> Flat<'a> {
+        Flat { is_passed: true, ..Flat::default() }
+    }
+
     pub(crate) fn extend<'b: 'a>(&mut self, other: &Flat<'b>) {
         self.tokens.extend(other.tokens.iter().cloned().map(|token| token as Token<'a>));
         other.tensors.iter().for_each(|&tensor| self.tensors.push(tensor));

@@ -2,7 +2,7 @@
 
 use super::{Arguments, Flat, Leaves, Parts, Tree};
 use crate::base::{Error, Result, error};
-use crate::graph::{Pattern, TensorSpec, Token, Type, tree_length};
+use crate::graph::{Pattern, TensorSpec, Token, Type, token_paths, tree_length};
 use crate::tensor::{Dim, Tensor};
 
 /// One or more trees, taken apart and owned.
@@ -17,6 +17,30 @@ impl Snapshot {
         let mut flat = Flat::default();
         tree.flatten_tree(&mut flat);
         Snapshot::from(&flat)
+    }
+
+    /// The tree as it passes into or out of a compiled function.
+    pub fn as_passed(tree: &impl Tree) -> Snapshot {
+        let mut flat = Flat::passed();
+        tree.flatten_tree(&mut flat);
+        Snapshot::from(&flat)
+    }
+
+    /// Each token, named by its fields and positions as PyTorch would: `layers.0.weight`.
+    pub fn named_tokens(&self) -> impl Iterator<Item = (String, &Token<'static>)> {
+        let dotted = |path: String| path.replace('[', ".").replace(']', "").trim_start_matches('.').to_string();
+        token_paths("", &self.tokens).into_iter().map(dotted).zip(&self.tokens)
+    }
+
+    /// That name for each tensor.
+    pub fn tensor_names(&self) -> impl Iterator<Item = String> {
+        self.named_tokens().filter(|(_, token)| **token == Token::Tensor).map(|(name, _)| name)
+    }
+
+    /// The position of an earlier tensor that is a clone of the one at `position`.
+    pub(super) fn first_clone_of(&self, position: usize) -> Option<usize> {
+        let tensors = &self.leaves.tensors;
+        tensors[..position].iter().position(|earlier| earlier.is_same_handle(&tensors[position]))
     }
 
     /// A tree of the pattern's structure with no values, to try whether a type can be rebuilt from it.

@@ -4,9 +4,11 @@ use std::sync::Arc;
 
 use super::{gpu, graph, program};
 use crate::artifact::format::v1::{Normalizer, Stored, as_numbers, same_fields, same_variants};
-use crate::base::{Device, Result, bail, ensure};
+use crate::base::{Blocked, Device, Quantization, Result, bail, ensure};
 use crate::graph::{Block, DerivedSize, Guard, Node, Op, Placement, Precision, Signature, View};
-use crate::program::cpu::{Columns, Kernel, Limit, MachineCode, Program, Routine, Skip, Slide, Stage};
+use crate::program::cpu::{
+    Columns, Kernel, Limit, MachineCode, Matmul, Program, QuantizedMatrix, Routine, Skip, Slide, Stage,
+};
 use crate::program::{Control, ControlKind, Phase, PhaseId, Plan, SizeId, SizeTable, Step, cuda};
 
 as_numbers!(PhaseId, cuda::ModuleId);
@@ -16,6 +18,8 @@ same_fields! {
     graph::Guard => Guard { condition, is_implied, origin }
     graph::Block => Block { nodes, outputs }
     graph::Node => Node { op, inputs, ty, origin }
+    graph::Blocked => Blocked { quantization, rows, depth }
+    program::QuantizedMatrix => QuantizedMatrix { blocked, is_turned, rounding }
     program::Phase => Phase { sizes, spans, divisors, slots }
     gpu::Module => cuda::Module { ptx, threads, shared_bytes }
     gpu::Variant => cuda::Variant { when, module, blocks, parameters, layout }
@@ -42,10 +46,11 @@ same_variants! {
         Gather { axis },
         Scatter { axis, combine },
         Cond(a), While(a), Call { name, results }, Result(a),
-        ReadSize(a), Require(a), Check(a), Search { right }
+        ReadSize(a), Require(a), Check(a), Search { right }, Widen(a)
     }
+    graph::Quantization => Quantization { Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, Affine4, Affine8 }
     program::Columns => Columns { Lanes, Rounds, Folded, Scanned, Tiled }
-    graph::Precision => Precision { Full, Bf16, Tf32 }
+    graph::Precision => Precision { Full, Bf16, Tf32, Int8 }
     gpu::View => View { Permute(a), Reshape(a) }
     gpu::Parameter => cuda::Parameter { Address(a), Symbol(a), Status, Alarm, Turn }
     gpu::GpuFault => cuda::Fault { Index { size }, ZeroDivisor, Refused { dtype, message } }
@@ -74,23 +79,32 @@ plans!(program::Kernel => Kernel, gpu::GpuKernel => cuda::Kernel);
 
 impl Stored<Kernel> for program::Kernel {
     fn store(kernel: &Kernel) -> program::Kernel {
-        let slides = |(number, stage): (usize, &Stage)| match stage {
-            Stage::Matmul(matmul) => Some((number, Stored::store(matmul.depthwise.as_ref()?))),
-            Stage::Loop(_) => None,
-        };
-        let depthwise = kernel.stages.iter().enumerate().filter_map(slides).collect();
-        program::Kernel { kernel: Stored::store(kernel), skips: Stored::store(&kernel.skips), depthwise }
+        let (mut depthwise, mut quantized) = (Vec::new(), Vec::new());
+        for (number, stage) in kernel.stages.iter().enumerate() {
+            if let Stage::Matmul(matmul) = stage {
+                depthwise.extend(matmul.depthwise.as_ref().map(|slides| (number, Stored::store(slides))));
+                quantized.extend(matmul.right.quantized.as_ref().map(|matrix| (number, Stored::store(matrix))));
+            }
+        }
+        program::Kernel { kernel: Stored::store(kernel), skips: Stored::store(&kernel.skips), depthwise, quantized }
     }
 
     fn load(self, sizes: &mut Normalizer) -> Result<Kernel> {
         let mut kernel = Kernel { skips: self.skips.load(sizes)?, ..self.kernel.load(sizes)? };
         for (number, slides) in self.depthwise {
-            let Some(Stage::Matmul(matmul)) = kernel.stages.get_mut(number) else {
-                bail!(Format, "stage {number} of a kernel has windows, but is no product")
-            };
-            matmul.depthwise = Some(slides.load(sizes)?);
+            product_at(&mut kernel, number)?.depthwise = Some(slides.load(sizes)?);
+        }
+        for (number, matrix) in self.quantized {
+            product_at(&mut kernel, number)?.right.quantized = Some(matrix.load(sizes)?);
         }
         Ok(kernel)
+    }
+}
+
+fn product_at(kernel: &mut Kernel, number: usize) -> Result<&mut Matmul> {
+    match kernel.stages.get_mut(number) {
+        Some(Stage::Matmul(matmul)) => Ok(matmul),
+        _ => bail!(Format, "stage {number} of a kernel is described as a product, but is none"),
     }
 }
 

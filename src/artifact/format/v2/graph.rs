@@ -38,6 +38,31 @@ pub(crate) enum Precision {
     Full,
     Bf16,
     Tf32,
+    Int8,
+}
+
+#[derive(Serialize, Deserialize)]
+#[allow(non_camel_case_types)]
+pub(crate) enum Quantization {
+    Q8_0,
+    Q4_0,
+    Q4_1,
+    Q5_0,
+    Q5_1,
+    Q2_K,
+    Q3_K,
+    Q4_K,
+    Q5_K,
+    Q6_K,
+    Affine4,
+    Affine8,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Blocked {
+    pub quantization: Quantization,
+    pub rows: usize,
+    pub depth: usize,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -101,4 +126,5 @@ pub(crate) enum Op {
     Require(Condition),
     Check(String),
     Search { right: bool },
+    Widen(Blocked),
 }

@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::graph::Blocked;
 use crate::artifact::format::codec::nested;
 use crate::artifact::format::v1::program::{self as v1, Output, Target};
 use crate::artifact::format::v1::sizes::{Condition, DType, Expr, Origin};
@@ -28,6 +29,15 @@ pub(crate) struct Kernel {
     pub skips: Vec<Skip>,
     /// The position of each stage that is a depthwise convolution, with how its windows slide down and across.
     pub depthwise: Vec<(usize, [Slide; 2])>,
+    /// The position of each stage whose right-hand matrix is stored in blocks, with how it reads that.
+    pub quantized: Vec<(usize, QuantizedMatrix)>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct QuantizedMatrix {
+    pub blocked: Blocked,
+    pub is_turned: bool,
+    pub rounding: Option<DType>,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -93,7 +93,12 @@ impl From<old_program::Step> for program::Step {
         match step {
             Old::Allocate { held, dtype, shape } => Self::Allocate { held, dtype, shape },
             Old::Release(held) => Self::Release(held),
-            Old::Launch(kernel) => Self::Launch(program::Kernel { kernel, skips: Vec::new(), depthwise: Vec::new() }),
+            Old::Launch(kernel) => Self::Launch(program::Kernel {
+                kernel,
+                skips: Vec::new(),
+                depthwise: Vec::new(),
+                quantized: Vec::new(),
+            }),
             Old::Control(control) => {
                 let old_program::Control { kind, operands, results, origin } = *control;
                 Self::Control(Box::new(program::Control { kind: kind.into(), operands, results, origin }))

@@ -5,6 +5,7 @@
 //! A size that is not known yet may make another sharing the better one, so a kernel can have several variants.
 
 mod attention;
+mod by_blocks;
 mod check;
 mod emitter;
 mod epilogue;

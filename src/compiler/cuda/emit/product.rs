@@ -5,7 +5,7 @@ use super::emitter::{Context, Emitted, Emitter, Launch, index_type};
 use super::epilogue::Results;
 use super::tile::{Corner, Loader, pipeline};
 use super::warp::{Core, Deferred, Sums, View};
-use super::{choose, covering, vector};
+use super::{by_blocks, choose, covering, vector};
 use crate::base::{Expr, Result};
 use crate::compiler::cuda::matrix::Product;
 use crate::compiler::cuda::thread::{Ty, Value, WARP};
@@ -61,15 +61,19 @@ pub(super) fn variants(context: Context<'_>, product: &Product) -> Result<Vec<Em
         let is_filled = (rows - tiling.tile[0] / 2 - 1).lesser(&(columns - tiling.tile[1] / 2 - 1));
         is_filled.lesser(&(tiling.blocks(product) - ENOUGH_BLOCKS))
     };
-    let by_vectors = vector::suits(product).then(|| (Expr::Const(vector::MOST_ROWS) - rows, None));
+    let corner = by_blocks::corner(product);
+    let few_rows =
+        corner.as_ref().map(|_| by_blocks::MOST_ROWS).or(vector::suits(product).then_some(vector::MOST_ROWS));
+    let by_vectors = few_rows.map(|most| (Expr::Const(most) - rows, None));
     let wide = (matches!(core, Core::Halves(_)) && context.gpu == Gpu::Sm90a).then(|| {
         let wastes_no_more = covering(columns, large.tile[1]) - covering(columns, WIDE.tile[1]) * 2;
         (suits(WIDE).lesser(&wastes_no_more).lesser(&(&product.left.depth - WIDE_FROM_DEPTH)), Some(WIDE))
     });
     let choices = by_vectors.into_iter().chain(wide).chain([large, medium].map(|tiling| (suits(tiling), Some(tiling))));
-    choose(choices, Some(small), |tiling| match tiling {
-        Some(tiling) => tiling.emit(context, product, core),
-        None => vector::emit(context, product),
+    choose(choices, Some(small), |tiling| match (tiling, &corner) {
+        (Some(tiling), _) => tiling.emit(context, product, core),
+        (None, Some(corner)) => by_blocks::emit(context, product, corner),
+        (None, None) => vector::emit(context, product),
     })
 }
 

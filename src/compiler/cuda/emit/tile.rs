@@ -4,8 +4,9 @@ use super::dividing;
 use super::emitter::{Emitter, index_type};
 use super::lanes::{At, aligned_run, in_chunks};
 use crate::base::{DType, Expr, Symbol};
-use crate::compiler::cuda::matrix::{BATCH, DEPTH, Matrix, OUTER};
+use crate::compiler::cuda::matrix::{BATCH, DEPTH, Matrix, OUTER, Quantized};
 use crate::compiler::cuda::thread::{Address, Flow, Space, Ty, Value};
+use crate::compiler::kernel::Body;
 use crate::graph::CompareOp;
 
 /// The widest access.
@@ -151,6 +152,9 @@ impl<'m> Loader<'m> {
 
     fn copy(&self, e: &mut Emitter<'_>, at: At<'_>, exists: Value, to: Address) {
         let (&Matrix { value, dtype, .. }, bytes) = (self.matrix, self.tile.element_bytes as usize);
+        if let Some(quantized) = &self.matrix.quantized {
+            return self.widen(e, quantized, at, exists, to);
+        }
         if dtype.size_in_bytes() == bytes && self.width * self.tile.element_bytes == CHUNK_BYTES {
             let offset = e.offset_in_lane(&self.offset, at, &[], 0);
             let from = e.element(value, offset);
@@ -161,6 +165,23 @@ impl<'m> Loader<'m> {
             let element = e.select(exists, element.as_bits(), Value::of(Ty::I32, 0));
             e.store_if(at.is_active, to.plus(lane * self.tile.element_bytes), bytes, &[element]);
         }
+    }
+
+    /// Like [`Loader::copy`], from a matrix in blocks.
+    fn widen(&self, e: &mut Emitter<'_>, quantized: &Quantized, at: At<'_>, exists: Value, to: Address) {
+        let (Tile { along, element_bytes, .. }, matrix) = (self.tile, self.matrix);
+        let position = in_chunks(along, if along == DEPTH { &matrix.depth } else { &matrix.outer }, self.width);
+        let index =
+            [0, 1].map(|axis| quantized.index[axis].substitute(&|symbol| (symbol == along).then(|| position.clone())));
+        let lanes = e.run(&Body::widening(e.context.block, quantized.widened, &index), at).remove(0);
+        let in_a_word = (4 / element_bytes as usize).min(lanes.len());
+        let word = |own: &[Value]| {
+            let bits =
+                if element_bytes == 4 { own[0] } else { e.pack_halves(matrix.dtype, own[0], own[own.len() - 1]) };
+            e.select(exists, bits.as_bits(), Value::of(Ty::I32, 0))
+        };
+        let words: Vec<Value> = lanes.chunks(in_a_word).map(word).collect();
+        e.store_if(at.is_active, to, in_a_word * element_bytes as usize, &words);
     }
 }
 

@@ -23,8 +23,9 @@ const UNROLLED: i64 = 4;
 
 /// Whether the right-hand matrix has its columns contiguous.
 pub(super) fn suits(product: &Product) -> bool {
-    in_widest_chunks(&product.right, DEPTH, 2).1 == 2
-        || matches!(product.right.offset.affine_in(DEPTH), Some((_, Expr::Const(1))))
+    let is_contiguous = in_widest_chunks(&product.right, DEPTH, 2).1 == 2
+        || matches!(product.right.offset.affine_in(DEPTH), Some((_, Expr::Const(1))));
+    is_contiguous && product.right.quantized.is_none()
 }
 
 pub(super) fn emit(context: Context<'_>, product: &Product) -> Result<Emitted> {
@@ -59,18 +60,32 @@ pub(super) fn emit(context: Context<'_>, product: &Product) -> Result<Emitted> {
     let own = e.add(even, odd);
     let total = across_team(&mut e, ReduceOp::Sum, own, WARP, 0);
 
-    let itself = storing(&e, product);
-    let sweeps: Vec<_> = context.kernel.sweeps.iter().chain([&itself]).collect();
-    let body = context.lower_stores(&[product.node], &sweeps, &rows, &Expr::index(COLUMN, columns))?;
-    let (matrix_rows, is_first) = (e.size(&left.outer, row.ty()), e.compare(CompareOp::Eq, lane, 0));
-    let row = e.mul_add(batch, matrix_rows, row);
-    e.run(&body, At::new(1, &[(ROW, row), (COLUMN, column)]).given(&[smallvec![total]]).only_if(is_first));
+    let is_first = e.compare(CompareOp::Eq, lane, 0);
+    store_result(&mut e, product, [batch, row, column], total, is_first)?;
     let layout = format!("a warp to a result, {width} elements at a time");
     Ok(e.finish(Launch { blocks: covering(&warps, THREADS / WARP), threads: THREADS, shared_bytes: 0, layout }))
 }
 
+/// Runs the epilogue on one `sum`, in the thread that `has_it`.
+pub(super) fn store_result(
+    e: &mut Emitter<'_>,
+    product: &Product,
+    [batch, row, column]: [Value; 3],
+    sum: Value,
+    has_it: Value,
+) -> Result<()> {
+    let (context, itself) = (e.context, storing(e, product));
+    let sweeps: Vec<_> = context.kernel.sweeps.iter().chain([&itself]).collect();
+    let body =
+        context.lower_stores(&[product.node], &sweeps, &product.rows(), &Expr::index(COLUMN, &product.right.outer))?;
+    let matrix_rows = e.size(&product.left.outer, row.ty());
+    let row = e.mul_add(batch, matrix_rows, row);
+    e.run(&body, At::new(1, &[(ROW, row), (COLUMN, column)]).given(&[smallvec![sum]]).only_if(has_it));
+    Ok(())
+}
+
 /// One chunk along the depth, as `f32`.
-fn load(e: &mut Emitter<'_>, matrix: &Matrix, width: i64, [batch, outer, chunk]: [Value; 3]) -> Vec<Value> {
+pub(super) fn load(e: &mut Emitter<'_>, matrix: &Matrix, width: i64, [batch, outer, chunk]: [Value; 3]) -> Vec<Value> {
     let offset = matrix.offset.substitute(&|symbol| (symbol == DEPTH).then(|| in_chunks(DEPTH, &matrix.depth, width)));
     let lanes =
         e.load_lanes(matrix.value, &offset, At::new(width, &[(BATCH, batch), (OUTER, outer), (DEPTH, chunk)]), &[]);

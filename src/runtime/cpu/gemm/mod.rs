@@ -13,7 +13,8 @@
 //! shared among threads.
 //!
 //! Products of f64 and of integers have the plainer loops of [`others`]. Two kinds of convolution have loops of their own
-//! too: [`winograd`], and the depthwise one in [`depthwise`] and [`planes`].
+//! too: [`winograd`], and the depthwise one in [`depthwise`] and [`planes`]. So have the products by a [`quantized`]
+//! weight.
 
 mod blocking;
 mod depthwise;
@@ -27,6 +28,7 @@ mod pack_left;
 mod pack_right;
 mod planes;
 mod portable;
+pub(super) mod quantized;
 mod right;
 mod rounding;
 mod simd;
@@ -57,6 +59,7 @@ pub(super) struct Products {
     pub winograd: ConvolveFn,
     pub depthwise: DepthwiseFn,
     pub planes: PlanesFn,
+    pub quantized: quantized::Kernels,
 }
 
 impl Products {
@@ -79,7 +82,8 @@ impl Products {
                     // SAFETY: the machine has the set, and the task is as that function demands.
                     unsafe { planes::convolve::<$set, $pixels>(task, slides, channels, pack) }
                 }
-                Products { gemm: multiply::<$set, false>, pack: pack_whole::<$set>, winograd, depthwise, planes }
+                let quantized = quantized::Kernels::for_target(target);
+                Products { gemm: multiply::<$set, false>, pack: pack_whole::<$set>, winograd, depthwise, planes, quantized }
             }};
         }
         match target {

@@ -12,7 +12,7 @@ use super::pack_right::RightBlock;
 use super::right::{Format, Panels, Right};
 use super::rounding::Rounding;
 use super::task::Gemm;
-use crate::base::{DType, PANEL};
+use crate::base::{DType, PANEL, RUN};
 use crate::graph::Precision;
 use crate::runtime::cpu::ranges::even_parts;
 
@@ -37,7 +37,7 @@ pub(super) unsafe fn multiply<K: Kernel, const DOT: bool>(
     }
     debug_assert!(right_cache.is_none() || task.precision == Precision::Full);
     let rounding = match task.precision {
-        Precision::Full | Precision::Tf32 => Rounding::Exact,
+        Precision::Full | Precision::Tf32 | Precision::Int8 => Rounding::Exact,
         Precision::Bf16 if DOT => Rounding::Paired,
         Precision::Bf16 => Rounding::Rounded,
     };
@@ -97,9 +97,13 @@ impl Gemm<'_> {
         let rows = self.left.row_offsets(self.rows.clone());
         let Gemm { product, product_stride, .. } = *self;
         let tile_panels = self.choose_tile_panels::<K>();
-        // Blocks are of one even length, so that none splits a pair.
+        // Blocks are of one length, which splits neither a pair of bf16 nor a run of a quantized weight.
         let blocks = self.depth.div_ceil(KC).max(1);
-        let kc = self.depth.div_ceil(blocks).max(1).next_multiple_of(2);
+        let kc = self.depth.div_ceil(blocks).max(1).next_multiple_of(RUN);
+        // SAFETY: the weight is the task's, and the task's memory is as that function needs it.
+        if self.quantized.is_some_and(|weight| unsafe { weight.multiply_one_row(self, kc) }) {
+            return;
+        }
 
         for depth in self.depth_blocks(kc) {
             let (first, accumulate) = (depth.start, depth.start > self.live_depth.start);
@@ -135,6 +139,7 @@ impl Gemm<'_> {
             let mut first_packed = self.columns.start;
             if rounding == Rounding::Exact
                 && right_cache.is_none()
+                && self.quantized.is_none()
                 && let Some(block) = FewRows::of(left, self.right, &depth, &self.columns)
             {
                 let sums = Sums { start: product.wrapping_add(self.columns.start), stride: product_stride, accumulate };
@@ -151,7 +156,10 @@ impl Gemm<'_> {
                 let source = RightBlock { matrix: self.right, rows: depth.clone(), columns: columns.clone() };
                 // SAFETY: the source is inside the right matrix, and packing makes whole panels of it.
                 unsafe {
-                    let right = K::pack_right(&source, rounding, out, panel_rows);
+                    let right = match self.quantized {
+                        Some(weight) => weight.pack::<K>(source.rows, source.columns, out),
+                        None => K::pack_right(&source, rounding, out, panel_rows),
+                    };
                     let block =
                         Block { left, right, columns, accumulate, following: right.start, product, product_stride };
                     block.multiply::<K>(tile_panels);

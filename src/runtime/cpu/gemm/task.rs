@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::slice::from_raw_parts_mut;
 
 use super::left::Left;
+use super::quantized::Weight;
 use super::right::Right;
 use crate::base::PANEL;
 use crate::graph::Precision;
@@ -21,6 +22,8 @@ pub(in crate::runtime::cpu) struct Gemm<'a> {
     pub live_depth: Range<usize>,
     pub left: Left<'a>,
     pub right: Right,
+    /// The right-hand matrix, if it is stored in blocks. `right` then says only that the product is of f32.
+    pub quantized: Option<&'a Weight>,
     pub precision: Precision,
     /// Column 0 of the first of `rows`.
     pub product: *mut f32,

@@ -94,6 +94,7 @@ fn check(function: GemmFn, seed: u64) {
     let cache = (precision == Precision::Full && seed.is_multiple_of(3)).then_some(&mut cache[..]);
     let start = if element == RightElement::F32 { right.as_ptr().cast() } else { halves.as_ptr().cast() };
     let task = Gemm {
+        quantized: None,
         rows: 0..rows,
         columns: first_column..columns,
         depth,

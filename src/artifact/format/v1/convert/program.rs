@@ -152,6 +152,7 @@ impl Stored<Matmul> for v1::Matmul {
                 element: right_dtype.try_into()?,
                 offset: right.offset.load(sizes)?,
                 layout: right.layout.load(sizes)?,
+                quantized: None,
             },
             depthwise: None,
             precision: self.precision.load(sizes)?,
