@@ -49,6 +49,50 @@ def declared(name: str, examples: list[np.ndarray]) -> onnx.ValueInfoProto:
     return onnx.helper.make_tensor_value_info(name, onnx.helper.np_dtype_to_tensor_dtype(examples[0].dtype), shape)
 
 
+def quantized_cases(case: Callable[..., None]) -> None:
+    """Weights that are large enough to be packed as bytes, or stored in blocks."""
+    u8, i8 = np.uint8, np.int8
+
+    def rows(b: int, n: int) -> Tensors:
+        return {"x": f(b, n, 72), "ids": ints(np.int64, 72, b, n)}
+
+    def image(b: int, n: int) -> Tensors:
+        return {"x": ints(u8, 256, b, 8, n + 2, 7)}
+
+    case(
+        "four-bits-in-blocks",
+        """y1 = ms.MatMulNBits<K = 72, N = 20, bits = 4, block_size = 32>(x, w, s)
+        y2 = ms.MatMulNBits<K = 72, N = 20, bits = 4, block_size = 64>(x, w64, s64, z64, "", v)
+        y3 = ms.MatMulNBits<K = 72, N = 20, bits = 8, block_size = 32>(x, w8, s, z8)  y4 = Identity(ids)""",
+        rows,
+        **{"w": ints(u8, 256, 20, 3, 16), "s": scale(60), "w8": ints(u8, 256, 20, 3, 32), "z8": ints(u8, 256, 60)},
+        **{"w64": ints(u8, 256, 20, 2, 32), "s64": scale(40), "z64": ints(u8, 256, 20), "v": f(20)},
+    )
+    case(
+        "dequantized-products",
+        """q = QuantizeLinear(x, s, z)  d = DequantizeLinear(q, s, z)  a = DequantizeLinear<axis = 1>(w, ws, wz)
+        y1 = MatMul(d, a)  y2 = MatMul(x, a)  b = DequantizeLinear<axis = 0, block_size = 32>(w, bs, bz)
+        y3 = MatMul(d, b)  c = DequantizeLinear(square, s, z)  y4 = Gather(c, ids)  flat = Flatten<axis = 2>(x)
+        y5 = Gemm<transB = 1, alpha = 0.5>(flat, c)  e = DequantizeLinear<axis = 0>(w, rs)  y6 = MatMul(x, e)""",
+        rows,
+        21,
+        **{"s": np.float32(0.03125), "z": u8(120), "w": ints(i8, 256, 72, 20), "ws": scale(20)},
+        **{"wz": ints(i8, 256, 20), "bs": scale(3, 20), "bz": ints(i8, 256, 3, 20), "rs": scale(72)},
+        square=ints(u8, 256, 72, 72),
+    )
+    case(
+        "integer-convolutions",
+        """y1 = ConvInteger<pads = [1, 0, 2, 1], strides = [1, 2]>(x, w, z, z)
+        y2 = ConvInteger<auto_pad = "SAME_UPPER", strides = [2, 2]>(x, w, z)  y3 = ConvInteger<pads = [1, 1, 1, 1]>(x, w)
+        y4 = ConvInteger<group = 8, pads = [1, 1, 1, 1]>(x, each, z, z)
+        d = DequantizeLinear(x, s, z)  k = DequantizeLinear<axis = 0>(w, ws, wz)
+        y5 = Conv<pads = [1, 1, 1, 1]>(d, k, v)  r = Relu(d)  y6 = Conv(r, k, v)""",
+        image,
+        **{"w": ints(u8, 256, 18, 8, 3, 3), "each": ints(u8, 256, 8, 1, 3, 3), "s": scale(), "z": u8(101)},
+        **{"ws": scale(18), "wz": ints(u8, 256, 18), "v": f(18)},
+    )
+
+
 def cases(root: Path) -> None:
     def case(name: str, body: str, inputs: Callable[[int, int], Tensors], opset: int = 18, **weights: object) -> None:
         """Its outputs are the values that start with `y`. What follows a blank line in `body` is functions."""
@@ -155,6 +199,7 @@ def cases(root: Path) -> None:
         lambda b, n: {"x": f(b, n, 48)},
         **{"w": ints(u8, 256, 6, 3, 8), "s": scale(18), "z": ints(u8, 256, 12)},
     )
+    quantized_cases(case)
 
     older = """y1 = Softmax(x)  y2 = Clip<min = -0.5>(x)
         y3 = Slice<starts = [1, -3], ends = [99, -1], axes = [1, 3]>(x)

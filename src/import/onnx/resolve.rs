@@ -156,6 +156,7 @@ impl<'a> Resolver<'a> {
         let (inputs, outputs) = (find_all(&body.inputs)?, find_all(&body.outputs)?);
         let mut nodes = in_order(nodes)?;
         rejoin::log_sum_exps(&mut nodes);
+        rejoin::dequantized_operands(&mut nodes);
         note_last_uses(&mut nodes, &outputs, first_slot);
         let read = nodes.iter().flat_map(Node::reads).chain(outputs.iter().copied());
         let captures = read.filter(|&slot| slot < first_slot).collect::<FxHashSet<_>>().into_iter().collect();

@@ -1,7 +1,8 @@
 //! The attention that ONNX Runtime's optimizer and its model builder write.
 
 use super::attention::{Scoring, after_past, distances, join_heads, per_sample, rotated, rotated_input, split_heads};
-use super::quantized::{as_floats, centered};
+use super::integer::Shifted;
+use super::quantized::as_floats;
 use super::{Call, Operator, Value, one, several, values};
 use crate::base::{DType, Result, bail, ensure};
 use crate::import::indices::{need_equal, parts};
@@ -55,7 +56,7 @@ fn projecting(call: &Call<'_>) -> Result<Vec<Value>> {
 }
 
 fn quantized(call: &Call<'_>) -> Result<Vec<Value>> {
-    let sums = centered(call, 0, 6)?.matmul(&centered(call, 1, 7)?);
+    let sums = Shifted::by_columns(call, 0, 6)?.matmul(&Shifted::by_columns(call, 1, 7)?);
     attend_to_itself(call, &as_floats(call, &sums, call.tensor(3)? * call.tensor(4)?, 2)?, [5, 8], None)
 }
 

@@ -26,7 +26,7 @@ pub(super) const OPERATORS: &[Operator] = &[
 ];
 
 fn gather(call: &Call<'_>) -> Result<Tensor> {
-    let x = call.of_rank(0, 1..=usize::MAX)?;
+    let x = super::dequantized::table(call)?;
     let axis = resolve_axis(call.get_or("axis", 0i64)?, x.rank())?;
     // One position that is known is a view.
     if let Some(position) = operand(call.value(1)?).filter(|own| own.shape.is_empty() && !own.dtype.is_float()) {

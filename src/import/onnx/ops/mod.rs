@@ -4,10 +4,12 @@
 mod attention;
 mod control;
 mod create;
+mod dequantized;
 mod detection;
 mod elementwise;
 mod fused_attention;
 mod index;
+mod integer;
 mod normalize;
 mod products;
 mod quantized;

@@ -1,7 +1,7 @@
 //! Matrix products, and the determinant.
 
 use super::elementwise::activated;
-use super::{ANY, Call, Operator, in_working_precision, one};
+use super::{ANY, Call, Operator, dequantized, in_working_precision, one};
 use crate::base::{Result, ensure};
 use crate::tensor::Tensor;
 
@@ -9,7 +9,10 @@ use crate::tensor::Tensor;
 const LARGEST_DETERMINANT: usize = 256;
 
 pub(super) const OPERATORS: &[Operator] = &[
-    one("MatMul", 2, "", |call| call.tensors().map(|[a, b]| a.matmul(&b))),
+    one("MatMul", 2, "", |call| {
+        let [a, b] = call.tensors()?;
+        Ok(dequantized::product(call, &a, false)?.unwrap_or_else(|| a.matmul(&b)))
+    }),
     one("Gemm", 3, "alpha beta transA transB", gemm),
     one("Einsum", ANY, "equation", |call| Ok(Tensor::einsum(call.get("equation")?, &call.all_tensors()?))),
     one("GroupedMatMul", 4, "transB", grouped),
@@ -37,7 +40,9 @@ fn scaled(x: Tensor, factor: f64) -> Tensor {
 }
 
 fn scaled_product(call: &Call<'_>, a: &Tensor, b: &Tensor) -> Result<Tensor> {
-    Ok(scaled(turned(call, "transA", a)?.matmul(&turned(call, "transB", b)?), call.get_or("alpha", 1.0)?))
+    let (a, b) = (turned(call, "transA", a)?, turned(call, "transB", b)?);
+    let product = dequantized::product(call, &a, call.flag("transB")?)?.unwrap_or_else(|| a.matmul(&b));
+    Ok(scaled(product, call.get_or("alpha", 1.0)?))
 }
 
 fn gemm(call: &Call<'_>) -> Result<Tensor> {

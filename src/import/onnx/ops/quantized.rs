@@ -1,10 +1,13 @@
 //! Quantized operators. Products of integers are summed exactly, as `i32`.
 
+use super::dequantized::affine_matrix;
+use super::integer::{Shifted, on_constants};
 use super::products::turned;
-use super::windows::{CONVOLUTION, average, convolution};
+use super::windows::{CONVOLUTION, average};
 use super::{ANY, Call, Operator, Value, one, several, values};
-use crate::base::{DType, Result, bail, ensure};
+use crate::base::{Blocked, DType, RUN, Result, bail, ensure};
 use crate::import::onnx::element::Element;
+use crate::tensor::trace::{is_compiling, suspended};
 use crate::tensor::{Tensor, resolve_axis};
 
 const QUANTIZE: &str = "axis block_size output_dtype precision saturate";
@@ -16,28 +19,28 @@ pub(super) const OPERATORS: &[Operator] = &[
     one("DequantizeLinear", 3, DEQUANTIZE, dequantize),
     one("DequantizeLinear", 3, DEQUANTIZE, dequantize).contrib(),
     several("DynamicQuantizeLinear", 1, "", |call| values(dynamically_quantized(&call.tensor(0)?))),
-    one("MatMulInteger", 4, "", |call| Ok(centered_rows(call, 0, 2)?.matmul(&centered(call, 1, 3)?))),
+    one("MatMulInteger", 4, "", |call| Ok(by_rows(call, 0, 2)?.matmul(&Shifted::by_columns(call, 1, 3)?))),
     one("ConvInteger", 4, CONVOLUTION, |call| {
-        convolution(call, &centered(call, 0, 2)?, &centered_kernels(call, 1, 3)?, None)
+        Shifted::by_columns(call, 0, 2)?.convolve(call, &Shifted::along(call, 1, 3, 0)?)
     }),
     one("QLinearMatMul", 8, "", |call| {
-        let sums = centered_rows(call, 0, 2)?.matmul(&centered(call, 3, 5)?);
+        let sums = by_rows(call, 0, 2)?.matmul(&Shifted::by_columns(call, 3, 5)?);
         requantized(call, &sums, for_rows(&call.tensor(1)?).cast(DType::F32) * call.tensor(4)?.cast(DType::F32), 6)
     }),
     one("QLinearConv", 9, CONVOLUTION, |call| {
-        let sums =
-            convolution(call, &centered(call, 0, 2)?, &centered_kernels(call, 3, 5)?, call.optional(8)?.as_ref())?;
+        let sums = Shifted::by_columns(call, 0, 2)?.convolve(call, &Shifted::along(call, 3, 5, 0)?)?;
+        let sums = call.optional(8)?.map_or(sums.clone(), |bias| &sums + sums.along_axis(1, &bias));
         requantized(call, &sums, call.tensor(1)? * sums.along_axis(1, &call.tensor(4)?), 6)
     }),
     one("QGemm", 9, "alpha transA transB", gemm).contrib(),
     one("MatMulIntegerToFloat", 7, "", |call| {
-        let sums = centered_rows(call, 0, 4)?.matmul(&centered(call, 1, 5)?);
+        let sums = by_rows(call, 0, 4)?.matmul(&Shifted::by_columns(call, 1, 5)?);
         as_floats(call, &sums, for_rows(&call.tensor(2)?) * call.tensor(3)?, 6)
     })
     .contrib(),
     one("DynamicQuantizeMatMul", 5, "", |call| {
         let [a, scale, zero] = dynamically_quantized(&call.tensor(0)?);
-        let sums = (a.cast(DType::I32) - zero.cast(DType::I32)).matmul(&centered(call, 1, 3)?);
+        let sums = Shifted::new(a, Some(zero))?.matmul(&Shifted::by_columns(call, 1, 3)?);
         as_floats(call, &sums, scale * call.tensor(2)?, 4)
     })
     .contrib(),
@@ -124,26 +127,9 @@ fn dynamically_quantized(x: &Tensor) -> [Tensor; 3] {
     [((x / &scale).round() + &zero).clamp(0, 255).cast(DType::U8), scale, zero.cast(DType::U8)]
 }
 
-fn less(call: &Call<'_>, number: usize, zero: Option<Tensor>) -> Result<Tensor> {
-    let x = call.tensor(number)?;
-    ensure!(!x.dtype().is_float(), Unsupported, "its input {number} must hold integers");
-    Ok(zero.map_or(x.cast(DType::I32), |zero| x.cast(DType::I32) - zero.cast(DType::I32)))
-}
-
-/// The input `number` less the input `zero`, which is one number or one for each column.
-pub(super) fn centered(call: &Call<'_>, number: usize, zero: usize) -> Result<Tensor> {
-    less(call, number, call.optional(zero)?)
-}
-
-/// Likewise, with one for each row.
-fn centered_rows(call: &Call<'_>, number: usize, zero: usize) -> Result<Tensor> {
-    less(call, number, call.optional(zero)?.as_ref().map(for_rows))
-}
-
-/// Likewise, with one for each kernel of a convolution.
-fn centered_kernels(call: &Call<'_>, number: usize, zero: usize) -> Result<Tensor> {
-    let kernels = call.tensor(number)?;
-    less(call, number, call.optional(zero)?.map(|zero| kernels.along_axis(0, &zero)))
+/// The input `number` less the input `zero`, which is one number or one for each row.
+fn by_rows(call: &Call<'_>, number: usize, zero: usize) -> Result<Shifted> {
+    Shifted::new(call.tensor(number)?, call.optional(zero)?.map(|zero| on_constants(&[&zero], || for_rows(&zero))))
 }
 
 fn for_rows(parameter: &Tensor) -> Tensor {
@@ -166,9 +152,9 @@ pub(super) fn as_floats(call: &Call<'_>, sums: &Tensor, scale: Tensor, bias: usi
 }
 
 fn gemm(call: &Call<'_>) -> Result<Tensor> {
-    let mut b = turned(call, "transB", &call.tensor(3)?)?.cast(DType::I32);
-    b -= call.tensor(5)?.cast(DType::I32);
-    let sums = turned(call, "transA", &centered(call, 0, 2)?)?.matmul(&b);
+    let (a, b) = (turned(call, "transA", &call.tensor(0)?)?, call.tensor(3)?);
+    let b = on_constants(&[&b], || turned(call, "transB", &b))?;
+    let sums = Shifted::new(a, call.optional(2)?)?.matmul(&Shifted::new(b, Some(call.tensor(5)?))?);
     let sums = call.optional(6)?.map_or(sums.clone(), |bias| sums + bias);
     let scale = call.tensor(1)? * call.tensor(4)? * call.get_or("alpha", 1.0)?;
     if call.has(7) { requantized(call, &sums, scale, 7) } else { Ok(sums.cast(DType::F32) * scale) }
@@ -176,7 +162,7 @@ fn gemm(call: &Call<'_>) -> Result<Tensor> {
 
 /// What the input `number` stands for, by the scale and the zero point that follow it.
 fn real(call: &Call<'_>, number: usize) -> Result<Tensor> {
-    Ok(centered(call, number, number + 2)?.cast(DType::F32) * call.tensor(number + 1)?)
+    Ok(Shifted::by_columns(call, number, number + 2)?.centered().cast(DType::F32) * call.tensor(number + 1)?)
 }
 
 fn on_real_values(call: &Call<'_>, result: Tensor, output: usize) -> Result<Tensor> {
@@ -207,12 +193,30 @@ fn narrow_product(call: &Call<'_>) -> Result<Tensor> {
         let shifts = Tensor::arange(0, 8 / bits, DType::U8) * bits;
         ((bytes.reshape((width, -1, 1)) >> shifts) & ((1 << bits) - 1)).flatten(1, 2).cast(DType::F32)
     };
-    let zeros = match call.optional(3)? {
-        Some(zeros) if zeros.dtype() == DType::U8 => unpacked(zeros).narrow(1, 0, blocks).unsqueeze(2),
-        Some(zeros) => zeros.reshape((width, blocks, 1)).cast(DType::F32),
-        None => Tensor::full((), 1 << (bits - 1), DType::F32),
+    let zeros = || -> Result<Tensor> {
+        Ok(match call.optional(3)? {
+            Some(zeros) if zeros.dtype() == DType::U8 => unpacked(zeros).narrow(1, 0, blocks).unsqueeze(2),
+            Some(zeros) => zeros.reshape((width, blocks, 1)).cast(DType::F32),
+            None => Tensor::full((), 1 << (bits - 1), DType::F32),
+        })
     };
-    let steps = unpacked(call.tensor(1)?).reshape((width, blocks, block)) - zeros;
+    let is_constant = |number: usize| call.value(number).map_or(true, |value| value.constant().is_some());
+    let has_whole_zeros = call.optional(3)?.is_none_or(|zeros| zeros.dtype() == DType::U8);
+    let is_suited = block.is_multiple_of(RUN) && has_whole_zeros && Blocked::is_worthwhile(width, depth);
+    if is_compiling() && is_suited && (1..=3).all(is_constant) {
+        let weight = suspended(|| {
+            let row_bytes = blocks * block * bits / 8;
+            let bytes = call.tensor(1)?.reshape((width, row_bytes));
+            let (bytes, scales) = (bytes.as_slice::<u8>()?, call.tensor(2)?.reshape((width, blocks)).cast(DType::F32));
+            let zeros = zeros()?.expand((width, blocks, 1)).cast(DType::U8).to_vec()?;
+            let code = |row: usize, at: usize| {
+                bytes[row * row_bytes + at * bits / 8] >> (at * bits % 8) & u8::MAX >> (8 - bits)
+            };
+            affine_matrix([width, depth], bits as u32, block, scales.as_slice()?, &zeros, code)
+        })?;
+        return Ok(x.linear(&weight.cast(x.dtype()), call.optional(5)?.as_ref()));
+    }
+    let steps = unpacked(call.tensor(1)?).reshape((width, blocks, block)) - zeros()?;
     let weight = (steps * call.tensor(2)?.reshape((width, blocks, 1))).flatten(1, 2).narrow(1, 0, depth);
     Ok(x.linear(&weight.cast(x.dtype()), call.optional(5)?.as_ref()))
 }

@@ -11,8 +11,9 @@ use crate::tensor::{Dim, Tensor};
 pub(super) const CONVOLUTION: &str = "auto_pad dilations group kernel_shape pads strides";
 
 pub(super) const OPERATORS: &[Operator] = &[
-    one("Conv", 3, CONVOLUTION, |call| {
-        convolution(call, &call.tensor(0)?, &call.tensor(1)?, call.optional(2)?.as_ref())
+    one("Conv", 3, CONVOLUTION, |call| match super::dequantized::convolution(call)? {
+        Some(result) => Ok(result),
+        None => convolution(call, &call.tensor(0)?, &call.tensor(1)?, call.optional(2)?.as_ref()),
     }),
     one(
         "ConvTranspose",
@@ -83,15 +84,18 @@ fn padding(call: &Call<'_>, x: &Tensor, kernel: &[Dim]) -> Result<Option<[Vec<us
         AutoPad::Valid => vec![0; 2 * count],
         AutoPad::SameLower => {
             let (strides, dilations) = (per_axis(call, "strides", 1, count)?, per_axis(call, "dilations", 1, count)?);
-            let total = |axis: usize| {
-                ((kernel[axis] - 1) * dilations[axis] - (x.size(axis + 2) - 1) % strides[axis]).max(0).get()
-            };
+            let total = |axis: usize| same_total(x.size(axis + 2), kernel[axis], strides[axis], dilations[axis]).get();
             let totals = (0..count).map(total).collect::<Result<Vec<_>>>()?;
             totals.iter().map(|total| total.div_ceil(2)).chain(totals.iter().map(|total| total / 2)).collect()
         }
     };
     let after = pads.split_off(count);
     Ok(Some([pads, after]))
+}
+
+/// Both margins together, with which an axis keeps its `size` but for the stride.
+fn same_total(size: Dim, kernel: Dim, stride: usize, dilation: usize) -> Dim {
+    ((kernel - 1) * dilation - (size - 1) % stride).max(0)
 }
 
 fn convolution_options(call: &Call<'_>, count: usize) -> Result<ConvOptions> {
@@ -106,6 +110,27 @@ pub(super) fn convolution(call: &Call<'_>, x: &Tensor, weight: &Tensor, bias: Op
         (options, None) => options.padding_same(),
     };
     convolve(x.of_rank("the image", weight.rank()..=weight.rank())?, weight, bias, options)
+}
+
+/// The margins of a node's convolution, as [`Tensor::pad`] takes them.
+pub(super) fn convolution_margins(call: &Call<'_>, x: &Tensor, weight: &Tensor) -> Result<Vec<Dim>> {
+    let (count, kernel) = (spatial_axes(weight)?, &weight.shape()[2..]);
+    let (strides, dilations) = (per_axis(call, "strides", 1, count)?, per_axis(call, "dilations", 1, count)?);
+    let given = padding(call, x, kernel)?;
+    let around = |axis: usize| match &given {
+        Some([before, after]) => [before[axis].into(), after[axis].into()],
+        None => {
+            let total = same_total(x.size(axis + 2), kernel[axis], strides[axis], dilations[axis]);
+            [total / 2, total - total / 2]
+        }
+    };
+    Ok((0..count).rev().flat_map(around).collect())
+}
+
+/// A node's convolution of an image that has those margins already.
+pub(super) fn unpadded_convolution(call: &Call<'_>, x: &Tensor, weight: &Tensor) -> Result<Tensor> {
+    let options = convolution_options(call, spatial_axes(weight)?)?;
+    convolve(x.of_rank("the image", weight.rank()..=weight.rank())?, weight, None, options)
 }
 
 /// The whole result is computed, and then cut or extended to the size that the attributes ask for.
