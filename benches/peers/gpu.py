@@ -63,13 +63,13 @@ def time_peer(peer: str, workload: Workload) -> float:
     return median_micros(graph.replay)
 
 
-def time_ours(name: str, workload: Workload, options: argparse.Namespace) -> dict[str, float]:
+def time_ours(name: str, workload: Workload, options: argparse.Namespace, *quantization: str) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as scratch:
         tensors = {f"input.{number}": tensor for number, tensor in enumerate(workload.inputs)} | workload.weights
         save(tensors | {"expected": workload.forward(*workload.inputs)}, Path(scratch) / "data.safetensors")
         if workload.module is not None:
             save_resnet50(workload.module, Path(scratch))
-        return dict(ask(options.worker, "profile" if options.profile else "time", name, scratch))
+        return dict(ask(options.worker, "profile" if options.profile else "time", name, scratch, *quantization))
 
 
 def compare_transfers(worker: str) -> None:
@@ -91,6 +91,7 @@ def main() -> None:
     parser.add_argument("--worker", help="the program `gpu` of this package, on a machine with no cargo")
     parser.add_argument("--profile", action="store_true", help="print the time of each of tracekiln's kernels")
     parser.add_argument("--transfers", action="store_true", help="also time copies to and from the GPU")
+    parser.add_argument("--quantize", nargs="*", default=[], help="also time tracekiln with weights in these types")
     options = parser.parse_args()
     options.worker = options.worker or build("--bin", "gpu")
     torch.set_grad_enabled(False)
@@ -107,6 +108,10 @@ def main() -> None:
         # JSON has a NaN as null.
         error = float("nan") if ours["error"] is None else ours["error"]
         print(f"| {name} | {' | '.join(cells)} | {error:.1e} | {ours['first']:.2f} s |", flush=True)
+        for kind in options.quantize:
+            small = time_ours(name, workload, options, kind)
+            gain = f"{small['micros']:.0f} us, {ours['micros'] / small['micros']:.2f} times as fast"
+            print(f"| in {kind} | {gain} |{' |' * len(theirs)} {small['error']:.1e} | {small['first']:.2f} s |", flush=True)
         wrong += [] if error <= workload.tolerance else [name]
     if options.transfers:
         compare_transfers(options.worker)

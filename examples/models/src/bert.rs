@@ -53,7 +53,7 @@ impl Bert {
         ensure!(positions == "absolute", "the position_embedding_type is {positions:?}, not \"absolute\"");
         ensure!(!config.is_decoder, "the model is a decoder");
         let layer = |number: usize| {
-            let part = |name: &str| checkpoint.affine(&format!("encoder.layer.{number}.{name}"));
+            let part = |name: &str| checkpoint.linear(&format!("encoder.layer.{number}.{name}"));
             Ok(Layer {
                 query: part("attention.self.query")?,
                 key: part("attention.self.key")?,
@@ -66,7 +66,7 @@ impl Bert {
             })
         };
         Ok(Bert {
-            words: checkpoint.weight("embeddings.word_embeddings.weight")?,
+            words: checkpoint.table("embeddings.word_embeddings.weight")?,
             positions: checkpoint.weight("embeddings.position_embeddings.weight")?,
             segments: checkpoint.weight("embeddings.token_type_embeddings.weight")?,
             embedding_norm: checkpoint.affine("embeddings.LayerNorm")?,

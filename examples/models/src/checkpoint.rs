@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use tracekiln::nn::Weights;
-use tracekiln::{DType, Tensor};
+use tracekiln::{DType, Quantization, Tensor, Tree};
 
 pub(crate) const CONFIG: &str = "config.json";
 pub(crate) const WEIGHTS: &str = "model.safetensors";
@@ -17,6 +17,7 @@ pub struct Checkpoint {
     config: serde_json::Value,
     weights: BTreeMap<String, Tensor>,
     dtype: DType,
+    quantization: Option<Quantization>,
 }
 
 impl Checkpoint {
@@ -25,8 +26,17 @@ impl Checkpoint {
 
     /// Reads the model in `folder`.
     pub fn read(folder: &Path) -> Result<Checkpoint> {
-        let (config, weights) = (read_json(&folder.join(CONFIG))?, tracekiln::load_safetensors(folder)?);
-        Ok(Checkpoint { config, weights, dtype: DType::F32 })
+        Ok(Checkpoint::new(read_json(&folder.join(CONFIG))?, tracekiln::load_safetensors(folder)?))
+    }
+
+    /// A model with this configuration, and these weights by their names in `transformers`.
+    pub fn new(config: serde_json::Value, weights: BTreeMap<String, Tensor>) -> Checkpoint {
+        Checkpoint { config, weights, dtype: DType::F32, quantization: None }
+    }
+
+    /// The same checkpoint, whose model is to store its matrices in blocks. Those that already are stay as they are.
+    pub fn quantized(self, quantization: impl Into<Option<Quantization>>) -> Checkpoint {
+        Checkpoint { quantization: quantization.into(), ..self }
     }
 
     /// The same checkpoint, whose model is to compute in `dtype` and not in `f32`.
@@ -51,7 +61,24 @@ impl Checkpoint {
             || self.weights.iter().find(|(full, _)| full.split_once('.').is_some_and(|(_, rest)| rest == name));
         let found = self.weights.get(name).or_else(|| Some(prefixed()?.1));
         let found = found.with_context(|| format!("the checkpoint has no weight {name:?}"))?;
+        found.check()?;
         Ok(if self.dtype == DType::F32 { found.clone() } else { found.cast(self.dtype) })
+    }
+
+    /// The weight of a linear layer, `[out, in]`, as the model is to store it.
+    pub fn as_stored(&self, matrix: &Tensor) -> Result<Tensor> {
+        in_blocks(matrix, self.quantization)
+    }
+
+    /// The weight called `name` that has a row for each token. It has no fewer than 8 bits, since errors there cost most.
+    pub fn table(&self, name: &str) -> Result<Tensor> {
+        in_blocks(&self.weight(name)?, self.quantization.map(|_| Quantization::Q8_0))
+    }
+
+    /// The linear layer called `name`.
+    pub fn linear(&self, name: &str) -> Result<Affine> {
+        let Affine { weight, bias } = self.affine(name)?;
+        Ok(Affine { weight: self.as_stored(&weight)?, bias })
     }
 
     /// Every weight, for the layers of [`tracekiln::nn`].
@@ -68,6 +95,12 @@ impl Checkpoint {
         };
         Ok(Affine { weight: either("weight", "gamma")?, bias: either("bias", "beta")? })
     }
+}
+
+fn in_blocks(matrix: &Tensor, quantization: Option<Quantization>) -> Result<Tensor> {
+    let stored = matrix.quantize_with(|_, _| quantization);
+    stored.check()?;
+    Ok(stored)
 }
 
 /// The parameters of a linear layer or of a layer norm. They are used in the type of its input.

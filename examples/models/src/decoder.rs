@@ -1,10 +1,11 @@
-//! What GPT-2 and Llama share: attention over a cache, and greedy decoding.
+//! What GPT-2 and Llama share: attention over a cache.
 
-use anyhow::{Result, bail, ensure};
-use serde::Deserialize;
-use tracekiln::{Compiled, Compiler, DType, Device, Dim, Tensor, Tree};
+use anyhow::{Result, bail};
+use serde::{Deserialize, Serialize};
+use tracekiln::{DType, Dim, Tensor};
 
 use crate::checkpoint::Checkpoint;
+pub use crate::generator::Generator;
 use crate::gpt2::Gpt2;
 use crate::llama::Llama;
 
@@ -18,8 +19,12 @@ tracekiln::impl_tree!(Cache { keys, values });
 impl Cache {
     /// A cache for each layer, with room for `capacity` tokens.
     pub fn for_each_layer(geometry: &Geometry, capacity: usize) -> Vec<Cache> {
-        let empty = || Tensor::zeros([geometry.heads, capacity, geometry.head_width], DType::F32);
-        (0..geometry.layers).map(|_| Cache { keys: empty(), values: empty() }).collect()
+        Cache::of_each_layer(geometry, || Tensor::zeros([geometry.heads, capacity, geometry.head_width], DType::F32))
+    }
+
+    /// A cache for each layer, whose keys and values are what `tensor` makes.
+    pub fn of_each_layer(geometry: &Geometry, tensor: impl Fn() -> Tensor) -> Vec<Cache> {
+        (0..geometry.layers).map(|_| Cache { keys: tensor(), values: tensor() }).collect()
     }
 
     /// Stores the keys and values of the tokens from `position` on, and lets each attend to itself and the past.
@@ -47,6 +52,7 @@ pub fn split_heads(x: &Tensor, heads: usize) -> Tensor {
 }
 
 /// The sizes of a model's cache.
+#[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Geometry {
     /// Layers.
     pub layers: usize,
@@ -80,55 +86,7 @@ pub fn from_checkpoint(checkpoint: &Checkpoint) -> Result<Box<dyn Decoder>> {
     }
     Ok(match &*checkpoint.config::<Kind>()?.model_type {
         "gpt2" => Box::new(Gpt2::new(checkpoint)?),
-        "llama" => Box::new(Llama::new(checkpoint)?),
-        other => bail!("the model is a {other:?}, not a \"gpt2\" or a \"llama\""),
+        "llama" | "qwen2" | "qwen3" => Box::new(Llama::new(checkpoint)?),
+        other => bail!("the model is a {other:?}, not a gpt2, a llama, a qwen2 or a qwen3"),
     })
-}
-
-type Step<'m> = Compiled<'m, fn(&Tensor, &Dim, &mut Vec<Cache>) -> Tensor>;
-
-/// Greedy decoding. One compiled step reads the prompt and then each new token.
-pub struct Generator<'m> {
-    step: Step<'m>,
-    caches: Vec<Cache>,
-    capacity: usize,
-    position: usize,
-}
-
-impl<'m> Generator<'m> {
-    /// A generator with room for `capacity` tokens in all.
-    pub fn new(model: &'m dyn Decoder, capacity: usize) -> Result<Generator<'m>> {
-        let geometry @ Geometry { max_length, .. } = model.geometry();
-        ensure!(capacity <= max_length, "{capacity} tokens are more than the model's limit of {max_length}");
-        let step = move |tokens: &Tensor, position: &Dim, caches: &mut Vec<Cache>| {
-            model.logits(tokens, *position, caches).argmax(-1)
-        };
-        let caches = Cache::for_each_layer(&geometry, capacity).map_tensors(|zeros| zeros.cast(model.dtype()));
-        Ok(Generator { step: Compiler::new().fullgraph(true).compile(step), caches, capacity, position: 0 })
-    }
-
-    /// The same generator, with its cache on `device`. The step runs where the cache is.
-    pub fn on(self, device: Device) -> Generator<'m> {
-        Generator { caches: self.caches.to(device), ..self }
-    }
-
-    /// Reads `tokens`, and returns the likeliest one to follow.
-    pub fn next(&mut self, tokens: &[u32]) -> Result<u32> {
-        ensure!(!tokens.is_empty(), "the prompt is empty");
-        ensure!(self.position + tokens.len() <= self.capacity, "the cache has room for only {} tokens", self.capacity);
-        let ids = Tensor::from_vec(tokens.iter().map(|&token| i64::from(token)).collect(), [tokens.len()]);
-        let next = self.step.call((&ids.mark_dynamic(0), &self.position.into(), &mut self.caches))?;
-        self.position += tokens.len();
-        Ok(next.item::<i64>()?.try_into()?)
-    }
-
-    /// Forgets what it has read.
-    pub fn restart(&mut self) {
-        self.position = 0;
-    }
-
-    /// How many times the step has been compiled.
-    pub fn compiles(&self) -> usize {
-        self.step.stats().compiles
-    }
 }

@@ -58,8 +58,10 @@ impl Gpt2 {
         let layer = |number: usize| {
             let norm = |name: &str| checkpoint.affine(&format!("h.{number}.{name}"));
             // These weights are stored as [in, out].
-            let linear =
-                |name: &str| norm(name).map(|Affine { weight, bias }| Affine { weight: weight.transpose(0, 1), bias });
+            let linear = |name: &str| -> Result<Affine> {
+                let Affine { weight, bias } = norm(name)?;
+                Ok(Affine { weight: checkpoint.as_stored(&weight.transpose(0, 1))?, bias })
+            };
             Ok(Layer {
                 attention_norm: norm("ln_1")?,
                 qkv: linear("attn.c_attn")?,
@@ -70,13 +72,15 @@ impl Gpt2 {
                 down: linear("mlp.c_proj")?,
             })
         };
-        let head = if config.tie_word_embeddings == Some(false) { "lm_head.weight" } else { "wte.weight" };
+        let words = checkpoint.table("wte.weight")?;
+        let head =
+            if config.tie_word_embeddings == Some(false) { checkpoint.table("lm_head.weight")? } else { words.clone() };
         Ok(Gpt2 {
-            words: checkpoint.weight("wte.weight")?,
+            words,
             positions: checkpoint.weight("wpe.weight")?,
             layers: (0..config.n_layer).map(layer).collect::<Result<_>>()?,
             final_norm: checkpoint.affine("ln_f")?,
-            head: checkpoint.weight(head)?,
+            head,
             dtype: checkpoint.dtype(),
             config,
         })

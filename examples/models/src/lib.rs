@@ -5,7 +5,11 @@ pub mod checkpoint;
 pub mod decoder;
 pub mod dinov2;
 pub mod efficientnet;
+pub mod generator;
+pub mod gguf;
 pub mod gpt2;
+#[cfg(feature = "cli")]
+pub mod language_model;
 pub mod llama;
 #[cfg(feature = "cli")]
 pub mod options;
@@ -14,6 +18,7 @@ pub mod pooling;
 pub mod prompt;
 pub mod resnet;
 mod rope;
+pub mod sampling;
 #[cfg(feature = "cli")]
 pub mod sentences;
 #[cfg(feature = "cli")]
@@ -21,3 +26,5 @@ pub mod source;
 pub mod swin;
 pub mod training;
 pub mod vit;
+#[cfg(feature = "cli")]
+pub mod vocabulary;

@@ -6,13 +6,25 @@ use std::path::Path;
 
 use anyhow::{Context, Result, anyhow};
 use minijinja::{Environment, ErrorKind, context};
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use tokenizers::Tokenizer;
+use tracekiln::nn::Metadata;
 
 use crate::checkpoint::{CONFIG, OneOrMany, read_json, read_optional_json};
+use crate::vocabulary::Vocabulary;
+
+/// One turn of a conversation.
+#[derive(Serialize)]
+pub struct Message {
+    /// `system`, `user` or `assistant`.
+    pub role: &'static str,
+    /// What was said.
+    pub content: String,
+}
 
 /// A model's chat template, and its first and last tokens.
+#[derive(Serialize, Deserialize)]
 pub struct Prompter {
     template: Option<String>,
     /// The text of `bos_token` and the like, which a template may use.
@@ -75,18 +87,42 @@ impl Prompter {
         let text = |token: &Value| token.as_str().or(token["content"].as_str()).map(String::from);
         let tokens = older.into_iter().chain(tokenizer.others).filter(|(name, _)| name.ends_with("_token"));
         Ok(Prompter {
-            // Jinja takes every line ending for a newline, and minijinja keeps each as it is.
-            template: template.map(|template| template.replace("\r\n", "\n").replace('\r', "\n")),
+            template,
             special_tokens: tokens.filter_map(|(name, token)| Some((name, text(&token)?))).collect(),
             start: generation.bos_token_id.or(model.bos_token_id),
             ends: generation.eos_token_id.or(model.eos_token_id).map_or(Vec::new(), OneOrMany::into_vec),
         })
     }
 
+    /// What a GGUF file's `metadata` says.
+    pub fn from_gguf(metadata: &BTreeMap<String, Metadata>) -> Prompter {
+        /// Files often name only one of the tokens with which their model ends its turn.
+        const ENDS_OF_TURNS: [&str; 5] = ["<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>"];
+        let vocabulary = Vocabulary(metadata);
+        let named = [("bos", "bos_token"), ("eos", "eos_token"), ("unknown", "unk_token"), ("padding", "pad_token")];
+        let ends = ["eos", "eot", "eom"].map(|role| Some(vocabulary.special(role)?.0));
+        Prompter {
+            template: metadata.get("tokenizer.chat_template").and_then(Metadata::as_text).map(String::from),
+            special_tokens: named
+                .iter()
+                .filter_map(|&(role, name)| Some((name.into(), vocabulary.special(role)?.1.into())))
+                .collect(),
+            start: vocabulary.special("bos").map(|(id, _)| id),
+            ends: ends.into_iter().chain(ENDS_OF_TURNS.map(|text| vocabulary.id_of(text))).flatten().collect(),
+        }
+    }
+
     /// The tokens that ask for an answer to a user's `message`. A model with no template continues it instead.
     pub fn chat(&self, tokenizer: &Tokenizer, message: &str) -> Result<Vec<u32>> {
-        let Some(template) = &self.template else { return self.plain(tokenizer, message) };
-        let text = self.render(template, message).context("cannot apply the model's chat template")?;
+        self.conversation(tokenizer, &[Message { role: "user", content: message.into() }])
+    }
+
+    /// The tokens that ask for the turn after `messages`. A model with no template continues their text instead.
+    pub fn conversation(&self, tokenizer: &Tokenizer, messages: &[Message]) -> Result<Vec<u32>> {
+        let Some(template) = &self.template else {
+            return self.plain(tokenizer, &messages.iter().map(|message| &*message.content).collect::<String>());
+        };
+        let text = self.render(template, messages).context("cannot apply the model's chat template")?;
         // The template has written the special tokens itself.
         Ok(tokenizer.encode(text, false).map_err(|cause| anyhow!(cause))?.get_ids().into())
     }
@@ -103,7 +139,7 @@ impl Prompter {
     }
 
     /// The settings, functions and variables are those that `transformers` gives a template.
-    fn render(&self, template: &str, message: &str) -> Result<String, minijinja::Error> {
+    fn render(&self, template: &str, messages: &[Message]) -> Result<String, minijinja::Error> {
         let failure = |cause: String| minijinja::Error::new(ErrorKind::InvalidOperation, cause);
         let mut jinja = Environment::new();
         jinja.set_trim_blocks(true);
@@ -116,12 +152,13 @@ impl Prompter {
             written.map(|()| text).map_err(|_| failure(format!("{format:?} is no format for a date")))
         });
         let variables = context! {
-            messages => [context! { role => "user", content => message }],
+            messages,
             add_generation_prompt => true,
             tools => (),
             documents => (),
             ..minijinja::Value::from_serialize(&self.special_tokens)
         };
-        jinja.render_str(template, variables)
+        // Jinja takes every line ending for a newline, and minijinja keeps each as it is.
+        jinja.render_str(&template.replace("\r\n", "\n").replace('\r', "\n"), variables)
     }
 }

@@ -14,6 +14,12 @@ pub(crate) struct Config {
     rope_scaling: Option<Parameters>,
     rope_theta: Option<f32>,
     partial_rotary_factor: Option<f64>,
+    /// Whether the two features of a pair are neighbours, as a GGUF file of a Llama has them, and not half a head apart.
+    #[serde(default)]
+    rope_interleaved: bool,
+    /// What a GGUF file divides each pair's frequency by.
+    #[serde(default)]
+    rope_divisors: Vec<f64>,
 }
 
 #[derive(Default, Deserialize)]
@@ -43,6 +49,7 @@ pub(crate) struct Rope {
     frequencies: Tensor,
     /// What the turned features are multiplied by.
     gain: f64,
+    is_interleaved: bool,
 }
 
 impl Rope {
@@ -51,7 +58,10 @@ impl Rope {
         let share = own.partial_rotary_factor.or(config.partial_rotary_factor).unwrap_or(1.0);
         ensure!(share == 1.0, "a partial_rotary_factor of {share} is not supported");
         let (theta, pairs) = (own.rope_theta.or(config.rope_theta).unwrap_or(10_000.0), head_width / 2);
-        let plain: Vec<f64> = (0..pairs).map(|pair| theta.powf(pair as f32 / pairs as f32).recip().into()).collect();
+        let divisors = &config.rope_divisors;
+        ensure!([0, pairs].contains(&divisors.len()), "{} rope factors do not fit {pairs} pairs", divisors.len());
+        let frequency = |pair: usize| f64::from(theta.powf(pair as f32 / pairs as f32).recip());
+        let plain: Vec<f64> = (0..pairs).map(|pair| frequency(pair) / divisors.get(pair).unwrap_or(&1.0)).collect();
 
         let kind = own.rope_type.as_deref().or(own.older_type.as_deref()).unwrap_or("default");
         let needed = |value: Option<f64>, name| value.with_context(|| format!("the rope type {kind:?} needs {name}"));
@@ -77,15 +87,20 @@ impl Rope {
         let frequencies: Vec<f32> = plain.iter().zip(slowed).map(stretch).collect();
         let are_finite = frequencies.iter().all(|frequency| frequency.is_finite());
         ensure!(are_finite, "a rope_theta of {theta} and a factor of {factor} give no finite frequencies");
-        Ok(Rope { frequencies: Tensor::from_vec(frequencies, [pairs]), gain })
+        Ok(Rope { frequencies: Tensor::from_vec(frequencies, [pairs]), gain, is_interleaved: config.rope_interleaved })
     }
 
-    /// What turns queries or keys of `[heads, tokens, head width]`, whose tokens stand from `position` on.
+    /// What turns queries or keys of `[heads, tokens, head width]`, whose tokens stand from `position` on. The first
+    /// features of all pairs then come before the second ones.
     pub fn at(&self, position: Dim, tokens: Dim) -> impl Fn(Tensor) -> Tensor {
         let angles = Tensor::arange(position, position + tokens, DType::F32).unsqueeze(1) * &self.frequencies;
         let (cos, sin) = (angles.cos() * self.gain, angles.sin() * self.gain);
         move |x| {
-            let [first, second] = x.chunk(-1);
+            let [first, second] = if self.is_interleaved {
+                [0, 1].map(|own| x.unflatten(-1, (-1, 2)).select(-1, own))
+            } else {
+                x.chunk(-1)
+            };
             Tensor::cat(&[&first * &cos - &second * &sin, second * &cos + first * &sin], -1).cast(x.dtype())
         }
     }

@@ -6,10 +6,10 @@ use std::time::Instant;
 
 use anyhow::{Result, anyhow};
 use clap::Parser;
-use tracekiln::{Compiler, Device, Gpu, Target, Tensor, Tree};
+use tracekiln::{Device, Gpu, Target, Tensor, Tree};
 use tracekiln_models::bert::Bert;
 use tracekiln_models::checkpoint::Checkpoint;
-use tracekiln_models::options::Compute;
+use tracekiln_models::options::{Compute, Quantizing};
 use tracekiln_models::pooling::{Pooling, unit_length};
 use tracekiln_models::{sentences, source};
 
@@ -34,6 +34,8 @@ struct Arguments {
     gpus: Vec<Gpu>,
     #[command(flatten)]
     compute: Compute,
+    #[command(flatten)]
+    quantizing: Quantizing,
     /// What to look for
     #[arg(default_value = "How do I make my program run faster?")]
     query: String,
@@ -52,7 +54,8 @@ fn main() -> Result<()> {
     let Compute { device, dtype } = arguments.compute;
     device.check()?;
     let folder = source::fetch_with(&arguments.model, &[&Pooling::FILES[..], &sentences::FILES].concat())?;
-    let model = Bert::new(&Checkpoint::read(&folder)?.computing_in(dtype))?.with_pooling(Pooling::read(&folder)?);
+    let checkpoint = Checkpoint::read(&folder)?.computing_in(dtype).quantized(arguments.quantizing.quantize);
+    let model = Bert::new(&checkpoint)?.with_pooling(Pooling::read(&folder)?);
     let tokenizer = sentences::tokenizer(&folder, model.max_length())?;
 
     let scratch = tempfile::tempdir()?;
@@ -60,13 +63,13 @@ fn main() -> Result<()> {
     let started = Instant::now();
     let needs_default = arguments.gpus.is_empty() && device != Device::Cpu;
     let gpus = if needs_default { vec![Gpu::Sm80, Gpu::Sm90a] } else { arguments.gpus };
-    let compiled = model.compile(&Compiler::new().targets(arguments.targets).gpus(gpus))?;
+    let compiled = model.compile(&arguments.quantizing.compiler().targets(arguments.targets).gpus(gpus))?;
     eprintln!("compiled in {:.0?}", started.elapsed());
     tokenizer
         .save(path.with_extension("tokenizer.json"), false)
         .map_err(|cause| anyhow!("cannot write beside {}: {cause}", path.display()))?;
     compiled.save(&path)?;
-    drop((model, compiled));
+    drop((checkpoint, model, compiled));
 
     let started = Instant::now();
     // SAFETY: this program has just written the file.

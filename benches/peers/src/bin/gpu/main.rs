@@ -9,9 +9,11 @@ use std::time::Instant;
 
 use anyhow::{Result, bail};
 use serde_json::{Value, json};
+use tracekiln::Quantization;
 use tracekiln::prelude::*;
 
-const USAGE: &str = "usage: gpu time|profile WORKLOAD FOLDER, gpu transfer, or gpu encoder|llama|resnet|train FOLDER";
+const USAGE: &str =
+    "usage: gpu time|profile WORKLOAD FOLDER [QUANTIZATION], gpu transfer, or gpu encoder|llama|resnet|train FOLDER";
 const GPU: Device = Device::Cuda(0);
 
 /// The median time of a call in microseconds, by the method of `gpu.py`.
@@ -39,8 +41,11 @@ fn relative_error(got: &Tensor, expected: &Tensor) -> Result<f32> {
     Ok(error.call((got, expected))?.item()?)
 }
 
-fn time(name: &str, folder: &Path, with_profile: bool) -> Result<Value> {
+fn time(name: &str, folder: &Path, quantization: Option<Quantization>, with_profile: bool) -> Result<Value> {
+    let is_weight =
+        |name: &str, tensor: &Tensor| tensor.rank() == 2 && !name.starts_with("input") && name != "expected";
     let tensors = tracekiln::load_safetensors(folder.join("data.safetensors"))?;
+    let tensors = tensors.quantize_with(|name, tensor| quantization.filter(|_| is_weight(name, tensor)));
     let (mut call, started) = (workloads::define(name, folder, &tensors)?, Instant::now());
     let output = call()?;
     GPU.synchronize()?;
@@ -67,7 +72,9 @@ fn transfer() -> Result<Value> {
 fn main() -> Result<()> {
     let arguments: Vec<String> = std::env::args().skip(1).collect();
     let report = match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
-        [command @ ("time" | "profile"), name, folder] => time(name, folder.as_ref(), command == "profile")?,
+        [command @ ("time" | "profile"), name, folder, ref quantization @ ..] => {
+            time(name, folder.as_ref(), quantization.first().map(|own| own.parse()).transpose()?, command == "profile")?
+        }
         ["transfer"] => transfer()?,
         ["encoder", folder] => models::save_encoder(folder.as_ref())?,
         ["llama", folder] => models::greedy_tokens(folder.as_ref())?,
