@@ -19,7 +19,7 @@ use tracekiln::optim::{AdamWOptions, AdamWState, SgdOptions, SgdState};
 use tracekiln::prelude::*;
 use tracekiln::{Artifact, Loader, Manifest, load_safetensors};
 
-const FILES: [&str; 6] = ["1-primitives", "1-structure", "2-arrays", "2-gpus", "2-packed", "2-sizes"];
+const FILES: [&str; 7] = ["1-primitives", "1-structure", "2-arrays", "2-gpus", "2-packed", "2-quantized", "2-sizes"];
 
 static HALVE: LazyLock<Builtin> =
     LazyLock::new(|| Builtin::register("halve", |types| Ok(types.to_vec()), |x| Ok(vec![&x[0] / 2.0])).unwrap());
@@ -63,7 +63,8 @@ fn library_trees(x: &Tensor) -> Result<(Layers, Norms, Settings)> {
 fn call(artifact: &Artifact, name: &str, x: &Tensor, index: &Tensor) -> Result<Vec<Tensor>> {
     let f = artifact.function(name)?;
     Ok(match name {
-        "primitives" | "edges" | "kernels" | "arrays" => f.call((x, index))?,
+        "primitives" | "edges" | "kernels" | "arrays" | "blocks" | "bytes" => f.call((x, index))?,
+        "argument" => vec![f.call((x, &x.round().quantize(tracekiln::Quantization::Q8_0)))?],
         "trees" => {
             let (y, size, builtin): (Tensor, Dim, Builtin) = f.call((&mixed(x), &library_trees(x)?))?;
             vec![builtin.call(&[y])?, Tensor::scalar(size.get()? as i64)]
@@ -241,6 +242,32 @@ fn define(file: &str, compiler: &Compiler, tunes: bool, x: &Tensor, index: &Tens
         });
         return Ok(Artifact::new().with("packed", packed.aot_compile(x)?));
     }
+    if file == "2-quantized" {
+        use tracekiln::Quantization::*;
+        let weight = Tensor::randn([9, 48], DType::F32, 4) / 8.0;
+        let weights = [Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, Affine4, Affine8]
+            .map(|own| weight.quantize(own));
+        let blocks = compiler.clone().matmul_precision(Precision::Int8).compile(|x: &Tensor, index: &Tensor| {
+            // Bytes hold these exactly, since the largest of each run is 127 times a power of two.
+            let rows =
+                Tensor::cat(&[(x * 16.0).round(), Tensor::full([8, 2], 127, DType::F32)], 1).tile([1, 6]) / 128.0;
+            let others = [index.select(1, 0).embedding(&weights[7]), x.matmul(&weights[1].narrow(0, 0, 6))];
+            weights.iter().map(|weight| rows.linear(weight, None)).chain(others).collect::<Vec<_>>()
+        });
+        let codes = [DType::U8, DType::I8].map(|dtype| Tensor::randint(0, 256, [6, 9], DType::I64, 5).cast(dtype));
+        let bytes = compiler.compile(|_: &Tensor, index: &Tensor| {
+            let lefts = [DType::U8, DType::I8].map(|dtype| (index * 51).cast(dtype).cast(DType::I32));
+            lefts
+                .iter()
+                .flat_map(|left| codes.iter().map(|right| left.matmul(&right.cast(DType::I32))))
+                .collect::<Vec<_>>()
+        });
+        let argument = compiler.compile(|x: &Tensor, weight: &Tensor| x.linear(weight, None));
+        return Ok(Artifact::new()
+            .with("blocks", blocks.aot_compile((x, index))?)
+            .with("bytes", bytes.aot_compile((x, index))?)
+            .with("argument", argument.aot_compile((x, &x.quantize(Q8_0)))?));
+    }
     if file == "2-arrays" {
         let filters = Tensor::randn([32, 32, 3, 3], DType::F32, 4) / 256.0;
         let arrays = compiler.compile(|x: &Tensor, index: &Tensor| {
@@ -260,6 +287,7 @@ fn define(file: &str, compiler: &Compiler, tunes: bool, x: &Tensor, index: &Tens
                 heads.scaled_dot_product_attention(&(&heads * 0.25), &heads, &unpadded).mean(1),
                 depthwise(&image).amax(1),
                 heads.flatten(0, -2).narrow(0, 0, 20).t(),
+                x.tile([4, 50]).cumsum(1).t().contiguous().slice(0, 0, i64::MAX, 99),
                 depthwise(&depthwise(&image.conv2d(&filters, None, ConvOptions::new()))).amax(1),
             ]
         });

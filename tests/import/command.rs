@@ -69,6 +69,27 @@ fn flags_settle_inputs_targets_and_files() -> Result<()> {
 }
 
 #[test]
+fn quantizing_shrinks_the_artifact_and_reports_the_error() -> Result<()> {
+    let (desk, [x, matrix]) = (desk()?, [[3, 256], [256, 256]].map(|shape| Tensor::randn(shape, DType::F32, shape[0])));
+    let stored = weight("w", F32, &[256, 256], floats(&matrix.to_vec()?));
+    let graph = [node("MatMul", "x w", "y", &[]), input("x", F32, "rows 256"), output("y"), stored];
+    fs::write(desk.path("wide.onnx"), model(18, &graph)).unwrap();
+    desk.prints("import wide.onnx -o q8.kiln --quantize q8_0", &["error of quantizing, on made-up inputs", "y: 0."]);
+    desk.prints("import wide.onnx -o q4.kiln --quantize Q4_0 --precision full", &["with a cosine of 0.99"]);
+    desk.refuses("import wide.onnx -o q.kiln --quantize q1", 2, "Q4_K");
+
+    save_safetensors(desk.path("x.safetensors"), [("x", x.clone())])?;
+    for (file, bits, errors) in [("q8.kiln", 8.5, 0.002..0.01), ("q4.kiln", 4.5, 0.05..0.12)] {
+        assert!((fs::metadata(desk.path(file)).unwrap().len() as f64) < 256.0 * 256.0 * bits / 8.0 + 12e3);
+        desk.prints(&format!("run {file} x.safetensors -o y.safetensors"), &[]);
+        let (got, want) = (&load_safetensors(desk.path("y.safetensors"))?["y"], x.matmul(&matrix));
+        let error: f32 = ((got - &want).square().sum(..) / want.square().sum(..)).sqrt().item()?;
+        assert!(errors.contains(&error), "{file}: {error}");
+    }
+    Ok(())
+}
+
+#[test]
 fn the_comparison_finds_sizes_that_no_guard_asks_for() -> Result<()> {
     let (desk, at) = (desk()?, weight("at", I64, &[1], number(7, 40)));
     let graph = [node("Gather", "x at", "y", &[]), input("x", F32, "n"), output("y"), at];

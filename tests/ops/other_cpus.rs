@@ -3,8 +3,8 @@
 use std::path::Path;
 
 use rayon::prelude::*;
-use tracekiln::Target;
 use tracekiln::prelude::*;
+use tracekiln::{Precision, Target};
 
 use crate::common::random;
 use crate::random_graphs::{Program, seeds};
@@ -14,8 +14,18 @@ use crate::table::{self, Outputs, Row};
 type Function<'a> = &'a (dyn Fn(&[Tensor]) -> Result<Vec<Tensor>> + Sync);
 
 fn write(path: &Path, function: Function<'_>, example: &[Tensor], calls: &[Vec<Tensor>]) -> Result<()> {
+    write_by(&Compiler::new(), path, function, example, calls)
+}
+
+fn write_by(
+    compiler: &Compiler,
+    path: &Path,
+    function: Function<'_>,
+    example: &[Tensor],
+    calls: &[Vec<Tensor>],
+) -> Result<()> {
     let for_targets =
-        |targets: &[Target]| Compiler::new().targets(targets.to_vec()).compile(function).aot_compile(example);
+        |targets: &[Target]| compiler.clone().targets(targets.to_vec()).compile(function).aot_compile(example);
     for_targets(&[Target::X86_64V4, Target::Aarch64])?.save(path.with_extension("kiln"))?;
     let (with_avx2, mut tensors) = (for_targets(&[Target::X86_64V3])?, Vec::new());
     for (call, inputs) in calls.iter().enumerate() {
@@ -70,6 +80,26 @@ fn write_large(path: &Path) -> Result<()> {
     write(path, &function, &inputs, std::slice::from_ref(&inputs))
 }
 
+/// Products of one row and of several by each type of block, and of bytes, which include the extremes.
+fn write_quantized(folder: &Path) -> Result<()> {
+    use tracekiln::Quantization::*;
+    let weights = [Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, Affine4, Affine8]
+        .map(|quantization| random(&[19, 300], 1).quantize(quantization));
+    let bytes = |x: &Tensor| [(x * 999).clamp(0, 255).cast(DType::U8), (x * 999).clamp(-128, 127).cast(DType::I8)];
+    let codes = bytes(&random(&[300, 19], 2));
+    let function = |x: &[Tensor]| {
+        let exact = |left: Tensor| codes.each_ref().map(|right| left.cast(DType::I32).matmul(&right.cast(DType::I32)));
+        let by_blocks = weights.iter().map(|weight| x[0].linear(weight, None));
+        Ok(by_blocks.chain(bytes(&x[0]).into_iter().flat_map(exact)).collect())
+    };
+    let (example, calls) = ([random(&[7, 300], 3).mark_dynamic(0)], [1, 7].map(|rows| vec![random(&[rows, 300], 3)]));
+    std::fs::create_dir_all(folder).unwrap();
+    [Precision::Full, Precision::Int8].into_iter().try_for_each(|precision| {
+        let path = folder.join(format!("{precision:?}"));
+        write_by(&Compiler::new().matmul_precision(precision), &path, &function, &example, &calls)
+    })
+}
+
 /// `CASES=FOLDER SEEDS=0..100 cargo test --test ops other_cpus -- --ignored`
 #[test]
 #[ignore = "only writes files"]
@@ -77,6 +107,7 @@ fn write_the_cases() -> Result<()> {
     let folder = std::path::PathBuf::from(std::env::var("CASES").expect("CASES names a folder"));
     std::fs::create_dir_all(&folder).unwrap();
     write_large(&folder.join("large"))?;
+    write_quantized(&folder.join("quantized"))?;
     let is_elementwise =
         |title: &str| ["Arithmetic", "Comparison and logic", "Functions", "Activations"].contains(&title);
     let ops = table::sections().into_iter().filter(|(title, _)| is_elementwise(title)).flat_map(|(_, ops)| ops);

@@ -35,6 +35,8 @@ const FEWEST_MATMUL_ROWS: usize = 48;
 const DIAGONAL_STEPS: usize = 8;
 /// A loop that takes this many lanes of each line of its operands reads them as fast as it would whole lines.
 const STREAMING_LANES: usize = 1024;
+/// A task of a product by blocks has tiles for at least so many rows in all.
+const FEW_ROWS: usize = 8;
 /// Runs of this many columns are whole tiles on every target.
 const TILE_COLUMNS: usize = MOST_PANELS * PANEL;
 
@@ -93,7 +95,8 @@ impl Split {
             Stage::Matmul(matmul)
                 if matmul.right.quantized.is_some() || routines.imports.routine_of(matmul).narrows() =>
             {
-                (quantized::TILE_COLUMNS, quantized::TILE_COLUMNS)
+                // For a few rows, one tile takes hardly longer than starting a task does.
+                (quantized::TILE_COLUMNS, quantized::TILE_COLUMNS * (FEW_ROWS / rows).max(1))
             }
             // One row has the widest tiles.
             _ if self.blocks.total_rows == 1 => (PANEL, 2 * TILE_COLUMNS),

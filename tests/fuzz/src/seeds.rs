@@ -14,7 +14,8 @@ pub struct Seed {
 pub fn all() -> Vec<Seed> {
     let weight = Tensor::randn([9, 4], DType::F32, 0);
     let gain = Global::new("gain", (Tensor::scalar(2f32), 3usize));
-    let functions: [&(dyn Fn(&Tensor, &Tensor) -> Tensor + Sync); 8] = [
+    let blocks = weight.quantize(tracekiln::Quantization::Q4_1);
+    let functions: [&(dyn Fn(&Tensor, &Tensor) -> Tensor + Sync); 9] = [
         &|x, _| x.linear(&weight, None).gelu(),
         &|x, _| x.transpose(0, 1).softmax(-1).flip(0).cast(DType::F16),
         &|x, i| x.index_select(1, i).pad([0, 0, 1, 2], 0.5).sum(0),
@@ -23,6 +24,7 @@ pub fn all() -> Vec<Seed> {
         &|x, _| x.matmul(&x.narrow(0, x.size(0).min(3), x.size(0) / 3).transpose(0, 1)),
         &|x, _| cond(&x.sum(..).gt(0), || x.exp(), || x.lt(1).where_cond(x, 2)),
         &|x, _| scan(x.select(0, 0), x, |total, row| (&total + row, total)).1,
+        &|x, i| x.linear(&blocks, None).sum(..) + i.embedding(&blocks),
     ];
     let inputs = vec![Tensor::randn([6, 4], DType::F32, 1), Tensor::from_vec(vec![3i64, 0], [2])];
     let example = [Tensor::fake((Dim::dynamic("n", 1..=20), 4), DType::F32), inputs[1].clone()];

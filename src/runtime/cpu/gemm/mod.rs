@@ -35,6 +35,7 @@ mod simd;
 mod task;
 #[cfg(test)]
 mod tests;
+mod weight;
 pub(super) mod winograd;
 #[cfg(target_arch = "x86_64")]
 mod x86;

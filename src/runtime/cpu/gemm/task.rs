@@ -4,8 +4,8 @@ use std::ops::Range;
 use std::slice::from_raw_parts_mut;
 
 use super::left::Left;
-use super::quantized::Weight;
 use super::right::Right;
+use super::weight::Weight;
 use crate::base::PANEL;
 use crate::graph::Precision;
 use crate::program::cpu::RightElement;

@@ -18,6 +18,13 @@ impl Vector for uint32x4_t {
         fn or(a: Self, b: Self) -> Self { vorrq_u32(a, b) }
         fn xor(a: Self, b: Self) -> Self { veorq_u32(a, b) }
         fn add(a: Self, b: Self) -> Self { vaddq_u32(a, b) }
+        fn max(a: Self, b: Self) -> Self { vmaxq_u32(a, b) }
+        fn total(a: Self) -> i32 { vaddvq_u32(a) as i32 }
+        fn largest(a: Self) -> u32 { vmaxvq_u32(a) }
+        fn store_bytes(at: *mut u8, value: Self) {
+            let bytes = vqtbl1_u8(vreinterpretq_u8_u32(value), vcreate_u8(0x0c08_0400));
+            at.cast::<u32>().write_unaligned(vget_lane_u32::<0>(vreinterpret_u32_u8(bytes)))
+        }
         fn shift_left(a: Self, by: usize) -> Self { vshlq_u32(a, vdupq_n_s32(by as i32)) }
         fn shift_right(a: Self, by: usize) -> Self { vshlq_u32(a, vdupq_n_s32(-(by as i32))) }
         fn to_floats(integers: Self) -> Self { vreinterpretq_u32_f32(vcvtq_f32_s32(vreinterpretq_s32_u32(integers))) }

@@ -8,10 +8,11 @@ use std::mem::MaybeUninit;
 
 use super::decode::RunOfRows;
 use super::narrow::{LeftRun, MOST_ROWS, Narrowed, Narrowing, Source, bands};
-use super::stream::{Stream, TILE_COLUMNS};
+use super::stream::Stream;
 use super::vector::{Dot, Vector};
 use crate::base::{Layout, PANEL, Quantization, RUN, STEPS};
-use crate::runtime::cpu::gemm::Gemm;
+use crate::runtime::cpu::gemm::task::Gemm;
+use crate::runtime::cpu::gemm::weight::TILE_COLUMNS;
 
 /// The sums of one row, as floats or integers.
 #[derive(Clone, Copy)]
@@ -45,12 +46,18 @@ pub(super) type TileFn = unsafe fn(Tile<'_>);
 /// Computes the task's part of the product.
 ///
 /// # Safety
-/// The machine must have the instructions of `add_tile`, which must suit the panels. Each element of the task's operands
-/// must be readable, its rows the wanted ones, and its part of the product this thread's alone.
+/// The machine must have `V` and the instructions of `add_tile`, which must suit the panels. Each element of the task's
+/// operands must be readable, its rows the wanted ones, and its part of the product this thread's alone.
 #[inline(always)]
-pub(super) unsafe fn multiply(task: &Gemm<'_>, right: &Panels, room: Narrowed<'_>, how: Narrowing, add_tile: TileFn) {
+pub(super) unsafe fn multiply<V: Vector>(
+    task: &Gemm<'_>,
+    right: &Panels,
+    room: Narrowed<'_>,
+    how: Narrowing,
+    add_tile: TileFn,
+) {
     // SAFETY: the rows are readable, and the wanted ones.
-    let mut narrowed = unsafe { room.fill(&task.left, task.rows.clone(), task.depth, how) };
+    let mut narrowed = unsafe { room.fill::<V>(&task.left, task.rows.clone(), task.depth, how) };
     let wanted = right.first_row + task.columns.start..right.first_row + task.columns.end;
     let flip = if how.source != Source::Floats && how.zero != 0 { 0x8080_8080 } else { 0 };
     let mut room = [MaybeUninit::uninit(); MOST_ROWS + 1];

@@ -12,7 +12,6 @@ mod stream;
 #[cfg(test)]
 mod tests;
 mod vector;
-mod weight;
 mod widen;
 #[cfg(target_arch = "x86_64")]
 mod x86;
@@ -22,12 +21,11 @@ use std::ops::Range;
 use integer::{Panels, Tile, TileFn};
 pub(in crate::runtime::cpu) use narrow::{Held, LeftRun, Narrowed, RowsOfStage};
 use narrow::{Narrowing, Source};
-pub(in crate::runtime::cpu) use stream::TILE_COLUMNS;
 use vector::Dot;
-pub(in crate::runtime::cpu) use weight::Weight;
-use weight::{RowFn, WidenFn};
 
 use super::task::Gemm;
+pub(in crate::runtime::cpu) use super::weight::TILE_COLUMNS;
+use super::weight::{RowFn, Weight, WidenFn};
 use crate::base::{Quantization, RUN};
 use crate::program::cpu::{QuantizedMatrix, RightLayout, Signs, Target};
 
@@ -92,7 +90,7 @@ macro_rules! integers {
         #[target_feature(enable = $features)]
         unsafe fn multiply(task: &Gemm<'_>, right: &Panels, room: Narrowed<'_>, how: Narrowing, add_tile: TileFn) {
             // SAFETY: the machine has the set, and the arguments are as that function demands.
-            unsafe { integer::multiply(task, right, room, how, add_tile) }
+            unsafe { integer::multiply::<<$dot as Dot>::Vector>(task, right, room, how, add_tile) }
         }
         #[target_feature(enable = $features)]
         unsafe fn add_blocks<const Q: usize>(tile: Tile<'_>) {

@@ -3,6 +3,7 @@
 use std::mem::MaybeUninit;
 use std::ops::Range;
 
+use super::vector::Vector;
 use crate::base::{RUN, STEPS};
 use crate::runtime::cpu::caches::L2;
 use crate::runtime::cpu::gemm::left::Left;
@@ -87,9 +88,9 @@ impl<'a> Narrowed<'a> {
     /// Each of the [`bands`] of these `rows` in turn: its first run in every row, then its second, and so on.
     ///
     /// # Safety
-    /// The rows must be readable to this `depth`, and be the wanted ones.
+    /// The machine must have `V`. The rows must be readable to this `depth`, and be the wanted ones.
     #[inline(always)]
-    pub(super) unsafe fn fill(
+    pub(super) unsafe fn fill<V: Vector>(
         self,
         left: &Left<'_>,
         rows: Range<usize>,
@@ -105,7 +106,7 @@ impl<'a> Narrowed<'a> {
             if holds.0 != wanted {
                 let offsets = left.row_offsets(rows.start + band.start..rows.start + band.end);
                 // SAFETY: these rows are among the readable ones.
-                unsafe { narrow_band(left, &offsets, depth, how, own) };
+                unsafe { narrow_band::<V>(left, &offsets, depth, how, own) };
             }
         }
         holds.0 = wanted;
@@ -115,9 +116,9 @@ impl<'a> Narrowed<'a> {
 }
 
 /// # Safety
-/// The rows that start at `offsets` must be readable to this `depth`.
+/// The machine must have `V`, and the rows that start at `offsets` must be readable to this `depth`.
 #[inline(always)]
-unsafe fn narrow_band(
+unsafe fn narrow_band<V: Vector>(
     left: &Left<'_>,
     offsets: &[isize],
     depth: usize,
@@ -127,11 +128,11 @@ unsafe fn narrow_band(
     let (start, step) = (left.start.cast::<u32>(), left.depth_step());
     for (first, out) in (0..depth).step_by(RUN).zip(out.chunks_exact_mut(offsets.len() + how.extra_rows())) {
         let pieces = left.depth_runs(first..depth.min(first + RUN));
-        let (is_whole, mut gathered) = (pieces[0].len == RUN && step == 1, [0; RUN]);
+        let (whole, mut gathered) = ((pieces[0].len == RUN && step == 1).then_some(pieces[0].offset), [0; RUN]);
         for (&row, out) in offsets.iter().zip(&mut *out) {
-            let elements: &[u32; RUN] = if is_whole {
+            let elements: &[u32; RUN] = if let Some(offset) = whole {
                 // SAFETY: the run's elements are neighbours, and readable.
-                unsafe { &*start.offset(row + pieces[0].offset).cast() }
+                unsafe { &*start.offset(row + offset).cast() }
             } else {
                 let mut filled = 0;
                 for piece in &pieces {
@@ -143,45 +144,59 @@ unsafe fn narrow_band(
                 }
                 &gathered
             };
-            out.write(narrow_run(elements, how));
+            // SAFETY: the machine has `V`.
+            unsafe { narrow_run::<V>(elements, how, out) };
         }
         if how.source == Source::Unsigned {
-            out[offsets.len()].write(narrow_run(&[128 + 1; RUN], how));
+            // SAFETY: the machine has `V`.
+            unsafe { narrow_run::<V>(&[128 + 1; RUN], how, &mut out[offsets.len()]) };
         }
     }
 }
 
+/// # Safety
+/// The machine must have `V`.
 #[inline(always)]
-fn narrow_run(elements: &[u32; RUN], how: Narrowing) -> LeftRun {
+unsafe fn narrow_run<V: Vector>(elements: &[u32; RUN], how: Narrowing, out: &mut MaybeUninit<LeftRun>) {
     /// Adding it leaves a small number's nearest integer, ties to even, in the low bits.
     const ROUNDER: f32 = (3 << 22) as f32;
-    let (mut integers, mut scale) = ([0; RUN], 1.0);
-    if how.source == Source::Floats {
-        // Compared by their bits, NaN is the largest. It then makes the scale, and so the row's products, NaN too.
-        let largest = f32::from_bits(elements.iter().fold(0, |largest, bits| largest.max(bits & 0x7fff_ffff)));
-        scale = largest / 127.0;
-        let inverse = if scale >= f32::MIN_POSITIVE { 127.0 / largest } else { 0.0 };
-        for (integer, &bits) in integers.iter_mut().zip(elements) {
-            *integer = (f32::from_bits(bits) * inverse + ROUNDER).to_bits().wrapping_sub(ROUNDER.to_bits()) as i32;
+    let (vectors, out) = (RUN / V::LANES, out.as_mut_ptr());
+    // SAFETY: the machine has `V`. Each vector is inside the run, and each field is written.
+    unsafe {
+        let (mut scale, mut inverse) = (1.0, 1.0);
+        if how.source == Source::Floats {
+            // Compared by their bits, NaN is the largest. It then makes the scale, and so the row's products, NaN too.
+            let mut magnitudes = V::splat(0);
+            for number in 0..vectors {
+                let own = V::load(elements.as_ptr().add(number * V::LANES));
+                magnitudes = V::max(magnitudes, V::and(own, V::splat(0x7fff_ffff)));
+            }
+            let largest = f32::from_bits(V::largest(magnitudes));
+            scale = largest / 127.0;
+            inverse = if scale >= f32::MIN_POSITIVE { 127.0 / largest } else { 0.0 };
         }
-    } else {
-        let middle = if how.source == Source::Unsigned { 128 } else { 0 };
-        for (integer, &bits) in integers.iter_mut().zip(elements) {
-            *integer = (bits as i32).wrapping_sub(middle);
+        let mut halves = [V::splat(0); 2];
+        for number in 0..vectors {
+            let own = V::load(elements.as_ptr().add(number * V::LANES));
+            let integers = match how.source {
+                Source::Floats => {
+                    let shifted =
+                        V::add_floats(V::mul(own, V::splat(f32::to_bits(inverse))), V::splat(ROUNDER.to_bits()));
+                    V::add(shifted, V::splat(ROUNDER.to_bits().wrapping_neg()))
+                }
+                Source::Signed => own,
+                Source::Unsigned => V::add(own, V::splat(128u32.wrapping_neg())),
+            };
+            V::store_bytes((&raw mut (*out).steps).cast::<u8>().add(number * V::LANES), integers);
+            halves[2 * number / vectors] = V::add(halves[2 * number / vectors], integers);
         }
-    }
-    let sum = |integers: &[i32]| integers.iter().fold(0, |sum: i32, &integer| sum.wrapping_add(integer));
-    let sums =
-        if how.has_two_groups { [sum(&integers[..RUN / 2]), sum(&integers[RUN / 2..])] } else { [sum(&integers), 0] };
-    let mut bytes = [0; RUN];
-    for (byte, integer) in bytes.iter_mut().zip(integers) {
-        *byte = integer as u8;
-    }
-    LeftRun {
-        // SAFETY: both are plain integers of one size in all.
-        steps: unsafe { std::mem::transmute::<[u8; RUN], [u32; STEPS]>(bytes) },
-        scale,
-        starts: [sums[0].wrapping_mul(-how.zero), sums[1].wrapping_mul(-how.zero)],
-        totals: [sums[0] as f32 * scale, sums[1] as f32 * scale],
+        let sums = if how.has_two_groups {
+            [V::total(halves[0]), V::total(halves[1])]
+        } else {
+            [V::total(V::add(halves[0], halves[1])), 0]
+        };
+        (*out).scale = scale;
+        (*out).starts = [sums[0].wrapping_mul(-how.zero), sums[1].wrapping_mul(-how.zero)];
+        (*out).totals = [sums[0] as f32 * scale, sums[1] as f32 * scale];
     }
 }

@@ -1,10 +1,7 @@
 //! Fetches a tile's panels ahead of the loop that reads them.
 
-use crate::base::{LINE, PANEL};
+use crate::base::LINE;
 use crate::runtime::cpu::caches::prefetch;
-
-/// A tile is two panels of the weight, and so has this many columns of the product.
-pub(in crate::runtime::cpu) const TILE_COLUMNS: usize = 2 * PANEL;
 
 /// How far ahead each panel is fetched, in bytes.
 const LEAD: usize = 2048;

@@ -2,8 +2,8 @@
 
 use crate::base::STEPS;
 
-/// A register of 32-bit lanes, which hold integers or floats. Each lane belongs to another row of the weight. Every
-/// function needs a machine that has the register, and pointers that are valid for all its lanes.
+/// A register of 32-bit lanes, which hold integers or floats. In a product, each lane belongs to another row of the
+/// weight. Every function needs a machine that has the register, and pointers that are valid for all its lanes.
 pub(super) trait Vector: Copy {
     const LANES: usize;
 
@@ -15,6 +15,14 @@ pub(super) trait Vector: Copy {
     unsafe fn xor(a: Self, b: Self) -> Self;
     /// Of integers. It wraps.
     unsafe fn add(a: Self, b: Self) -> Self;
+    /// Of integers below 2^31.
+    unsafe fn max(a: Self, b: Self) -> Self;
+    /// [`Vector::add`] across the lanes.
+    unsafe fn total(a: Self) -> i32;
+    /// [`Vector::max`] across the lanes.
+    unsafe fn largest(a: Self) -> u32;
+    /// Writes the low byte of each lane.
+    unsafe fn store_bytes(at: *mut u8, value: Self);
     unsafe fn shift_left(a: Self, by: usize) -> Self;
     /// It brings in zeros.
     unsafe fn shift_right(a: Self, by: usize) -> Self;

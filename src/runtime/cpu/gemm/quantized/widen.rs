@@ -7,9 +7,8 @@ use std::ops::Range;
 use half::f16;
 
 use super::decode::{Group, RunOfRows};
-use super::stream::{Stream, TILE_COLUMNS};
+use super::stream::Stream;
 use super::vector::Vector;
-use super::weight::Weight;
 use crate::base::{DType, Layout, PANEL, Quantization, RUN, STEPS};
 use crate::program::cpu::{RightElement, RightLayout};
 use crate::runtime::cpu::gemm::kernel::Kernel;
@@ -17,6 +16,7 @@ use crate::runtime::cpu::gemm::pack_right::RightBlock;
 use crate::runtime::cpu::gemm::right::{Format, Panels, Right};
 use crate::runtime::cpu::gemm::rounding::{Rounding, rounded};
 use crate::runtime::cpu::gemm::task::Gemm;
+use crate::runtime::cpu::gemm::weight::{TILE_COLUMNS, Weight};
 
 /// The value of the code in one `byte` of each lane.
 ///

@@ -6,11 +6,15 @@ use super::vector::{Dot, Vector, dot_instruction};
 use crate::base::STEPS;
 use crate::runtime::cpu::gemm::simd::operations;
 
+/// Where the low bytes of four lanes are.
+const LOW_BYTES: u32 = 0x0c08_0400;
+
 /// Implements [`Vector`] from the names of its intrinsics.
 macro_rules! vector {
     (
         $vector:ty: $lanes:literal,
-        integers: $splat:ident $load:ident $store:ident $and:ident $or:ident $xor:ident $add:ident $left:ident $right:ident,
+        integers: $splat:ident $load:ident $store:ident $and:ident $or:ident $xor:ident $add:ident $max:ident
+            $left:ident $right:ident,
         floats: $as_floats:ident $as_bits:ident $convert:ident $add_floats:ident $mul:ident,
         $($own:tt)*
     ) => {
@@ -25,6 +29,7 @@ macro_rules! vector {
                 fn or(a: Self, b: Self) -> Self { $or(a, b) }
                 fn xor(a: Self, b: Self) -> Self { $xor(a, b) }
                 fn add(a: Self, b: Self) -> Self { $add(a, b) }
+                fn max(a: Self, b: Self) -> Self { $max(a, b) }
                 fn shift_left(a: Self, by: usize) -> Self { $left(a, _mm_cvtsi32_si128(by as i32)) }
                 fn shift_right(a: Self, by: usize) -> Self { $right(a, _mm_cvtsi32_si128(by as i32)) }
                 fn to_floats(integers: Self) -> Self { $as_bits($convert(integers)) }
@@ -39,8 +44,17 @@ macro_rules! vector {
 vector! {
     __m128i: 4,
     integers: _mm_set1_epi32 _mm_loadu_si128 _mm_storeu_si128 _mm_and_si128 _mm_or_si128 _mm_xor_si128 _mm_add_epi32
-        _mm_sll_epi32 _mm_srl_epi32,
+        _mm_max_epi32 _mm_sll_epi32 _mm_srl_epi32,
     floats: _mm_castsi128_ps _mm_castps_si128 _mm_cvtepi32_ps _mm_add_ps _mm_mul_ps,
+    fn total(a: Self) -> i32 {
+        let pairs = Self::add(a, _mm_srli_si128::<8>(a));
+        _mm_cvtsi128_si32(Self::add(pairs, _mm_srli_si128::<4>(pairs)))
+    }
+    fn largest(a: Self) -> u32 {
+        let pairs = Self::max(a, _mm_srli_si128::<8>(a));
+        _mm_cvtsi128_si32(Self::max(pairs, _mm_srli_si128::<4>(pairs))) as u32
+    }
+    fn store_bytes(at: *mut u8, value: Self) { _mm_storeu_si32(at, _mm_shuffle_epi8(value, Self::splat(LOW_BYTES))) }
     fn mul_add(a: Self, b: Self, c: Self) -> Self { Self::add_floats(Self::mul(a, b), c) }
     fn widen_halves(halves: Self) -> Self {
         let magnitude = Self::and(halves, Self::splat(0x7fff));
@@ -55,8 +69,16 @@ vector! {
 vector! {
     __m256i: 8,
     integers: _mm256_set1_epi32 _mm256_loadu_si256 _mm256_storeu_si256 _mm256_and_si256 _mm256_or_si256 _mm256_xor_si256
-        _mm256_add_epi32 _mm256_sll_epi32 _mm256_srl_epi32,
+        _mm256_add_epi32 _mm256_max_epi32 _mm256_sll_epi32 _mm256_srl_epi32,
     floats: _mm256_castsi256_ps _mm256_castps_si256 _mm256_cvtepi32_ps _mm256_add_ps _mm256_mul_ps,
+    fn total(a: Self) -> i32 { Vector::total(_mm_add_epi32(_mm256_castsi256_si128(a), _mm256_extracti128_si256::<1>(a))) }
+    fn largest(a: Self) -> u32 {
+        Vector::largest(_mm_max_epi32(_mm256_castsi256_si128(a), _mm256_extracti128_si256::<1>(a)))
+    }
+    fn store_bytes(at: *mut u8, value: Self) {
+        let halves = _mm256_shuffle_epi8(value, Self::splat(LOW_BYTES));
+        _mm_storeu_si64(at, _mm_unpacklo_epi32(_mm256_castsi256_si128(halves), _mm256_extracti128_si256::<1>(halves)))
+    }
     fn mul_add(a: Self, b: Self, c: Self) -> Self {
         _mm256_castps_si256(_mm256_fmadd_ps(_mm256_castsi256_ps(a), _mm256_castsi256_ps(b), _mm256_castsi256_ps(c)))
     }
@@ -69,8 +91,11 @@ vector! {
 vector! {
     __m512i: 16,
     integers: _mm512_set1_epi32 _mm512_loadu_si512 _mm512_storeu_si512 _mm512_and_si512 _mm512_or_si512 _mm512_xor_si512
-        _mm512_add_epi32 _mm512_sll_epi32 _mm512_srl_epi32,
+        _mm512_add_epi32 _mm512_max_epi32 _mm512_sll_epi32 _mm512_srl_epi32,
     floats: _mm512_castsi512_ps _mm512_castps_si512 _mm512_cvtepi32_ps _mm512_add_ps _mm512_mul_ps,
+    fn total(a: Self) -> i32 { _mm512_reduce_add_epi32(a) }
+    fn largest(a: Self) -> u32 { _mm512_reduce_max_epi32(a) as u32 }
+    fn store_bytes(at: *mut u8, value: Self) { _mm_storeu_si128(at.cast(), _mm512_cvtepi32_epi8(value)) }
     fn mul_add(a: Self, b: Self, c: Self) -> Self {
         _mm512_castps_si512(_mm512_fmadd_ps(_mm512_castsi512_ps(a), _mm512_castsi512_ps(b), _mm512_castsi512_ps(c)))
     }

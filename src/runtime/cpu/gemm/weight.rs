@@ -2,9 +2,11 @@
 
 use std::ops::Range;
 
-use super::stream::TILE_COLUMNS;
-use crate::base::RUN;
+use crate::base::{PANEL, RUN};
 use crate::program::cpu::QuantizedMatrix;
+
+/// A tile is two panels of the weight, and so has this many columns of the product.
+pub(in crate::runtime::cpu) const TILE_COLUMNS: usize = 2 * PANEL;
 
 /// Writes some runs of a panel as floats: a line for each element of the depth, a stride apart.
 pub(super) type WidenFn = unsafe fn(*const u32, Range<usize>, *mut f32, usize);
