@@ -5,14 +5,16 @@ use std::borrow::Cow;
 use std::cmp::Reverse;
 use std::collections::HashMap;
 use std::io::{self, Write};
+use std::io::{Read, Seek, SeekFrom};
 use std::ops::Range;
+use std::path::Path;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::format::VERSION;
 use super::format::manifest::{Index, Section};
-use crate::base::{Buffer, Result, bail, describe_start, ensure, error};
+use crate::base::{Buffer, Error, Result, bail, describe_start, ensure, error};
 use crate::runtime::cpu::Team;
 
 /// Like PNG's, it shows a transfer that took the file for text.
@@ -126,6 +128,26 @@ pub(super) fn manifest_of(file: &[u8]) -> Result<Index> {
     Index::parse(manifest)
 }
 
+/// One section of an open file, checked. Its header and manifest take `front` bytes.
+pub(super) fn read_section(
+    mut file: impl Read + Seek,
+    front: usize,
+    section: &Section,
+    path: &Path,
+) -> Result<Vec<u8>> {
+    let (start, mut bytes) = (front.next_multiple_of(ALIGNMENT).saturating_add(section.offset), Vec::new());
+    let read =
+        file.seek(SeekFrom::Start(start as u64)).and_then(|_| file.take(section.length as u64).read_to_end(&mut bytes));
+    read.map_err(|cause| Error::io("read", path, cause))?;
+    let (range, path) = (start..start.saturating_add(section.length), path.display());
+    ensure!(
+        checksum(&bytes) == section.checksum,
+        Format,
+        "{path} is damaged or cut short: bytes {range:?} fail their checksum"
+    );
+    Ok(bytes)
+}
+
 /// The sections of a file that is being read.
 pub(super) struct Reader<'a> {
     file: &'a Buffer,
@@ -181,6 +203,6 @@ impl<'a> Reader<'a> {
     }
 }
 
-fn cut_short(length: usize, needed: usize) -> crate::base::Error {
+fn cut_short(length: usize, needed: usize) -> Error {
     error!(Format, "the file is cut short: it has {length} bytes, and needs at least {needed}")
 }

@@ -7,7 +7,7 @@ use std::path::Path;
 
 use super::container;
 use super::format::manifest::Index;
-use crate::base::{Error, Result};
+use crate::base::{Error, Result, bail};
 use crate::program::cpu::Target;
 use crate::program::cuda::Gpu;
 use crate::tensor::{Linkage, attempt};
@@ -40,17 +40,25 @@ impl Manifest {
     /// Reads the manifest of the artifact at `path`, and no more of the file.
     #[track_caller]
     pub fn read(path: impl AsRef<Path>) -> Result<Manifest> {
-        let path = path.as_ref();
         attempt("read", || {
-            let failed = |cause| Error::io("read", path, cause);
-            let (file, mut front) = (File::open(path).map_err(failed)?, Vec::new());
-            (&file).take(container::HEADER_BYTES as u64).read_to_end(&mut front).map_err(failed)?;
-            let rest = container::front_length(&front).map_err(|error| error.about(path.display()))? - front.len();
-            (&file).take(rest as u64).read_to_end(&mut front).map_err(failed)?;
-            let index = container::manifest_of(&front).map_err(|error| error.about(path.display()))?;
+            let (_, _, index) = open(path.as_ref())?;
             let targets = index.targets.iter().filter_map(|name| name.parse().ok()).collect();
             let gpus = index.targets.iter().filter_map(|name| name.parse().ok()).collect();
             Ok(Manifest(Parsed { index, targets, gpus }))
+        })
+    }
+
+    /// Reads one of the [`files`](Manifest::files) of the artifact at `path`. It loads no function, so it needs no trust in
+    /// the artifact, and one thread can parse a vocabulary while another loads the model.
+    #[track_caller]
+    pub fn read_file(path: impl AsRef<Path>, name: &str) -> Result<Vec<u8>> {
+        let path = path.as_ref();
+        attempt("read_file", || {
+            let (file, front, index) = open(path)?;
+            let Some(section) = index.files.get(name) else {
+                bail!(Link, "{} has no file {name:?}, only {:?}", path.display(), index.files.keys())
+            };
+            container::read_section(&file, front, section, path)
         })
     }
 
@@ -92,6 +100,17 @@ impl Manifest {
     fn hidden(&self, linkage: Linkage) -> Vec<&str> {
         self.0.index.hidden_inputs.iter().filter(|input| input.linkage() == linkage).map(|input| &*input.name).collect()
     }
+}
+
+/// The artifact's file, how many bytes its header and manifest take, and the manifest.
+fn open(path: &Path) -> Result<(File, usize, Index)> {
+    let failed = |cause| Error::io("read", path, cause);
+    let (file, mut front) = (File::open(path).map_err(failed)?, Vec::new());
+    (&file).take(container::HEADER_BYTES as u64).read_to_end(&mut front).map_err(failed)?;
+    let rest = container::front_length(&front).map_err(|error| error.about(path.display()))? - front.len();
+    (&file).take(rest as u64).read_to_end(&mut front).map_err(failed)?;
+    let index = container::manifest_of(&front).map_err(|error| error.about(path.display()))?;
+    Ok((file, front.len(), index))
 }
 
 impl fmt::Display for Manifest {

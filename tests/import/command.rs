@@ -60,11 +60,19 @@ fn flags_settle_inputs_targets_and_files() -> Result<()> {
     let artifact = Loader::new().recompile_all(desk.path("m.kiln"))?;
     assert_eq!(artifact.file("labels.txt")?, b"cat\ndog\n");
     refused(artifact.file("config.json"), ErrorKind::Link, &["\"config.json\"", "labels.txt"]);
+    assert_eq!(Manifest::read_file(desk.path("m.kiln"), "labels.txt")?, b"cat\ndog\n");
+    refused(Manifest::read_file(desk.path("m.kiln"), "config.json"), ErrorKind::Link, &["config.json", "labels.txt"]);
 
     let mut damaged = fs::read(desk.path("m.kiln")).unwrap();
     let at = damaged.windows(4).position(|own| own == b"cat\n").unwrap();
     damaged[at] = b'b';
     refused(Loader::new().recompile_all(tracekiln::Source::bytes(&damaged)), ErrorKind::Format, &["damaged"]);
+    fs::write(desk.path("damaged.kiln"), damaged).unwrap();
+    refused(
+        Manifest::read_file(desk.path("damaged.kiln"), "labels.txt"),
+        ErrorKind::Format,
+        &["damaged.kiln is damaged"],
+    );
     Ok(())
 }
 

@@ -2,19 +2,19 @@
 
 use std::path::Path;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use tokenizers::Tokenizer;
 use tracekiln::nn::Weights;
-use tracekiln::{Artifact, Compiler, DType, Loader, Quantization};
+use tracekiln::{Artifact, Compiler, DType, Loader, Manifest, Quantization};
 
 use crate::checkpoint::Checkpoint;
 use crate::decoder::{self, Decoder};
 use crate::generator::{self, Generator};
 use crate::prompt::Prompter;
 use crate::vocabulary::Vocabulary;
-use crate::{gguf, source};
+use crate::{gguf, source, stored_tokenizer};
 
-const TOKENIZER_FILE: &str = "tokenizer.json";
+const TOKENIZER_FILE: &str = "vocabulary.json";
 const PROMPTER_FILE: &str = "prompter.json";
 
 /// A model and its tokenizer.
@@ -57,19 +57,22 @@ impl LanguageModel {
     /// # Safety
     /// As for [`Loader::load`]: the file holds machine code.
     pub unsafe fn load(path: &Path) -> Result<LanguageModel> {
-        // SAFETY: the caller trusts the file.
-        let artifact = unsafe { Loader::new().load_all(path) }?;
+        let (artifact, tokenizer) = std::thread::scope(|scope| {
+            let tokenizer = scope.spawn(|| stored_tokenizer::read(&Manifest::read_file(path, TOKENIZER_FILE)?));
+            // SAFETY: the caller trusts the file.
+            (unsafe { Loader::new().load_all(path) }, tokenizer.join().expect("reading it does not panic"))
+        });
+        let artifact = artifact?;
         ensure!(artifact.files().contains(&PROMPTER_FILE), "{} is not an artifact that --save wrote", path.display());
-        let tokenizer = Tokenizer::from_bytes(artifact.file(TOKENIZER_FILE)?).map_err(|cause| anyhow!(cause))?;
         let prompter = serde_json::from_slice(artifact.file(PROMPTER_FILE)?)?;
-        Ok(LanguageModel { network: Network::Compiled(artifact), tokenizer, prompter })
+        Ok(LanguageModel { network: Network::Compiled(artifact), tokenizer: tokenizer?, prompter })
     }
 
     /// Compiles the model, and writes it with its tokenizer and its template as one artifact.
     pub fn save(&self, compiler: &Compiler, path: &Path) -> Result<()> {
         let Network::Weights(decoder) = &self.network else { bail!("the model is an artifact already") };
         Ok(generator::artifact(&**decoder, compiler)?
-            .with_file(TOKENIZER_FILE, self.tokenizer.to_string(false).map_err(|cause| anyhow!(cause))?)
+            .with_file(TOKENIZER_FILE, stored_tokenizer::write(&self.tokenizer)?)
             .with_file(PROMPTER_FILE, serde_json::to_vec(&self.prompter)?)
             .save(path)?)
     }

@@ -23,6 +23,8 @@ pub mod sampling;
 pub mod sentences;
 #[cfg(feature = "cli")]
 pub mod source;
+#[cfg(feature = "cli")]
+mod stored_tokenizer;
 pub mod swin;
 pub mod training;
 pub mod vit;

@@ -121,7 +121,9 @@ fn dequantize(call: &Call<'_>) -> Result<Tensor> {
 
 /// `x` as `u8` over its own range and 0, with the scale and the zero point.
 fn dynamically_quantized(x: &Tensor) -> [Tensor; 3] {
-    let (least, greatest) = (x.amin(..).clamp_max(0), x.amax(..).clamp_min(0));
+    // Those of each row can be found by the kernel that computes the rows, while it has them.
+    let (lows, highs) = if x.rank() > 1 { (x.amin(-1), x.amax(-1)) } else { (x.clone(), x.clone()) };
+    let (least, greatest) = (lows.amin(..).clamp_max(0), highs.amax(..).clamp_min(0));
     let scale = greatest.eq(&least).where_cond(1.0, (greatest - &least) / 255.0);
     let zero = (-least / &scale).clamp(0, 255).round();
     [((x / &scale).round() + &zero).clamp(0, 255).cast(DType::U8), scale, zero.cast(DType::U8)]

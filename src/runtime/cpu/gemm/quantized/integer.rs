@@ -60,14 +60,16 @@ pub(super) unsafe fn multiply<V: Vector>(
     let mut narrowed = unsafe { room.fill::<V>(&task.left, task.rows.clone(), task.depth, how) };
     let wanted = right.first_row + task.columns.start..right.first_row + task.columns.end;
     let flip = if how.source != Source::Floats && how.zero != 0 { 0x8080_8080 } else { 0 };
-    let mut room = [MaybeUninit::uninit(); MOST_ROWS + 1];
+    let mut room = [MaybeUninit::<Sums>::uninit(); MOST_ROWS + 1];
     for band in bands(task.rows.len(), task.depth) {
         let rows = band.len() + how.extra_rows();
         let left = narrowed.split_off(..rows * task.depth.div_ceil(RUN)).expect("each band has its runs");
         for first in (wanted.start / PANEL * PANEL..wanted.end).step_by(TILE_COLUMNS) {
-            room[..rows].fill(MaybeUninit::new(Sums([0; TILE_COLUMNS])));
-            // SAFETY: those have just been written.
-            let sums: &mut [Sums] = unsafe { std::slice::from_raw_parts_mut(room.as_mut_ptr().cast(), rows) };
+            // SAFETY: the room has so many rows, and zeros are valid sums.
+            let sums: &mut [Sums] = unsafe {
+                room[..rows].as_mut_ptr().write_bytes(0, rows);
+                std::slice::from_raw_parts_mut(room.as_mut_ptr().cast(), rows)
+            };
             // A last panel that is alone is taken twice.
             let panels = [first, (first + PANEL).min(wanted.end - 1)]
                 .map(|row| right.words.wrapping_add(row / PANEL * right.panel_words));
@@ -76,9 +78,15 @@ pub(super) unsafe fn multiply<V: Vector>(
             unsafe { add_tile(Tile { panels, panel_words, first_run, left, sums, flip }) };
 
             if how.source == Source::Unsigned {
-                let Sums(of_ones) = sums[band.len()];
-                for (sum, of_ones) in sums.iter_mut().flat_map(|row| row.0.iter_mut().zip(&of_ones)) {
-                    *sum = sum.wrapping_add(of_ones << 7);
+                for column in (0..TILE_COLUMNS).step_by(V::LANES) {
+                    // SAFETY: the machine has `V`, and each vector is inside its row.
+                    unsafe {
+                        let lost = V::shift_left(V::load(sums[band.len()].0.as_ptr().add(column)), 7);
+                        for Sums(row) in &mut sums[..band.len()] {
+                            let at = row.as_mut_ptr().add(column);
+                            V::store(at, V::add(V::load(at), lost));
+                        }
+                    }
                 }
             }
             let own = first.max(wanted.start)..wanted.end.min(first + TILE_COLUMNS);

@@ -3,8 +3,9 @@
 use crate::base::LINE;
 use crate::runtime::cpu::caches::prefetch;
 
-/// How far ahead each panel is fetched, in bytes.
-const LEAD: usize = 2048;
+/// How far ahead each panel is fetched, in bytes. Half as far gave a Zen 5 a little less of its bandwidth, and a quarter
+/// much less. Twice as far wastes too much at the end of a thread's share.
+const LEAD: usize = 8192;
 
 /// Where the fetching has got to. Past the end of a panel it goes on in the next tile's.
 pub(super) struct Stream {
