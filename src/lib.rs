@@ -137,6 +137,7 @@ pub mod __private {
 #[doc = include_str!("../docs/sizes.md")]
 #[doc = include_str!("../docs/training.md")]
 #[doc = include_str!("../docs/deploying.md")]
+#[doc = include_str!("../docs/quantizing.md")]
 #[doc = include_str!("../docs/gpu.md")]
 #[doc = include_str!("../docs/debugging.md")]
 #[doc = include_str!("../docs/from-pytorch.md")]

@@ -136,7 +136,11 @@ impl Scan {
     /// zeros.
     fn empty_output(&mut self, step: Step<'_>, origin: &Origin) -> Result<Snapshot> {
         let types = if cfg!(feature = "compiler") {
-            let mut example = self.start.clone();
+            let plain = |own: &Tensor| match own.quantization() {
+                Some(_) => Tensor::fake(own.shape(), own.dtype()).to(own.device()),
+                None => own.clone(),
+            };
+            let mut example = self.start.with_tensors(self.start.leaves.tensors.iter().map(plain));
             example.append(self.item(|item| Tensor::fake(&item.shape()[1..], item.dtype()).to(item.device())));
             let (_session, leaves) = Session::begin(&example.flat(), SizePolicy::default(), None, origin)?;
             let mut parts = Parts::new(&example.tokens, leaves);

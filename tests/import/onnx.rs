@@ -190,3 +190,30 @@ fn external_data_lies_beside_the_model_or_in_the_hubs_cache() -> Result<()> {
     assert_eq!(Model::open(&path)?.forward(&call())?["y"].item::<f32>()?, 420.0);
     Ok(())
 }
+
+#[test]
+fn a_dequantized_weight_is_multiplied_as_it_is_stored() -> Result<()> {
+    let codes = Tensor::randint(-128, 128, [64 * 32], DType::I8, 0).to_vec::<i8>()?;
+    let parts = [
+        weight("w", I8, &[64, 32], field(9, Vec::from_iter(codes.into_iter().map(i8::cast_unsigned)))),
+        weight("each", F32, &[32], floats(&Tensor::rand([32], DType::F32, 1).to_vec()?)),
+        weight("one", F32, &[], floats(&[0.0625])),
+        node("QuantizeLinear", "x one", "steps", &[]),
+        node("DequantizeLinear", "steps one", "rounded", &[]),
+        input("x", F32, "3 64"),
+        output("y"),
+    ];
+    let call = named([("x", Tensor::rand([3, 64], DType::F32, 2))]);
+    for (op, scale) in [("MatMul", "each"), ("MatMul", "one"), ("Gemm", "each")] {
+        for (left, stored) in [("x", "by Affine8["), ("rounded", "by packed i8[")] {
+            let nodes =
+                [node("DequantizeLinear", &format!("w {scale}"), "b", &[]), node(op, &format!("{left} b"), "y", &[])];
+            let model = Model::from_bytes(&model(18, &[parts.concat(), nodes.concat()]))?;
+            let compiled = model.aot_compile(&Compiler::new())?;
+            let (got, kernels): (Tensors, _) = (compiled.call(&call)?, compiled.explain().kernels().join("\n"));
+            assert!(kernels.contains(stored), "{op} of {left}, with the scale {scale}: {kernels}");
+            assert!(got["y"].allclose(&model.forward(&call)?["y"], 1e-5, 1e-3)?);
+        }
+    }
+    Ok(())
+}

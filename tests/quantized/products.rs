@@ -143,3 +143,13 @@ fn the_compiler_quantizes_a_weight_along_the_axes_that_it_sums() -> Result<()> {
     f.verify(&x)?;
     Ok(())
 }
+
+#[test]
+fn the_compiler_leaves_a_mask_that_is_looked_up() -> Result<()> {
+    for hidden in [f32::NEG_INFINITY, f32::MIN] {
+        let mask = Tensor::full([300, 300], hidden, DType::F32).triu(1);
+        let (rows, ids) = (|ids: &Tensor| ids.embedding(&mask), Tensor::from_vec(vec![7i64, 299], [2]));
+        assert_eq!(bits(&int8().quantize_weights(Q8_0).compile(rows).call(&ids)?), bits(&rows(&ids)));
+    }
+    Ok(())
+}

@@ -175,6 +175,15 @@ fn the_blocks_are_found_in_a_loop_after_a_break_and_in_state() -> Result<()> {
 }
 
 #[test]
+fn it_may_be_the_state_of_a_scan_over_nothing() -> Result<()> {
+    let (weight, nothing) = (randn([16, 64], 0).quantize(Q8_0), Tensor::zeros([0, 64], DType::F32));
+    let (state, outputs) =
+        scan(weight, &nothing, |weight: Tensor, x: Tensor| (weight.clone(), x.linear(&weight, None)));
+    assert_eq!((state.quantization(), outputs.dims()), (Some(Q8_0), vec![0, 16]));
+    Ok(())
+}
+
+#[test]
 fn an_adapter_trains_on_top() -> Result<()> {
     type Model = (Linear, Tensor);
     let base = Linear::new(&Weights::random(0), 100, 48)?.quantize(Q4_0);

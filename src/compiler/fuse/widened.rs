@@ -1,7 +1,7 @@
 //! Finds the matrix in blocks behind a value, so that a product or a lookup can read the blocks where they lie.
 
-use super::index::{Index, MOST_VIEWS, through_view};
-use crate::base::{Blocked, DType};
+use super::index::{Index, MOST_VIEWS, counters, through_view};
+use crate::base::{Blocked, DType, Symbol};
 use crate::graph::{Block, NodeId, Op};
 
 /// A value that only rearranges and casts a matrix in blocks.
@@ -30,7 +30,14 @@ impl Widened {
         None
     }
 
-    /// Likewise, with the row of the matrix and the position in it that the value has at `index`.
+    /// Whether the right `operand` of a product is such a value, and each of its sums stays within one row of the matrix.
+    pub fn is_summed_along_blocks(block: &Block, operand: NodeId) -> bool {
+        let index = counters(&block[operand].ty.shape);
+        let depth = Symbol::Loop(index.len() as u32 - 2);
+        Widened::at(block, operand, index).is_some_and(|(_, place)| !place[0].mentions(depth))
+    }
+
+    /// Like [`Widened::behind`], with the row of the matrix and the position in it that the value has at `index`.
     pub fn at(block: &Block, id: NodeId, index: Index) -> Option<(Widened, Index)> {
         let widened = Widened::behind(block, id)?;
         let path = steps(block, id).map(|id| &block[id]).take_while(|node| !matches!(node.op, Op::Widen(_)));

@@ -14,7 +14,7 @@ pub(crate) fn lower_precision(graph: &mut Graph, precision: Precision) {
         Precision::Bf16 => multiply_in_bf16(graph),
         Precision::Tf32 | Precision::Int8 => graph.body.change_each_block(&mut |block| {
             for id in (0..block.nodes.len()).map(NodeId::new) {
-                let has_blocks = || Widened::behind(block, block[id].inputs[1]).is_some();
+                let has_blocks = || Widened::is_summed_along_blocks(block, block[id].inputs[1]);
                 if is_f32_product(&block[id]) && (precision == Precision::Tf32 || has_blocks()) {
                     block.nodes[id.index()].op = Op::Contract(precision);
                 }

@@ -7,7 +7,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::smallvec;
 
 use super::dead_code;
-use crate::base::{Blocked, DType, Quantization, Result};
+use crate::base::{Blocked, DType, ErrorKind, Quantization, Result};
 use crate::compiler::fuse::{Weight, push_views};
 use crate::graph::{Block, Constant, ConstantId, Graph, Node, NodeId, Op, Type, View};
 use crate::tensor::quantized_words;
@@ -38,8 +38,11 @@ pub(crate) fn quantize_weights(graph: &mut Graph, quantization: Quantization) ->
         }
         let blocked =
             Blocked { quantization: if is_multiplied { quantization } else { Quantization::Q8_0 }, rows, depth };
-        let words = quantized_words(&matrix, blocked)
-            .map_err(|error| error.about(format_args!("a weight of {:?}", value.shape())))?;
+        let words = match quantized_words(&matrix, blocked) {
+            // A table with huge or infinite values is a mask.
+            Err(error) if !is_multiplied && error.kind() == ErrorKind::Argument => continue,
+            words => words.map_err(|error| error.about(format_args!("a weight of {:?}", value.shape())))?,
+        };
         graph.constants.push(Constant::Dense(value.device().receive(&words)?));
         let (words, views) = (ConstantId::new(graph.constants.len() - 1), View::undoing(&views, value.shape()));
         replacements.insert(id, Replacement { words, blocked, views });

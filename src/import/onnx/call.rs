@@ -153,7 +153,9 @@ fn only<T: Copy>(values: Vec<T>, number: usize) -> Result<T> {
 /// Attributes.
 impl<'a> Call<'a> {
     pub fn attribute<T: FromAttribute<'a>>(&self, name: &str) -> Result<Option<T>> {
-        debug_assert!(self.node.operator.attributes.split(' ').any(|own| own == name), "the table lists {name}");
+        // No file may set those that a node takes over from its weight's `DequantizeLinear`.
+        let is_listed = || self.node.operator.attributes.split(' ').any(|own| own == name);
+        debug_assert!(name.starts_with("weight_") || is_listed(), "the table lists {name}");
         let Some((_, attribute)) = self.node.attributes.iter().find(|(own, _)| *own == name) else { return Ok(None) };
         T::from_attribute(attribute).map(Some).ok_or_else(|| error!(Format, "its attribute {name} is not {}", T::KIND))
     }

@@ -37,11 +37,12 @@ impl Weight {
             return Ok(None);
         }
         suspended(|| {
-            let arranged =
-                |own: &Tensor| if block.is_some() { own.clone() } else { steps.along_axis(axis, &own.flatten(0, -1)) };
             let zero = constant(2).cloned().unwrap_or_else(|| scale.zeros_like().cast(steps.dtype()));
-            let [steps, scale, zero] =
-                [steps.clone(), arranged(scale), arranged(&zero)].map(|own| own.permute(&order[..]));
+            let steps = steps.permute(&order[..]);
+            let [scale, zero] = [scale, &zero].map(|own| match block {
+                Some(_) => own.permute(&order[..]),
+                None => steps.along_axis(0, &own.flatten(0, -1)),
+            });
             Ok([&steps, &scale, &zero].iter().all(|own| own.check().is_ok()).then_some(Weight {
                 steps,
                 scale,
@@ -52,7 +53,7 @@ impl Weight {
         })
     }
 
-    /// Its values, exactly, in blocks that run through all its axes but the first. A small one is not worth that.
+    /// Its values as `f32`, exactly, in blocks that run through all its axes but the first. A small one is not worth that.
     pub fn in_blocks(&self) -> Result<Option<Tensor>> {
         suspended(|| {
             let shape = self.steps.dims();
@@ -69,7 +70,7 @@ impl Weight {
             let scales = per_block(&self.scale.cast(DType::F32)).to_vec()?;
             let matrix =
                 affine_matrix([rows, depth], self.bits, block, &scales, &zeros, |row, at| codes[row * depth + at])?;
-            Ok(Some(matrix.reshape(shape).cast(self.scale.dtype())))
+            Ok(Some(matrix.reshape(shape)))
         })
     }
 
@@ -96,17 +97,18 @@ impl Weight {
     }
 }
 
-/// The product of `x` and a node's second input, which `is_turned` if it has a row for each result. `None` means that there
-/// is no faster way than to multiply those.
-pub(super) fn product(call: &Call<'_>, x: &Tensor, is_turned: bool) -> Result<Option<Tensor>> {
-    let order = |rank| (rank == 2).then(|| if is_turned { vec![0, 1] } else { vec![1, 0] });
+/// The product of `x` and a node's second input. `turned` says whether `x` is the transpose of the first input, and whether
+/// the second has a row for each result. `None` means that there is no faster way than to multiply those.
+pub(super) fn product(call: &Call<'_>, x: &Tensor, turned: [bool; 2]) -> Result<Option<Tensor>> {
+    let order = |rank| (rank == 2).then(|| if turned[1] { vec![0, 1] } else { vec![1, 0] });
     let Some(weight) = Weight::of(call, order)? else { return Ok(None) };
-    if !call.flag("transA")?
+    if !turned[0]
         && let Some((input, scale)) = weight.integer_input(call)?
     {
         return Ok(Some((input.matmul(&weight.integers(&[1, 0])?).cast(DType::F32) * scale).cast(x.dtype())));
     }
-    Ok(weight.in_blocks()?.map(|weight| x.linear(&weight.cast(x.dtype()), None)))
+    let declared = call.tensor(1)?.dtype();
+    Ok(weight.in_blocks()?.map(|weight| x.linear(&weight.cast(declared).cast(x.dtype()), None)))
 }
 
 /// Likewise for a convolution, with its bias.

@@ -11,7 +11,7 @@ const LARGEST_DETERMINANT: usize = 256;
 pub(super) const OPERATORS: &[Operator] = &[
     one("MatMul", 2, "", |call| {
         let [a, b] = call.tensors()?;
-        Ok(dequantized::product(call, &a, false)?.unwrap_or_else(|| a.matmul(&b)))
+        Ok(dequantized::product(call, &a, [false; 2])?.unwrap_or_else(|| a.matmul(&b)))
     }),
     one("Gemm", 3, "alpha beta transA transB", gemm),
     one("Einsum", ANY, "equation", |call| Ok(Tensor::einsum(call.get("equation")?, &call.all_tensors()?))),
@@ -41,7 +41,8 @@ fn scaled(x: Tensor, factor: f64) -> Tensor {
 
 fn scaled_product(call: &Call<'_>, a: &Tensor, b: &Tensor) -> Result<Tensor> {
     let (a, b) = (turned(call, "transA", a)?, turned(call, "transB", b)?);
-    let product = dequantized::product(call, &a, call.flag("transB")?)?.unwrap_or_else(|| a.matmul(&b));
+    let product =
+        dequantized::product(call, &a, [call.flag("transA")?, call.flag("transB")?])?.unwrap_or_else(|| a.matmul(&b));
     Ok(scaled(product, call.get_or("alpha", 1.0)?))
 }
 

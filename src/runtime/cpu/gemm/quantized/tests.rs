@@ -62,10 +62,8 @@ fn products_of_bytes_are_exact() {
         let want: Vec<u32> = (0..ROWS * COLUMNS).map(|at| sum(at / COLUMNS, at % COLUMNS) as u32).collect();
         for kernels in each_kernels() {
             // SAFETY: the machine runs the target, and the task is of whole matrices that nothing else has.
-            assert!(
-                product(&left, right, |task, room| unsafe { kernels.multiply_bytes(task, signs, room) }) == want,
-                "{signs:?}"
-            );
+            let got = product(&left, right, |task, room| unsafe { kernels.multiply_bytes(task, signs, room) });
+            assert!(got == want, "{signs:?}");
         }
     }
 }
