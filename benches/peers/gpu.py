@@ -111,7 +111,10 @@ def main() -> None:
         for kind in options.quantize:
             small = time_ours(name, workload, options, kind)
             gain = f"{small['micros']:.0f} us, {ours['micros'] / small['micros']:.2f} times as fast"
-            print(f"| in {kind} | {gain} |{' |' * len(theirs)} {small['error']:.1e} | {small['first']:.2f} s |", flush=True)
+            print(
+                f"| in {kind} | {gain} |{' |' * len(theirs)} {small['error']:.1e} | {small['first']:.2f} s |",
+                flush=True,
+            )
         wrong += [] if error <= workload.tolerance else [name]
     if options.transfers:
         compare_transfers(options.worker)

@@ -1,6 +1,6 @@
 """Times quantized models beside llama.cpp, in turns as `run.py` does, and compares the errors of both.
 
-LLAMA is llama.cpp's source, built for this machine in its folder `build`. FOLDER keeps the GGUF files, which this makes.
+LLAMA is llama.cpp's source, built for this machine in its folder `build`. This makes its GGUF files in FOLDER.
 """
 
 import argparse
@@ -60,7 +60,9 @@ class Bench:
     def speed(self, name: str, mode: str, precision: str) -> None:
         path, runs = self.file(name), "3" if name.startswith("smollm") else "1"
         count = PROMPT if mode == "prompt" else DECODED
-        sizes = ["-p", str(PROMPT), "-n", "0"] if mode == "prompt" else ["-p", "0", "-n", str(DECODED), "-d", str(PROMPT)]
+        sizes = (
+            ["-p", str(PROMPT), "-n", "0"] if mode == "prompt" else ["-p", "0", "-n", str(DECODED), "-d", str(PROMPT)]
+        )
         peer = self.tool("bench", "-m", path, "-t", THREADS, "-r", runs, "-o", "json", *sizes)
         with ExitStack() as stack:
             worker = Worker([program("quantized"), mode, path, precision], stack)
@@ -84,14 +86,18 @@ class Bench:
         ids = Tokenizer.from_file(f"{folder_of(SMOLLM)}/tokenizer.json").encode(text.read_text()).ids
         tokens.write_text(json.dumps(ids[: 512 * CHUNKS]))
         int8, full = (
-            float(output_of([program("quantized"), "divergence", self.file(name), own, self.file("smollm-F32"), str(tokens)]))
+            float(
+                output_of(
+                    [program("quantized"), "divergence", self.file(name), own, self.file("smollm-F32"), str(tokens)]
+                )
+            )
             for own in ("int8", "full")
         )
         size = Path(self.file(name)).stat().st_size / 1e6
         print(f"| {name} | {size:.0f} MB | {full:.4f} | {int8:.4f} | {theirs:.4f} | {int8 / theirs:.2f} |", flush=True)
 
     def start(self, name: str, generate: str) -> None:
-        """From starting the process until the first of the new text is printed. llama-simple prints the prompt first."""
+        """From starting the process until it prints some new text. llama-simple prints the prompt first."""
         artifact, prompt = str(self.folder / f"{name}.kiln"), "The capital of France is"
         output_of([generate, "--model", self.file(name), "--save", artifact])
 

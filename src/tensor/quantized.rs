@@ -118,16 +118,14 @@ impl Tensor {
 
     /// The same values, as a tensor that is not in blocks.
     pub(crate) fn widened(&self) -> Result<Tensor> {
-        match self.value() {
-            Value::Quantized(quantized) if let Value::Fake { device, .. } = *quantized.words.value() => {
-                Ok(Tensor::fake(quantized.dims(), self.dtype()).to(device))
-            }
-            Value::Quantized(_) if trace::is_compiling() => {
+        let Some(quantized) = self.as_quantized() else { return Ok(self.clone()) };
+        match *quantized.words.value() {
+            Value::Fake { device, .. } => Ok(Tensor::fake(quantized.dims(), self.dtype()).to(device)),
+            _ if trace::is_compiling() => {
                 let ty = self.ty()?;
                 trace::record(Op::Cast(ty.dtype), &[self], &[&ty], ty.clone())
             }
-            Value::Quantized(_) => Ok(Tensor::real(self.array()?.into_owned())),
-            _ => Ok(self.clone()),
+            _ => Ok(Tensor::real(self.array()?.into_owned())),
         }
     }
 

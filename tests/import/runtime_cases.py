@@ -35,6 +35,8 @@ def judged(folder: Path, model: Path, calls: list[Tensors], **settings: object) 
     options.log_severity_level = 3
     # Its products of 8-bit integers saturate on AVX2 unless it is told otherwise.
     options.add_session_config_entry("session.x64quantprecision", "1")
+    # Its rewriting of `DequantizeLinear` rounds activations, and fails on a weight that two nodes share.
+    options.add_session_config_entry("session.disable_quant_qdq", "1")
     session = onnxruntime.InferenceSession(model, options)
     names = [own.name for own in session.get_outputs()]
     results = [(call, dict(zip(names, session.run(names, call), strict=True))) for call in calls]
@@ -83,8 +85,8 @@ def quantized_cases(case: Callable[..., None]) -> None:
     case(
         "integer-convolutions",
         """y1 = ConvInteger<pads = [1, 0, 2, 1], strides = [1, 2]>(x, w, z, z)
-        y2 = ConvInteger<auto_pad = "SAME_UPPER", strides = [2, 2]>(x, w, z)  y3 = ConvInteger<pads = [1, 1, 1, 1]>(x, w)
-        y4 = ConvInteger<group = 8, pads = [1, 1, 1, 1]>(x, each, z, z)
+        y2 = ConvInteger<auto_pad = "SAME_UPPER", strides = [2, 2]>(x, w, z)
+        y3 = ConvInteger<pads = [1, 1, 1, 1]>(x, w)  y4 = ConvInteger<group = 8, pads = [1, 1, 1, 1]>(x, each, z, z)
         d = DequantizeLinear(x, s, z)  k = DequantizeLinear<axis = 0>(w, ws, wz)
         y5 = Conv<pads = [1, 1, 1, 1]>(d, k, v)  r = Relu(d)  y6 = Conv(r, k, v)""",
         image,

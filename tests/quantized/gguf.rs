@@ -1,4 +1,4 @@
-//! GGUF files. make_gguf.py wrote the one that these read.
+//! GGUF files. make_types.py wrote the one that these read.
 
 use std::path::Path;
 

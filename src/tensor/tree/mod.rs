@@ -112,10 +112,8 @@ pub trait Tree: Sized {
         for (position, (name, tensor)) in tree.tensor_names().zip(&tree.leaves.tensors).enumerate() {
             tensors.push(match tree.first_clone_of(position) {
                 Some(twin) => tensors[twin].clone(),
-                None if tensor.is_worth_quantizing()
-                    && let Some(chosen) = rule(&name, tensor) =>
-                {
-                    tensor.quantize(chosen)
+                None if tensor.is_worth_quantizing() => {
+                    rule(&name, tensor).map_or_else(|| tensor.clone(), |chosen| tensor.quantize(chosen))
                 }
                 None => tensor.clone(),
             });

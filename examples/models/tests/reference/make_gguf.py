@@ -36,7 +36,9 @@ def main(source: Path) -> None:
         weights = {name.removeprefix(f"{kind}/"): own for name, own in tensors.items() if name.startswith(f"{kind}/")}
         with tempfile.TemporaryDirectory() as scratch:
             Path(scratch, "config.json").write_text(json.dumps(config))
-            save_file({name: own for name, own in weights.items() if is_used(name, config)}, f"{scratch}/model.safetensors")
+            save_file(
+                {name: own for name, own in weights.items() if is_used(name, config)}, f"{scratch}/model.safetensors"
+            )
             output = ["--outtype", "f32", "--model-name", "tiny", "--outfile", str(HERE / f"{kind}-{case}.gguf")]
             with (
                 mock.patch.object(convert["get_model_class"](CLASSES[kind]), "set_vocab"),

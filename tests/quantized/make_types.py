@@ -1,6 +1,6 @@
 """Writes types.gguf: random blocks of each type, beside the values that PyPI's `gguf` widens them to.
 
-usage: python tests/quantized/make_gguf.py
+usage: python tests/quantized/make_types.py
 """
 
 from pathlib import Path
