@@ -39,6 +39,16 @@ fn in_full_precision_the_bits_are_those_of_the_widened_weight() -> Result<()> {
 }
 
 #[test]
+fn a_weight_of_halves_is_rounded_as_it_is_widened() -> Result<()> {
+    for (half, rows) in [DType::BF16, DType::F16].into_iter().flat_map(|half| [1, 9].map(|rows| (half, rows))) {
+        let (small, x) = (randn([40, 96], 0).cast(half).quantize(Q4_0).cast(DType::F32), randn([rows, 96], 1));
+        let [got, want] = [&small, &plain(&small)].map(|weight| compile(|x: &Tensor| x.linear(weight, None)).call(&x));
+        assert_eq!(bits(&got?), bits(&want?), "{half}");
+    }
+    Ok(())
+}
+
+#[test]
 fn in_int8_it_is_the_product_of_the_rounded_rows_whatever_the_batch() -> Result<()> {
     for (quantization, [columns, depth]) in ALL.into_iter().flat_map(|own| SHAPES.map(|shape| (own, shape))) {
         let (small, x) = (randn([columns, depth], 0).quantize(quantization), randn([150, depth], 1));

@@ -98,7 +98,9 @@ impl Checkpoint {
 }
 
 fn in_blocks(matrix: &Tensor, quantization: Option<Quantization>) -> Result<Tensor> {
-    let stored = matrix.quantize_with(|_, _| quantization);
+    let Some(quantization) = quantization else { return Ok(matrix.clone()) };
+    // Blocks that stood for halves would have each widened value rounded to one.
+    let stored = Tree::quantize(&matrix.cast(DType::F32), quantization);
     stored.check()?;
     Ok(stored)
 }

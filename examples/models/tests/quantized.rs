@@ -140,9 +140,9 @@ fn a_quantized_model_is_saved_whole_and_then_keeps_a_conversation() -> Result<()
     let [_, log] = generate(SMOLLM.as_ref(), &["--quantize", "q8_0", "--save", path.to_str().unwrap()], "")?;
     assert!(std::fs::metadata(&path).is_ok_and(|file| file.len() < 150_000_000), "{log}");
 
-    let lines = "My name is Ada and I live in Lisbon.\r\n\nWhich city do I live in?\n";
+    let lines = "My cat is called Biscuit.\r\n\nWhat is my cat called?\n";
     let [answers, log] = generate(&path, &["--chat", "--tokens", "16"], lines)?;
-    assert!(answers.lines().last().is_some_and(|last| last.contains("Lisbon")), "{answers}\n{log}");
+    assert!(answers.lines().last().is_some_and(|last| last.contains("Biscuit")), "{answers}\n{log}");
     // The second turn reads only what the cache lacks.
     let read: Vec<usize> =
         log.lines().filter_map(|line| line.strip_prefix("read ")?.split(' ').next()?.parse().ok()).collect();

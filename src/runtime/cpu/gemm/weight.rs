@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::base::{PANEL, RUN};
+use crate::base::{DType, PANEL, RUN};
 use crate::program::cpu::QuantizedMatrix;
 
 /// A tile is two panels of the weight, and so has this many columns of the product.
@@ -12,6 +12,8 @@ pub(in crate::runtime::cpu) const TILE_COLUMNS: usize = 2 * PANEL;
 pub(super) type WidenFn = unsafe fn(*const u32, Range<usize>, *mut f32, usize);
 /// Multiplies one row by two panels of so many words, over these runs, with a sum that restarts after so many of them.
 pub(super) type RowFn = unsafe fn(*const f32, [*const u32; 2], usize, Range<usize>, usize) -> [f32; TILE_COLUMNS];
+/// Rounds values to a half.
+pub(super) type RoundFn = unsafe fn(&mut [f32], DType);
 
 /// A part of a matrix in blocks, with the loops that widen it on this machine.
 pub(in crate::runtime::cpu) struct Weight {
@@ -21,6 +23,7 @@ pub(in crate::runtime::cpu) struct Weight {
     pub(super) corner: [usize; 2],
     pub(super) widen: WidenFn,
     pub(super) multiply_row: RowFn,
+    pub(super) round: RoundFn,
 }
 
 impl Weight {

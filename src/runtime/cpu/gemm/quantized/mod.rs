@@ -25,8 +25,8 @@ use vector::Dot;
 
 use super::task::Gemm;
 pub(in crate::runtime::cpu) use super::weight::TILE_COLUMNS;
-use super::weight::{RowFn, Weight, WidenFn};
-use crate::base::{Quantization, RUN};
+use super::weight::{RoundFn, RowFn, Weight, WidenFn};
+use crate::base::{DType, Quantization, RUN};
 use crate::program::cpu::{QuantizedMatrix, RightLayout, Signs, Target};
 
 /// An entry for each of [`Quantization::ALL`].
@@ -42,6 +42,7 @@ pub(in crate::runtime::cpu) struct Kernels {
 struct Floats {
     widen: Table<WidenFn>,
     multiply_row: Table<RowFn>,
+    round: RoundFn,
 }
 
 struct Integers {
@@ -80,7 +81,11 @@ macro_rules! floats {
             // SAFETY: the machine has the set, and the arguments are as that function demands.
             unsafe { widen::multiply_row::<$vector, Q>(left, panels, panel_words, runs, runs_in_a_sum) }
         }
-        Floats { widen: table!(widen), multiply_row: table!(multiply_row) }
+        #[target_feature(enable = $features)]
+        unsafe fn round(values: &mut [f32], half: DType) {
+            widen::round(values, half)
+        }
+        Floats { widen: table!(widen), multiply_row: table!(multiply_row), round }
     }};
 }
 
@@ -153,7 +158,14 @@ impl Kernels {
     pub fn weight(self, matrix: QuantizedMatrix, words: *const u32, offset: usize) -> Weight {
         let (position, depth) = (matrix.blocked.quantization as usize, matrix.blocked.depth.max(1));
         let (widen, multiply_row) = (self.floats.widen[position], self.floats.multiply_row[position]);
-        Weight { words, matrix, corner: [offset / depth, offset % depth], widen, multiply_row }
+        Weight {
+            words,
+            matrix,
+            corner: [offset / depth, offset % depth],
+            widen,
+            multiply_row,
+            round: self.floats.round,
+        }
     }
 
     /// Computes the task's part of a product by a `weight` that [suits integers](Weight::suits_integers).

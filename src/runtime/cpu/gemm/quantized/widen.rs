@@ -4,8 +4,6 @@
 use std::mem::MaybeUninit;
 use std::ops::Range;
 
-use half::f16;
-
 use super::decode::{Group, RunOfRows};
 use super::stream::Stream;
 use super::vector::Vector;
@@ -136,10 +134,18 @@ impl Weight {
     /// Whether the product's depth starts a run, and its columns a panel, of the matrix as it is stored.
     fn is_aligned(&self) -> bool {
         let [row, first] = self.corner;
-        !self.matrix.is_turned
-            && self.matrix.rounding.is_none()
-            && row.is_multiple_of(PANEL)
-            && first.is_multiple_of(RUN)
+        !self.matrix.is_turned && row.is_multiple_of(PANEL) && first.is_multiple_of(RUN)
+    }
+
+    /// Rounds so many widened values, if the weight was cast through a half.
+    ///
+    /// # Safety
+    /// They must have been written, and nothing else may use them.
+    unsafe fn round_as_cast(&self, values: *mut f32, count: usize) {
+        if let Some(half) = self.matrix.rounding {
+            // SAFETY: the routine is this machine's, and the values are the caller's.
+            unsafe { (self.round)(std::slice::from_raw_parts_mut(values, count), half) }
+        }
     }
 
     /// Computes the task if it is of one row that lies well, with a sum that restarts after each `kc` of the depth. Returns
@@ -149,7 +155,8 @@ impl Weight {
     /// The task must have this weight. Its operands must be readable, and its part of the product this thread's alone.
     pub(in crate::runtime::cpu::gemm) unsafe fn multiply_one_row(&self, task: &Gemm<'_>, kc: usize) -> bool {
         let is_dense = task.left.depth.len() == 1 && task.left.depth_step() == 1;
-        if task.rows.len() != 1 || !is_dense || !self.is_aligned() || !task.depth.is_multiple_of(RUN) {
+        let is_plain = self.is_aligned() && self.matrix.rounding.is_none();
+        if task.rows.len() != 1 || !is_dense || !is_plain || !task.depth.is_multiple_of(RUN) {
             return false;
         }
         let left = task.left.start.wrapping_offset(task.left.row_offsets(task.rows.clone())[0]);
@@ -186,7 +193,10 @@ impl Weight {
             for (column, out) in columns.step_by(PANEL).zip(out.chunks_exact_mut(panel_rows * PANEL)) {
                 let panel = self.panel_with(first_row + column, panel_words);
                 // SAFETY: the panel has these runs, and `out` has room for their lines.
-                unsafe { (self.widen)(panel, runs.clone(), out.as_mut_ptr().cast(), PANEL) };
+                unsafe {
+                    (self.widen)(panel, runs.clone(), out.as_mut_ptr().cast(), PANEL);
+                    self.round_as_cast(out.as_mut_ptr().cast(), runs.len() * RUN * PANEL);
+                }
             }
         } else {
             let squares =
@@ -229,9 +239,8 @@ impl Weight {
             // just been written.
             unsafe {
                 (self.widen)(self.panel_with(row, panel_words), runs.clone(), start.add(number * PANEL), LINE_LENGTH);
-                if let Some(half) = self.matrix.rounding {
-                    (0..runs.len() * RUN)
-                        .for_each(|line| round(&mut *start.add(line * LINE_LENGTH + number * PANEL).cast(), half));
+                for line in 0..self.matrix.rounding.map_or(0, |_| runs.len() * RUN) {
+                    self.round_as_cast(start.add(line * LINE_LENGTH + number * PANEL), PANEL);
                 }
             }
         }
@@ -245,10 +254,37 @@ impl Weight {
     }
 }
 
-fn round(line: &mut [f32; PANEL], half: DType) {
+/// A [`RoundFn`](super::RoundFn). It has no branch for an element, so that it is compiled to vectors.
+#[inline(always)]
+pub(super) fn round(values: &mut [f32], half: DType) {
+    let each = values.iter_mut();
     if half == DType::BF16 {
-        *line = line.map(rounded);
+        each.for_each(|value| *value = rounded(*value));
     } else {
-        *line = line.map(|value| f16::from_f32(value).to_f32());
+        each.for_each(|value| *value = rounded_to_f16(*value));
+    }
+}
+
+#[inline(always)]
+fn rounded_to_f16(x: f32) -> f32 {
+    let power_of_two = |exponent: i32| f32::from_bits(((127 + exponent) as u32) << 23);
+    // Beside this, the last place of an `f32` is the one that `x` has as an `f16`.
+    let exponent = (x.to_bits() & 0x7f80_0000).clamp(power_of_two(-14).to_bits(), power_of_two(16).to_bits());
+    let large = f32::from_bits(exponent) * power_of_two(13);
+    // What is 2^16 or more overflows on the way.
+    (((x.abs() + large) - large) * power_of_two(112) * power_of_two(-112)).copysign(x)
+}
+
+#[cfg(test)]
+mod tests {
+    use half::f16;
+
+    #[test]
+    fn rounding_to_f16_gives_what_a_cast_does() {
+        // Each has its low 12 bits at or beside a tie.
+        for x in (0..1u32 << 20).flat_map(|high| [0, 1, 0xfff].map(|low| f32::from_bits(high << 12 | low))) {
+            let (got, want) = (super::rounded_to_f16(x), f16::from_f32(x).to_f32());
+            assert!(got.to_bits() == want.to_bits() || got.is_nan() && want.is_nan(), "{x:e}");
+        }
     }
 }
