@@ -147,6 +147,8 @@ fn a_quantized_model_is_saved_whole_and_then_keeps_a_conversation() -> Result<()
     let read: Vec<usize> =
         log.lines().filter_map(|line| line.strip_prefix("read ")?.split(' ').next()?.parse().ok()).collect();
     assert!(matches!(read[..], [first, second] if second < first), "{log}");
+    let [_, marked] = generate(&path, &["--chat", "--tokens", "1"], &format!("\u{feff}{lines}"))?;
+    assert!(marked.starts_with(&format!("read {} tokens", read[0])), "{marked}");
 
     let sampled =
         |seed| Ok(generate(&path, &["--tokens", "12", "--temperature", "1.5", "--seed", seed], "")?[0].clone());

@@ -106,7 +106,8 @@ fn run(arguments: Arguments) -> Result<()> {
         std::io::stdin().lines().next()
     });
     for content in arguments.prompt.into_iter().map(Ok).chain(typed) {
-        let content = content?;
+        // A file that is piped in may start with a byte order mark.
+        let content = content?.trim_start_matches('\u{feff}').to_string();
         if content.trim().is_empty() {
             continue;
         }
