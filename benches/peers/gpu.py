@@ -5,12 +5,16 @@ is the median of 20 samples of 10 calls, after 5 samples to warm up.
 """
 
 import argparse
+import copy
+import gc
 import json
+import os
 import statistics
 import subprocess
 import tempfile
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +32,7 @@ def ask(*command: str | Path, env: dict[str, str] | None = None) -> Any:  # noqa
 
 
 def save(tensors: dict[str, torch.Tensor], path: Path) -> None:
-    save_file({name: tensor.contiguous().cpu() for name, tensor in tensors.items()}, path)
+    save_file({name: tensor.detach().contiguous().cpu() for name, tensor in tensors.items()}, path)
 
 
 def save_resnet50(model: torch.nn.Module, folder: Path) -> None:
@@ -48,28 +52,96 @@ def median_micros(call: Callable[[], object], calls: int = 10) -> float:
     return statistics.median(samples[5:])
 
 
-def time_peer(peer: str, workload: Workload) -> float:
+@dataclass
+class Timing:
+    micros: float
+    # The seconds of the first call, which compiles.
+    first: float
+    # The memory that was taken from the driver.
+    bytes: int
+    error: float | None = None
+
+
+def time_peer(peer: str, workload: Workload) -> Timing:
     torch.compiler.reset()
+    gc.collect()
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
     forward = workload.forward
     if peer == "inductor":
         forward = torch.compile(forward, fullgraph=True, dynamic=False, options=workload.inductor)
+    step, started, times = forward if workload.train is None else workload.train(forward), time.perf_counter(), []
     # Libraries must have made their workspaces before a capture, on a stream like the capture's own.
     with torch.cuda.stream(torch.cuda.Stream()):
         for _ in range(3):
-            forward(*workload.inputs)
-    torch.cuda.synchronize()
+            step(*workload.inputs)
+            torch.cuda.synchronize()
+            times.append(time.perf_counter() - started)
+    reserved = torch.cuda.max_memory_reserved()
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        forward(*workload.inputs)
-    return median_micros(graph.replay)
+        step(*workload.inputs)
+    return Timing(median_micros(graph.replay), times[0], reserved)
 
 
-def time_ours(name: str, workload: Workload, options: argparse.Namespace, *quantization: str) -> dict[str, float]:
-    with tempfile.TemporaryDirectory() as scratch:
-        tensors = {f"input.{number}": tensor for number, tensor in enumerate(workload.inputs)} | workload.weights
-        save(tensors | {"expected": workload.forward(*workload.inputs)}, Path(scratch) / "data.safetensors")
-        if workload.module is not None:
-            save_resnet50(workload.module, Path(scratch))
-        return dict(ask(options.worker, "profile" if options.profile else "time", name, scratch, *quantization))
+def write(workload: Workload, folder: Path) -> None:
+    """What tracekiln's worker reads."""
+    tensors = {f"input.{number}": tensor for number, tensor in enumerate(workload.inputs)} | workload.weights
+    save(tensors | {"expected": workload.forward(*workload.inputs)}, folder / "data.safetensors")
+    if workload.module is not None:
+        save_resnet50(workload.module, folder)
+    if workload.exported is not None:
+        on_host = copy.deepcopy(workload.exported).cpu()
+        torch.export.save(torch.export.export(on_host, (workload.inputs[0].cpu(),)), folder / "model.pt2")
+
+
+def seconds_to_start(worker: str, folder: Path) -> float:
+    """From a new process to its first result."""
+    started = time.perf_counter()
+    with subprocess.Popen([worker, "start", folder], stdout=subprocess.PIPE, env=with_cache(folder / "start")) as child:
+        assert child.stdout is not None
+        json.loads(child.stdout.readline())
+        return time.perf_counter() - started
+
+
+def with_cache(folder: Path) -> dict[str, str]:
+    """The environment in which the driver keeps what it compiles in `folder`."""
+    return os.environ | {"CUDA_CACHE_PATH": str(folder)}
+
+
+def compare(name: str, options: argparse.Namespace, folder: Path) -> bool:
+    """Prints the workload's row, and returns whether tracekiln's results are PyTorch's."""
+    torch.manual_seed(0)
+    workload, timings = WORKLOADS[name](), []
+    write(workload, folder)
+
+    def time_ours(*option: str) -> Timing:
+        command = [options.worker, "profile" if options.profile else "time", name, folder, *option]
+        timings.append(Timing(**ask(*command, env=with_cache(folder / "cache"))))
+        return timings[-1]
+
+    ours, theirs = time_ours(), [time_peer(peer, workload) for peer in options.peers]
+    can_be_tuned = options.tune and workload.train is None and "turns" not in workload.weights
+    cells = [f"{ours.micros:.0f}", f"{time_ours(str(options.tune)).micros:.0f}" if can_be_tuned else ""]
+    cells += [f"{peer.micros:.0f}, {peer.micros / ours.micros:.2f}" for peer in theirs]
+    cells += [f"{ours.error or 0:.1e}", ", ".join(f"{own.first:.2f}" for own in [ours, *theirs[-1:]])]
+    print(f"| {name} | {' | '.join(cells)} |", flush=True)
+
+    if workload.train is not None:
+        print("  GB:", ", ".join(f"{own.bytes / 1e9:.2f}" for own in [ours, *theirs]))
+    if options.dynamic and "heads" in workload.weights:
+        dynamic = time_ours("dynamic")
+        print(f"  for any batch and length: {dynamic.micros:.0f} us, {dynamic.micros / ours.micros:.3f} of the time")
+        if name == "minilm-1x128":
+            cold, warm = (seconds_to_start(options.worker, folder) for _ in range(2))
+            print(f"  a new process has a result from it in {cold:.2f} s, or {warm:.2f} s with the driver's cache")
+    # JSON has a NaN as null.
+    is_right = all(own.error is not None and own.error <= workload.tolerance for own in timings)
+    for kind in options.quantize:
+        small = time_ours(kind)
+        print(
+            f"  in {kind}: {small.micros:.0f} us, {ours.micros / small.micros:.2f} times as fast, error {small.error}"
+        )
+    return is_right
 
 
 def compare_transfers(worker: str) -> None:
@@ -92,30 +164,19 @@ def main() -> None:
     parser.add_argument("--profile", action="store_true", help="print the time of each of tracekiln's kernels")
     parser.add_argument("--transfers", action="store_true", help="also time copies to and from the GPU")
     parser.add_argument("--quantize", nargs="*", default=[], help="also time tracekiln with weights in these types")
+    parser.add_argument("--tune", type=int, metavar="SECONDS", help="also time tracekiln after autotuning this long")
+    parser.add_argument("--dynamic", action="store_true", help="also time each encoder as an artifact for any sizes")
     options = parser.parse_args()
     options.worker = options.worker or build("--bin", "gpu")
     torch.set_grad_enabled(False)
     torch.backends.cudnn.benchmark = True
 
-    header, wrong = ["workload", OURS, *options.peers, "error", "first call"], []
+    header, wrong = ["workload", f"{OURS}, us", "tuned", *options.peers, "error", "first calls, s"], []
     print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}")
     print(f"| {' | '.join(header)} |\n|{'---|' * len(header)}", flush=True)
     for name in options.workloads:
-        torch.manual_seed(0)
-        workload = WORKLOADS[name]()
-        ours, theirs = time_ours(name, workload, options), [time_peer(peer, workload) for peer in options.peers]
-        cells = [f"{ours['micros']:.0f} us", *(f"{micros:.0f} us, {micros / ours['micros']:.2f}" for micros in theirs)]
-        # JSON has a NaN as null.
-        error = float("nan") if ours["error"] is None else ours["error"]
-        print(f"| {name} | {' | '.join(cells)} | {error:.1e} | {ours['first']:.2f} s |", flush=True)
-        for kind in options.quantize:
-            small = time_ours(name, workload, options, kind)
-            gain = f"{small['micros']:.0f} us, {ours['micros'] / small['micros']:.2f} times as fast"
-            print(
-                f"| in {kind} | {gain} |{' |' * len(theirs)} {small['error']:.1e} | {small['first']:.2f} s |",
-                flush=True,
-            )
-        wrong += [] if error <= workload.tolerance else [name]
+        with tempfile.TemporaryDirectory() as folder:
+            wrong += [] if compare(name, options, Path(folder)) else [name]
     if options.transfers:
         compare_transfers(options.worker)
     if wrong:

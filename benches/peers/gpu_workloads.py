@@ -19,6 +19,10 @@ class Workload:
     weights: Weights = field(default_factory=dict)
     # A model of timm, whose checkpoint tracekiln reads instead.
     module: Any = None
+    # A module that tracekiln imports as a .pt2 file instead.
+    exported: Any = None
+    # For training: makes a whole step of `forward`, or of its compiled form.
+    train: Callable[[Callable[..., Tensor]], Callable[..., object]] | None = None
     # The most that the norm of the error may be, as a share of the result's.
     tolerance: float = 1e-2
     # What makes Inductor its fastest here.
@@ -120,6 +124,72 @@ def resnet50(batch: int) -> Workload:
     )
 
 
+def gpt2(vocabulary: int) -> Workload:
+    """A step of AdamW on 8 texts of 1,024 tokens. The parameters are `f32`, and the model computes in `bf16`."""
+    width, layers, new = 768, 12, partial(normal, dtype=torch.float32, scale=0.02)
+    masters = {"words": new(vocabulary, width), "places": new(1024, width), "gain": 1 + new(width), "shift": new(width)}
+    for n in range(layers):
+        for name, outputs, inputs in [("qkv", 3, 1), ("out", 1, 1), ("up", 4, 1), ("down", 1, 4)]:
+            masters |= {f"{n}.{name}": new(outputs * width, inputs * width), f"{n}.{name}.bias": new(outputs * width)}
+        for name in ["norm1", "norm2"]:
+            masters |= {f"{n}.{name}": 1 + new(width), f"{n}.{name}.bias": new(width)}
+
+    def forward(text: Tensor) -> Tensor:
+        w = {name: master.to(torch.bfloat16) for name, master in masters.items()}
+
+        def linear(x: Tensor, name: str) -> Tensor:
+            return f.linear(x, w[name], w[f"{name}.bias"])
+
+        def norm(x: Tensor, name: str) -> Tensor:
+            return f.layer_norm(x, [width], w[name], w[f"{name}.bias"])
+
+        x = f.embedding(text[:, :-1], w["words"]) + w["places"]
+        for n in range(layers):
+            parts = linear(norm(x, f"{n}.norm1"), f"{n}.qkv").chunk(3, -1)
+            q, k, v = (part.unflatten(-1, (-1, 64)).transpose(1, 2) for part in parts)
+            mixed = f.scaled_dot_product_attention(q, k, v, is_causal=True)
+            x = x + linear(mixed.transpose(1, 2).flatten(2), f"{n}.out")
+            x = x + linear(f.gelu(linear(norm(x, f"{n}.norm2"), f"{n}.up")), f"{n}.down")
+        logits = f.linear(f.layer_norm(x, [width], w["gain"], w["shift"]), w["words"])
+        return f.cross_entropy(logits.flatten(0, 1).float(), text[:, 1:].flatten())
+
+    def train(loss: Callable[..., Tensor]) -> Callable[..., object]:
+        parameters = [master.requires_grad_() for master in masters.values()]
+        optimizer = torch.optim.AdamW(parameters, 1e-4, fused=True, capturable=True)
+
+        def step(text: Tensor) -> None:
+            with torch.enable_grad():
+                loss(text).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+        return step
+
+    return Workload(forward, [torch.randint(vocabulary, (8, 1025), device="cuda")], masters, train=train)
+
+
+def vit(batch: int) -> Workload:
+    import timm
+
+    model = timm.create_model("vit_base_patch16_224").eval().to("cuda", torch.bfloat16)
+    return Workload(model, [normal(batch, 3, 224, 224)], exported=model, tolerance=5e-2)
+
+
+def whisper_encoder(batch: int) -> Workload:
+    """That of Whisper's base model, in `f16`."""
+    from transformers import WhisperConfig
+    from transformers.models.whisper.modeling_whisper import WhisperEncoder
+
+    class States(WhisperEncoder):
+        def forward(self, features: Tensor) -> Tensor:
+            return super().forward(features).last_hidden_state
+
+    config = WhisperConfig(d_model=512, encoder_layers=6, encoder_attention_heads=8, encoder_ffn_dim=2048)
+    config._attn_implementation = "sdpa"  # noqa: SLF001
+    model = States(config).eval().to("cuda", torch.float16)
+    return Workload(model, [normal(batch, 80, 3000, dtype=torch.float16)], exported=model)
+
+
 WIDE, ROW = (16384, 4096), (4096,)
 WORKLOADS: dict[str, Callable[[], Workload]] = {
     "copy": formula(lambda x: x.flip(0), (16384, 16384)),
@@ -140,4 +210,12 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
     "resnet50-64": partial(resnet50, 64),
     "smollm2-135m": partial(decoder, 576, 30, 9, 3, 1536, 49152),
     "llama-1b": partial(decoder, 2048, 16, 32, 8, 8192, 128256),
+    "gpt2-training": partial(gpt2, 50304),
+    # No rule was tuned on these.
+    "matmul-odd": formula(f.linear, (3001, 1003), (5003, 1003)),
+    "attention-causal-odd": formula(partial(f.scaled_dot_product_attention, is_causal=True), *3 * [(3, 20, 1111, 96)]),
+    "bert-7x333-f16": partial(encoder, 7, 333, 768, 12, torch.float16),
+    "vit-b16-32": partial(vit, 32),
+    "whisper-base-8": partial(whisper_encoder, 8),
+    "gpt2-training-odd": partial(gpt2, 50257),
 }

@@ -194,6 +194,12 @@ impl CompiledGraph {
         self.engine = Engine::Cpu(Box::new(linked));
     }
 
+    /// Likewise on the GPU of this `number`.
+    #[cfg(all(feature = "compiler", feature = "cuda"))]
+    pub(crate) fn replace_gpu_program(&mut self, number: usize, linked: Arc<crate::runtime::cuda::Linked>) {
+        self.gpu.replace(number, linked);
+    }
+
     pub(crate) fn is_from_disk_cache(&self) -> bool {
         self.is_from_disk_cache
     }

@@ -136,6 +136,22 @@ impl GpuCode {
         }))
     }
 
+    /// Makes calls on the GPU of this `number` run `linked`, which must be for the same graph.
+    #[cfg(feature = "compiler")]
+    pub fn switch_to(&self, number: usize, linked: Arc<Linked>) {
+        let mut known = self.linked.lock().unwrap_or_else(PoisonError::into_inner);
+        known.retain(|(own, _)| *own != number);
+        known.push((number, linked));
+    }
+
+    /// Likewise, and makes its program the one that is saved for its kind of GPU.
+    #[cfg(feature = "compiler")]
+    pub(super) fn replace(&mut self, number: usize, linked: Arc<Linked>) {
+        self.programs.retain(|program| program.gpu() != linked.program().code.gpu);
+        self.programs.push(GpuProgram::Ready(linked.program().clone()));
+        self.switch_to(number, linked);
+    }
+
     /// Links it, and has the driver compile every kernel.
     pub fn warm(&self, graph: &Arc<Graph>, number: usize) -> Result<()> {
         self.linked(graph, number)?.warm()

@@ -10,14 +10,15 @@ pub(super) fn typical(size: &Expr) -> f64 {
     size.evaluate(&|_| Some(TYPICAL_SIZE)).unwrap_or(i64::MAX).max(0) as f64
 }
 
-/// Whether the node is a batch of products that take more room than their operands, as the scores of attention do. A
-/// dynamic size counts as long here, since room matters only if it is.
-pub(super) fn dwarfs_its_operands(block: &Block, node: &Node) -> bool {
+/// The size if each dynamic one is long, for a choice that matters only then.
+pub(super) fn if_long(size: &Expr) -> f64 {
     const LONG: i64 = 1024;
-    let elements = |node: &Node| {
-        let last_two = node.ty.shape.iter().rev().take(2);
-        last_two.map(|size| size.evaluate(&|_| Some(LONG)).unwrap_or(LONG) as f64).product::<f64>()
-    };
+    size.evaluate(&|_| Some(LONG)).unwrap_or(LONG) as f64
+}
+
+/// Whether the node is a batch of products that take more room than their operands, as the scores of attention do.
+pub(super) fn dwarfs_its_operands(block: &Block, node: &Node) -> bool {
+    let elements = |node: &Node| node.ty.shape.iter().rev().take(2).map(if_long).product::<f64>();
     matches!(node.op, Op::Contract(_))
         && node.ty.rank() > 2
         && node.inputs.iter().map(|&input| elements(&block[input])).sum::<f64>() <= elements(node)

@@ -46,7 +46,7 @@ impl<S: Signature> Compiled<'_, S> {
             let mut executable = compiler.build(segment, Purpose::Save)?;
             if let Some(settings) = &self.compiler.autotune {
                 ensure!(!is_compiling(), Trace, "autotuning runs the function, which cannot be done inside a trace");
-                settings.tune(&mut executable, &Snapshot::of_arguments(&example))?;
+                settings.tune(&mut executable, &Snapshot::of_arguments(&example), device)?;
             }
             let function = AotFunction::new(executable, self.compiler.backend_name());
             let Some(segment) = stretching else { return Ok(function) };

@@ -165,8 +165,9 @@ impl Compiler {
     }
 
     /// Makes [`aot_compile`](Compiled::aot_compile) time other tiles and other ways to share work, and store the
-    /// fastest for each kernel. No choice changes a result. They serve calls with the same number of threads and about
-    /// the same sizes, on the target that runs here. Trials call custom ops, but change no argument and no global.
+    /// fastest for each kernel. It tunes the code for the device that the example is on. The choices serve calls of about
+    /// the same sizes, and on the CPU with the same number of threads. There none changes a result, and on a GPU one may change
+    /// the order of a sum. Trials call custom ops, but change no argument and no global.
     pub fn autotune(mut self, settings: Autotune) -> Compiler {
         self.autotune = Some(settings);
         self

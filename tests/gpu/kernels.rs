@@ -1,60 +1,21 @@
 //! Each kind of kernel, at sizes that reach each of its variants and leave its tiles part empty.
 
+use tracekiln::Precision;
 use tracekiln::prelude::*;
-use tracekiln::{Gpu, Precision};
 
 use crate::GPU;
-use crate::common::{random, reloaded};
-
-/// Small whole numbers, which add up to the same in any order and at any precision.
-fn whole(shape: &[usize], dtype: DType, seed: u64) -> Tensor {
-    Tensor::randint(-2, 3, shape, DType::I64, seed).cast(dtype)
-}
-
-/// Compiled for these sizes, and loaded as `sm_80` code for any, it is within `tolerance` of the CPU. Returns the
-/// descriptions of the kernels that the first has.
-#[track_caller]
-fn agrees_with(
-    compiler: Compiler,
-    function: impl Fn(&[Tensor]) -> Tensor + Sync,
-    inputs: &[Tensor],
-    tolerance: f64,
-) -> String {
-    let (expected, moved) = (compile(&function).call(inputs).unwrap(), inputs.to_vec().to(GPU));
-    let (fixed, profile) = tracekiln::debug::profile(|| compiler.compile(&function).call(&moved));
-    let dynamic: Vec<Tensor> = moved.iter().map(|input| input.mark_dynamic(..)).collect();
-    let saved = compiler.gpus([Gpu::Sm80]).compile(&function).aot_compile(&dynamic).unwrap();
-    for (form, got) in [("compiled", fixed), ("loaded", reloaded(&saved).unwrap().call(&moved))] {
-        let got = got.unwrap();
-        assert_eq!((got.device(), got.dtype(), got.dims()), (GPU, expected.dtype(), expected.dims()));
-        let is_close = got.to(Device::Cpu).allclose(&expected, tolerance, tolerance).unwrap();
-        assert!(
-            is_close,
-            "{form}, for {:?}:\n{got}\nand not\n{expected}",
-            inputs.iter().map(Tensor::dims).collect::<Vec<_>>()
-        );
-    }
-    profile.kernels().iter().map(|kernel| format!("{}\n", kernel.description)).collect()
-}
-
-#[track_caller]
-fn agrees(function: impl Fn(&[Tensor]) -> Tensor + Sync, inputs: &[Tensor], tolerance: f64) -> String {
-    agrees_with(Compiler::new(), function, inputs, tolerance)
-}
-
-/// There is one kernel, whose description has `part`.
-#[track_caller]
-fn is_one_kernel(kernels: &str, part: &str) {
-    assert!(kernels.matches(" blocks, ").count() == 1 && kernels.contains(part), "{part:?} is not all of:\n{kernels}");
-}
+use crate::agreement::{agrees, agrees_with, is_one_kernel, whole};
+use crate::common::random;
 
 #[test]
 fn products_with_an_epilogue_at_each_tiling() {
     for ([batch, rows, depth, columns], layout) in [
         ([4, 1, 200, 72], "a warp to"),
-        ([4, 35, 136, 40], "32 by 32"),
-        ([97, 40, 72, 36], "64 by 64"),
-        ([96, 70, 24, 72], "128 by 128"),
+        ([2, 2, 4200, 5], "a warp to"),
+        ([4, 35, 136, 40], "32 by "),
+        ([200, 20, 40, 30], "32 by 32"),
+        ([97, 40, 70, 36], "64 by 64"),
+        ([96, 70, 22, 72], "128 by 128"),
     ] {
         for (dtype, precision) in
             [(DType::F32, Precision::Full), (DType::F32, Precision::Tf32), (DType::BF16, Precision::Full)]
@@ -215,7 +176,7 @@ fn polynomials_of_integers_that_share_terms() {
 /// Floats that differ in size show the order of a sum.
 #[test]
 fn scatters_keep_the_order_of_the_cpu() {
-    for [rows, updates, columns] in [[7, 300, 1], [50, 900, 40], [3000, 2000, 3]] {
+    for [rows, updates, columns] in [[7, 300, 1], [50, 900, 40], [9, 70, 64], [3000, 2000, 3]] {
         let indices = Tensor::randint(0, rows as i64, [updates], DType::I64, 0);
         let inputs = [random(&[rows, columns], 1), indices, random(&[updates, columns], 2).exp().pow(4)];
         agrees(|x| x[0].index_add(0, &x[1], &x[2]), &inputs, 0.0);

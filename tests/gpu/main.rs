@@ -5,8 +5,12 @@
 #![cfg(target_os = "linux")]
 
 mod accuracy;
+mod agreement;
 #[path = "../common/mod.rs"]
 mod common;
+mod gradients;
+mod hopper;
+mod joined;
 mod kernels;
 mod load;
 mod math;

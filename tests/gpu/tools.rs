@@ -44,6 +44,7 @@ fn the_debug_folder_has_the_ptx_and_the_schedule() {
     assert!(command.env("TRACEKILN_DEBUG", folder.path()).output().unwrap().status.success());
     let text = text_in(folder.path());
     assert!(text.contains(".visible .entry") && text.contains("threads to a row"), "{text}");
+    assert!(!text.contains(r"\t"), "the PTX must be fit for ptxas as it is: {text}");
 }
 
 fn text_in(path: &Path) -> String {
@@ -79,5 +80,37 @@ fn the_command_knows_gpus() -> Result<()> {
     assert!(run("report f.kiln --output f.html", ""));
     assert!(text_in(&folder.path().join("f.html")).contains(".visible .entry"));
     assert!(!run("run f.kiln x.safetensors --device cuda:99", "there is no cuda:99"));
+    Ok(())
+}
+
+/// Whatever wins, the artifact gives the same results, near the sizes that were tuned and far from them.
+#[test]
+fn autotuning_tries_other_kernels_and_stores_what_it_chose() -> Result<()> {
+    use std::sync::{Arc, Mutex};
+
+    let weight = crate::agreement::whole(&[40, 48], DType::BF16, 1);
+    let model = |x: &Tensor| x.linear(&weight, None).cast(DType::F32).amax(-1);
+    let rows_of = |rows: usize| crate::agreement::whole(&[rows, 48], DType::BF16, 0).to(GPU);
+    let last = Arc::new(Mutex::new(None));
+    let report = Arc::clone(&last);
+    let tuning = tracekiln::Autotune::within(std::time::Duration::from_secs(60))
+        .on_progress(move |progress| *report.lock().unwrap() = Some(progress));
+    let build = |compiler: Compiler| compiler.compile(model).aot_compile(&rows_of(20).mark_dynamic(0));
+    let (plain, tuned) = (build(Compiler::new())?, crate::common::reloaded(&build(Compiler::new().autotune(tuning))?)?);
+
+    let progress = last.lock().unwrap().expect("it reports");
+    assert!(progress.finished && progress.trials > 100, "{progress}");
+    for rows in [20, 30, 2, 300] {
+        let x = rows_of(rows);
+        let [(expected, usual), (got, chosen)] = [&plain, &tuned].map(|own| {
+            let (result, profile) = tracekiln::debug::profile(|| own.call::<_, Tensor>(&x));
+            let mut kernels: Vec<String> = profile.kernels().iter().map(|kernel| kernel.description.clone()).collect();
+            kernels.sort();
+            (result, kernels)
+        });
+        assert!(got?.allclose(&expected?, 0.0, 0.0)?);
+        let is_near = (10..=40).contains(&rows);
+        assert_eq!(usual != chosen, is_near && progress.improved > 0, "at {rows} rows, {usual:?} became {chosen:?}");
+    }
     Ok(())
 }

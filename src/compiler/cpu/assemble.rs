@@ -10,7 +10,7 @@ use super::schedule::{Schedule, schedule};
 use super::scratch::KernelMemory;
 use crate::base::observe::{muted, stage};
 use crate::base::{Expr, Result};
-use crate::compiler::fuse::{Action, Spelled, label};
+use crate::compiler::fuse::{self, Action, Spelled, label};
 use crate::compiler::kernel::{self, Form};
 use crate::compiler::plan::{self, Planned, SizeTableBuilder, Task};
 use crate::graph::{Block, Constant, Graph, NodeId, NodeNumber, Op, Precision};
@@ -101,9 +101,9 @@ fn skip(attention: Masked, positions: &[usize], memory: &KernelMemory<'_>, sizes
     over_keys.dedup();
     let period = sizes.id(&attention.period);
     let limit = |limit| match limit {
-        masked::Limit::From(shift) => Limit::From(sizes.id(&shift)),
-        masked::Limit::Before(shift) => Limit::Before(sizes.id(&shift)),
-        masked::Limit::Mask { value, offset, stride, seen } => {
+        fuse::Limit::From(shift) => Limit::From(sizes.id(&shift)),
+        fuse::Limit::Before(shift) => Limit::Before(sizes.id(&shift)),
+        fuse::Limit::Mask { value, offset, stride, seen } => {
             let value = memory.location(value).expect("a mask that can be read is in memory");
             Limit::Mask { value, offset, stride: sizes.id(&stride), seen }
         }

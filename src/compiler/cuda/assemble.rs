@@ -1,7 +1,8 @@
 //! Turns the schedule's kernels into launches with their PTX, and the whole into a [`Program`].
 
-use super::emit::{self, Emitted};
+use super::emit::{self, Emitted, Pick};
 use super::group::schedule;
+use super::join::join;
 use super::kernels::{self, Kind, Schedule};
 use super::spell::layouts;
 use crate::base::observe::stage;
@@ -9,31 +10,40 @@ use crate::base::{Expr, Interner, Result};
 use crate::compiler::fuse::{Action, Spelled, label};
 use crate::compiler::plan::{self, Planned, SizeTableBuilder, Task};
 use crate::graph::{Block, Graph, NodeId, Op, View};
-use crate::program::cuda::{Check, Code, Fault, Gpu, Kernel, Module, ModuleId, Program, Variant};
+use crate::program::SizeId;
+use crate::program::cuda::{Check, Code, Fault, Gpu, Kernel, Module, ModuleId, Program, TensorMap, Variant};
 
 /// Compiles an optimized graph. It needs no GPU and no driver.
 pub(crate) fn compile(graph: &Graph, gpu: Gpu) -> Result<Program> {
-    let mut backend = Backend { gpu, layouts: layouts(graph), modules: Interner::default() };
+    compile_tuned(graph, gpu, &[])
+}
+
+/// Likewise, with these `picks` in place of the rules. The kernels and their numbers are the same whatever is picked.
+pub(crate) fn compile_tuned(graph: &Graph, gpu: Gpu, picks: &[Pick]) -> Result<Program> {
+    let mut backend = Backend { gpu, picks, launches: 0, layouts: layouts(graph), modules: Interner::default() };
     let program = plan::assemble(graph, &mut backend)?;
-    let mut program = program.with_code(Code { gpu, modules: backend.modules.into_items(), layouts: backend.layouts });
-    program.number_kernels();
+    let program = program.with_code(Code { gpu, modules: backend.modules.into_items(), layouts: backend.layouts });
+    debug_assert!(program.kernels().iter().enumerate().all(|(position, kernel)| kernel.number == position));
     Ok(program)
 }
 
 /// What the blocks of one graph share.
-struct Backend {
+struct Backend<'a> {
     gpu: Gpu,
+    picks: &'a [Pick],
+    /// How many it has made.
+    launches: usize,
     layouts: Vec<Vec<View>>,
     /// The layers of a model have equal kernels, which the driver then compiles once.
     modules: Interner<Module>,
 }
 
-impl plan::Backend for Backend {
+impl plan::Backend for Backend<'_> {
     type Schedule = Schedule;
     type Launch = Kernel;
 
     fn schedule(&mut self, given: &Block) -> Schedule {
-        schedule(given, &self.layouts)
+        join(schedule(given, &self.layouts, self.gpu))
     }
 
     fn outline(schedule: &Schedule) -> (&Spelled, Vec<Task>) {
@@ -49,37 +59,57 @@ impl plan::Backend for Backend {
     ) -> Result<Kernel> {
         let _stage = stage!("lower");
         let (block, kernel) = (&schedule.spelled.block, &schedule.kernels[position]);
-        let context =
-            emit::Context { gpu: self.gpu, block, storage: &schedule.storage, memory: &planned.memory, kernel };
-        let variant = |Emitted { when, module, blocks, parameters, layout }| Variant {
+        let context = emit::Context {
+            gpu: self.gpu,
+            block,
+            storage: &schedule.storage,
+            memory: &planned.memory,
+            kernel,
+            number: self.launches,
+            picks: self.picks,
+            staged: None,
+            goes_backwards: position % 2 == 1,
+        };
+        let variant = |Emitted { when, module, blocks, parameters, tensor_maps, layout }| Variant {
             when: when.map(|when| sizes.id(&when)),
             module: ModuleId::new(self.modules.intern(module)),
             blocks: sizes.id(&blocks),
             parameters,
+            tensor_maps: tensor_maps.into_iter().map(|map| numbered(map, sizes)).collect(),
             layout,
         };
         let variants = emit::variants(context)?.into_iter().map(variant).collect();
 
-        let (flops, most_touched) = match &kernel.kind {
-            Kind::Product(product) => (product.flops(), None),
-            Kind::Attention(attention) => (attention.scoring.flops() + attention.mixing.flops(), None),
-            _ => (Expr::ZERO, kernel.sweeps.first().map(|sweep| Expr::product(&sweep.shape))),
-        };
-        let touched = kernel.reads.iter().chain(&kernel.writes).map(|&value| (value, most_touched.clone()));
+        let (mut flops, mut touched, mut computed) = (Expr::ZERO, Vec::new(), Vec::new());
+        for part in kernel.parts().into_iter().filter(|part| !matches!(part.kind, Kind::Bundle(_))) {
+            let (own_flops, most_touched) = match &part.kind {
+                Kind::Product(product) => (product.flops(), None),
+                Kind::Attention(attention) => (attention.flops(), None),
+                _ => (Expr::ZERO, part.sweeps.first().map(|sweep| Expr::product(&sweep.shape))),
+            };
+            flops = flops + own_flops;
+            touched.extend(part.reads.iter().chain(&part.writes).map(|&value| (value, most_touched.clone())));
+            computed.extend(&part.computed);
+        }
+        self.launches += 1;
         Ok(Kernel {
-            // The program numbers its kernels once it has them all.
-            number: 0,
+            number: self.launches - 1,
             variants,
             merges: match kernel.kind {
                 Kind::MergeRuns(sort) => block[block[sort].inputs[0]].ty.shape.last().map(|len| sizes.id(len)),
                 _ => None,
             },
             check: check(block, kernel, sizes),
-            label: label(block, kernel.computed.iter().copied(), matches!(kernel.kind, Kind::Check { .. })),
+            label: label(block, computed.iter().copied(), matches!(kernel.kind, Kind::Check { .. })),
             flops,
-            notes: planned.notes(kernel.computed.iter().copied(), finished_by(schedule, position), touched),
+            notes: planned.notes(computed, finished_by(schedule, position), touched),
         })
     }
+}
+
+fn numbered(map: TensorMap<Expr>, sizes: &mut SizeTableBuilder) -> TensorMap<SizeId> {
+    let [length, lines, stride] = [map.length, map.lines, map.stride].map(|size| sizes.id(&size));
+    TensorMap { place: map.place, length, lines, stride, box_lines: map.box_lines }
 }
 
 /// The values that are whole once the kernel at `position` has run. A later one may write more of a concatenation.

@@ -1,10 +1,12 @@
 //! Finds attention: two products with a softmax between them, which one kernel can take a block of keys at a time.
+//! The products of its [gradient](super::gradient) are taken in the same way.
 
 use rustc_hash::FxHashSet;
 
+use super::gradient::Gradient;
 use super::matrix::Product;
 use crate::base::{DType, Expr, Scalar};
-use crate::compiler::fuse::{behind_reshapes, is_control};
+use crate::compiler::fuse::{Masking, behind_reshapes, is_control, literal_behind_views};
 use crate::graph::{BinaryOp, Block, CompareOp, NodeId, Op, ReduceOp, UnaryOp};
 
 /// A warp keeps 16 rows of the result in registers, and shared memory has a block of keys and values.
@@ -13,24 +15,79 @@ const WIDEST_HEAD_OF_F32: i64 = 240;
 /// How far a product is followed. Scores that take more nodes than this from theirs are stored.
 const MOST_STEPS: usize = 32;
 
-/// `mixing` multiplies `exp(scores - peak)`, where `scores` is an elementwise function of `scoring`.
+/// `mixing` multiplies weights that come, element by element, from products of the same shape, and never exist whole.
 pub(super) struct Attention {
-    pub scoring: Product,
+    /// One product, or for a gradient perhaps two.
+    pub sources: Vec<Product>,
     pub scores: NodeId,
+    /// The queries of one head. With shared keys, the rows of a product are those of several heads.
+    pub period: Expr,
+    /// The selections by which `scores` hides some.
+    pub masking: Masking,
+    /// With none, the scores are the weights.
+    pub softmax: Option<Softmax>,
+    pub mixing: Product,
+    /// The type to which the weights may be rounded, so that the tensor cores take all the products.
+    pub halves: Option<DType>,
+    /// The nodes from the sources to the weights. Nothing else uses them.
+    pub inner: FxHashSet<NodeId>,
+}
+
+/// The weights are `exp(scores - peak)`.
+pub(super) struct Softmax {
     /// The greatest score of each row. Where it is minus infinity, 0 is subtracted instead.
     pub peak: NodeId,
     /// The sum of each row's weights.
     pub total: Option<NodeId>,
-    pub mixing: Product,
-    /// The type to which the weights may be rounded, so that the tensor cores take both products.
-    pub halves: Option<DType>,
-    /// The nodes from `scoring` to the weights. Nothing else uses them, so they never exist whole.
-    pub inner: FxHashSet<NodeId>,
+    /// Set if the scores are, before any is hidden, only their source times this factor.
+    pub scale: Option<f64>,
+}
+
+/// For each node, those that use it and are needed.
+pub(super) struct Users {
+    users: Vec<Vec<NodeId>>,
+    is_output: Vec<bool>,
+}
+
+impl Users {
+    pub fn of(block: &Block, needed: &[bool]) -> Users {
+        let mut users = vec![Vec::new(); block.nodes.len()];
+        for (id, node) in block.iter().filter(|(id, _)| needed[id.index()]) {
+            node.inputs.iter().for_each(|input| users[input.index()].push(id));
+        }
+        let mut is_output = vec![false; users.len()];
+        block.outputs.iter().for_each(|output| is_output[output.index()] = true);
+        Users { users, is_output }
+    }
+
+    /// All that use `id`, unless it is an output.
+    pub fn all(&self, id: NodeId) -> Option<&[NodeId]> {
+        (!self.is_output[id.index()]).then_some(&self.users[id.index()])
+    }
+
+    /// Whether elementwise ops and views lead from `id` to a cast to `dtype`, or from a forward pass into the backward one.
+    pub fn round(&self, block: &Block, id: NodeId, dtype: DType) -> bool {
+        let (mut seen, mut pending) = (FxHashSet::default(), vec![id]);
+        while let Some(id) = pending.pop().filter(|_| seen.len() < MOST_STEPS) {
+            for &user in &self.users[id.index()] {
+                match &block[user].op {
+                    op if *op == Op::Cast(dtype)
+                        || block[user].origin.is_backward() && !block[id].origin.is_backward() =>
+                    {
+                        return true;
+                    }
+                    op if op.is_elementwise() || op.is_view() => pending.extend(seen.insert(user).then_some(user)),
+                    _ => {}
+                }
+            }
+        }
+        false
+    }
 }
 
 impl Attention {
-    /// The attention that ends in `mixing`. `users` has those of each node that is needed, and is `None` for an output.
-    pub fn ending_in(block: &Block, users: &[Option<Vec<NodeId>>], mixing: NodeId) -> Option<Attention> {
+    /// The attention that ends in `mixing`.
+    pub fn ending_in(block: &Block, users: &Users, mixing: NodeId) -> Option<Attention> {
         let mut inner = FxHashSet::default();
         let mut operand_of = |mut id: NodeId, wanted: Op| loop {
             inner.insert(id);
@@ -50,7 +107,7 @@ impl Attention {
         let mut total = None;
         let mut pending: Vec<NodeId> = inner.iter().copied().collect();
         while let Some(id) = pending.pop() {
-            for &user in users[id.index()].as_ref()? {
+            for &user in users.all(id)? {
                 if folds_rows(block, user, ReduceOp::Sum, weights) && total.is_none_or(|known| known == user) {
                     total = Some(user);
                 } else if matches!(block[user].op, Op::Reshape(_)) && inner.insert(user) {
@@ -69,7 +126,7 @@ impl Attention {
         let dtype = scoring.left.dtype;
         let are_halves = dtype != DType::F32
             && [&scoring.right, &mixing.right].iter().all(|other| other.dtype == dtype)
-            && (mixing.left.dtype == dtype || is_rounded(block, users, mixing.node, dtype));
+            && (mixing.left.dtype == dtype || users.round(block, mixing.node, dtype));
         let is_head = |size: &Expr| is_head(size) && (are_halves || size.range().1 <= WIDEST_HEAD_OF_F32);
         let fits = (&scoring.batch, &scoring.left.outer) == (&mixing.batch, &mixing.left.outer)
             && scoring.right.outer == mixing.left.depth
@@ -81,24 +138,75 @@ impl Attention {
             && is_head(&scoring.left.depth)
             && is_head(&mixing.right.outer);
         let halves = are_halves.then_some(dtype);
-        (is_plain && fits).then_some(Attention { scoring, scores, peak, total, mixing, halves, inner })
+        let masking = masking(block, scores, &inner);
+        let softmax = Some(Softmax { peak, total, scale: scale(block, masking.unmasked, scoring.node) });
+        let (sources, period) =
+            (vec![scoring], block[scores].ty.shape.iter().rev().nth(1).cloned().unwrap_or(Expr::ONE));
+        (is_plain && fits).then_some(Attention { sources, scores, period, masking, softmax, mixing, halves, inner })
+    }
+
+    pub fn of_gradient(block: &Block, Gradient { mixing, sources, inner, halves }: Gradient) -> Attention {
+        let (scores, mixing) = (block[mixing].inputs[0], Product::of(block, mixing));
+        // A finite factor leaves a zero as it is, but for its sign.
+        let is_finite = |id: NodeId| literal_behind_views(block, id).is_some_and(|own| own.to::<f64>().is_finite());
+        let selected = match (&block[scores].op, &block[scores].inputs[..]) {
+            (Op::Binary(BinaryOp::Mul), &[scaled, scale]) if is_finite(scale) => scaled,
+            _ => scores,
+        };
+        let mut masking = Masking::of(block, selected, 0.0, &|_| false);
+        // The softmax has hidden the same scores on the way.
+        for earlier in inner.iter().map(|&id| Masking::of(block, id, f64::NEG_INFINITY, &|_| false)) {
+            if earlier.is_exact && earlier.limits.iter().all(|limit| masking.limits.contains(limit)) {
+                masking.masks.extend(earlier.masks);
+            }
+        }
+        let (sources, period) =
+            (sources.into_iter().map(|id| Product::of(block, id)).collect(), mixing.left.outer.clone());
+        Attention {
+            sources,
+            scores,
+            period,
+            masking,
+            softmax: None,
+            mixing,
+            halves,
+            inner: inner.into_iter().collect(),
+        }
+    }
+
+    /// The first source. Any other has the same batch, rows and columns.
+    pub fn scoring(&self) -> &Product {
+        &self.sources[0]
+    }
+
+    /// The peak and then the total, as far as it has them.
+    pub fn folds(&self) -> Vec<NodeId> {
+        self.softmax.iter().flat_map(|own| [own.peak].into_iter().chain(own.total)).collect()
+    }
+
+    pub fn flops(&self) -> Expr {
+        self.sources.iter().fold(self.mixing.flops(), |sum, source| sum + source.flops())
     }
 }
 
-/// Whether all that is computed from `id` is cast to `dtype` before anything but elementwise ops and views sees it.
-fn is_rounded(block: &Block, users: &[Option<Vec<NodeId>>], id: NodeId, dtype: DType) -> bool {
-    let (mut seen, mut pending) = (FxHashSet::default(), vec![id]);
-    while let Some(id) = pending.pop() {
-        let Some(own) = users[id.index()].as_ref().filter(|_| seen.len() < MOST_STEPS) else { return false };
-        for &user in own {
-            match &block[user].op {
-                op if *op == Op::Cast(dtype) => {}
-                op if op.is_elementwise() || op.is_view() => pending.extend(seen.insert(user).then_some(user)),
-                _ => return false,
-            }
-        }
+/// The selections at the end of `scores`, unless any of them looks at a value that is `inner`.
+fn masking(block: &Block, scores: NodeId, inner: &FxHashSet<NodeId>) -> Masking {
+    let masking = Masking::of(block, scores, f64::NEG_INFINITY, &|_| false);
+    let is_blind = |id: NodeId| block[id].op != Op::Select || !inner.contains(&block[id].inputs[0]);
+    if inner.contains(&masking.unmasked) && inner.iter().all(|&id| id <= masking.unmasked || is_blind(id)) {
+        masking
+    } else {
+        Masking::none(scores)
     }
-    true
+}
+
+/// The number by which `scaled` multiplies `product`, if that keeps the order of scores and makes none overflow.
+fn scale(block: &Block, scaled: NodeId, product: NodeId) -> Option<f64> {
+    let (Op::Binary(BinaryOp::Mul), &[operand, factor]) = (&block[scaled].op, &block[scaled].inputs[..]) else {
+        return None;
+    };
+    let factor = literal_behind_views(block, factor)?.to::<f64>();
+    (behind_reshapes(block, operand) == product && (f64::from(f32::EPSILON)..=1.0).contains(&factor)).then_some(factor)
 }
 
 /// Whether the kernel can take heads of this width.

@@ -8,16 +8,18 @@ use std::cmp::Reverse;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::attention::Attention;
+use super::attention::{Attention, Users};
+use super::gradient::Gradient;
 use super::kernels::{Kernel, Kind, Schedule};
 use super::matrix::Product;
 use super::spell::{Spelling, spell_out};
 use crate::base::observe::stage;
-use crate::base::{Expr, intern};
-use crate::compiler::fuse::index::{ROW, same_place};
+use crate::base::{DType, Expr, Symbol, intern};
+use crate::compiler::fuse::index::{ROW, counted, counters, same_place};
 use crate::compiler::fuse::{Action, Device, MOST_INLINED, Storage, Sweep, behind_reshapes};
 use crate::compiler::plan::{Control, used_results};
-use crate::graph::{Block, NodeId, Op, View};
+use crate::graph::{Block, Node, NodeId, Op, View};
+use crate::program::cuda::Gpu;
 
 /// Bounds on one kernel, which keep its registers, its code and its 4 KB of parameters in hand.
 const MOST_SWEEPS: usize = 16;
@@ -26,27 +28,51 @@ const MOST_COMPUTED: usize = 3 * MOST_INLINED;
 /// A value joins no kernel that this many have been opened after, since all that one reads would be held until then.
 const LONG_AGO: usize = 8;
 
-pub(super) fn schedule(given: &Block, layouts: &[Vec<View>]) -> Schedule {
+pub(super) fn schedule(given: &Block, layouts: &[Vec<View>], gpu: Gpu) -> Schedule {
     let _stage = stage!("schedule");
-    let Spelling { mut spelled, refusals } = spell_out(given, layouts);
+    let Spelling { mut spelled, refusals, gradients } = spell_out(given, layouts, gpu);
     let outputs = spelled.block.outputs.len();
     spelled.block.outputs.extend(refusals);
-    let storage = Storage::decide(&spelled.block, &mut Gpu);
-    let kernels = group(&spelled.block, &storage);
+    let storage = Storage::decide(&spelled.block, &mut Fusion);
+    let kernels = group(&spelled.block, &storage, gradients);
     spelled.block.outputs.truncate(outputs);
     Schedule { spelled, storage, kernels }
 }
 
 /// Answers fusion's questions.
-struct Gpu;
+struct Fusion;
 
-impl Device for Gpu {
+impl Device for Fusion {
     fn widens_for_free(&self) -> bool {
         true
     }
 
     fn compares_for_free(&self) -> bool {
-        false
+        true
+    }
+
+    /// A product is stored as halves if it is rounded at once, or by the time that it meets a later one.
+    fn worth_storing(&self, block: &Block) -> Vec<NodeId> {
+        // For each node, the last product from which it comes element by element.
+        let (mut products, mut found) = (Vec::<Option<NodeId>>::new(), Vec::new());
+        for (id, node) in block.iter() {
+            let is_passed_on = node.op.is_elementwise() || matches!(node.op, Op::Reshape(_) | Op::Permute(_));
+            let last = node.inputs.iter().filter_map(|input| products[input.index()]).max().filter(|_| is_passed_on);
+            let earlier =
+                node.inputs.iter().filter(|input| products[input.index()].is_some_and(|own| Some(own) < last));
+            let sources = earlier.filter_map(|&input| block.behind_views(input).last());
+            found.extend(sources.filter(|&source| block[source].ty.dtype.size_in_bytes() == 2));
+            let rounds = matches!(node.op, Op::Cast(DType::F16 | DType::BF16));
+            found.extend(
+                (rounds && matches!(block[behind_reshapes(block, node.inputs[0])].op, Op::Contract(_))).then_some(id),
+            );
+            products.push(if let Op::Contract(_) = node.op { Some(id) } else { last });
+        }
+        found
+    }
+
+    fn places(&self, block: &Block, scatter: &Node) -> bool {
+        has_distinct_targets(block, scatter)
     }
 
     /// A window of 5 by 5.
@@ -59,14 +85,26 @@ impl Device for Gpu {
     }
 }
 
-fn group(block: &Block, storage: &Storage) -> Vec<Kernel> {
+/// Whether no two elements of a scatter go to the same place: there is one along its axis, or its positions count.
+fn has_distinct_targets(block: &Block, scatter: &Node) -> bool {
+    let (Op::Scatter { axis, .. }, positions) = (&scatter.op, scatter.inputs[1]) else {
+        unreachable!("it is a scatter")
+    };
+    let shape = &block[positions].ty.shape;
+    let step = || Some(counted(block, positions, counters(shape))?.affine_in(Symbol::Loop(*axis as u32))?.1);
+    shape[*axis] == Expr::ONE || matches!(step(), Some(Expr::Const(..=-1 | 1..)))
+}
+
+fn group(block: &Block, storage: &Storage, gradients: Vec<Gradient>) -> Vec<Kernel> {
     let (needed, mut used_results) = (block.needed(), used_results(block));
     let mut attentions = attentions(block, &needed);
+    let gradients = gradients.into_iter().filter(|gradient| needed[gradient.mixing.index()]);
+    attentions.extend(gradients.map(|gradient| (gradient.mixing, Attention::of_gradient(block, gradient))));
     let mut grouper = Grouper::new(block, storage);
     // The nodes of an attention whose kernel is yet to be opened, and the values that wait for them.
     let (mut unplaced, mut waiting) = (FxHashSet::default(), Vec::new());
     for attention in attentions.values() {
-        unplaced.extend(attention.inner.iter().copied().chain([attention.peak]).chain(attention.total));
+        unplaced.extend(attention.inner.iter().copied().chain(attention.folds()));
     }
     let within_attention = unplaced.clone();
     // What a sort works in is made with the sort.
@@ -93,16 +131,12 @@ fn group(block: &Block, storage: &Storage) -> Vec<Kernel> {
 
 /// Each attention, by its second product.
 fn attentions(block: &Block, needed: &[bool]) -> FxHashMap<NodeId, Attention> {
-    let mut users = vec![Some(Vec::new()); block.nodes.len()];
-    block.outputs.iter().for_each(|output| users[output.index()] = None);
-    for (id, node) in block.iter().filter(|(id, _)| needed[id.index()]) {
-        node.inputs.iter().for_each(|input| users[input.index()].iter_mut().for_each(|users| users.push(id)));
-    }
+    let users = Users::of(block, needed);
     let products = block.iter().filter(|(id, node)| needed[id.index()] && matches!(node.op, Op::Contract(_)));
     let mut found: FxHashMap<NodeId, Attention> = FxHashMap::default();
     for attention in products.filter_map(|(id, _)| Attention::ending_in(block, &users, id)) {
         // A product cannot be the second of one and the first of the next.
-        if !found.contains_key(&attention.scoring.node) {
+        if !found.contains_key(&attention.scoring().node) {
             found.insert(attention.mixing.node, attention);
         }
     }
@@ -217,17 +251,18 @@ impl<'a> Grouper<'a> {
     }
 
     fn add_attention(&mut self, attention: Attention) {
-        let Attention { scoring, mixing, inner, .. } = &attention;
-        let (mut reads, mut computed) = (vec![scoring.left.value, scoring.right.value, mixing.right.value], Vec::new());
+        let Attention { sources, mixing, inner, .. } = &attention;
+        let mut reads: Vec<NodeId> = sources.iter().flat_map(Product::values).chain([mixing.right.value]).collect();
+        let mut computed = Vec::new();
         let (mut pending, mut seen) = (vec![attention.scores], FxHashSet::default());
         while let Some(id) = pending.pop() {
             if self.storage.is_stored(id) && !inner.contains(&id) {
                 reads.push(id);
-            } else if id != scoring.node && seen.insert(id) {
+            } else if sources.iter().all(|source| source.node != id) && seen.insert(id) {
                 pending.extend(&self.block[id].inputs);
             }
         }
-        let writes: Vec<NodeId> = [attention.peak, mixing.node].into_iter().chain(attention.total).collect();
+        let writes: Vec<NodeId> = attention.folds().into_iter().chain([mixing.node]).collect();
         computed.extend(seen.iter().chain(inner).chain(&writes));
         computed.sort_unstable();
         let node = mixing.node;
@@ -243,6 +278,13 @@ impl<'a> Grouper<'a> {
     }
 
     fn add_sweep(&mut self, sweep: Sweep) {
+        // An epilogue can write its rows anywhere, but cannot read them from anywhere.
+        if let Some(turned) = sweep.in_order_of_source(self.block, self.storage)
+            && let Some(kernel) = self.search(&turned, &Kind::Map { count: Expr::product(&turned.shape) })
+            && matches!(self.drafts[kernel].kernel.kind, Kind::Product(_) | Kind::Attention(_))
+        {
+            return self.append(kernel, turned);
+        }
         let (shape, node) = (&sweep.shape, &self.block[sweep.node]);
         let kind = match sweep.action {
             Action::Store | Action::Place { .. } => Kind::Map { count: Expr::product(shape) },
@@ -253,7 +295,7 @@ impl<'a> Grouper<'a> {
             Action::Scan { .. } => Kind::Scan,
             Action::Scatter { .. } => {
                 self.add_control(sweep.node, &node.inputs[..1], vec![(0, sweep.node)]);
-                Kind::Scatter
+                if has_distinct_targets(self.block, node) { Kind::Place } else { Kind::Scatter }
             }
             Action::CheckIndex { .. } | Action::CheckDivisor => unreachable!("a check fills nothing"),
         };
@@ -308,6 +350,7 @@ impl<'a> Grouper<'a> {
     /// Whether the threads of `kernel` can do the sweep, which alone would have a kernel of this `kind`.
     fn fits(&self, kernel: &Kernel, sweep: &Sweep, kind: &Kind) -> bool {
         let is_store = sweep.action == Action::Store;
+        let ends_epilogue = is_store || matches!(sweep.action, Action::Place { axis, .. } if axis == sweep.shape.len());
         // The kernel's rows and columns, and whether it has values for whole rows.
         let (rows, columns, has_row_values) = match (&kernel.kind, kind) {
             (Kind::Map { count }, Kind::Map { .. }) => (Expr::ONE, count.clone(), false),
@@ -322,10 +365,10 @@ impl<'a> Grouper<'a> {
                 (rows.clone(), columns.clone(), true)
             }
             (Kind::Rows { rows, columns }, Kind::Map { .. }) if is_store => (rows.clone(), columns.clone(), true),
-            (Kind::Product(product), Kind::Map { .. }) if is_store => {
+            (Kind::Product(product), Kind::Map { .. }) if ends_epilogue => {
                 (product.rows(), product.right.outer.clone(), false)
             }
-            (Kind::Attention(own), Kind::Map { .. }) if is_store => {
+            (Kind::Attention(own), Kind::Map { .. }) if ends_epilogue => {
                 (own.mixing.rows(), own.mixing.right.outer.clone(), true)
             }
             _ => return false,
@@ -334,7 +377,7 @@ impl<'a> Grouper<'a> {
             return false;
         }
         let is_whole = sweep.columns(&rows) == columns;
-        let is_row_value = has_row_values && is_store && sweep.columns(&rows) == Expr::ONE;
+        let is_row_value = has_row_values && sweep.is_in_place() && is_store && sweep.columns(&rows) == Expr::ONE;
         if !is_whole && !is_row_value {
             return false;
         }
@@ -343,8 +386,8 @@ impl<'a> Grouper<'a> {
         footprint.reads.iter().filter(|read| kernel.writes.contains(&read.value)).all(|read| {
             let node = &self.block[read.value];
             match node.ty.count() {
-                // Its parts are only ever stored.
-                _ if matches!(node.op, Op::Concat { .. }) => false,
+                // These are written in an order of their own, and only ever to memory.
+                _ if kernel.sweeps.iter().any(|own| own.node == read.value && !own.is_in_place()) => false,
                 count if count == &rows * &columns => is_whole && read.offset == here,
                 _ => read.offset == this_row,
             }

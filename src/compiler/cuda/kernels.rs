@@ -24,6 +24,8 @@ pub(super) struct Kernel {
     pub reads: Vec<NodeId>,
     /// The nodes that it computes. One may come more than once.
     pub computed: Vec<NodeId>,
+    /// For a product of few rows, a kernel that each block runs first. It leaves the left operand in shared memory.
+    pub prologue: Option<Box<Kernel>>,
 }
 
 pub(super) enum Kind {
@@ -44,6 +46,10 @@ pub(super) enum Kind {
     Fold,
     Scan,
     Scatter,
+    /// A scatter whose targets all differ.
+    Place,
+    /// Small kernels that share a launch. None of them reads what another writes.
+    Bundle(Vec<Kernel>),
     /// One sweep that checks indices or divisors. It has nothing to check unless this count is positive.
     Check {
         count: Expr,
@@ -60,7 +66,13 @@ pub(super) enum Kind {
 
 impl Kernel {
     pub fn new(kind: Kind) -> Kernel {
-        Kernel { kind, sweeps: Vec::new(), writes: Vec::new(), reads: Vec::new(), computed: Vec::new() }
+        Kernel { kind, sweeps: Vec::new(), writes: Vec::new(), reads: Vec::new(), computed: Vec::new(), prologue: None }
+    }
+
+    /// It, and the kernels within it.
+    pub fn parts(&self) -> Vec<&Kernel> {
+        let members = if let Kind::Bundle(members) = &self.kind { &members[..] } else { &[] };
+        self.prologue.as_deref().into_iter().chain(members).flat_map(Kernel::parts).chain([self]).collect()
     }
 
     pub fn is_check(&self) -> bool {

@@ -1,16 +1,20 @@
 //! Compiles a graph for an NVIDIA GPU.
 //!
 //! [`spell`] writes a block in the terms that the kernels have, [`group`] gathers its stored values into [`kernels`],
-//! and [`emit`] writes each as [`thread`] IR, which prints as PTX. [`assemble`] joins the parts as a program.
+//! [`join`] saves launches among those, and [`emit`] writes each as [`thread`] IR, which prints as PTX. [`assemble`] joins the parts as a program.
 
 mod assemble;
 mod attention;
+mod chunks;
 mod emit;
+mod gradient;
 mod group;
+mod join;
 mod kernels;
 mod math;
 mod matrix;
 mod spell;
 mod thread;
 
-pub(crate) use assemble::compile;
+pub(crate) use assemble::{compile, compile_tuned};
+pub(crate) use emit::{MOST_WAYS, Pick};

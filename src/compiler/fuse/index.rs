@@ -77,7 +77,7 @@ pub(crate) fn through_view(block: &Block, view: &Node, index: &[Expr]) -> Index 
 }
 
 /// Runs of axes with equal products are mapped apart, so an axis that the reshape leaves alone keeps its index.
-fn through_reshape(index: &[Expr], shape: &[Expr], source: &[Expr]) -> Index {
+pub(super) fn through_reshape(index: &[Expr], shape: &[Expr], source: &[Expr]) -> Index {
     let mut found = Index::new();
     let mut start = 0;
     for end in 1..=shape.len() {
@@ -106,7 +106,18 @@ pub(super) const MOST_VIEWS: usize = 16;
 
 /// The value that `id` views, and the offset of `index` in it. A reader that `widens` halves itself looks
 /// behind that cast too.
-pub(crate) fn behind_views(block: &Block, mut id: NodeId, mut index: Index, widens: bool) -> Option<(NodeId, Expr)> {
+pub(crate) fn behind_views(block: &Block, id: NodeId, index: Index, widens: bool) -> Option<(NodeId, Expr)> {
+    let (value, index) = index_behind_views(block, id, index, widens)?;
+    Some((value, flatten(&index, &block[value].ty.shape)))
+}
+
+/// Like [`behind_views`], with the index in that value.
+pub(crate) fn index_behind_views(
+    block: &Block,
+    mut id: NodeId,
+    mut index: Index,
+    widens: bool,
+) -> Option<(NodeId, Index)> {
     for _ in 0..MOST_VIEWS {
         let node = &block[id];
         let is_half = |input: NodeId| node.ty.dtype == DType::F32 && block[input].ty.dtype.widened() == DType::F32;
@@ -114,7 +125,7 @@ pub(crate) fn behind_views(block: &Block, mut id: NodeId, mut index: Index, wide
             Op::Cast(_) if widens && is_half(node.inputs[0]) => {}
             _ if index.iter().any(|position| position.division_depth() > 2) => return None,
             _ if node.op.is_view() => index = through_view(block, node, &index),
-            _ => return Some((id, flatten(&index, &node.ty.shape))),
+            _ => return Some((id, index)),
         }
         id = node.inputs[0];
     }

@@ -4,6 +4,7 @@
 #[cfg(feature = "cuda")]
 mod expand;
 pub(super) mod index;
+mod limits;
 mod spelled;
 mod storage;
 mod sweep;
@@ -12,6 +13,7 @@ mod widened;
 
 #[cfg(feature = "cuda")]
 pub(super) use expand::sum_of_products;
+pub(super) use limits::{Limit, Masking};
 pub(super) use spelled::Spelled;
 pub(super) use storage::{Device, MOST_INLINED, Storage, behind_reshapes, is_control, literal_behind_views};
 pub(super) use sweep::{Action, Footprint, Read, Sweep, label};

@@ -38,6 +38,16 @@ pub(crate) trait Device {
         false
     }
 
+    /// Values that it would have stored, if they are needed at all.
+    fn worth_storing(&self, _block: &Block) -> Vec<NodeId> {
+        Vec::new()
+    }
+
+    /// Whether it writes each element of this scatter as a plain store would, and so computes that on the spot.
+    fn places(&self, _block: &Block, _scatter: &Node) -> bool {
+        false
+    }
+
     /// Whether a loop reads an operand across its rows by way of a copy, which padding rules out.
     fn transposes_by_tiles(&self) -> bool {
         false
@@ -72,9 +82,10 @@ impl Storage {
             decider.store(behind_reshapes(block, output));
         }
         block.effects().for_each(|effect| decider.store(effect));
+        let wanted: FxHashSet<NodeId> = decider.device.worth_storing(block).into_iter().collect();
         // Going backwards, every user of a node has been decided before the node is.
         for (id, _) in block.iter().rev() {
-            decider.decide(id);
+            decider.decide(id, wanted.contains(&id));
         }
         let unrolled = block.iter().map(|(id, _)| id).filter(|&id| decider.can_unroll(id)).collect();
         Storage { stored: decider.stored, unrolled }
@@ -139,13 +150,13 @@ impl Decider<'_> {
         self.stored[id.index()] = true;
     }
 
-    fn decide(&mut self, id: NodeId) {
+    fn decide(&mut self, id: NodeId, is_wanted: bool) {
         let (node, demand) = (&self.block[id], std::mem::take(&mut self.demands[id.index()]));
         if !self.stored[id.index()] {
             if demand.usage == Usage::Never {
                 return;
             }
-            self.stored[id.index()] = self.is_worth_storing(id, &demand);
+            self.stored[id.index()] = is_wanted || self.is_worth_storing(id, &demand);
         }
 
         let first_inlinable = match node.op {
@@ -159,9 +170,10 @@ impl Decider<'_> {
             Op::Scatter { .. } => {
                 let [base, source] = [0, 2].map(|at| behind_reshapes(self.block, node.inputs[at]));
                 self.store(base);
-                if !self.device.computes_what_it_scatters() || source == base {
+                let is_placed = self.device.places(self.block, node) && !may_read(self.block, source, base);
+                if !is_placed && (!self.device.computes_what_it_scatters() || source == base) {
                     self.store(node.inputs[2]);
-                } else if !self.is_private(node.inputs[0]) {
+                } else if !is_placed && !self.is_private(node.inputs[0]) {
                     self.store(source);
                 }
                 1
@@ -306,6 +318,20 @@ pub(crate) fn literal_behind_views(block: &Block, id: NodeId) -> Option<Scalar> 
     if let Op::Literal(_, number) = block[source].op { Some(number) } else { None }
 }
 
+/// Whether computing `id` might read `value`, however much is inlined.
+fn may_read(block: &Block, id: NodeId, value: NodeId) -> bool {
+    let (mut pending, mut seen) = (vec![id], FxHashSet::default());
+    while let Some(id) = pending.pop() {
+        if id == value || seen.len() > 2 * MOST_INLINED {
+            return true;
+        }
+        if !exists_only_in_memory(&block[id].op) && seen.insert(id) {
+            pending.extend(&block[id].inputs);
+        }
+    }
+    false
+}
+
 fn exists_only_in_memory(op: &Op) -> bool {
     match op {
         Op::Input(_) | Op::Constant(_) | Op::Concat { .. } | Op::Reduce { .. } | Op::Contract(_) => true,
@@ -410,7 +436,14 @@ fn free_values(block: &Block, device: &dyn Device) -> Vec<bool> {
         let is_cast_on_load = matches!(node.op, Op::Cast(_))
             && (matches!(block[node.inputs[0]].op, Op::Input(_) | Op::Constant(_))
                 || device.widens_for_free() && block[node.inputs[0]].ty.dtype.widened() == node.ty.dtype);
-        is_free.push(steps.is_some() || is_mask || matches!(node.op, Op::Iota(_)) || is_cast_on_load);
+        // A gradient is added to zeros, which only changes the sign of its own.
+        let is_shifted_half = node.op == Op::Binary(BinaryOp::Add)
+            && device.widens_for_free()
+            && matches!(block[node.inputs[0]].op, Op::Cast(_))
+            && is_free[node.inputs[0].index()]
+            && uniform_steps[node.inputs[1].index()].is_some();
+        is_free
+            .push(steps.is_some() || is_shifted_half || is_mask || matches!(node.op, Op::Iota(_)) || is_cast_on_load);
     }
     is_free
 }

@@ -4,7 +4,9 @@ use std::collections::BTreeSet;
 
 use rustc_hash::FxHashSet;
 
-use super::index::{COLUMN, Index, ROW, along_axis, along_depth, flatten, maps_indices, through_view, unflatten};
+use super::index::{
+    COLUMN, Index, ROW, along_axis, along_depth, flatten, maps_indices, through_reshape, through_view, unflatten,
+};
 use super::storage::{Storage, literal_behind_views};
 use crate::base::{DType, Expr, PANEL, Symbol};
 use crate::graph::{BinaryOp, Block, NodeId, Op, ReduceOp, Shape};
@@ -17,6 +19,9 @@ pub(crate) struct Sweep {
     pub value: NodeId,
     pub shape: Shape,
     pub action: Action,
+    /// If it goes through its source in that one's order: the reshapes and permutes that lead from `value` to what is
+    /// stored.
+    pub views: Vec<NodeId>,
 }
 
 #[derive(Clone, PartialEq)]
@@ -73,10 +78,57 @@ pub(crate) struct Footprint {
 }
 
 impl Sweep {
+    /// Over the shape of `value`.
+    pub fn new(block: &Block, node: NodeId, value: NodeId, action: Action) -> Sweep {
+        Sweep { node, value, shape: block[value].ty.shape.clone(), action, views: Vec::new() }
+    }
+
+    /// The same stores in the order of the value that it only rearranges, if rows then stay whole.
+    #[cfg(feature = "cuda")]
+    pub fn in_order_of_source(&self, block: &Block, storage: &Storage) -> Option<Sweep> {
+        let (mut value, mut views) = (self.value, Vec::new());
+        while matches!(block[value].op, Op::Reshape(_) | Op::Permute(_))
+            && (value == self.node || !storage.is_stored(value))
+        {
+            views.insert(0, value);
+            value = block[value].inputs[0];
+        }
+        let (shape, whole) = (&block[value].ty.shape, &block[self.node].ty.shape);
+        let action = match &self.action {
+            Action::Store if !views.is_empty() => Action::Store,
+            Action::Place { corner, .. } => Action::Place { axis: shape.len(), corner: corner.clone() },
+            _ => return None,
+        };
+        let sweep = Sweep { views, ..Sweep::new(block, self.node, value, action) };
+        let offset = flatten(&sweep.target(block, super::index::counters(shape)), whole);
+        let (_, step) = offset.affine_in(Symbol::Loop(shape.len().checked_sub(1)? as u32))?;
+        (step == Expr::ONE && block[self.value].ty.shape == self.shape).then_some(sweep)
+    }
+
+    /// Whether what it computes at an index is its node's element at that index.
+    #[cfg(feature = "cuda")]
+    pub fn is_in_place(&self) -> bool {
+        self.views.is_empty() && !matches!(self.action, Action::Place { .. })
+    }
+
+    /// Where it stores the element at its own `index`.
+    pub fn target(&self, block: &Block, mut index: Index) -> Index {
+        for view in self.views.iter().map(|&view| &block[view]) {
+            index = match &view.op {
+                Op::Permute(order) => order.iter().map(|&axis| index[axis].clone()).collect(),
+                _ => through_reshape(&index, &block[view.inputs[0]].ty.shape, &view.ty.shape),
+            };
+        }
+        match &self.action {
+            Action::Place { corner, .. } => index.iter().zip(corner).map(|(at, start)| at + start).collect(),
+            _ => index,
+        }
+    }
+
     /// The sweeps that fill a stored node. What comes from outside, or from a product, has none.
     pub fn filling(block: &Block, storage: &Storage, id: NodeId) -> Vec<Sweep> {
         let node = &block[id];
-        let over = |value: NodeId, action| Sweep { node: id, value, shape: block[value].ty.shape.clone(), action };
+        let over = |value: NodeId, action| Sweep::new(block, id, value, action);
         match node.op {
             Op::Input(_) | Op::Constant(_) | Op::Result(_) => Vec::new(),
             Op::Contract(_) if !storage.is_unrolled(id) => Vec::new(),
@@ -118,7 +170,7 @@ impl Sweep {
             shape[axis] = block[value].ty.shape[axis].clone();
             let action = Action::Place { axis: axis.min(*outer), corner: corner.clone() };
             corner[axis] = &corner[axis] + &shape[axis];
-            let part = Sweep { node: self.node, value, shape, action };
+            let part = Sweep { shape, ..Sweep::new(block, self.node, value, action) };
             parts.extend(if storage.is_stored(value) { vec![part] } else { part.parts(block, storage) });
         }
         parts
@@ -137,7 +189,7 @@ impl Sweep {
             }
             _ => return None,
         };
-        Some(Sweep { node: id, value: node.inputs[1], shape: block[node.inputs[1]].ty.shape.clone(), action })
+        Some(Sweep::new(block, id, node.inputs[1], action))
     }
 
     /// Whether it is a scan whose running value can stay in a register.
@@ -177,8 +229,13 @@ impl Sweep {
 
     /// The index in the row that [`ROW`] counts, at `column`.
     pub fn index(&self, rows: &Expr, column: &Expr) -> Index {
+        self.index_at(rows, &Expr::index(ROW, rows), column)
+    }
+
+    /// The index at this `row` and `column`.
+    pub fn index_at(&self, rows: &Expr, row: &Expr, column: &Expr) -> Index {
         let (outer, inner) = self.shape.split_at(self.row_axes(rows).expect("the sweep has these rows"));
-        unflatten(&Expr::index(ROW, rows), outer).into_iter().chain(unflatten(column, inner)).collect()
+        unflatten(row, outer).into_iter().chain(unflatten(column, inner)).collect()
     }
 
     /// What it touches at `ROW` and `COLUMN`.

@@ -4,7 +4,7 @@
 //! Polynomials list their coefficients from the constant up. Each is a weighted minimax fit (Lawson's
 //! iteration) of the function named above it, rounded to f32 one coefficient at a time.
 
-use std::f64::consts::{LN_2, LOG2_E, LOG10_2, LOG10_E};
+use std::f64::consts::{FRAC_2_SQRT_PI, LN_2, LOG2_E, LOG10_2, LOG10_E};
 
 use super::builder::Builder;
 use super::{Binary, Dialect, Inst, Native, Shift, Ty, Value};
@@ -27,6 +27,8 @@ const TANH: [f64; 5] = [-0.3333328, 0.13331406, -0.053736515, 0.020628167, -0.00
 const ERF: [f64; 6] = [1.1283791, -0.3761224, 0.112794094, -0.026687842, 0.004888668, -0.0005508065];
 /// `log2(erfc(x))`, for `1 <= x <= 4`.
 const LOG2_ERFC: [f64; 6] = [-0.0038544764, -1.6121229, -0.944228, -0.12787211, 0.021320349, -0.0016597145];
+/// `log2(erfc(x)) / x`, for any `x >= 0`. It leaves `erf` and `erfc` within a fifth of an `f16`'s ULP.
+const ROUGH_LOG2_ERFC: [f64; 5] = [-1.6277663, -0.92070585, -0.14404806, 0.026445543, -0.0022651893];
 
 /// Adding this rounds a small number to a whole one, and leaves that in the sum's low bits.
 const ROUNDER: f64 = (3 << 22) as f64;
@@ -191,6 +193,9 @@ impl Builder {
     }
 
     pub fn erf(&mut self, x: Value) -> Value {
+        if self.dialect == Dialect::NativeForHalves {
+            return self.rough_erf(x);
+        }
         let (size, square) = (self.magnitude(x), self.mul(x, x));
         let slope = self.polynomial(square, &ERF);
         let near = self.mul(slope, x);
@@ -203,10 +208,20 @@ impl Builder {
         self.when((size, Ge, 1.0), far, near)
     }
 
-    /// `1 - 2^x`, where that power is a normal number below 1/4.
+    fn rough_erf(&mut self, x: Value) -> Value {
+        let size = self.magnitude(x);
+        let slope = self.polynomial(size, &ROUGH_LOG2_ERFC);
+        let log2_erfc = self.mul(slope, size);
+        let far = self.one_minus_exp2(log2_erfc);
+        // Near 0 that difference cancels, and the function is as good as straight.
+        let (far, near) = (self.with_sign_of(far, x), self.mul(x, FRAC_2_SQRT_PI));
+        self.when((size, Lt, 1.0 / 128.0), near, far)
+    }
+
+    /// `1 - 2^x`. Unless the target has an instruction for that power, it must be a normal number below 1/4.
     fn one_minus_exp2(&mut self, x: Value) -> Value {
         if self.dialect.is_native() {
-            let power = self.push(Ty::F32, Inst::Native(Native::Exp2, x));
+            let power = self.push(Ty::F32, Inst::Native(Native::NormalExp2, x));
             return self.mul_add(power, -1.0, 1.0);
         }
         let rounded = self.add(x, ROUNDER);

@@ -33,11 +33,9 @@ pub(in crate::compiler) fn lower(
         let mut target = index;
         let effect = match &sweep.action {
             Action::Store | Action::Place { .. } => {
-                match &sweep.action {
-                    Action::Place { corner, .. } => {
-                        target = target.iter().zip(corner).map(|(at, start)| at + start).collect()
-                    }
-                    _ => drop(lowering.fresh.insert(sweep.node, value)),
+                target = sweep.target(block, target);
+                if sweep.action == Action::Store {
+                    lowering.fresh.insert(sweep.node, value);
                 }
                 if !is_kept(sweep.node) {
                     continue;

@@ -130,7 +130,7 @@ pub(super) enum Dialect {
     Unfused,
     /// It has each [`Native`] instruction.
     Native,
-    /// Likewise, and its results will be rounded to halves, so `exp` may be a few ULP of `f32` further off.
+    /// Likewise, and its results will be rounded to halves, so `exp` and `erf` may be further off.
     NativeForHalves,
 }
 
@@ -149,6 +149,8 @@ pub(super) enum Native {
     WidenF16,
     /// `2^x`, within 2 ULP.
     Exp2,
+    /// Likewise, but 0 where that is subnormal.
+    NormalExp2,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -34,7 +34,7 @@ impl Gpu {
     pub(crate) fn oldest_driver(self) -> (i32, i32) {
         match self {
             Gpu::Sm80 => (11, 4),
-            Gpu::Sm90a => (12, 0),
+            Gpu::Sm90a => (12, 3),
         }
     }
 

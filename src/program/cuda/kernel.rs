@@ -14,6 +14,10 @@ pub(crate) type Program = plan::Program<Kernel, Code>;
 pub(crate) const ENTRY: &str = "kernel";
 /// The length of the runs that a sort has in order before it merges any.
 pub(crate) const SORTED_RUN: usize = 128;
+/// The halves in one line of a [`TensorMap`]'s box, which fill a row of shared memory's banks.
+pub(crate) const BOX_LENGTH: i64 = 64;
+/// Each line of a [`TensorMap`] starts at a multiple of so many halves.
+pub(crate) const MATRIX_ALIGNMENT: i64 = 8;
 
 id_type! {
     /// A position in [`Code::modules`].
@@ -36,6 +40,12 @@ pub(crate) struct Module {
     /// The threads of a block, and the bytes of shared memory that it takes.
     pub threads: u32,
     pub shared_bytes: u32,
+    /// Whether its blocks take the units of work in turn. Any number of them does it all, and one for each
+    /// multiprocessor does it best.
+    pub is_persistent: bool,
+    /// Whether it may start before the kernels ahead of it end. It waits for them by itself, and until then touches
+    /// nothing but its parameters and the graph's constants.
+    pub starts_early: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -63,6 +73,8 @@ pub(crate) struct Variant {
     /// How many blocks have work. Any further ones return at once, so a launch may have more.
     pub blocks: SizeId,
     pub parameters: Vec<Parameter>,
+    /// The kernel's further parameters, after the words.
+    pub tensor_maps: Vec<TensorMap<SizeId>>,
     /// How it shares its work among threads, for people to read.
     pub layout: String,
 }
@@ -81,6 +93,21 @@ pub(crate) enum Parameter {
     Alarm,
     /// For a check, how many others have been launched before it since the host last looked. For a merge, its round.
     Turn,
+}
+
+/// Matrices of halves, as Hopper's copy engine is told of them. It copies boxes of [`BOX_LENGTH`] elements from each of
+/// `box_lines` lines, swizzled, with zeros for what lies outside the matrix.
+///
+/// A box is named by its position along the lines, its first line, and the matrix's offset in units of
+/// [`MATRIX_ALIGNMENT`] elements. So the matrices of a batch may lie anywhere in the value.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct TensorMap<Size> {
+    pub place: Place,
+    /// The elements of a line, the lines of a matrix, and the elements from one line to the next.
+    pub length: Size,
+    pub lines: Size,
+    pub stride: Size,
+    pub box_lines: u32,
 }
 
 /// What a kernel's failure means.

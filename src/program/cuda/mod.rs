@@ -6,5 +6,6 @@ mod print;
 
 pub use gpu::Gpu;
 pub(crate) use kernel::{
-    Check, Code, ENTRY, Fault, Kernel, Module, ModuleId, Parameter, Program, SORTED_RUN, Variant, status,
+    BOX_LENGTH, Check, Code, ENTRY, Fault, Kernel, MATRIX_ALIGNMENT, Module, ModuleId, Parameter, Program, SORTED_RUN,
+    TensorMap, Variant, status,
 };

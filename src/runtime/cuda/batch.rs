@@ -3,16 +3,17 @@
 use std::sync::{Arc, OnceLock};
 
 use rayon::prelude::*;
-use smallvec::SmallVec;
+use rustc_hash::FxHashMap;
 
+use super::arguments::Arguments;
 use super::context::{Context, Current};
 use super::helpers::with_helpers;
 use super::memory::{address_of, release_unused};
 use super::module::Loaded;
-use crate::base::{ErrorKind, Result};
+use crate::base::{ErrorKind, Result, intern};
 use crate::graph::Constant;
-use crate::program::Place;
-use crate::program::cuda::{ModuleId, Parameter, Program};
+use crate::program::cuda::{ModuleId, Parameter, Program, TensorMap};
+use crate::program::{Place, SizeId};
 
 /// One launch of a batch.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -28,10 +29,17 @@ pub(super) struct Launch {
 pub(super) enum Source {
     /// It is the same in every call.
     Fixed(u64),
-    /// This entry of the call's table. That has the status, the alarm, the symbols, the slots, and then the held
-    /// tensors.
+    /// This entry of the call's table. That starts with the status and the alarm.
     Table(usize),
     Turn,
+}
+
+/// What a call must put in an entry of its table.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) enum Entry {
+    Symbol(usize),
+    Address(Place),
+    Size(SizeId),
 }
 
 /// The entries for the status and the alarm.
@@ -49,40 +57,92 @@ pub(super) struct Kernels {
 
 pub(super) struct Prepared {
     module: ModuleId,
-    pub sources: Vec<Source>,
+    words: Vec<Source>,
+    /// The address, the length, the lines and the stride of each, and the lines of its box.
+    tensor_maps: Vec<([Source; 4], u32)>,
+    /// The entries of the table that it reads, each with its number.
+    pub entries: Vec<(usize, Entry)>,
     /// Whether its number of blocks depends on the call.
     pub is_dynamic: bool,
+    /// The most blocks that are worth launching.
+    pub most_blocks: u32,
+}
+
+impl Prepared {
+    /// Whether its tensor maps differ between two tables.
+    pub fn maps_differ(&self, first: &[u64], second: &[u64]) -> bool {
+        let mut sources = self.tensor_maps.iter().flat_map(|(sources, _)| sources);
+        sources.any(|source| matches!(*source, Source::Table(entry) if first[entry] != second[entry]))
+    }
+}
+
+/// Numbers the entries of a program's table.
+struct TableBuilder<'a> {
+    program: &'a Program,
+    constants: &'a [Constant],
+    numbers: FxHashMap<Entry, usize>,
+    /// Those of the variant in hand.
+    entries: Vec<(usize, Entry)>,
+}
+
+impl TableBuilder<'_> {
+    fn source(&mut self, entry: Entry) -> Source {
+        match entry {
+            Entry::Address(Place::Constant(id)) => {
+                return Source::Fixed(address_of(self.constants[id.index()].stored().as_ptr()));
+            }
+            Entry::Size(size) => {
+                if let Some(value) = self.program.sizes[size].as_const() {
+                    return Source::Fixed(value as u64);
+                }
+            }
+            _ => {}
+        }
+        let next = STATUS_ENTRIES + self.numbers.len();
+        let number = *self.numbers.entry(entry).or_insert(next);
+        intern(&mut self.entries, (number, entry));
+        Source::Table(number)
+    }
+
+    fn word(&mut self, parameter: Parameter) -> Source {
+        match parameter {
+            Parameter::Turn => Source::Turn,
+            Parameter::Status => Source::Table(0),
+            Parameter::Alarm => Source::Table(1),
+            Parameter::Symbol(id) => self.source(Entry::Symbol(id)),
+            Parameter::Address(place) => self.source(Entry::Address(place)),
+        }
+    }
+
+    fn tensor_map(&mut self, map: &TensorMap<SizeId>) -> ([Source; 4], u32) {
+        let [length, lines, stride] = [map.length, map.lines, map.stride].map(|size| self.source(Entry::Size(size)));
+        ([self.source(Entry::Address(map.place)), length, lines, stride], map.box_lines)
+    }
 }
 
 impl Kernels {
-    /// The `constants` are on the GPU, and must stay alive. The graph has so many `symbols`.
-    pub fn new(context: &'static Context, program: Arc<Program>, constants: &[Constant], symbols: usize) -> Kernels {
-        let (first_slot, mut table_len) = (STATUS_ENTRIES + symbols, STATUS_ENTRIES);
-        let mut source = |parameter: &Parameter| {
-            let entry = match *parameter {
-                Parameter::Address(Place::Constant(id)) => {
-                    return Source::Fixed(address_of(constants[id.index()].stored().as_ptr()));
-                }
-                Parameter::Turn => return Source::Turn,
-                Parameter::Status => 0,
-                Parameter::Alarm => 1,
-                Parameter::Symbol(id) => STATUS_ENTRIES + id,
-                Parameter::Address(Place::Workspace(slot)) => first_slot + slot.index(),
-                Parameter::Address(Place::Held(held)) => first_slot + program.workspace.len() + held.index(),
-            };
-            table_len = table_len.max(entry + 1);
-            Source::Table(entry)
-        };
+    /// The `constants` are on the GPU, and must stay alive.
+    pub fn new(context: &'static Context, program: Arc<Program>, constants: &[Constant]) -> Kernels {
+        let mut table =
+            TableBuilder { program: &program, constants, numbers: FxHashMap::default(), entries: Vec::new() };
         let mut variants = Vec::new();
         for kernel in program.kernels() {
             let prepared = kernel.variants.iter().map(|variant| Prepared {
                 module: variant.module,
-                sources: variant.parameters.iter().map(&mut source).collect(),
+                words: variant.parameters.iter().map(|&parameter| table.word(parameter)).collect(),
+                tensor_maps: variant.tensor_maps.iter().map(|map| table.tensor_map(map)).collect(),
+                entries: std::mem::take(&mut table.entries),
                 is_dynamic: program.sizes[variant.blocks].as_const().is_none(),
+                most_blocks: if program.code.modules[variant.module.index()].is_persistent {
+                    context.multiprocessors
+                } else {
+                    i32::MAX as u32
+                },
             });
             variants.push(prepared.collect());
         }
-        let modules = program.code.modules.iter().map(|_| OnceLock::new()).collect();
+        let (modules, table_len) =
+            (program.code.modules.iter().map(|_| OnceLock::new()).collect(), STATUS_ENTRIES + table.numbers.len());
         Kernels { context, program, variants, modules, table_len }
     }
 
@@ -124,15 +184,28 @@ impl Kernels {
         }
     }
 
-    /// Its module, which must have been loaded, and its parameters. `entry` gives the word for an entry of the table.
-    pub fn arguments(&self, launch: Launch, entry: impl Fn(usize) -> u64) -> (&Loaded, SmallVec<[u64; 16]>) {
+    /// Its module, which must have been loaded.
+    pub fn module(&self, launch: Launch) -> &Loaded {
+        self.modules[self.prepared(launch).module.index()].get().expect("the module is loaded")
+    }
+
+    /// Its arguments, in a call that has this `table`. If the GPU has a copy of that, at the address `on_gpu`, the words
+    /// refer to the copy.
+    pub fn arguments(&self, gpu: &Current, launch: Launch, table: &[u64], on_gpu: Option<u64>) -> Result<Arguments> {
         let prepared = self.prepared(launch);
-        let words = prepared.sources.iter().map(|source| match *source {
-            Source::Fixed(value) => value << 1,
-            Source::Table(number) => entry(number),
-            Source::Turn => u64::from(launch.turn) << 1,
-        });
-        (self.modules[prepared.module.index()].get().expect("the module is loaded"), words.collect())
+        let value = |source: Source| match source {
+            Source::Fixed(value) => value,
+            Source::Table(entry) => table[entry],
+            Source::Turn => launch.turn.into(),
+        };
+        let mut arguments = Arguments::of_words(prepared.words.iter().map(|&source| match (source, on_gpu) {
+            (Source::Table(entry), Some(start)) => start + 8 * entry as u64 + 1,
+            _ => value(source) << 1,
+        }));
+        for &(sources, box_lines) in &prepared.tensor_maps {
+            arguments.add_tensor_map(gpu, sources.map(value), box_lines)?;
+        }
+        Ok(arguments)
     }
 
     /// Puts each of `launches` on the stream by itself.
@@ -141,9 +214,9 @@ impl Kernels {
     /// Their modules must be loaded, and `table` must have the values with which each is safe to run.
     pub unsafe fn launch_each(&self, gpu: &Current, launches: &[Launch], table: &[u64]) -> Result<()> {
         for &launch in launches {
-            let (module, words) = self.arguments(launch, |entry| table[entry] << 1);
+            let arguments = self.arguments(gpu, launch, table, None)?;
             // SAFETY: these are the kernel's parameters, with the call's values.
-            unsafe { module.launch(gpu, launch.blocks, &words)? };
+            unsafe { self.module(launch).launch(gpu, launch.blocks, &arguments)? };
         }
         Ok(())
     }

@@ -8,7 +8,7 @@ use std::time::Instant;
 
 use smallvec::SmallVec;
 
-use super::batch::{Kernels, Launch, STATUS_ENTRIES, Source};
+use super::batch::{Entry, Kernels, Launch, STATUS_ENTRIES};
 use super::context::Current;
 use super::event::Event;
 use super::graphs::Graphs;
@@ -20,7 +20,7 @@ use crate::eager::{index_error, refusal};
 use crate::graph::Graph;
 use crate::program::Sizes;
 use crate::program::cuda::status::MOST_TURNS;
-use crate::program::cuda::{Check, Fault, Kernel, Parameter, SORTED_RUN};
+use crate::program::cuda::{Check, Fault, Kernel, SORTED_RUN};
 use crate::runtime::memory::Memory;
 use crate::runtime::probe::{LaunchLog, NanScan, TimedLaunch};
 use crate::runtime::walk::Device;
@@ -83,21 +83,22 @@ impl<'a> Call<'a> {
     /// Adds the kernel to the batch, unless it has no work at these sizes.
     fn gather(&mut self, kernel: &Kernel, memory: &Memory<'_>) -> Result<()> {
         let (sizes, number) = (memory.sizes, kernel.variant_for(memory.sizes));
-        let (variant, blocks) = (&kernel.variants[number], sizes.get(kernel.variants[number].blocks));
+        let blocks = sizes.get(kernel.variants[number].blocks);
         if blocks == 0 {
             return Ok(());
         }
         let blocks =
             i32::try_from(blocks).map_err(|_| error!(Limit, "`{}` needs {blocks} blocks of threads", kernel.label))?;
-        let launch = Launch { kernel: kernel.number as u32, variant: number as u32, blocks: blocks as u32, turn: 0 };
-        for (parameter, source) in variant.parameters.iter().zip(&self.kernels.prepared(launch).sources) {
-            match (*parameter, *source) {
-                (Parameter::Address(place), Source::Table(entry)) => {
-                    self.table[entry] = address_of(memory.address(place))
-                }
-                (Parameter::Symbol(id), Source::Table(entry)) => self.table[entry] = sizes.symbols[id] as u64,
-                _ => {}
-            }
+        let mut launch =
+            Launch { kernel: kernel.number as u32, variant: number as u32, blocks: blocks as u32, turn: 0 };
+        let prepared = self.kernels.prepared(launch);
+        launch.blocks = launch.blocks.min(prepared.most_blocks);
+        for &(number, entry) in &prepared.entries {
+            self.table[number] = match entry {
+                Entry::Symbol(id) => sizes.symbols[id] as u64,
+                Entry::Address(place) => address_of(memory.address(place)),
+                Entry::Size(size) => sizes.get(size) as u64,
+            };
         }
 
         if let Some(check) = &kernel.check {

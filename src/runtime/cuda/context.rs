@@ -10,6 +10,7 @@ use crate::base::{Device, Result, bail, ensure};
 use crate::program::cuda::Gpu;
 
 /// Values of `CUdevice_attribute`.
+const MULTIPROCESSORS: c_int = 16;
 const CAPABILITY_MAJOR: c_int = 75;
 const CAPABILITY_MINOR: c_int = 76;
 /// A stream with this flag does not wait for the default one, which other libraries may use.
@@ -23,6 +24,7 @@ pub(crate) struct Context {
     handle: Handle,
     name: String,
     capability: (i32, i32),
+    pub(super) multiprocessors: u32,
     stream: Handle,
 }
 
@@ -62,15 +64,16 @@ impl Context {
     }
 
     fn open(driver: &'static Driver, number: usize) -> Result<Context> {
-        let (mut device, mut name, mut capability) = (0, [0u8; 256], (0, 0));
+        let (mut device, mut name, mut attributes) = (0, [0u8; 256], [0; 3]);
         // SAFETY: each call writes only what it is pointed to, and the name has room for its last zero.
         unsafe {
             driver.check((driver.device)(&mut device, number as c_int), "find the GPU")?;
             driver.check((driver.device_name)(name.as_mut_ptr().cast(), 255, device), "name the GPU")?;
-            for (part, attribute) in [(&mut capability.0, CAPABILITY_MAJOR), (&mut capability.1, CAPABILITY_MINOR)] {
-                driver.check((driver.device_attribute)(part, attribute, device), "describe the GPU")?;
+            for (value, attribute) in attributes.iter_mut().zip([CAPABILITY_MAJOR, CAPABILITY_MINOR, MULTIPROCESSORS]) {
+                driver.check((driver.device_attribute)(value, attribute, device), "describe the GPU")?;
             }
         }
+        let (capability, multiprocessors) = ((attributes[0], attributes[1]), attributes[2] as u32);
         let name = CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned();
         ensure!(
             Gpu::Sm80.runs_on(capability, driver.version),
@@ -89,7 +92,7 @@ impl Context {
             let _ = (driver.pop_context)(&mut Handle::NULL.clone());
             driver.check(created, "create a stream")?;
         }
-        Ok(Context { driver, number, handle, name, capability, stream })
+        Ok(Context { driver, number, handle, name, capability, multiprocessors, stream })
     }
 
     pub fn device(&self) -> Device {

@@ -1,6 +1,7 @@
 //! NVIDIA's driver, which is loaded when a GPU is first asked for.
 
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
+use std::ops::Deref;
 use std::ptr::{null, null_mut};
 use std::sync::OnceLock;
 
@@ -12,7 +13,7 @@ use crate::program::cuda::Gpu;
 const LIBRARY: &str = if cfg!(windows) { "nvcuda.dll" } else { "libcuda.so.1" };
 
 /// One of the driver's own objects.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 #[repr(transparent)]
 pub(super) struct Handle(*mut c_void);
 
@@ -48,26 +49,87 @@ pub(super) struct KernelNode {
     pub extra: *mut *mut c_void,
 }
 
+/// A `CUlaunchConfig`.
+#[repr(C)]
+pub(super) struct LaunchConfig {
+    pub grid: [c_uint; 3],
+    pub block: [c_uint; 3],
+    pub shared_bytes: c_uint,
+    pub stream: Handle,
+    pub attributes: *const LaunchAttribute,
+    pub attribute_count: c_uint,
+}
+
+/// A `CUlaunchAttribute`: its number, a word of padding, and its value.
+#[repr(C, align(8))]
+pub(super) struct LaunchAttribute([c_uint; 2], [c_int; 16]);
+
+impl LaunchAttribute {
+    /// `CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION`, allowed.
+    pub const EARLY_START: LaunchAttribute = LaunchAttribute([6, 0], [1, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0]);
+}
+
+/// A `CUgraphEdgeData`: the port that it leaves, the one that it enters, its type, and padding.
+#[repr(C)]
+pub(super) struct Edge([u8; 8]);
+
+impl Edge {
+    /// From the programmatic port, and of the programmatic type.
+    pub const EARLY_START: Edge = Edge([1, 0, 1, 0, 0, 0, 0, 0]);
+}
+
+/// A `CUtensorMap`.
+#[derive(Clone, Copy, Default)]
+#[repr(C, align(128))]
+pub(super) struct EncodedMap([u64; 16]);
+
 macro_rules! functions {
-    ($($field:ident = $name:literal($($argument:ty),*);)*) => {
-        /// The driver's functions, by the names of their first versions that take 64-bit addresses.
-        pub(super) struct Driver {
+    ($(#[$doc:meta])* $table:ident: $($field:ident = $name:literal($($argument:ty),*);)*) => {
+        $(#[$doc])*
+        pub(super) struct $table {
             $(pub $field: unsafe extern "system" fn($($argument),*) -> Status,)*
-            /// The version of CUDA that it supports, as a major and a minor number.
-            pub version: (i32, i32),
-            _library: Library,
         }
 
-        impl Driver {
-            fn bind(library: Library, version: (i32, i32)) -> Result<Driver> {
+        impl $table {
+            /// # Safety
+            /// None of them may be called once `library` is gone.
+            unsafe fn bind(library: &Library) -> Result<$table> {
                 // SAFETY: each type is the function's own in cuda.h, and the library lives as long as the pointers.
-                Ok(Driver { $($field: unsafe { symbol(&library, $name)? },)* version, _library: library })
+                Ok($table { $($field: unsafe { symbol(library, $name)? },)* })
             }
         }
     };
 }
 
+pub(super) struct Driver {
+    functions: Functions,
+    for_hopper: Option<HopperFunctions>,
+    /// The version of CUDA that it supports, as a major and a minor number.
+    pub version: (i32, i32),
+    _library: Library,
+}
+
+impl Deref for Driver {
+    type Target = Functions;
+
+    fn deref(&self) -> &Functions {
+        &self.functions
+    }
+}
+
 functions! {
+    /// What only code for `sm_90a` needs, and older drivers lack.
+    HopperFunctions:
+    launch = "cuLaunchKernelEx"(*const LaunchConfig, Handle, *mut *mut c_void, *mut *mut c_void);
+    add_edges = "cuGraphAddDependencies_v2"(Handle, *const Handle, *const Handle, *const Edge, usize);
+    encode_tensor_map = "cuTensorMapEncodeTiled"(
+        *mut EncodedMap, c_int, u32, u64, *const u64, *const u64, *const u32, *const u32, c_int, c_int, c_int, c_int
+    );
+}
+
+functions! {
+    /// The driver's functions, by the names of their first versions that take 64-bit addresses.
+    Functions:
     init = "cuInit"(c_uint);
     error_name = "cuGetErrorName"(Status, *mut *const c_char);
     device_count = "cuDeviceGetCount"(*mut c_int);
@@ -103,6 +165,7 @@ functions! {
     create_graph = "cuGraphCreate"(*mut Handle, c_uint);
     add_kernel_node = "cuGraphAddKernelNode"(*mut Handle, Handle, *const Handle, usize, *const KernelNode);
     instantiate_graph = "cuGraphInstantiateWithFlags"(*mut Handle, Handle, u64);
+    set_kernel_node = "cuGraphExecKernelNodeSetParams"(Handle, Handle, *const KernelNode);
     launch_graph = "cuGraphLaunch"(Handle, Handle);
     destroy_instance = "cuGraphExecDestroy"(Handle);
     destroy_graph = "cuGraphDestroy"(Handle);
@@ -145,12 +208,22 @@ impl Driver {
             oldest.1
         );
 
-        let driver = Driver::bind(library, version)?;
+        // SAFETY: the functions are kept together with their library.
+        let (functions, for_hopper) = unsafe {
+            let for_hopper = (version >= Gpu::Sm90a.oldest_driver()).then(|| HopperFunctions::bind(&library));
+            (Functions::bind(&library)?, for_hopper.transpose()?)
+        };
+        let driver = Driver { functions, for_hopper, version, _library: library };
         // SAFETY: it takes only flags, which must be 0.
         let status = unsafe { (driver.init)(0) };
         ensure!(status != Status::NO_DEVICE, Device, "the NVIDIA driver finds no GPU; see CUDA_VISIBLE_DEVICES");
         driver.check(status, "start")?;
         Ok(driver)
+    }
+
+    /// The functions that code for `sm_90a` needs.
+    pub fn for_hopper(&self) -> Result<&HopperFunctions> {
+        self.for_hopper.as_ref().ok_or_else(|| error!(Device, "the NVIDIA driver is too old for this code"))
     }
 
     /// An error unless `status` is a success. `action` is what was tried.

@@ -1,7 +1,8 @@
 //! CUDA graphs, for the batches that recur.
 //!
 //! A graph reads all that changes from call to call in a table of its own on the GPU. So new sizes and addresses cost
-//! one small copy, and only a grid that has outgrown its room needs another graph.
+//! one small copy, and only a grid that has outgrown its room needs another graph. Tensor maps are the exception: a
+//! kernel whose maps have changed is given its arguments again.
 
 use std::collections::VecDeque;
 use std::hash::BuildHasher;
@@ -34,10 +35,14 @@ struct Known {
 
 struct Graph {
     context: &'static Context,
+    graph: Handle,
     instance: Handle,
     launches: Vec<Launch>,
+    /// One for each launch.
+    nodes: Vec<Handle>,
     table: Buffer,
-    /// What the table holds, once the stream has come so far.
+    /// What the table holds, once the stream has come so far, and what the tensor maps were made from. It is empty if
+    /// that is not known.
     contents: Vec<u64>,
 }
 
@@ -52,9 +57,9 @@ impl Graphs {
             let roomy: Vec<Launch> = launches.iter().map(|&launch| with_room(kernels, launch)).collect();
             // The lock keeps another call's table from coming between this one's and its launch.
             let mut known = lock(&self.0);
-            if let Some(graph) = known.graph_for(gpu, kernels, roomy)? {
+            if let Some(graph) = known.graph_for(roomy, |launches| Graph::new(gpu, kernels, launches, table))? {
                 // SAFETY: the graph has these launches, but for blocks that return at once.
-                return unsafe { graph.launch(gpu, table) };
+                return unsafe { graph.launch(gpu, kernels, table) };
             }
         }
         // SAFETY: the modules are loaded, and the table is the call's.
@@ -66,20 +71,25 @@ impl Graphs {
 /// nothing.
 fn with_room(kernels: &Kernels, launch: Launch) -> Launch {
     const FULL_CHIP: u32 = 128;
-    if !kernels.prepared(launch).is_dynamic {
+    let prepared = kernels.prepared(launch);
+    if !prepared.is_dynamic {
         return launch;
     }
     let step = (launch.blocks.next_power_of_two() / 4).max(FULL_CHIP);
-    Launch { blocks: launch.blocks.next_multiple_of(step).min(i32::MAX as u32), ..launch }
+    Launch { blocks: launch.blocks.next_multiple_of(step).min(prepared.most_blocks), ..launch }
 }
 
 impl Known {
-    fn graph_for(&mut self, gpu: &Current, kernels: &Kernels, launches: Vec<Launch>) -> Result<Option<&mut Graph>> {
+    fn graph_for(
+        &mut self,
+        launches: Vec<Launch>,
+        build: impl FnOnce(Vec<Launch>) -> Result<Graph>,
+    ) -> Result<Option<&mut Graph>> {
         let hash = FxBuildHasher.hash_one(&launches);
         let found = self.graphs.iter().position(|(own, graph)| *own == hash && graph.launches == launches);
         let entry = match found.and_then(|position| self.graphs.remove(position)) {
             Some(entry) => entry,
-            None if self.seen_once.contains(&hash) => match Graph::new(gpu, kernels, launches) {
+            None if self.seen_once.contains(&hash) => match build(launches) {
                 // With no room for a graph, the launches can still go one by one.
                 Err(error) if error.kind() == ErrorKind::Limit => return Ok(None),
                 graph => (hash, graph?),
@@ -97,50 +107,63 @@ impl Known {
 }
 
 impl Graph {
-    fn new(gpu: &Current, kernels: &Kernels, launches: Vec<Launch>) -> Result<Graph> {
-        let (driver, table) = (gpu.driver, allocate(gpu, 8 * kernels.table_len)?);
-        let (mut graph, mut instance) = (Handle::NULL, Handle::NULL);
+    /// Its tensor maps are those of a call with this `table`.
+    fn new(gpu: &Current, kernels: &Kernels, launches: Vec<Launch>, table: &[u64]) -> Result<Graph> {
+        let (driver, [graph, instance]) = (gpu.driver, [Handle::NULL; 2]);
+        let (on_gpu, nodes) = (allocate(gpu, size_of_val(table))?, Vec::new());
+        let mut own =
+            Graph { context: gpu.context, graph, instance, launches, nodes, table: on_gpu, contents: Vec::new() };
         // SAFETY: it writes one handle.
-        driver.check(unsafe { (driver.create_graph)(&mut graph, 0) }, "create a graph")?;
-        let mut build = || {
-            let mut last = None;
-            for &launch in &launches {
-                let (module, words) =
-                    kernels.arguments(launch, |entry| address_of(table.as_ptr()) + 8 * entry as u64 + 1);
-                // SAFETY: the graph is alive, the last node is its own, and these are the kernel's parameters.
-                last = Some(unsafe { module.add_to(gpu, graph, last, launch.blocks, &words)? });
-            }
-            // SAFETY: the graph is alive, and it writes one handle.
-            driver.check(unsafe { (driver.instantiate_graph)(&mut instance, graph, 0) }, "prepare a graph")
-        };
-        let built = build();
-        // SAFETY: an instance does not need the graph that it was made from.
-        let _ = unsafe { (driver.destroy_graph)(graph) };
-        built.map(|()| Graph { context: gpu.context, instance, launches, table, contents: Vec::new() })
+        driver.check(unsafe { (driver.create_graph)(&mut own.graph, 0) }, "create a graph")?;
+        for &launch in &own.launches {
+            let arguments = kernels.arguments(gpu, launch, table, Some(address_of(own.table.as_ptr())))?;
+            let (module, last) = (kernels.module(launch), own.nodes.last().copied());
+            // SAFETY: the graph is alive, the last node is its own, and these are the kernel's arguments.
+            own.nodes.push(unsafe { module.add_to(gpu, own.graph, last, launch.blocks, &arguments)? });
+        }
+        // SAFETY: the graph is alive, and it writes one handle.
+        driver.check(unsafe { (driver.instantiate_graph)(&mut own.instance, own.graph, 0) }, "prepare a graph")?;
+        own.upload(gpu, table).map(|()| own)
     }
 
     /// # Safety
     /// `table` must have the values with which each launch is safe to run.
-    unsafe fn launch(&mut self, gpu: &Current, table: &[u64]) -> Result<()> {
+    unsafe fn launch(&mut self, gpu: &Current, kernels: &Kernels, table: &[u64]) -> Result<()> {
         if self.contents != table {
-            self.contents.clear();
-            // SAFETY: the words are plain bytes, the GPU's table has room for them, and its last readers come before.
-            unsafe {
-                let bytes = std::slice::from_raw_parts(table.as_ptr().cast(), size_of_val(table));
-                transfer::upload_unstaged(gpu, bytes, address_of(self.table.as_ptr()))?;
+            let before = std::mem::take(&mut self.contents);
+            for (&launch, &node) in self.launches.iter().zip(&self.nodes) {
+                if before.is_empty() || kernels.prepared(launch).maps_differ(&before, table) {
+                    let arguments = kernels.arguments(gpu, launch, table, Some(address_of(self.table.as_ptr())))?;
+                    // SAFETY: the node is this launch's, and these are its kernel's arguments.
+                    unsafe { kernels.module(launch).update(gpu, self.instance, node, launch.blocks, &arguments)? };
+                }
             }
-            self.contents.extend(table);
+            self.upload(gpu, table)?;
         }
-        // SAFETY: the instance is alive, and its table now has the call's values.
+        // SAFETY: the instance is alive, and its table and its tensor maps now have the call's values.
         gpu.driver.check(unsafe { (gpu.driver.launch_graph)(self.instance, gpu.stream) }, "launch a graph")
+    }
+
+    fn upload(&mut self, gpu: &Current, table: &[u64]) -> Result<()> {
+        // SAFETY: the words are plain bytes, the GPU's table has room for them, and its last readers come before.
+        unsafe {
+            let bytes = std::slice::from_raw_parts(table.as_ptr().cast(), size_of_val(table));
+            transfer::upload_unstaged(gpu, bytes, address_of(self.table.as_ptr()))?;
+        }
+        self.contents = table.to_vec();
+        Ok(())
     }
 }
 
 impl Drop for Graph {
     fn drop(&mut self) {
-        if let Ok(gpu) = self.context.enter() {
-            // SAFETY: nothing else has the handle. The driver keeps an instance that is still running.
-            let _ = unsafe { (gpu.driver.destroy_instance)(self.instance) };
+        let Ok(gpu) = self.context.enter() else { return };
+        for (handle, destroy) in [(self.instance, gpu.driver.destroy_instance), (self.graph, gpu.driver.destroy_graph)]
+        {
+            if handle != Handle::NULL {
+                // SAFETY: nothing else has the handle. The driver keeps an instance that is still running.
+                let _ = unsafe { destroy(handle) };
+            }
         }
     }
 }

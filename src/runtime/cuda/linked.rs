@@ -37,10 +37,14 @@ impl Linked {
         let residents =
             layouts.map(|(constant, layout)| resident(context, constant, layout)).collect::<Result<Vec<_>>>()?;
         let constants: Vec<Constant> = residents.iter().map(|own| Constant::Dense(own.array.clone())).collect();
+        if !constants.is_empty() {
+            // A kernel that starts early reads constants with no regard to the work ahead of it.
+            context.synchronize()?;
+        }
         Ok(Linked {
             context,
             graphs: Graphs::default(),
-            kernels: Kernels::new(context, program.clone(), &constants, graph.signature.every_symbol().count()),
+            kernels: Kernels::new(context, program.clone(), &constants),
             checks: program.kernels().iter().map(|kernel| kernel.check.clone()).collect(),
             runner: Runner::new(graph, program)?,
             constants,

@@ -6,6 +6,7 @@
 //! [`linked`] is the way in. A [`call`] gathers launches in a [`batch`], which goes to the stream one by one or, once
 //! it recurs, as one of the [`graphs`].
 
+mod arguments;
 mod batch;
 mod call;
 mod constants;

@@ -6,11 +6,11 @@ use std::ptr::{null_mut, without_provenance_mut};
 use std::sync::{Arc, Mutex, Weak};
 
 use rustc_hash::FxHashMap;
-use smallvec::SmallVec;
 use xxhash_rust::xxh3::xxh3_128;
 
+use super::arguments::Arguments;
 use super::context::{Context, Current, PerGpu, lock};
-use super::driver::{Handle, KernelNode};
+use super::driver::{Edge, Handle, KernelNode, LaunchAttribute, LaunchConfig};
 use crate::base::observe::stage;
 use crate::base::{Result, error};
 use crate::program::cuda::{ENTRY, Module};
@@ -30,6 +30,7 @@ pub(super) struct Loaded {
     function: Handle,
     threads: u32,
     shared_bytes: u32,
+    starts_early: bool,
 }
 
 impl Loaded {
@@ -48,7 +49,7 @@ impl Loaded {
         Ok(loaded)
     }
 
-    fn compile(gpu: &Current, Module { ptx, threads, shared_bytes }: &Module) -> Result<Loaded> {
+    fn compile(gpu: &Current, Module { ptx, threads, shared_bytes, starts_early, .. }: &Module) -> Result<Loaded> {
         let _stage = stage!("driver");
         let text = |text: &str| CString::new(text).map_err(|_| error!(Format, "a kernel's PTX holds a zero byte"));
         let (driver, ptx, entry) = (gpu.driver, text(ptx)?, text(ENTRY)?);
@@ -67,6 +68,7 @@ impl Loaded {
             function: Handle::NULL,
             threads: *threads,
             shared_bytes: *shared_bytes,
+            starts_early: *starts_early,
         };
         // SAFETY: the module is loaded, and the name ends with a zero.
         unsafe {
@@ -80,14 +82,34 @@ impl Loaded {
     /// Puts a launch of so many `blocks` on the stream.
     ///
     /// # Safety
-    /// `words` must be the kernel's parameters, and the memory that they name must be as it expects when it runs.
-    pub unsafe fn launch(&self, gpu: &Current, blocks: u32, words: &[u64]) -> Result<()> {
-        let Loaded { function, threads, shared_bytes, .. } = *self;
-        let parameters = &mut pointers_to(words);
-        // SAFETY: there is a pointer for each parameter, and the driver copies them all before it returns.
-        let status = unsafe {
-            let parameters = parameters.as_mut_ptr();
-            (gpu.driver.launch)(function, blocks, 1, 1, threads, 1, 1, shared_bytes, gpu.stream, parameters, null_mut())
+    /// `arguments` must be the kernel's, and the memory that they name must be as it expects when it runs.
+    pub unsafe fn launch(&self, gpu: &Current, blocks: u32, arguments: &Arguments) -> Result<()> {
+        let (Loaded { function, threads, shared_bytes, .. }, stream) = (self, gpu.stream);
+        let mut pointers = arguments.pointers();
+        let parameters = pointers.as_mut_ptr();
+        let status = if self.starts_early {
+            let (grid, block, attributes) = ([blocks, 1, 1], [*threads, 1, 1], &LaunchAttribute::EARLY_START);
+            let config =
+                LaunchConfig { grid, block, shared_bytes: *shared_bytes, stream, attributes, attribute_count: 1 };
+            // SAFETY: there is a pointer for each parameter, and the driver copies them all before it returns.
+            unsafe { (gpu.driver.for_hopper()?.launch)(&config, *function, parameters, null_mut()) }
+        } else {
+            // SAFETY: there is a pointer for each parameter, and the driver copies them all before it returns.
+            unsafe {
+                (gpu.driver.launch)(
+                    *function,
+                    blocks,
+                    1,
+                    1,
+                    *threads,
+                    1,
+                    1,
+                    *shared_bytes,
+                    stream,
+                    parameters,
+                    null_mut(),
+                )
+            }
         };
         gpu.driver.check(status, "launch a kernel")
     }
@@ -95,33 +117,58 @@ impl Loaded {
     /// Adds such a launch to `graph`, to run after the node `before`, and returns its own node.
     ///
     /// # Safety
-    /// `graph` must be alive, `before` a node of it, and `words` the kernel's parameters.
+    /// `graph` must be alive, `before` a node of it, and `arguments` the kernel's.
     pub unsafe fn add_to(
         &self,
         gpu: &Current,
         graph: Handle,
         before: Option<Handle>,
         blocks: u32,
-        words: &[u64],
+        arguments: &Arguments,
     ) -> Result<Handle> {
-        let (mut parameters, mut added, before) = (pointers_to(words), Handle::NULL, before.as_slice());
-        let node = KernelNode {
+        let (mut pointers, mut added, driver) = (arguments.pointers(), Handle::NULL, gpu.driver);
+        let (node, awaited) = (self.node(blocks, &mut pointers), before.filter(|_| !self.starts_early));
+        let awaited = awaited.as_slice();
+        // SAFETY: there is a pointer for each parameter, and the driver copies them all before it returns.
+        let status = unsafe { (driver.add_kernel_node)(&mut added, graph, awaited.as_ptr(), awaited.len(), &node) };
+        driver.check(status, "add a kernel to a graph")?;
+        if let Some(before) = before.filter(|_| self.starts_early) {
+            // SAFETY: both nodes are the graph's, and each list has one entry.
+            let status = unsafe { (driver.for_hopper()?.add_edges)(graph, &before, &added, &Edge::EARLY_START, 1) };
+            driver.check(status, "order the kernels of a graph")?;
+        }
+        Ok(added)
+    }
+
+    /// Gives a node other arguments, in the launches of `instance` that are yet to be asked for.
+    ///
+    /// # Safety
+    /// `node` must be a launch of this kernel in the graph that `instance` was made from, both must be alive, and
+    /// `arguments` must be the kernel's.
+    pub unsafe fn update(
+        &self,
+        gpu: &Current,
+        instance: Handle,
+        node: Handle,
+        blocks: u32,
+        arguments: &Arguments,
+    ) -> Result<()> {
+        let mut pointers = arguments.pointers();
+        // SAFETY: there is a pointer for each parameter, and the driver copies them all before it returns.
+        let status = unsafe { (gpu.driver.set_kernel_node)(instance, node, &self.node(blocks, &mut pointers)) };
+        gpu.driver.check(status, "update a graph")
+    }
+
+    fn node(&self, blocks: u32, parameters: &mut [*mut c_void]) -> KernelNode {
+        KernelNode {
             function: self.function,
             grid: [blocks, 1, 1],
             block: [self.threads, 1, 1],
             shared_bytes: self.shared_bytes,
             parameters: parameters.as_mut_ptr(),
             extra: null_mut(),
-        };
-        // SAFETY: there is a pointer for each parameter, and the driver copies them all before it returns.
-        let status = unsafe { (gpu.driver.add_kernel_node)(&mut added, graph, before.as_ptr(), before.len(), &node) };
-        gpu.driver.check(status, "add a kernel to a graph").map(|()| added)
+        }
     }
-}
-
-/// The driver only reads through them.
-fn pointers_to(words: &[u64]) -> SmallVec<[*mut c_void; 16]> {
-    words.iter().map(|word| std::ptr::from_ref(word).cast_mut().cast()).collect()
 }
 
 impl Drop for Loaded {

@@ -4,6 +4,7 @@
 use std::fmt::Write;
 use std::sync::{Arc, OnceLock};
 
+use super::arguments::Arguments;
 use super::context::{Current, PerGpu};
 use super::module::Loaded;
 use crate::base::{Array, MAX_RANK, Result, error};
@@ -34,7 +35,7 @@ pub(super) unsafe fn copy(gpu: &Current, array: &Array, to: u64) -> Result<()> {
     let blocks =
         i32::try_from(count.div_ceil(THREADS)).map_err(|_| error!(Limit, "{bytes} bytes are too many to copy"))?;
     // SAFETY: these are the kernel's parameters, and the axes lead only to the array's own elements.
-    unsafe { kernel(gpu)?.launch(gpu, blocks as u32, &words) }
+    unsafe { kernel(gpu)?.launch(gpu, blocks as u32, &Arguments::of_words(words)) }
 }
 
 /// The widest aligned pieces that the array is made of, and their axes, innermost first, with strides in bytes.
@@ -60,7 +61,9 @@ fn kernel(gpu: &Current) -> Result<&'static Loaded> {
     static KERNELS: PerGpu<OnceLock<Arc<Loaded>>> = PerGpu::new();
     let known = KERNELS.of(gpu.context);
     if known.get().is_none() {
-        let loaded = Loaded::of(gpu.context, &Module { ptx: ptx(), threads: THREADS as u32, shared_bytes: 0 })?;
+        let module =
+            Module { ptx: ptx(), threads: THREADS as u32, shared_bytes: 0, is_persistent: false, starts_early: false };
+        let loaded = Loaded::of(gpu.context, &module)?;
         known.get_or_init(|| loaded);
     }
     Ok(known.get().expect("it has just been loaded"))

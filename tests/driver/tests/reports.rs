@@ -75,6 +75,19 @@ faults! {
     divergent_ldmatrix: "setp.lt.u32 %p0, %t, 8; @%p0 ldmatrix.sync.aligned.m8n8.x1.shared.b16 {%r0}, [%sh];"
         => ILLEGAL_INSTRUCTION, "lanes 0xffffff00 of the warp are missing";
 
+    phase_that_never_ends:
+        "setp.eq.u32 %p0, %t, 0; @%p0 mbarrier.init.shared::cta.b64 [%sh], 65; bar.sync 0;
+         mbarrier.arrive.shared::cta.b64 _, [%sh];
+         $L0: mbarrier.try_wait.parity.shared::cta.b64 %p0, [%sh], 0; @!%p0 bra $L0;"
+        => ILLEGAL_INSTRUCTION, "never ends";
+    arrival_at_no_mbarrier: "mbarrier.arrive.shared::cta.b64 _, [%sh];" => ILLEGAL_INSTRUCTION, "no mbarrier at";
+    read_after_a_phase_that_the_writer_had_left:
+        "setp.eq.u32 %p0, %t, 0; @%p0 mbarrier.init.shared::cta.b64 [%sh], 64; bar.sync 0;
+         mbarrier.arrive.shared::cta.b64 _, [%sh]; @%p0 st.shared.u32 [%sh+8], 1;
+         $L0: mbarrier.try_wait.parity.shared::cta.b64 %p0, [%sh], 0; @!%p0 bra $L0;
+         bar.warp.sync -1; setp.eq.u32 %p0, %t, 32; @%p0 st.shared.u32 [%sh+8], 2;"
+        => LAUNCH_FAILED, "races with a write";
+
     copy_in_a_pending_group:
         "cp.async.ca.shared.global [%my_sh], [%my_in], 4; cp.async.commit_group; cp.async.wait_group 1;
          ld.shared.u32 %r0, [%my_sh];"

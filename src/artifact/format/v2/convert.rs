@@ -21,8 +21,9 @@ same_fields! {
     graph::Blocked => Blocked { quantization, rows, depth }
     program::QuantizedMatrix => QuantizedMatrix { blocked, is_turned, rounding }
     program::Phase => Phase { sizes, spans, divisors, slots }
-    gpu::Module => cuda::Module { ptx, threads, shared_bytes }
-    gpu::Variant => cuda::Variant { when, module, blocks, parameters, layout }
+    gpu::Module => cuda::Module { ptx, threads, shared_bytes, is_persistent, starts_early }
+    gpu::Variant => cuda::Variant { when, module, blocks, parameters, tensor_maps, layout }
+    gpu::TensorMap => cuda::TensorMap<SizeId> { place, length, lines, stride, box_lines }
     program::Skip => Skip { over_keys, contexts, period, limits }
     program::Slide => Slide<SizeId> { size, before, count, kernel, step, dilation }
     program::Routine => Routine { entry, strip, columns }

@@ -23,6 +23,8 @@ pub(crate) struct Module {
     pub ptx: String,
     pub threads: u32,
     pub shared_bytes: u32,
+    pub is_persistent: bool,
+    pub starts_early: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -47,7 +49,17 @@ pub(crate) struct Variant {
     pub module: u32,
     pub blocks: Size,
     pub parameters: Vec<Parameter>,
+    pub tensor_maps: Vec<TensorMap>,
     pub layout: String,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct TensorMap {
+    pub place: Place,
+    pub length: Size,
+    pub lines: Size,
+    pub stride: Size,
+    pub box_lines: u32,
 }
 
 #[derive(Serialize, Deserialize)]

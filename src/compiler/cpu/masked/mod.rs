@@ -1,13 +1,11 @@
 //! Finds the stages of a kernel in which a block of queries can leave out the keys that none of them sees.
 
-mod limits;
 mod softmax;
 mod zeroed;
 
-pub(super) use limits::Limit;
-
 use super::kernels::Kernel;
 use crate::base::Expr;
+use crate::compiler::fuse::Limit;
 use crate::graph::{Block, NodeId};
 
 pub(super) struct Masked {

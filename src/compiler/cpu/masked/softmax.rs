@@ -3,11 +3,11 @@
 //! A hidden score is minus infinity, and its weight is 0. Neither changes a bit of the row's peak, its total or its
 //! product with finite values. A row whose peak is NaN is NaN in the columns that are kept too.
 
-use super::{Masked, Stages, limits};
+use super::{Masked, Stages};
 use crate::base::Scalar;
 use crate::compiler::cpu::kernels::{Loop, Stage};
 use crate::compiler::fuse::index::same_place;
-use crate::compiler::fuse::{Action, behind_reshapes, literal_behind_views};
+use crate::compiler::fuse::{Action, Masking, behind_reshapes, literal_behind_views};
 use crate::graph::{BinaryOp, Block, NodeId, Op, ReduceOp, UnaryOp};
 
 /// The attention whose second product is the stage at `context`.
@@ -54,7 +54,7 @@ pub(super) fn ending_at(stages: &Stages<'_>, context: usize) -> Option<Masked> {
         && [scores.node, block[product.node].inputs[0]].map(|id| block[id].ty.shape.last()) == [Some(keys); 2]
         && block[masked].ty.count() == &kernel.rows * keys;
 
-    let limits = if is_sound { limits::of(block, masked, f64::NEG_INFINITY, is_readable) } else { Vec::new() };
+    let limits = if is_sound { Masking::of(block, masked, f64::NEG_INFINITY, is_readable).limits } else { Vec::new() };
     let (over_keys, contexts) = ([first].into_iter().chain(loops).collect(), vec![context]);
     (!limits.is_empty()).then(|| Masked { over_keys, contexts, keys: keys.clone(), period: period.clone(), limits })
 }

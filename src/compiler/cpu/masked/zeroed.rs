@@ -3,11 +3,11 @@
 //! Those add nothing to a product with finite values, so neither they nor what they replace need be computed. For the
 //! gradients of keys and values the matrix is transposed, and what is called a query here is a key.
 
-use super::{Limit, Masked, Stages, limits};
+use super::{Masked, Stages};
 use crate::base::Expr;
 use crate::compiler::cpu::kernels::Stage;
 use crate::compiler::fuse::index::same_place;
-use crate::compiler::fuse::{Action, behind_reshapes, literal_behind_views};
+use crate::compiler::fuse::{Action, Limit, Masking, behind_reshapes, literal_behind_views};
 use crate::graph::{BinaryOp, NodeId, Op, Precision};
 
 /// The left operand of a product, which is zero beyond its limits.
@@ -74,7 +74,7 @@ fn zeros_of<'a>(stages: &Stages<'a>, stage: &Stage) -> Option<Zeros<'a>> {
         (Op::Binary(BinaryOp::Mul), &[scaled, scale]) if is_finite(scale) => scaled,
         _ => left,
     };
-    let limits = if is_suited { limits::of(block, selected, 0.0, stages.is_readable) } else { Vec::new() };
+    let limits = if is_suited { Masking::of(block, selected, 0.0, stages.is_readable).limits } else { Vec::new() };
     (!limits.is_empty()).then_some(Zeros { period, keys, limits })
 }
 

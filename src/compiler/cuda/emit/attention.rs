@@ -1,253 +1,280 @@
-//! Attention with an online softmax. A warp takes 16 queries through the keys, a tile at a time, and scales what it has
-//! summed so far whenever a row's peak rises. The scores never leave its registers.
+//! Attention by warps, each of which has 16 queries. The scores never leave its registers. If there are no more queries
+//! than that, as in decoding, the warps of a block share the keys instead.
 
 use super::emitter::{Context, Emitted, Emitter, Launch, index_type};
-use super::epilogue::Results;
-use super::fold::combine;
-use super::lanes::{At, Lanes, in_chunks};
-use super::rows::across_team;
-use super::tile::{Corner, Loader, Part, pipeline};
+use super::epilogue::{ResultCorner, Results};
+use super::hopper;
+use super::scores::{KeyTiles, QUAD, Rows};
+use super::softmax::{Folds, Running, Softmax};
+use super::tile::{Corner, Loader, Part, Prefetch, Tile, pipeline};
 use super::warp::{Core, Sums, View};
-use super::{covering, dividing};
-use crate::base::{DType, Expr, Result};
+use super::ways::{Way, choose};
+use super::weighing::Weighing;
+use crate::base::{Expr, Result};
 use crate::compiler::cuda::attention::Attention;
-use crate::compiler::cuda::thread::{Space, Ty, Value, Variable, WARP};
-use crate::compiler::fuse::index::{COLUMN, ROW, unflatten};
-use crate::compiler::kernel::{Body, Dialect};
-use crate::graph::{CompareOp, ReduceOp, UnaryOp};
+use crate::compiler::cuda::chunks::covering;
+use crate::compiler::cuda::matrix::Matrix;
+use crate::compiler::cuda::thread::{Address, Space, Ty, Value, WARP};
+use crate::graph::CompareOp;
 
 const QUERIES_OF_WARP: i64 = 16;
-/// The lanes that have parts of one row.
-const QUAD: i64 = 4;
-const STAGES: i64 = 2;
 /// What every supported GPU gives a block.
 const MOST_SHARED_BYTES: i64 = 99 << 10;
 
+/// How a block shares its work.
+#[derive(Clone, Copy)]
+struct Tiling {
+    /// The warps that have queries of their own, and how many of them share the keys of each.
+    down: i64,
+    across: i64,
+    /// The keys that a warp takes at a time, and how many tiles of them shared memory holds.
+    keys: i64,
+    stages: i64,
+}
+
+impl Tiling {
+    fn queries(self) -> i64 {
+        self.down * QUERIES_OF_WARP
+    }
+
+    fn all_keys(self) -> i64 {
+        self.across * self.keys
+    }
+}
+
+const fn tiling([down, across]: [i64; 2], keys: i64, stages: i64) -> Tiling {
+    Tiling { down, across, keys, stages }
+}
+
+/// From the largest to the smallest.
+const FOR_MANY_QUERIES: [Tiling; 5] =
+    [tiling([4, 1], 64, 2), tiling([4, 1], 32, 2), tiling([2, 1], 32, 2), tiling([2, 1], 16, 2), tiling([1, 1], 16, 2)];
+const FOR_FEW_QUERIES: [Tiling; 5] =
+    [tiling([1, 8], 16, 3), tiling([1, 4], 16, 3), tiling([1, 4], 16, 2), tiling([1, 2], 16, 2), tiling([1, 1], 16, 2)];
+
 /// The tiles of a block, and where each lies in shared memory.
 struct Layout<'m> {
-    warps: i64,
-    queries: Loader<'m>,
-    keys: Loader<'m>,
+    attention: &'m Attention,
+    core: Core,
+    tiling: Tiling,
+    /// One of each for each source.
+    queries: Vec<Loader<'m>>,
+    keys: Vec<Loader<'m>>,
     values: Loader<'m>,
     /// Unless they are halves, a tile's weights pass through shared memory to become a left-hand operand.
     weights_bytes: i64,
 }
 
+enum Method<'m> {
+    Warps(Box<Layout<'m>>),
+    Warpgroups(Box<hopper::AttentionLayout<'m>>),
+}
+
+pub(super) fn variants(context: Context<'_>, attention: &Attention) -> Result<Vec<Emitted>> {
+    let by_warps = |tilings| Method::Warps(Box::new(Layout::of(attention, tilings)));
+    let is_few = Expr::Const(QUERIES_OF_WARP) - &attention.scoring().left.outer;
+    let mut ways = vec![Way::new(is_few, by_warps(FOR_FEW_QUERIES))];
+    ways.extend(hopper::AttentionLayout::of(context, attention).map(|layout| Way {
+        serves: layout.serves(context),
+        suits: layout.suits(),
+        method: Method::Warpgroups(Box::new(layout)),
+    }));
+    ways.push(Way::new(Expr::ZERO, by_warps(FOR_MANY_QUERIES)));
+    choose(context, &ways, |method| match method {
+        Method::Warps(layout) => layout.emit(context),
+        Method::Warpgroups(layout) => layout.emit(context),
+    })
+}
+
 impl<'m> Layout<'m> {
-    /// The largest tiles that fit.
-    fn of(attention: &'m Attention, core: Core) -> Layout<'m> {
+    /// The first of `tilings` that fits.
+    fn of(attention: &'m Attention, tilings: [Tiling; 5]) -> Layout<'m> {
+        let Attention { sources, mixing, .. } = attention;
+        let core = attention.halves.map_or(Core::for_f32(attention.scoring().precision), Core::Halves);
         let padded = |size: &Expr| (size.range().1 as u64).next_multiple_of(16) as i64;
-        let (head, value_head) = (padded(&attention.scoring.left.depth), padded(&attention.mixing.right.outer));
-        let layouts = [(4, 64), (4, 32), (2, 32), (2, 16), (1, 16)].map(|(warps, keys)| Layout {
-            warps,
-            queries: Loader::new(&attention.scoring.left, [warps * QUERIES_OF_WARP, head], core.element_bytes()),
-            keys: Loader::new(&attention.scoring.right, [keys, head], core.element_bytes()),
-            values: Loader::new(&attention.mixing.right, [value_head, keys], core.element_bytes()),
-            weights_bytes: if let Core::Halves(_) = core {
-                0
-            } else {
-                Results::tile(warps * QUERIES_OF_WARP, keys).bytes()
-            },
-        });
-        layouts.into_iter().find(|layout| layout.bytes() <= MOST_SHARED_BYTES).expect("a head is narrow enough")
+        let layout = |tiling: Tiling| {
+            let (queries, keys) = (tiling.queries(), tiling.all_keys());
+            let loader =
+                |matrix: &'m Matrix, outer| Loader::new(matrix, [outer, padded(&matrix.depth)], core.element_bytes());
+            Layout {
+                attention,
+                core,
+                tiling,
+                queries: sources.iter().map(|source| loader(&source.left, queries)).collect(),
+                keys: sources.iter().map(|source| loader(&source.right, keys)).collect(),
+                values: Loader::new(&mixing.right, [padded(&mixing.right.outer), keys], core.element_bytes()),
+                weights_bytes: if let Core::Halves(_) = core { 0 } else { Results::tile(queries, keys).bytes() },
+            }
+        };
+        tilings.into_iter().map(layout).find(|own| own.bytes() <= MOST_SHARED_BYTES).expect("a head is narrow enough")
     }
 
     fn stage_bytes(&self) -> i64 {
-        self.keys.tile.bytes() + self.values.tile.bytes()
+        bytes_of(&self.keys) + self.values.tile.bytes()
     }
 
-    /// The queries come first, then the weights, then the stages. At the end the results take their place, with a peak
-    /// and a total for each row after them.
+    fn result_tile(&self) -> Tile {
+        Results::tile(self.tiling.queries(), self.values.tile.outer)
+    }
+
+    /// The queries come first, then the weights, then the stages. At the end the results take their place, from each of
+    /// the warps that share keys. Then come a peak and a total for each row, as a whole and from each of those warps.
     fn bytes(&self) -> i64 {
-        let results =
-            Results::tile(self.queries.tile.outer, self.values.tile.outer).bytes() + 8 * self.queries.tile.outer;
-        results.max(self.queries.tile.bytes() + self.weights_bytes + STAGES * self.stage_bytes())
+        let Tiling { across, stages, .. } = self.tiling;
+        let results = across * self.result_tile().bytes() + (1 + across) * 8 * self.tiling.queries();
+        results.max(bytes_of(&self.queries) + self.weights_bytes + stages * self.stage_bytes())
     }
-}
 
-pub(super) fn emit(context: Context<'_>, attention: &Attention) -> Result<Emitted> {
-    let Attention { scoring, mixing, .. } = attention;
-    let core = attention.halves.map_or(Core::for_f32(scoring.precision), Core::Halves);
-    let layout = Layout::of(attention, core);
-    let Layout { warps, queries, keys, values, .. } = &layout;
-    let (threads, tiles_down) = (warps * WARP, covering(&scoring.left.outer, queries.tile.outer));
-    let (mut e, blocks, zero) = (Emitter::new(context), &scoring.batch * &tiles_down, Value::of(Ty::I32, 0));
+    fn emit(&self, context: Context<'_>) -> Result<Emitted> {
+        let &Layout { attention, core, tiling, ref queries, ref keys, ref values, .. } = self;
+        let (scoring, threads) = (attention.scoring(), tiling.down * tiling.across * WARP);
+        let tiles_down = covering(&scoring.left.outer, tiling.queries());
+        let (mut e, blocks, zero) = (Emitter::new(context), &scoring.batch * &tiles_down, Value::of(Ty::I32, 0));
 
-    let block = e.block_below(&blocks);
-    let (batch, tile) = e.split(block, &tiles_down);
-    let tile = e.convert(tile, index_type(&scoring.rows()));
-    let (first_row, shared, (warp, _)) = (e.mul(tile, queries.tile.outer), e.shared_memory(), e.warp_and_lane());
-    let down = e.mul(warp, QUERIES_OF_WARP);
-    let softmax = Softmax::new(&mut e, attention, core, batch, first_row, down)?;
-    let sums = Sums::new(&mut e, QUERIES_OF_WARP, values.tile.outer);
-    let tiles_of = |e: &mut Emitter<'_>, stage: Value| {
-        let first = e.add(shared, queries.tile.bytes() + layout.weights_bytes);
-        let start = e.mul_add(stage, layout.stage_bytes(), first);
-        (start, e.add(start, keys.tile.bytes()))
-    };
+        let block = e.block_below(&blocks);
+        let (batch, tile) = e.split(block, &tiles_down);
+        let tile = e.convert(tile, index_type(&scoring.rows()));
+        let (first_row, shared, (warp, _)) = (e.mul(tile, tiling.queries()), e.shared_memory(), e.warp_and_lane());
+        let (down, share) = if tiling.across == 1 { (e.mul(warp, QUERIES_OF_WARP), zero) } else { (zero, warp) };
+        let (key_tiles, own_keys) =
+            (KeyTiles::new(attention, [tiling.queries(), tiling.all_keys()]), e.mul(share, tiling.keys));
+        let (weighing, running) = (Weighing::new(context, attention, &key_tiles)?, Running::new(&mut e));
+        let (rows, steps) = (Rows::new(&mut e, attention, batch, first_row, down), key_tiles.steps(&mut e, first_row));
+        let (sums, query_starts) =
+            (Sums::new(&mut e, QUERIES_OF_WARP, values.tile.outer), starts_of(&mut e, queries, shared));
+        let weights_start = e.add(shared, bytes_of(queries));
+        let tiles_of = |e: &mut Emitter<'_>, stage: Value| {
+            let first = e.add(weights_start, self.weights_bytes);
+            let start = e.mul_add(stage, self.stage_bytes(), first);
+            (starts_of(e, keys, start), e.add(start, bytes_of(keys)))
+        };
 
-    // These copies join the group of the first keys.
-    queries.load(&mut e, threads, Corner { batch, outer: first_row, depth: zero }, shared, Part::WHOLE);
-    let load = |e: &mut Emitter<'_>, step: Value, stage: Value, part| {
-        let (first_key, (key_start, value_start)) = (e.mul(step, keys.tile.outer), tiles_of(e, stage));
-        keys.load(e, threads, Corner { batch, outer: first_key, depth: zero }, key_start, part);
-        values.load(e, threads, Corner { batch, outer: zero, depth: first_key }, value_start, part);
-    };
-    pipeline(&mut e, &covering(&scoring.right.outer, keys.tile.outer), STAGES, load, |e, step, stage, prefetch| {
-        let (first_key, (key_start, value_start)) = (e.mul(step, keys.tile.outer), tiles_of(e, stage));
-        let scores = Sums::new(e, QUERIES_OF_WARP, keys.tile.outer);
-        let own_queries = View::new(queries.tile, shared).starting_at(e, down, zero);
-        scores.add_product(e, core, [own_queries, View::new(keys.tile, key_start)], keys.tile.depth, prefetch, None);
-        softmax.weigh(e, &scores, first_key, &sums);
-
-        let values = View::new(values.tile, value_start);
-        if let Core::Halves(dtype) = core {
-            // Two blocks of sums lie in the registers as a left-hand fragment does.
-            for (deep, pair) in (0..).step_by(16).zip(scores.0[0].chunks(2)) {
-                let fragment = [(0, 0), (0, 2), (1, 0), (1, 2)].map(|(block, first)| {
-                    let (low, high) = (e.get(pair[block][first]), e.get(pair[block][first + 1]));
-                    e.pack_halves(dtype, low, high)
-                });
-                let values = sums.right_fragments(e, core, values, deep);
-                sums.add_fragments(e, core, &[fragment], &values);
-            }
-        } else {
-            let start = e.add(shared, queries.tile.bytes());
-            let weights =
-                View::new(Results::tile(queries.tile.outer, keys.tile.outer), start).starting_at(e, down, zero);
-            scores.store(e, weights);
-            e.barrier();
-            sums.add_product(e, core, [weights, values], keys.tile.outer, &|_, _, _| {}, None);
+        if tiling.across == 1 {
+            e.successor = core.successor();
         }
-    });
-
-    let tile = Results::tile(queries.tile.outer, values.tile.outer);
-    let own = View::new(tile, shared).starting_at(&mut e, down, zero);
-    sums.store(&mut e, own);
-    let [peaks, totals] = [0, 4 * tile.outer].map(|offset| e.add(shared, tile.bytes() + offset));
-    softmax.store(&mut e, down, peaks, totals);
-    e.barrier();
-    let folds: Vec<_> =
-        [(attention.peak, peaks)].into_iter().chain(attention.total.map(|total| (total, totals))).collect();
-    Results { product: mixing, tile, slices: 1, batch, first_row, first_column: zero }
-        .store(&mut e, threads, &folds)?;
-
-    let description = format!("{} queries by {} keys, by {}", queries.tile.outer, keys.tile.outer, core.name());
-    Ok(e.finish(Launch { blocks, threads, shared_bytes: layout.bytes(), layout: description }))
-}
-
-/// What a lane keeps of its two rows.
-struct Softmax<'a> {
-    keys: &'a Expr,
-    /// From a product to its score, for so many neighbouring keys at a time.
-    score: Body,
-    width: i64,
-    exp: Body,
-    rows: [Value; 2],
-    /// The greatest score so far, and the sum of this lane's weights under it.
-    peaks: [Variable; 2],
-    totals: [Variable; 2],
-}
-
-impl<'a> Softmax<'a> {
-    /// For the warp whose queries start so far `down` from a block's `first_row`.
-    fn new(
-        e: &mut Emitter<'_>,
-        attention: &'a Attention,
-        core: Core,
-        batch: Value,
-        first_row: Value,
-        down: Value,
-    ) -> Result<Self> {
-        let (context, scoring) = (e.context, &attention.scoring);
-        let (all_rows, keys) = (scoring.rows(), &scoring.right.outer);
-        let (shape, width) = (&context.block[attention.scores].ty.shape, dividing(keys, 2));
-        let mut index = unflatten(&Expr::index(ROW, &all_rows), &shape[..shape.len() - 1]);
-        index.push(in_chunks(COLUMN, keys, width));
-        let score = context.lower(&[scoring.node], |own| (Vec::new(), vec![own.value(attention.scores, &index)]))?;
-        // Weights that are rounded to halves need no more than that.
-        let dialect = if let Core::Halves(_) = core { Dialect::NativeForHalves } else { Dialect::Native };
-
-        let (ty, (_, lane)) = (first_row.ty(), e.warp_and_lane());
-        let (g, batch, matrix_rows) = (e.quotient(lane, QUAD), e.convert(batch, ty), e.size(&scoring.left.outer, ty));
-        let first = e.add(down, g);
-        let rows = [0, 8].map(|further| {
-            let within_tile = e.add(first, further);
-            let within_tile = e.convert(within_tile, ty);
-            let row = e.add(first_row, within_tile);
-            let (_, row) = e.clamp_below(row, &scoring.left.outer);
-            e.mul_add(batch, matrix_rows, row)
-        });
-        let [peaks, totals] =
-            [f64::NEG_INFINITY, 0.0].map(|start| [(); 2].map(|()| e.variable(Value::of(Ty::F32, start))));
-        Ok(Softmax { keys, score, width, exp: Body::unary(UnaryOp::Exp, DType::F32, dialect), rows, peaks, totals })
-    }
-
-    /// Turns a tile of `products` into weights, and scales `sums` to the peaks that those have.
-    fn weigh(&self, e: &mut Emitter<'_>, products: &Sums, first_key: Value, sums: &Sums) {
-        for half in 0..2 {
-            let own: Vec<Variable> =
-                products.0[0].iter().flat_map(|block| [block[2 * half], block[2 * half + 1]]).collect();
-            let scores = self.scores(e, self.rows[half], first_key, &own);
-            let before = e.get(self.peaks[half]);
-            let peak = scores.iter().fold(before, |peak, &score| combine(e, ReduceOp::Max, peak, score));
-            let peak = across_team(e, ReduceOp::Max, peak, QUAD, 0);
-            e.set(self.peaks[half], peak);
-
-            let is_hidden = e.compare(CompareOp::Eq, peak, f64::NEG_INFINITY);
-            let shift = e.select(is_hidden, 0.0, peak);
-            let weight_of = |e: &mut Emitter<'_>, score| {
-                let shifted = e.sub(score, shift);
-                e.apply(&self.exp, &[shifted])
+        e.await_inputs();
+        // These copies join the group of the first keys.
+        for (loader, &start) in queries.iter().zip(&query_starts) {
+            loader.load(&mut e, threads, Corner { batch, outer: first_row, depth: zero }, start, Part::WHOLE);
+        }
+        let load = |e: &mut Emitter<'_>, step: Value, stage: Value, part| {
+            let (first_key, (key_starts, value_start)) = (e.mul(step, tiling.all_keys()), tiles_of(e, stage));
+            for (loader, start) in keys.iter().zip(key_starts) {
+                loader.load(e, threads, Corner { batch, outer: first_key, depth: zero }, start, part);
+            }
+            values.load(e, threads, Corner { batch, outer: zero, depth: first_key }, value_start, part);
+        };
+        pipeline(&mut e, steps, tiling.stages, load, |e, step, stage, prefetch| {
+            let (further, (key_starts, value_start)) = (e.convert(own_keys, step.ty()), tiles_of(e, stage));
+            let (first_key, no_prefetch): (_, Prefetch<'_, '_>) =
+                (e.mul_add(step, tiling.all_keys(), further), &|_, _, _| {});
+            let product = |source: usize| {
+                let (products, tile) = (Sums::new(e, QUERIES_OF_WARP, tiling.keys), keys[source].tile);
+                let left = View::new(queries[source].tile, query_starts[source]).starting_at(e, down, zero);
+                let right = View::new(tile, key_starts[source]).starting_at(e, own_keys, zero);
+                products.add_product(
+                    e,
+                    core,
+                    [left, right],
+                    tile.depth,
+                    if source == 0 { prefetch } else { no_prefetch },
+                    None,
+                );
+                products
             };
-            let scale = weight_of(e, before);
-            let summed = sums.0[0].iter().flat_map(|block| &block[2 * half..][..2]);
-            for &sum in summed.chain([&self.totals[half]]) {
-                let value = e.get(sum);
-                let scaled = e.mul(value, scale);
-                e.set(sum, scaled);
+            let products: Vec<Sums> = (0..queries.len()).map(product).collect();
+            if let Some(factors) = weighing.weigh(e, (&rows, first_key), &running, &products) {
+                sums.scale_rows(e, factors);
             }
-            let mut total = e.get(self.totals[half]);
-            for (variable, score) in own.into_iter().zip(scores) {
-                let weight = weight_of(e, score);
-                total = e.add(total, weight);
-                e.set(variable, weight);
+
+            let values = View::new(values.tile, value_start).starting_at(e, zero, own_keys);
+            if let Core::Halves(dtype) = core {
+                for (deep, fragment) in (0..).step_by(16).zip(products[0].as_fragments(e, dtype)) {
+                    let values = sums.right_fragments(e, core, values, deep);
+                    sums.add_fragments(e, core, &[fragment], &values);
+                }
+            } else {
+                let tile = Results::tile(tiling.queries(), tiling.all_keys());
+                let weights = View::new(tile, weights_start).starting_at(e, down, own_keys);
+                products[0].store(e, weights);
+                e.barrier();
+                sums.add_product(e, core, [weights, values], tiling.keys, no_prefetch, None);
             }
-            e.set(self.totals[half], total);
+        });
+
+        let tile = self.result_tile();
+        let whole = e.add(shared, tiling.across * tile.bytes());
+        if let Weighing::Softmax(softmax) = &weighing {
+            let mut folds = softmax.unscaled_folds(&mut e, &running);
+            if tiling.across > 1 {
+                folds = self.merge(&mut e, softmax, (whole, share), folds, &sums);
+            }
+            let (folds, is_first) = (softmax.scaled(&mut e, folds), e.compare(CompareOp::Eq, share, 0));
+            self.store_folds(&mut e, is_first, (whole, down), folds);
         }
+        let own_slice = e.mul_add(share, tile.bytes(), shared);
+        let own = View::new(tile, own_slice).starting_at(&mut e, down, zero);
+        sums.store(&mut e, own);
+        e.barrier();
+        let lists = [0, 4 * tile.outer].map(|offset| e.add(whole, offset));
+        let (of_rows, corner): (Vec<_>, _) =
+            (attention.folds().into_iter().zip(lists).collect(), ResultCorner { batch, row: first_row, column: zero });
+        Results { product: &attention.mixing, tile, slices: tiling.across, corner }.store(&mut e, threads, &of_rows)?;
+
+        let layout = format!("{} queries by {} keys, by {}", tiling.queries(), tiling.all_keys(), core.name());
+        Ok(e.finish(Launch { blocks, threads, shared_bytes: self.bytes(), layout }))
     }
 
-    /// The scores of this lane's `products` in one row. Those past the last key are minus infinity.
-    fn scores(&self, e: &mut Emitter<'_>, row: Value, first_key: Value, products: &[Variable]) -> Vec<Value> {
-        let (width, ty, (_, lane)) = (self.width, index_type(self.keys), e.warp_and_lane());
-        let (t, first_key) = (e.and(lane, QUAD - 1), e.convert(first_key, ty));
-        let t = e.convert(t, ty);
-        let first = e.mul_add(t, 2, first_key);
-        let (first, chunks) = (e.quotient(first, width), self.keys.div_floor(&Expr::Const(width)));
-        let mut scores = Vec::new();
-        for (number, own) in (0..).step_by(width as usize).zip(products.chunks(width as usize)) {
-            let chunk = e.add(first, (number / 2 * 8 + number % 2) / width);
-            let (exists, chunk) = e.clamp_runs(chunk, &chunks, products.len() as i64 * QUAD / width);
-            let given: Lanes = own.iter().map(|&product| e.get(product)).collect();
-            for score in e.run(&self.score, At::new(width, &[(ROW, row), (COLUMN, chunk)]).given(&[given])).remove(0) {
-                scores.push(e.select(exists, score, Value::of(Ty::F32, f64::NEG_INFINITY)));
-            }
-        }
-        scores
-    }
-
-    /// Writes each row's peak and total to the lists that start at these addresses of shared memory.
-    fn store(&self, e: &mut Emitter<'_>, down: Value, peaks: Value, totals: Value) {
+    /// Where a peak and a total lie for each of the lane's two rows, in the lists at `start`.
+    fn fold_addresses(&self, e: &mut Emitter<'_>, (start, down): (Value, Value)) -> [[Address; 2]; 2] {
         let (_, lane) = e.warp_and_lane();
-        let (g, t) = e.div_rem(lane, QUAD);
-        let (row, is_first) = (e.add(down, g), e.compare(CompareOp::Eq, t, 0));
-        for half in 0..2 {
-            let (peak, total) = (e.get(self.peaks[half]), e.get(self.totals[half]));
-            let lists: [_; 2] = [(peaks, peak), (totals, across_team(e, ReduceOp::Sum, total, QUAD, 0))];
-            for (start, value) in lists {
-                let address = Space::Shared.at(e.mul_add(row, 4, start)).plus(32 * half as i64);
-                e.store_if(is_first, address, 4, &[value]);
-            }
+        let g = e.quotient(lane, QUAD);
+        let row = e.add(down, g);
+        let first = Space::Shared.at(e.mul_add(row, 4, start));
+        [0, 8].map(|row| [0, self.tiling.queries()].map(|list| first.plus(4 * (list + row))))
+    }
+
+    fn store_folds(&self, e: &mut Emitter<'_>, holds: Value, place: (Value, Value), folds: Folds) {
+        let (_, lane) = e.warp_and_lane();
+        let t = e.and(lane, QUAD - 1);
+        let is_first = e.compare(CompareOp::Eq, t, 0);
+        let is_active = e.and(holds, is_first);
+        for (address, fold) in self.fold_addresses(e, place).into_iter().flatten().zip(folds.into_iter().flatten()) {
+            e.store_if(is_active, address, 4, &[fold]);
         }
     }
+
+    /// The folds of all the warps that share the keys. Each scales its `sums` to the peaks of those.
+    fn merge(
+        &self,
+        e: &mut Emitter<'_>,
+        softmax: &Softmax<'_>,
+        (whole, share): (Value, Value),
+        own: Folds,
+        sums: &Sums,
+    ) -> Folds {
+        let (lists_bytes, zero) = (8 * self.tiling.queries(), Value::of(Ty::I32, 0));
+        let first = e.add(whole, lists_bytes);
+        let own_lists = e.mul_add(share, lists_bytes, first);
+        self.store_folds(e, Value::TRUE, (own_lists, zero), own);
+        e.barrier();
+        let addresses = self.fold_addresses(e, (first, zero));
+        let merged = [0, 1].map(|row| {
+            let part = |warp: i64| addresses[row].map(|address| e.load_one(address.plus(warp * lists_bytes), Ty::F32));
+            let parts: Vec<[Value; 2]> = (0..self.tiling.across).map(part).collect();
+            softmax.merge(e, &parts, own[row][0])
+        });
+        sums.scale_rows(e, merged.map(|(_, factor)| factor));
+        merged.map(|(folds, _)| folds)
+    }
+}
+
+/// The room for a tile of each.
+fn bytes_of(loaders: &[Loader<'_>]) -> i64 {
+    loaders.iter().map(|loader| loader.tile.bytes()).sum()
+}
+
+/// Where each of those lies, if the first is at `start`.
+fn starts_of(e: &mut Emitter<'_>, loaders: &[Loader<'_>], start: Value) -> Vec<Value> {
+    (0..loaders.len()).map(|number| e.add(start, bytes_of(&loaders[..number]))).collect()
 }

@@ -5,12 +5,14 @@
 //! word of. It adds up the products with a group's codes, and only then applies the group's scale. So a weight that was cast
 //! to a half is not rounded here.
 
-use smallvec::SmallVec;
+use smallvec::{SmallVec, smallvec};
 
 use super::emitter::{Context, Emitted, Emitter, Launch};
-use super::vector::{load, store_result};
-use super::{covering, power_of_two};
+use super::epilogue::{Epilogue, Site};
+use super::vector::load;
+use super::{power_of_two, prologue};
 use crate::base::{DType, Expr, Layout, PANEL, Plane, RUN, Reader, Result, STEPS};
+use crate::compiler::cuda::chunks::covering;
 use crate::compiler::cuda::matrix::{BATCH, DEPTH, OUTER, Product};
 use crate::compiler::cuda::thread::{Address, Flow, Space, Ty, Value, WARP};
 use crate::graph::CompareOp;
@@ -28,7 +30,7 @@ const BASE: f32 = (1 << 23) as f32;
 /// The panel and the run at which each right-hand matrix starts, if its columns are the stored rows from the start of a
 /// panel on, and its depth is whole runs of them.
 pub(super) fn corner(product: &Product) -> Option<[Expr; 2]> {
-    let index = &product.right.quantized.as_ref()?.index;
+    let index = &product.right.quantized.as_ref().filter(|_| !product.has_margins())?.index;
     let start = |position: &Expr, own, other, unit: usize| {
         let (start, stride) = position.affine_in(own).filter(|_| !position.mentions(other))?;
         start.div_exact(&unit.into()).filter(|_| stride == Expr::ONE)
@@ -59,6 +61,13 @@ pub(super) fn emit(context: Context<'_>, product: &Product, [first_panel, first_
     let [stored_panel, first_row] = [stored_panel, first_row].map(|own| e.convert(own, Ty::I64));
     let start = e.mul_add(stored_panel, blocked.panel_words() as i64, first_row);
     let start = e.element(right.value, start);
+    // The cache fetches the panel while the kernel ahead of this one runs.
+    let lines = blocked.panel_words() as i64 * 4 / LINE_BYTES;
+    e.for_each(thread, Value::of(Ty::I32, lines / 2), threads, |e, pair| {
+        let address = after_lines(e, start, pair, 2);
+        e.prefetch(address);
+    });
+    let staged_bytes = prologue::run(&mut e, product, threads)?;
 
     let sums = [(); COLUMNS].map(|()| e.variable(Value::of(Ty::F32, 0.0)));
     let end = e.size(&runs, Ty::I32);
@@ -95,9 +104,13 @@ pub(super) fn emit(context: Context<'_>, product: &Product, [first_panel, first_
     let partials: Vec<Value> =
         (0..threads / WARP).map(|warp| e.load_one(own.plus(warp * LINE_BYTES), Ty::F32)).collect();
     let total = partials.into_iter().reduce(|a, b| e.add(a, b)).expect("a block has a warp");
-    store_result(&mut e, product, [batch, row, column], total, Value::TRUE)?;
+    Epilogue::new(context, product, &[], 1)?.run(
+        &mut e,
+        &Site::of_one([batch, row, column], Value::TRUE),
+        &[smallvec![total]],
+    );
     let layout = format!("a block to {PANEL} results, in {}", blocked.quantization);
-    Ok(e.finish(Launch { blocks, threads, shared_bytes: threads / WARP * LINE_BYTES, layout }))
+    Ok(e.finish(Launch { blocks, threads, shared_bytes: staged_bytes.max(threads / WARP * LINE_BYTES), layout }))
 }
 
 /// The address that is `count` times so many `lines` after `start`.

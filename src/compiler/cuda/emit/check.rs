@@ -1,9 +1,9 @@
 //! Kernels that look for a value that is not allowed, and report the first as [`status`] describes.
 
-use super::covering;
 use super::emitter::{Context, Emitted, Emitter, Launch};
 use super::lanes::At;
 use crate::base::{Expr, Result};
+use crate::compiler::cuda::chunks::covering;
 use crate::compiler::cuda::thread::{Flow, Space, Ty, Value};
 use crate::compiler::fuse::Action;
 use crate::compiler::fuse::index::{ROW, unflatten};

@@ -2,16 +2,19 @@
 
 use std::ops::{Deref, DerefMut};
 
-use crate::base::{Atom, DType, Expr, Result, Symbol};
+use super::ways::Pick;
+use crate::base::{Atom, DType, Expr, Result, Symbol, intern};
+use crate::compiler::cuda::chunks::covering;
 use crate::compiler::cuda::kernels::{Kernel, Kind};
 use crate::compiler::cuda::math;
-use crate::compiler::cuda::thread::{Address, Space, Thread, Ty, Value};
-use crate::compiler::fuse::index::{ROW, unflatten};
-use crate::compiler::fuse::{Action, Storage, Sweep};
+use crate::compiler::cuda::thread::{Address, Flow, Space, Thread, Ty, Value};
+use crate::compiler::fuse::index::unflatten;
+use crate::compiler::fuse::{Storage, Sweep};
 use crate::compiler::kernel::{Body, Dialect, Effect, Lowering, Value as BodyValue};
 use crate::compiler::plan::MemoryPlan;
-use crate::graph::{Block, CompareOp, NodeId};
-use crate::program::cuda::{Gpu, Module, Parameter};
+use crate::graph::{Block, CompareOp, NodeId, Op};
+use crate::program::Place;
+use crate::program::cuda::{Gpu, Module, Parameter, TensorMap};
 
 /// What is known of a kernel before any of its code is written.
 #[derive(Clone, Copy)]
@@ -21,7 +24,17 @@ pub(in crate::compiler::cuda) struct Context<'a> {
     pub storage: &'a Storage,
     pub memory: &'a MemoryPlan,
     pub kernel: &'a Kernel,
+    /// Its number in the program, and what autotuning has chosen for any kernel of that.
+    pub number: usize,
+    pub picks: &'a [Pick],
+    /// The value that a prologue leaves in shared memory.
+    pub staged: Option<NodeId>,
+    /// Whether it starts at the end of its work, where the kernel before it has left the cache.
+    pub goes_backwards: bool,
 }
+
+/// Where in shared memory a staged value starts. Folds meet in the room before it.
+pub(super) const STAGED_START: i64 = 4096;
 
 /// A [`Variant`](crate::program::cuda::Variant) whose sizes and module have no numbers yet.
 pub(in crate::compiler::cuda) struct Emitted {
@@ -29,6 +42,7 @@ pub(in crate::compiler::cuda) struct Emitted {
     pub module: Module,
     pub blocks: Expr,
     pub parameters: Vec<Parameter>,
+    pub tensor_maps: Vec<TensorMap<Expr>>,
     pub layout: String,
 }
 
@@ -58,27 +72,30 @@ impl<'a> Context<'a> {
         lowering.finish(stores, results)
     }
 
-    /// The body that does the stores among `sweeps`, in the row that `ROW` counts and at `column`.
-    pub fn lower_stores(self, given: &[NodeId], sweeps: &[&Sweep], rows: &Expr, column: &Expr) -> Result<Body> {
+    /// The body that does the stores among `sweeps`, which have so many `rows`, at this row and column.
+    pub fn lower_stores(
+        self,
+        given: &[NodeId],
+        sweeps: &[&Sweep],
+        rows: &Expr,
+        [row, column]: [&Expr; 2],
+    ) -> Result<Body> {
         self.lower(given, |lowering| {
             let mut stores = Vec::new();
             for sweep in sweeps.iter().filter(|sweep| self.is_kept(sweep.node)) {
-                let mut index = sweep.index(rows, column);
+                let index = sweep.index_at(rows, row, column);
                 let value = lowering.value(sweep.value, &index);
-                if let Action::Place { corner, .. } = &sweep.action {
-                    index = index.iter().zip(corner).map(|(at, start)| at + start).collect();
-                }
-                stores.push(lowering.store(sweep.node, &index, value));
+                stores.push(lowering.store(sweep.node, &sweep.target(self.block, index), value));
             }
             (stores, Vec::new())
         })
     }
 
-    /// The body that stores those of `values` that are kept. Each has one element for each of so many `rows`.
-    pub fn lower_row_values(self, given: &[NodeId], values: impl Iterator<Item = NodeId>, rows: &Expr) -> Result<Body> {
+    /// The body that stores those of `values` that are kept. Each has one element for each row.
+    pub fn lower_row_values(self, given: &[NodeId], values: impl Iterator<Item = NodeId>, row: &Expr) -> Result<Body> {
         self.lower(given, |lowering| {
             let store = |node: NodeId| {
-                let index = unflatten(&Expr::index(ROW, rows), &self.block[node].ty.shape);
+                let index = unflatten(row, &self.block[node].ty.shape);
                 let value = lowering.value(node, &index);
                 lowering.store(node, &index, value)
             };
@@ -88,7 +105,7 @@ impl<'a> Context<'a> {
 
     /// Whether a value reaches memory.
     pub fn is_kept(self, value: NodeId) -> bool {
-        self.memory.place(value).is_some()
+        self.memory.place(value).is_some() || self.staged == Some(value)
     }
 
     pub fn dialect(self) -> Dialect {
@@ -97,14 +114,37 @@ impl<'a> Context<'a> {
         if kept.peek().is_some() && kept.all(is_half) { Dialect::NativeForHalves } else { Dialect::Native }
     }
 
-    /// How many neighbouring elements a thread should take, for accesses of 16 bytes. Long code is not repeated so
-    /// often.
+    /// Whether a value is one of the graph's constants.
+    pub fn is_constant(self, value: NodeId) -> bool {
+        matches!(self.memory.place(value), Some(Place::Constant(_)))
+    }
+
+    /// How many neighbouring elements a thread should take, for accesses of 16 bytes to most of the values in memory.
+    /// Long code is not repeated so often.
     pub fn best_width(self) -> i64 {
         const MOST_NODES: usize = 512;
         let in_memory = self.kernel.reads.iter().chain(&self.kernel.writes).filter(|&&value| self.is_kept(value));
-        let narrowest = in_memory.map(|&value| self.block[value].ty.dtype.size_in_bytes()).min().unwrap_or(4);
-        let affordable = (MOST_NODES / self.kernel.computed.len().max(1)).max(1);
-        1 << (16 / narrowest.max(2)).min(affordable).ilog2()
+        let mut sizes: Vec<usize> = in_memory.map(|&value| self.block[value].ty.dtype.size_in_bytes()).collect();
+        sizes.sort_unstable();
+        let (usual, affordable) =
+            (sizes.get(sizes.len() / 4).unwrap_or(&4), MOST_NODES / self.kernel.computed.len().max(1));
+        1 << (16 / usual.max(&2)).min(affordable.max(1)).ilog2()
+    }
+
+    /// Likewise in a kernel of so many elements. If they are few, and the code is long or padding keeps its accesses apart,
+    /// each has a thread.
+    pub fn width_for(self, count: &Expr) -> i64 {
+        const FEW: i64 = 1 << 16;
+        const LONG: usize = 48;
+        let computed = &self.kernel.computed;
+        let is_slow =
+            computed.len() > LONG || computed.iter().any(|&node| matches!(self.block[node].op, Op::Pad { .. }));
+        if is_slow && count.range().1 <= FEW { 1 } else { self.best_width() }
+    }
+
+    /// Whether its kernels start while those ahead of them still run.
+    pub fn starts_early(self) -> bool {
+        self.gpu == Gpu::Sm90a
     }
 }
 
@@ -113,6 +153,38 @@ pub(super) struct Emitter<'a> {
     thread: Thread,
     /// Each with its value.
     parameters: Vec<(Parameter, Value)>,
+    tensor_maps: Vec<TensorMap<Expr>>,
+    is_persistent: bool,
+    /// How many blocks belong to the kernels before this one in a bundle.
+    first_block: Value,
+    /// For a kernel that starts early: whether the code so far [waits](Emitter::await_inputs) for those ahead of it, and
+    /// whether it must do so at its very start.
+    has_waited: bool,
+    waits_first: bool,
+    pub successor: Successor,
+}
+
+/// When a kernel lets the next one start. Blocks that start early are placed wherever there is room just then, which may be
+/// two on one multiprocessor and none on another. That costs little only if they mostly wait for memory.
+#[derive(Clone, Copy)]
+pub(super) enum Successor {
+    /// So a chain of small kernels fetches its weights several links ahead.
+    AtOnce,
+    OnceItRuns,
+    AtItsEnd,
+}
+
+impl Successor {
+    /// Waits for the kernels ahead of this one.
+    fn take_turn(self, thread: &mut Thread) {
+        if let Successor::AtOnce = self {
+            thread.allow_next_kernel();
+        }
+        thread.await_previous_kernel();
+        if let Successor::OnceItRuns = self {
+            thread.allow_next_kernel();
+        }
+    }
 }
 
 /// The value of each loop variable, and of each index that has been loaded.
@@ -126,14 +198,88 @@ pub(super) fn index_type(size: &Expr) -> Ty {
 
 impl<'a> Emitter<'a> {
     pub fn new(context: Context<'a>) -> Emitter<'a> {
-        Emitter { context, thread: Thread::default(), parameters: Vec::new() }
+        let (thread, parameters, tensor_maps) = (Thread::default(), Vec::new(), Vec::new());
+        Emitter {
+            context,
+            thread,
+            parameters,
+            tensor_maps,
+            is_persistent: false,
+            first_block: Value::of(Ty::I32, 0),
+            has_waited: false,
+            waits_first: false,
+            successor: Successor::AtOnce,
+        }
     }
 
-    pub fn finish(self, Launch { blocks, threads, shared_bytes, layout }: Launch) -> Emitted {
-        let ptx = self.thread.into_module(self.context.gpu, self.parameters.len(), threads, math::define);
-        let module = Module { ptx, threads: threads as u32, shared_bytes: shared_bytes as u32 };
-        let parameters = self.parameters.into_iter().map(|(parameter, _)| parameter).collect();
-        Emitted { when: None, module, blocks, parameters, layout }
+    pub fn finish(mut self, Launch { blocks, threads, shared_bytes, layout }: Launch) -> Emitted {
+        let starts_early = self.context.starts_early();
+        if starts_early && (self.waits_first || !self.has_waited) {
+            self.thread.at_start(|thread| Successor::AtOnce.take_turn(thread));
+        }
+        let Emitter { context, thread, parameters, tensor_maps, is_persistent, .. } = self;
+        let ptx = thread.into_module(context.gpu, parameters.len(), threads, math::define);
+        let module =
+            Module { ptx, threads: threads as u32, shared_bytes: shared_bytes as u32, is_persistent, starts_early };
+        let parameters = parameters.into_iter().map(|(parameter, _)| parameter).collect();
+        Emitted { when: None, module, blocks, parameters, tensor_maps, layout }
+    }
+
+    /// Marks the end of what may run beside the kernels ahead of this one. Every thread that goes on must pass it. It
+    /// does nothing if anything but constants has been touched by now, since the kernel then waits at its start.
+    pub fn await_inputs(&mut self) {
+        if self.context.starts_early() && !self.has_waited && !self.waits_first {
+            self.successor.take_turn(&mut self.thread);
+        }
+        self.has_waited = true;
+    }
+
+    /// Has `write` add the code of a `kernel` that is part of this one.
+    pub fn within<T>(&mut self, kernel: &'a Kernel, write: impl FnOnce(&mut Self) -> T) -> T {
+        let outer = std::mem::replace(&mut self.context.kernel, kernel);
+        let result = write(self);
+        self.context.kernel = outer;
+        result
+    }
+
+    /// Has `write` add a member of a bundle, whose blocks start at `first`.
+    pub fn member(
+        &mut self,
+        kernel: &'a Kernel,
+        first: &Expr,
+        write: impl FnOnce(&mut Self) -> Result<Launch>,
+    ) -> Result<Launch> {
+        (self.first_block, self.has_waited, self.context.staged) = (self.size(first, Ty::I32), false, None);
+        let launch = self.within(kernel, write);
+        self.waits_first |= !self.has_waited;
+        self.exit_if(Value::TRUE);
+        launch
+    }
+
+    /// Gives `visit` the number of each of so many `units` of work that falls to this block, and how many it has had
+    /// before. With several `sharers` in the block, it visits only those of `sharer`. This makes the kernel persistent.
+    pub fn for_each_unit(
+        &mut self,
+        units: &Expr,
+        (sharer, sharers): (Value, i64),
+        visit: impl FnOnce(&mut Self, Value, Value),
+    ) {
+        self.is_persistent = true;
+        let (block, blocks, end) = (self.block_number(), self.block_count(), self.size(units, Ty::I32));
+        let (first, step, count) =
+            (self.mul_add(sharer, blocks, block), self.mul(blocks, sharers), self.variable(sharer));
+        self.for_each(first, end, step, |e, unit| {
+            let (before, unit) = (e.get(count), e.in_own_direction(unit, units));
+            visit(e, unit, before);
+            let after = e.add(before, sharers);
+            e.set(count, after);
+        });
+    }
+
+    /// The address of a tensor map, which becomes a parameter.
+    pub fn map(&mut self, map: TensorMap<Expr>) -> Value {
+        let number = intern(&mut self.tensor_maps, map);
+        self.tensor_map(number)
     }
 
     /// Its value, as an `I64`. All are fetched at the start, so that their waits overlap.
@@ -155,11 +301,23 @@ impl<'a> Emitter<'a> {
 
     /// The address of the element at `offset` in a stored value.
     pub fn element(&mut self, value: NodeId, offset: Value) -> Address {
-        let Context { block, memory, kernel, .. } = self.context;
+        let Context { block, memory, kernel, staged, .. } = self.context;
+        let (bytes, (offset, further)) = (block[value].ty.dtype.size_in_bytes() as i64, self.split_constant(offset));
+        if staged == Some(value) {
+            let (shared, offset) = (self.shared_memory(), self.convert(offset, Ty::I32));
+            return Space::Shared.at(self.mul_add(offset, bytes, shared)).plus(STAGED_START + further * bytes);
+        }
         let start = self.parameter(Parameter::Address(memory.place(value).expect("the value is in memory")));
         let offset = self.convert(offset, Ty::I64);
-        let address = self.mul_add(offset, block[value].ty.dtype.size_in_bytes() as i64, start);
-        if kernel.writes.contains(&value) { Space::Global.at(address) } else { Space::ReadOnly.at(address) }
+        let address = self.mul_add(offset, bytes, start);
+        let is_constant = self.context.is_constant(value);
+        self.waits_first |= !self.has_waited && !is_constant;
+        let space = match kernel.writes.contains(&value) {
+            true => Space::Global,
+            false if self.context.starts_early() && !is_constant => Space::Awaited,
+            false => Space::ReadOnly,
+        };
+        space.at(address).plus(further * bytes)
     }
 
     /// A size of the call, in the type `ty`.
@@ -170,7 +328,7 @@ impl<'a> Emitter<'a> {
     /// The number of this thread among all, where each block has so many `threads`. Those from `count` on end here.
     pub fn position_below(&mut self, count: &Expr, threads: i64) -> Value {
         let ty = index_type(count);
-        let (block, thread) = (self.block_below(&super::covering(count, threads)), self.thread_number());
+        let (block, thread) = (self.block_below(&covering(count, threads)), self.thread_number());
         let (block, thread) = (self.convert(block, ty), self.convert(thread, ty));
         let position = self.mul_add(block, threads, thread);
         let count = self.size(count, ty);
@@ -181,13 +339,24 @@ impl<'a> Emitter<'a> {
 
     /// The number of this block. Those from `blocks` on end here.
     pub fn block_below(&mut self, blocks: &Expr) -> Value {
-        let block = self.block_number();
+        let (block, first) = (self.block_number(), self.first_block);
+        let block = self.sub(block, first);
         if blocks.as_const().is_none() {
             let blocks = self.size(blocks, Ty::I32);
             let is_past = self.compare(CompareOp::Ge, block, blocks);
             self.exit_if(is_past);
         }
-        block
+        self.in_own_direction(block, blocks)
+    }
+
+    fn in_own_direction(&mut self, number: Value, count: &Expr) -> Value {
+        // So few run at once, in whatever order.
+        const FEW: i64 = 512;
+        if !self.context.goes_backwards || count.range().1 < FEW {
+            return number;
+        }
+        let last = self.size(&(count - 1), Ty::I32);
+        self.sub(last, number)
     }
 
     /// Whether `position` is below `size`, and the position itself or else the last one that is. So a thread with
@@ -218,6 +387,14 @@ impl<'a> Emitter<'a> {
         // What is known now is added last, so that neighbouring lanes share the rest.
         let (mut sum, mut known) = (Value::of(ty, 0), 0i64);
         for term in expr.terms().iter() {
+            if let [Atom::Var { symbol: symbol @ Symbol::Loop(_), .. }] = term.factors[..]
+                && let (counter @ Value::Register(..), constant) = self.split_constant(bindings(symbol))
+            {
+                let counter = self.convert(counter, ty);
+                let product = self.mul(counter, term.coefficient);
+                (sum, known) = (self.add(sum, product), known.wrapping_add(constant.wrapping_mul(term.coefficient)));
+                continue;
+            }
             let product = term.factors.iter().fold(Value::of(ty, term.coefficient), |product, atom| {
                 let factor = self.atom(atom, ty, bindings);
                 self.mul(product, factor)

@@ -2,22 +2,122 @@
 
 use smallvec::smallvec;
 
-use super::dividing;
-use super::emitter::{Emitter, index_type};
-use super::lanes::{At, Lanes, in_chunks};
+use super::emitter::{Context, Emitter, index_type};
+use super::lanes::{At, Lanes};
 use super::tile::Tile;
 use super::warp::View;
-use crate::base::{Expr, Result};
-use crate::compiler::cuda::matrix::{DEPTH, Product};
+use crate::base::{Expr, Result, Symbol};
+use crate::compiler::cuda::chunks::{covering, dividing, in_chunks};
+use crate::compiler::cuda::matrix::{BATCH, DEPTH, OUTER, Product};
 use crate::compiler::cuda::thread::{Flow, Space, Ty, Value};
-use crate::compiler::fuse::index::{COLUMN, ROW};
+use crate::compiler::fuse::index::COLUMN;
 use crate::compiler::fuse::{Action, Sweep};
+use crate::compiler::kernel::Body;
 use crate::graph::{CompareOp, NodeId};
 
-/// The sweep that stores the product itself.
-pub(super) fn storing(e: &Emitter<'_>, product: &Product) -> Sweep {
-    let node = product.node;
-    Sweep { node, value: node, shape: e.context.block[node].ty.shape.clone(), action: Action::Store }
+/// What a kernel does with the sums of its product.
+pub(super) struct Epilogue<'p> {
+    product: &'p Product,
+    /// For so many neighbouring sums.
+    pub body: Body,
+    pub width: i64,
+    /// For the values of which each row has one.
+    row_body: Body,
+}
+
+/// Where some neighbouring sums lie in their product.
+#[derive(Clone, Copy)]
+pub(super) struct Site {
+    loops: [(Symbol, Value); 3],
+    exists: Value,
+}
+
+impl<'p> Epilogue<'p> {
+    /// It stores the product itself too, if that is kept. It is given the sums, and then these `folds` of their row.
+    pub fn new(context: Context<'_>, product: &'p Product, folds: &[NodeId], width: i64) -> Result<Epilogue<'p>> {
+        let (rows, row, columns, node) = (product.rows(), product.row(), &product.right.outer, product.node);
+        let itself = Sweep::new(context.block, node, node, Action::Store);
+        let (whole, for_rows): (Vec<&Sweep>, Vec<&Sweep>) =
+            context.kernel.sweeps.iter().chain([&itself]).partition(|sweep| sweep.columns(&rows) == *columns);
+        let given = [&[node], folds].concat();
+        let body = context.lower_stores(&given, &whole, &rows, [&row, &in_chunks(COLUMN, columns, width)])?;
+        let row_values = for_rows.iter().map(|sweep| sweep.node).chain(folds.iter().copied());
+        Ok(Epilogue { product, body, width, row_body: context.lower_row_values(&given, row_values, &row)? })
+    }
+
+    /// The sums so far `down` and `across` in a `tile` of this size. Where the product ends before them, it names its last.
+    pub fn site(&self, e: &mut Emitter<'_>, corner: ResultCorner, tile: [i64; 2], [down, across]: [Value; 2]) -> Site {
+        let Product { left, right, .. } = self.product;
+        let axes = [(corner.row, down, 1, left), (corner.column, across, self.width, right)];
+        let [row, chunk] = axes.map(|(first, further, unit, matrix)| {
+            let (further, constant) = e.split_constant(further);
+            let [first, further] = [first, further].map(|own| e.convert(own, index_type(&matrix.outer)));
+            let position = e.add(first, further);
+            let position = e.quotient(position, unit);
+            e.add(position, constant / unit)
+        });
+        let chunks = right.outer.div_floor(&Expr::Const(self.width));
+        let (has_row, row) = e.clamp_runs(row, &left.outer, tile[0]);
+        let (has_chunk, chunk) = e.clamp_runs(chunk, &chunks, tile[1] / self.width);
+        Site { loops: [(BATCH, corner.batch), (OUTER, row), (COLUMN, chunk)], exists: e.and(has_row, has_chunk) }
+    }
+
+    pub fn at<'s>(&self, site: &'s Site) -> At<'s> {
+        At::new(self.width, &site.loops).only_if(site.exists)
+    }
+
+    pub fn run(&self, e: &mut Emitter<'_>, site: &Site, given: &[Lanes]) {
+        e.run(&self.body, self.at(site).given(given));
+        if !self.row_body.stores.is_empty() {
+            let is_first = e.compare(CompareOp::Eq, site.loops[2].1, 0);
+            let is_active = e.and(site.exists, is_first);
+            e.run(&self.row_body, At::new(1, &site.loops).given(given).only_if(is_active));
+        }
+    }
+}
+
+impl Site {
+    /// One sum, in the thread that `has_it`.
+    pub fn of_one([batch, row, column]: [Value; 3], has_it: Value) -> Site {
+        Site { loops: [(BATCH, batch), (OUTER, row), (COLUMN, column)], exists: has_it }
+    }
+}
+
+/// Where a tile starts in a product.
+#[derive(Clone, Copy)]
+pub(super) struct ResultCorner {
+    pub batch: Value,
+    pub row: Value,
+    pub column: Value,
+}
+
+impl ResultCorner {
+    /// That of the `tile` of this `number`. Tiles that are in hand at the same time cover a band of rows, so that they
+    /// share their operands in the cache.
+    pub fn of(e: &mut Emitter<'_>, product: &Product, tile: [i64; 2], number: Value) -> ResultCorner {
+        const BAND: i64 = 8;
+        let (down, across) = (covering(&product.left.outer, tile[0]), covering(&product.right.outer, tile[1]));
+        let (batch, within_matrix) = e.split(number, &(&down * &across));
+        let (band, within_band) = e.split(within_matrix, &(&across * BAND));
+        let first = e.mul(band, BAND);
+        let height = if dividing(&down, BAND) == BAND {
+            Value::of(Ty::I32, BAND)
+        } else {
+            let down = e.size(&down, Ty::I32);
+            let remaining = e.sub(down, first);
+            e.min(remaining, BAND)
+        };
+        let (column, row) = e.div_rem(within_band, height);
+        let row = e.add(first, row);
+        let [row, column] = [(row, &product.left.outer), (column, &product.right.outer)]
+            .map(|(number, size)| e.convert(number, index_type(size)));
+        ResultCorner { batch, row: e.mul(row, tile[0]), column: e.mul(column, tile[1]) }
+    }
+}
+
+/// How many tiles of this size cover a product.
+pub(super) fn tiles(product: &Product, tile: [i64; 2]) -> Expr {
+    &product.batch * covering(&product.left.outer, tile[0]) * covering(&product.right.outer, tile[1])
 }
 
 /// A block's sums in shared memory. From there the epilogue takes them in wide chunks, and its code is written once.
@@ -26,10 +126,7 @@ pub(super) struct Results<'p> {
     /// Its lines are rows. If warps have shared the depth, so many tiles lie end to end, and are to be added up.
     pub tile: Tile,
     pub slices: i64,
-    /// Where the tile starts in the product.
-    pub batch: Value,
-    pub first_row: Value,
-    pub first_column: Value,
+    pub corner: ResultCorner,
 }
 
 impl Results<'_> {
@@ -40,40 +137,24 @@ impl Results<'_> {
     /// Runs the epilogue, and stores the product itself if that is kept. The folds `of_rows` are given to it too, each
     /// from the address at which shared memory has one for each row of the tile.
     pub fn store(&self, e: &mut Emitter<'_>, threads: i64, of_rows: &[(NodeId, Value)]) -> Result<()> {
-        let (context, &Results { product, tile, .. }) = (e.context, self);
-        let (rows, columns, node) = (product.rows(), &product.right.outer, product.node);
-        let width = dividing(columns, context.best_width());
-        let itself = storing(e, product);
-        let (whole, for_rows): (Vec<&Sweep>, Vec<&Sweep>) =
-            context.kernel.sweeps.iter().chain([&itself]).partition(|sweep| sweep.columns(&rows) == *columns);
-        let given: Vec<NodeId> = [node].into_iter().chain(of_rows.iter().map(|(fold, _)| *fold)).collect();
-        let body = context.lower_stores(&given, &whole, &rows, &in_chunks(COLUMN, columns, width))?;
-        let row_values = for_rows.iter().map(|sweep| sweep.node).chain(given[1..].iter().copied());
-        let row_body = context.lower_row_values(&given, row_values, &rows)?;
+        let (context, &Results { product, tile, corner, .. }) = (e.context, self);
+        let width = dividing(&product.right.outer, context.best_width());
+        let folds: Vec<NodeId> = of_rows.iter().map(|(fold, _)| *fold).collect();
+        let epilogue = Epilogue::new(context, product, &folds, width)?;
 
         let (thread, shared, in_row) = (e.thread_number(), e.shared_memory(), tile.depth / width);
         e.for_each(thread, Value::of(Ty::I32, tile.outer * in_row), threads, |e, number| {
-            let (down, across) = e.div_rem(number, in_row);
-            let (ty, column_ty) = (index_type(&rows), index_type(columns));
-            let (first_row, own_row) = (e.convert(self.first_row, ty), e.convert(down, ty));
-            let (first_column, own_chunk) = (e.convert(self.first_column, column_ty), e.convert(across, column_ty));
-            let first_chunk = e.quotient(first_column, width);
-            let (row, chunk) = (e.add(first_row, own_row), e.add(first_chunk, own_chunk));
-            let (has_row, _) = e.clamp_runs(row, &product.left.outer, tile.outer);
-            let (has_chunk, _) = e.clamp_runs(chunk, &columns.div_floor(&Expr::Const(width)), in_row);
-            let exists = e.and(has_row, has_chunk);
-            e.when(exists, |e| {
-                let (batch, matrix_rows) = (e.convert(self.batch, ty), e.size(&product.left.outer, ty));
-                let (row, first) = (e.mul_add(batch, matrix_rows, row), e.mul(across, width));
-                let own = View::new(tile, shared).starting_at(e, down, first);
+            let (down, chunk) = e.div_rem(number, in_row);
+            let across = e.mul(chunk, width);
+            let site = epilogue.site(e, corner, [tile.outer, tile.depth], [down, across]);
+            e.when(site.exists, |e| {
+                let own = View::new(tile, shared).starting_at(e, down, across);
                 let mut given = vec![self.total(e, own, width)];
                 for &(_, start) in of_rows {
                     let address = e.mul_add(down, 4, start);
                     given.push(smallvec![e.load_one(Space::Shared.at(address), Ty::F32)]);
                 }
-                e.run(&body, At::new(width, &[(ROW, row), (COLUMN, chunk)]).given(&given));
-                let is_first = e.compare(CompareOp::Eq, chunk, 0);
-                e.run(&row_body, At::new(1, &[(ROW, row)]).given(&given).only_if(is_first));
+                epilogue.run(e, &Site { exists: Value::TRUE, ..site }, &given);
             });
         });
         Ok(())

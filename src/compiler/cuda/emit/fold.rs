@@ -1,17 +1,18 @@
 //! Folds across rows, and the first parts of long folds. Neighbouring threads take neighbouring results, and the rest
 //! of a block shares their depth.
 
-use super::emitter::{Context, Emitted, Emitter, Launch, index_type};
-use super::lanes::{At, Lanes, in_chunks};
-use super::{covering, dividing, power_of_two};
+use super::bundle::THREADS;
+use super::emitter::{Emitter, Launch, index_type};
+use super::lanes::{At, Lanes};
+use super::power_of_two;
 use crate::base::{DType, Expr, Result, Scalar};
+use crate::compiler::cuda::chunks::{covering, dividing, in_chunks};
 use crate::compiler::cuda::matrix::{BATCH, DEPTH};
 use crate::compiler::cuda::thread::{Flow, Space, Thread, Ty, Value, WARP};
 use crate::compiler::fuse::Action;
 use crate::compiler::fuse::index::{COLUMN, ROW, unflatten};
 use crate::graph::{CompareOp, ReduceOp};
 
-const THREADS: i64 = 256;
 /// A thread folds at least so many elements before it is worth another's help.
 const SHORTEST_SHARE: i64 = 16;
 
@@ -42,7 +43,8 @@ pub(super) fn combine(thread: &mut Thread, op: ReduceOp, a: Value, b: Value) -> 
     thread.select(has_nan, f64::NAN, number)
 }
 
-pub(super) fn emit(context: Context<'_>) -> Result<Emitted> {
+pub(super) fn write(e: &mut Emitter<'_>) -> Result<Launch> {
+    let context = e.context;
     let sweep = &context.kernel.sweeps[0];
     let (Action::Fold { op, axis }, result) = (&sweep.action, &context.block[sweep.node].ty) else {
         unreachable!("the kernel is a fold")
@@ -71,7 +73,7 @@ pub(super) fn emit(context: Context<'_>) -> Result<Emitted> {
         (if context.is_kept(sweep.node) { vec![own.store(sweep.node, &index, value)] } else { Vec::new() }, Vec::new())
     })?;
 
-    let (mut e, blocks, ty) = (Emitter::new(context), covering(&results, side_by_side), index_type(&results));
+    let (blocks, ty) = (covering(&results, side_by_side), index_type(&results));
     let (block, thread) = (e.block_below(&blocks), e.thread_number());
     let (share, neighbour) = e.div_rem(thread, side_by_side);
     let (block, neighbour) = (e.convert(block, ty), e.convert(neighbour, ty));
@@ -85,6 +87,7 @@ pub(super) fn emit(context: Context<'_>) -> Result<Emitted> {
     let (own_part, own_share) = (e.convert(part, ty), e.convert(share, ty));
     let (first, end, step) =
         (e.mul_add(own_part, sharing, own_share), e.size(depth, ty), e.size(&(parts * sharing), ty));
+    e.await_inputs();
     e.for_each(first, end, step, |e, position| {
         let lanes = e.run(&element, At::new(width, &[(ROW, row), (COLUMN, chunk), (DEPTH, position)])).remove(0);
         for (&partial, lane) in partials.iter().zip(lanes) {
@@ -120,5 +123,5 @@ pub(super) fn emit(context: Context<'_>) -> Result<Emitted> {
 
     let shared_bytes = if sharing > 1 { 8 * THREADS * width } else { 0 };
     let layout = format!("{sharing} threads to {width} results");
-    Ok(e.finish(Launch { blocks, threads: THREADS, shared_bytes, layout }))
+    Ok(Launch { blocks, threads: THREADS, shared_bytes, layout })
 }

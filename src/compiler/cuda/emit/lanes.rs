@@ -3,23 +3,15 @@
 
 use smallvec::{SmallVec, smallvec};
 
-use super::dividing;
 use super::emitter::{Emitter, index_type};
 use crate::base::{DType, Expr, Symbol};
+use crate::compiler::cuda::chunks::{LANE, aligned_run};
 use crate::compiler::cuda::thread::{Address, Ty, Value};
-use crate::compiler::kernel::{Access, Binary, Body, Effect, Inst, Native, Shift, loaded_in};
+use crate::compiler::kernel::{Access, Binary, Body, Effect, Inst, Native, Shift, Value as BodyValue, loaded_in};
 use crate::graph::{CompareOp, NodeId};
 
-/// The position among a thread's neighbouring elements.
-pub(super) const LANE: Symbol = Symbol::Loop(2);
-
-/// A value for each of those.
+/// A value for each of a thread's neighbouring elements.
 pub(super) type Lanes = SmallVec<[Value; 8]>;
-
-/// The position along an axis of this `size`, which is cut into chunks of `width` lanes that `chunk` counts.
-pub(super) fn in_chunks(chunk: Symbol, size: &Expr, width: i64) -> Expr {
-    Expr::index(chunk, &size.div_floor(&Expr::Const(width))) * width + Expr::index(LANE, &Expr::Const(width))
-}
 
 /// Where a body runs.
 #[derive(Clone, Copy)]
@@ -65,6 +57,18 @@ impl Emitter<'_> {
             let lanes = match inst {
                 _ if !is_needed => Lanes::new(),
                 Inst::Load(access) => self.load_lanes(body.operands[access.operand], &access.offset, at, &values),
+                // Rounding into the high half of a word leaves a bf16 as the `f32` of the same value.
+                Inst::Shift(Shift::Left, bits, 16)
+                    if let Inst::Native(Native::Narrow(DType::BF16), wide) = body.insts[bits.index()].1 =>
+                {
+                    let zero = Value::of(Ty::F32, 0.0);
+                    values[wide.index()].iter().map(|&wide| self.pack_halves(DType::BF16, zero, wide)).collect()
+                }
+                // A divisor that is a few ULP off gains nothing from a quotient that is rounded right.
+                Inst::Binary(Binary::Div, a, b) if is_rough(body, *b) => {
+                    let pairs = values[a.index()].iter().zip(&values[b.index()]);
+                    pairs.map(|(&a, &b)| self.compute(Ty::F32, "div.full.f32", &[a, b])).collect()
+                }
                 _ => (0..at.width as usize).map(|lane| self.instruction(*ty, inst, at, &values, lane)).collect(),
             };
             values.push(lanes);
@@ -79,6 +83,37 @@ impl Emitter<'_> {
             self.store_lanes(body.operands[access.operand], access, (&values[value.index()], unrounded), at, &values);
         }
         body.results.iter().map(|result| values[result.index()].clone()).collect()
+    }
+
+    /// Starts those of the body's loads that wait for no other, ahead of the [run](Emitter::run) that needs them.
+    pub fn preload(&mut self, body: &Body, at: At<'_>) {
+        direct_loads(body).for_each(|(value, offset)| self.start_loads(value, offset, at));
+    }
+
+    /// Makes the loads of [`Emitter::load_lanes`], and nothing that would wait for them.
+    fn start_loads(&mut self, value: NodeId, offset: &Expr, at: At<'_>) {
+        let (dtype, (addresses, length)) = (self.context.block[value].ty.dtype, self.runs(value, offset, at, &[]));
+        for address in addresses {
+            self.load_words(address, dtype, length);
+        }
+    }
+
+    /// So many neighbours as they lie in memory, by one access.
+    pub fn load_words(&mut self, address: Address, dtype: DType, length: usize) -> SmallVec<[Value; 4]> {
+        let bytes = dtype.size_in_bytes();
+        if bytes >= 4 {
+            return self.load(address, Ty::of(dtype), bytes, length);
+        }
+        let word_bytes = (bytes * length).min(4);
+        self.load(address, Ty::I32, word_bytes, bytes * length / word_bytes)
+    }
+
+    /// Likewise for those that read constants, which a kernel may do before it waits for its inputs.
+    pub fn preload_constants(&mut self, body: &Body, at: At<'_>) {
+        let context = self.context;
+        for (value, offset) in direct_loads(body).filter(|&(value, _)| context.is_constant(value)) {
+            self.start_loads(value, offset, at);
+        }
     }
 
     /// The one result of a body that is given these values, and reads nothing.
@@ -111,6 +146,7 @@ impl Emitter<'_> {
             (Inst::Native(Native::Narrow(dtype), _), &[x]) => self.pack_halves(*dtype, x, Value::of(Ty::F32, 0.0)),
             (Inst::Native(Native::WidenF16, _), &[bits]) => self.widen_half(DType::F16, bits),
             (Inst::Native(Native::Exp2, _), &[x]) => self.compute(ty, "ex2.approx.f32", &[x]),
+            (Inst::Native(Native::NormalExp2, _), &[x]) => self.normal_exp2(x),
             _ => unreachable!("{inst:?} has other operands"),
         }
     }
@@ -123,6 +159,8 @@ impl Emitter<'_> {
             Binary::Div => self.div(a, b),
             Binary::Min => self.extreme("min", CompareOp::Lt, a, b),
             Binary::Max => self.extreme("max", CompareOp::Gt, a, b),
+            // As an instruction on floats, the assembler folds it into its users.
+            Binary::And if b == Value::of(Ty::F32, i64::from(i32::MAX)) => self.compute(Ty::F32, "abs.f32", &[a]),
             Binary::And => self.and(a, b),
             Binary::Or => self.or(a, b),
             Binary::Xor => self.xor(a, b),
@@ -152,6 +190,11 @@ impl Emitter<'_> {
                 self.select(wins, a, b)
             }
         }
+    }
+
+    /// [`Native::NormalExp2`].
+    pub fn normal_exp2(&mut self, x: Value) -> Value {
+        self.compute(Ty::F32, "ex2.approx.ftz.f32", &[x])
     }
 
     /// The bits of the halves nearest to two floats, the first in the low bits.
@@ -190,29 +233,30 @@ impl Emitter<'_> {
         ((0..at.width as usize).step_by(length).map(address).collect(), length)
     }
 
-    /// An element of under 32 bits is extended as kernel IR wants it: an `i8` with its sign, and any other with zeros.
     pub fn load_lanes(&mut self, value: NodeId, offset: &Expr, at: At<'_>, loaded: &[Lanes]) -> Lanes {
-        let dtype = self.context.block[value].ty.dtype;
-        let (bytes, (addresses, length)) = (dtype.size_in_bytes(), self.runs(value, offset, at, loaded));
-        let mut lanes = Lanes::new();
-        for address in addresses {
-            if bytes >= 4 {
-                lanes.extend(self.load(address, Ty::of(dtype), bytes, length));
-                continue;
-            }
-            let (word_bytes, bits) = ((bytes * length).min(4), 8 * bytes as i64);
-            for word in self.load(address, Ty::I32, word_bytes, bytes * length / word_bytes) {
-                for position in 0..(word_bytes / bytes) as i64 {
-                    lanes.push(if dtype == DType::I8 {
-                        let highest = self.shift_left(word, 24 - 8 * position);
-                        self.shift_right_signed(highest, 24)
-                    } else if bytes == word_bytes {
-                        word
-                    } else {
-                        let lowest = self.shift_right(word, bits * position);
-                        self.and(lowest, (1 << bits) - 1)
-                    });
-                }
+        let (dtype, (addresses, length)) = (self.context.block[value].ty.dtype, self.runs(value, offset, at, loaded));
+        addresses.into_iter().flat_map(|address| self.load_run(address, dtype, length)).collect()
+    }
+
+    /// Loads so many neighbours in one access. An element of under 32 bits is extended as kernel IR wants it: an `i8`
+    /// with its sign, and any other with zeros.
+    pub fn load_run(&mut self, address: Address, dtype: DType, length: usize) -> Lanes {
+        let (bytes, words) = (dtype.size_in_bytes(), self.load_words(address, dtype, length));
+        if bytes >= 4 {
+            return words.into_iter().collect();
+        }
+        let (word_bytes, bits, mut lanes) = ((bytes * length).min(4), 8 * bytes as i64, Lanes::new());
+        for word in words {
+            for position in 0..(word_bytes / bytes) as i64 {
+                lanes.push(if dtype == DType::I8 {
+                    let highest = self.shift_left(word, 24 - 8 * position);
+                    self.shift_right_signed(highest, 24)
+                } else if bytes == word_bytes {
+                    word
+                } else {
+                    let lowest = self.shift_right(word, bits * position);
+                    self.and(lowest, (1 << bits) - 1)
+                });
             }
         }
         lanes
@@ -250,10 +294,19 @@ impl Emitter<'_> {
     }
 }
 
-/// The most lanes, up to `most`, that `offset` puts side by side at a multiple of their number.
-pub(super) fn aligned_run(offset: &Expr, most: i64) -> i64 {
-    match offset.affine_in(LANE) {
-        Some((start, Expr::Const(1))) => dividing(&start, most),
-        _ => 1,
-    }
+/// Whether a value is a constant plus the rough exponential that only kernels of halves use, as in a sigmoid.
+fn is_rough(body: &Body, value: BodyValue) -> bool {
+    let Inst::Binary(Binary::Add, power, constant) = body.insts[value.index()].1 else { return false };
+    matches!(body.insts[power.index()].1, Inst::Native(Native::Exp2, _))
+        && matches!(body.insts[constant.index()].1, Inst::Const(_))
+}
+
+/// The value and the offset of each of the body's loads whose address needs no other load.
+pub(super) fn direct_loads(body: &Body) -> impl Iterator<Item = (NodeId, &Expr)> {
+    body.insts.iter().filter_map(|(_, inst)| match inst {
+        Inst::Load(Access { operand, offset, .. }) if loaded_in(offset).is_empty() => {
+            Some((body.operands[*operand], offset))
+        }
+        _ => None,
+    })
 }

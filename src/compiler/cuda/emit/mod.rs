@@ -5,36 +5,48 @@
 //! A size that is not known yet may make another sharing the better one, so a kernel can have several variants.
 
 mod attention;
+mod bundle;
 mod by_blocks;
 mod check;
 mod emitter;
 mod epilogue;
 mod fold;
+mod hopper;
 mod lanes;
 mod map;
 mod ordered;
 mod product;
+mod prologue;
 mod rows;
+mod scores;
 mod search;
+mod softmax;
 mod sort;
 mod tile;
 mod vector;
 mod warp;
+mod ways;
+mod weighing;
 
+pub(super) use bundle::can_be_bundled;
 pub(super) use emitter::{Context, Emitted};
+pub(super) use prologue::{MOST_STAGED_BYTES, takes_prologue};
 
+pub(crate) use ways::{MOST_WAYS, Pick};
+
+use self::emitter::{Emitter, Launch};
 use super::kernels::Kind;
-use crate::base::{Expr, Result};
+use crate::base::Result;
 
 /// The variants of a kernel, in the order in which a call tries them.
 pub(super) fn variants(context: Context<'_>) -> Result<Vec<Emitted>> {
     let only = |emitted: Result<Emitted>| Ok(vec![emitted?]);
     match &context.kernel.kind {
-        Kind::Map { count } => only(map::emit(context, count)),
+        Kind::Map { .. } | Kind::Fold | Kind::Place => only(alone(context, bundle::write_member)),
+        Kind::Bundle(members) => only(alone(context, |e| bundle::write(e, members))),
         Kind::Rows { rows, columns } => rows::variants(context, rows, columns),
         Kind::Product(product) => product::variants(context, product),
-        Kind::Attention(attention) => only(attention::emit(context, attention)),
-        Kind::Fold => only(fold::emit(context)),
+        Kind::Attention(attention) => attention::variants(context, attention),
         Kind::Scan => ordered::scans(context),
         Kind::Scatter => only(ordered::scatter(context)),
         Kind::Check { count } => only(check::of_sweep(context, count)),
@@ -46,34 +58,11 @@ pub(super) fn variants(context: Context<'_>) -> Result<Vec<Emitted>> {
     }
 }
 
-/// Emits each of the `choices` that some call may take. A call takes the first whose size is not negative, and `last`
-/// if there is none.
-fn choose<T>(
-    choices: impl IntoIterator<Item = (Expr, T)>,
-    last: T,
-    emit: impl Fn(T) -> Result<Emitted>,
-) -> Result<Vec<Emitted>> {
-    let mut variants = Vec::new();
-    for (when, choice) in choices.into_iter().filter(|(when, _)| when.range().1 >= 0) {
-        if when.range().0 >= 0 {
-            variants.push(emit(choice)?);
-            return Ok(variants);
-        }
-        variants.push(Emitted { when: Some(when), ..emit(choice)? });
-    }
-    variants.push(emit(last)?);
-    Ok(variants)
-}
-
-/// How many runs of this `length` cover `count`.
-fn covering(count: &Expr, length: i64) -> Expr {
-    (count + (length - 1)).div_floor(&Expr::Const(length))
-}
-
-/// The greatest power of two up to `most` that is known to divide `size`.
-fn dividing(size: &Expr, most: i64) -> i64 {
-    let mut powers = std::iter::successors(Some(most), |width| Some(width / 2));
-    powers.find(|&width| width <= 1 || size.div_exact(&Expr::Const(width)).is_some()).map_or(1, |width| width.max(1))
+/// The kernel that has nothing but what `write` adds.
+fn alone<'a>(context: Context<'a>, write: impl FnOnce(&mut Emitter<'a>) -> Result<Launch>) -> Result<Emitted> {
+    let mut e = Emitter::new(context);
+    let launch = write(&mut e)?;
+    Ok(e.finish(launch))
 }
 
 /// The least power of two that is at least `count`, within `least..=most`.

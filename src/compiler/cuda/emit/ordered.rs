@@ -2,18 +2,19 @@
 
 use smallvec::smallvec;
 
+use super::bundle::THREADS;
 use super::emitter::{Context, Emitted, Emitter, Launch, index_type};
 use super::lanes::At;
-use super::{choose, covering};
+use super::ways::{Way, choose};
 use crate::base::{DType, Expr, Result, Symbol};
+use crate::compiler::cuda::chunks::{covering, dividing, in_chunks};
 use crate::compiler::cuda::matrix::DEPTH;
 use crate::compiler::cuda::thread::{Flow, Space, Ty, Value, WARP};
-use crate::compiler::fuse::index::{Index, ROW, unflatten};
+use crate::compiler::fuse::index::{COLUMN, Index, ROW, unflatten};
 use crate::compiler::fuse::{Action, Sweep};
-use crate::compiler::kernel::Body;
+use crate::compiler::kernel::{Access, Body, Inst};
 use crate::graph::{BinaryOp, CompareOp};
 
-const THREADS: i64 = 256;
 /// So many threads fill the chip.
 const ENOUGH_THREADS: i64 = 1 << 17;
 
@@ -58,9 +59,11 @@ pub(super) fn scans(context: Context<'_>) -> Result<Vec<Emitted>> {
     } else {
         (length - SHORTEST_SHARED).lesser(&(Expr::Const(WARP) - &count))
     };
-    choose(can_regroup.then_some((is_long, true)), false, |is_shared| {
-        Ok(if is_shared { scan.by_blocks() } else { scan.by_threads() })
-    })
+    let ways = [
+        Way { serves: Expr::Const(i64::from(can_regroup) - 1), suits: is_long, method: true },
+        Way::new(Expr::ZERO, false),
+    ];
+    choose(context, &ways, |&is_shared| Ok(if is_shared { scan.by_blocks() } else { scan.by_threads() }))
 }
 
 struct Scan<'a> {
@@ -139,19 +142,12 @@ impl Scan<'_> {
 /// their low bits.
 pub(super) fn scatter(context: Context<'_>) -> Result<Emitted> {
     let sweep = &context.kernel.sweeps[0];
-    let Action::Scatter { axis, positions, combine } = sweep.action else { unreachable!("the kernel is a scatter") };
+    let Action::Scatter { axis, .. } = sweep.action else { unreachable!("the kernel is a scatter") };
     let (length, size, (count, index)) =
         (&sweep.shape[axis], &context.block[sweep.node].ty.shape[axis], lines(sweep, axis));
     let spare = Expr::Const(ENOUGH_THREADS).div_floor(&count.greater(&Expr::ONE)).greater(&Expr::ONE);
     let sharing = spare.lesser(length).lesser(&size.greater(&Expr::ONE));
-    let target = context.lower(&[], |own| (Vec::new(), vec![own.value(positions, &index)]))?;
-    let write = context.lower(&[], |own| {
-        let (position, value, mut target) =
-            (own.value(positions, &index), own.value(sweep.value, &index), index.clone());
-        target[axis] = Expr::index(Symbol::Loaded(position.0), size);
-        let value = combine.map_or(value, |op| own.onto_own(op, sweep.node, &target, value));
-        (vec![own.store(sweep.node, &target, value)], Vec::new())
-    })?;
+    let [target, write] = scatter_bodies(context, &index)?;
 
     let (mut e, threads, ty) = (Emitter::new(context), &count * &sharing, index_type(length));
     let thread = e.position_below(&threads, THREADS);
@@ -162,15 +158,93 @@ pub(super) fn scatter(context: Context<'_>) -> Result<Emitted> {
     let low_bits = e.shift_right(Value::of(Ty::I32, i64::from(i32::MAX)), leading_zeros);
     let is_spare = e.compare(CompareOp::Gt, member, low_bits);
     e.exit_if(is_spare);
-    e.for_each(Value::of(ty, 0), end, 1, |e, position| {
-        let loops = [(ROW, line), (DEPTH, position)];
-        let target = e.run(&target, At::new(1, &loops))[0][0];
+    let is_own = |e: &mut Emitter<'_>, position: Value| {
+        let target = e.run(&target, At::new(1, &[(ROW, line), (DEPTH, position)]))[0][0];
         let target = e.compute(Ty::I64, "min.u64", &[target, last]);
         let target = e.convert(target, Ty::I32);
         let owner = e.and(target, low_bits);
-        let is_own = e.compare(CompareOp::Eq, owner, member);
-        e.when(is_own, |e| drop(e.run(&write, At::new(1, &loops))));
-    });
+        e.compare(CompareOp::Eq, owner, member)
+    };
+    let write_at =
+        |e: &mut Emitter<'_>, position: Value| drop(e.run(&write, At::new(1, &[(ROW, line), (DEPTH, position)])));
+    let differs_by_line = target.insts.iter().any(
+        |(_, inst)| matches!(inst, Inst::Index(offset) | Inst::Load(Access { offset, .. }) if offset.mentions(ROW)),
+    );
+    if differs_by_line || dividing(&count, WARP) < WARP {
+        e.for_each(Value::of(ty, 0), end, 1, |e, position| {
+            let is_own = is_own(e, position);
+            e.when(is_own, |e| write_at(e, position));
+        });
+    } else {
+        // The lanes of a warp own the same targets, as in the gradient of an embedding. So each looks at another position.
+        e.for_each(Value::of(ty, 0), end, WARP, |e, first| {
+            let (_, lane) = e.warp_and_lane();
+            let lane = e.convert(lane, ty);
+            let position = e.add(first, lane);
+            let (exists, position) = e.clamp_runs(position, length, WARP);
+            let is_own = is_own(e, position);
+            let is_found = e.and(exists, is_own);
+            let found = e.ballot(is_found);
+            for_each_bit(e, found, |e, bit| {
+                let bit = e.convert(bit, ty);
+                let position = e.add(first, bit);
+                write_at(e, position);
+            });
+        });
+    }
     let layout = "threads that each own some targets of a line".into();
     Ok(e.finish(Launch { blocks: covering(&threads, THREADS), threads: THREADS, shared_bytes: 0, layout }))
+}
+
+/// Gives `visit` the number of each bit that is set, from the lowest up.
+fn for_each_bit<'a>(e: &mut Emitter<'a>, bits: Value, visit: impl FnOnce(&mut Emitter<'a>, Value)) {
+    let (remaining, has_any) = (e.variable(bits), e.compare(CompareOp::Ne, bits, 0));
+    e.when(has_any, |e| {
+        e.repeat(|e| {
+            let bits = e.get(remaining);
+            let below = e.sub(bits, 1);
+            let (higher, through_lowest) = (e.and(bits, below), e.xor(bits, below));
+            let leading_zeros = e.compute(Ty::I32, "clz.b32", &[through_lowest]);
+            let number = e.xor(leading_zeros, 31);
+            visit(e, number);
+            e.set(remaining, higher);
+            e.compare(CompareOp::Ne, higher, 0)
+        });
+    });
+}
+
+/// A scatter whose targets all differ is an elementwise kernel.
+pub(super) fn place(e: &mut Emitter<'_>) -> Result<Launch> {
+    let (context, sweep) = (e.context, &e.context.kernel.sweeps[0]);
+    let Action::Scatter { axis, .. } = sweep.action else { unreachable!("the kernel is a scatter") };
+    let count = Expr::product(&sweep.shape);
+    let width = dividing(&Expr::product(&sweep.shape[axis + 1..]), context.width_for(&count));
+    let [target, write] = scatter_bodies(context, &unflatten(&in_chunks(COLUMN, &count, width), &sweep.shape))?;
+
+    let chunks = count.div_floor(&Expr::Const(width));
+    let (loops, size) = ([(COLUMN, e.position_below(&chunks, THREADS))], &context.block[sweep.node].ty.shape[axis]);
+    e.await_inputs();
+    // After a failed check, targets that are out of range would all be clamped to one.
+    let (size, mut are_in_range) = (e.size(size, Ty::I64), Value::TRUE);
+    for target in e.run(&target, At::new(width, &loops)).remove(0) {
+        let is_in_range = e.compute(Ty::Bool, "setp.lt.u64", &[target, size]);
+        are_in_range = e.and(are_in_range, is_in_range);
+    }
+    e.run(&write, At::new(width, &loops).only_if(are_in_range));
+    let layout = format!("{width} elements to a thread");
+    Ok(Launch { blocks: covering(&chunks, THREADS), threads: THREADS, shared_bytes: 0, layout })
+}
+
+/// The body that gives the target along the axis of the kernel's scatter at `index`, and the one that writes there.
+fn scatter_bodies(context: Context<'_>, index: &Index) -> Result<[Body; 2]> {
+    let sweep = &context.kernel.sweeps[0];
+    let Action::Scatter { axis, positions, combine } = sweep.action else { unreachable!("the kernel is a scatter") };
+    let target = context.lower(&[], |own| (Vec::new(), vec![own.value(positions, index)]))?;
+    let write = context.lower(&[], |own| {
+        let (position, value, mut target) = (own.value(positions, index), own.value(sweep.value, index), index.clone());
+        target[axis] = Expr::index(Symbol::Loaded(position.0), &context.block[sweep.node].ty.shape[axis]);
+        let value = combine.map_or(value, |op| own.onto_own(op, sweep.node, &target, value));
+        (vec![own.store(sweep.node, &target, value)], Vec::new())
+    })?;
+    Ok([target, write])
 }

@@ -2,14 +2,15 @@
 //! while it multiplies those in hand.
 
 use super::emitter::{Context, Emitted, Emitter, Launch, index_type};
-use super::epilogue::Results;
+use super::epilogue::{ResultCorner, Results, tiles};
 use super::tile::{Corner, Loader, pipeline};
 use super::warp::{Core, Deferred, Sums, View};
-use super::{by_blocks, choose, covering, vector};
+use super::ways::{Way, choose};
+use super::{alone, by_blocks, hopper, vector};
 use crate::base::{Expr, Result};
+use crate::compiler::cuda::chunks::covering;
 use crate::compiler::cuda::matrix::Product;
-use crate::compiler::cuda::thread::{Ty, Value, WARP};
-use crate::program::cuda::Gpu;
+use crate::compiler::cuda::thread::{Value, WARP};
 
 /// A tiling is taken if it makes this many blocks, which nearly fill the chip.
 const ENOUGH_BLOCKS: i64 = 96;
@@ -47,13 +48,16 @@ fn tilings(core: Core) -> [Tiling; 3] {
     }
 }
 
-/// For halves on Hopper. It reads a quarter less through the cache, but has a multiprocessor to itself, which then
-/// idles through its start and its epilogue. So it pays from this depth on.
-const WIDE: Tiling = Tiling { tile: [128, 256, 64], warps: [2, 4, 1], stages: 3 };
-const WIDE_FROM_DEPTH: i64 = 768;
+/// A way to compute a product.
+enum Method<'p> {
+    Vector,
+    ByBlocks(&'p [Expr; 2]),
+    Warps(Tiling),
+    Warpgroups(hopper::Tiling),
+}
 
 pub(super) fn variants(context: Context<'_>, product: &Product) -> Result<Vec<Emitted>> {
-    let core = Core::of(product);
+    let (core, corner) = (Core::of(product), by_blocks::corner(product));
     let [large, medium, small] = tilings(core);
     let (rows, columns) = (&product.left.outer, &product.right.outer);
     // A tile that is more than half empty wastes more than its size saves.
@@ -61,25 +65,38 @@ pub(super) fn variants(context: Context<'_>, product: &Product) -> Result<Vec<Em
         let is_filled = (rows - tiling.tile[0] / 2 - 1).lesser(&(columns - tiling.tile[1] / 2 - 1));
         is_filled.lesser(&(tiling.blocks(product) - ENOUGH_BLOCKS))
     };
-    let corner = by_blocks::corner(product);
-    let few_rows =
-        corner.as_ref().map(|_| by_blocks::MOST_ROWS).or(vector::suits(product).then_some(vector::MOST_ROWS));
-    let by_vectors = few_rows.map(|most| (Expr::Const(most) - rows, None));
-    let wide = (matches!(core, Core::Halves(_)) && context.gpu == Gpu::Sm90a).then(|| {
-        let wastes_no_more = covering(columns, large.tile[1]) - covering(columns, WIDE.tile[1]) * 2;
-        (suits(WIDE).lesser(&wastes_no_more).lesser(&(&product.left.depth - WIDE_FROM_DEPTH)), Some(WIDE))
-    });
-    let choices = by_vectors.into_iter().chain(wide).chain([large, medium].map(|tiling| (suits(tiling), Some(tiling))));
-    choose(choices, Some(small), |tiling| match (tiling, &corner) {
-        (Some(tiling), _) => tiling.emit(context, product, core),
-        (None, Some(corner)) => by_blocks::emit(context, product, corner),
-        (None, None) => vector::emit(context, product),
+    let mut ways = Vec::new();
+    let few_rows = |most: i64, method| Way { serves: Expr::Const(most) - rows, suits: Expr::ZERO, method };
+    if let Some(corner) = &corner {
+        ways.push(few_rows(by_blocks::MOST_ROWS, Method::ByBlocks(corner)));
+    } else if vector::suits(product) {
+        ways.push(few_rows(vector::MOST_ROWS, Method::Vector));
+    }
+    // No other way runs a prologue.
+    if context.kernel.prologue.is_none() {
+        let by_warpgroups = hopper::ways(context, product)?.into_iter();
+        ways.extend(by_warpgroups.map(|Way { serves, suits, method }| Way {
+            serves,
+            suits,
+            method: Method::Warpgroups(method),
+        }));
+        ways.extend([large, medium].map(|tiling| Way::new(suits(tiling), Method::Warps(tiling))));
+        // Without tensor cores even a small product takes long enough to be worth spreading over the whole chip.
+        let is_spread = if core == Core::Fma { small.blocks(product) - 2 * ENOUGH_BLOCKS - 1 } else { Expr::ZERO };
+        ways.push(Way::new(is_spread, Method::Warps(small)));
+        ways.push(Way::new(Expr::ZERO, Method::Warps(Tiling { tile: [32, 16, small.tile[2]], stages: 3, ..small })));
+    }
+    choose(context, &ways, |method| match method {
+        Method::Vector => alone(context, |e| vector::write(e, product)),
+        Method::ByBlocks(corner) => by_blocks::emit(context, product, corner),
+        Method::Warps(tiling) => tiling.emit(context, product, core),
+        Method::Warpgroups(tiling) => tiling.emit(context, product),
     })
 }
 
 impl Tiling {
     fn blocks(self, product: &Product) -> Expr {
-        &product.batch * covering(&product.left.outer, self.tile[0]) * covering(&product.right.outer, self.tile[1])
+        tiles(product, [self.tile[0], self.tile[1]])
     }
 
     fn emit(self, context: Context<'_>, product: &Product, core: Core) -> Result<Emitted> {
@@ -92,7 +109,7 @@ impl Tiling {
 
         let (mut e, blocks) = (Emitter::new(context), self.blocks(product));
         let block = e.block_below(&blocks);
-        let (batch, first_row, first_column) = self.corner(&mut e, product, block);
+        let corner = ResultCorner::of(&mut e, product, [rows, columns], block);
         let (shared, (warp, _)) = (e.shared_memory(), e.warp_and_lane());
         let (slice, within_slice) = e.div_rem(warp, warps[0] * warps[1]);
         let (down, across) = e.div_rem(within_slice, warps[1]);
@@ -106,10 +123,14 @@ impl Tiling {
         let deferred = Deferred::new(&mut e, core, &sums);
         let load = |e: &mut Emitter<'_>, step: Value, stage: Value, part| {
             let (depth, (left_start, right_start)) = (e.mul(step, depth), tiles_of(e, stage));
-            left.load(e, threads, Corner { batch, outer: first_row, depth }, left_start, part);
-            right.load(e, threads, Corner { batch, outer: first_column, depth }, right_start, part);
+            left.load(e, threads, Corner { batch: corner.batch, outer: corner.row, depth }, left_start, part);
+            right.load(e, threads, Corner { batch: corner.batch, outer: corner.column, depth }, right_start, part);
         };
-        pipeline(&mut e, &covering(&product.left.depth, depth), stages, load, |e, _, stage, prefetch| {
+        let ty = index_type(&product.left.depth);
+        let steps = [Value::of(ty, 0), e.size(&covering(&product.left.depth, depth), ty)];
+        e.successor = core.successor();
+        e.await_inputs();
+        pipeline(&mut e, steps, stages, load, |e, _, stage, prefetch| {
             let (left_start, right_start) = tiles_of(e, stage);
             let left = View::new(left.tile, left_start).starting_at(e, down, deep);
             let right = View::new(right.tile, right_start).starting_at(e, across, deep);
@@ -123,32 +144,10 @@ impl Tiling {
         let own = View::new(result_tile, own_slice).starting_at(&mut e, down, across);
         sums.store(&mut e, own);
         e.barrier();
-        Results { product, tile: result_tile, slices: warps[2], batch, first_row, first_column }.store(
-            &mut e,
-            threads,
-            &[],
-        )?;
+        Results { product, tile: result_tile, slices: warps[2], corner }.store(&mut e, threads, &[])?;
 
         let shared_bytes = (stages * stage_bytes).max(warps[2] * result_tile.bytes());
         let layout = format!("tiles of {rows} by {columns}, by {}", core.name());
         Ok(e.finish(Launch { blocks, threads, shared_bytes, layout }))
-    }
-
-    /// The position in the batch, the first row and the first column of a block's tile. Blocks that run at the same
-    /// time cover a band of rows, so that they share their operands in the cache.
-    fn corner(self, e: &mut Emitter<'_>, product: &Product, block: Value) -> (Value, Value, Value) {
-        const BAND: i64 = 8;
-        let (down, across) =
-            (covering(&product.left.outer, self.tile[0]), covering(&product.right.outer, self.tile[1]));
-        let (batch, tile) = e.split(block, &(&down * &across));
-        let (band, within_band) = e.split(tile, &(&across * BAND));
-        let (first, down) = (e.mul(band, BAND), e.size(&down, Ty::I32));
-        let remaining = e.sub(down, first);
-        let height = e.min(remaining, BAND);
-        let (column, row) = e.div_rem(within_band, height);
-        let row = e.add(first, row);
-        let [row, column] = [(row, &product.left.outer), (column, &product.right.outer)]
-            .map(|(number, size)| e.convert(number, index_type(size)));
-        (batch, e.mul(row, self.tile[0]), e.mul(column, self.tile[1]))
     }
 }

@@ -6,12 +6,14 @@
 
 use smallvec::smallvec;
 
-use super::emitter::{Context, Emitted, Emitter, Launch, index_type};
+use super::emitter::{Context, Emitted, Emitter, Launch, Successor, index_type};
 use super::fold::{combine, identity};
-use super::lanes::{At, Lanes, in_chunks};
-use super::{choose, covering, dividing, power_of_two};
+use super::lanes::{At, Lanes};
+use super::power_of_two;
+use super::ways::{Way, choose};
 use crate::base::{Expr, Result};
-use crate::compiler::cuda::thread::{Flow, Space, Value, WARP};
+use crate::compiler::cuda::chunks::{covering, dividing, in_chunks};
+use crate::compiler::cuda::thread::{Flow, Space, Ty, Value, WARP};
 use crate::compiler::fuse::index::{COLUMN, ROW};
 use crate::compiler::fuse::{Action, Sweep};
 use crate::graph::{CompareOp, NodeId, ReduceOp};
@@ -23,20 +25,29 @@ const MOST_KEPT: i64 = 32;
 const MOST_UNROLLED_NODES: i64 = 2048;
 /// With fewer rows than this, the chip is not full, and each row gets as many threads as it can use.
 const MANY_ROWS: i64 = 2048;
+/// With more, what follows is no product that only waits for memory.
+const FEW_ROWS: i64 = 8;
 
 pub(super) fn variants(context: Context<'_>, rows: &Expr, columns: &Expr) -> Result<Vec<Emitted>> {
     let width = dividing(columns, context.best_width());
     let chunks = columns.div_floor(&Expr::Const(width));
-    let emit = |team| Rows { context, rows, columns, chunks: &chunks, width, team }.emit();
-    match chunks.as_const() {
+    let ways = match chunks.as_const() {
         Some(chunks) => {
-            let for_each_thread = if rows.range().1 < MANY_ROWS { 1 } else { 16 / width };
-            let team = power_of_two(chunks / for_each_thread, 1, MOST_THREADS);
             // Up to a warp, neighbouring threads must read neighbouring chunks.
-            Ok(vec![emit(team.max(power_of_two(chunks, 1, WARP)))?])
+            let team = |each: i64| power_of_two(chunks / each, power_of_two(chunks, 1, WARP), MOST_THREADS);
+            let usual = if rows.range().1 < MANY_ROWS { 1 } else { 16 / width };
+            [Way::new(Expr::ZERO, team(usual))]
+                .into_iter()
+                .chain([1, 2, 4, 8].map(|each| Way::spare(team(each))))
+                .collect()
         }
-        None => choose([(Expr::Const(512) - &chunks, WARP), (Expr::Const(8192) - &chunks, 256)], MOST_THREADS, emit),
-    }
+        None => vec![
+            Way::new(Expr::Const(512) - &chunks, WARP),
+            Way::new(Expr::Const(8192) - &chunks, 256),
+            Way::new(Expr::ZERO, MOST_THREADS),
+        ],
+    };
+    choose(context, &ways, |&team| Rows { context, rows, columns, chunks: &chunks, width, team }.emit())
 }
 
 struct Rows<'a> {
@@ -50,9 +61,23 @@ struct Rows<'a> {
     team: i64,
 }
 
+/// Has the block's `threads` do each row in turn, once the inputs are there.
+pub(super) fn by_one_block(e: &mut Emitter<'_>, rows: &Expr, columns: &Expr, threads: i64) -> Result<()> {
+    let (context, member) = (e.context, e.thread_number());
+    let width = dividing(columns, context.best_width());
+    let own = Rows { context, rows, columns, chunks: &columns.div_floor(&Expr::Const(width)), width, team: threads };
+    for row in 0..rows.range().1 {
+        if row > 0 {
+            e.barrier();
+        }
+        own.write_row(e, Value::of(Ty::I32, row), Value::TRUE, member)?;
+    }
+    Ok(())
+}
+
 impl Rows<'_> {
     fn emit(&self) -> Result<Emitted> {
-        let Rows { context, rows, columns, width, team, .. } = *self;
+        let Rows { context, rows, width, team, .. } = *self;
         let threads = team.max(FEWEST_THREADS);
         let (mut e, blocks) = (Emitter::new(context), covering(rows, threads / team));
         let (block, thread) = (e.block_below(&blocks), e.thread_number());
@@ -60,16 +85,44 @@ impl Rows<'_> {
         let (block, team_number) = (e.convert(block, index_type(rows)), e.convert(team_number, index_type(rows)));
         let row = e.mul_add(block, threads / team, team_number);
         let (has_row, row) = e.clamp_runs(row, rows, threads / team);
+        if rows.range().1 > FEW_ROWS {
+            e.successor = Successor::AtItsEnd;
+        }
+        self.write_row(&mut e, row, has_row, member)?;
 
-        let column = in_chunks(COLUMN, columns, width);
-        let (mut folded, mut totals): (Vec<NodeId>, Vec<Lanes>) = (Vec::new(), Vec::new());
-        for sweep in &context.kernel.sweeps {
-            let Action::Fold { op, .. } = sweep.action else { continue };
-            let body = context
-                .lower(&folded, |own| (Vec::new(), vec![own.value(sweep.value, &sweep.index(rows, &column))]))?;
-            let start = identity(op, context.block[sweep.node].ty.dtype);
-            let partial = e.variable(start);
-            self.each_chunk(&mut e, member, |e, chunk, exists| {
+        let folds = context.kernel.sweeps.iter().filter(|sweep| matches!(sweep.action, Action::Fold { .. })).count();
+        let shared_bytes = if team > WARP { folds as i64 * PARTIALS_BYTES } else { 0 };
+        let layout = format!("{team} threads to a row, {width} elements at a time");
+        Ok(e.finish(Launch { blocks, threads, shared_bytes, layout }))
+    }
+
+    /// The share of one `member` of a team in a row. Unless it `has_row`, it stores nothing.
+    fn write_row(&self, e: &mut Emitter<'_>, row: Value, has_row: Value, member: Value) -> Result<()> {
+        let Rows { context, rows, columns, width, team, .. } = *self;
+        let (sweeps, column) = (&context.kernel.sweeps, in_chunks(COLUMN, columns, width));
+        let folds = || {
+            sweeps
+                .iter()
+                .filter_map(|sweep| if let Action::Fold { op, .. } = sweep.action { Some((sweep, op)) } else { None })
+        };
+        let folded: Vec<NodeId> = folds().map(|(sweep, _)| sweep.node).collect();
+        let is_whole = |sweep: &&Sweep| sweep.action == Action::Store && sweep.columns(rows) == *columns;
+        let whole: Vec<&Sweep> = sweeps.iter().filter(is_whole).collect();
+        let stores = context.lower_stores(&folded, &whole, rows, [&Expr::index(ROW, rows), &column])?;
+        if self.unrolled_steps() == Some(1) {
+            self.each_chunk(e, member, |e, chunk, _| {
+                e.preload_constants(&stores, At::new(width, &[(ROW, row), (COLUMN, chunk)]))
+            });
+        }
+        e.await_inputs();
+
+        let mut totals: Vec<Lanes> = Vec::new();
+        for (number, (sweep, op)) in folds().enumerate() {
+            let body = context.lower(&folded[..number], |own| {
+                (Vec::new(), vec![own.value(sweep.value, &sweep.index(rows, &column))])
+            })?;
+            let partial = e.variable(identity(op, context.block[sweep.node].ty.dtype));
+            self.each_chunk(e, member, |e, chunk, exists| {
                 let lanes = e.run(&body, At::new(width, &[(ROW, row), (COLUMN, chunk)]).given(&totals)).remove(0);
                 let (before, own) = (e.get(partial), lanes.into_iter().reduce(|a, b| combine(e, op, a, b)));
                 let after = combine(e, op, before, own.expect("a chunk has lanes"));
@@ -77,28 +130,29 @@ impl Rows<'_> {
                 e.set(partial, after);
             });
             let partial = e.get(partial);
-            totals.push(smallvec![across_team(&mut e, op, partial, team, folded.len() as i64)]);
-            folded.push(sweep.node);
+            totals.push(smallvec![across_team(e, op, partial, team, number as i64)]);
         }
 
-        let is_whole = |sweep: &&Sweep| sweep.action == Action::Store && sweep.columns(rows) == *columns;
-        let whole: Vec<&Sweep> = context.kernel.sweeps.iter().filter(is_whole).collect();
-        let body = context.lower_stores(&folded, &whole, rows, &column)?;
-        if !body.stores.is_empty() {
-            self.each_chunk(&mut e, member, |e, chunk, exists| {
+        if !stores.stores.is_empty() {
+            self.each_chunk(e, member, |e, chunk, exists| {
                 let is_active = e.and(has_row, exists);
-                e.run(&body, At::new(width, &[(ROW, row), (COLUMN, chunk)]).given(&totals).only_if(is_active));
+                e.run(&stores, At::new(width, &[(ROW, row), (COLUMN, chunk)]).given(&totals).only_if(is_active));
             });
         }
         let is_first = e.compare(CompareOp::Eq, member, 0);
         let is_active = e.and(has_row, is_first);
-        let for_rows = context.kernel.sweeps.iter().filter(|sweep| !is_whole(sweep)).map(|sweep| sweep.node);
-        let body = context.lower_row_values(&folded, for_rows, rows)?;
+        let for_rows = sweeps.iter().filter(|sweep| !is_whole(sweep)).map(|sweep| sweep.node);
+        let body = context.lower_row_values(&folded, for_rows, &Expr::index(ROW, rows))?;
         e.run(&body, At::new(1, &[(ROW, row)]).given(&totals).only_if(is_active));
+        Ok(())
+    }
 
-        let shared_bytes = if team > WARP { folded.len() as i64 * PARTIALS_BYTES } else { 0 };
-        let layout = format!("{team} threads to a row, {width} elements at a time");
-        Ok(e.finish(Launch { blocks, threads, shared_bytes, layout }))
+    /// How many chunks a member takes, if they are few enough to stay in its registers.
+    fn unrolled_steps(&self) -> Option<i64> {
+        covering(self.chunks, self.team).as_const().filter(|steps| {
+            steps * self.width <= MOST_KEPT
+                && steps * self.width * self.context.kernel.computed.len() as i64 <= MOST_UNROLLED_NODES
+        })
     }
 
     /// Gives `visit` each chunk that this `member` of the team takes, and whether that exists.
@@ -108,11 +162,7 @@ impl Rows<'_> {
         member: Value,
         mut visit: impl FnMut(&mut Emitter<'a>, Value, Value),
     ) {
-        let steps = covering(self.chunks, self.team).as_const().filter(|steps| {
-            steps * self.width <= MOST_KEPT
-                && steps * self.width * self.context.kernel.computed.len() as i64 <= MOST_UNROLLED_NODES
-        });
-        let Some(steps) = steps else {
+        let Some(steps) = self.unrolled_steps() else {
             let ty = index_type(self.chunks);
             let (first, end) = (e.convert(member, ty), e.size(self.chunks, ty));
             return e.for_each(first, end, self.team, |e, chunk| visit(e, chunk, Value::TRUE));

@@ -2,10 +2,10 @@
 
 use smallvec::smallvec;
 
-use super::covering;
 use super::emitter::{Context, Emitted, Emitter, Launch, index_type};
 use super::lanes::At;
 use crate::base::{Expr, Result};
+use crate::compiler::cuda::chunks::covering;
 use crate::compiler::cuda::thread::{Flow, Ty, Value};
 use crate::compiler::fuse::index::{COLUMN, ROW, unflatten};
 use crate::graph::{CompareOp, NodeId, Op};

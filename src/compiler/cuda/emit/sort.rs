@@ -1,10 +1,10 @@
 //! A stable merge sort in which each element finds its own place: within a first short run by counting the elements
 //! before it, and in each merge by a binary search of the other run. Runs pass between two lists of positions.
 
-use super::covering;
 use super::emitter::{Context, Emitted, Emitter, Launch, index_type};
 use super::lanes::At;
 use crate::base::{Expr, Result};
+use crate::compiler::cuda::chunks::covering;
 use crate::compiler::cuda::thread::{Flow, Thread, Ty, Value};
 use crate::compiler::fuse::index::{COLUMN, ROW, unflatten};
 use crate::compiler::kernel::Body;

@@ -1,16 +1,14 @@
 //! Tiles of a product's operands, on their way from global to shared memory.
 
-use super::dividing;
 use super::emitter::{Emitter, index_type};
-use super::lanes::{At, aligned_run, in_chunks};
+use super::lanes::At;
 use crate::base::{DType, Expr, Symbol};
+use crate::compiler::cuda::chunks::CHUNK_BYTES;
 use crate::compiler::cuda::matrix::{BATCH, DEPTH, Matrix, OUTER, Quantized};
 use crate::compiler::cuda::thread::{Address, Flow, Space, Ty, Value};
 use crate::compiler::kernel::Body;
 use crate::graph::CompareOp;
 
-/// The widest access.
-const CHUNK_BYTES: i64 = 16;
 /// Shared memory's banks, side by side. Every tile starts at a multiple of this.
 pub(super) const BANKS_BYTES: i64 = 128;
 
@@ -72,6 +70,8 @@ pub(super) struct Loader<'m> {
     width: i64,
     /// The matrix's offset, with the axis along which the lines run counted in chunks of that width.
     offset: Expr,
+    /// Its margins likewise. No chunk lies across the end of one.
+    margins: Vec<Expr>,
 }
 
 /// Where a tile starts in its operand.
@@ -94,28 +94,22 @@ impl Part {
     pub const WHOLE: Part = Part { number: 0, of: 1, is_wanted: Value::TRUE };
 }
 
-/// The matrix's offset with an `axis` in the widest chunks that are whole and contiguous, and that width.
-pub(super) fn in_widest_chunks(matrix: &Matrix, axis: Symbol, most: i64) -> (Expr, i64) {
-    let size = if axis == DEPTH { &matrix.depth } else { &matrix.outer };
-    let mut width = dividing(size, most);
-    loop {
-        let offset = matrix.offset.substitute(&|symbol| (symbol == axis).then(|| in_chunks(axis, size, width)));
-        if width == 1 || aligned_run(&offset, width) == width {
-            return (offset, width);
-        }
-        width /= 2;
-    }
-}
-
 impl<'m> Loader<'m> {
     /// For tiles of this size, whose lines run the way that the matrix is contiguous. Halves are widened as they are
     /// copied if the tile's elements have 4 bytes.
     pub fn new(matrix: &'m Matrix, [outer, depth]: [i64; 2], element_bytes: i64) -> Loader<'m> {
-        let is_contiguous = |axis| matches!(matrix.offset.affine_in(axis), Some((_, Expr::Const(1))));
-        let choices = [OUTER, DEPTH].map(|axis| (axis, in_widest_chunks(matrix, axis, CHUNK_BYTES / element_bytes)));
-        let best = choices.into_iter().max_by_key(|(axis, (_, width))| (*width, is_contiguous(*axis)));
-        let (along, (offset, width)) = best.expect("there are two axes");
-        Loader { matrix, tile: Tile { outer, depth, along, element_bytes }, width, offset }
+        let (along, width) = matrix.best_chunks(CHUNK_BYTES / element_bytes);
+        let offset = matrix.chunked(&matrix.offset, along, width);
+        let margins = matrix.margins.iter().map(|margin| matrix.chunked(margin, along, width)).collect();
+        Loader { matrix, tile: Tile { outer, depth, along, element_bytes }, width, offset, margins }
+    }
+
+    /// Whether its copies go to shared memory by themselves, and not through registers.
+    pub fn is_asynchronous(&self) -> bool {
+        let Tile { element_bytes, .. } = self.tile;
+        self.matrix.quantized.is_none()
+            && self.matrix.dtype.size_in_bytes() as i64 == element_bytes
+            && self.width * element_bytes == CHUNK_BYTES
     }
 
     /// Has the block's `threads` start to copy the tile at `corner` to `shared`. It is zero past the matrix's depth.
@@ -155,12 +149,23 @@ impl<'m> Loader<'m> {
         if let Some(quantized) = &self.matrix.quantized {
             return self.widen(e, quantized, at, exists, to);
         }
-        if dtype.size_in_bytes() == bytes && self.width * self.tile.element_bytes == CHUNK_BYTES {
+        let is_inside = self.margins.iter().fold(Value::TRUE, |all, margin| {
+            let room = e.offset_in_lane(margin, at, &[], 0);
+            let is_inside = e.compare(CompareOp::Ge, room, 0);
+            e.and(all, is_inside)
+        });
+        let exists = e.and(exists, is_inside);
+        if self.is_asynchronous() {
+            // A copy of no bytes never uses its address.
             let offset = e.offset_in_lane(&self.offset, at, &[], 0);
             let from = e.element(value, offset);
             return e.copy_async_if(at.is_active, to, from, exists);
         }
-        for (lane, element) in (0..).zip(e.load_lanes(value, &self.offset, at, &[])) {
+        // Only halves that are widened on the way have margins and come here.
+        let first = e.offset_in_lane(&self.offset, at, &[], 0);
+        let first = e.select(is_inside, first, Value::of(first.ty(), 0));
+        let from = e.element(value, first);
+        for (lane, element) in (0..).zip(e.load_run(from, dtype, self.width as usize)) {
             let element = if bytes == 4 && dtype != DType::F32 { e.widen_half(dtype, element) } else { element };
             let element = e.select(exists, element.as_bits(), Value::of(Ty::I32, 0));
             e.store_if(at.is_active, to.plus(lane * self.tile.element_bytes), bytes, &[element]);
@@ -170,9 +175,7 @@ impl<'m> Loader<'m> {
     /// Like [`Loader::copy`], from a matrix in blocks.
     fn widen(&self, e: &mut Emitter<'_>, quantized: &Quantized, at: At<'_>, exists: Value, to: Address) {
         let (Tile { along, element_bytes, .. }, matrix) = (self.tile, self.matrix);
-        let position = in_chunks(along, if along == DEPTH { &matrix.depth } else { &matrix.outer }, self.width);
-        let index =
-            [0, 1].map(|axis| quantized.index[axis].substitute(&|symbol| (symbol == along).then(|| position.clone())));
+        let index = [0, 1].map(|axis| matrix.chunked(&quantized.index[axis], along, self.width));
         let lanes = e.run(&Body::widening(e.context.block, quantized.widened, &index), at).remove(0);
         let in_a_word = (4 / element_bytes as usize).min(lanes.len());
         let word = |own: &[Value]| {
@@ -188,30 +191,31 @@ impl<'m> Loader<'m> {
 /// Starts one of so many parts of the copies for a later step.
 pub(super) type Prefetch<'p, 'a> = &'p dyn Fn(&mut Emitter<'a>, usize, usize);
 
-/// Runs `multiply` for each of so many `steps`, while `load` copies the tiles of the next ones. Both are given the
+/// Runs `multiply` for each step from `first` up to `end`, while `load` copies the tiles of the next ones. Both are given the
 /// step, and which of the `stages` of shared memory has its tiles. The memory is free again afterwards.
 ///
 /// `multiply` must start every part of the copies. Started all at once, they would hold up its warps in a queue.
 pub(super) fn pipeline<'a>(
     e: &mut Emitter<'a>,
-    steps: &Expr,
+    [first, end]: [Value; 2],
     stages: i64,
     load: impl Fn(&mut Emitter<'a>, Value, Value, Part),
     multiply: impl FnOnce(&mut Emitter<'a>, Value, Value, Prefetch<'_, 'a>),
 ) {
-    let (ty, ahead) = (index_type(&(steps * 256)), stages - 1);
-    let (zero, end) = (Value::of(ty, 0), e.size(steps, ty));
-    e.for_each(zero, Value::of(ty, ahead), 1, |e, step| {
-        let (exists, stage) = (e.compare(CompareOp::Lt, step, end), e.convert(step, Ty::I32));
+    let ahead = stages - 1;
+    e.for_each(Value::of(Ty::I32, 0), Value::of(Ty::I32, ahead), 1, |e, stage| {
+        let further = e.convert(stage, first.ty());
+        let step = e.add(first, further);
+        let exists = e.compare(CompareOp::Lt, step, end);
         e.when(exists, |e| load(e, step, stage, Part::WHOLE));
         e.commit_copies();
     });
     let [current, free] = [0, ahead].map(|stage| e.variable(Value::of(Ty::I32, stage)));
-    e.for_each(zero, end, 1, |e, step| {
+    e.for_each(first, end, 1, |e, step| {
         e.wait_for_copies(ahead - 1);
         e.barrier();
-        let (later, stage, later_stage) = (e.add(step, ahead), e.get(current), e.get(free));
-        let (is_wanted, later) = e.clamp_below(later, steps);
+        let (later, last, stage, later_stage) = (e.add(step, ahead), e.sub(end, 1), e.get(current), e.get(free));
+        let (is_wanted, later) = (e.compare(CompareOp::Lt, later, end), e.min(later, last));
         multiply(e, step, stage, &|e, number, of| load(e, later, later_stage, Part { number, of, is_wanted }));
         e.commit_copies();
         let (is_last, following) = (e.compare(CompareOp::Eq, stage, ahead), e.add(stage, 1));

@@ -3,7 +3,7 @@
 //! The sums lie as the tensor cores have them, whatever multiplies. They come in blocks of 16 rows and 8 columns, of
 //! which lane `4 * g + t` has the rows `g` and `g + 8`, in the columns `2 * t` and `2 * t + 1`.
 
-use super::emitter::Emitter;
+use super::emitter::{Emitter, Successor};
 use super::tile::{BANKS_BYTES, Prefetch, Tile};
 use crate::base::DType;
 use crate::compiler::cuda::matrix::{DEPTH, Product};
@@ -41,6 +41,11 @@ impl Core {
     /// The depth that one instruction of the tensor cores covers.
     fn slice_depth(self) -> i64 {
         32 / self.element_bytes()
+    }
+
+    /// When a kernel of tiles that it multiplies lets the next one start.
+    pub fn successor(self) -> Successor {
+        if self == Core::Fma { Successor::AtItsEnd } else { Successor::OnceItRuns }
     }
 
     pub fn name(self) -> String {
@@ -238,6 +243,26 @@ impl Sums {
                 }
             }
         });
+    }
+
+    /// Multiplies the lane's two rows of each block by their `factors`.
+    pub fn scale_rows(&self, e: &mut Emitter<'_>, factors: [Value; 2]) {
+        for (number, &sum) in self.0.iter().flatten().flatten().enumerate() {
+            let value = e.get(sum);
+            let scaled = e.mul(value, factors[number / 2 % 2]);
+            e.set(sum, scaled);
+        }
+    }
+
+    /// The first 16 rows as halves, in a left-hand fragment for each 16 columns. Two blocks lie just as one does.
+    pub fn as_fragments(&self, e: &mut Emitter<'_>, dtype: DType) -> Vec<[Value; 4]> {
+        let fragment = |pair: &[[Variable; 4]]| {
+            [(0, 0), (0, 2), (1, 0), (1, 2)].map(|(block, first)| {
+                let (low, high) = (e.get(pair[block][first]), e.get(pair[block][first + 1]));
+                e.pack_halves(dtype, low, high)
+            })
+        };
+        self.0[0].chunks(2).map(fragment).collect()
     }
 
     /// Writes them to a tile of `f32` whose lines are rows, in which the `view` starts at the warp's own.

@@ -40,8 +40,20 @@ impl Thread {
             (Some(a), Some(b)) => Value::of(ty, a.wrapping_add(b)),
             (Some(0), _) => b,
             (_, Some(0)) => a,
+            (None, Some(constant)) => {
+                let (sum, (register, earlier)) =
+                    (self.compute(ty, rounded("add", ty), &[a, b]), self.split_constant(a));
+                self.addends.insert(sum, (register, earlier.wrapping_add(constant)));
+                sum
+            }
             _ => self.compute(ty, rounded("add", ty), &[a, b]),
         }
+    }
+
+    /// An integer as a value and a small constant that has been added to that. An access takes the latter for free.
+    pub fn split_constant(&self, value: Value) -> (Value, i64) {
+        const SMALL: u64 = 1 << 20;
+        self.addends.get(&value).copied().filter(|(_, constant)| constant.unsigned_abs() < SMALL).unwrap_or((value, 0))
     }
 
     pub fn sub(&mut self, a: Value, b: impl IntoValue) -> Value {

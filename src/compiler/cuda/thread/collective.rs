@@ -15,6 +15,11 @@ impl Thread {
         self.special("%ctaid.x")
     }
 
+    /// How many blocks were launched.
+    pub fn block_count(&mut self) -> Value {
+        self.special("%nctaid.x")
+    }
+
     /// The number of its warp in the block, and its own in that warp.
     pub fn warp_and_lane(&mut self) -> (Value, Value) {
         let number = self.thread_number();
@@ -28,6 +33,24 @@ impl Thread {
     /// Waits for the block's other threads, whose stores it then sees.
     pub fn barrier(&mut self) {
         self.emit("bar.sync", vec![Operand::Value(Value::of(Ty::I32, 0))]);
+    }
+
+    /// Likewise for the other lanes of its warp.
+    pub fn warp_barrier(&mut self) {
+        self.emit("bar.warp.sync", vec![Operand::Value(Value::of(Ty::I32, -1))]);
+    }
+
+    /// The `value` of the first lane. The assembler then knows that all lanes agree, and can keep what follows from it
+    /// in the warp's own registers.
+    pub fn of_first_lane(&mut self, value: Value) -> Value {
+        self.shuffle("idx", value, 0, WARP - 1)
+    }
+
+    /// A bit for each lane, which is set where `holds`.
+    pub fn ballot(&mut self, holds: Value) -> Value {
+        let (lanes, all) = (self.register(Ty::I32), Value::of(Ty::I32, -1));
+        self.emit("vote.sync.ballot.b32", [lanes, holds, all].map(Operand::Value).into());
+        lanes
     }
 
     /// The `value` of the lane whose number differs from this one's in the bits of `mask`.

@@ -8,6 +8,9 @@ use super::{Operand, Thread, Ty, Value};
 pub(in crate::compiler::cuda) enum Space {
     /// Global memory that nothing writes while the kernel runs. Equal loads are made once.
     ReadOnly,
+    /// Likewise, but only once the kernel has waited for those ahead of it. The assembler may move a load of the other
+    /// kind above that wait.
+    Awaited,
     Global,
     /// Global memory that other threads write meanwhile.
     Volatile,
@@ -31,7 +34,7 @@ impl Space {
     fn name(self) -> &'static str {
         match self {
             Space::ReadOnly => "global.nc",
-            Space::Global => "global",
+            Space::Awaited | Space::Global => "global",
             Space::Volatile => "volatile.global",
             Space::Shared => "shared",
             Space::Constant => "const",
@@ -55,7 +58,7 @@ impl Thread {
     /// bytes is extended with zeros.
     pub fn load(&mut self, address: Address, ty: Ty, bytes: usize, count: usize) -> SmallVec<[Value; 4]> {
         let opcode = access("ld", address.space, bytes, count);
-        if matches!(address.space, Space::ReadOnly | Space::Constant) {
+        if matches!(address.space, Space::ReadOnly | Space::Awaited | Space::Constant) {
             return self.pure(ty, count, (opcode, vec![address.operand()]));
         }
         let results: SmallVec<[Value; 4]> = (0..count).map(|_| self.register(ty)).collect();
@@ -78,6 +81,11 @@ impl Thread {
     /// Stores values of their type's own width.
     pub fn store(&mut self, address: Address, values: &[Value]) {
         self.store_if(Value::TRUE, address, if values[0].ty().is_64_bit() { 8 } else { 4 }, values);
+    }
+
+    /// Asks for the line at `address` of global memory to be brought into the second-level cache.
+    pub fn prefetch(&mut self, address: Address) {
+        self.emit("prefetch.global.L2", vec![address.operand()]);
     }
 
     /// Raises an unsigned 64-bit word of global memory to at least `value`, and returns what it was.

@@ -6,6 +6,7 @@
 mod arithmetic;
 mod collective;
 mod control;
+mod hopper;
 mod memory;
 mod print;
 
@@ -13,6 +14,7 @@ use std::collections::BTreeMap;
 use std::mem::take;
 
 pub(super) use control::Flow;
+pub(super) use hopper::{Factor, SharedFactor};
 pub(super) use memory::{Address, Space};
 pub(super) use print::Function;
 use rustc_hash::FxHashMap;
@@ -76,7 +78,13 @@ pub(super) struct Thread {
     scopes: Vec<Vec<Pure>>,
     /// The two registers of which each integer product was made.
     factors: FxHashMap<Value, [Value; 2]>,
+    /// The register and the constant of which each integer sum with a constant was made.
+    addends: FxHashMap<Value, (Value, i64)>,
     callees: Vec<MathFn>,
+    /// How many tensor maps follow its other parameters.
+    tensor_maps: usize,
+    /// How many of its blocks must fit on a multiprocessor, if that is to limit its registers.
+    resident_blocks: Option<i64>,
     tables: BTreeMap<&'static str, &'static [u64]>,
 }
 
@@ -152,12 +160,17 @@ impl Thread {
     }
 
     /// Adds what `build` does to the start of the kernel. It must use no value that it has not made itself.
-    pub fn at_start(&mut self, build: impl FnOnce(&mut Thread) -> Value) -> Value {
+    pub fn at_start<T>(&mut self, build: impl FnOnce(&mut Thread) -> T) -> T {
         let (statements, known, scopes) = (take(&mut self.statements), take(&mut self.known), take(&mut self.scopes));
         let value = build(self);
         self.prologue.append(&mut self.statements);
         (self.statements, self.known, self.scopes) = (statements, known, scopes);
         value
+    }
+
+    /// Has the assembler use as many registers as let so many `blocks` share a multiprocessor, and no more.
+    pub fn plan_for_resident(&mut self, blocks: i64) {
+        self.resident_blocks = Some(blocks);
     }
 
     /// PTX has no immediate predicates.

@@ -46,14 +46,20 @@ impl Thread {
         self.write_callees(define, &mut defined, &mut tables, &mut functions);
 
         let mut text = gpu.ptx_header();
-        text += ".extern .shared .align 128 .b8 shared[];\n";
+        text += ".extern .shared .align 1024 .b8 shared[];\n";
         for (name, words) in tables {
             let words: Vec<String> = words.iter().map(|word| format!("{word:#x}")).collect();
             let _ = writeln!(text, ".const .align 8 .b64 {name}[{}] = {{{}}};", words.len(), words.join(", "));
         }
-        let parameters: Vec<String> = (0..parameters).map(|number| format!(".param .u64 p{number}")).collect();
+        let words = (0..parameters).map(|number| format!(".param .u64 p{number}"));
+        let maps = (0..self.tensor_maps).map(|number| format!(".param .align 64 .b8 m{number}[128]"));
+        let parameters: Vec<String> = words.chain(maps).collect();
         let _ = writeln!(text, "{functions}.visible .entry {ENTRY}({})", parameters.join(", "));
-        let _ = writeln!(text, ".maxntid {threads}, 1, 1\n{self}");
+        let _ = writeln!(text, ".maxntid {threads}, 1, 1");
+        if let Some(blocks) = self.resident_blocks {
+            let _ = writeln!(text, ".minnctapersm {blocks}");
+        }
+        let _ = writeln!(text, "{self}");
         text
     }
 
@@ -84,13 +90,13 @@ impl fmt::Display for Thread {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "{{")?;
         for ((ty, prefix), count) in BANKS.iter().zip(self.registers).filter(|(_, count)| *count > 0) {
-            writeln!(f, "\t.reg .{ty} {prefix}<{count}>;")?;
+            writeln!(f, "  .reg .{ty} {prefix}<{count}>;")?;
         }
         for statement in self.prologue.iter().chain(&self.statements) {
             match statement {
                 Statement::Label(label) => writeln!(f, "{label}:")?,
                 Statement::Instruction { guard, opcode, operands } => {
-                    f.write_char('\t')?;
+                    f.write_str("  ")?;
                     guard.iter().try_for_each(|guard| write!(f, "@{guard} "))?;
                     f.write_str(opcode)?;
                     for (position, operand) in operands.iter().enumerate() {
@@ -100,7 +106,7 @@ impl fmt::Display for Thread {
                 }
             }
         }
-        write!(f, "\tret;\n}}")
+        write!(f, "  ret;\n}}")
     }
 }
 

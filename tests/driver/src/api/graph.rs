@@ -43,6 +43,44 @@ pub unsafe extern "C" fn cuGraphAddKernelNode(
     })
 }
 
+/// Adds one edge, which is either plain or programmatic. `data` is its `CUgraphEdgeData`.
+#[unsafe(no_mangle)]
+pub extern "C" fn cuGraphAddDependencies_v2(
+    graph: Handle,
+    from: Option<&Handle>,
+    to: Option<&Handle>,
+    data: Option<&[u8; 8]>,
+    count: usize,
+) -> Status {
+    call("cuGraphAddDependencies", || {
+        let (Some(&from), Some(&to), 1) = (from, to, count) else { return Err(Error::NotSupported) };
+        let programmatic = match data {
+            None | Some([0, 0, 0, 0, 0, 0, 0, 0]) => false,
+            Some([1, 0, 1, 0, 0, 0, 0, 0]) => true,
+            _ => return Err(Error::NotSupported),
+        };
+        Driver::lock()?.graphs.get(graph)?.connect(from, to, programmatic)
+    })
+}
+
+/// Replaces the launch of one node of an executable graph.
+///
+/// # Safety
+/// The arguments in `params` must match the kernel's parameters.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cuGraphExecKernelNodeSetParams(
+    executable: Handle,
+    node: Handle,
+    params: Option<&KernelParams>,
+) -> Status {
+    call("cuGraphExecKernelNodeSetParams", || {
+        let ((mut driver, device), params) = (Driver::lock_current()?, params.ok_or(Error::InvalidValue)?);
+        // SAFETY: the caller's arguments match the kernel's parameters.
+        let launch = unsafe { params.prepare(&mut driver, device) }?;
+        driver.update_node(executable, node, params.function, launch)
+    })
+}
+
 /// Makes an executable snapshot of a graph. No flags are supported.
 #[unsafe(no_mangle)]
 pub extern "C" fn cuGraphInstantiateWithFlags(executable: Out<Handle>, graph: Handle, flags: u64) -> Status {

@@ -10,6 +10,7 @@ pub mod graph;
 pub mod memory;
 pub mod module;
 pub mod stream;
+pub mod tensor_map;
 
 use std::collections::BTreeMap;
 use std::ffi::{CStr, c_char, c_uint};

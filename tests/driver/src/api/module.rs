@@ -154,3 +154,47 @@ pub unsafe extern "C" fn cuLaunchKernel(
         driver.submit(device, stream, Work::Launch(Arc::new(launch)))
     })
 }
+
+/// `CUlaunchConfig`, with at most one attribute.
+#[repr(C)]
+pub struct LaunchConfig<'a> {
+    geometry: Geometry,
+    stream: Handle,
+    attribute: Option<&'a LaunchAttribute>,
+    attribute_count: c_uint,
+}
+
+/// `CUlaunchAttribute`.
+#[repr(C, align(8))]
+pub struct LaunchAttribute {
+    id: c_uint,
+    padding: c_uint,
+    value: [c_int; 16],
+}
+
+/// Like [`cuLaunchKernel`]. The one attribute that it knows lets the kernel start early.
+///
+/// # Safety
+/// `arguments` must point to one pointer per parameter of the kernel, each to a value of that parameter's size.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cuLaunchKernelEx(
+    config: Option<&LaunchConfig>,
+    function: Handle,
+    arguments: *const *const c_void,
+    extra: *const *const c_void,
+) -> Status {
+    const PROGRAMMATIC_STREAM_SERIALIZATION: c_uint = 6;
+    // It counts as the plain launch that it otherwise is.
+    call("cuLaunchKernel", || {
+        let (mut driver, device) = Driver::lock_current()?;
+        let &LaunchConfig { geometry, stream, attribute, attribute_count } = config.ok_or(Error::InvalidValue)?;
+        let starts_early = match (attribute_count, attribute) {
+            (0, _) => false,
+            (1, Some(LaunchAttribute { id: PROGRAMMATIC_STREAM_SERIALIZATION, value, .. })) => value[0] != 0,
+            _ => return Err(Error::NotSupported.report("unsupported attributes of a launch")),
+        };
+        // SAFETY: the caller's arguments match the kernel's parameters.
+        let launch = unsafe { KernelParams { function, geometry, arguments, extra }.prepare(&mut driver, device) }?;
+        driver.submit(device, stream, Work::Launch(Arc::new(Launch { starts_early, ..launch })))
+    })
+}

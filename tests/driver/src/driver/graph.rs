@@ -27,8 +27,7 @@ pub struct Graph {
 impl Graph {
     /// Adds a launch of `function` that runs after the nodes `dependencies`.
     pub fn add(&mut self, function: Handle, launch: Launch, dependencies: &[Handle]) -> Result<Handle> {
-        let index_of = |handle| self.nodes.binary_search_by_key(handle, |node| node.handle).ok();
-        let mut indices: Vec<usize> = dependencies.iter().filter_map(index_of).collect();
+        let mut indices: Vec<usize> = dependencies.iter().filter_map(|&node| self.index_of(node).ok()).collect();
         indices.sort_unstable();
         indices.dedup();
         if indices.len() != dependencies.len() {
@@ -39,6 +38,22 @@ impl Graph {
         let launch = Arc::new(launch);
         self.nodes.push(Node { handle, function, launch, dependencies: indices.len(), dependents: Vec::new() });
         Ok(handle)
+    }
+
+    fn index_of(&self, node: Handle) -> Result<usize> {
+        self.nodes.binary_search_by_key(&node, |own| own.handle).map_err(|_| Error::InvalidValue)
+    }
+
+    /// Has the node `to` run after the older node `from`. With an edge that is `programmatic`, it starts early.
+    pub fn connect(&mut self, from: Handle, to: Handle, programmatic: bool) -> Result {
+        let (from, to) = (self.index_of(from)?, self.index_of(to)?);
+        if from >= to || self.nodes[from].dependents.contains(&to) {
+            return Err(Error::InvalidValue.report("an edge is repeated, or leads to an older node"));
+        }
+        self.nodes[from].dependents.push(to);
+        self.nodes[to].dependencies += 1;
+        Arc::make_mut(&mut self.nodes[to].launch).starts_early = programmatic;
+        Ok(())
     }
 
     /// The nodes in a random order that respects the edges, so that a missing edge shows.
@@ -63,19 +78,30 @@ impl Graph {
 /// A snapshot of a graph, ready to launch.
 pub struct Executable {
     graph: Graph,
+    /// The graph that it was made from.
+    original: Handle,
     /// Gives each launch another order.
     random: Random,
 }
 
 impl Driver {
     pub fn instantiate_graph(&mut self, graph: Handle) -> Result<Handle> {
-        let graph = self.graphs.get(graph)?.clone();
-        Ok(self.executables.insert(Executable { graph, random: Random::new(CONFIG.seed) }))
+        let (original, graph) = (graph, self.graphs.get(graph)?.clone());
+        Ok(self.executables.insert(Executable { graph, original, random: Random::new(CONFIG.seed) }))
+    }
+
+    /// Replaces the launch of a node, which must still be in the original graph. Launches that are queued keep theirs.
+    pub fn update_node(&mut self, executable: Handle, node: Handle, function: Handle, launch: Launch) -> Result {
+        let Executable { graph, original, .. } = self.executables.get(executable)?;
+        let node = &mut graph.nodes[self.graphs.get(*original)?.index_of(node)?];
+        (node.function, node.launch) =
+            (function, Arc::new(Launch { starts_early: node.launch.starts_early, ..launch }));
+        Ok(())
     }
 
     /// Appends the nodes of an executable graph to a stream of the current `device`.
     pub fn launch_graph(&mut self, device: usize, executable: Handle, stream: Handle) -> Result {
-        let Executable { graph, random } = self.executables.get(executable)?;
+        let Executable { graph, random, .. } = self.executables.get(executable)?;
         let mut launches = Vec::new();
         for node in graph.schedule(random) {
             if self.functions.get(node.function).is_err() || node.launch.image.device != device {

@@ -166,6 +166,6 @@ impl Driver {
         for (position, &Range { start, end }) in kernel.parameters.iter().enumerate() {
             read_argument(position, &mut parameters[start..end])?;
         }
-        Ok(Launch { image: image.clone(), kernel: *index, grid, block, shared_bytes, parameters })
+        Ok(Launch { image: image.clone(), kernel: *index, grid, block, shared_bytes, parameters, starts_early: false })
     }
 }

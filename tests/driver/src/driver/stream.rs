@@ -89,6 +89,7 @@ impl Driver {
     pub fn synchronize_stream(&mut self, device: usize, stream: Handle) -> Result {
         let stream = self.enter_stream(device, stream)?;
         self.run_while(stream, |_| true);
+        self.memory.settle();
         self.health(device)
     }
 
@@ -165,6 +166,9 @@ impl Driver {
             stream.completed += 1;
             stream.staged_bytes -= work.staged_bytes();
             let (device, position) = (stream.device, stream.completed);
+            if !matches!(&work, Work::Launch(launch) if launch.starts_early) {
+                self.memory.settle();
+            }
             let outcome = match work {
                 Work::Record(event) => {
                     // The event may have been destroyed or recorded anew since.

@@ -16,7 +16,7 @@ pub struct Request {
 
 impl Request {
     #[cold]
-    fn fault(self, line: u32, len: usize, violation: Violation) -> Fault {
+    pub fn fault(self, line: u32, len: usize, violation: Violation) -> Fault {
         let problem = Problem::Access { space: self.space, address: self.address, len, violation };
         Fault { line, thread: self.access.thread(), problem }
     }
@@ -37,13 +37,17 @@ impl Block<'_> {
     }
 
     #[inline(always)]
-    fn read_into(&mut self, request: Request, alignment: usize, out: &mut [u8]) -> Result<(), Violation> {
+    pub fn read_into(&mut self, request: Request, alignment: usize, out: &mut [u8]) -> Result<(), Violation> {
         request.check_alignment(alignment)?;
         let bank = match request.space {
             Space::Param => &self.launch.parameters,
             Space::Const => &self.launch.image.module.constants,
             Space::Global | Space::Shared => {
+                let is_early = self.is_early && request.space == Space::Global;
                 let (region, offset, clock) = self.locate(request, out.len())?;
+                if is_early && region.is_fresh(offset, out.len()) {
+                    return Err(Violation::Early);
+                }
                 return region.load(offset, out, request.access, clock);
             }
         };
@@ -53,7 +57,10 @@ impl Block<'_> {
     }
 
     #[inline(always)]
-    fn write(&mut self, request: Request, bytes: &[u8]) -> Result<(), Violation> {
+    pub fn write(&mut self, request: Request, bytes: &[u8]) -> Result<(), Violation> {
+        if self.is_early && request.space == Space::Global {
+            return Err(Violation::Early);
+        }
         request.check_alignment(bytes.len())?;
         let (region, offset, clock) = self.locate(request, bytes.len())?;
         region.store(offset, bytes, request.access, clock)
@@ -213,11 +220,12 @@ impl Warp {
         Ok(())
     }
 
-    /// Lands the copies of all but the `allowed` latest committed groups.
-    pub fn wait_group(&mut self, allowed: usize, step: Step, block: &mut Block) {
+    /// Lands the copies of all but the `allowed` latest committed groups. With no number, it lands every copy.
+    pub fn land_copies(&mut self, allowed: Option<usize>, step: Step, block: &mut Block) {
         let PendingCopies { copies, committed } = &mut self.copies;
         copies.retain(|copy| {
-            let lands = step.active >> copy.lane & 1 != 0 && committed[copy.lane] - copy.group > allowed;
+            let is_old = allowed.is_none_or(|allowed| committed[copy.lane] - copy.group > allowed);
+            let lands = step.active >> copy.lane & 1 != 0 && is_old;
             if lands {
                 let access = block.clock.access(self.first_thread + copy.lane, step.line, Mode::Plain);
                 block.shared.land(copy.offset, copy.len, access);

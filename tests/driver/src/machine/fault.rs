@@ -33,6 +33,12 @@ pub enum Problem {
     MissingLanes(Mask),
     /// The thread's own lane is not in this member mask.
     NotAMember(Mask),
+    /// Nothing is left to end the phase of an `mbarrier` that the thread waits for.
+    Deadlock,
+    /// The address is not that of an `mbarrier`, or that has had more arrivals than it expects.
+    BadBarrier(u64),
+    /// A matrix descriptor or a tensor map that the stand-in cannot read.
+    BadDescriptor,
 }
 
 impl Fault {
@@ -69,6 +75,9 @@ impl fmt::Display for Problem {
             Self::WaitsElsewhere(line) => write!(f, "the thread never reaches this barrier: it waits at line {line}"),
             Self::SkipsBarrier(line) => write!(f, "the thread never reaches this barrier: it goes on to line {line}"),
             Self::MissingLanes(lanes) => write!(f, "lanes {lanes:#010x} of the warp are missing"),
+            Self::Deadlock => write!(f, "the phase that the thread waits for never ends"),
+            Self::BadBarrier(address) => write!(f, "no mbarrier at {address:#x} expects this"),
+            Self::BadDescriptor => write!(f, "the descriptor is not one of a tile swizzled in 128 bytes"),
             Self::NotAMember(members) => write!(f, "the thread is not in its own member mask {members:#010x}"),
         }
     }

@@ -1,16 +1,21 @@
-//! Runs a launch: one block at a time, and within a block one warp at a time from barrier to barrier.
+//! Runs a launch: one block at a time, and within a block one warp at a time until it has to wait.
 
 mod access;
 mod collective;
+mod engine;
 mod fault;
 mod paths;
+mod phases;
 mod registers;
 mod tensor;
 mod warp;
+mod warpgroup;
 
 use std::sync::Arc;
 
+pub use engine::TensorMap;
 use fault::Fault;
+use phases::Barriers;
 use registers::Registers;
 use warp::Warp;
 
@@ -32,6 +37,7 @@ pub struct Image {
 pub type Dim3 = [u32; 3];
 
 /// A kernel with its geometry and arguments, already checked against the device's limits.
+#[derive(Clone)]
 pub struct Launch {
     pub image: Arc<Image>,
     /// An index into the module's kernels.
@@ -41,6 +47,8 @@ pub struct Launch {
     pub shared_bytes: u32,
     /// The contents of the `.param` space.
     pub parameters: Vec<u8>,
+    /// Whether the launches ahead of it may still be running when it starts.
+    pub starts_early: bool,
 }
 
 impl Launch {
@@ -55,6 +63,8 @@ impl Launch {
             memory,
             shared: Region::new(self.shared_bytes as usize),
             clock: Clock::new(warps),
+            barriers: Barriers::default(),
+            is_early: false,
             spare_registers: Vec::new(),
         };
         let outcome = random.permutation(volume(self.grid)).try_for_each(|index| {
@@ -91,6 +101,9 @@ struct Block<'a> {
     memory: &'a mut Memory,
     shared: Region,
     clock: Clock,
+    barriers: Barriers,
+    /// Whether the running warp has yet to wait for the launches ahead.
+    is_early: bool,
     /// The register files of finished warps. Without barriers a launch needs only one, which stays in the cache.
     spare_registers: Vec<Registers>,
 }
@@ -99,11 +112,21 @@ impl Block<'_> {
     fn run(&mut self, warps: usize, random: &mut Random) -> std::result::Result<(), Fault> {
         self.shared.reset();
         self.clock.start_block();
+        self.barriers = Barriers::default();
         let mut warps: Vec<Warp> = (0..warps).map(|warp| Warp::new(self.launch, warp * LANES)).collect();
+        // Among warps that wait for phases, one runs only when no other can. So it falls as far behind as it may.
+        let (laggard, mut is_stalled) = (random.below(warps.len() as u64) as usize * LANES, true);
         loop {
             random.shuffle(&mut warps);
-            for warp in &mut warps {
+            let (phases, all_run) = (self.barriers.phases_ended, is_stalled);
+            for warp in warps.iter_mut().filter(|warp| all_run || warp.first_thread != laggard) {
                 warp.run(self)?;
+            }
+            is_stalled = self.barriers.phases_ended == phases;
+            match warps.iter().find_map(|warp| warp.polling(self)) {
+                Some(stuck) if is_stalled && all_run => return Err(stuck),
+                None if all_run => is_stalled = true,
+                _ => continue,
             }
             let Some(barrier) = warps.iter().find_map(Warp::barrier) else { return Ok(()) };
             warps.iter_mut().try_for_each(|warp| warp.pass_barrier(barrier, self))?;

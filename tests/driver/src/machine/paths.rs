@@ -11,6 +11,8 @@ pub enum State {
     Ready,
     /// At a `bar.sync`.
     AtBarrier,
+    /// At an `mbarrier.try_wait` that has failed.
+    Polling,
     /// At a warp-wide instruction, to which these other lanes have yet to come.
     Awaiting(Mask),
 }
@@ -55,6 +57,11 @@ impl Paths {
     pub fn retry_collectives(&mut self) {
         let awaiting = self.0.iter_mut().filter(|path| matches!(path.state, State::Awaiting(_)));
         awaiting.for_each(|path| path.state = State::Ready);
+    }
+
+    /// Lets paths at an `mbarrier` try again.
+    pub fn retry_polls(&mut self) {
+        self.0.iter_mut().filter(|path| path.state == State::Polling).for_each(|path| path.state = State::Ready);
     }
 
     /// Moves every path past the barrier at which it waits.

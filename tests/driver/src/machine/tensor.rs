@@ -84,7 +84,7 @@ impl Warp {
 }
 
 /// Rounds toward zero. The ISA leaves the rounding of the sum open, and this is the less forgiving choice.
-fn truncate(value: f64) -> f32 {
+pub fn truncate(value: f64) -> f32 {
     let nearest = value as f32;
     let overshoots = nearest.is_finite() && f64::from(nearest).abs() > value.abs();
     f32::from_bits(nearest.to_bits() - u32::from(overshoots))

@@ -4,6 +4,7 @@ use super::access::PendingCopies;
 use super::fault::{Fault, Problem};
 use super::paths::{Path, Paths, State};
 use super::registers::Registers;
+use super::warpgroup::PendingProducts;
 use super::{Block, Launch};
 use crate::ptx::{LANES, Mask, Op, Pc, lanes};
 
@@ -15,6 +16,9 @@ pub struct Warp {
     pub live: Mask,
     pub registers: Registers,
     pub copies: PendingCopies,
+    pub products: PendingProducts,
+    /// Whether it has yet to wait for the launches ahead.
+    is_early: bool,
     paths: Paths,
     /// The last store of each lane since the last barrier, or 0.
     last_store: [Pc; LANES],
@@ -33,22 +37,36 @@ impl Warp {
         let live = Mask::MAX >> (LANES - LANES.min(launch.threads() - first_thread));
         let mut paths = Paths::default();
         paths.add(launch.kernel().start, live, State::Ready);
-        let (registers, copies) = Default::default();
-        Self { first_thread, live, registers, copies, paths, last_store: [0; LANES] }
+        let (registers, copies, products) = Default::default();
+        Self {
+            first_thread,
+            live,
+            registers,
+            copies,
+            products,
+            is_early: launch.starts_early,
+            paths,
+            last_store: [0; LANES],
+        }
     }
 
     pub fn is_finished(&self) -> bool {
         self.live == 0
     }
 
-    /// Runs until every lane has exited or waits at a block barrier.
+    /// Runs until every lane has exited or waits at a barrier.
     pub fn run(&mut self, block: &mut Block) -> Result<(), Fault> {
         if self.registers.rows.is_empty() {
             self.registers = block.spare_registers.pop().unwrap_or_else(|| Registers::new(block.launch));
             self.registers.place(block.launch, block.index, self.first_thread);
         }
+        block.is_early = self.is_early;
+        self.paths.retry_polls();
         while let Some(path) = self.paths.take_next() {
             self.follow(path, block)?;
+        }
+        if self.polling(block).is_some() {
+            return Ok(());
         }
         for path in self.paths.iter() {
             if let State::Awaiting(missing) = path.state {
@@ -59,6 +77,12 @@ impl Warp {
             block.spare_registers.push(std::mem::take(&mut self.registers));
         }
         Ok(())
+    }
+
+    /// The fault that it would be if an `mbarrier` at which lanes wait never let them go on.
+    pub fn polling(&self, block: &Block) -> Option<Fault> {
+        let path = self.paths.iter().find(|path| path.state == State::Polling)?;
+        Some(self.fault(block.line(path.pc), first_lane(path.lanes), Problem::Deadlock))
     }
 
     /// A barrier at which lanes wait, after [`Self::run`].
@@ -113,7 +137,20 @@ impl Warp {
                 Op::Atomic(atomic) => self.atomic(atomic, step, block)?,
                 Op::CopyAsync(copy) => self.copy_async(copy, step, block)?,
                 Op::CommitGroup => self.copies.commit(active),
-                Op::WaitGroup(allowed) => self.wait_group(*allowed, step, block),
+                Op::WaitGroup(allowed) => self.land_copies(Some(*allowed), step, block),
+                Op::AwaitPreviousKernel => (self.is_early, block.is_early) = (false, false),
+                Op::Phased(barrier, op) => {
+                    if !self.phased(*barrier, op, step, block)? {
+                        self.paths.add(pc, path.lanes, State::Polling);
+                        return Ok(());
+                    }
+                }
+                Op::Wgmma(_) | Op::CommitProducts | Op::WaitProducts(_) if active != Mask::MAX => {
+                    return Err(self.fault(step.line, first_lane(active), Problem::MissingLanes(!active)));
+                }
+                Op::Wgmma(wgmma) => self.start_product(wgmma, pc),
+                Op::CommitProducts => self.products.commit(),
+                Op::WaitProducts(allowed) => self.finish_products(*allowed, block)?,
                 Op::Collective { members, op } => match self.absent_members(*members, step)? {
                     0 => self.collective(op, *members, step, block)?,
                     absent => {

@@ -10,7 +10,7 @@ use std::collections::BTreeMap;
 
 use allocation::Allocation;
 pub use allocation::Place;
-pub use races::{Access, Clock};
+pub use races::{Access, Clock, Knowledge};
 pub use region::Region;
 pub use violation::Violation;
 
@@ -36,6 +36,8 @@ pub struct Memory {
     address_space_used: u64,
     /// An address in each page that has a history in the current launch.
     touched: Vec<u64>,
+    /// Likewise for the launches since the last [`Self::settle`].
+    unsettled: Vec<u64>,
 }
 
 impl Memory {
@@ -99,6 +101,16 @@ impl Memory {
     pub fn end_launch(&mut self) {
         while let Some(address) = self.touched.pop() {
             self.find(address, 1).expect("nothing is freed during a launch").page(address).0.drop_history();
+            self.unsettled.push(address);
+        }
+    }
+
+    /// Notes that every launch so far has ended, before what comes next begins.
+    pub fn settle(&mut self) {
+        while let Some(address) = self.unsettled.pop() {
+            if let Ok(allocation) = self.find(address, 1) {
+                allocation.page(address).0.settle();
+            }
         }
     }
 

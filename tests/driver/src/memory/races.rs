@@ -37,11 +37,36 @@ pub struct Clock {
     last_barrier: u32,
     /// For each thread and each lane of its warp, the time before which that lane's accesses are ordered before it.
     seen: Vec<[u32; LANES]>,
+    /// For each warp, what the phases of the `mbarrier`s that it has waited for order before it.
+    acquired: Vec<Knowledge>,
+}
+
+/// For each warp of a block, the time before which its accesses are known to have happened.
+#[derive(Clone, Copy, Default)]
+pub struct Knowledge([u32; 1024 / LANES]);
+
+impl Knowledge {
+    fn join(&mut self, other: &Self) {
+        self.0 = std::array::from_fn(|warp| self.0[warp].max(other.0[warp]));
+    }
 }
 
 impl Clock {
     pub fn new(warps: usize) -> Self {
-        Self { now: 0, block_start: 0, last_barrier: 0, seen: vec![[0; LANES]; warps * LANES] }
+        let (seen, acquired) = (vec![[0; LANES]; warps * LANES], vec![Knowledge::default(); warps]);
+        Self { now: 0, block_start: 0, last_barrier: 0, seen, acquired }
+    }
+
+    /// Adds to `knowledge` all that the warp of `thread` has done or acquired.
+    pub fn release(&mut self, thread: usize, knowledge: &mut Knowledge) {
+        self.now += 1;
+        knowledge.join(&self.acquired[thread / LANES]);
+        knowledge.0[thread / LANES] = self.now;
+    }
+
+    /// Orders what is known before all that the warp of `thread` does next.
+    pub fn acquire(&mut self, thread: usize, knowledge: &Knowledge) {
+        self.acquired[thread / LANES].join(knowledge);
     }
 
     pub fn start_block(&mut self) {
@@ -79,6 +104,7 @@ impl Clock {
         let (first, second) = (earlier.thread(), later.thread());
         earlier.time < self.last_barrier
             || first == second
+            || earlier.time < self.acquired[second / LANES].0[first / LANES]
             || (first / LANES == second / LANES && earlier.time < self.seen[second][first % LANES])
     }
 

@@ -9,6 +9,15 @@ enum State {
     Set,
     Unset,
     InFlight,
+    /// Set by a kernel that may still be running when one that starts early does.
+    Fresh = 4,
+}
+
+impl State {
+    /// 0 if a byte may be read.
+    fn hindrance(self) -> u8 {
+        self as u8 & !(State::Fresh as u8)
+    }
 }
 
 enum Storage {
@@ -37,13 +46,14 @@ pub struct Region {
     storage: Storage,
     states: Box<[State]>,
     history: History,
+    may_have_fresh: bool,
 }
 
 impl Region {
     /// A region of unset bytes.
     pub fn new(len: usize) -> Self {
         let storage = Storage::Owned(vec![0; len].into());
-        Self { storage, states: vec![State::Unset; len].into(), history: History::new(len) }
+        Self { storage, states: vec![State::Unset; len].into(), history: History::new(len), may_have_fresh: false }
     }
 
     /// A view of host memory. It counts as set, because the host's writes cannot be seen.
@@ -51,7 +61,12 @@ impl Region {
     /// # Safety
     /// The `len` bytes at `start` must stay valid for reads and writes while the region is in use.
     pub unsafe fn pinned(start: usize, len: usize) -> Self {
-        Self { storage: Storage::Pinned(start), states: vec![State::Set; len].into(), history: History::new(len) }
+        Self {
+            storage: Storage::Pinned(start),
+            states: vec![State::Set; len].into(),
+            history: History::new(len),
+            may_have_fresh: false,
+        }
     }
 
     pub fn len(&self) -> usize {
@@ -77,7 +92,7 @@ impl Region {
     #[inline(always)]
     pub fn load(&mut self, offset: usize, out: &mut [u8], access: Access, clock: &Clock) -> Result<(), Violation> {
         let states = &self.states[offset..offset + out.len()];
-        if states.iter().fold(0, |any, &state| any | state as u8) != State::Set as u8 {
+        if states.iter().fold(0, |any, &state| any | state.hindrance()) != 0 {
             return Err(if states.contains(&State::InFlight) { Violation::InFlight } else { Violation::Unset });
         }
         self.history.read(offset, out.len(), access, clock)?;
@@ -95,8 +110,21 @@ impl Region {
         let old = self.storage.slice(offset, new.len());
         self.history.write(offset, old, new, access, clock)?;
         old.copy_from_slice(new);
-        states.fill(State::Set);
+        states.fill(State::Fresh);
+        self.may_have_fresh = true;
         Ok(())
+    }
+
+    /// Whether a kernel has written any of these bytes since the last [`Self::settle`].
+    pub fn is_fresh(&self, offset: usize, len: usize) -> bool {
+        self.states[offset..offset + len].contains(&State::Fresh)
+    }
+
+    /// Notes that every kernel so far has ended.
+    pub fn settle(&mut self) {
+        if std::mem::take(&mut self.may_have_fresh) {
+            self.states.iter_mut().for_each(|state| *state = if *state == State::Fresh { State::Set } else { *state });
+        }
     }
 
     /// Starts a `cp.async`. The bytes may land at any time from now on, so none can be touched until [`Self::land`].
@@ -125,7 +153,7 @@ impl Region {
 
     /// The bytes of a range, or the offset within it of the first unset one.
     pub fn contents(&mut self, offset: usize, len: usize) -> Result<&[u8], usize> {
-        match self.states[offset..offset + len].iter().position(|&state| state != State::Set) {
+        match self.states[offset..offset + len].iter().position(|&state| state.hindrance() != 0) {
             Some(unset) => Err(unset),
             None => Ok(self.storage.slice(offset, len)),
         }

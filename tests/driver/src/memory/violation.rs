@@ -22,6 +22,8 @@ pub enum Violation {
     Unset,
     /// In the destination of a `cp.async` that has not been waited for.
     InFlight,
+    /// A launch that starts early writes, or reads what those ahead of it write, before it has waited for them.
+    Early,
     Race {
         earlier: Access,
         wrote: bool,
@@ -38,7 +40,9 @@ impl Violation {
     pub fn error(self) -> Error {
         match self {
             Self::Misaligned => Error::MisalignedAddress,
-            Self::Unset | Self::InFlight | Self::Race { .. } | Self::NonCoherent { .. } => Error::LaunchFailed,
+            Self::Unset | Self::InFlight | Self::Early | Self::Race { .. } | Self::NonCoherent { .. } => {
+                Error::LaunchFailed
+            }
             _ => Error::IllegalAddress,
         }
     }
@@ -55,6 +59,7 @@ impl fmt::Display for Violation {
             Self::Misaligned => write!(f, "is misaligned"),
             Self::Unset => write!(f, "reads bytes that nothing wrote"),
             Self::InFlight => write!(f, "touches the destination of a cp.async that has not been waited for"),
+            Self::Early => write!(f, "comes before griddepcontrol.wait, while the kernels ahead may still run"),
             Self::Race { earlier, wrote, same_block } => write!(
                 f,
                 "races with a {} at line {} by thread {} of {} block",

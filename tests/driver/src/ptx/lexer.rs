@@ -136,7 +136,7 @@ pub fn is_name(token: &str) -> bool {
 }
 
 /// A number in the text. Floats are kept as their bits.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Literal {
     Integer(u64),
     F32(u32),

@@ -119,6 +119,14 @@ pub enum Op {
     CommitGroup,
     /// Waits until at most this many groups of copies are pending.
     WaitGroup(usize),
+    /// `griddepcontrol.wait`.
+    AwaitPreviousKernel,
+    /// An operation on the `mbarrier` at an address.
+    Phased(Address, Phased),
+    Wgmma(Box<Wgmma>),
+    CommitProducts,
+    /// Waits until at most this many groups of `wgmma` are pending.
+    WaitProducts(usize),
     Jump(Pc),
     /// Jumps to the [`Pc`] that a slot holds, to return from a function.
     JumpIndirect(Slot),
@@ -251,4 +259,52 @@ pub enum MmaInput {
     F16,
     Bf16,
     Tf32,
+}
+
+/// What is done to an `mbarrier`.
+pub enum Phased {
+    Init {
+        arrivals: Slot,
+    },
+    /// Arrives, after adding to the bytes that the phase expects.
+    Arrive {
+        expected_bytes: Slot,
+    },
+    /// Arrives once the thread's `cp.async` operations have landed.
+    ArriveAfterCopies,
+    TryWait {
+        to: Slot,
+        parity: Slot,
+    },
+    /// Copies a box of a tensor map, whose address in the parameters is in `map`, and counts its bytes.
+    CopyBox {
+        to: Address,
+        map: Slot,
+        corner: [Slot; 3],
+    },
+}
+
+/// The operands of `wgmma.mma_async`.
+pub struct Wgmma {
+    pub input: MmaInput,
+    /// Four for each 8 columns.
+    pub sums: Vec<Slot>,
+    pub a: WgmmaLeft,
+    pub b: Described,
+    /// Whether the product is added to the sums.
+    pub adds: Slot,
+}
+
+/// Where the left operand of a `wgmma` is.
+#[derive(Clone, Copy)]
+pub enum WgmmaLeft {
+    Shared(Described),
+    Registers([Slot; 4]),
+}
+
+/// An operand in shared memory.
+#[derive(Clone, Copy)]
+pub struct Described {
+    pub descriptor: Slot,
+    pub transposed: bool,
 }

@@ -12,6 +12,8 @@ pub enum Operand<'a> {
     Literal(Literal),
     /// `[name+offset]`
     Address(&'a str, u64),
+    /// `[name, {a, b}]`
+    Tensor(&'a str, Vec<Self>),
     /// `{a, b}`
     Vector(Vec<Self>),
     /// `(a, b)`
@@ -27,6 +29,11 @@ impl<'a> Operand<'a> {
             lexer.list(")", Self::scalar).map(Self::List)
         } else if lexer.accept("[") {
             let base = lexer.name()?;
+            if lexer.accept(",") {
+                lexer.expect("{")?;
+                let coordinates = lexer.list("}", Self::scalar)?;
+                return lexer.expect("]").map(|()| Self::Tensor(base, coordinates));
+            }
             let offset = if lexer.accept("+") { lexer.literal()? } else { Literal::Integer(0) };
             lexer.expect("]")?;
             match offset {

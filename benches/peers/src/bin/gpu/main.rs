@@ -5,15 +5,16 @@ mod models;
 mod workloads;
 
 use std::path::Path;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
 use serde_json::{Value, json};
 use tracekiln::Quantization;
 use tracekiln::prelude::*;
+use workloads::Form;
 
-const USAGE: &str =
-    "usage: gpu time|profile WORKLOAD FOLDER [QUANTIZATION], gpu transfer, or gpu encoder|llama|resnet|train FOLDER";
+const USAGE: &str = "usage: gpu time|profile WORKLOAD FOLDER [dynamic | SECONDS OF TUNING | QUANTIZATION], gpu transfer, \
+                     or gpu start|encoder|llama|resnet|train FOLDER";
 const GPU: Device = Device::Cuda(0);
 
 /// The median time of a call in microseconds, by the method of `gpu.py`.
@@ -41,12 +42,21 @@ fn relative_error(got: &Tensor, expected: &Tensor) -> Result<f32> {
     Ok(error.call((got, expected))?.item()?)
 }
 
-fn time(name: &str, folder: &Path, quantization: Option<Quantization>, with_profile: bool) -> Result<Value> {
+fn time(name: &str, folder: &Path, option: Option<&str>, with_profile: bool) -> Result<Value> {
+    let (form, quantization): (_, Option<Quantization>) = match option {
+        None => (Form::Plain, None),
+        Some("dynamic") => (Form::Dynamic, None),
+        Some(option) => match option.parse() {
+            Ok(seconds) => (Form::Tuned(Duration::from_secs(seconds)), None),
+            Err(_) => (Form::Plain, Some(option.parse()?)),
+        },
+    };
     let is_weight =
         |name: &str, tensor: &Tensor| tensor.rank() == 2 && !name.starts_with("input") && name != "expected";
     let tensors = tracekiln::load_safetensors(folder.join("data.safetensors"))?;
     let tensors = tensors.quantize_with(|name, tensor| quantization.filter(|_| is_weight(name, tensor)));
-    let (mut call, started) = (workloads::define(name, folder, &tensors)?, Instant::now());
+    GPU.check()?;
+    let (mut call, started) = (workloads::define(name, folder, &tensors, form)?, Instant::now());
     let output = call()?;
     GPU.synchronize()?;
     let (first, error) = (started.elapsed().as_secs_f64(), relative_error(&output, &tensors["expected"])?);
@@ -56,7 +66,16 @@ fn time(name: &str, folder: &Path, quantization: Option<Quantization>, with_prof
         eprintln!("{profile}");
         outcome?;
     }
-    Ok(json!({"first": first, "error": error, "micros": micros}))
+    Ok(json!({"first": first, "error": error, "micros": micros, "bytes": GPU.memory_reserved()?}))
+}
+
+/// The first result of the encoder that `time` has left in the folder as an artifact.
+fn start(folder: &Path) -> Result<Value> {
+    // SAFETY: this program wrote the file.
+    let encoder = unsafe { tracekiln::load(folder.join("model.kiln")) }?;
+    let ones = Tensor::ones([1, 128], DType::I64).to(GPU);
+    let states: Tensor = encoder.call(&vec![ones.clone(), ones])?;
+    Ok(json!({"values": states.to(Device::Cpu).cast(DType::F32).to_vec::<f32>()?.len()}))
 }
 
 /// The bytes a second at which ordinary memory goes to the GPU, and comes back.
@@ -72,9 +91,10 @@ fn transfer() -> Result<Value> {
 fn main() -> Result<()> {
     let arguments: Vec<String> = std::env::args().skip(1).collect();
     let report = match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
-        [command @ ("time" | "profile"), name, folder, ref quantization @ ..] => {
-            time(name, folder.as_ref(), quantization.first().map(|own| own.parse()).transpose()?, command == "profile")?
+        [command @ ("time" | "profile"), name, folder, ref option @ ..] => {
+            time(name, folder.as_ref(), option.first().copied(), command == "profile")?
         }
+        ["start", folder] => start(folder.as_ref())?,
         ["transfer"] => transfer()?,
         ["encoder", folder] => models::save_encoder(folder.as_ref())?,
         ["llama", folder] => models::greedy_tokens(folder.as_ref())?,

@@ -2,9 +2,12 @@
 
 use std::collections::BTreeMap;
 use std::path::Path;
+use std::time::Duration;
 
 use anyhow::bail;
+use tracekiln::optim::{AdamWOptions, AdamWState, adamw};
 use tracekiln::prelude::*;
+use tracekiln::{Autotune, Gpu};
 use tracekiln_models::checkpoint::Checkpoint;
 use tracekiln_models::resnet::ResNet;
 
@@ -15,18 +18,38 @@ type Forward<'t> = Box<dyn Fn(&[Tensor]) -> Tensor + Send + Sync + 't>;
 /// One call of a compiled function, with its guards.
 pub type Call<'t> = Box<dyn FnMut() -> Result<Tensor> + 't>;
 
-/// The first call gives what PyTorch gave.
-pub fn define<'t>(name: &str, folder: &Path, tensors: &'t Tensors) -> anyhow::Result<Call<'t>> {
+/// How a function is compiled.
+#[derive(Clone, Copy, Default)]
+pub enum Form {
+    /// For the sizes of its inputs, when it is first called.
+    #[default]
+    Plain,
+    /// As an artifact for any sizes of its inputs.
+    Dynamic,
+    /// As an artifact that has been tuned for so long.
+    Tuned(Duration),
+}
+
+/// The first call gives what PyTorch gave. A function with state takes no form but the plain one.
+pub fn define<'t>(name: &str, folder: &Path, tensors: &'t Tensors, form: Form) -> anyhow::Result<Call<'t>> {
     let forward: Forward<'t> = match name {
+        _ if name.starts_with("gpt2") => return Ok(training(tensors)),
+        _ if folder.join("model.pt2").exists() => {
+            let model = tracekiln::import::Model::open(folder.join("model.pt2"))?;
+            Box::new(move |x| {
+                let outputs = model.forward(&[(model.input_names()[0].to_owned(), x[0].clone())].into());
+                outputs.expect("the model takes its example").remove(model.output_names()[0]).expect("it has an output")
+            })
+        }
         "copy" => Box::new(|x| x[0].flip(0)),
         "swiglu" => Box::new(|x| x[0].silu() * &x[1]),
         "bias-gelu" => Box::new(|x| (&x[0] + &x[1]).gelu()),
         "softmax" => Box::new(|x| (&x[0] * 0.125 + &x[1]).softmax(-1)),
         "add-layernorm" => Box::new(|x| (&x[0] + &x[1]).layer_norm(&x[2], &x[3], 1e-5)),
-        "matmul" => Box::new(|x| x[0].linear(&x[1], None)),
+        "matmul" | "matmul-odd" => Box::new(|x| x[0].linear(&x[1], None)),
         "linear-gelu" | "linear-gelu-f32" => Box::new(|x| x[0].linear(&x[1], &x[2]).gelu()),
-        "attention" | "attention-causal" => {
-            let causal = name.ends_with("causal");
+        _ if name.starts_with("attention") => {
+            let causal = name.contains("causal");
             Box::new(move |x| x[0].scaled_dot_product_attention(&x[1], &x[2], AttentionOptions::new().causal(causal)))
         }
         _ if tensors.contains_key("places") => Box::new(|x| encode(tensors, &x[0], &x[1])),
@@ -39,8 +62,23 @@ pub fn define<'t>(name: &str, folder: &Path, tensors: &'t Tensors) -> anyhow::Re
     };
     let inputs: Vec<Tensor> =
         (0..).map_while(|number| Some(tensors.get(&format!("input.{number}"))?.to(GPU))).collect();
-    let function = Compiler::new().fullgraph(true).compile(forward);
-    Ok(Box::new(move || function.call(&inputs)))
+    let compiler = Compiler::new().fullgraph(true);
+    let artifact = match form {
+        Form::Plain => {
+            let function = compiler.compile(forward);
+            return Ok(Box::new(move || function.call(&inputs)));
+        }
+        Form::Dynamic => compiler.gpus([Gpu::Sm80, Gpu::Sm90a]).compile(forward).aot_compile(&any_batch(&inputs))?,
+        Form::Tuned(budget) => compiler.autotune(Autotune::within(budget)).compile(forward).aot_compile(&inputs)?,
+    };
+    artifact.save(folder.join("model.kiln"))?;
+    Ok(Box::new(move || artifact.call(&inputs)))
+}
+
+/// An encoder's inputs, for any batch and any length that it has positions for.
+fn any_batch(inputs: &[Tensor]) -> Vec<Tensor> {
+    let sizes = (Dim::dynamic("batch", 1..=4096), Dim::dynamic("length", 1..=512));
+    inputs.iter().map(|input| Tensor::fake(sizes, input.dtype())).collect()
 }
 
 /// For each layer, what gives its weights by name.
@@ -96,4 +134,34 @@ fn decode(tensors: &Tensors, token: &Tensor, at: Dim, caches: &mut [(Tensor, Ten
         x += (gate.silu() * up).linear(own("down"), None);
     }
     x.rms_norm(None, 1e-6).linear(&tensors["words"], None)
+}
+
+/// A step of AdamW. The parameters and their moments are `f32`, and the model computes in `bf16`.
+fn training(tensors: &Tensors) -> Call<'_> {
+    let is_parameter = |tensor: &Tensor| tensor.dtype() == DType::F32;
+    let mut parameters: Tensors =
+        tensors.iter().filter(|(name, own)| is_parameter(own) && *name != "expected").map(|(name, own)| (name.clone(), own.to(GPU))).collect();
+    let (mut moments, text) = (AdamWState::new(&parameters).to(GPU), tensors["input.0"].to(GPU));
+    let step = Compiler::new().fullgraph(true).compile(|parameters: &mut Tensors, moments: &mut AdamWState, text: &Tensor| {
+        let tracked = parameters.requires_grad();
+        let loss = language_loss(&tracked.map_tensors(|own| own.cast(DType::BF16)), text);
+        adamw(parameters, &loss.backward()?.wrt(&tracked), moments, 1e-4, AdamWOptions::new())?;
+        Ok::<_, Error>(loss.detach())
+    });
+    Box::new(move || step.call((&mut parameters, &mut moments, &text)))
+}
+
+fn language_loss(tensors: &Tensors, text: &Tensor) -> Tensor {
+    let length = text.size(1) - 1;
+    let first = text.narrow(1, 0, length).embedding(&tensors["words"]) + &tensors["places"];
+    let last = layers(tensors).fold(first, |x, own| {
+        let linear = |x: &Tensor, name: &str| x.linear(own(name), own(&format!("{name}.bias")));
+        let norm = |x: &Tensor, name: &str| x.layer_norm(own(name), own(&format!("{name}.bias")), 1e-5);
+        let [q, k, v] = linear(&norm(&x, "norm1"), "qkv").chunk(-1).map(|part| part.unflatten(-1, (-1, 64)).transpose(1, 2));
+        let mixed = q.scaled_dot_product_attention(&k, &v, AttentionOptions::new().causal(true));
+        let x = linear(&mixed.transpose(1, 2).flatten(2, 3), "out") + x;
+        linear(&linear(&norm(&x, "norm2"), "up").gelu(), "down") + x
+    });
+    let logits = last.layer_norm(&tensors["gain"], &tensors["shift"], 1e-5).linear(&tensors["words"], None);
+    logits.flatten(0, 1).cast(DType::F32).cross_entropy(&text.narrow(1, 1, length).flatten(0, 1), LossReduction::Mean)
 }

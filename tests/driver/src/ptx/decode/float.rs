@@ -105,6 +105,7 @@ fn single_only(name: &[&str]) -> Option<Form> {
         ["max", "NaN"] => uniform(2, lanewise!(|a: f32, b: f32| if unordered(a, b) { f32::NAN } else { -min(-a, -b) })),
         ["ex2", "approx"] => uniform(1, lanewise!(|a: f32| approximate(a, f64::exp2))),
         ["ex2", "approx", "ftz"] => uniform(1, lanewise!(|a: f32| flush(approximate(flush(a), f64::exp2)))),
+        ["div", "full"] => uniform(2, lanewise!(|a: f32, b: f32| approximate(a, |a| a / f64::from(b)))),
         ["rcp", "approx"] => uniform(1, lanewise!(|a: f32| approximate(a, f64::recip))),
         ["rcp", "approx", "ftz"] => uniform(1, lanewise!(|a: f32| flush(approximate(flush(a), f64::recip)))),
         _ => return None,

@@ -36,6 +36,7 @@ macro_rules! with_integer {
 mod control;
 mod convert;
 mod float;
+mod hopper;
 mod integer;
 mod memory;
 mod moves;
@@ -43,11 +44,11 @@ mod warp;
 
 pub use control::emit_return;
 
-use super::LaneFn;
 use super::lexer::Result;
 use super::scope::Scope;
 use super::statement::Statement;
 use super::types::{Class, Type};
+use super::{LaneFn, Space};
 use crate::config::Version;
 
 /// Emits the operations of one statement of a module written for `target`.
@@ -55,15 +56,20 @@ pub fn decode<'a>(statement: &Statement<'a>, scope: &mut Scope<'a, '_>, target: 
     let parts: Vec<&str> = statement.mnemonic.split('.').collect();
     match parts[..] {
         ["mov", ty] => moves::mov(ty, statement, scope),
-        ["cvta", "to", "global", "u64"] | ["cvta", "global", "u64"] => moves::cvta(statement, scope),
+        ["cvta", "to", "global", "u64"] | ["cvta", "global" | "param", "u64"] => moves::cvta(statement, scope),
         ["cvt", ref modifiers @ .., to, from] => convert::decode(modifiers, to, from, statement, scope),
+        ["griddepcontrol" | "mbarrier" | "wgmma" | "setmaxnreg" | "fence", ..]
+        | ["cp", "async", "bulk" | "mbarrier", ..]
+        | ["prefetch", "tensormap"]
+            if target >= Version(9, 0) =>
+        {
+            hopper::decode(&parts, statement, scope)
+        }
+        // It has no effect, and no address makes it fail.
+        ["prefetch", "global", "L2"] => scope.address(&statement.operands::<1>()?[0], Space::Global).map(drop),
         ["ld" | "st" | "atom" | "red" | "cp", ..] => memory::decode(&parts, statement, scope),
         ["bar", "warp", "sync"] | ["shfl" | "vote" | "ldmatrix" | "mma", ..] => warp::decode(&parts, statement, scope),
         ["bra" | "call" | "ret" | "exit" | "bar", ..] => control::decode(&parts, statement, scope),
-        // Launches never overlap here, so there is nothing to wait for or to release.
-        ["griddepcontrol", "wait" | "launch_dependents"] if target >= Version(9, 0) => {
-            statement.operands::<0>().map(drop)
-        }
         ["add" | "sub" | "mul", "f32" | "f64"] => {
             Err(format!("`{}` needs `.rn`, or ptxas may fuse it with a neighbor", statement.mnemonic))
         }

@@ -46,7 +46,7 @@ pub fn mov<'a>(ty: &str, statement: &Statement<'a>, scope: &mut Scope<'a, '_>) -
     Ok(())
 }
 
-/// Decodes a conversion between global and generic addresses, which are the same numbers.
+/// Decodes a conversion between generic addresses and those of global memory or the parameters, which are the same numbers.
 pub fn cvta<'a>(statement: &Statement<'a>, scope: &mut Scope<'a, '_>) -> Result {
     super::Form::new(Type::U64, &[Type::U64], COPY).emit(statement, scope)
 }

@@ -97,7 +97,8 @@ fn mma<'a>(shape: &str, input: &str, statement: &Statement<'a>, scope: &mut Scop
     })))
 }
 
-fn fragment<'a, const N: usize>(
+/// The slots of a vector of `N` operands.
+pub fn fragment<'a, const N: usize>(
     operand: &Operand<'a>,
     resolve: impl FnMut(&Operand<'a>) -> Result<Slot>,
 ) -> Result<[Slot; N]> {

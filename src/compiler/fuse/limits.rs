@@ -1,8 +1,8 @@
 //! Which keys a query cannot see, read from the selections that put one number in place of its scores.
 
+use super::index::{Index, behind_views, counted, unflatten};
+use super::storage::literal_behind_views;
 use crate::base::{Expr, Scalar, Symbol};
-use crate::compiler::fuse::index::{Index, behind_views, counted, unflatten};
-use crate::compiler::fuse::literal_behind_views;
 use crate::graph::{BinaryOp, Block, CompareOp, NodeId, Op, UnaryOp};
 
 /// The number of a head among all those of the batch, of a query in its head, and of a key.
@@ -14,7 +14,7 @@ const KEY: Symbol = Symbol::Loop(2);
 const DEEPEST: usize = 6;
 
 #[derive(PartialEq)]
-pub(in crate::compiler::cpu) enum Limit {
+pub(crate) enum Limit {
     /// A query sees no key before its own number plus this.
     From(Expr),
     /// A query sees no key from its own number plus this on.
@@ -24,23 +24,47 @@ pub(in crate::compiler::cpu) enum Limit {
     Mask { value: NodeId, offset: Expr, stride: Expr, seen: bool },
 }
 
-/// Some of the limits beyond which `scores`, which are `[.., queries, keys]`, are the number `fill`. A mask counts only if
-/// it `is_readable`.
-pub(super) fn of(block: &Block, mut scores: NodeId, fill: f64, is_readable: &dyn Fn(NodeId) -> bool) -> Vec<Limit> {
-    let [heads @ .., queries, keys] = &block[scores].ty.shape[..] else { return Vec::new() };
-    let mut index = unflatten(&Expr::index(HEAD, &Expr::product(heads)), heads);
-    index.extend([Expr::index(QUERY, queries), Expr::index(KEY, keys)]);
+/// The selections at the end of some scores.
+#[cfg_attr(not(feature = "cuda"), allow(dead_code))]
+pub(crate) struct Masking {
+    /// Some of the limits beyond which they hide a score.
+    pub limits: Vec<Limit>,
+    /// Whether they hide none within those limits.
+    pub is_exact: bool,
+    /// The scores before any is hidden.
+    pub unmasked: NodeId,
+    /// Each mask, and what it is where it hides nothing.
+    pub masks: Vec<(NodeId, bool)>,
+}
 
-    let mut search = Search { block, is_readable, limits: Vec::new() };
-    let is_hidden = |id: NodeId| literal_behind_views(block, id) == Some(Scalar::float(fill));
-    while let (Op::Select, &[mask, then, otherwise]) = (&block[scores].op, &block[scores].inputs[..])
-        && (is_hidden(then) || is_hidden(otherwise))
-    {
-        let seen = is_hidden(otherwise);
-        search.needs(mask, index.clone(), seen, DEEPEST);
-        scores = if seen { then } else { otherwise };
+impl Masking {
+    /// For `scores` of which none is known to be hidden.
+    pub fn none(scores: NodeId) -> Masking {
+        Masking { limits: Vec::new(), is_exact: true, unmasked: scores, masks: Vec::new() }
     }
-    search.limits
+
+    /// For `scores` of `[.., queries, keys]`, in which a hidden one is the number `fill`. A mask is a limit only if it
+    /// `is_readable`.
+    pub fn of(block: &Block, mut scores: NodeId, fill: f64, is_readable: &dyn Fn(NodeId) -> bool) -> Masking {
+        let [heads @ .., queries, keys] = &block[scores].ty.shape[..] else {
+            return Masking::none(scores);
+        };
+        let mut index = unflatten(&Expr::index(HEAD, &Expr::product(heads)), heads);
+        index.extend([Expr::index(QUERY, queries), Expr::index(KEY, keys)]);
+
+        let (mut search, mut is_exact, mut masks) =
+            (Search { block, is_readable, limits: Vec::new() }, true, Vec::new());
+        let is_hidden = |id: NodeId| literal_behind_views(block, id) == Some(Scalar::float(fill));
+        while let (Op::Select, &[mask, then, otherwise]) = (&block[scores].op, &block[scores].inputs[..])
+            && (is_hidden(then) || is_hidden(otherwise))
+        {
+            let seen = is_hidden(otherwise);
+            is_exact &= search.needs(mask, index.clone(), seen, DEEPEST).is_some();
+            masks.push((mask, seen));
+            scores = if seen { then } else { otherwise };
+        }
+        Masking { limits: search.limits, is_exact, unmasked: scores, masks }
+    }
 }
 
 struct Search<'a> {
@@ -50,7 +74,8 @@ struct Search<'a> {
 }
 
 impl Search<'_> {
-    /// Adds what follows, if a key is hidden unless `mask` is `seen` at `index`.
+    /// Adds what follows, if a key is hidden unless `mask` is `seen` at `index`. It gives `None` unless that is all
+    /// that the mask says.
     fn needs(&mut self, mask: NodeId, index: Index, seen: bool, depth: usize) -> Option<()> {
         let (block, depth) = (self.block, depth.checked_sub(1)?);
         let (value, offset) = behind_views(block, mask, index, false)?;
@@ -65,9 +90,8 @@ impl Search<'_> {
         match (&node.op, seen) {
             (Op::Unary(UnaryOp::Not), _) => return self.needs(node.inputs[0], index, !seen, depth),
             (Op::Binary(BinaryOp::And), true) | (Op::Binary(BinaryOp::Or), false) => {
-                for &part in &node.inputs {
-                    self.needs(part, index.clone(), seen, depth);
-                }
+                let [first, second] = [0, 1].map(|part| self.needs(node.inputs[part], index.clone(), seen, depth));
+                return first.and(second);
             }
             (&Op::Compare(op), _) => {
                 let excess = counted(block, node.inputs[0], index.clone())? - counted(block, node.inputs[1], index)?;
@@ -87,7 +111,7 @@ impl Search<'_> {
                     _ => return None,
                 });
             }
-            _ => {}
+            _ => return None,
         }
         Some(())
     }

@@ -3,18 +3,19 @@
 //! A trial is a whole call in which every kernel takes the same choice. So each is timed with the caches as the kernels
 //! before it leave them, and one call tries a choice for all of them.
 
+mod cpu;
+#[cfg(feature = "cuda")]
+mod gpu;
+
 use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use crate::base::observe::{log, stage};
-use crate::base::{ErrorKind, Expr, Result, bail, ensure, error};
+use crate::base::{Device, ErrorKind, Expr, Result, bail, ensure, error};
 use crate::call::{Executable, Settings};
-use crate::compiler::cpu;
 use crate::graph::{Op, Signature, Tracking};
-use crate::program::cpu::{Choice, MOST_PANELS, Program, Sharing, Tuning};
-use crate::runtime::cpu::{Linked, Team, Timer};
 use crate::tensor::tree::{Leaves, Snapshot};
 use crate::tensor::{Dim, Tensor, Value};
 
@@ -87,112 +88,100 @@ impl Autotune {
         self
     }
 
-    /// Replaces the program that runs here by a tuned one.
-    pub(super) fn tune(&self, executable: &mut Executable, example: &Snapshot) -> Result<()> {
+    /// Replaces the program that runs on `device`, where the example is, by a tuned one.
+    pub(super) fn tune(&self, executable: &mut Executable, example: &Snapshot, device: Device) -> Result<()> {
         let _stage = stage!("autotune");
-        let running = executable.compiled.running_program().map_err(|error| error.about("autotuning runs the code"))?;
-        let Some(untuned) = running.cloned() else { bail!(Argument, "only the native back end can be autotuned") };
         let progress =
             TuningProgress { trials: 0, elapsed: Duration::ZERO, budget: self.budget, improved: 0, finished: false };
-        let mut tuner = Tuner { settings: self, executable, started: Instant::now(), progress };
-        let (unnamed, mut found) = ([BTreeMap::new()], Vec::new());
-        let points = if self.points.is_empty() { &unnamed[..] } else { &self.points };
-        for (number, point) in (1..).zip(points) {
-            let call = tuner.call_at(point, example)?;
-            found.extend(tuner.search(&call, self.budget / points.len() as u32 * number)?);
+        let mut tuner = Tuner { settings: self, example, device, started: Instant::now(), progress };
+        match device {
+            #[cfg(feature = "cuda")]
+            Device::Cuda(number) => gpu::tune(&mut tuner, executable, number)?,
+            _ => cpu::tune(&mut tuner, executable)?,
         }
         tuner.progress.finished = true;
-        tuner.report(found.iter().filter(|(_, tuning)| tuning.choice != Choice::default()).count());
-
-        let tuned = Arc::new(with_tunings(&untuned, &found));
-        let graph = executable.compiled.graph().clone();
-        // SAFETY: the code is the compiler's, and no tuning changes what it may touch.
-        let linked = unsafe { Linked::link(graph, tuned.clone(), cpu::place(&tuned)?)? };
-        executable.compiled.replace_program(linked);
+        tuner.report(tuner.progress.improved);
         Ok(())
     }
 }
 
-/// A kernel keeps its tunings, those that change nothing too, if any of them changes something.
-fn with_tunings(untuned: &Program, found: &[(usize, Tuning)]) -> Program {
-    let mut tuned = untuned.clone();
-    let mut kernels = tuned.plan.launches_mut();
-    for &(number, tuning) in found {
-        kernels[number].tunings.push(tuning);
-    }
-    for kernel in kernels {
-        if kernel.tunings.iter().all(|tuning| tuning.choice == Choice::default()) {
-            kernel.tunings.clear();
-        }
-    }
-    tuned
-}
+/// For each kernel, a row for each round, with the seconds that each candidate took. That is 0 if it was not timed.
+type Times<Kernel> = BTreeMap<Kernel, Vec<Vec<f64>>>;
 
-/// The rules' own choice comes first. Tiles and splits are tried apart, and the best of each are then taken together.
-fn candidates() -> Vec<Choice> {
-    let rules = Choice::default();
-    let split = |(sharing, doublings)| Choice { sharing: Some(sharing), doublings, ..rules };
-    let by_blocks = (-2..=2).map(|doublings| (Sharing::ByBlocks, doublings));
-    let splits =
-        by_blocks.chain([(Sharing::ByStage, -1), (Sharing::ByStage, 0), (Sharing::ByStage, 1), (Sharing::Alone, 0)]);
-    let tiles = (1..=MOST_PANELS as u8).map(|panels| Choice { panels: Some(panels), ..rules });
-    [rules].into_iter().chain(splits.map(split)).chain(tiles).collect()
-}
-
-/// `times` has a row for each round, with the seconds that each of `candidates` took.
-fn fastest(candidates: &[Choice], times: &[Vec<f64>]) -> Choice {
-    if times.len() < FEWEST_ROUNDS {
-        return Choice::default();
-    }
-    let best = |is_tile: bool| {
-        let worthwhile = (1..candidates.len())
-            .filter(|&number| candidates[number].panels.is_some() == is_tile)
-            .filter_map(|number| {
-                let mut shares: Vec<f64> = times.iter().map(|round| round[number] / round[0]).collect();
-                shares.sort_by(f64::total_cmp);
-                (shares[shares.len() * 3 / 4] <= WORTHWHILE).then(|| (shares[shares.len() / 2], candidates[number]))
-            });
-        worthwhile.min_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, choice)| choice).unwrap_or_default()
-    };
-    Choice { panels: best(true).panels, ..best(false) }
+/// The fastest `among` these candidates, if it is clearly faster than the first, which is the rules' own choice.
+fn clear_winner(times: &[Vec<f64>], among: impl Iterator<Item = usize>) -> Option<usize> {
+    let worthwhile = among.filter_map(|number| {
+        let timed = times.iter().filter(|round| round[number] > 0.0 && round[0] > 0.0);
+        let mut shares: Vec<f64> = timed.map(|round| round[number] / round[0]).collect();
+        shares.sort_by(f64::total_cmp);
+        (shares.len() >= FEWEST_ROUNDS && shares[shares.len() * 3 / 4] <= WORTHWHILE)
+            .then(|| (shares[shares.len() / 2], number))
+    });
+    worthwhile.min_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, number)| number)
 }
 
 struct Tuner<'a> {
     settings: &'a Autotune,
-    executable: &'a Executable,
+    example: &'a Snapshot,
+    device: Device,
     started: Instant,
     progress: TuningProgress,
 }
 
+/// A call that works, at one of the sets of sizes.
+struct TrialCall {
+    arguments: Snapshot,
+    #[cfg_attr(not(feature = "cuda"), expect(dead_code))]
+    symbols: Vec<i64>,
+    /// When its share of the budget ends.
+    deadline: Duration,
+}
+
+impl TrialCall {
+    /// Changes no argument and no global. Made-up data may well give NaN, so `settings` should not check for that.
+    fn run(&self, executable: &Executable, settings: &Settings) -> Result<()> {
+        executable.check_and_run(&self.arguments, settings).map(drop).map_err(|error| match error.kind() {
+            ErrorKind::Guard => {
+                error.about("autotuning needs sizes that the function takes; give them with Autotune::at")
+            }
+            _ => error,
+        })
+    }
+}
+
 impl Tuner<'_> {
-    /// Tries rounds until `deadline`, and returns a tuning for each kernel's number.
-    fn search(&mut self, call: &Snapshot, deadline: Duration) -> Result<Vec<(usize, Tuning)>> {
-        let (candidates, threads, earlier) = (candidates(), Team::size(), self.progress.improved);
-        // By each kernel's number and rows.
-        let mut times: BTreeMap<(usize, usize), Vec<Vec<f64>>> = BTreeMap::new();
-        let mut found = Vec::new();
+    /// How many sets of sizes it tunes for.
+    fn points(&self) -> usize {
+        self.settings.points.len().max(1)
+    }
+
+    /// Has `trial` time each of so many `candidates`, in rounds, until the call's deadline. `improved` counts the kernels that
+    /// have a winner.
+    fn search<Kernel: Ord>(
+        &mut self,
+        call: &TrialCall,
+        candidates: usize,
+        mut trial: impl FnMut(usize) -> Result<Vec<(Kernel, Duration)>>,
+        improved: impl Fn(&Times<Kernel>) -> usize,
+    ) -> Result<Times<Kernel>> {
+        let (mut times, earlier) = (Times::new(), self.progress.improved);
         for round in 0..MOST_ROUNDS {
             // Each round starts with another choice, so that drift favours none.
-            for number in (0..candidates.len()).map(|turn| (turn + round) % candidates.len()) {
-                if self.started.elapsed() >= deadline {
-                    return Ok(found);
+            for number in (0..candidates).map(|turn| (turn + round) % candidates) {
+                if self.started.elapsed() >= call.deadline {
+                    self.progress.improved = earlier + improved(&times);
+                    return Ok(times);
                 }
-                let timer = Arc::new(Timer::for_trial(candidates[number]));
-                self.run(call, Some(timer.clone()))?;
-                for timing in timer.take_timings() {
-                    let rounds = times.entry((timing.kernel, timing.rows)).or_default();
-                    rounds.resize(round + 1, vec![0.0; candidates.len()]);
-                    rounds[round][number] += timing.duration.as_secs_f64();
+                for (kernel, duration) in trial(number)? {
+                    let rounds: &mut Vec<_> = times.entry(kernel).or_default();
+                    rounds.resize(round + 1, vec![0.0; candidates]);
+                    rounds[round][number] += duration.as_secs_f64();
                 }
                 self.progress.trials += 1;
             }
-            let tuning = |(&(kernel, rows), times): (_, &Vec<_>)| {
-                (kernel, Tuning { rows, threads, choice: fastest(&candidates, times) })
-            };
-            found = times.iter().map(tuning).collect();
-            self.report(earlier + found.iter().filter(|(_, tuning)| tuning.choice != Choice::default()).count());
+            self.report(earlier + improved(&times));
         }
-        Ok(found)
+        Ok(times)
     }
 
     fn report(&mut self, improved: usize) {
@@ -201,22 +190,13 @@ impl Tuner<'_> {
         self.settings.on_progress.iter().for_each(|report| report(self.progress));
     }
 
-    /// Changes no argument and no global.
-    fn run(&self, call: &Snapshot, timer: Option<Arc<Timer>>) -> Result<()> {
-        // Made-up data may well give NaN.
-        let settings = Settings { timer, ..Settings::default() };
-        self.executable.check_and_run(call, &settings).map(drop).map_err(|error| match error.kind() {
-            ErrorKind::Guard => {
-                error.about("autotuning needs sizes that the function takes; give them with Autotune::at")
-            }
-            _ => error,
-        })
-    }
-
-    /// A call that works, with these sizes. It has the example's tensors where they fit, and made-up ones elsewhere.
-    fn call_at(&self, point: &BTreeMap<String, usize>, example: &Snapshot) -> Result<Snapshot> {
-        let (graph, signature) = (self.executable.compiled.graph(), self.executable.signature());
-        let values = signature.values_for(&symbol_values(signature, point, example)?);
+    /// The call for the set of sizes of this `number`. It has the example's tensors where they fit, and made-up ones
+    /// elsewhere.
+    fn call_at(&self, executable: &Executable, number: usize) -> Result<TrialCall> {
+        let (graph, signature, example) = (executable.compiled.graph(), executable.signature(), self.example);
+        let point = self.settings.points.get(number).cloned().unwrap_or_default();
+        let values = signature.values_for(&symbol_values(signature, &point, example)?);
+        let deadline = self.settings.budget / self.points() as u32 * (number as u32 + 1);
         let value_of =
             |size: &Expr| size.evaluate_at(&values).map(Dim::from).ok_or_else(|| error!(Limit, "a size overflows"));
         let mut has_loop = false;
@@ -231,15 +211,22 @@ impl Tuner<'_> {
                     "autotuning a loop needs a real example, since made-up data might never end it"
                 );
                 let shape = spec.ty.shape.iter().map(value_of).collect::<Result<Vec<Dim>>>()?;
-                let tensor =
-                    if fits { given.detach() } else { Tensor::full(shape, number, spec.ty.dtype).contiguous() };
+                let tensor = if fits {
+                    given.detach()
+                } else {
+                    Tensor::full(shape, number, spec.ty.dtype).contiguous().to(self.device)
+                };
                 tensor.check()?;
                 leaves.tensors.push(if spec.tracking == Tracking::On { tensor.requires_grad() } else { tensor });
             }
             leaves.dims =
                 signature.arguments.dims[..example.leaves.dims.len()].iter().map(value_of).collect::<Result<_>>()?;
-            let call = Snapshot { tokens: example.tokens.clone(), leaves };
-            self.run(&call, None).map(|()| call)
+            let call = TrialCall {
+                arguments: Snapshot { tokens: example.tokens.clone(), leaves },
+                symbols: values.to_vec(),
+                deadline,
+            };
+            call.run(executable, &Settings::default()).map(|()| call)
         };
         // Zero is the safest index, and one the safest divisor.
         filled_with(0).or_else(|first| filled_with(1).or(Err(first)))
@@ -286,31 +273,5 @@ impl fmt::Display for TuningProgress {
 impl fmt::Debug for Autotune {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Autotune").field("budget", &self.budget).field("points", &self.points).finish_non_exhaustive()
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn rounds(count: usize, time: impl Fn(usize, Choice) -> f64) -> Choice {
-        let all = candidates();
-        let times: Vec<Vec<f64>> =
-            (0..count).map(|round| all.iter().map(|&choice| time(round, choice)).collect()).collect();
-        fastest(&all, &times)
-    }
-
-    #[test]
-    fn the_best_split_and_the_best_tile_are_joined() {
-        let time =
-            |_, choice: Choice| 10.0 - f64::from(choice.doublings) - f64::from(u8::from(choice.panels == Some(2)));
-        assert_eq!(rounds(5, time), Choice { doublings: 2, sharing: Some(Sharing::ByBlocks), panels: Some(2) });
-        assert_eq!(rounds(FEWEST_ROUNDS - 1, time), Choice::default());
-    }
-
-    #[test]
-    fn a_choice_that_wins_only_now_and_then_is_not_taken() {
-        let time = |round: usize, choice: Choice| if choice.doublings == 1 { [0.5, 1.1][round % 2] } else { 1.0 };
-        assert_eq!(rounds(9, time), Choice::default());
     }
 }
