@@ -11,13 +11,17 @@ const ILLEGAL_INSTRUCTION: u32 = 715;
 const MISALIGNED_ADDRESS: u32 = 716;
 const LAUNCH_FAILED: u32 = 719;
 
+fn for_hopper(body: &str) -> String {
+    kernel("", body).replace(".version 7.1", ".version 8.0").replace("sm_80", "sm_90a")
+}
+
 /// Defines tests that run a body in two blocks of 64 threads, with one word per thread in every buffer.
 macro_rules! faults {
     ($($name:ident: $body:literal => $status:ident, $report:literal;)+) => {$(
         #[test]
         fn $name() {
             assert_reports($report, |gpu| {
-                assert_eq!(gpu.run(&kernel("", $body), Shape(2, 64, 256), &[7; 128], 128), Err($status));
+                assert_eq!(gpu.run(&for_hopper($body), Shape(2, 64, 256), &[7; 128], 128), Err($status));
                 assert_eq!(gpu.synchronize(), $status);
             });
         }
@@ -103,6 +107,26 @@ faults! {
 
 fn reader() -> String {
     kernel("", "ld.global.u32 %r0, [%in];")
+}
+
+#[test]
+fn a_write_before_the_wait_of_an_early_start() {
+    /// `CUlaunchConfig`.
+    #[repr(C)]
+    struct Config([u32; 7], Handle, *const [u64; 9], u32);
+    const STARTS_EARLY: [u64; 9] = [6, 1, 0, 0, 0, 0, 0, 0, 0];
+
+    assert_reports("comes before griddepcontrol.wait", |gpu| {
+        let (config, output) = (Config([1, 1, 1, 1, 1, 1, 0], gpu.stream, &STARTS_EARLY, 1), gpu.allocate(4));
+        let arguments = [&raw const output; 2];
+        for (wait, expected) in [("griddepcontrol.wait;", 0), ("", LAUNCH_FAILED)] {
+            let function = gpu.load(&for_hopper(&format!("{wait} st.global.u32 [%out], 1;"))).unwrap();
+            let status = cu!(gpu, cuLaunchKernelEx(
+                &config => *const Config, function => Handle, arguments.as_ptr() => *const *const u64, 0 => usize
+            ));
+            assert_eq!((status, gpu.synchronize()), (0, expected));
+        }
+    });
 }
 
 #[test]

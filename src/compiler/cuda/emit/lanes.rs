@@ -136,6 +136,7 @@ impl Emitter<'_> {
             (Inst::Compare(op, ..), &[a, b]) => self.compare(*op, a, b),
             (Inst::Select(..), &[holds, a, b]) => self.select(holds, a, b),
             (Inst::MulAdd(..), &[a, b, c]) => self.mul_add(a, b, c),
+            (Inst::Shift(Shift::Left, _, 16), &[half]) if ty == Ty::I32 => self.as_high_half(half),
             (Inst::Shift(shift, _, by), &[a]) => {
                 self.binary(Binary::Shift(*shift), a, Value::of(Ty::I32, i64::from(*by)))
             }
@@ -205,7 +206,7 @@ impl Emitter<'_> {
     /// The value of the half in the low bits.
     pub fn widen_half(&mut self, dtype: DType, bits: Value) -> Value {
         if dtype == DType::BF16 {
-            self.shift_left(bits, 16).bitcast(Ty::F32)
+            self.as_high_half(bits).bitcast(Ty::F32)
         } else {
             self.compute(Ty::F32, "cvt.f32.f16", &[bits])
         }
@@ -253,6 +254,8 @@ impl Emitter<'_> {
                     self.shift_right_signed(highest, 24)
                 } else if bytes == word_bytes {
                     word
+                } else if (bits, position) == (16, 1) {
+                    self.high_half(word)
                 } else {
                     let lowest = self.shift_right(word, bits * position);
                     self.and(lowest, (1 << bits) - 1)

@@ -10,7 +10,7 @@ use super::warp::Sums;
 use crate::base::{DType, Result};
 use crate::compiler::cuda::attention::Attention;
 use crate::compiler::cuda::thread::{Flow, Ty, Value, Variable};
-use crate::compiler::kernel::{Body, Dialect};
+use crate::compiler::kernel::{Binary, Body, Dialect, Inst};
 use crate::graph::{CompareOp, ReduceOp, UnaryOp};
 
 /// The peak and the total of each of a lane's two rows.
@@ -47,9 +47,14 @@ impl<'a> Softmax<'a> {
         let (scale, step) = (halves.and(softmax.as_ref().and_then(|own| own.scale)), |from, to| {
             Step::new(context, attention, tiles, &[from], to)
         });
+        let mut score = scale.is_none().then(|| step(attention.scoring().node, masking.unmasked)).transpose()?;
+        // Peaks that are stored must be those of the scores as any other kernel computes them.
+        if let Some(score) = score.as_mut().filter(|_| context.dialect() == Dialect::NativeForHalves) {
+            fuse_products_with_sums(&mut score.body);
+        }
         Ok(Softmax {
             tiles,
-            score: scale.is_none().then(|| step(attention.scoring().node, masking.unmasked)).transpose()?,
+            score,
             mask: step(masking.unmasked, *scores)?,
             scale: scale.unwrap_or(1.0),
             precise_exp: halves.is_none().then(|| Body::unary(UnaryOp::Exp, DType::F32, Dialect::Native)),
@@ -79,11 +84,18 @@ impl<'a> Softmax<'a> {
             let peak = combine(e, ReduceOp::Max, before[row], own);
             across_team(e, ReduceOp::Max, peak, QUAD, 0)
         });
+        let shifts = peaks.map(|peak| shift_for(e, peak));
+        let offsets = self.precise_exp.is_none().then(|| self.offsets(e, &by_row, shifts));
         [0, 1].map(|row| {
             e.set(running.peaks[row], peaks[row]);
-            let shift = shift_for(e, peaks[row]);
-            let factor = self.weight(e, before[row], shift);
-            let weights: Vec<Value> = scores[row].iter().map(|&score| self.weight(e, score, shift)).collect();
+            let factor = self.weight(e, before[row], shifts[row]);
+            let weight = |&score: &Variable| {
+                let score = e.get(score);
+                let Some(offsets) = offsets else { return self.weight(e, score, shifts[row]) };
+                let exponent = e.mul_add(score, self.scale * LOG2_E, offsets[row]);
+                e.normal_exp2(exponent)
+            };
+            let weights: Vec<Value> = by_row[row].iter().map(weight).collect();
             by_row[row].iter().zip(&weights).for_each(|(&variable, &weight)| e.set(variable, weight));
             let (total, own) = (e.get(running.totals[row]), fold_as_tree(e, ReduceOp::Sum, &weights));
             let total = e.mul_add(total, factor, own);
@@ -92,7 +104,29 @@ impl<'a> Softmax<'a> {
         })
     }
 
-    /// The peak is subtracted first. In one fused step, a mask's huge number would leave a rest that overflows.
+    /// What to add to the scaled scores of each row, so that scaling and shifting are one instruction. A huge shift, such as
+    /// a mask's, would lose too much as it is scaled. So that is subtracted from the scores here.
+    fn offsets(&self, e: &mut Emitter<'_>, by_row: &[Vec<Variable>; 2], shifts: [Value; 2]) -> [Value; 2] {
+        // Below this, rounding an offset changes a weight by far less than rounding that to a half does.
+        const HUGE: f64 = 256.0;
+        let offsets = shifts.map(|shift| e.mul(shift, -self.scale * LOG2_E));
+        let [upper, lower] = offsets.map(|offset| e.compute(Ty::F32, "abs.f32", &[offset]));
+        let greatest = e.max(upper, lower);
+        let is_huge = e.compare(CompareOp::Gt, greatest, HUGE);
+        let lanes = e.ballot(is_huge);
+        let any_is_huge = e.compare(CompareOp::Ne, lanes, 0);
+        e.when(any_is_huge, |e| {
+            for (scores, shift) in by_row.iter().zip(shifts) {
+                for &variable in scores {
+                    let score = e.get(variable);
+                    let shifted = e.sub(score, shift);
+                    e.set(variable, shifted);
+                }
+            }
+        });
+        offsets.map(|offset| e.select(any_is_huge, 0.0, offset))
+    }
+
     fn weight(&self, e: &mut Emitter<'_>, score: Value, shift: Value) -> Value {
         let shifted = e.sub(score, shift);
         if let Some(exp) = &self.precise_exp {
@@ -124,6 +158,21 @@ impl<'a> Softmax<'a> {
             e.mul_add(total, factor, sum)
         });
         ([peak, total], self.weight(e, own_peak, shift))
+    }
+}
+
+/// Makes one instruction of each `a * b + c`, as of a scale and a bias.
+fn fuse_products_with_sums(body: &mut Body) {
+    for number in 0..body.insts.len() {
+        if let (Ty::F32, Inst::Binary(Binary::Add, left, right)) = body.insts[number] {
+            let fused = [(left, right), (right, left)].into_iter().find_map(|(product, addend)| {
+                let Inst::Binary(Binary::Mul, a, b) = body.insts[product.index()].1 else { return None };
+                Some(Inst::MulAdd(a, b, addend))
+            });
+            if let Some(fused) = fused {
+                body.insts[number].1 = fused;
+            }
+        }
     }
 }
 

@@ -114,7 +114,7 @@ fn widen_words(e: &mut Emitter<'_>, dtype: DType, words: &[Value]) -> Vec<Value>
         return words.to_vec();
     }
     let halves = |&word: &Value| {
-        let high = e.shift_right(word, 16);
+        let high = e.high_half(word);
         [e.widen_half(dtype, word), e.widen_half(dtype, high)]
     };
     words.iter().flat_map(halves).collect()

@@ -183,6 +183,21 @@ impl Thread {
         }
     }
 
+    /// The upper 16 bits of a word.
+    pub fn high_half(&mut self, word: Value) -> Value {
+        let half = self.shift_right(word, 16);
+        self.high_halves.insert(half, word);
+        half
+    }
+
+    /// A word with `half` in its upper 16 bits. The assembler does not see that two shifts by 16 are one mask.
+    pub fn as_high_half(&mut self, half: Value) -> Value {
+        match self.high_halves.get(&half) {
+            Some(&word) => self.and(word, -1 << 16),
+            None => self.shift_left(half, 16),
+        }
+    }
+
     fn logic(&mut self, name: &str, a: Value, b: Value) -> Value {
         let operands = [a, b].map(Value::as_bits);
         self.compute(a.ty(), format!("{name}.{}", bits(a.ty())), &operands)

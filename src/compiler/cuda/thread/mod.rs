@@ -80,6 +80,8 @@ pub(super) struct Thread {
     factors: FxHashMap<Value, [Value; 2]>,
     /// The register and the constant of which each integer sum with a constant was made.
     addends: FxHashMap<Value, (Value, i64)>,
+    /// The word of which each high half was taken.
+    high_halves: FxHashMap<Value, Value>,
     callees: Vec<MathFn>,
     /// How many tensor maps follow its other parameters.
     tensor_maps: usize,

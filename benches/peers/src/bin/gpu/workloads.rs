@@ -139,15 +139,19 @@ fn decode(tensors: &Tensors, token: &Tensor, at: Dim, caches: &mut [(Tensor, Ten
 /// A step of AdamW. The parameters and their moments are `f32`, and the model computes in `bf16`.
 fn training(tensors: &Tensors) -> Call<'_> {
     let is_parameter = |tensor: &Tensor| tensor.dtype() == DType::F32;
-    let mut parameters: Tensors =
-        tensors.iter().filter(|(name, own)| is_parameter(own) && *name != "expected").map(|(name, own)| (name.clone(), own.to(GPU))).collect();
+    let mut parameters: Tensors = tensors
+        .iter()
+        .filter(|(name, own)| is_parameter(own) && *name != "expected")
+        .map(|(name, own)| (name.clone(), own.to(GPU)))
+        .collect();
     let (mut moments, text) = (AdamWState::new(&parameters).to(GPU), tensors["input.0"].to(GPU));
-    let step = Compiler::new().fullgraph(true).compile(|parameters: &mut Tensors, moments: &mut AdamWState, text: &Tensor| {
-        let tracked = parameters.requires_grad();
-        let loss = language_loss(&tracked.map_tensors(|own| own.cast(DType::BF16)), text);
-        adamw(parameters, &loss.backward()?.wrt(&tracked), moments, 1e-4, AdamWOptions::new())?;
-        Ok::<_, Error>(loss.detach())
-    });
+    let step =
+        Compiler::new().fullgraph(true).compile(|parameters: &mut Tensors, moments: &mut AdamWState, text: &Tensor| {
+            let tracked = parameters.requires_grad();
+            let loss = language_loss(&tracked.map_tensors(|own| own.cast(DType::BF16)), text);
+            adamw(parameters, &loss.backward()?.wrt(&tracked), moments, 1e-4, AdamWOptions::new())?;
+            Ok::<_, Error>(loss.detach())
+        });
     Box::new(move || step.call((&mut parameters, &mut moments, &text)))
 }
 
@@ -157,7 +161,8 @@ fn language_loss(tensors: &Tensors, text: &Tensor) -> Tensor {
     let last = layers(tensors).fold(first, |x, own| {
         let linear = |x: &Tensor, name: &str| x.linear(own(name), own(&format!("{name}.bias")));
         let norm = |x: &Tensor, name: &str| x.layer_norm(own(name), own(&format!("{name}.bias")), 1e-5);
-        let [q, k, v] = linear(&norm(&x, "norm1"), "qkv").chunk(-1).map(|part| part.unflatten(-1, (-1, 64)).transpose(1, 2));
+        let [q, k, v] =
+            linear(&norm(&x, "norm1"), "qkv").chunk(-1).map(|part| part.unflatten(-1, (-1, 64)).transpose(1, 2));
         let mixed = q.scaled_dot_product_attention(&k, &v, AttentionOptions::new().causal(true));
         let x = linear(&mixed.transpose(1, 2).flatten(2, 3), "out") + x;
         linear(&linear(&norm(&x, "norm2"), "up").gelu(), "down") + x
