@@ -40,11 +40,9 @@ pub fn agrees_with(
         let got = got.unwrap();
         assert_eq!((got.device(), got.dtype(), got.dims()), (GPU, expected.dtype(), expected.dims()));
         let is_close = got.to(Device::Cpu).allclose(&expected, tolerance, tolerance).unwrap();
-        assert!(
-            is_close,
-            "{form}, for {:?}:\n{got}\nand not\n{expected}",
-            inputs.iter().map(Tensor::dims).collect::<Vec<_>>()
-        );
+        let worst = || (got.to(Device::Cpu).cast(DType::F64) - expected.cast(DType::F64)).abs().amax(..);
+        let shapes: Vec<_> = inputs.iter().map(Tensor::dims).collect();
+        assert!(is_close, "{form}, for {shapes:?}, off by {}:\n{got}\nand not\n{expected}", worst());
     }
     kernels
 }

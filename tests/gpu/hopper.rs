@@ -20,14 +20,22 @@ fn products_at_each_tiling() {
     for ([batch, rows, depth, columns], layout) in [
         ([131, 65, 72, 200], "128 by 256, by warpgroups together"),
         ([131, 65, 72, 136], "128 by 192, by warpgroups together"),
-        ([67, 65, 776, 72], "128 by 128, by warpgroups in turn"),
-        ([67, 65, 392, 48], "128 by 64, by warpgroups in turn"),
+        ([12, 65, 776, 1096], "128 by 128, by warpgroups in turn"),
+        ([67, 65, 776, 48], "128 by 64, by warpgroups in turn"),
         ([70, 40, 200, 48], "64 by 64, by warpgroups in turn"),
     ] {
         let shapes: [&[usize]; 4] =
             [&[batch, rows, depth], &[batch, columns, depth], &[columns], &[batch, rows, columns]];
         let inputs: Vec<Tensor> = (0..).zip(shapes).map(|(seed, shape)| whole(shape, DType::F16, seed)).collect();
         has_on_hopper(&agrees(|x| (x[0].matmul(&x[1].transpose(1, 2)) + &x[2]).relu() + &x[3], &inputs, 0.0), layout);
+    }
+}
+
+#[test]
+fn shallow_products_keep_their_right_operand() {
+    for [rows, depth, columns] in [[9001, 72, 72], [4500, 8, 392]] {
+        let (weight, inputs) = (whole(&[columns, depth], DType::F16, 1), [whole(&[rows, depth], DType::F16, 0)]);
+        has_on_hopper(&agrees(|x| x[0].linear(&weight, None), &inputs, 0.0), "a block to a column");
     }
 }
 

@@ -258,14 +258,23 @@ impl<'a> Emitter<'a> {
 
     /// Gives `visit` the number of each of so many `units` of work that falls to this block, and how many it has had
     /// before. With several `sharers` in the block, it visits only those of `sharer`. This makes the kernel persistent.
-    pub fn for_each_unit(
+    pub fn for_each_unit(&mut self, units: &Expr, sharers: (Value, i64), visit: impl FnOnce(&mut Self, Value, Value)) {
+        let blocks = self.block_count();
+        self.for_each_unit_among(blocks, units, sharers, visit);
+    }
+
+    /// Likewise, but only the first so many `blocks` take any.
+    pub fn for_each_unit_among(
         &mut self,
+        blocks: Value,
         units: &Expr,
         (sharer, sharers): (Value, i64),
         visit: impl FnOnce(&mut Self, Value, Value),
     ) {
         self.is_persistent = true;
-        let (block, blocks, end) = (self.block_number(), self.block_count(), self.size(units, Ty::I32));
+        let (block, count) = (self.block_number(), self.size(units, Ty::I32));
+        let takes_part = self.compare(CompareOp::Lt, block, blocks);
+        let end = self.select(takes_part, count, Value::of(Ty::I32, 0));
         let (first, step, count) =
             (self.mul_add(sharer, blocks, block), self.mul(blocks, sharers), self.variable(sharer));
         self.for_each(first, end, step, |e, unit| {

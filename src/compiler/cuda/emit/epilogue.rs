@@ -95,17 +95,21 @@ impl ResultCorner {
     /// That of the `tile` of this `number`. Tiles that are in hand at the same time cover a band of rows, so that they
     /// share their operands in the cache.
     pub fn of(e: &mut Emitter<'_>, product: &Product, tile: [i64; 2], number: Value) -> ResultCorner {
-        const BAND: i64 = 8;
+        ResultCorner::in_bands(e, product, tile, 8, number)
+    }
+
+    /// Likewise where a band is so many tiles `high`.
+    pub fn in_bands(e: &mut Emitter<'_>, product: &Product, tile: [i64; 2], high: i64, number: Value) -> ResultCorner {
         let (down, across) = (covering(&product.left.outer, tile[0]), covering(&product.right.outer, tile[1]));
         let (batch, within_matrix) = e.split(number, &(&down * &across));
-        let (band, within_band) = e.split(within_matrix, &(&across * BAND));
-        let first = e.mul(band, BAND);
-        let height = if dividing(&down, BAND) == BAND {
-            Value::of(Ty::I32, BAND)
+        let (band, within_band) = e.split(within_matrix, &(&across * high));
+        let first = e.mul(band, high);
+        let height = if dividing(&down, high) == high {
+            Value::of(Ty::I32, high)
         } else {
             let down = e.size(&down, Ty::I32);
             let remaining = e.sub(down, first);
-            e.min(remaining, BAND)
+            e.min(remaining, high)
         };
         let (column, row) = e.div_rem(within_band, height);
         let row = e.add(first, row);

@@ -140,7 +140,11 @@ impl<'a> Softmax<'a> {
     pub fn unscaled_folds(&self, e: &mut Emitter<'_>, running: &Running) -> Folds {
         [0, 1].map(|row| {
             let (peak, total) = (e.get(running.peaks[row]), e.get(running.totals[row]));
-            [peak, across_team(e, ReduceOp::Sum, total, QUAD, 0)]
+            let total = across_team(e, ReduceOp::Sum, total, QUAD, 0);
+            // A graph may rely on the peak's own weight of 1, of which a rounded offset leaves a little less.
+            let (is_seen, is_short) = (e.compare(CompareOp::Gt, total, 0.0), e.compare(CompareOp::Lt, total, 1.0));
+            let is_rounded = e.and(is_seen, is_short);
+            [peak, e.select(is_rounded, 1.0, total)]
         })
     }
 

@@ -99,8 +99,10 @@ impl Tiling {
         let feeds @ [left, right] = &self.feeds(context, product).expect("the tiling was offered");
         let readers = if sharing == Sharing::Together { CONSUMERS } else { 1 };
         let (own_rows, units) = (tile[0] / readers, tiles(product, tile));
-        let stages =
+        let most_stages =
             ((MOST_SHARED_BYTES - BARRIERS_BYTES - epilogue::BYTES) / (left.bytes() + right.bytes())).min(MOST_STAGES);
+        let columns = Columns::of(product, tile, most_stages).filter(|_| !right.needs_threads());
+        let stages = columns.map_or(most_stages, |own| own.stages);
 
         let mut e = Emitter::new(context);
         let mut plan = Plan::new(&mut e);
@@ -108,14 +110,27 @@ impl Tiling {
         let turns = (sharing == Sharing::InTurn).then(|| Turns::new(&mut plan));
         let pieces = Pieces::new(&mut e, &mut plan, product, &[], tile, own_rows)?;
         let (zero, steps) = (Value::of(Ty::I32, 0), e.size(&covering(&product.left.depth, STEP_DEPTH), Ty::I32));
+        let (blocks, keeps_right) = match columns {
+            Some(columns) => columns.blocks(&mut e),
+            None => (e.block_count(), Value::FALSE),
+        };
+        let corner_of = |e: &mut Emitter<'_>, unit: Value| match columns {
+            Some(_) => ResultCorner::in_bands(e, product, tile, 1, unit),
+            None => ResultCorner::of(e, product, tile, unit),
+        };
 
         let produce = |e: &mut Emitter<'_>| {
             let counter = Counter::new(e);
-            e.for_each_unit(&units, UNSHARED, |e, unit, _| {
-                let ResultCorner { batch, row, column } = ResultCorner::of(e, product, tile, unit);
+            e.for_each_unit_among(blocks, &units, UNSHARED, |e, unit, _| {
+                let ResultCorner { batch, row, column } = corner_of(e, unit);
                 e.for_each(zero, steps, 1, |e, step| {
                     let (count, depth) = (counter.next(e), e.mul(step, STEP_DEPTH));
-                    ring.fill(e, count, |side| Corner { batch, outer: [row, column][side], depth });
+                    let corner = |side: usize| Corner { batch, outer: [row, column][side], depth };
+                    let has_gone_round = e.compare(CompareOp::Ge, count, stages);
+                    let has_right = e.and(keeps_right, has_gone_round);
+                    let lacks_right = e.not(has_right);
+                    e.when(has_right, |e| ring.fill_first(e, 1, count, corner));
+                    e.when(lacks_right, |e| ring.fill(e, count, corner));
                 });
             });
         };
@@ -127,8 +142,8 @@ impl Tiling {
             };
             let (sums, down) =
                 (Sums::new(e, 16 * groups, tile[1]), e.mul_add(first_group, WARPGROUP_ROWS, consumer.down));
-            e.for_each_unit(&units, sharers, |e, unit, before| {
-                let (corner, first) = (ResultCorner::of(e, product, tile, unit), e.mul(before, steps));
+            e.for_each_unit_among(blocks, &units, sharers, |e, unit, before| {
+                let (corner, first) = (corner_of(e, unit), e.mul(before, steps));
                 let place = WarpCorner { corner, down };
                 pieces.preload(e, place);
                 if let Some(turns) = &turns {
@@ -170,7 +185,40 @@ impl Tiling {
             });
         });
         let how = if sharing == Sharing::Together { "together" } else { "in turn" };
-        let layout = format!("tiles of {} by {}, by warpgroups {how}, for {dtype}", tile[0], tile[1]);
+        let kept = if columns.is_some() { ", a block to a column" } else { "" };
+        let layout = format!("tiles of {} by {}, by warpgroups {how}{kept}, for {dtype}", tile[0], tile[1]);
         Ok(e.finish(Launch { blocks: units, threads: THREADS, shared_bytes: MOST_SHARED_BYTES, layout }))
+    }
+}
+
+/// Has each block stay in one column of tiles, where the whole depth fits in its stages. Each stage then always wants the
+/// same tile of the right operand, which is copied once. That halves what a shallow product asks of the cache.
+#[derive(Clone, Copy)]
+struct Columns {
+    count: i64,
+    /// A multiple of the steps along the depth.
+    stages: i64,
+}
+
+impl Columns {
+    fn of(product: &Product, tile: [i64; 2], most_stages: i64) -> Option<Columns> {
+        let fixed =
+            |size: Expr| Some(size.range()).filter(|(least, most)| least == most && *least > 0).map(|own| own.0);
+        let steps = fixed(covering(&product.left.depth, STEP_DEPTH)).filter(|&steps| steps <= most_stages)?;
+        let count = fixed(covering(&product.right.outer, tile[1])).filter(|&count| count <= MULTIPROCESSORS)?;
+        // The multiprocessors that are left over stay idle, which must cost little.
+        let most_tiles = tiles(product, tile).range().1.min(1 << 20);
+        let [waves, usual] =
+            [MULTIPROCESSORS / count * count, MULTIPROCESSORS].map(|blocks| (most_tiles + blocks - 1) / blocks);
+        let pays = product.batch == Expr::ONE && usual > 1 && 16 * waves <= 17 * usual;
+        pays.then_some(Columns { count, stages: most_stages / steps * steps })
+    }
+
+    /// The blocks that have work, and whether each stays in its column. It cannot if there are too few.
+    fn blocks(self, e: &mut Emitter<'_>) -> (Value, Value) {
+        let all = e.block_count();
+        let (each, are_enough) = (e.quotient(all, self.count), e.compare(CompareOp::Ge, all, self.count));
+        let even = e.mul(each, self.count);
+        (e.select(are_enough, even, all), are_enough)
     }
 }

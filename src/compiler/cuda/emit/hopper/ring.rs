@@ -51,8 +51,13 @@ impl<'f> Ring<'f> {
     ///
     /// Only the threads that the filling waits for may wait for the stage. Another could fall a whole round behind.
     pub fn fill(&self, e: &mut Emitter<'_>, count: Value, corner: impl Fn(usize) -> Corner) {
+        self.fill_first(e, self.feeds.len(), count, corner);
+    }
+
+    /// Likewise from the first so many `feeds`. The tiles of the others, which the engine must bring, stay as they are.
+    pub fn fill_first(&self, e: &mut Emitter<'_>, feeds: usize, count: Value, corner: impl Fn(usize) -> Corner) {
         let (by_threads, by_engine): (Vec<usize>, Vec<usize>) =
-            (0..self.feeds.len()).partition(|&own| self.feeds[own].needs_threads());
+            (0..feeds).partition(|&own| self.feeds[own].needs_threads());
         let thread = e.thread_number();
         let is_first = e.compare(CompareOp::Eq, thread, 0);
         let (takes_part, asks_engine) =
@@ -65,7 +70,7 @@ impl<'f> Ring<'f> {
             let copy = |e: &mut Emitter<'_>, numbers: &[usize]| {
                 numbers.iter().for_each(|&number| self.feeds[number].copy(e, corner(number), tiles[number], full));
             };
-            if !by_engine.is_empty() {
+            if self.feeds.iter().any(|feed| !feed.needs_threads()) {
                 e.when(asks_engine, |e| {
                     e.arrive_expecting(full, by_engine.iter().map(|&number| self.feeds[number].bytes()).sum());
                     copy(e, &by_engine);
