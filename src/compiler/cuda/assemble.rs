@@ -1,5 +1,7 @@
 //! Turns the schedule's kernels into launches with their PTX, and the whole into a [`Program`].
 
+use rustc_hash::FxHashMap;
+
 use super::emit::{self, Emitted, Pick};
 use super::group::schedule;
 use super::join::join;
@@ -9,7 +11,7 @@ use crate::base::observe::stage;
 use crate::base::{Expr, Interner, Result};
 use crate::compiler::fuse::{Action, Spelled, label};
 use crate::compiler::plan::{self, Planned, SizeTableBuilder, Task};
-use crate::graph::{Block, Graph, NodeId, Op, View};
+use crate::graph::{Block, Graph, NodeId, Op, Shape, View};
 use crate::program::SizeId;
 use crate::program::cuda::{Check, Code, Fault, Gpu, Kernel, Module, ModuleId, Program, TensorMap, Variant};
 
@@ -20,7 +22,14 @@ pub(crate) fn compile(graph: &Graph, gpu: Gpu) -> Result<Program> {
 
 /// Likewise, with these `picks` in place of the rules. The kernels and their numbers are the same whatever is picked.
 pub(crate) fn compile_tuned(graph: &Graph, gpu: Gpu, picks: &[Pick]) -> Result<Program> {
-    let mut backend = Backend { gpu, picks, launches: 0, layouts: layouts(graph), modules: Interner::default() };
+    let mut backend = Backend {
+        gpu,
+        picks,
+        launches: 0,
+        layouts: layouts(graph),
+        modules: Interner::default(),
+        directions: Directions::default(),
+    };
     let program = plan::assemble(graph, &mut backend)?;
     let program = program.with_code(Code { gpu, modules: backend.modules.into_items(), layouts: backend.layouts });
     debug_assert!(program.kernels().iter().enumerate().all(|(position, kernel)| kernel.number == position));
@@ -36,6 +45,25 @@ struct Backend<'a> {
     layouts: Vec<Vec<View>>,
     /// The layers of a model have equal kernels, which the driver then compiles once.
     modules: Interner<Module>,
+    directions: Directions,
+}
+
+/// Each kernel goes through its work the other way from the one before, and so starts with what that has left in the cache.
+/// But like kernels go the same way, or the driver would compile each twice.
+#[derive(Default)]
+struct Directions {
+    last_went_forwards: bool,
+    /// By a kernel's count of nodes, and the shapes that it reads and writes.
+    chosen: FxHashMap<(usize, Vec<Shape>), bool>,
+}
+
+impl Directions {
+    fn goes_backwards(&mut self, block: &Block, kernel: &kernels::Kernel) -> bool {
+        let shapes = kernel.reads.iter().chain(&kernel.writes).map(|&value| block[value].ty.shape.clone()).collect();
+        let goes_backwards = *self.chosen.entry((kernel.computed.len(), shapes)).or_insert(self.last_went_forwards);
+        self.last_went_forwards = !goes_backwards;
+        goes_backwards
+    }
 }
 
 impl plan::Backend for Backend<'_> {
@@ -68,7 +96,7 @@ impl plan::Backend for Backend<'_> {
             number: self.launches,
             picks: self.picks,
             staged: None,
-            goes_backwards: position % 2 == 1,
+            goes_backwards: self.directions.goes_backwards(block, kernel),
         };
         let variant = |Emitted { when, module, blocks, parameters, tensor_maps, layout }| Variant {
             when: when.map(|when| sizes.id(&when)),

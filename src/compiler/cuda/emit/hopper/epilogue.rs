@@ -1,7 +1,8 @@
 //! Runs an epilogue from a consumer's registers, a *piece* of 16 rows at a time. Each warp works alone.
 //!
 //! A lane has two neighbouring sums of every eight. That suits values of `f32`, of which four lanes then fill a sector.
-//! For halves, the four first trade their sums through shared memory, so that each has eight neighbours.
+//! For halves, the four first trade their sums through shared memory, so that each has eight neighbours. Rows
+//! of an odd length allow no wide access, so there the warp trades until its lanes are neighbours in one row.
 
 use smallvec::smallvec;
 
@@ -41,6 +42,8 @@ pub(super) struct Pieces<'p> {
     is_unrolled: bool,
     /// Where the lanes trade, if they do.
     exchange: Option<Value>,
+    /// Whether each lane then has one column of a span.
+    has_columns: bool,
 }
 
 impl<'p> Pieces<'p> {
@@ -56,6 +59,7 @@ impl<'p> Pieces<'p> {
         let (context, widest) = (e.context, dividing(&product.right.outer, 8));
         let kept = context.kernel.writes.iter().filter(|&&value| context.is_kept(value));
         let trades = widest == 8 && kept.into_iter().any(|&value| context.block[value].ty.dtype.size_in_bytes() < 4);
+        let has_columns = widest == 1 && folds.is_empty();
         let is_unrolled = context.kernel.computed.len() <= MOST_UNROLLED_NODES;
         Ok(Pieces {
             epilogue: Epilogue::new(context, product, folds, if trades { widest } else { widest.min(2) })?,
@@ -63,7 +67,8 @@ impl<'p> Pieces<'p> {
             own_rows,
             spans: if is_unrolled && tile[1] % (MOST_SPANS * SPAN) == 0 { MOST_SPANS } else { 1 },
             is_unrolled,
-            exchange: trades.then(|| plan.take(e, BYTES)),
+            exchange: (trades || has_columns).then(|| plan.take(e, BYTES)),
+            has_columns,
         })
     }
 
@@ -75,22 +80,31 @@ impl<'p> Pieces<'p> {
         self.own_rows / WARPGROUP_ROWS * self.across()
     }
 
-    /// The sites of the lane's sums in a `piece`: those of its first row, and those of its second.
-    fn sites(&self, e: &mut Emitter<'_>, WarpCorner { corner, down }: WarpCorner, piece: Value) -> [Vec<Site>; 2] {
+    /// The sites of the lane's sums in a `piece`, by rows.
+    fn sites(&self, e: &mut Emitter<'_>, WarpCorner { corner, down }: WarpCorner, piece: Value) -> Vec<Vec<Site>> {
         let (in_a_run, (_, lane)) = (if self.exchange.is_some() { 8 } else { 2 }, e.warp_and_lane());
         let ((g, t), (group, across)) = (e.div_rem(lane, QUAD), e.div_rem(piece, self.across()));
         let (own_row, own_column) = (e.add(down, g), e.mul(t, in_a_run));
         let (group_start, piece_start) = (e.mul(group, WARPGROUP_ROWS), e.mul(across, self.spans * SPAN));
-        [0, 8].map(|further| {
+        // The lane's first row and column, and how much further its others are.
+        let (first, rows, columns): (_, Vec<i64>, Vec<i64>) = if self.has_columns {
+            ([down, lane], (0..16).collect(), (0..self.spans).map(|span| span * SPAN).collect())
+        } else {
+            let positions = (0..8 * self.spans).step_by(self.epilogue.width as usize);
+            let columns = positions.map(|position| position / in_a_run * in_a_run * QUAD + position % in_a_run);
+            ([own_row, own_column], vec![0, 8], columns.collect())
+        };
+        let of_row = |further: i64| {
             let further = e.add(group_start, further);
-            let row = e.add(own_row, further);
-            let site = |position: i64| {
-                let further = e.add(piece_start, position / in_a_run * in_a_run * QUAD + position % in_a_run);
-                let column = e.add(own_column, further);
+            let row = e.add(first[0], further);
+            let site = |&further: &i64| {
+                let further = e.add(piece_start, further);
+                let column = e.add(first[1], further);
                 self.epilogue.site(e, corner, self.tile, [row, column])
             };
-            (0..8 * self.spans).step_by(self.epilogue.width as usize).map(site).collect()
-        })
+            columns.iter().map(site).collect()
+        };
+        rows.into_iter().map(of_row).collect()
     }
 
     fn preload_piece(&self, e: &mut Emitter<'_>, place: WarpCorner, piece: Value) {
@@ -103,8 +117,10 @@ impl<'p> Pieces<'p> {
     fn ahead(&self, e: &Emitter<'_>) -> i64 {
         let registers = |(value, offset): (NodeId, &Expr)| {
             let bytes = e.context.block[value].ty.dtype.size_in_bytes() as i64;
-            let in_a_row = if offset.mentions(COLUMN) { 8 * self.spans / self.epilogue.width } else { 1 };
-            let rows = if offset.mentions(OUTER) { 2 } else { 1 };
+            let [rows, in_a_row] =
+                if self.has_columns { [16, self.spans] } else { [2, 8 * self.spans / self.epilogue.width] };
+            let in_a_row = if offset.mentions(COLUMN) { in_a_row } else { 1 };
+            let rows = if offset.mentions(OUTER) { rows } else { 1 };
             rows * in_a_row * (bytes * self.epilogue.width / 4).max(1)
         };
         let of_a_piece: i64 = direct_loads(&self.epilogue.body).map(registers).sum();
@@ -123,15 +139,24 @@ impl<'p> Pieces<'p> {
             sums.0.iter().flat_map(|row| row.chunks((self.spans * QUAD) as usize)).collect();
         let store_piece = |e: &mut Emitter<'_>, piece: Value| {
             self.preload_piece(e, place, piece);
-            let blocks = match self.exchange {
+            let by_rows = |blocks: Vec<[Value; 4]>| -> Vec<Vec<Value>> {
+                [0, 2].map(|first| blocks.iter().flat_map(|block| [block[first], block[first + 1]]).collect()).into()
+            };
+            let rows = match self.exchange {
                 Some(start) => {
                     let own = e.mul_add(consumer.warp, WARP_BYTES, start);
-                    trade(e, own, &pieces, piece)
+                    send(e, own, &pieces, piece);
+                    let rows = if self.has_columns {
+                        receive_columns(e, own, self.spans)
+                    } else {
+                        by_rows(receive_blocks(e, own, self.spans))
+                    };
+                    e.warp_barrier();
+                    rows
                 }
-                None => pick(e, &pieces, piece),
+                None => by_rows(pick(e, &pieces, piece)),
             };
-            for (row, (sites, folds)) in self.sites(e, place, piece).iter().zip(folds).enumerate() {
-                let own: Vec<Value> = blocks.iter().flat_map(|block| [block[2 * row], block[2 * row + 1]]).collect();
+            for ((sites, own), folds) in self.sites(e, place, piece).iter().zip(rows).zip(folds.into_iter().cycle()) {
                 for (site, lanes) in sites.iter().zip(own.chunks(self.epilogue.width as usize)) {
                     let given: Vec<Lanes> =
                         [lanes.into()].into_iter().chain(folds.iter().map(|&fold| smallvec![fold])).collect();
@@ -185,20 +210,39 @@ fn pick(e: &mut Emitter<'_>, pieces: &[&[[Variable; 4]]], number: Value) -> Vec<
     picked.iter().map(|block| block.map(|sum| e.get(sum))).collect()
 }
 
-/// For each span of one piece, the parts that the four lanes of a quad have of one block. Lane `t` gets block `t`.
-fn trade(e: &mut Emitter<'_>, start: Value, pieces: &[&[[Variable; 4]]], number: Value) -> Vec<[Value; 4]> {
+/// Puts the warp's sums of one piece in shared memory from `start` on, each block in the place of one lane of its quad.
+fn send(e: &mut Emitter<'_>, start: Value, pieces: &[&[[Variable; 4]]], number: Value) {
     let (_, lane) = e.warp_and_lane();
     let (t, quad) = (e.and(lane, QUAD - 1), e.and(lane, -QUAD));
-    let (own_sender, inbox) = (e.mul_add(t, SENDER_BYTES, start), Space::Shared.at(e.mul_add(lane, 16, start)));
+    let own_sender = e.mul_add(t, SENDER_BYTES, start);
     let outbox = Space::Shared.at(e.mul_add(quad, 16, own_sender));
     with_piece(e, pieces, number, |e, position, sums| {
         let (span, receiver) = (position as i64 / QUAD, position as i64 % QUAD);
         e.store(outbox.plus(span * QUAD * SENDER_BYTES + 16 * receiver), &sums);
     });
     e.warp_barrier();
+}
+
+/// For each span, the parts that the four lanes of a quad had of one block. Lane `t` gets block `t`.
+fn receive_blocks(e: &mut Emitter<'_>, start: Value, spans: i64) -> Vec<[Value; 4]> {
+    let (_, lane) = e.warp_and_lane();
+    let inbox = Space::Shared.at(e.mul_add(lane, 16, start));
     let part =
         |sender: i64| e.load(inbox.plus(sender * SENDER_BYTES), Ty::F32, 4, 4).into_inner().expect("there are four");
-    let parts = (0..pieces[0].len() as i64).map(part).collect();
-    e.warp_barrier();
-    parts
+    (0..spans * QUAD).map(part).collect()
+}
+
+/// For each of the 16 rows, the sum in the lane's own column of each span.
+fn receive_columns(e: &mut Emitter<'_>, start: Value, spans: i64) -> Vec<Vec<Value>> {
+    let (_, lane) = e.warp_and_lane();
+    let (block, column) = e.div_rem(lane, 8);
+    let (sender, second) = e.div_rem(column, 2);
+    let from_sender = e.mul_add(sender, SENDER_BYTES, start);
+    let of_block = e.mul_add(block, 16, from_sender);
+    let first = Space::Shared.at(e.mul_add(second, 4, of_block));
+    let of_row = |row: i64| {
+        let own = first.plus(row % 8 * QUAD * 16 + row / 8 * 8);
+        (0..spans).map(|span| e.load(own.plus(span * QUAD * SENDER_BYTES), Ty::F32, 4, 1)[0]).collect()
+    };
+    (0..16).map(of_row).collect()
 }
