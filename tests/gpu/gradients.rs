@@ -81,7 +81,7 @@ fn the_gradient_of_a_loss_scatters_nothing_and_still_checks_its_targets() -> Res
     assert!(!kernels.contains("scatter"), "{kernels}");
 
     let one_hot =
-        compile(|at: &Tensor| Tensor::zeros([2, 5], DType::F32).scatter(1, at, &Tensor::ones([2, 1], DType::F32)));
+        compile(|at: &Tensor| Tensor::zeros([2, 5], DType::F32).scatter(1, at, Tensor::ones([2, 1], DType::F32)));
     let error = one_hot.call(&Tensor::from_vec(vec![1i64, 5], [2, 1]).to(GPU)).and_then(|own| own.to_vec::<f32>());
     assert_eq!(error.unwrap_err().kind(), ErrorKind::Index);
     Ok(())

@@ -86,7 +86,7 @@ fn attention_at_each_width_of_head() {
         // The least number of all, as models use it, hides the first keys.
         let hidden = Tensor::arange(0, sizes[1], DType::I64).lt(sizes[1] as i64 / 2);
         let least = if dtype == DType::F16 { -65504.0 } else { -3.38e38 };
-        inputs.push(hidden.unsqueeze(1).where_cond(least, &random(&[48, sizes[1], 1], 3)).cast(dtype));
+        inputs.push(hidden.unsqueeze(1).where_cond(least, random(&[48, sizes[1], 1], 3)).cast(dtype));
         let biased = |x: &[Tensor]| x[0].scaled_dot_product_attention(&x[1], &x[2], &x[3].transpose(1, 2));
         has_on_hopper(&agrees(biased, &inputs, tolerance), "keys, by warpgroups");
     }
