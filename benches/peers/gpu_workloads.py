@@ -211,7 +211,7 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
     "smollm2-135m": partial(decoder, 576, 30, 9, 3, 1536, 49152),
     "llama-1b": partial(decoder, 2048, 16, 32, 8, 8192, 128256),
     "gpt2-training": partial(gpt2, 50304),
-    # No rule was tuned on these.
+    # Other shapes and types, and imported models.
     "matmul-odd": formula(f.linear, (3001, 1003), (5003, 1003)),
     "attention-causal-odd": formula(partial(f.scaled_dot_product_attention, is_causal=True), *3 * [(3, 20, 1111, 96)]),
     "bert-7x333-f16": partial(encoder, 7, 333, 768, 12, torch.float16),

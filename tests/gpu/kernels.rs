@@ -38,7 +38,10 @@ fn large_products_of_halves() {
         let inputs = [whole(&[rows, depth], DType::F16, 0), whole(&[columns, depth], DType::F16, 1)];
         is_one_kernel(&agrees(|x| x[0].linear(&x[1], None), &inputs, 0.0), "tiles of 128 by ");
         let inputs = [whole(&[depth, rows], DType::F16, 0), whole(&[depth, columns], DType::F16, 1)];
-        is_one_kernel(&agrees(|x| x[0].t().matmul(&x[1]), &inputs, 0.0), "tiles of 128 by ");
+        let kernels = agrees(|x| x[0].t().matmul(&x[1]), &inputs, 0.0);
+        // Lines that are not aligned are copied first.
+        let product = if rows % 8 == 0 { &kernels[..] } else { kernels.split_once("pad\n").expect(&kernels).1 };
+        is_one_kernel(product, "tiles of 128 by ");
     }
 }
 
