@@ -40,8 +40,9 @@ fn large_products_of_halves() {
         let inputs = [whole(&[depth, rows], DType::F16, 0), whole(&[depth, columns], DType::F16, 1)];
         let kernels = agrees(|x| x[0].t().matmul(&x[1]), &inputs, 0.0);
         // Lines that are not aligned are copied first.
-        let product = if rows % 8 == 0 { &kernels[..] } else { kernels.split_once("pad\n").expect(&kernels).1 };
-        is_one_kernel(product, "tiles of 128 by ");
+        let copies = usize::from(rows % 8 != 0);
+        let counts = [" blocks, ", "  pad\n", "tiles of 128 by "].map(|part| kernels.matches(part).count());
+        assert_eq!(counts, [1 + copies, copies, 1], "{kernels}");
     }
 }
 

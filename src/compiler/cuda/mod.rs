@@ -1,7 +1,8 @@
 //! Compiles a graph for an NVIDIA GPU.
 //!
 //! [`spell`] writes a block in the terms that the kernels have, [`group`] gathers its stored values into [`kernels`],
-//! [`join`] saves launches among those, and [`emit`] writes each as [`thread`] IR, which prints as PTX. [`assemble`] joins the parts as a program.
+//! [`join`] saves launches among those, and [`emit`] writes each as [`thread`] IR, which prints as PTX. [`assemble`]
+//! joins the parts as a program.
 
 mod assemble;
 mod attention;
