@@ -100,7 +100,7 @@ fn a_warm_call_at_a_new_position_only_replays_a_graph() -> Result<()> {
     };
     let (compiled, mut expected_cache) = (compile(step), Tensor::zeros([40, 16], DType::F32));
     let counts =
-        || [c"cuMemAlloc_v2", c"cuMemHostAlloc", c"cuModuleLoadDataEx", c"cuGraphInstantiateWithFlags"].map(count);
+        || [c"cuMemAlloc_v2", c"cuMemHostAlloc", c"cuLibraryLoadData", c"cuGraphInstantiateWithFlags"].map(count);
     let (mut cache, mut when_warm) = (expected_cache.to(GPU), None);
     for at in 0..40 {
         let (x, replays) = (random(&[1, 16], at as u64), count(c"cuGraphLaunch"));

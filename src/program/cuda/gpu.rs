@@ -33,7 +33,7 @@ impl Gpu {
     /// The first version of CUDA whose driver has all that its code and the runtime use.
     pub(crate) fn oldest_driver(self) -> (i32, i32) {
         match self {
-            Gpu::Sm80 => (11, 4),
+            Gpu::Sm80 => (12, 0),
             Gpu::Sm90a => (12, 3),
         }
     }

@@ -155,9 +155,12 @@ functions! {
     wait_for_event = "cuEventSynchronize"(Handle);
     time_between = "cuEventElapsedTime"(*mut f32, Handle, Handle);
     destroy_event = "cuEventDestroy_v2"(Handle);
-    load_module = "cuModuleLoadDataEx"(*mut Handle, *const c_char, c_uint, *mut c_int, *mut *mut c_void);
+    load_library = "cuLibraryLoadData"(
+        *mut Handle, *const c_char, *mut c_int, *mut *mut c_void, c_uint, *mut c_int, *mut *mut c_void, c_uint
+    );
+    module = "cuLibraryGetModule"(*mut Handle, Handle);
     function = "cuModuleGetFunction"(*mut Handle, Handle, *const c_char);
-    unload_module = "cuModuleUnload"(Handle);
+    unload_library = "cuLibraryUnload"(Handle);
     set_function_attribute = "cuFuncSetAttribute"(Handle, c_int, c_int);
     launch = "cuLaunchKernel"(
         Handle, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, Handle, *mut *mut c_void, *mut *mut c_void

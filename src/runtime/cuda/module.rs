@@ -1,5 +1,7 @@
 //! [`Loaded`]: a module that the driver has compiled. Equal PTX is compiled once in a process, and the driver keeps
 //! its work on disk for the next.
+//!
+//! Each is loaded as a library. The driver compiles those side by side, and plain modules only one at a time.
 
 use std::ffi::{CStr, CString, c_int, c_void};
 use std::ptr::{null_mut, without_provenance_mut};
@@ -18,6 +20,7 @@ use crate::program::cuda::{ENTRY, Module};
 /// Values of `CUjit_option`.
 const ERROR_LOG: c_int = 5;
 const ERROR_LOG_BYTES: c_int = 6;
+const LOG_BYTES: usize = 1024;
 /// The `CUfunction_attribute` that lets a block have more than 48 KB of shared memory.
 const MOST_SHARED_BYTES: c_int = 8;
 
@@ -26,8 +29,10 @@ static KNOWN: PerGpu<Mutex<FxHashMap<u128, Weak<Loaded>>>> = PerGpu::new();
 
 pub(super) struct Loaded {
     context: &'static Context,
-    module: Handle,
+    library: Handle,
     function: Handle,
+    /// The driver keeps its address for as long as the library, which it may compile again for another context.
+    log: Vec<u8>,
     threads: u32,
     shared_bytes: u32,
     starts_early: bool,
@@ -53,25 +58,36 @@ impl Loaded {
         let _stage = stage!("driver");
         let text = |text: &str| CString::new(text).map_err(|_| error!(Format, "a kernel's PTX holds a zero byte"));
         let (driver, ptx, entry) = (gpu.driver, text(ptx)?, text(ENTRY)?);
-        let (mut module, mut log) = (Handle::NULL, [0u8; 1024]);
-        let mut options = [ERROR_LOG, ERROR_LOG_BYTES];
-        let mut values: [*mut c_void; 2] = [log.as_mut_ptr().cast(), without_provenance_mut(log.len() - 1)];
-        // SAFETY: the PTX ends with a zero, each option has its value, and the log has the stated room.
-        let status =
-            unsafe { (driver.load_module)(&mut module, ptx.as_ptr(), 2, options.as_mut_ptr(), values.as_mut_ptr()) };
-        let log = CStr::from_bytes_until_nul(&log).unwrap_or_default().to_string_lossy();
-        driver.check(status, format!("compile a kernel {}", log.trim()).trim_end())?;
-
         let mut loaded = Loaded {
             context: gpu.context,
-            module,
+            library: Handle::NULL,
             function: Handle::NULL,
+            log: vec![0; LOG_BYTES],
             threads: *threads,
             shared_bytes: *shared_bytes,
             starts_early: *starts_early,
         };
-        // SAFETY: the module is loaded, and the name ends with a zero.
+        let (mut module, mut options) = (Handle::NULL, [ERROR_LOG, ERROR_LOG_BYTES]);
+        let mut values: [*mut c_void; 2] = [loaded.log.as_mut_ptr().cast(), without_provenance_mut(LOG_BYTES - 1)];
+        let (options, values) = (options.as_mut_ptr(), values.as_mut_ptr());
+        // The driver's settings decide which of the two steps compiles.
+        let check = |status| {
+            let log = CStr::from_bytes_until_nul(&loaded.log).unwrap_or_default().to_string_lossy();
+            driver.check(status, format!("compile a kernel {}", log.trim()).trim_end())
+        };
+        // SAFETY: the PTX and the name end with a zero, each option has its value, and the log has the stated room.
         unsafe {
+            check((driver.load_library)(
+                &mut loaded.library,
+                ptx.as_ptr(),
+                options,
+                values,
+                2,
+                null_mut(),
+                null_mut(),
+                0,
+            ))?;
+            check((driver.module)(&mut module, loaded.library))?;
             driver.check((driver.function)(&mut loaded.function, module, entry.as_ptr()), "find a kernel")?;
             let status = (driver.set_function_attribute)(loaded.function, MOST_SHARED_BYTES, *shared_bytes as c_int);
             driver.check(status, "give a kernel its shared memory")?;
@@ -173,10 +189,12 @@ impl Loaded {
 
 impl Drop for Loaded {
     fn drop(&mut self) {
-        if let Ok(gpu) = self.context.enter() {
+        if self.library != Handle::NULL
+            && let Ok(gpu) = self.context.enter()
+        {
             let _ = gpu.synchronize();
             // SAFETY: nothing else has the handle, and the launches of its kernel have ended.
-            let _ = unsafe { (gpu.driver.unload_module)(self.module) };
+            let _ = unsafe { (gpu.driver.unload_library)(self.library) };
         }
     }
 }

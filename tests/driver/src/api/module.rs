@@ -14,20 +14,26 @@ const ERROR_LOG: [c_uint; 2] = [5, 6];
 const MAX_DYNAMIC_SHARED_SIZE_BYTES: c_uint = 8;
 const PREFERRED_SHARED_MEMORY_CARVEOUT: c_uint = 9;
 
-/// Loads PTX into the current context. The options for logs are honored, and the others only tune a compiler.
+/// Loads PTX as a library, whose one module is in the current context. The options for logs are honored, and the others only tune a compiler.
 ///
 /// # Safety
 /// `image` must be null or a NUL-terminated string. `options` and `values` must each have `count` elements, and a log
 /// buffer among the values must be as large as the size given for it.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn cuModuleLoadDataEx(
-    module: Out<Handle>,
+pub unsafe extern "C" fn cuLibraryLoadData(
+    library: Out<Handle>,
     image: *const c_void,
-    count: c_uint,
     options: *const c_uint,
     values: *mut *mut c_void,
+    count: c_uint,
+    _library_options: *const c_uint,
+    _library_values: *mut *mut c_void,
+    library_option_count: c_uint,
 ) -> Status {
-    produce("cuModuleLoadDataEx", module, || {
+    produce("cuLibraryLoadData", library, || {
+        if library_option_count > 0 {
+            return Err(Error::NotSupported.report("unsupported option of a library"));
+        }
         // Other threads may use the driver while this one parses.
         let device = Driver::lock_current()?.1;
         if image.is_null() || count > 0 && (options.is_null() || values.is_null()) {
@@ -62,6 +68,12 @@ unsafe fn write_log(options: &[c_uint], values: &mut [*mut c_void], log: [c_uint
     }
 }
 
+/// The module of a library, which here has the same handle.
+#[unsafe(no_mangle)]
+pub extern "C" fn cuLibraryGetModule(module: Out<Handle>, library: Handle) -> Status {
+    produce("cuLibraryGetModule", module, || Driver::lock_current().map(|_| library))
+}
+
 /// Finds a kernel by name.
 ///
 /// # Safety
@@ -78,10 +90,10 @@ pub unsafe extern "C" fn cuModuleGetFunction(function: Out<Handle>, module: Hand
     })
 }
 
-/// Runs the work of the module's device, then unloads the module.
+/// Runs the work of the library's device, then unloads it.
 #[unsafe(no_mangle)]
-pub extern "C" fn cuModuleUnload(module: Handle) -> Status {
-    call("cuModuleUnload", || Driver::lock_current()?.0.unload_module(module))
+pub extern "C" fn cuLibraryUnload(library: Handle) -> Status {
+    call("cuLibraryUnload", || Driver::lock_current()?.0.unload_module(library))
 }
 
 /// Sets a kernel's limit of dynamic shared memory, or its preferred carveout, which is only a hint.

@@ -85,12 +85,16 @@ impl Gpu {
     /// Loads a module and returns its kernel `test`, or the status and the error log.
     pub fn load(&self, ptx: &str) -> Result<Handle, (c_uint, String)> {
         let ptx = CString::new(ptx).expect("the text has no NUL");
-        let (mut module, mut function, mut log) = (null_mut(), null_mut(), [0u8; 512]);
+        let ([mut library, mut module, mut function], mut log) = ([null_mut(); 3], [0u8; 512]);
         let (options, mut values) = ([5, 6], [log.as_mut_ptr().expose_provenance(), log.len()]);
-        let status = cu!(self, cuModuleLoadDataEx(
-            &mut module => *mut Handle, ptx.as_ptr() => *const c_char,
-            2 => c_uint, options.as_ptr() => *const c_uint, values.as_mut_ptr() => *mut usize
+        let mut status = cu!(self, cuLibraryLoadData(
+            &mut library => *mut Handle, ptx.as_ptr() => *const c_char,
+            options.as_ptr() => *const c_uint, values.as_mut_ptr() => *mut usize, 2 => c_uint,
+            null() => *const c_uint, null_mut() => *mut usize, 0 => c_uint
         ));
+        if status == 0 {
+            status = cu!(self, cuLibraryGetModule(&mut module => *mut Handle, library => Handle));
+        }
         if status != 0 {
             return Err((status, String::from_utf8_lossy(&log[..values[1]]).into_owned()));
         }
