@@ -69,7 +69,14 @@ pub fn define<'t>(name: &str, folder: &Path, tensors: &'t Tensors, form: Form) -
             return Ok(Box::new(move || function.call(&inputs)));
         }
         Form::Dynamic => compiler.gpus([Gpu::Sm80, Gpu::Sm90a]).compile(forward).aot_compile(&any_batch(&inputs))?,
-        Form::Tuned(budget) => compiler.autotune(Autotune::within(budget)).compile(forward).aot_compile(&inputs)?,
+        Form::Tuned(budget) => {
+            let tuning = Autotune::within(budget).on_progress(|progress| {
+                if progress.finished {
+                    eprintln!("  {progress}");
+                }
+            });
+            compiler.autotune(tuning).compile(forward).aot_compile(&inputs)?
+        }
     };
     artifact.save(folder.join("model.kiln"))?;
     Ok(Box::new(move || artifact.call(&inputs)))
