@@ -51,6 +51,9 @@ fn products_read_operands_in_any_layout_and_store_any_type() {
     // These lines are not aligned, so the product reads a copy.
     let inputs = [whole(&[1100, 147], DType::F16, 0), whole(&[147, 421], DType::F16, 1)];
     has_on_hopper(&agrees(|x| x[0].matmul(&x[1]), &inputs, 0.0), "warpgroups");
+    // Nor are the five parts of this depth.
+    let inputs = [whole(&[130, 5125], DType::F16, 0), whole(&[5125, 264], DType::F16, 1)];
+    has_on_hopper(&agrees(|x| x[0].matmul(&x[1]), &inputs, 0.0), "warpgroups");
 }
 
 #[test]

@@ -92,3 +92,27 @@ fn small_kernels_of_any_sizes_share_a_launch() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn a_bundle_stays_open_while_large_kernels_go_by() -> Result<()> {
+    let several = |x: &Vec<Tensor>| vec![&x[0] + 1, x[1].softmax(-1), x[2].abs(), x[1].cumsum(1), &x[3] * 3];
+    let inputs: Vec<Tensor> = [&[11][..], &[4, 33], &[12], &[13]].map(|shape| whole(shape, DType::F32, 0)).into();
+    let (got, profile) = tracekiln::debug::profile(|| compile(several).call(&inputs.to(GPU)));
+    for (got, expected) in got?.iter().zip(several(&inputs)) {
+        assert!(got.allclose(&expected, 1e-6, 1e-6)?);
+    }
+    assert_eq!(profile.kernels().len(), 3, "{profile}");
+
+    // The rows that these take would keep their whole matrices in memory.
+    let rows = |x: &Tensor| {
+        let mut layer = x.clone();
+        let row = |length| {
+            layer = layer.cumsum(1);
+            layer.select(0, 0).narrow(0, 0, length) + 1
+        };
+        [9, 10, 11].map(row).to_vec()
+    };
+    let (got, profile) = tracekiln::debug::profile(|| compile(rows).call(&random(&[513, 512], 0).to(GPU)));
+    assert!(got.is_ok() && !profile.to_string().contains("to a thread; "), "{profile}");
+    Ok(())
+}

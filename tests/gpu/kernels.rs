@@ -54,6 +54,10 @@ fn products_read_operands_in_any_layout() {
             is_one_kernel(&agrees(|x| x[0].transpose(0, 1).matmul(&x[1]), &inputs, 0.0), "contract");
         }
     }
+    // Large tiles of `f32` are turned on their way, unless they lie so already.
+    let x = [whole(&[96, 68, 68], DType::F32, 0)];
+    is_one_kernel(&agrees(|x| x[0].matmul(&x[0]), &x, 0.0), "128 by 128");
+    is_one_kernel(&agrees(|x| x[0].transpose(1, 2).matmul(&x[0].narrow(2, 1, 65)), &x, 0.0), "128 by 128");
 }
 
 #[test]
@@ -142,6 +146,17 @@ fn long_folds_are_shared_among_blocks() {
         let x = [whole(&shape, DType::F32, 0)];
         agrees(|x| x[0].sum(axis), &x, 0.0);
         agrees(|x| x[0].argmax(axis), &x, 0.0);
+    }
+}
+
+#[test]
+fn a_fold_across_rows_has_an_epilogue() {
+    for shape in [[3, 700, 12], [2, 129, 5]] {
+        let x = [whole(&shape, DType::F16, 0), whole(&[shape[2]], DType::F16, 1)];
+        is_one_kernel(&agrees(|x| (x[0].sum(1) + &x[1]).relu(), &x, 0.0), "results");
+        // No thread has the results that these need.
+        agrees(|x| x[0].sum(1).flip(1) + x[0].amax(1), &x, 0.0);
+        agrees(|x| x[0].sum(1).unsqueeze(1) + &x[0], &x, 0.0);
     }
 }
 

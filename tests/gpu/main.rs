@@ -14,6 +14,7 @@ mod joined;
 mod kernels;
 mod load;
 mod math;
+mod parts;
 mod quantized;
 mod semantics;
 mod stand_in;

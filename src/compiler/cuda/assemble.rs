@@ -6,6 +6,7 @@ use super::emit::{self, Emitted, Pick};
 use super::group::schedule;
 use super::join::join;
 use super::kernels::{self, Kind, Schedule};
+use super::key_parts::{KeyParts, with_key_parts};
 use super::spell::layouts;
 use crate::base::observe::stage;
 use crate::base::{Expr, Interner, Result};
@@ -71,7 +72,7 @@ impl plan::Backend for Backend<'_> {
     type Launch = Kernel;
 
     fn schedule(&mut self, given: &Block) -> Schedule {
-        join(schedule(given, &self.layouts, self.gpu))
+        with_key_parts(join(schedule(given, &self.layouts, self.gpu)))
     }
 
     fn outline(schedule: &Schedule) -> (&Spelled, Vec<Task>) {
@@ -112,7 +113,11 @@ impl plan::Backend for Backend<'_> {
         for part in kernel.parts().into_iter().filter(|part| !matches!(part.kind, Kind::Bundle(_))) {
             let (own_flops, most_touched) = match &part.kind {
                 Kind::Product(product) => (product.flops(), None),
-                Kind::Attention(attention) => (attention.flops(), None),
+                Kind::KeyParts(attention) => (attention.flops(), None),
+                Kind::Attention(attention) => {
+                    let is_merging = attention.parts.as_ref().map_or(Expr::ZERO, KeyParts::are_used);
+                    (attention.flops() * (Expr::ONE - is_merging), None)
+                }
                 _ => (Expr::ZERO, part.sweeps.first().map(|sweep| Expr::product(&sweep.shape))),
             };
             flops = flops + own_flops;
@@ -137,7 +142,7 @@ impl plan::Backend for Backend<'_> {
 
 fn numbered(map: TensorMap<Expr>, sizes: &mut SizeTableBuilder) -> TensorMap<SizeId> {
     let [length, lines, stride] = [map.length, map.lines, map.stride].map(|size| sizes.id(&size));
-    TensorMap { place: map.place, length, lines, stride, box_lines: map.box_lines }
+    TensorMap { place: map.place, length, lines, stride, box_lines: map.box_lines, is_permuted: map.is_permuted }
 }
 
 /// The values that are whole once the kernel at `position` has run. A later one may write more of a concatenation.

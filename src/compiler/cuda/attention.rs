@@ -4,6 +4,7 @@
 use rustc_hash::FxHashSet;
 
 use super::gradient::Gradient;
+use super::key_parts::KeyParts;
 use super::matrix::Product;
 use crate::base::{DType, Expr, Scalar};
 use crate::compiler::fuse::{Masking, behind_reshapes, is_control, literal_behind_views};
@@ -16,6 +17,7 @@ const WIDEST_HEAD_OF_F32: i64 = 240;
 const MOST_STEPS: usize = 32;
 
 /// `mixing` multiplies weights that come, element by element, from products of the same shape, and never exist whole.
+#[derive(Clone)]
 pub(super) struct Attention {
     /// One product, or for a gradient perhaps two.
     pub sources: Vec<Product>,
@@ -31,9 +33,12 @@ pub(super) struct Attention {
     pub halves: Option<DType>,
     /// The nodes from the sources to the weights. Nothing else uses them.
     pub inner: FxHashSet<NodeId>,
+    /// Set if some calls share its keys among blocks.
+    pub parts: Option<KeyParts>,
 }
 
 /// The weights are `exp(scores - peak)`.
+#[derive(Clone)]
 pub(super) struct Softmax {
     /// The greatest score of each row. Where it is minus infinity, 0 is subtracted instead.
     pub peak: NodeId,
@@ -142,7 +147,17 @@ impl Attention {
         let softmax = Some(Softmax { peak, total, scale: scale(block, masking.unmasked, scoring.node) });
         let (sources, period) =
             (vec![scoring], block[scores].ty.shape.iter().rev().nth(1).cloned().unwrap_or(Expr::ONE));
-        (is_plain && fits).then_some(Attention { sources, scores, period, masking, softmax, mixing, halves, inner })
+        (is_plain && fits).then_some(Attention {
+            sources,
+            scores,
+            period,
+            masking,
+            softmax,
+            mixing,
+            halves,
+            inner,
+            parts: None,
+        })
     }
 
     pub fn of_gradient(block: &Block, Gradient { mixing, sources, inner, halves }: Gradient) -> Attention {
@@ -171,6 +186,7 @@ impl Attention {
             mixing,
             halves,
             inner: inner.into_iter().collect(),
+            parts: None,
         }
     }
 

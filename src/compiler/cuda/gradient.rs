@@ -137,8 +137,7 @@ pub(super) fn push_turned(block: &mut Block, id: NodeId) -> NodeId {
 }
 
 /// The nodes that lead, element by element, to `last` from products of this `shape` that could be scores. They are in
-/// order, and start
-/// with such a product.
+/// order, and start with such a product.
 fn leading_from_products(block: &Block, last: NodeId, shape: &Shape) -> Option<Vec<NodeId>> {
     let keeps_places = |node: &Node| node.op.is_elementwise() || matches!(node.op, Op::Reshape(_));
     let (mut seen, mut pending) = (vec![last], vec![last]);

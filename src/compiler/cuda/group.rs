@@ -365,6 +365,9 @@ impl<'a> Grouper<'a> {
                 (rows.clone(), columns.clone(), true)
             }
             (Kind::Rows { rows, columns }, Kind::Map { .. }) if is_store => (rows.clone(), columns.clone(), true),
+            (Kind::Fold, Kind::Map { .. }) if is_store => {
+                (Expr::ONE, self.block[kernel.sweeps[0].node].ty.count(), false)
+            }
             (Kind::Product(product), Kind::Map { .. }) if ends_epilogue => {
                 (product.rows(), product.right.outer.clone(), false)
             }

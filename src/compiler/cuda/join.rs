@@ -46,7 +46,7 @@ fn with_prologues(block: &Block, mut kernels: Vec<Kernel>) -> Vec<Kernel> {
         if is_worthwhile {
             is_absorbed[position] = true;
             for &product in products {
-                let prologue = copy_of(&kernels[position]);
+                let prologue = kernels[position].clone();
                 let product = &mut kernels[product];
                 product.reads.retain(|&value| value != operand);
                 add_new(&mut product.reads, &prologue.reads);
@@ -77,17 +77,6 @@ fn reads_only_as_left(block: &Block, kernel: &Kernel, operand: NodeId) -> bool {
         && !in_epilogue.any(|&node| block[node].inputs.contains(&operand))
 }
 
-fn copy_of(kernel: &Kernel) -> Kernel {
-    let kind = match &kernel.kind {
-        Kind::Map { count } => Kind::Map { count: count.clone() },
-        Kind::Rows { rows, columns } => Kind::Rows { rows: rows.clone(), columns: columns.clone() },
-        _ => unreachable!("no other kind is a prologue"),
-    };
-    let Kernel { sweeps, writes, reads, computed, .. } = kernel;
-    let (writes, reads, computed) = (writes.clone(), reads.clone(), computed.clone());
-    Kernel { kind, sweeps: sweeps.clone(), writes, reads, computed, prologue: None }
-}
-
 fn in_bundles(block: &Block, kernels: Vec<Kernel>) -> Vec<Kernel> {
     let (mut ordered, mut members) = (Vec::new(), Vec::<Kernel>::new());
     for kernel in kernels {
@@ -96,11 +85,17 @@ fn in_bundles(block: &Block, kernels: Vec<Kernel>) -> Vec<Kernel> {
         // A scatter's taking over of its base is no launch. It may go first, unless a member reads that base.
         let takes_over =
             matches!(&kernel.kind, Kind::Control(step) if matches!(block[step.node].op, Op::Scatter { .. }));
-        if takes_over && is_independent && !members.iter().flat_map(|member| &member.reads).any(touches) {
+        let is_small = is_small(&kernel);
+        // So may a kernel that cannot be a member, unless putting the bundle off would keep a large value in memory.
+        let is_large = |&value: &NodeId| typical(&block[value].ty.count()) > MOST_ELEMENTS;
+        let goes_first = match kernel.kind {
+            Kind::Control(_) => takes_over && !members.iter().flat_map(|member| &member.reads).any(touches),
+            _ => !is_small && !kernel.is_check() && !members.iter().flat_map(|member| &member.reads).any(is_large),
+        };
+        if goes_first && is_independent {
             ordered.push(kernel);
             continue;
         }
-        let is_small = is_small(&kernel);
         if !(is_small && is_independent && has_room(&members, &kernel)) {
             ordered.extend(bundle(std::mem::take(&mut members)));
         }

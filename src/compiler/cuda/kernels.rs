@@ -14,8 +14,9 @@ pub(super) struct Schedule {
     pub kernels: Vec<Kernel>,
 }
 
-/// A kernel has no scratch. Its threads keep folds and products in registers, and compute each of its other values
+/// The threads of a kernel keep folds and products in registers, and compute each of its other values
 /// again wherever they need it. Only those that another kernel reads reach memory.
+#[derive(Clone)]
 pub(super) struct Kernel {
     pub kind: Kind,
     pub sweeps: Vec<Sweep>,
@@ -28,6 +29,7 @@ pub(super) struct Kernel {
     pub prologue: Option<Box<Kernel>>,
 }
 
+#[derive(Clone)]
 pub(super) enum Kind {
     /// Sweeps that each store so many elements.
     Map {
@@ -42,7 +44,9 @@ pub(super) enum Kind {
     Product(Box<Product>),
     /// Likewise, with sweeps for each row too.
     Attention(Box<Attention>),
-    /// One fold across rows, or the first part of a long one.
+    /// The same attention over each [part](super::key_parts) of its keys. It has no sweeps.
+    KeyParts(Box<Attention>),
+    /// One fold across rows, or the first part of a long one, with any later sweeps as its epilogue.
     Fold,
     Scan,
     Scatter,

@@ -1,8 +1,8 @@
 //! Compiles a graph for an NVIDIA GPU.
 //!
 //! [`spell`] writes a block in the terms that the kernels have, [`group`] gathers its stored values into [`kernels`],
-//! [`join`] saves launches among those, and [`emit`] writes each as [`thread`] IR, which prints as PTX. [`assemble`]
-//! joins the parts as a program.
+//! [`join`] saves launches among those, [`key_parts`] adds some, and [`emit`] writes each as [`thread`] IR, which prints
+//! as PTX. [`assemble`] joins it all as a program.
 
 mod assemble;
 mod attention;
@@ -12,6 +12,7 @@ mod gradient;
 mod group;
 mod join;
 mod kernels;
+mod key_parts;
 mod math;
 mod matrix;
 mod spell;

@@ -13,7 +13,7 @@ const KEY: Symbol = Symbol::Loop(2);
 /// Bounds the search through one mask.
 const DEEPEST: usize = 6;
 
-#[derive(PartialEq)]
+#[derive(PartialEq, Clone)]
 pub(crate) enum Limit {
     /// A query sees no key before its own number plus this.
     From(Expr),
@@ -26,6 +26,7 @@ pub(crate) enum Limit {
 
 /// The selections at the end of some scores.
 #[cfg_attr(not(feature = "cuda"), allow(dead_code))]
+#[derive(Clone)]
 pub(crate) struct Masking {
     /// Some of the limits beyond which they hide a score.
     pub limits: Vec<Limit>,

@@ -32,6 +32,13 @@ impl Spelled {
         Spelled { block, sources }
     }
 
+    /// Adds a value in which kernels work on their way to the node `of`. No node reads it.
+    #[cfg(feature = "cuda")]
+    pub fn push_scratch(&mut self, of: NodeId, ty: crate::graph::Type) -> NodeId {
+        self.sources.push(Source { has_same_elements: false, ..self.sources[of.index()] });
+        self.block.push(Node { ty, ..self.block[of].clone() })
+    }
+
     pub fn source(&self, id: NodeId) -> Source {
         self.sources[id.index()]
     }

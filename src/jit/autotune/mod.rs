@@ -70,7 +70,7 @@ pub struct TuningProgress {
 
 impl Autotune {
     /// Stops once `budget` has passed, at the end of the call in hand. About 50 calls must fit in it for each set of
-    /// sizes, or nothing is chosen.
+    /// sizes, or nothing is chosen. On a GPU that is about 80, and the time to compile the function a dozen times.
     pub fn within(budget: Duration) -> Autotune {
         Autotune { budget, points: Vec::new(), on_progress: None }
     }

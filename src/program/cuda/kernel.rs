@@ -108,6 +108,9 @@ pub(crate) struct TensorMap<Size> {
     pub lines: Size,
     pub stride: Size,
     pub box_lines: u32,
+    /// Whether each eight lines are dealt in pairs to the four quarters of a box. A box is then named by its position
+    /// along the lines, 0, its first line over 8, 0, and the offset. Both counts of lines are multiples of 8.
+    pub is_permuted: bool,
 }
 
 /// What a kernel's failure means.

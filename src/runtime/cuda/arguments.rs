@@ -7,7 +7,8 @@ use smallvec::SmallVec;
 use super::context::Current;
 use super::driver::EncodedMap;
 use crate::base::Result;
-use crate::program::cuda::{BOX_LENGTH, MATRIX_ALIGNMENT};
+use crate::program::SizeId;
+use crate::program::cuda::{BOX_LENGTH, MATRIX_ALIGNMENT, TensorMap};
 
 /// Values of `CUtensorMapDataType`, `CUtensorMapInterleave`, `CUtensorMapSwizzle`, `CUtensorMapL2promotion` and
 /// `CUtensorMapFloatOOBfill`.
@@ -28,27 +29,37 @@ impl Arguments {
         Arguments { words: words.into_iter().collect(), tensor_maps: Vec::new() }
     }
 
-    /// Adds a [`TensorMap`](crate::program::cuda::TensorMap) with these values.
+    /// Adds a tensor map, whose place and sizes have these values.
     pub fn add_tensor_map(
         &mut self,
         gpu: &Current,
+        &TensorMap { box_lines, is_permuted, .. }: &TensorMap<SizeId>,
         [address, length, lines, stride]: [u64; 4],
-        box_lines: u32,
     ) -> Result<()> {
         const HALF_BYTES: u64 = 2;
+        const MOST_AXES: usize = 5;
+        // The size of each axis, its stride, and the size of the box along it.
+        let of_lines: &[(u64, u64, u32)] = if is_permuted {
+            &[(2, stride, 2), (lines / 8, 8 * stride, box_lines / 8), (4, 2 * stride, 4)]
+        } else {
+            &[(lines, stride, box_lines)]
+        };
         // The last axis reaches every offset that a coordinate can name.
-        let (sizes, strides) =
-            ([length, lines, 1 << 31], [stride, MATRIX_ALIGNMENT as u64].map(|own| own * HALF_BYTES));
-        let (box_sizes, steps, mut map) = ([BOX_LENGTH as u32, box_lines, 1], [1; 3], EncodedMap::default());
-        // SAFETY: it writes one map, and each list has an entry for each of three axes, but for the first's stride.
+        let (first, last) = ((length, 1, BOX_LENGTH as u32), (1 << 31, MATRIX_ALIGNMENT as u64, 1));
+        let (mut sizes, mut strides, mut box_sizes) = ([0; MOST_AXES], [0; MOST_AXES], [0; MOST_AXES]);
+        for (axis, &(size, stride, box_size)) in [first].iter().chain(of_lines).chain([&last]).enumerate() {
+            (sizes[axis], strides[axis], box_sizes[axis]) = (size, stride * HALF_BYTES, box_size);
+        }
+        let (steps, mut map) = ([1; MOST_AXES], EncodedMap::default());
+        // SAFETY: it writes one map, and each list has an entry for each axis, but for the first's stride.
         let status = unsafe {
             (gpu.driver.for_hopper()?.encode_tensor_map)(
                 &mut map,
                 HALF_WORDS,
-                3,
+                2 + of_lines.len() as u32,
                 address,
                 sizes.as_ptr(),
-                strides.as_ptr(),
+                strides[1..].as_ptr(),
                 box_sizes.as_ptr(),
                 steps.as_ptr(),
                 NOT_INTERLEAVED,

@@ -53,13 +53,15 @@ pub(super) struct Kernels {
     variants: Vec<Vec<Prepared>>,
     modules: Vec<OnceLock<Arc<Loaded>>>,
     pub table_len: usize,
+    /// The entries of the table that are symbols.
+    pub symbols: Vec<usize>,
 }
 
 pub(super) struct Prepared {
     module: ModuleId,
     words: Vec<Source>,
-    /// The address, the length, the lines and the stride of each, and the lines of its box.
-    tensor_maps: Vec<([Source; 4], u32)>,
+    /// Each with the sources of its address, its length, its lines and its stride.
+    tensor_maps: Vec<([Source; 4], TensorMap<SizeId>)>,
     /// The entries of the table that it reads, each with its number.
     pub entries: Vec<(usize, Entry)>,
     /// Whether its number of blocks depends on the call.
@@ -69,9 +71,10 @@ pub(super) struct Prepared {
 }
 
 impl Prepared {
-    /// Whether its tensor maps differ between two tables.
-    pub fn maps_differ(&self, first: &[u64], second: &[u64]) -> bool {
-        let mut sources = self.tensor_maps.iter().flat_map(|(sources, _)| sources);
+    /// Whether it has values that differ between two tables: in a tensor map, or as words for entries that are `fixed`.
+    pub fn differs(&self, [first, second]: [&[u64]; 2], fixed: &[usize]) -> bool {
+        let words = self.words.iter().filter(|word| matches!(word, Source::Table(entry) if fixed.contains(entry)));
+        let mut sources = self.tensor_maps.iter().flat_map(|(sources, _)| sources).chain(words);
         sources.any(|source| matches!(*source, Source::Table(entry) if first[entry] != second[entry]))
     }
 }
@@ -114,9 +117,9 @@ impl TableBuilder<'_> {
         }
     }
 
-    fn tensor_map(&mut self, map: &TensorMap<SizeId>) -> ([Source; 4], u32) {
+    fn tensor_map(&mut self, map: &TensorMap<SizeId>) -> ([Source; 4], TensorMap<SizeId>) {
         let [length, lines, stride] = [map.length, map.lines, map.stride].map(|size| self.source(Entry::Size(size)));
-        ([self.source(Entry::Address(map.place)), length, lines, stride], map.box_lines)
+        ([self.source(Entry::Address(map.place)), length, lines, stride], map.clone())
     }
 }
 
@@ -143,7 +146,9 @@ impl Kernels {
         }
         let (modules, table_len) =
             (program.code.modules.iter().map(|_| OnceLock::new()).collect(), STATUS_ENTRIES + table.numbers.len());
-        Kernels { context, program, variants, modules, table_len }
+        let symbols = table.numbers.iter().filter(|(entry, _)| matches!(entry, Entry::Symbol(_)));
+        let symbols = symbols.map(|(_, &number)| number).collect();
+        Kernels { context, program, variants, modules, table_len, symbols }
     }
 
     pub fn prepared(&self, launch: Launch) -> &Prepared {
@@ -189,21 +194,26 @@ impl Kernels {
         self.modules[self.prepared(launch).module.index()].get().expect("the module is loaded")
     }
 
-    /// Its arguments, in a call that has this `table`. If the GPU has a copy of that, at the address `on_gpu`, the words
-    /// refer to the copy.
-    pub fn arguments(&self, gpu: &Current, launch: Launch, table: &[u64], on_gpu: Option<u64>) -> Result<Arguments> {
+    /// Its arguments, in a call that has this `table`. A word refers to an entry's copy on the GPU if that has an `address`.
+    pub fn arguments(
+        &self,
+        gpu: &Current,
+        launch: Launch,
+        table: &[u64],
+        address: impl Fn(usize) -> Option<u64>,
+    ) -> Result<Arguments> {
         let prepared = self.prepared(launch);
         let value = |source: Source| match source {
             Source::Fixed(value) => value,
             Source::Table(entry) => table[entry],
             Source::Turn => launch.turn.into(),
         };
-        let mut arguments = Arguments::of_words(prepared.words.iter().map(|&source| match (source, on_gpu) {
-            (Source::Table(entry), Some(start)) => start + 8 * entry as u64 + 1,
+        let mut arguments = Arguments::of_words(prepared.words.iter().map(|&source| match source {
+            Source::Table(entry) if let Some(address) = address(entry) => address + 1,
             _ => value(source) << 1,
         }));
-        for &(sources, box_lines) in &prepared.tensor_maps {
-            arguments.add_tensor_map(gpu, sources.map(value), box_lines)?;
+        for (sources, map) in &prepared.tensor_maps {
+            arguments.add_tensor_map(gpu, map, sources.map(value))?;
         }
         Ok(arguments)
     }
@@ -214,7 +224,7 @@ impl Kernels {
     /// Their modules must be loaded, and `table` must have the values with which each is safe to run.
     pub unsafe fn launch_each(&self, gpu: &Current, launches: &[Launch], table: &[u64]) -> Result<()> {
         for &launch in launches {
-            let arguments = self.arguments(gpu, launch, table, None)?;
+            let arguments = self.arguments(gpu, launch, table, |_| None)?;
             // SAFETY: these are the kernel's parameters, with the call's values.
             unsafe { self.module(launch).launch(gpu, launch.blocks, &arguments)? };
         }

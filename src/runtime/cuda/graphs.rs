@@ -1,8 +1,11 @@
 //! CUDA graphs, for the batches that recur.
 //!
 //! A graph reads all that changes from call to call in a table of its own on the GPU. So new sizes and addresses cost
-//! one small copy, and only a grid that has outgrown its room needs another graph. Tensor maps are the exception: a
+//! one small copy, and only a grid that has outgrown its room needs another graph. Tensor maps are an exception: a
 //! kernel whose maps have changed is given its arguments again.
+//!
+//! Symbols are the other. A block cannot find its work until it has them, so each is passed by value until it first
+//! changes.
 
 use std::collections::VecDeque;
 use std::hash::BuildHasher;
@@ -41,9 +44,11 @@ struct Graph {
     /// One for each launch.
     nodes: Vec<Handle>,
     table: Buffer,
-    /// What the table holds, once the stream has come so far, and what the tensor maps were made from. It is empty if
+    /// What the table holds, once the stream has come so far, and what the arguments were made from. It is empty if
     /// that is not known.
     contents: Vec<u64>,
+    /// The entries that the kernels are given by value.
+    fixed: Vec<usize>,
 }
 
 impl Graphs {
@@ -107,16 +112,16 @@ impl Known {
 }
 
 impl Graph {
-    /// Its tensor maps are those of a call with this `table`.
+    /// Its arguments are those of a call with this `table`.
     fn new(gpu: &Current, kernels: &Kernels, launches: Vec<Launch>, table: &[u64]) -> Result<Graph> {
         let (driver, [graph, instance]) = (gpu.driver, [Handle::NULL; 2]);
         let (on_gpu, nodes) = (allocate(gpu, size_of_val(table))?, Vec::new());
-        let mut own =
-            Graph { context: gpu.context, graph, instance, launches, nodes, table: on_gpu, contents: Vec::new() };
+        let (contents, fixed) = (Vec::new(), kernels.symbols.clone());
+        let mut own = Graph { context: gpu.context, graph, instance, launches, nodes, table: on_gpu, contents, fixed };
         // SAFETY: it writes one handle.
         driver.check(unsafe { (driver.create_graph)(&mut own.graph, 0) }, "create a graph")?;
         for &launch in &own.launches {
-            let arguments = kernels.arguments(gpu, launch, table, Some(address_of(own.table.as_ptr())))?;
+            let arguments = kernels.arguments(gpu, launch, table, |entry| own.address(entry))?;
             let (module, last) = (kernels.module(launch), own.nodes.last().copied());
             // SAFETY: the graph is alive, the last node is its own, and these are the kernel's arguments.
             own.nodes.push(unsafe { module.add_to(gpu, own.graph, last, launch.blocks, &arguments)? });
@@ -130,18 +135,24 @@ impl Graph {
     /// `table` must have the values with which each launch is safe to run.
     unsafe fn launch(&mut self, gpu: &Current, kernels: &Kernels, table: &[u64]) -> Result<()> {
         if self.contents != table {
-            let before = std::mem::take(&mut self.contents);
+            let (before, were_fixed) = (std::mem::take(&mut self.contents), self.fixed.clone());
+            self.fixed.retain(|&entry| before.get(entry) == Some(&table[entry]));
             for (&launch, &node) in self.launches.iter().zip(&self.nodes) {
-                if before.is_empty() || kernels.prepared(launch).maps_differ(&before, table) {
-                    let arguments = kernels.arguments(gpu, launch, table, Some(address_of(self.table.as_ptr())))?;
+                if before.is_empty() || kernels.prepared(launch).differs([&before, table], &were_fixed) {
+                    let arguments = kernels.arguments(gpu, launch, table, |entry| self.address(entry))?;
                     // SAFETY: the node is this launch's, and these are its kernel's arguments.
                     unsafe { kernels.module(launch).update(gpu, self.instance, node, launch.blocks, &arguments)? };
                 }
             }
             self.upload(gpu, table)?;
         }
-        // SAFETY: the instance is alive, and its table and its tensor maps now have the call's values.
+        // SAFETY: the instance is alive, and its table and its arguments now have the call's values.
         gpu.driver.check(unsafe { (gpu.driver.launch_graph)(self.instance, gpu.stream) }, "launch a graph")
+    }
+
+    /// Where the GPU has an entry of the table, unless that is passed by value.
+    fn address(&self, entry: usize) -> Option<u64> {
+        (!self.fixed.contains(&entry)).then(|| address_of(self.table.as_ptr()) + 8 * entry as u64)
     }
 
     fn upload(&mut self, gpu: &Current, table: &[u64]) -> Result<()> {

@@ -23,7 +23,7 @@ same_fields! {
     program::Phase => Phase { sizes, spans, divisors, slots }
     gpu::Module => cuda::Module { ptx, threads, shared_bytes, is_persistent, starts_early }
     gpu::Variant => cuda::Variant { when, module, blocks, parameters, tensor_maps, layout }
-    gpu::TensorMap => cuda::TensorMap<SizeId> { place, length, lines, stride, box_lines }
+    gpu::TensorMap => cuda::TensorMap<SizeId> { place, length, lines, stride, box_lines, is_permuted }
     program::Skip => Skip { over_keys, contexts, period, limits }
     program::Slide => Slide<SizeId> { size, before, count, kernel, step, dilation }
     program::Routine => Routine { entry, strip, columns }

@@ -60,6 +60,7 @@ pub(crate) struct TensorMap {
     pub lines: Size,
     pub stride: Size,
     pub box_lines: u32,
+    pub is_permuted: bool,
 }
 
 #[derive(Serialize, Deserialize)]

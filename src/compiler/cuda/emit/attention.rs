@@ -1,23 +1,30 @@
 //! Attention by warps, each of which has 16 queries. The scores never leave its registers. If there are no more queries
-//! than that, as in decoding, the warps of a block share the keys instead.
+//! than that, as in decoding, or too few to fill the chip, the warps of a block share the keys instead.
 
-use super::emitter::{Context, Emitted, Emitter, Launch, index_type};
-use super::epilogue::{ResultCorner, Results};
-use super::hopper;
+use super::emitter::{Context, Emitted, Emitter, Launch, Successor, index_type};
+use super::epilogue::ResultCorner;
+use super::pipeline::{Pipeline, Prefetch};
+use super::results::{Results, Slices};
 use super::scores::{KeyTiles, QUAD, Rows};
 use super::softmax::{Folds, Running, Softmax};
-use super::tile::{Corner, Loader, Part, Prefetch, Tile, pipeline};
+use super::tile::{Corner, Loader, Part, Tile};
 use super::warp::{Core, Sums, View};
-use super::ways::{Way, choose};
+use super::ways::{Way, all, choose};
 use super::weighing::Weighing;
+use super::{alone, hopper, key_parts};
 use crate::base::{Expr, Result};
 use crate::compiler::cuda::attention::Attention;
 use crate::compiler::cuda::chunks::covering;
-use crate::compiler::cuda::matrix::Matrix;
+use crate::compiler::cuda::key_parts::{KeyParts, PARTS};
+use crate::compiler::cuda::matrix::{Matrix, Product};
 use crate::compiler::cuda::thread::{Address, Space, Ty, Value, WARP};
 use crate::graph::CompareOp;
 
 const QUERIES_OF_WARP: i64 = 16;
+/// Even with more queries than a warp takes, warps share the keys while each block has a multiprocessor to itself, and most
+/// warps have keys.
+const MOST_SHARING_BLOCKS: i64 = 132;
+const FEWEST_SHARED_KEYS: i64 = 65;
 /// What every supported GPU gives a block.
 const MOST_SHARED_BYTES: i64 = 99 << 10;
 
@@ -66,31 +73,59 @@ struct Layout<'m> {
 }
 
 enum Method<'m> {
-    Warps(Box<Layout<'m>>),
+    Warps(Box<Layout<'m>>, Successor),
     Warpgroups(Box<hopper::AttentionLayout<'m>>),
 }
 
 pub(super) fn variants(context: Context<'_>, attention: &Attention) -> Result<Vec<Emitted>> {
-    let by_warps = |tilings| Method::Warps(Box::new(Layout::of(attention, tilings)));
-    let is_few = Expr::Const(QUERIES_OF_WARP) - &attention.scoring().left.outer;
-    let mut ways = vec![Way::new(is_few, by_warps(FOR_FEW_QUERIES))];
+    let Some(parts) = &attention.parts else { return whole_variants(context, attention) };
+    // Tuning has no say here, since the kernel of the parts runs whatever this one does.
+    let merging = alone(context, |e| key_parts::merge(e, attention, parts))?;
+    if parts.when.is_non_negative() {
+        return Ok(vec![merging]);
+    }
+    let first = Emitted { when: Some(parts.when.clone()), ..merging };
+    Ok([first].into_iter().chain(whole_variants(context, attention)?).collect())
+}
+
+/// The variants in which a block takes its queries through all the keys.
+fn whole_variants(context: Context<'_>, attention: &Attention) -> Result<Vec<Emitted>> {
+    let by_warps = |tilings, successor| Method::Warps(Box::new(Layout::of(attention, tilings)), successor);
+    let (Product { batch, left, right, .. }, usual) = (attention.scoring(), core_of(attention).successor());
+    let blocks = batch * covering(&left.outer, QUERIES_OF_WARP);
+    let is_worth_sharing = all([Expr::Const(MOST_SHARING_BLOCKS) - blocks, &right.outer - FEWEST_SHARED_KEYS]);
+    let mut ways = vec![
+        // What follows so few queries is a product that only waits for memory.
+        Way::new(Expr::Const(QUERIES_OF_WARP) - &left.outer, by_warps(FOR_FEW_QUERIES, Successor::AtOnce)),
+        Way::new(is_worth_sharing, by_warps(FOR_FEW_QUERIES, usual)),
+    ];
     ways.extend(hopper::AttentionLayout::of(context, attention).map(|layout| Way {
         serves: layout.serves(context),
         suits: layout.suits(),
         method: Method::Warpgroups(Box::new(layout)),
     }));
-    ways.push(Way::new(Expr::ZERO, by_warps(FOR_MANY_QUERIES)));
+    ways.push(Way::new(Expr::ZERO, by_warps(FOR_MANY_QUERIES, usual)));
     choose(context, &ways, |method| match method {
-        Method::Warps(layout) => layout.emit(context),
+        Method::Warps(layout, successor) => layout.emit(context, *successor, None),
         Method::Warpgroups(layout) => layout.emit(context),
     })
+}
+
+fn core_of(attention: &Attention) -> Core {
+    attention.halves.map_or(Core::for_f32(attention.scoring().precision), Core::Halves)
+}
+
+/// The kernel that has a block for each part of the keys.
+pub(super) fn of_key_parts(context: Context<'_>, attention: &Attention) -> Result<Emitted> {
+    let parts = attention.parts.as_ref().expect("its keys have parts");
+    Layout::of(attention, FOR_FEW_QUERIES).emit(context, Successor::AtOnce, Some(parts))
 }
 
 impl<'m> Layout<'m> {
     /// The first of `tilings` that fits.
     fn of(attention: &'m Attention, tilings: [Tiling; 5]) -> Layout<'m> {
         let Attention { sources, mixing, .. } = attention;
-        let core = attention.halves.map_or(Core::for_f32(attention.scoring().precision), Core::Halves);
+        let core = core_of(attention);
         let padded = |size: &Expr| (size.range().1 as u64).next_multiple_of(16) as i64;
         let layout = |tiling: Tiling| {
             let (queries, keys) = (tiling.queries(), tiling.all_keys());
@@ -125,21 +160,26 @@ impl<'m> Layout<'m> {
         results.max(bytes_of(&self.queries) + self.weights_bytes + stages * self.stage_bytes())
     }
 
-    fn emit(&self, context: Context<'_>) -> Result<Emitted> {
+    /// With `parts`, a block takes one of those in place of a tile of the queries, and runs no epilogue.
+    fn emit(&self, context: Context<'_>, successor: Successor, parts: Option<&KeyParts>) -> Result<Emitted> {
         let &Layout { attention, core, tiling, ref queries, ref keys, ref values, .. } = self;
         let (scoring, threads) = (attention.scoring(), tiling.down * tiling.across * WARP);
-        let tiles_down = covering(&scoring.left.outer, tiling.queries());
-        let (mut e, blocks, zero) = (Emitter::new(context), &scoring.batch * &tiles_down, Value::of(Ty::I32, 0));
+        let (in_a_matrix, matrices) = match parts {
+            Some(parts) => (Expr::Const(PARTS), &scoring.batch * parts.are_used()),
+            None => (covering(&scoring.left.outer, tiling.queries()), scoring.batch.clone()),
+        };
+        let (mut e, blocks, zero) = (Emitter::new(context), matrices * &in_a_matrix, Value::of(Ty::I32, 0));
 
         let block = e.block_below(&blocks);
-        let (batch, tile) = e.split(block, &tiles_down);
-        let tile = e.convert(tile, index_type(&scoring.rows()));
+        let (batch, number) = e.split(block, &in_a_matrix);
+        let tile = e.convert(if parts.is_some() { zero } else { number }, index_type(&scoring.rows()));
         let (first_row, shared, (warp, _)) = (e.mul(tile, tiling.queries()), e.shared_memory(), e.warp_and_lane());
         let (down, share) = if tiling.across == 1 { (e.mul(warp, QUERIES_OF_WARP), zero) } else { (zero, warp) };
         let (key_tiles, own_keys) =
             (KeyTiles::new(attention, [tiling.queries(), tiling.all_keys()]), e.mul(share, tiling.keys));
         let (weighing, running) = (Weighing::new(context, attention, &key_tiles)?, Running::new(&mut e));
         let (rows, steps) = (Rows::new(&mut e, attention, batch, first_row, down), key_tiles.steps(&mut e, first_row));
+        let steps = if parts.is_some() { key_parts::steps_of(&mut e, number, steps) } else { steps };
         let (sums, query_starts) =
             (Sums::new(&mut e, QUERIES_OF_WARP, values.tile.outer), starts_of(&mut e, queries, shared));
         let weights_start = e.add(shared, bytes_of(queries));
@@ -149,9 +189,7 @@ impl<'m> Layout<'m> {
             (starts_of(e, keys, start), e.add(start, bytes_of(keys)))
         };
 
-        if tiling.across == 1 {
-            e.successor = core.successor();
-        }
+        e.successor = successor;
         e.await_inputs();
         // These copies join the group of the first keys.
         for (loader, &start) in queries.iter().zip(&query_starts) {
@@ -164,22 +202,17 @@ impl<'m> Layout<'m> {
             }
             values.load(e, threads, Corner { batch, outer: zero, depth: first_key }, value_start, part);
         };
-        pipeline(&mut e, steps, tiling.stages, load, |e, step, stage, prefetch| {
+        let pipeline = Pipeline { steps, stages: tiling.stages };
+        pipeline.start(&mut e, &load);
+        pipeline.run(&mut e, &load, |e, step, stage, prefetch| {
             let (further, (key_starts, value_start)) = (e.convert(own_keys, step.ty()), tiles_of(e, stage));
-            let (first_key, no_prefetch): (_, Prefetch<'_, '_>) =
-                (e.mul_add(step, tiling.all_keys(), further), &|_, _, _| {});
+            let first_key = e.mul_add(step, tiling.all_keys(), further);
             let product = |source: usize| {
                 let (products, tile) = (Sums::new(e, QUERIES_OF_WARP, tiling.keys), keys[source].tile);
                 let left = View::new(queries[source].tile, query_starts[source]).starting_at(e, down, zero);
                 let right = View::new(tile, key_starts[source]).starting_at(e, own_keys, zero);
-                products.add_product(
-                    e,
-                    core,
-                    [left, right],
-                    tile.depth,
-                    if source == 0 { prefetch } else { no_prefetch },
-                    None,
-                );
+                let prefetch = if source == 0 { prefetch } else { Prefetch::NONE };
+                products.add_product(e, core, [left, right], tile.depth, prefetch, None);
                 products
             };
             let products: Vec<Sums> = (0..queries.len()).map(product).collect();
@@ -198,7 +231,7 @@ impl<'m> Layout<'m> {
                 let weights = View::new(tile, weights_start).starting_at(e, down, own_keys);
                 products[0].store(e, weights);
                 e.barrier();
-                sums.add_product(e, core, [weights, values], tiling.keys, no_prefetch, None);
+                sums.add_product(e, core, [weights, values], tiling.keys, Prefetch::NONE, None);
             }
         });
 
@@ -209,7 +242,10 @@ impl<'m> Layout<'m> {
             if tiling.across > 1 {
                 folds = self.merge(&mut e, softmax, (whole, share), folds, &sums);
             }
-            let (folds, is_first) = (softmax.scaled(&mut e, folds), e.compare(CompareOp::Eq, share, 0));
+            if parts.is_none() {
+                folds = folds.map(|own| softmax.scaled(&mut e, own));
+            }
+            let is_first = e.compare(CompareOp::Eq, share, 0);
             self.store_folds(&mut e, is_first, (whole, down), folds);
         }
         let own_slice = e.mul_add(share, tile.bytes(), shared);
@@ -217,11 +253,18 @@ impl<'m> Layout<'m> {
         sums.store(&mut e, own);
         e.barrier();
         let lists = [0, 4 * tile.outer].map(|offset| e.add(whole, offset));
-        let (of_rows, corner): (Vec<_>, _) =
-            (attention.folds().into_iter().zip(lists).collect(), ResultCorner { batch, row: first_row, column: zero });
-        Results { product: &attention.mixing, tile, slices: tiling.across, corner }.store(&mut e, threads, &of_rows)?;
+        let slices = Slices { tile, count: tiling.across };
+        if let Some(parts) = parts {
+            key_parts::write(&mut e, parts, block, slices, lists, threads);
+        } else {
+            let (folds, corner) = (attention.folds(), ResultCorner { batch, row: first_row, column: zero });
+            Results::new(context, (&attention.mixing, &folds), slices, corner, threads)?
+                .store(&mut e, &lists[..folds.len()]);
+        }
 
-        let layout = format!("{} queries by {} keys, by {}", tiling.queries(), tiling.all_keys(), core.name());
+        let in_parts = if parts.is_some() { format!(", in {PARTS} parts") } else { String::new() };
+        let layout =
+            format!("{} queries by {} keys, by {}{in_parts}", tiling.queries(), tiling.all_keys(), core.name());
         Ok(e.finish(Launch { blocks, threads, shared_bytes: self.bytes(), layout }))
     }
 
@@ -262,10 +305,11 @@ impl<'m> Layout<'m> {
         let merged = [0, 1].map(|row| {
             let part = |warp: i64| addresses[row].map(|address| e.load_one(address.plus(warp * lists_bytes), Ty::F32));
             let parts: Vec<[Value; 2]> = (0..self.tiling.across).map(part).collect();
-            softmax.merge(e, &parts, own[row][0])
+            softmax.merge(e, &parts)
         });
-        sums.scale_rows(e, merged.map(|(_, factor)| factor));
-        merged.map(|(folds, _)| folds)
+        let factors = [0, 1].map(|row| softmax.factor(e, own[row][0], merged[row][0]));
+        sums.scale_rows(e, factors);
+        merged
     }
 }
 

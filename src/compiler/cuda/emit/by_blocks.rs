@@ -106,7 +106,7 @@ pub(super) fn emit(context: Context<'_>, product: &Product, [first_panel, first_
     let total = partials.into_iter().reduce(|a, b| e.add(a, b)).expect("a block has a warp");
     Epilogue::new(context, product, &[], 1)?.run(
         &mut e,
-        &Site::of_one([batch, row, column], Value::TRUE),
+        &Site::new([batch, row, column], Value::TRUE),
         &[smallvec![total]],
     );
     let layout = format!("a block to {PANEL} results, in {}", blocked.quantization);

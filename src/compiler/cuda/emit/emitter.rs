@@ -12,6 +12,7 @@ use crate::compiler::fuse::index::unflatten;
 use crate::compiler::fuse::{Storage, Sweep};
 use crate::compiler::kernel::{Body, Dialect, Effect, Lowering, Value as BodyValue};
 use crate::compiler::plan::MemoryPlan;
+use crate::compiler::typical::typical;
 use crate::graph::{Block, CompareOp, NodeId, Op};
 use crate::program::Place;
 use crate::program::cuda::{Gpu, Module, Parameter, TensorMap};
@@ -63,7 +64,7 @@ impl<'a> Context<'a> {
     ) -> Result<Body> {
         let is_own = |id| {
             self.kernel.writes.contains(&id)
-                || matches!(&self.kernel.kind, Kind::Attention(own) if own.inner.contains(&id))
+                || matches!(&self.kernel.kind, Kind::Attention(own) | Kind::KeyParts(own) if own.inner.contains(&id))
         };
         let is_in_memory = |id| self.storage.is_stored(id) && !is_own(id);
         let mut lowering = Lowering::new(self.block, &is_in_memory, self.dialect());
@@ -119,12 +120,15 @@ impl<'a> Context<'a> {
         matches!(self.memory.place(value), Some(Place::Constant(_)))
     }
 
-    /// How many neighbouring elements a thread should take, for accesses of 16 bytes to most of the values in memory.
-    /// Long code is not repeated so often.
+    /// How many neighbouring elements a thread should take, for accesses of 16 bytes to most of the large values in
+    /// memory. Long code is not repeated so often.
     pub fn best_width(self) -> i64 {
         const MOST_NODES: usize = 512;
         let in_memory = self.kernel.reads.iter().chain(&self.kernel.writes).filter(|&&value| self.is_kept(value));
-        let mut sizes: Vec<usize> = in_memory.map(|&value| self.block[value].ty.dtype.size_in_bytes()).collect();
+        let types = in_memory.map(|&value| &self.block[value].ty);
+        let largest = types.clone().map(|ty| typical(&ty.count())).fold(0.0, f64::max);
+        let large = types.filter(|ty| 16.0 * typical(&ty.count()) >= largest);
+        let mut sizes: Vec<usize> = large.map(|ty| ty.dtype.size_in_bytes()).collect();
         sizes.sort_unstable();
         let (usual, affordable) =
             (sizes.get(sizes.len() / 4).unwrap_or(&4), MOST_NODES / self.kernel.computed.len().max(1));
@@ -155,6 +159,8 @@ pub(super) struct Emitter<'a> {
     parameters: Vec<(Parameter, Value)>,
     tensor_maps: Vec<TensorMap<Expr>>,
     is_persistent: bool,
+    /// Whether blocks beyond those that have work end at once.
+    has_bound: bool,
     /// How many blocks belong to the kernels before this one in a bundle.
     first_block: Value,
     /// For a kernel that starts early: whether the code so far [waits](Emitter::await_inputs) for those ahead of it, and
@@ -205,6 +211,7 @@ impl<'a> Emitter<'a> {
             parameters,
             tensor_maps,
             is_persistent: false,
+            has_bound: false,
             first_block: Value::of(Ty::I32, 0),
             has_waited: false,
             waits_first: false,
@@ -213,6 +220,7 @@ impl<'a> Emitter<'a> {
     }
 
     pub fn finish(mut self, Launch { blocks, threads, shared_bytes, layout }: Launch) -> Emitted {
+        debug_assert!(self.has_bound || self.is_persistent || blocks.as_const().is_some(), "a graph may add blocks");
         let starts_early = self.context.starts_early();
         if starts_early && (self.waits_first || !self.has_waited) {
             self.thread.at_start(|thread| Successor::AtOnce.take_turn(thread));
@@ -317,8 +325,8 @@ impl<'a> Emitter<'a> {
             return Space::Shared.at(self.mul_add(offset, bytes, shared)).plus(STAGED_START + further * bytes);
         }
         let start = self.parameter(Parameter::Address(memory.place(value).expect("the value is in memory")));
-        let offset = self.convert(offset, Ty::I64);
-        let address = self.mul_add(offset, bytes, start);
+        let offset = self.mul_wide(offset, bytes);
+        let address = self.add(offset, start);
         let is_constant = self.context.is_constant(value);
         self.waits_first |= !self.has_waited && !is_constant;
         let space = match kernel.writes.contains(&value) {
@@ -354,6 +362,7 @@ impl<'a> Emitter<'a> {
             let blocks = self.size(blocks, Ty::I32);
             let is_past = self.compare(CompareOp::Ge, block, blocks);
             self.exit_if(is_past);
+            self.has_bound = true;
         }
         self.in_own_direction(block, blocks)
     }
@@ -399,8 +408,12 @@ impl<'a> Emitter<'a> {
             if let [Atom::Var { symbol: symbol @ Symbol::Loop(_), .. }] = term.factors[..]
                 && let (counter @ Value::Register(..), constant) = self.split_constant(bindings(symbol))
             {
-                let counter = self.convert(counter, ty);
-                let product = self.mul(counter, term.coefficient);
+                let product = if ty == Ty::I64 {
+                    self.mul_wide(counter, term.coefficient)
+                } else {
+                    let counter = self.convert(counter, ty);
+                    self.mul(counter, term.coefficient)
+                };
                 (sum, known) = (self.add(sum, product), known.wrapping_add(constant.wrapping_mul(term.coefficient)));
                 continue;
             }

@@ -1,15 +1,11 @@
 //! The end of a product's kernel: from a tile of sums to what the kernel stores.
 
-use smallvec::smallvec;
-
 use super::emitter::{Context, Emitter, index_type};
 use super::lanes::{At, Lanes};
-use super::tile::Tile;
-use super::warp::View;
 use crate::base::{Expr, Result, Symbol};
 use crate::compiler::cuda::chunks::{covering, dividing, in_chunks};
-use crate::compiler::cuda::matrix::{BATCH, DEPTH, OUTER, Product};
-use crate::compiler::cuda::thread::{Flow, Space, Ty, Value};
+use crate::compiler::cuda::matrix::{BATCH, OUTER, Product};
+use crate::compiler::cuda::thread::{Ty, Value};
 use crate::compiler::fuse::index::COLUMN;
 use crate::compiler::fuse::{Action, Sweep};
 use crate::compiler::kernel::Body;
@@ -29,7 +25,7 @@ pub(super) struct Epilogue<'p> {
 #[derive(Clone, Copy)]
 pub(super) struct Site {
     loops: [(Symbol, Value); 3],
-    exists: Value,
+    pub exists: Value,
 }
 
 impl<'p> Epilogue<'p> {
@@ -77,8 +73,12 @@ impl<'p> Epilogue<'p> {
 }
 
 impl Site {
-    /// One sum, in the thread that `has_it`.
-    pub fn of_one([batch, row, column]: [Value; 3], has_it: Value) -> Site {
+    pub fn position(&self) -> [Value; 3] {
+        self.loops.map(|(_, position)| position)
+    }
+
+    /// Those of a row and a chunk of it, in the thread that `has_it`.
+    pub fn new([batch, row, column]: [Value; 3], has_it: Value) -> Site {
         Site { loops: [(BATCH, batch), (OUTER, row), (COLUMN, column)], exists: has_it }
     }
 }
@@ -95,13 +95,22 @@ impl ResultCorner {
     /// That of the `tile` of this `number`. Tiles that are in hand at the same time cover a band of rows, so that they
     /// share their operands in the cache.
     pub fn of(e: &mut Emitter<'_>, product: &Product, tile: [i64; 2], number: Value) -> ResultCorner {
-        ResultCorner::in_bands(e, product, tile, 8, number)
+        /// The cache holds a right operand of so many elements, whatever the order.
+        const SMALL: i64 = 1 << 21;
+        // Bands of a dynamic size take a division, for which a short kernel has no time.
+        let is_by_rows =
+            product.left.outer.as_const().is_none() && (&product.right.outer * &product.right.depth).range().1 <= SMALL;
+        ResultCorner::in_bands(e, product, tile, if is_by_rows { 1 } else { 8 }, number)
     }
 
     /// Likewise where a band is so many tiles `high`.
     pub fn in_bands(e: &mut Emitter<'_>, product: &Product, tile: [i64; 2], high: i64, number: Value) -> ResultCorner {
         let (down, across) = (covering(&product.left.outer, tile[0]), covering(&product.right.outer, tile[1]));
-        let (batch, within_matrix) = e.split(number, &(&down * &across));
+        let (batch, within_matrix) = if product.batch == Expr::ONE {
+            (Value::of(Ty::I32, 0), number)
+        } else {
+            e.split(number, &(&down * &across))
+        };
         let (band, within_band) = e.split(within_matrix, &(&across * high));
         let first = e.mul(band, high);
         let height = if dividing(&down, high) == high {
@@ -122,57 +131,4 @@ impl ResultCorner {
 /// How many tiles of this size cover a product.
 pub(super) fn tiles(product: &Product, tile: [i64; 2]) -> Expr {
     &product.batch * covering(&product.left.outer, tile[0]) * covering(&product.right.outer, tile[1])
-}
-
-/// A block's sums in shared memory. From there the epilogue takes them in wide chunks, and its code is written once.
-pub(super) struct Results<'p> {
-    pub product: &'p Product,
-    /// Its lines are rows. If warps have shared the depth, so many tiles lie end to end, and are to be added up.
-    pub tile: Tile,
-    pub slices: i64,
-    pub corner: ResultCorner,
-}
-
-impl Results<'_> {
-    pub fn tile(rows: i64, columns: i64) -> Tile {
-        Tile { outer: rows, depth: columns, along: DEPTH, element_bytes: 4 }
-    }
-
-    /// Runs the epilogue, and stores the product itself if that is kept. The folds `of_rows` are given to it too, each
-    /// from the address at which shared memory has one for each row of the tile.
-    pub fn store(&self, e: &mut Emitter<'_>, threads: i64, of_rows: &[(NodeId, Value)]) -> Result<()> {
-        let (context, &Results { product, tile, corner, .. }) = (e.context, self);
-        let width = dividing(&product.right.outer, context.best_width());
-        let folds: Vec<NodeId> = of_rows.iter().map(|(fold, _)| *fold).collect();
-        let epilogue = Epilogue::new(context, product, &folds, width)?;
-
-        let (thread, shared, in_row) = (e.thread_number(), e.shared_memory(), tile.depth / width);
-        e.for_each(thread, Value::of(Ty::I32, tile.outer * in_row), threads, |e, number| {
-            let (down, chunk) = e.div_rem(number, in_row);
-            let across = e.mul(chunk, width);
-            let site = epilogue.site(e, corner, [tile.outer, tile.depth], [down, across]);
-            e.when(site.exists, |e| {
-                let own = View::new(tile, shared).starting_at(e, down, across);
-                let mut given = vec![self.total(e, own, width)];
-                for &(_, start) in of_rows {
-                    let address = e.mul_add(down, 4, start);
-                    given.push(smallvec![e.load_one(Space::Shared.at(address), Ty::F32)]);
-                }
-                epilogue.run(e, &Site { exists: Value::TRUE, ..site }, &given);
-            });
-        });
-        Ok(())
-    }
-
-    /// So many neighbouring sums, over all the slices.
-    fn total(&self, e: &mut Emitter<'_>, view: View, width: i64) -> Lanes {
-        let (run, mut total) = (width.min(4), Lanes::new());
-        for slice in 0..self.slices {
-            let starts =
-                (0..width).step_by(run as usize).map(|first| view.at(0, first).plus(slice * self.tile.bytes()));
-            let own: Lanes = starts.flat_map(|start| e.load(start, Ty::F32, 4, run as usize)).collect();
-            total = if slice == 0 { own } else { total.into_iter().zip(own).map(|(a, b)| e.add(a, b)).collect() };
-        }
-        total
-    }
 }

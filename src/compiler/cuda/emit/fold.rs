@@ -1,20 +1,23 @@
 //! Folds across rows, and the first parts of long folds. Neighbouring threads take neighbouring results, and the rest
-//! of a block shares their depth.
+//! of a block shares their depth. Any further sweeps store what follows from the results, element by element.
 
 use super::bundle::THREADS;
 use super::emitter::{Emitter, Launch, index_type};
-use super::lanes::{At, Lanes};
+use super::lanes::{At, Lanes, direct_loads};
 use super::power_of_two;
 use crate::base::{DType, Expr, Result, Scalar};
 use crate::compiler::cuda::chunks::{covering, dividing, in_chunks};
 use crate::compiler::cuda::matrix::{BATCH, DEPTH};
 use crate::compiler::cuda::thread::{Flow, Space, Thread, Ty, Value, WARP};
-use crate::compiler::fuse::Action;
 use crate::compiler::fuse::index::{COLUMN, ROW, unflatten};
+use crate::compiler::fuse::{Action, Sweep};
 use crate::graph::{CompareOp, ReduceOp};
 
 /// A thread folds at least so many elements before it is worth another's help.
 const SHORTEST_SHARE: i64 = 16;
+/// The loads that a thread has in flight, and the instructions that it repeats for them.
+const MOST_IN_FLIGHT: usize = 16;
+const MOST_UNROLLED: usize = 256;
 
 /// The result of an empty fold.
 pub(super) fn identity(op: ReduceOp, dtype: DType) -> Value {
@@ -67,11 +70,11 @@ pub(super) fn write(e: &mut Emitter<'_>) -> Result<Launch> {
     };
     let element =
         context.lower(&[], |own| (Vec::new(), vec![own.value(sweep.value, &index(Expr::index(DEPTH, depth)))]))?;
-    let store = context.lower(&[sweep.node], |own| {
-        let index = index(Expr::index(BATCH, parts));
-        let value = own.value(sweep.node, &index);
-        (if context.is_kept(sweep.node) { vec![own.store(sweep.node, &index, value)] } else { Vec::new() }, Vec::new())
-    })?;
+    let itself = Sweep::new(context.block, sweep.node, sweep.node, Action::Store);
+    let stores: Vec<&Sweep> = context.kernel.sweeps[1..].iter().chain([&itself]).collect();
+    let place =
+        (Expr::index(ROW, &outer) * parts + Expr::index(BATCH, parts)) * &inner + in_chunks(COLUMN, &inner, width);
+    let store = context.lower_stores(&[sweep.node], &stores, &Expr::ONE, [&Expr::ZERO, &place])?;
 
     let (blocks, ty) = (covering(&results, side_by_side), index_type(&results));
     let (block, thread) = (e.block_below(&blocks), e.thread_number());
@@ -88,12 +91,29 @@ pub(super) fn write(e: &mut Emitter<'_>) -> Result<Launch> {
     let (first, end, step) =
         (e.mul_add(own_part, sharing, own_share), e.size(depth, ty), e.size(&(parts * sharing), ty));
     e.await_inputs();
-    e.for_each(first, end, step, |e, position| {
-        let lanes = e.run(&element, At::new(width, &[(ROW, row), (COLUMN, chunk), (DEPTH, position)])).remove(0);
-        for (&partial, lane) in partials.iter().zip(lanes) {
-            let before = e.get(partial);
-            let after = combine(e, *op, before, lane);
-            e.set(partial, after);
+    let affordable = (MOST_IN_FLIGHT / direct_loads(&element).count().max(1)).min(MOST_UNROLLED / element.insts.len());
+    let unrolled = power_of_two(depth.range().1 / parts.range().1 / sharing, 1, 1 << affordable.max(1).ilog2());
+    let round = e.mul(step, unrolled);
+    e.for_each(first, end, round, |e, first| {
+        let place = |number: i64| {
+            let position = e.mul_add(step, number, first);
+            let (exists, position) = if number == 0 || depth.div_exact(&(parts * sharing * unrolled)).is_some() {
+                (Value::TRUE, position)
+            } else {
+                e.clamp_below(position, depth)
+            };
+            (exists, [(ROW, row), (COLUMN, chunk), (DEPTH, position)])
+        };
+        let places: Vec<_> = (0..unrolled).map(place).collect();
+        places.iter().for_each(|(_, loops)| e.preload(&element, At::new(width, loops)));
+        for (exists, loops) in &places {
+            let lanes = e.run(&element, At::new(width, loops)).remove(0);
+            for (&partial, lane) in partials.iter().zip(lanes) {
+                let before = e.get(partial);
+                let after = combine(e, *op, before, lane);
+                let after = e.select(*exists, after, before);
+                e.set(partial, after);
+            }
         }
     });
 
@@ -119,7 +139,8 @@ pub(super) fn write(e: &mut Emitter<'_>) -> Result<Launch> {
     }
     let is_first = e.compare(CompareOp::Eq, share, 0);
     let is_active = e.and(exists, is_first);
-    e.run(&store, At::new(width, &[(ROW, row), (COLUMN, chunk), (BATCH, part)]).given(&[totals]).only_if(is_active));
+    let loops = [(ROW, row), (COLUMN, chunk), (BATCH, part)];
+    e.when(is_active, |e| drop(e.run(&store, At::new(width, &loops).given(&[totals]))));
 
     let shared_bytes = if sharing > 1 { 8 * THREADS * width } else { 0 };
     let layout = format!("{sharing} threads to {width} results");

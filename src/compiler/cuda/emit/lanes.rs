@@ -242,12 +242,18 @@ impl Emitter<'_> {
     /// Loads so many neighbours in one access. An element of under 32 bits is extended as kernel IR wants it: an `i8`
     /// with its sign, and any other with zeros.
     pub fn load_run(&mut self, address: Address, dtype: DType, length: usize) -> Lanes {
-        let (bytes, words) = (dtype.size_in_bytes(), self.load_words(address, dtype, length));
+        let words = self.load_words(address, dtype, length);
+        self.unpack(&words, dtype, length)
+    }
+
+    /// The so many elements in what [`Emitter::load_words`] gave.
+    pub fn unpack(&mut self, words: &[Value], dtype: DType, length: usize) -> Lanes {
+        let bytes = dtype.size_in_bytes();
         if bytes >= 4 {
-            return words.into_iter().collect();
+            return words.into();
         }
         let (word_bytes, bits, mut lanes) = ((bytes * length).min(4), 8 * bytes as i64, Lanes::new());
-        for word in words {
+        for &word in words {
             for position in 0..(word_bytes / bytes) as i64 {
                 lanes.push(if dtype == DType::I8 {
                     let highest = self.shift_left(word, 24 - 8 * position);

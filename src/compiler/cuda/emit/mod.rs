@@ -10,13 +10,17 @@ mod by_blocks;
 mod check;
 mod emitter;
 mod epilogue;
+mod fma;
 mod fold;
 mod hopper;
+mod key_parts;
 mod lanes;
 mod map;
 mod ordered;
+mod pipeline;
 mod product;
 mod prologue;
+mod results;
 mod rows;
 mod scores;
 mod search;
@@ -31,6 +35,7 @@ mod weighing;
 pub(super) use bundle::can_be_bundled;
 pub(super) use emitter::{Context, Emitted};
 pub(super) use prologue::{MOST_STAGED_BYTES, takes_prologue};
+pub(super) use vector::blocks as vector_blocks;
 
 pub(crate) use ways::{MOST_WAYS, Pick};
 
@@ -47,6 +52,7 @@ pub(super) fn variants(context: Context<'_>) -> Result<Vec<Emitted>> {
         Kind::Rows { rows, columns } => rows::variants(context, rows, columns),
         Kind::Product(product) => product::variants(context, product),
         Kind::Attention(attention) => attention::variants(context, attention),
+        Kind::KeyParts(attention) => only(attention::of_key_parts(context, attention)),
         Kind::Scan => ordered::scans(context),
         Kind::Scatter => only(ordered::scatter(context)),
         Kind::Check { count } => only(check::of_sweep(context, count)),

@@ -2,14 +2,16 @@
 //! while it multiplies those in hand.
 
 use super::emitter::{Context, Emitted, Emitter, Launch, index_type};
-use super::epilogue::{ResultCorner, Results, tiles};
-use super::tile::{Corner, Loader, pipeline};
+use super::epilogue::{ResultCorner, tiles};
+use super::pipeline::Pipeline;
+use super::results::{Results, Slices};
+use super::tile::{Corner, Loader};
 use super::warp::{Core, Deferred, Sums, View};
 use super::ways::{Way, choose};
-use super::{alone, by_blocks, hopper, vector};
+use super::{alone, by_blocks, fma, hopper, vector};
 use crate::base::{Expr, Result};
 use crate::compiler::cuda::chunks::covering;
-use crate::compiler::cuda::matrix::Product;
+use crate::compiler::cuda::matrix::{OUTER, Product};
 use crate::compiler::cuda::thread::{Value, WARP};
 
 /// A tiling is taken if it makes this many blocks, which nearly fill the chip.
@@ -103,8 +105,12 @@ impl Tiling {
         let Tiling { tile: [rows, columns, depth], warps, stages } = self;
         let (threads, [own_rows, own_columns, own_depth]) =
             (WARP * warps.iter().product::<i64>(), [0, 1, 2].map(|axis| self.tile[axis] / warps[axis]));
-        let left = Loader::new(&product.left, [rows, depth], core.element_bytes());
-        let right = Loader::new(&product.right, [columns, depth], core.element_bytes());
+        // Where warps share the depth, a tile has too little work to pay for being turned.
+        let is_turned = core == Core::Fma && warps[2] == 1;
+        let [left, right] = [(&product.left, rows), (&product.right, columns)].map(|(matrix, outer)| {
+            let loader = Loader::new(matrix, [outer, depth], core.element_bytes());
+            if is_turned { loader.turned() } else { loader }
+        });
         let (stage_bytes, result_tile) = (left.tile.bytes() + right.tile.bytes(), Results::tile(rows, columns));
 
         let (mut e, blocks) = (Emitter::new(context), self.blocks(product));
@@ -116,22 +122,41 @@ impl Tiling {
         let (down, across, deep) = (e.mul(down, own_rows), e.mul(across, own_columns), e.mul(slice, own_depth));
         let tiles_of = |e: &mut Emitter<'_>, stage: Value| {
             let start = e.mul_add(stage, stage_bytes, shared);
-            (start, e.add(start, left.tile.bytes()))
+            [start, e.add(start, left.tile.bytes())]
         };
 
-        let sums = Sums::new(&mut e, own_rows, own_columns);
+        let mut sums = Sums::new(&mut e, own_rows, own_columns);
+        if core == Core::Fma {
+            fma::deal_in_runs(&mut sums, [left.tile, right.tile]);
+            // Few registers then hold operands, so one block can multiply while another waits.
+            if [left.tile, right.tile].iter().all(|tile| is_turned && tile.along == OUTER) {
+                e.plan_for_resident(2);
+            }
+        }
         let deferred = Deferred::new(&mut e, core, &sums);
-        let load = |e: &mut Emitter<'_>, step: Value, stage: Value, part| {
-            let (depth, (left_start, right_start)) = (e.mul(step, depth), tiles_of(e, stage));
-            left.load(e, threads, Corner { batch: corner.batch, outer: corner.row, depth }, left_start, part);
-            right.load(e, threads, Corner { batch: corner.batch, outer: corner.column, depth }, right_start, part);
+        let load_sides = |e: &mut Emitter<'_>, sides: &[usize], [step, stage]: [Value; 2], part| {
+            let (depth, starts) = (e.mul(step, depth), tiles_of(e, stage));
+            for &side in sides {
+                let corner = Corner { batch: corner.batch, outer: [corner.row, corner.column][side], depth };
+                [&left, &right][side].load(e, threads, corner, starts[side], part);
+            }
         };
+        // A weight can be read while the kernel before still runs.
+        let (early, late): (Vec<usize>, Vec<usize>) =
+            (0..2).partition(|&side| context.starts_early() && context.is_constant(product.values()[side]));
         let ty = index_type(&product.left.depth);
         let steps = [Value::of(ty, 0), e.size(&covering(&product.left.depth, depth), ty)];
+        let pipeline = Pipeline { steps, stages };
+        let results =
+            Results::new(context, (product, &[]), Slices { tile: result_tile, count: warps[2] }, corner, threads)?;
         e.successor = core.successor();
+        pipeline.start_early(&mut e, &|e, step, stage, part| load_sides(e, &early, [step, stage], part));
         e.await_inputs();
-        pipeline(&mut e, steps, stages, load, |e, _, stage, prefetch| {
-            let (left_start, right_start) = tiles_of(e, stage);
+        pipeline.start(&mut e, &|e, step, stage, part| load_sides(e, &late, [step, stage], part));
+        results.preload(&mut e);
+        let load = |e: &mut Emitter<'_>, step, stage, part| load_sides(e, &[0, 1], [step, stage], part);
+        pipeline.run(&mut e, &load, |e, _, stage, prefetch| {
+            let [left_start, right_start] = tiles_of(e, stage);
             let left = View::new(left.tile, left_start).starting_at(e, down, deep);
             let right = View::new(right.tile, right_start).starting_at(e, across, deep);
             sums.add_product(e, core, [left, right], own_depth, prefetch, deferred.as_ref());
@@ -144,7 +169,7 @@ impl Tiling {
         let own = View::new(result_tile, own_slice).starting_at(&mut e, down, across);
         sums.store(&mut e, own);
         e.barrier();
-        Results { product, tile: result_tile, slices: warps[2], corner }.store(&mut e, threads, &[])?;
+        results.store(&mut e, &[]);
 
         let shared_bytes = (stages * stage_bytes).max(warps[2] * result_tile.bytes());
         let layout = format!("tiles of {rows} by {columns}, by {}", core.name());

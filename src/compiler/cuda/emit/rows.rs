@@ -33,13 +33,14 @@ pub(super) fn variants(context: Context<'_>, rows: &Expr, columns: &Expr) -> Res
     let chunks = columns.div_floor(&Expr::Const(width));
     let ways = match chunks.as_const() {
         Some(chunks) => {
-            // Up to a warp, neighbouring threads must read neighbouring chunks.
+            // Neighbouring threads must read neighbouring chunks, so a long row has a whole warp.
             let team = |each: i64| power_of_two(chunks / each, power_of_two(chunks, 1, WARP), MOST_THREADS);
-            let usual = if rows.range().1 < MANY_ROWS { 1 } else { 16 / width };
-            [Way::new(Expr::ZERO, team(usual))]
-                .into_iter()
-                .chain([1, 2, 4, 8].map(|each| Way::spare(team(each))))
-                .collect()
+            // But half that team is better if it leaves no thread idle, as with three chunks for each.
+            let (for_few, usual) = (team(1), team(16 / width));
+            let for_many = if usual >= WARP && chunks % usual == usual / 2 { usual / 2 } else { usual };
+            let are_few = if for_few == for_many { Expr::ZERO } else { Expr::Const(MANY_ROWS - 1) - rows };
+            let spares = [1, 2, 4, 8].map(|each| Way::spare(team(each)));
+            [Way::new(are_few, for_few), Way::new(Expr::ZERO, for_many)].into_iter().chain(spares).collect()
         }
         None => vec![
             Way::new(Expr::Const(512) - &chunks, WARP),

@@ -7,7 +7,7 @@ use crate::base::{Expr, Result};
 use crate::compiler::cuda::attention::Attention;
 use crate::compiler::cuda::chunks::{covering, dividing, in_chunks};
 use crate::compiler::cuda::matrix::{BATCH, OUTER};
-use crate::compiler::cuda::thread::{Ty, Value, Variable};
+use crate::compiler::cuda::thread::{Address, Ty, Value, Variable};
 use crate::compiler::fuse::Limit;
 use crate::compiler::fuse::index::{COLUMN, unflatten};
 use crate::compiler::kernel::Body;
@@ -115,7 +115,7 @@ impl Rows {
 
 /// A lane's variables of each of its two rows.
 pub(super) fn by_row(scores: &Sums) -> [Vec<Variable>; 2] {
-    [0, 2].map(|first| scores.0[0].iter().flat_map(|block| [block[first], block[first + 1]]).collect())
+    [0, 2].map(|first| scores.blocks[0].iter().flat_map(|block| [block[first], block[first + 1]]).collect())
 }
 
 /// An elementwise step on the way from products to weights.
@@ -181,6 +181,24 @@ impl<'a> Step<'a> {
             e.clamp_runs(chunk, &chunks, self.tiles.size / width)
         };
         (0..scores).step_by(width as usize).map(chunk).collect()
+    }
+
+    /// An address in each sector of memory that it reads for a tile of keys, and for every query alike.
+    pub fn sectors(&self, e: &mut Emitter<'_>, batch: Value, first_key: Value) -> Vec<Address> {
+        const SECTOR_BYTES: usize = 32;
+        let (&KeyTiles { ref keys, size, .. }, width) = (self.tiles, self.width);
+        let (first_key, chunks) = (e.convert(first_key, index_type(keys)), keys.div_floor(&Expr::Const(width)));
+        let (first, mut sectors) = (e.quotient(first_key, width), Vec::new());
+        for (value, offset) in direct_loads(&self.body).filter(|(_, own)| own.mentions(COLUMN) && !own.mentions(OUTER))
+        {
+            for key in (0..size).step_by(SECTOR_BYTES / e.context.block[value].ty.dtype.size_in_bytes()) {
+                let chunk = e.add(first, key / width);
+                let (_, chunk) = e.clamp_runs(chunk, &chunks, size / width);
+                let offset = e.offset_in_lane(offset, At::new(width, &[(BATCH, batch), (COLUMN, chunk)]), &[], 0);
+                sectors.push(e.element(value, offset));
+            }
+        }
+        sectors
     }
 
     /// Starts its loads for a whole tile, such as those of a bias, if registers can hold them.

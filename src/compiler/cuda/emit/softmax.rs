@@ -148,20 +148,24 @@ impl<'a> Softmax<'a> {
         })
     }
 
-    pub fn scaled(&self, e: &mut Emitter<'_>, folds: Folds) -> Folds {
-        folds.map(|[peak, total]| [e.mul(peak, self.scale), total])
+    pub fn scaled(&self, e: &mut Emitter<'_>, [peak, total]: [Value; 2]) -> [Value; 2] {
+        [e.mul(peak, self.scale), total]
     }
 
-    /// The unscaled peak and the total of a row, from those of some `parts` of its keys. Also the factor for the sums of the
-    /// part that has `own_peak`.
-    pub fn merge(&self, e: &mut Emitter<'_>, parts: &[[Value; 2]], own_peak: Value) -> ([Value; 2], Value) {
+    /// The unscaled peak and the total of a row, from those of some `parts` of its keys.
+    pub fn merge(&self, e: &mut Emitter<'_>, parts: &[[Value; 2]]) -> [Value; 2] {
         let peak = fold_as_tree(e, ReduceOp::Max, &parts.iter().map(|[peak, _]| *peak).collect::<Vec<_>>());
-        let shift = shift_for(e, peak);
-        let total = parts.iter().fold(Value::of(Ty::F32, 0.0), |sum, &[peak, total]| {
-            let factor = self.weight(e, peak, shift);
+        let total = parts.iter().fold(Value::of(Ty::F32, 0.0), |sum, &[own_peak, total]| {
+            let factor = self.factor(e, own_peak, peak);
             e.mul_add(total, factor, sum)
         });
-        ([peak, total], self.weight(e, own_peak, shift))
+        [peak, total]
+    }
+
+    /// What the sums of a part with `own_peak` must be multiplied by, in a row with this `peak`.
+    pub fn factor(&self, e: &mut Emitter<'_>, own_peak: Value, peak: Value) -> Value {
+        let shift = shift_for(e, peak);
+        self.weight(e, own_peak, shift)
     }
 }
 

@@ -66,9 +66,10 @@ impl Tile {
 pub(super) struct Loader<'m> {
     matrix: &'m Matrix,
     pub tile: Tile,
-    /// The elements that a thread copies at a time.
+    /// The axis along which neighbouring threads read, and the elements that each copies at a time.
+    along: Symbol,
     width: i64,
-    /// The matrix's offset, with the axis along which the lines run counted in chunks of that width.
+    /// The matrix's offset, with that axis counted in chunks of that width.
     offset: Expr,
     /// Its margins likewise. No chunk lies across the end of one.
     margins: Vec<Expr>,
@@ -101,22 +102,39 @@ impl<'m> Loader<'m> {
         let (along, width) = matrix.best_chunks(CHUNK_BYTES / element_bytes);
         let offset = matrix.chunked(&matrix.offset, along, width);
         let margins = matrix.margins.iter().map(|margin| matrix.chunked(margin, along, width)).collect();
-        Loader { matrix, tile: Tile { outer, depth, along, element_bytes }, width, offset, margins }
+        Loader { matrix, tile: Tile { outer, depth, along, element_bytes }, along, width, offset, margins }
     }
 
-    /// Whether its copies go to shared memory by themselves, and not through registers.
-    pub fn is_asynchronous(&self) -> bool {
-        let Tile { element_bytes, .. } = self.tile;
-        self.matrix.quantized.is_none()
-            && self.matrix.dtype.size_in_bytes() as i64 == element_bytes
-            && self.width * element_bytes == CHUNK_BYTES
+    /// Has the tile's lines run along the outer axis, if the matrix is a plain one of `f32`. It is copied an element at a
+    /// time, which only simple addresses can afford.
+    pub fn turned(self) -> Loader<'m> {
+        let Loader { matrix, tile, .. } = self;
+        let is_plain = [DEPTH, OUTER].into_iter().all(|axis| matrix.offset.affine_in(axis).is_some());
+        if tile.along == OUTER || !is_plain || !matrix.margins.is_empty() || !self.keeps_bits() {
+            return self;
+        }
+        Loader { tile: Tile { along: OUTER, ..tile }, width: 1, offset: matrix.offset.clone(), ..self }
+    }
+
+    /// Whether the tile's elements are the matrix's own.
+    fn keeps_bits(&self) -> bool {
+        self.matrix.quantized.is_none() && self.matrix.dtype.size_in_bytes() as i64 == self.tile.element_bytes
+    }
+
+    /// Whether its copies are the widest, and go to shared memory by themselves.
+    pub fn has_full_chunks(&self) -> bool {
+        self.keeps_bits() && self.width * self.tile.element_bytes == CHUNK_BYTES
     }
 
     /// Has the block's `threads` start to copy the tile at `corner` to `shared`. It is zero past the matrix's depth.
     /// Past its outer size it repeats the last line, whose products nothing stores.
     pub fn load(&self, e: &mut Emitter<'_>, threads: i64, corner: Corner, shared: Value, part: Part) {
-        let (&Loader { matrix, tile, width, .. }, thread) = (self, e.thread_number());
-        let (lines, in_line) = (tile.lines().0, tile.lines().1 / width);
+        let (&Loader { matrix, tile, along, width, .. }, thread) = (self, e.thread_number());
+        // The lines as they are read, and the bytes between them and between their elements as they are written.
+        let ((lines, length), (outer_stride, depth_stride)) = (Tile { along, ..tile }.lines(), tile.strides());
+        let (line_bytes, element_bytes) =
+            if along == DEPTH { (outer_stride, depth_stride) } else { (depth_stride, outer_stride) };
+        let in_line = length / width;
         for first in (0..lines * in_line).step_by(threads as usize).skip(part.number).step_by(part.of) {
             // Where the threads make eight whole lines, each keeps its place in the line from one round to the next.
             let further = if threads % (8 * in_line) == 0 { first / in_line } else { 0 };
@@ -127,17 +145,20 @@ impl<'m> Loader<'m> {
                 if first + threads <= lines * in_line { Value::TRUE } else { e.compare(CompareOp::Lt, line, lines) };
             e.when(is_in_tile, |e| {
                 let mut position = |axis: Symbol, start: Value, size: &Expr, extent: i64| {
-                    let (within, unit) = if axis == tile.along { (chunk, width) } else { (line, 1) };
+                    let (within, further, unit) =
+                        if axis == along { (chunk, 0, width) } else { (first_line, further, 1) };
                     let (start, within) = (e.convert(start, index_type(size)), e.convert(within, index_type(size)));
                     let start = e.quotient(start, unit);
+                    // What is known now is added last, so that the rounds share the rest of an address.
                     let position = e.add(start, within);
+                    let position = e.add(position, further);
                     e.clamp_runs(position, &size.div_floor(&Expr::Const(unit)), extent / unit)
                 };
                 let (_, outer) = position(OUTER, corner.outer, &matrix.outer, tile.outer);
                 let (exists, depth) = position(DEPTH, corner.depth, &matrix.depth, tile.depth);
-                let line_start = e.mul_add(first_line, tile.line_bytes(), shared);
-                let to = e.mul_add(chunk, width * tile.element_bytes, line_start);
-                let to = Space::Shared.at(tile.swizzle(e, to, first_line)).plus(further * tile.line_bytes());
+                let line_start = e.mul_add(first_line, line_bytes, shared);
+                let to = e.mul_add(chunk, width * element_bytes, line_start);
+                let to = Space::Shared.at(tile.swizzle(e, to, first_line)).plus(further * line_bytes);
                 let place = [(BATCH, corner.batch), (OUTER, outer), (DEPTH, depth)];
                 self.copy(e, At::new(width, &place).only_if(part.is_wanted), exists, to);
             });
@@ -155,11 +176,12 @@ impl<'m> Loader<'m> {
             e.and(all, is_inside)
         });
         let exists = e.and(exists, is_inside);
-        if self.is_asynchronous() {
+        let chunk_bytes = self.width * self.tile.element_bytes;
+        if self.keeps_bits() && chunk_bytes >= 4 {
             // A copy of no bytes never uses its address.
             let offset = e.offset_in_lane(&self.offset, at, &[], 0);
             let from = e.element(value, offset);
-            return e.copy_async_if(at.is_active, to, from, exists);
+            return e.copy_async_if(at.is_active, to, from, chunk_bytes, exists);
         }
         // Only halves that are widened on the way have margins and come here.
         let first = e.offset_in_lane(&self.offset, at, &[], 0);
@@ -186,44 +208,4 @@ impl<'m> Loader<'m> {
         let words: Vec<Value> = lanes.chunks(in_a_word).map(word).collect();
         e.store_if(at.is_active, to, in_a_word * element_bytes as usize, &words);
     }
-}
-
-/// Starts one of so many parts of the copies for a later step.
-pub(super) type Prefetch<'p, 'a> = &'p dyn Fn(&mut Emitter<'a>, usize, usize);
-
-/// Runs `multiply` for each step from `first` up to `end`, while `load` copies the tiles of the next ones. Both are given the
-/// step, and which of the `stages` of shared memory has its tiles. The memory is free again afterwards.
-///
-/// `multiply` must start every part of the copies. Started all at once, they would hold up its warps in a queue.
-pub(super) fn pipeline<'a>(
-    e: &mut Emitter<'a>,
-    [first, end]: [Value; 2],
-    stages: i64,
-    load: impl Fn(&mut Emitter<'a>, Value, Value, Part),
-    multiply: impl FnOnce(&mut Emitter<'a>, Value, Value, Prefetch<'_, 'a>),
-) {
-    let ahead = stages - 1;
-    e.for_each(Value::of(Ty::I32, 0), Value::of(Ty::I32, ahead), 1, |e, stage| {
-        let further = e.convert(stage, first.ty());
-        let step = e.add(first, further);
-        let exists = e.compare(CompareOp::Lt, step, end);
-        e.when(exists, |e| load(e, step, stage, Part::WHOLE));
-        e.commit_copies();
-    });
-    let [current, free] = [0, ahead].map(|stage| e.variable(Value::of(Ty::I32, stage)));
-    e.for_each(first, end, 1, |e, step| {
-        e.wait_for_copies(ahead - 1);
-        e.barrier();
-        let (later, last, stage, later_stage) = (e.add(step, ahead), e.sub(end, 1), e.get(current), e.get(free));
-        let (is_wanted, later) = (e.compare(CompareOp::Lt, later, end), e.min(later, last));
-        multiply(e, step, stage, &|e, number, of| load(e, later, later_stage, Part { number, of, is_wanted }));
-        e.commit_copies();
-        let (is_last, following) = (e.compare(CompareOp::Eq, stage, ahead), e.add(stage, 1));
-        let following = e.select(is_last, 0, following);
-        e.set(current, following);
-        e.set(free, stage);
-    });
-    // With no steps, what was started before them has not been waited for.
-    e.wait_for_copies(0);
-    e.barrier();
 }

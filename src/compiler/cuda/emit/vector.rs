@@ -6,10 +6,10 @@ use smallvec::smallvec;
 use super::bundle::THREADS;
 use super::emitter::{Emitter, Launch, index_type};
 use super::epilogue::{Epilogue, Site};
-use super::lanes::At;
+use super::lanes::{At, Lanes};
 use super::prologue;
 use super::rows::across_team;
-use crate::base::{DType, Expr, Result};
+use crate::base::{DType, Expr, Result, Symbol};
 use crate::compiler::cuda::chunks::{CHUNK_BYTES, covering};
 use crate::compiler::cuda::matrix::{BATCH, DEPTH, Matrix, OUTER, Product};
 use crate::compiler::cuda::thread::{Flow, Ty, Value, Variable, WARP};
@@ -28,6 +28,11 @@ pub(super) fn suits(product: &Product) -> bool {
     is_contiguous && product.right.quantized.is_none() && !product.has_margins() && product.right.depth.range().0 > 0
 }
 
+/// The blocks that one matrix of results takes, if its rows are sure to be few enough.
+pub(in crate::compiler::cuda) fn blocks(rows: &Expr, columns: &Expr) -> Option<Expr> {
+    (rows.range().1 <= MOST_ROWS).then(|| covering(&(rows * columns), WARPS))
+}
+
 pub(super) fn write(e: &mut Emitter<'_>, product: &Product) -> Result<Launch> {
     let Product { left, right, .. } = product;
     let width = right.widest_chunk(DEPTH, CHUNK_BYTES / right.dtype.size_in_bytes() as i64);
@@ -42,7 +47,7 @@ pub(super) fn write(e: &mut Emitter<'_>, product: &Product) -> Result<Launch> {
     let (batch, column) = e.split(batch_and_column, &right.outer);
     let is_first = e.compare(CompareOp::Eq, lane, 0);
     let (epilogue, site) =
-        (Epilogue::new(e.context, product, &[], 1)?, Site::of_one([batch, row, column], e.and(has_result, is_first)));
+        (Epilogue::new(e.context, product, &[], 1)?, Site::new([batch, row, column], e.and(has_result, is_first)));
 
     // A round has a few chunks for each lane. The first is on its way before the kernel waits for its inputs, if it is of a
     // weight, and each later one while the last is multiplied.
@@ -73,7 +78,8 @@ pub(super) fn write(e: &mut Emitter<'_>, product: &Product) -> Result<Launch> {
         for (step, words) in (0..).zip(&held) {
             let (exists, chunk) = chunk_at(e, first, step);
             let own: Vec<Value> = words.iter().map(|&word| e.get(word)).collect();
-            let (a, b) = (load(e, left, width, [batch, row, chunk]), widen_words(e, right.dtype, &own));
+            let (a, b) = (load(e, left, width, [batch, row, chunk]), e.unpack(&own, right.dtype, width as usize));
+            let b = widen(e, right.dtype, b);
             let before = e.get(sums[step as usize % 2]);
             let after = a.into_iter().zip(b).fold(before, |sum, (a, b)| e.mul_add(a, b, sum));
             let after = e.select(exists, after, before);
@@ -99,34 +105,26 @@ pub(super) fn write(e: &mut Emitter<'_>, product: &Product) -> Result<Launch> {
     Ok(Launch { blocks, threads: THREADS, shared_bytes, layout })
 }
 
-/// The words of one chunk along the depth, which is contiguous. They take half the registers that its elements would.
-fn fetch_words(e: &mut Emitter<'_>, matrix: &Matrix, width: i64, [batch, outer, chunk]: [Value; 3]) -> Vec<Value> {
-    let (offset, loops) =
-        (matrix.chunked(&matrix.offset, DEPTH, width), [(BATCH, batch), (OUTER, outer), (DEPTH, chunk)]);
+/// The offset of a chunk along the depth, and the values of its loop variables.
+fn locate(matrix: &Matrix, width: i64, [batch, outer, chunk]: [Value; 3]) -> (Expr, [(Symbol, Value); 3]) {
+    (matrix.chunked(&matrix.offset, DEPTH, width), [(BATCH, batch), (OUTER, outer), (DEPTH, chunk)])
+}
+
+/// The words of one such chunk, which is contiguous. They take half the registers that its elements would.
+fn fetch_words(e: &mut Emitter<'_>, matrix: &Matrix, width: i64, place: [Value; 3]) -> Vec<Value> {
+    let (offset, loops) = locate(matrix, width, place);
     let offset = e.offset_in_lane(&offset, At::new(width, &loops), &[], 0);
     let address = e.element(matrix.value, offset);
     e.load_words(address, matrix.dtype, width as usize).into_vec()
 }
 
-/// The elements of `words` as `f32`. A lone half is followed by a zero.
-fn widen_words(e: &mut Emitter<'_>, dtype: DType, words: &[Value]) -> Vec<Value> {
-    if dtype == DType::F32 {
-        return words.to_vec();
-    }
-    let halves = |&word: &Value| {
-        let high = e.high_half(word);
-        [e.widen_half(dtype, word), e.widen_half(dtype, high)]
-    };
-    words.iter().flat_map(halves).collect()
+/// One chunk along the depth, as `f32`.
+pub(super) fn load(e: &mut Emitter<'_>, matrix: &Matrix, width: i64, place: [Value; 3]) -> Vec<Value> {
+    let (offset, loops) = locate(matrix, width, place);
+    let lanes = e.load_lanes(matrix.value, &offset, At::new(width, &loops), &[]);
+    widen(e, matrix.dtype, lanes)
 }
 
-/// One chunk along the depth, as `f32`.
-pub(super) fn load(e: &mut Emitter<'_>, matrix: &Matrix, width: i64, [batch, outer, chunk]: [Value; 3]) -> Vec<Value> {
-    let offset = matrix.chunked(&matrix.offset, DEPTH, width);
-    let lanes =
-        e.load_lanes(matrix.value, &offset, At::new(width, &[(BATCH, batch), (OUTER, outer), (DEPTH, chunk)]), &[]);
-    lanes
-        .into_iter()
-        .map(|lane| if matrix.dtype == DType::F32 { lane } else { e.widen_half(matrix.dtype, lane) })
-        .collect()
+fn widen(e: &mut Emitter<'_>, dtype: DType, lanes: Lanes) -> Vec<Value> {
+    lanes.into_iter().map(|lane| if dtype == DType::F32 { lane } else { e.widen_half(dtype, lane) }).collect()
 }

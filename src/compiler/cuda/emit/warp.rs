@@ -1,13 +1,15 @@
 //! One warp's share of a product, from tiles in shared memory to sums in registers.
 //!
-//! The sums lie as the tensor cores have them, whatever multiplies. They come in blocks of 16 rows and 8 columns, of
-//! which lane `4 * g + t` has the rows `g` and `g + 8`, in the columns `2 * t` and `2 * t + 1`.
+//! Unless they are [dealt](Deal) otherwise, the sums lie as the tensor cores have them. They come in blocks of 16 rows
+//! and 8 columns, of which lane `4 * g + t` has the rows `g` and `g + 8`, in the columns `2 * t` and `2 * t + 1`.
 
 use super::emitter::{Emitter, Successor};
-use super::tile::{BANKS_BYTES, Prefetch, Tile};
+use super::fma;
+use super::pipeline::Prefetch;
+use super::tile::{BANKS_BYTES, Tile};
 use crate::base::DType;
 use crate::compiler::cuda::matrix::{DEPTH, Product};
-use crate::compiler::cuda::thread::{Address, Flow, Space, Ty, Value, Variable};
+use crate::compiler::cuda::thread::{Address, Space, Ty, Value, Variable};
 use crate::graph::Precision;
 
 /// What multiplies.
@@ -70,7 +72,7 @@ enum Side {
 /// The part of a tile that a warp multiplies.
 #[derive(Clone, Copy)]
 pub(super) struct View {
-    tile: Tile,
+    pub tile: Tile,
     /// The address of its first element.
     start: Value,
 }
@@ -126,18 +128,32 @@ impl View {
         let address = Space::Shared.at(self.tile.swizzle(e, address, line)).plus(offset - within_banks);
         e.load_matrices(address, self.tile.along != DEPTH)
     }
+}
 
-    /// Four elements of `f32` along the depth.
-    fn four_deep(self, e: &mut Emitter<'_>, outer: i64, depth: i64) -> [Value; 4] {
-        if self.tile.along == DEPTH {
-            return e.load(self.at(outer, depth), Ty::F32, 4, 4).into_inner().expect("there are four");
-        }
-        [0, 1, 2, 3].map(|deep| e.load_one(self.at(outer, depth + deep), Ty::F32))
+/// How a warp's rows or columns are dealt to so many `lanes`: a `run` of neighbours to each in turn.
+#[derive(Clone, Copy)]
+pub(super) struct Deal {
+    lanes: i64,
+    pub run: i64,
+}
+
+impl Deal {
+    /// The tensor cores' own, for rows and for columns.
+    const USUAL: [Deal; 2] = [Deal { lanes: 8, run: 1 }, Deal { lanes: 4, run: 2 }];
+
+    /// How far the position of this `number` is from a lane's first.
+    pub fn position(self, number: usize) -> i64 {
+        number as i64 / self.run * self.run * self.lanes + number as i64 % self.run
     }
 }
 
-/// A warp's sums, by their blocks down and across.
-pub(super) struct Sums(pub Vec<Vec<[Variable; 4]>>);
+/// A warp's sums.
+pub(super) struct Sums {
+    /// Down, and then across.
+    pub blocks: Vec<Vec<[Variable; 4]>>,
+    /// For the rows, and for the columns.
+    pub deals: [Deal; 2],
+}
 
 /// The fragments of a product's last slice, whose turn comes after the next barrier. So the tensor cores have work
 /// while the first fragments of the next tiles are loaded.
@@ -147,7 +163,7 @@ impl Deferred {
     /// Zeros, for these `sums`. Only the tensor cores have fragments.
     pub fn new(e: &mut Emitter<'_>, core: Core, sums: &Sums) -> Option<Deferred> {
         let mut zeros = |count| (0..count).map(|_| [(); 4].map(|()| e.variable(Value::of(Ty::I32, 0)))).collect();
-        (core != Core::Fma).then(|| Deferred([zeros(sums.0.len()), zeros(sums.0[0].len() / 2)]))
+        (core != Core::Fma).then(|| Deferred([zeros(sums.blocks.len()), zeros(sums.blocks[0].len() / 2)]))
     }
 
     /// Adds their product to `sums`.
@@ -168,11 +184,29 @@ impl Sums {
     /// Zeros. Both sizes are multiples of 16.
     pub fn new(e: &mut Emitter<'_>, rows: i64, columns: i64) -> Sums {
         let mut block = |_| [(); 4].map(|()| e.variable(Value::of(Ty::F32, 0.0)));
-        Sums((0..rows / 16).map(|_| (0..columns / 8).map(&mut block).collect()).collect())
+        let blocks = (0..rows / 16).map(|_| (0..columns / 8).map(&mut block).collect()).collect();
+        Sums { blocks, deals: Deal::USUAL }
     }
 
-    /// Adds the product of two views, over so much `depth`, with the parts of `prefetch` spread through it. What was
-    /// `deferred` is added first, and the last slice is left there.
+    /// How many rows and columns a lane has.
+    pub fn counts(&self) -> [usize; 2] {
+        [2 * self.blocks.len(), 2 * self.blocks[0].len()]
+    }
+
+    /// The lane's sum in the row and the column of these numbers among its own.
+    pub fn at(&self, row: usize, column: usize) -> Variable {
+        self.blocks[row / 2][column / 2][row % 2 * 2 + column % 2]
+    }
+
+    /// The lane's first row and column.
+    pub fn first(&self, e: &mut Emitter<'_>) -> [Value; 2] {
+        let (_, lane) = e.warp_and_lane();
+        let (g, t) = e.div_rem(lane, 4);
+        [e.mul(g, self.deals[0].run), e.mul(t, self.deals[1].run)]
+    }
+
+    /// Adds the product of two views, over so much `depth`, and starts every part of `prefetch`. What was `deferred` is
+    /// added first, and the last slice is left there.
     pub fn add_product<'a>(
         &self,
         e: &mut Emitter<'a>,
@@ -183,13 +217,20 @@ impl Sums {
         deferred: Option<&Deferred>,
     ) {
         if core == Core::Fma {
-            prefetch(e, 0, 1);
-            return self.add_by_fma(e, left, right, depth);
+            // Copies that come first keep every warp from its sums at the same time.
+            if prefetch.is_urgent {
+                (prefetch.start)(e, 0, 1);
+            }
+            fma::add_product(e, self, [left, right], depth);
+            if !prefetch.is_urgent {
+                (prefetch.start)(e, 0, 1);
+            }
+            return;
         }
         let slices = (depth / core.slice_depth()) as usize;
         let fragments = |e: &mut Emitter<'_>, slice: usize| {
             let deep = slice as i64 * core.slice_depth();
-            let left = (0..self.0.len() as i64).map(|down| left.fragment(e, core, Side::Left, 16 * down, deep));
+            let left = (0..self.blocks.len() as i64).map(|down| left.fragment(e, core, Side::Left, 16 * down, deep));
             (left.collect::<Vec<_>>(), self.right_fragments(e, core, right, deep))
         };
         // Each slice's fragments are on their way while the one before is multiplied.
@@ -200,7 +241,8 @@ impl Sums {
         for slice in 0..slices {
             let (left, right) = next.expect("the slice has been loaded");
             next = (slice + 1 < slices).then(|| fragments(e, slice + 1));
-            prefetch(e, slice, slices);
+            // Started all at once, the copies would hold up the warps in a queue.
+            (prefetch.start)(e, slice, slices);
             match deferred.filter(|_| next.is_none()) {
                 Some(deferred) => deferred.hold(e, &left, &right),
                 None => self.add_fragments(e, core, &left, &right),
@@ -210,44 +252,23 @@ impl Sums {
 
     /// A fragment of `right` at this depth, for each two blocks across.
     pub fn right_fragments(&self, e: &mut Emitter<'_>, core: Core, right: View, deep: i64) -> Vec<[Value; 4]> {
-        (0..self.0[0].len() as i64 / 2).map(|pair| right.fragment(e, core, Side::Right, 16 * pair, deep)).collect()
+        (0..self.blocks[0].len() as i64 / 2).map(|pair| right.fragment(e, core, Side::Right, 16 * pair, deep)).collect()
     }
 
     /// Adds the product of one fragment for each block down, and one for each two across.
     pub fn add_fragments(&self, e: &mut Emitter<'_>, core: Core, left: &[[Value; 4]], right: &[[Value; 4]]) {
         let element = if let Core::Halves(dtype) = core { dtype.to_string() } else { "tf32".into() };
         for (pair, right) in right.iter().enumerate() {
-            for (blocks, &left) in self.0.iter().zip(left) {
+            for (blocks, &left) in self.blocks.iter().zip(left) {
                 e.multiply_fragments(&element, blocks[2 * pair], left, [right[0], right[1]]);
                 e.multiply_fragments(&element, blocks[2 * pair + 1], left, [right[2], right[3]]);
             }
         }
     }
 
-    fn add_by_fma(&self, e: &mut Emitter<'_>, left: View, right: View, depth: i64) {
-        const UNROLLED: i64 = 16;
-        let (zero, (_, lane)) = (Value::of(Ty::I32, 0), e.warp_and_lane());
-        let (g, t) = e.div_rem(lane, 4);
-        let first_column = e.mul(t, 2);
-        e.for_each(zero, Value::of(Ty::I32, depth), UNROLLED, |e, first| {
-            let (left, right) = (left.starting_at(e, g, first), right.starting_at(e, first_column, first));
-            for deep in (0..UNROLLED).step_by(4) {
-                let rows: Vec<_> = (0..2 * self.0.len() as i64).map(|row| left.four_deep(e, 8 * row, deep)).collect();
-                for column in 0..2 * self.0[0].len() {
-                    let own = right.four_deep(e, (column / 2 * 8 + column % 2) as i64, deep);
-                    for (step, (number, row)) in
-                        (0..4).flat_map(|step| rows.iter().enumerate().map(move |row| (step, row)))
-                    {
-                        e.accumulate(self.0[number / 2][column / 2][number % 2 * 2 + column % 2], row[step], own[step]);
-                    }
-                }
-            }
-        });
-    }
-
     /// Multiplies the lane's two rows of each block by their `factors`.
     pub fn scale_rows(&self, e: &mut Emitter<'_>, factors: [Value; 2]) {
-        for (number, &sum) in self.0.iter().flatten().flatten().enumerate() {
+        for (number, &sum) in self.blocks.iter().flatten().flatten().enumerate() {
             let value = e.get(sum);
             let scaled = e.mul(value, factors[number / 2 % 2]);
             e.set(sum, scaled);
@@ -262,21 +283,17 @@ impl Sums {
                 e.pack_halves(dtype, low, high)
             })
         };
-        self.0[0].chunks(2).map(fragment).collect()
+        self.blocks[0].chunks(2).map(fragment).collect()
     }
 
     /// Writes them to a tile of `f32` whose lines are rows, in which the `view` starts at the warp's own.
     pub fn store(&self, e: &mut Emitter<'_>, view: View) {
-        let (_, lane) = e.warp_and_lane();
-        let (g, t) = e.div_rem(lane, 4);
-        let first_column = e.mul(t, 2);
-        let own = view.starting_at(e, g, first_column);
-        for (down, blocks) in (0..).zip(&self.0) {
-            for (across, block) in (0..).zip(blocks) {
-                for (half, pair) in (0..).zip(block.chunks(2)) {
-                    let pair = [e.get(pair[0]), e.get(pair[1])];
-                    e.store(own.at(16 * down + 8 * half, 8 * across), &pair);
-                }
+        let ([first_row, first_column], [rows, columns], [down, across]) = (self.first(e), self.counts(), self.deals);
+        let own = view.starting_at(e, first_row, first_column);
+        for row in 0..rows {
+            for first in (0..columns).step_by(2) {
+                let pair = [first, first + 1].map(|column| e.get(self.at(row, column)));
+                e.store(own.at(down.position(row), across.position(first)), &pair);
             }
         }
     }

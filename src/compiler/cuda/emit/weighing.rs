@@ -48,11 +48,11 @@ impl<'a> Weighing<'a> {
         })
     }
 
-    /// Starts the loads that weighing a whole tile at this `place` will need: some rows, and their first key.
-    pub fn preload(&self, e: &mut Emitter<'_>, place: (&Rows, Value)) {
+    /// The step that every whole tile takes first, and whose loads are worth starting early.
+    pub fn usual_step(&self) -> Option<&Step<'a>> {
         match self {
-            Weighing::Softmax(softmax) => softmax.score.iter().for_each(|step| step.preload(e, place)),
-            Weighing::Elementwise { unmasked, .. } => unmasked.preload(e, place),
+            Weighing::Softmax(softmax) => softmax.score.as_ref(),
+            Weighing::Elementwise { unmasked, .. } => Some(unmasked),
         }
     }
 

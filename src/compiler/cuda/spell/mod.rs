@@ -5,6 +5,7 @@
 //! which it works.
 
 mod products;
+mod split;
 
 use rustc_hash::FxHashMap;
 use smallvec::smallvec;
@@ -12,7 +13,7 @@ use smallvec::smallvec;
 use self::products::Products;
 use super::attention::is_head;
 use super::gradient::Gradient;
-use crate::base::{DType, Expr, Scalar, Sizes};
+use crate::base::{DType, Expr, Origin, Scalar, Sizes};
 use crate::compiler::fuse::{Spelled, Weight, literal_behind_views, push_views, sum_of_products};
 use crate::compiler::typical::typical;
 use crate::graph::{BinaryOp, Block, CompareOp, Graph, Node, NodeId, Op, Shape, Type, View};
@@ -66,9 +67,22 @@ pub(super) fn spell_out(given: &Block, layouts: &[Vec<View>], gpu: Gpu) -> Spell
 /// Whether a gather takes one element from each of some long lines, as a loss does.
 fn takes_one_of_many(block: &Block, gather: &Node, axis: usize) -> bool {
     const LONG: f64 = 64.0;
-    let mut shape = block[gather.inputs[0]].ty.shape.clone();
-    let length = std::mem::replace(&mut shape[axis], Expr::ONE);
-    shape == gather.ty.shape && typical(&length) >= LONG
+    let source = &block[gather.inputs[0]].ty.shape;
+    has_one_of_each_line(&gather.ty.shape, source, axis) && typical(&source[axis]) >= LONG
+}
+
+/// Whether a `shape` has one element for each line along an `axis` of the `whole`.
+fn has_one_of_each_line(shape: &Shape, whole: &Shape, axis: usize) -> bool {
+    let mut lines = whole.clone();
+    lines[axis] = Expr::ONE;
+    *shape == lines
+}
+
+/// What adds the nodes that stand for one of this `origin`.
+fn pusher<'a>(block: &'a mut Block, origin: &'a Origin) -> impl FnMut(Op, &[NodeId], DType, &[Expr]) -> NodeId + 'a {
+    |op, inputs, dtype, shape| {
+        block.push(Node { op, inputs: inputs.into(), ty: Type { dtype, shape: shape.into() }, origin: origin.clone() })
+    }
 }
 
 /// Adds such a `gather` from `source`. It goes before the last few elementwise ops, which then need not be stored whole.
@@ -86,10 +100,8 @@ fn push_lookup(block: &mut Block, gather: &Node, source: NodeId, depth: usize) -
 
 /// Whether a scatter changes one element in each line of a base that is one number, as the gradient of a loss does.
 fn is_one_hot(block: &Block, scatter: &Node, axis: usize) -> bool {
-    let mut shape = scatter.ty.shape.clone();
-    shape[axis] = Expr::ONE;
     literal_behind_views(block, scatter.inputs[0]).is_some()
-        && block[scatter.inputs[1]].ty.shape == shape
+        && has_one_of_each_line(&block[scatter.inputs[1]].ty.shape, &scatter.ty.shape, axis)
         && scatter.ty.shape[axis].range().0 > 0
 }
 
@@ -97,9 +109,7 @@ fn is_one_hot(block: &Block, scatter: &Node, axis: usize) -> bool {
 fn push_one_hot(block: &mut Block, scatter: Node, axis: usize, combine: Option<BinaryOp>) -> NodeId {
     let Node { inputs, ty, origin, .. } = scatter;
     let (size, lines) = (&ty.shape[axis], block[inputs[1]].ty.shape.clone());
-    let mut push = |op, inputs: &[NodeId], dtype, shape: &[Expr]| {
-        block.push(Node { op, inputs: inputs.into(), ty: Type { dtype, shape: shape.into() }, origin: origin.clone() })
-    };
+    let mut push = pusher(block, &origin);
     let mut along_axis: Shape = smallvec![Expr::ONE; ty.rank()];
     along_axis[axis] = size.clone();
     let counter = push(Op::Iota(size.clone()), &[], DType::I64, std::slice::from_ref(size));
@@ -153,9 +163,7 @@ fn is_small_pair(block: &Block, concat: &Node) -> bool {
 fn push_selection(block: &mut Block, concat: Node, axis: usize) -> NodeId {
     let Node { inputs, ty, origin, .. } = concat;
     let [first, second] = [0, 1].map(|part| block[inputs[part]].ty.shape[axis].clone());
-    let mut push = |op, inputs: &[NodeId], dtype, shape: &[Expr]| {
-        block.push(Node { op, inputs: inputs.into(), ty: Type { dtype, shape: shape.into() }, origin: origin.clone() })
-    };
+    let mut push = pusher(block, &origin);
     let (ones, fill) = (vec![Expr::ONE; ty.rank()], Scalar::Int(0).cast(ty.dtype));
     let truth = push(Op::Literal(DType::Bool, Scalar::Bool(true)), &[], DType::Bool, &[]);
     let truth = push(Op::Reshape(ones[..].into()), &[truth], DType::Bool, &ones);

@@ -3,6 +3,7 @@
 use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::smallvec;
 
+use super::split::push_product;
 use crate::base::{DType, Expr, Scalar};
 use crate::compiler::cuda::attention::Users;
 use crate::compiler::cuda::chunks::covering;
@@ -64,10 +65,12 @@ impl<'a> Products<'a> {
             product.inputs = product.inputs.iter().rev().map(|&id| push_turned(block, id)).collect();
             product.ty.shape = turned(product.ty.shape);
         }
-        if self.gpu == Gpu::Sm90a {
-            align_operands(block, &mut product);
-        }
-        let id = block.push(product);
+        let id = push_product(block, product, |block, mut product| {
+            if self.gpu == Gpu::Sm90a {
+                align_operands(block, &mut product);
+            }
+            block.push(product)
+        });
         if is_turned { self.push_transpose(block, id) } else { id }
     }
 

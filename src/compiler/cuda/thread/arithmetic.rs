@@ -89,6 +89,15 @@ impl Thread {
         }
     }
 
+    /// An integer times a constant, as an `I64`. A product of 32 bits wraps, so no assembler can move the constant into it.
+    pub fn mul_wide(&mut self, a: Value, b: i64) -> Value {
+        if matches!(a, Value::Register(..)) && a.ty() == Ty::I32 && (2..=i32::MAX.into()).contains(&b) {
+            return self.compute(Ty::I64, "mul.wide.s32", &[a, Value::of(Ty::I32, b)]);
+        }
+        let wide = self.convert(a, Ty::I64);
+        self.mul(wide, b)
+    }
+
     /// `a * b + c`. Floats are rounded once.
     pub fn mul_add(&mut self, a: Value, b: impl IntoValue, c: impl IntoValue) -> Value {
         let ty = a.ty();

@@ -89,10 +89,11 @@ impl Thread {
     }
 
     /// Has the copy engine bring the box at `corner` of a tensor `map`, and count its bytes at `barrier`.
-    pub fn copy_box(&mut self, to: Address, map: Value, corner: [Value; 3], barrier: Address) {
-        let corner = Operand::list(&corner.map(|position| self.in_register(position)));
+    pub fn copy_box(&mut self, to: Address, map: Value, corner: &[Value], barrier: Address) {
+        let positions: Vec<Value> = corner.iter().map(|&position| self.in_register(position)).collect();
+        let (rank, corner) = (positions.len(), Operand::list(&positions));
         self.emit(
-            "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes",
+            format!("cp.async.bulk.tensor.{rank}d.shared::cluster.global.mbarrier::complete_tx::bytes"),
             vec![to.operand(), Operand::Text(format!("[{map}, {corner}]")), barrier.operand()],
         );
     }

@@ -88,6 +88,15 @@ impl Thread {
         self.emit("prefetch.global.L2", vec![address.operand()]);
     }
 
+    /// Starts to bring the sector at `address` into the multiprocessor's own cache. No prefetch does that, so it copies a
+    /// byte to a word of shared memory that nothing reads, the `sink`. That is a copy like any other, to be waited for.
+    pub fn prefetch_near(&mut self, address: Address, sink: Address) {
+        let exact = self.add(address.base, address.offset);
+        let word = address.space.at(self.and(exact, -4));
+        let sizes = [4, 1].map(|bytes| Operand::Value(Value::of(Ty::I32, bytes)));
+        self.emit("cp.async.ca.shared.global", [sink.operand(), word.operand()].into_iter().chain(sizes).collect());
+    }
+
     /// Raises an unsigned 64-bit word of global memory to at least `value`, and returns what it was.
     pub fn atomic_max(&mut self, address: Address, value: Value) -> Value {
         let before = self.register(Ty::I64);
@@ -95,13 +104,14 @@ impl Thread {
         before
     }
 
-    /// Where `holds`, starts to copy 16 bytes to shared memory, or to write zeros there unless the source `exists`.
-    pub fn copy_async_if(&mut self, holds: Value, to: Address, from: Address, exists: Value) {
-        let mut operands = vec![to.operand(), from.operand(), Operand::Value(Value::of(Ty::I32, 16))];
+    /// Where `holds`, starts to copy 4, 8 or 16 `bytes` to shared memory, or to write zeros there unless the source `exists`.
+    pub fn copy_async_if(&mut self, holds: Value, to: Address, from: Address, bytes: i64, exists: Value) {
+        let mut operands = vec![to.operand(), from.operand(), Operand::Value(Value::of(Ty::I32, bytes))];
         if exists != Value::TRUE {
-            operands.push(Operand::Value(self.select(exists, 16, Value::of(Ty::I32, 0))));
+            operands.push(Operand::Value(self.select(exists, bytes, Value::of(Ty::I32, 0))));
         }
-        self.emit_if(holds, "cp.async.cg.shared.global", operands);
+        // Only the widest can pass by the multiprocessor's own cache.
+        self.emit_if(holds, format!("cp.async.{}.shared.global", if bytes == 16 { "cg" } else { "ca" }), operands);
     }
 
     /// Makes a group of the copies that this thread has started since the last one.

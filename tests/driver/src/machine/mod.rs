@@ -13,7 +13,7 @@ mod warpgroup;
 
 use std::sync::Arc;
 
-pub use engine::TensorMap;
+pub use engine::{Axis, ELEMENT_BYTES, MOST_AXES, TensorMap};
 use fault::Fault;
 use phases::Barriers;
 use registers::Registers;

@@ -66,7 +66,7 @@ impl Warp {
                     block.count(address, thread, 1, (self.registers[expected_bytes][lane] as u32).into())
                 }
                 Phased::ArriveAfterCopies => block.count(address, thread, 1, 0),
-                Phased::CopyBox { to, map, corner } => {
+                Phased::CopyBox { to, map, ref corner } => {
                     let bytes = self.copy_box(to, map, corner, (lane, step.line), block)?;
                     block.count(address, thread, 0, -bytes)
                 }

@@ -280,7 +280,7 @@ pub enum Phased {
     CopyBox {
         to: Address,
         map: Slot,
-        corner: [Slot; 3],
+        corner: Vec<Slot>,
     },
 }
 

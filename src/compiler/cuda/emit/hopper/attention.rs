@@ -1,7 +1,7 @@
 //! Attention by warpgroups. Each consumer has 64 of a tile's queries. It starts the scores of the next keys together with
 //! the last ones' product with their values, and takes the softmax while the tensor cores work for the other consumer.
 
-use super::epilogue::{self, Pieces, SPAN, WarpCorner};
+use super::epilogue::{Arrangement, Pieces, SPAN, WarpCorner};
 use super::feed::Feed;
 use super::ring::{Counter, Ring, Turns};
 use super::{
@@ -19,7 +19,7 @@ use crate::compiler::cuda::emit::warp::Sums;
 use crate::compiler::cuda::emit::ways::all;
 use crate::compiler::cuda::emit::weighing::Weighing;
 use crate::compiler::cuda::matrix::Matrix;
-use crate::compiler::cuda::thread::{Factor, Flow, Ty, Value, Variable};
+use crate::compiler::cuda::thread::{Address, Factor, Flow, Space, Ty, Value, Variable};
 use crate::program::cuda::Gpu;
 
 const QUERIES: i64 = CONSUMERS * WARPGROUP_ROWS;
@@ -27,6 +27,9 @@ const QUERIES: i64 = CONSUMERS * WARPGROUP_ROWS;
 const FEWEST_QUERIES: i64 = 65;
 const FEWEST_TILES: i64 = 48;
 const MOST_STAGES: i64 = 4;
+/// The sectors that are [prefetched](prefetch) for one tile of keys. Those of two tiles have a word each to land in.
+const MOST_SECTORS: i64 = 64;
+const SINKS_BYTES: i64 = 2 * MOST_SECTORS * 4;
 
 pub(in crate::compiler::cuda::emit) struct Layout<'a> {
     attention: &'a Attention,
@@ -116,8 +119,12 @@ impl<'a> Layout<'a> {
 
     pub fn emit(&self, context: Context<'_>) -> Result<Emitted> {
         let Layout { attention, queries, keys, values, key_tiles, .. } = self;
-        let (room, stage_bytes) =
-            (MOST_SHARED_BYTES - BARRIERS_BYTES - epilogue::BYTES, bytes_of(keys) + bytes_of(values));
+        let (folds, mixing) = (attention.folds(), &attention.mixing);
+        let arrangement = Arrangement::of(context, mixing, !folds.is_empty());
+        let (room, stage_bytes) = (
+            MOST_SHARED_BYTES - BARRIERS_BYTES - SINKS_BYTES - arrangement.shared_bytes(),
+            bytes_of(keys) + bytes_of(values),
+        );
         let query_stages = ((room - 2 * stage_bytes) / bytes_of(queries)).clamp(1, MOST_STAGES - 1);
         let stages = ((room - query_stages * bytes_of(queries)) / stage_bytes).min(MOST_STAGES);
 
@@ -126,8 +133,9 @@ impl<'a> Layout<'a> {
         let rings = [(&queries[..], query_stages), (keys, stages), (values, stages)]
             .map(|(feeds, stages)| Ring::new(&mut e, &mut plan, feeds, stages, CONSUMERS));
         let (turns, tile) = (Turns::new(&mut plan), [QUERIES, self.value_head]);
-        let pieces = Pieces::new(&mut e, &mut plan, &attention.mixing, &attention.folds(), tile, WARPGROUP_ROWS)?;
-        let parts = Parts { rings, turns, pieces, weighing: Weighing::new(context, attention, key_tiles)? };
+        let pieces = Pieces::new(&mut e, &mut plan, mixing, &folds, (tile, WARPGROUP_ROWS), arrangement)?;
+        let (weighing, sinks) = (Weighing::new(context, attention, key_tiles)?, plan.take(&mut e, SINKS_BYTES));
+        let parts = Parts { rings, turns, pieces, weighing, sinks };
         plan.specialize(&mut e, &self.feeds(), |e| self.produce(e, &parts), |e, own| self.consume(e, &parts, own));
 
         let layout = format!("{QUERIES} queries by {} keys, by warpgroups, for {}", key_tiles.size, self.dtype);
@@ -135,8 +143,9 @@ impl<'a> Layout<'a> {
         Ok(e.finish(Launch { blocks, threads: THREADS, shared_bytes: MOST_SHARED_BYTES, layout }))
     }
 
-    fn produce(&self, e: &mut Emitter<'_>, Parts { rings: [queries, keys, values], .. }: &Parts<'_>) {
+    fn produce(&self, e: &mut Emitter<'_>, Parts { rings: [queries, keys, values], weighing, sinks, .. }: &Parts<'_>) {
         let (tiles, steps, zero) = (Counter::new(e), Counter::new(e), Value::of(Ty::I32, 0));
+        let is_alone = !self.feeds().iter().any(|feed| feed.needs_threads());
         self.for_each_tile(e, |e, batch, first_row| {
             let (count, [first, end]) = (tiles.next(e), self.key_tiles.steps(e, first_row));
             queries.fill(e, count, |_| Corner { batch, outer: first_row, depth: zero });
@@ -144,12 +153,17 @@ impl<'a> Layout<'a> {
                 let (count, first_key) = (steps.next(e), e.mul(step, self.key_tiles.size));
                 keys.fill(e, count, |_| Corner { batch, outer: first_key, depth: zero });
                 values.fill(e, count, |_| Corner { batch, outer: zero, depth: first_key });
+                if let Some(step) = weighing.usual_step().filter(|_| is_alone) {
+                    let sectors = step.sectors(e, batch, first_key);
+                    prefetch(e, &sectors, *sinks, count);
+                }
             });
         });
     }
 
     fn consume(&self, e: &mut Emitter<'_>, parts: &Parts<'_>, consumer: Consumer) {
-        let (Parts { rings: [queries, keys, values], turns, pieces, weighing }, size) = (parts, self.key_tiles.size);
+        let (Parts { rings: [queries, keys, values], turns, pieces, weighing, .. }, size) =
+            (parts, self.key_tiles.size);
         let [tiles, scored, mixed] = [(); 3].map(|()| Counter::new(e));
         let down = e.mul_add(consumer.group, WARPGROUP_ROWS, consumer.down);
         self.for_each_tile(e, |e, batch, first_row| {
@@ -167,12 +181,14 @@ impl<'a> Layout<'a> {
             // Starts the products with the keys of a `step`, and whatever `also` starts, in one turn. Then it weighs them.
             let score = |e: &mut Emitter<'_>, step: Value, pending: i64, also: &dyn Fn(&mut Emitter<'_>)| {
                 let (count, first_key) = (scored.next(e), e.mul(step, size));
+                if let Some(step) = weighing.usual_step() {
+                    step.preload(e, (&rows, first_key));
+                }
                 let key_tiles = keys.acquire(e, count);
                 turns.take(e, consumer, count);
                 self.start_scores(e, &products, &own_queries, &key_tiles);
                 also(e);
                 turns.pass(e, consumer);
-                weighing.preload(e, (&rows, first_key));
                 e.wait_for_products(pending);
                 keys.release(e, consumer, count);
                 weighing.weigh(e, (&rows, first_key), &running, &products)
@@ -202,7 +218,7 @@ impl<'a> Layout<'a> {
             self.start_mixing(e, &sums, &held, value_tile);
             let folds = if let Weighing::Softmax(softmax) = weighing {
                 let folds = softmax.unscaled_folds(e, &running);
-                softmax.scaled(e, folds).map(Vec::from)
+                folds.map(|own| softmax.scaled(e, own).to_vec())
             } else {
                 Default::default()
             };
@@ -219,7 +235,7 @@ impl<'a> Layout<'a> {
             for depth in (0..source.left.depth.range().1).step_by(SLICE_DEPTH as usize) {
                 let a = self.queries[number].factor(e, queries[number], depth);
                 let b = self.keys[number].factor(e, keys[number], depth);
-                e.start_product(self.dtype, &products.0[0], Factor::Shared(a), b, Value::of(Ty::Bool, depth));
+                e.start_product(self.dtype, &products.blocks[0], Factor::Shared(a), b, Value::of(Ty::Bool, depth));
             }
         }
         e.commit_products();
@@ -229,7 +245,7 @@ impl<'a> Layout<'a> {
         e.begin_products();
         for (depth, &fragment) in (0..).step_by(SLICE_DEPTH as usize).zip(weights) {
             let b = self.values[0].factor(e, values, depth);
-            e.start_product(self.dtype, &sums.0[0], Factor::Fragment(fragment), b, Value::TRUE);
+            e.start_product(self.dtype, &sums.blocks[0], Factor::Fragment(fragment), b, Value::TRUE);
         }
         e.commit_products();
     }
@@ -242,6 +258,20 @@ struct Parts<'a> {
     turns: Turns,
     pieces: Pieces<'a>,
     weighing: Weighing<'a>,
+    sinks: Value,
+}
+
+/// Has the producer fetch the `sectors` that the consumers will load for the tile of keys of this `count`, such as those of a
+/// padding mask. Their own loads would queue behind the copy engine's.
+fn prefetch(e: &mut Emitter<'_>, sectors: &[Address], sinks: Value, count: Value) {
+    if sectors.is_empty() {
+        return;
+    }
+    let parity = e.and(count, 1);
+    let first = Space::Shared.at(e.mul_add(parity, SINKS_BYTES / 2, sinks));
+    e.wait_for_copies(1);
+    (0..MOST_SECTORS).zip(sectors).for_each(|(number, &sector)| e.prefetch_near(sector, first.plus(4 * number)));
+    e.commit_copies();
 }
 
 fn held(e: &mut Emitter<'_>, weights: &[[Variable; 4]]) -> Vec<[Value; 4]> {

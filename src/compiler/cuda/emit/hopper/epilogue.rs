@@ -1,15 +1,16 @@
 //! Runs an epilogue from a consumer's registers, a *piece* of 16 rows at a time. Each warp works alone.
 //!
 //! A lane has two neighbouring sums of every eight. That suits values of `f32`, of which four lanes then fill a sector.
-//! For halves, the four first trade their sums through shared memory, so that each has eight neighbours. Rows
-//! of an odd length allow no wide access, so there the warp trades until its lanes are neighbours in one row.
+//! Halves want eight neighbours in each lane. The lanes have those at no cost if the right operand was permuted on its way to
+//! shared memory, and otherwise trade their sums there. Rows of an odd length allow no wide access, so the warp trades until
+//! its lanes are neighbours in one row.
 
 use smallvec::smallvec;
 
 use super::{CONSUMERS, Consumer, Plan, WARPGROUP_ROWS, WARPS_OF_GROUP};
 use crate::base::{Expr, Result};
 use crate::compiler::cuda::chunks::dividing;
-use crate::compiler::cuda::emit::emitter::Emitter;
+use crate::compiler::cuda::emit::emitter::{Context, Emitter};
 use crate::compiler::cuda::emit::epilogue::{Epilogue, ResultCorner, Site};
 use crate::compiler::cuda::emit::lanes::{Lanes, direct_loads};
 use crate::compiler::cuda::emit::scores::QUAD;
@@ -25,8 +26,8 @@ pub(super) const SPAN: i64 = 8 * QUAD;
 const SENDER_BYTES: i64 = 16 * (WARP + 1);
 const MOST_SPANS: i64 = 2;
 const WARP_BYTES: i64 = MOST_SPANS * QUAD * SENDER_BYTES;
-/// The shared memory that it takes.
-pub(super) const BYTES: i64 = CONSUMERS * WARPS_OF_GROUP * WARP_BYTES;
+/// The shared memory that trading takes.
+const BYTES: i64 = CONSUMERS * WARPS_OF_GROUP * WARP_BYTES;
 /// An epilogue with more nodes is a loop over pieces of one span, which keeps its code short.
 const MOST_UNROLLED_NODES: usize = 96;
 /// The registers that hold what the epilogue has loaded for later pieces.
@@ -40,10 +41,43 @@ pub(super) struct Pieces<'p> {
     /// The spans of a piece.
     spans: i64,
     is_unrolled: bool,
+    arrangement: Arrangement,
     /// Where the lanes trade, if they do.
     exchange: Option<Value>,
-    /// Whether each lane then has one column of a span.
-    has_columns: bool,
+}
+
+/// Which sums of a span a lane runs the epilogue on.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Arrangement {
+    /// Those that it has: two neighbours of every eight.
+    Pairs,
+    /// Those that it has, which are eight neighbours since the right operand is permuted.
+    Permuted,
+    /// Eight neighbours, which it trades for.
+    Traded,
+    /// One column, likewise.
+    Columns,
+}
+
+impl Arrangement {
+    /// The best for a product whose operands come as they are. An epilogue that is given folds keeps its rows.
+    pub fn of(context: Context<'_>, product: &Product, has_folds: bool) -> Arrangement {
+        let mut kept = context.kernel.writes.iter().filter(|&&value| context.is_kept(value));
+        match dividing(&product.right.outer, 8) {
+            8 if kept.any(|&value| context.block[value].ty.dtype.size_in_bytes() < 4) => Arrangement::Traded,
+            1 if !has_folds => Arrangement::Columns,
+            _ => Arrangement::Pairs,
+        }
+    }
+
+    pub fn shared_bytes(self) -> i64 {
+        if matches!(self, Arrangement::Traded | Arrangement::Columns) { BYTES } else { 0 }
+    }
+
+    /// How many of a lane's sums are neighbours in a row, unless it has a column.
+    fn run(self) -> i64 {
+        if matches!(self, Arrangement::Permuted | Arrangement::Traded) { 8 } else { 2 }
+    }
 }
 
 impl<'p> Pieces<'p> {
@@ -53,23 +87,24 @@ impl<'p> Pieces<'p> {
         plan: &mut Plan,
         product: &'p Product,
         folds: &[NodeId],
-        tile: [i64; 2],
-        own_rows: i64,
+        (tile, own_rows): ([i64; 2], i64),
+        arrangement: Arrangement,
     ) -> Result<Pieces<'p>> {
-        let (context, widest) = (e.context, dividing(&product.right.outer, 8));
-        let kept = context.kernel.writes.iter().filter(|&&value| context.is_kept(value));
-        let trades = widest == 8 && kept.into_iter().any(|&value| context.block[value].ty.dtype.size_in_bytes() < 4);
-        let has_columns = widest == 1 && folds.is_empty();
+        let (context, bytes) = (e.context, arrangement.shared_bytes());
         let is_unrolled = context.kernel.computed.len() <= MOST_UNROLLED_NODES;
         Ok(Pieces {
-            epilogue: Epilogue::new(context, product, folds, if trades { widest } else { widest.min(2) })?,
+            epilogue: Epilogue::new(context, product, folds, dividing(&product.right.outer, arrangement.run()))?,
             tile,
             own_rows,
             spans: if is_unrolled && tile[1] % (MOST_SPANS * SPAN) == 0 { MOST_SPANS } else { 1 },
             is_unrolled,
-            exchange: (trades || has_columns).then(|| plan.take(e, BYTES)),
-            has_columns,
+            arrangement,
+            exchange: (bytes > 0).then(|| plan.take(e, bytes)),
         })
+    }
+
+    fn has_columns(&self) -> bool {
+        self.arrangement == Arrangement::Columns
     }
 
     fn across(&self) -> i64 {
@@ -82,12 +117,12 @@ impl<'p> Pieces<'p> {
 
     /// The sites of the lane's sums in a `piece`, by rows.
     fn sites(&self, e: &mut Emitter<'_>, WarpCorner { corner, down }: WarpCorner, piece: Value) -> Vec<Vec<Site>> {
-        let (in_a_run, (_, lane)) = (if self.exchange.is_some() { 8 } else { 2 }, e.warp_and_lane());
+        let (in_a_run, (_, lane)) = (self.arrangement.run(), e.warp_and_lane());
         let ((g, t), (group, across)) = (e.div_rem(lane, QUAD), e.div_rem(piece, self.across()));
         let (own_row, own_column) = (e.add(down, g), e.mul(t, in_a_run));
         let (group_start, piece_start) = (e.mul(group, WARPGROUP_ROWS), e.mul(across, self.spans * SPAN));
         // The lane's first row and column, and how much further its others are.
-        let (first, rows, columns): (_, Vec<i64>, Vec<i64>) = if self.has_columns {
+        let (first, rows, columns): (_, Vec<i64>, Vec<i64>) = if self.has_columns() {
             ([down, lane], (0..16).collect(), (0..self.spans).map(|span| span * SPAN).collect())
         } else {
             let positions = (0..8 * self.spans).step_by(self.epilogue.width as usize);
@@ -118,7 +153,7 @@ impl<'p> Pieces<'p> {
         let registers = |(value, offset): (NodeId, &Expr)| {
             let bytes = e.context.block[value].ty.dtype.size_in_bytes() as i64;
             let [rows, in_a_row] =
-                if self.has_columns { [16, self.spans] } else { [2, 8 * self.spans / self.epilogue.width] };
+                if self.has_columns() { [16, self.spans] } else { [2, 8 * self.spans / self.epilogue.width] };
             let in_a_row = if offset.mentions(COLUMN) { in_a_row } else { 1 };
             let rows = if offset.mentions(OUTER) { rows } else { 1 };
             rows * in_a_row * (bytes * self.epilogue.width / 4).max(1)
@@ -135,8 +170,13 @@ impl<'p> Pieces<'p> {
     /// Runs the epilogue on a warp's `sums`, which have a row of blocks for each 64 rows. `folds` has what else it is given
     /// for each of the lane's two rows.
     pub fn store(&self, e: &mut Emitter<'_>, consumer: Consumer, place: WarpCorner, sums: &Sums, folds: [&[Value]; 2]) {
-        let pieces: Vec<&[[Variable; 4]]> =
-            sums.0.iter().flat_map(|row| row.chunks((self.spans * QUAD) as usize)).collect();
+        // Each quarter of a permuted tile has one block of each span.
+        let in_order = |row: &Vec<[Variable; 4]>| match self.arrangement {
+            Arrangement::Permuted => (0..row.len()).map(|block| row[block % 4 * row.len() / 4 + block / 4]).collect(),
+            _ => row.clone(),
+        };
+        let blocks: Vec<[Variable; 4]> = sums.blocks.iter().flat_map(in_order).collect();
+        let pieces: Vec<&[[Variable; 4]]> = blocks.chunks((self.spans * QUAD) as usize).collect();
         let store_piece = |e: &mut Emitter<'_>, piece: Value| {
             self.preload_piece(e, place, piece);
             let by_rows = |blocks: Vec<[Value; 4]>| -> Vec<Vec<Value>> {
@@ -146,7 +186,7 @@ impl<'p> Pieces<'p> {
                 Some(start) => {
                     let own = e.mul_add(consumer.warp, WARP_BYTES, start);
                     send(e, own, &pieces, piece);
-                    let rows = if self.has_columns {
+                    let rows = if self.has_columns() {
                         receive_columns(e, own, self.spans)
                     } else {
                         by_rows(receive_blocks(e, own, self.spans))
@@ -203,7 +243,7 @@ fn with_piece<'a>(
 
 /// The lane's blocks of one piece.
 fn pick(e: &mut Emitter<'_>, pieces: &[&[[Variable; 4]]], number: Value) -> Vec<[Value; 4]> {
-    let picked = Sums::new(e, 16, 8 * pieces[0].len() as i64).0.remove(0);
+    let picked = Sums::new(e, 16, 8 * pieces[0].len() as i64).blocks.remove(0);
     with_piece(e, pieces, number, |e, position, sums| {
         picked[position].iter().zip(sums).for_each(|(&variable, sum)| e.set(variable, sum));
     });

@@ -5,7 +5,7 @@
 
 use super::{WARPGROUP, WARPGROUP_ROWS};
 use crate::base::{Expr, Symbol};
-use crate::compiler::cuda::chunks::covering;
+use crate::compiler::cuda::chunks::{covering, dividing};
 use crate::compiler::cuda::emit::emitter::{Context, Emitter, index_type};
 use crate::compiler::cuda::emit::tile::{BANKS_BYTES, Corner, Loader, Part};
 use crate::compiler::cuda::emit::ways::all;
@@ -38,16 +38,28 @@ impl<'m> Feed<'m> {
             let origin = origin.div_floor(&Expr::Const(MATRIX_ALIGNMENT));
             let (place, box_lines) = (context.memory.place(matrix.value)?, extent(other_axis(along)) as u32);
             let [length, lines] = [along, other_axis(along)].map(|axis| matrix.size(axis).clone());
-            Some((along, Source::Engine { map: TensorMap { place, length, lines, stride, box_lines }, origin }))
+            let map = TensorMap { place, length, lines, stride, box_lines, is_permuted: false };
+            Some((along, Source::Engine { map, origin }))
         });
         let (along, source) = by_engine.or_else(|| {
             let mut loader = Loader::new(matrix, [outer, depth], 2);
             let along = loader.tile.along;
             *(if along == DEPTH { &mut loader.tile.depth } else { &mut loader.tile.outer }) = BOX_LENGTH;
-            loader.is_asynchronous().then_some((along, Source::Threads(loader)))
+            loader.has_full_chunks().then_some((along, Source::Threads(loader)))
         })?;
         let panels = (extent(along) + BOX_LENGTH - 1) / BOX_LENGTH;
         Some(Feed { matrix, along, lines: extent(other_axis(along)), panels, source })
+    }
+
+    /// Has the copy engine [permute](TensorMap::is_permuted) the tile's outer axis, if it can.
+    pub fn permute(&mut self) {
+        if let Source::Engine { map, .. } = &mut self.source {
+            map.is_permuted = self.along == DEPTH && dividing(&map.lines, 8) == 8;
+        }
+    }
+
+    pub fn is_permuted(&self) -> bool {
+        matches!(&self.source, Source::Engine { map, .. } if map.is_permuted)
     }
 
     /// What is not negative at the sizes that it serves. The copy engine takes no empty matrix, and positions of 31 bits.
@@ -88,9 +100,14 @@ impl<'m> Feed<'m> {
             match &self.source {
                 Source::Engine { map, origin } => {
                     let origin = e.evaluate(origin, index_type(origin), &|_| corner.batch);
-                    let (map, position) =
-                        (e.map(map.clone()), [start, first_line, origin].map(|own| e.convert(own, Ty::I32)));
-                    e.copy_box(Space::Shared.at(to), map, position, barrier);
+                    let [start, line, origin] = [start, first_line, origin].map(|own| e.convert(own, Ty::I32));
+                    let (address, zero) = (e.map(map.clone()), Value::of(Ty::I32, 0));
+                    let corner: &[Value] = if map.is_permuted {
+                        &[start, zero, e.quotient(line, 8), zero, origin]
+                    } else {
+                        &[start, line, origin]
+                    };
+                    e.copy_box(Space::Shared.at(to), address, corner, barrier);
                 }
                 Source::Threads(loader) if self.along == DEPTH => {
                     loader.load(e, WARPGROUP, Corner { depth: start, ..corner }, to, Part::WHOLE);

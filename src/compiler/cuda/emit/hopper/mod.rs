@@ -99,13 +99,9 @@ impl Plan {
         let is_producer = e.compare(CompareOp::Lt, warp, WARPS_OF_GROUP);
         e.when(is_producer, |e| {
             e.set_registers(kept, false);
-            if needs_threads {
-                produce(e);
-                e.commit_copies();
-                e.wait_for_copies(0);
-            } else {
-                e.when(is_first, produce);
-            }
+            e.when(if needs_threads { Value::TRUE } else { is_first }, produce);
+            e.commit_copies();
+            e.wait_for_copies(0);
             e.exit_if(Value::TRUE);
         });
         e.set_registers((REGISTERS - kept) / CONSUMERS, true);

@@ -1,6 +1,6 @@
 //! Matrix products by warpgroups.
 
-use super::epilogue::{self, Pieces, WarpCorner};
+use super::epilogue::{Arrangement, Pieces, WarpCorner};
 use super::feed::Feed;
 use super::ring::{Counter, Ring, Turns};
 use super::{BARRIERS_BYTES, CONSUMERS, MOST_SHARED_BYTES, Plan, SLICE_DEPTH, THREADS, UNSHARED, WARPGROUP_ROWS};
@@ -91,7 +91,11 @@ impl Tiling {
 
     fn feeds<'p>(self, context: Context<'_>, product: &'p Product) -> Option<[Feed<'p>; 2]> {
         let feed = |matrix, outer| Feed::new(context, matrix, [outer, STEP_DEPTH]);
-        Some([feed(&product.left, self.tile[0])?, feed(&product.right, self.tile[1])?])
+        let (left, mut right) = (feed(&product.left, self.tile[0])?, feed(&product.right, self.tile[1])?);
+        if Arrangement::of(context, product, false) == Arrangement::Traded {
+            right.permute();
+        }
+        Some([left, right])
     }
 
     pub fn emit(self, context: Context<'_>, product: &Product) -> Result<Emitted> {
@@ -99,8 +103,10 @@ impl Tiling {
         let feeds @ [left, right] = &self.feeds(context, product).expect("the tiling was offered");
         let readers = if sharing == Sharing::Together { CONSUMERS } else { 1 };
         let (own_rows, units) = (tile[0] / readers, tiles(product, tile));
-        let most_stages =
-            ((MOST_SHARED_BYTES - BARRIERS_BYTES - epilogue::BYTES) / (left.bytes() + right.bytes())).min(MOST_STAGES);
+        let arrangement =
+            if right.is_permuted() { Arrangement::Permuted } else { Arrangement::of(context, product, false) };
+        let room = MOST_SHARED_BYTES - BARRIERS_BYTES - arrangement.shared_bytes();
+        let most_stages = (room / (left.bytes() + right.bytes())).min(MOST_STAGES);
         let columns = Columns::of(product, tile, most_stages).filter(|_| !right.needs_threads());
         let stages = columns.map_or(most_stages, |own| own.stages);
 
@@ -108,7 +114,7 @@ impl Tiling {
         let mut plan = Plan::new(&mut e);
         let ring = Ring::new(&mut e, &mut plan, feeds, stages, readers);
         let turns = (sharing == Sharing::InTurn).then(|| Turns::new(&mut plan));
-        let pieces = Pieces::new(&mut e, &mut plan, product, &[], tile, own_rows)?;
+        let pieces = Pieces::new(&mut e, &mut plan, product, &[], (tile, own_rows), arrangement)?;
         let (zero, steps) = (Value::of(Ty::I32, 0), e.size(&covering(&product.left.depth, STEP_DEPTH), Ty::I32));
         let (blocks, keeps_right) = match columns {
             Some(columns) => columns.blocks(&mut e),
@@ -156,7 +162,7 @@ impl Tiling {
                     let (left_tile, right_tile) = (left.further(e, tiles[0], first_group), tiles[1]);
                     e.begin_products();
                     for depth in (0..STEP_DEPTH).step_by(SLICE_DEPTH as usize) {
-                        for (group, blocks) in (0..).zip(&sums.0) {
+                        for (group, blocks) in (0..).zip(&sums.blocks) {
                             let rows = left.further(e, left_tile, Value::of(Ty::I32, group));
                             let (a, b) = (left.factor(e, rows, depth), right.factor(e, right_tile, depth));
                             e.start_product(

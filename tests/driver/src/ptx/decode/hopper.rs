@@ -61,12 +61,14 @@ fn phased<'a, 's>(
             (barrier, Phased::TryWait { to: scope.register(to, Type::PRED)?, parity: scope.source(parity, Type::U32)? })
         }
         (
-            ["cp", "async", "bulk", "tensor", "3d", "shared::cluster", "global", "mbarrier::complete_tx::bytes"],
+            ["cp", "async", "bulk", "tensor", rank, "shared::cluster", "global", "mbarrier::complete_tx::bytes"],
             [to, Operand::Tensor(map, corner), barrier],
         ) => {
             let corner =
                 corner.iter().map(|position| scope.register(position, Type::B32)).collect::<Result<Vec<_>>>()?;
-            let corner = corner.try_into().map_err(|_| "expected 3 coordinates")?;
+            if *rank != format!("{}d", corner.len()) {
+                return Err(format!("`.{rank}` has {} coordinates", corner.len()));
+            }
             let (to, map) = (scope.address(to, Space::Shared)?, scope.register(&Operand::Name(map), Type::U64)?);
             (barrier, Phased::CopyBox { to, map, corner })
         }
