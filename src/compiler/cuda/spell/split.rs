@@ -31,7 +31,7 @@ pub(super) fn push_product(block: &mut Block, product: Node, push: impl FnOnce(&
         let mut order: Vec<usize> = (0..=rank).collect();
         order.swap(rank - 2, depth_axis);
         shape.swap(rank - 2, depth_axis);
-        block.push_view(Op::Permute(order.into()), cut, shape)
+        block.push_view(Op::Permute(order), cut, shape)
     };
     let inputs = smallvec![in_parts(product.inputs[0], rank - 1), in_parts(product.inputs[1], rank - 2)];
     let with_parts = |count: i64| {
