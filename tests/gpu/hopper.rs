@@ -95,6 +95,18 @@ fn attention_at_each_width_of_head() {
     }
 }
 
+/// A tile has 128 keys, which are copied 64 at a time. Flipped values are no work for the copy engine.
+#[test]
+fn attention_reads_nothing_past_its_last_key() {
+    let (queries, keys) = (random(&[48, 65, 16], 0), random(&[48, 192, 16], 1));
+    let values = Tensor::cat(&[random(&[48, 32, 192], 2), Tensor::full([48, 32, 64], f64::NAN, DType::F32)], 2);
+    let attend = |x: &[Tensor]| {
+        x[0].scaled_dot_product_attention(&x[1], &x[2].narrow(2, 0, x[1].size(1)).flip(1).transpose(1, 2), None)
+    };
+    let inputs = [queries, keys, values].map(|own| own.cast(DType::F16));
+    has_on_hopper(&agrees(attend, &inputs, 2e-3), "keys, by warpgroups");
+}
+
 #[test]
 fn attention_leaves_out_what_a_band_hides() {
     let causal = AttentionOptions::new().causal(true);

@@ -66,6 +66,8 @@ impl Tile {
 pub(super) struct Loader<'m> {
     matrix: &'m Matrix,
     pub tile: Tile,
+    /// Each tile lies in a cell of a grid with this outer size and depth, and each cell starts inside the matrix.
+    cell: [i64; 2],
     /// The axis along which neighbouring threads read, and the elements that each copies at a time.
     along: Symbol,
     width: i64,
@@ -102,7 +104,19 @@ impl<'m> Loader<'m> {
         let (along, width) = matrix.best_chunks(CHUNK_BYTES / element_bytes);
         let offset = matrix.chunked(&matrix.offset, along, width);
         let margins = matrix.margins.iter().map(|margin| matrix.chunked(margin, along, width)).collect();
-        Loader { matrix, tile: Tile { outer, depth, along, element_bytes }, along, width, offset, margins }
+        let tile = Tile { outer, depth, along, element_bytes };
+        Loader { matrix, tile, cell: [outer, depth], along, width, offset, margins }
+    }
+
+    /// Has it copy only a panel of the tile at a time, with lines of this `length`. A panel may start past the matrix's end.
+    pub fn by_panels(mut self, length: i64) -> Loader<'m> {
+        let (extent, cell) = match self.tile.along {
+            DEPTH => (&mut self.tile.depth, &mut self.cell[1]),
+            _ => (&mut self.tile.outer, &mut self.cell[0]),
+        };
+        *cell = (*cell + length - 1) / length * length;
+        *extent = length;
+        self
     }
 
     /// Has the tile's lines run along the outer axis, if the matrix is a plain one of `f32`. It is copied an element at a
@@ -129,7 +143,7 @@ impl<'m> Loader<'m> {
     /// Has the block's `threads` start to copy the tile at `corner` to `shared`. It is zero past the matrix's depth.
     /// Past its outer size it repeats the last line, whose products nothing stores.
     pub fn load(&self, e: &mut Emitter<'_>, threads: i64, corner: Corner, shared: Value, part: Part) {
-        let (&Loader { matrix, tile, along, width, .. }, thread) = (self, e.thread_number());
+        let (&Loader { matrix, tile, cell, along, width, .. }, thread) = (self, e.thread_number());
         // The lines as they are read, and the bytes between them and between their elements as they are written.
         let ((lines, length), (outer_stride, depth_stride)) = (Tile { along, ..tile }.lines(), tile.strides());
         let (line_bytes, element_bytes) =
@@ -154,8 +168,8 @@ impl<'m> Loader<'m> {
                     let position = e.add(position, further);
                     e.clamp_runs(position, &size.div_floor(&Expr::Const(unit)), extent / unit)
                 };
-                let (_, outer) = position(OUTER, corner.outer, &matrix.outer, tile.outer);
-                let (exists, depth) = position(DEPTH, corner.depth, &matrix.depth, tile.depth);
+                let (_, outer) = position(OUTER, corner.outer, &matrix.outer, cell[0]);
+                let (exists, depth) = position(DEPTH, corner.depth, &matrix.depth, cell[1]);
                 let line_start = e.mul_add(first_line, line_bytes, shared);
                 let to = e.mul_add(chunk, width * element_bytes, line_start);
                 let to = Space::Shared.at(tile.swizzle(e, to, first_line)).plus(further * line_bytes);

@@ -5,7 +5,7 @@
 
 use super::{WARPGROUP, WARPGROUP_ROWS};
 use crate::base::{Expr, Symbol};
-use crate::compiler::cuda::chunks::{covering, dividing};
+use crate::compiler::cuda::chunks::dividing;
 use crate::compiler::cuda::emit::emitter::{Context, Emitter, index_type};
 use crate::compiler::cuda::emit::tile::{BANKS_BYTES, Corner, Loader, Part};
 use crate::compiler::cuda::emit::ways::all;
@@ -42,10 +42,8 @@ impl<'m> Feed<'m> {
             Some((along, Source::Engine { map, origin }))
         });
         let (along, source) = by_engine.or_else(|| {
-            let mut loader = Loader::new(matrix, [outer, depth], 2);
-            let along = loader.tile.along;
-            *(if along == DEPTH { &mut loader.tile.depth } else { &mut loader.tile.outer }) = BOX_LENGTH;
-            loader.has_full_chunks().then_some((along, Source::Threads(loader)))
+            let loader = Loader::new(matrix, [outer, depth], 2).by_panels(BOX_LENGTH);
+            loader.has_full_chunks().then_some((loader.tile.along, Source::Threads(loader)))
         })?;
         let panels = (extent(along) + BOX_LENGTH - 1) / BOX_LENGTH;
         Some(Feed { matrix, along, lines: extent(other_axis(along)), panels, source })
@@ -113,10 +111,7 @@ impl<'m> Feed<'m> {
                     loader.load(e, WARPGROUP, Corner { depth: start, ..corner }, to, Part::WHOLE);
                 }
                 Source::Threads(loader) => {
-                    // A loader takes no panel that starts past the end, and nothing is stored of one.
-                    let last = e.size(&((covering(&self.matrix.outer, BOX_LENGTH) - 1) * BOX_LENGTH), start.ty());
-                    let outer = if panel == 0 { start } else { e.min(start, last) };
-                    loader.load(e, WARPGROUP, Corner { outer, ..corner }, to, Part::WHOLE);
+                    loader.load(e, WARPGROUP, Corner { outer: start, ..corner }, to, Part::WHOLE);
                 }
             }
         }
