@@ -341,3 +341,19 @@ fn slices_in_any_order_and_scans_cost_one_pass_on_the_way_back() -> Result<()> {
     assert_eq!(count(product.aot_compile(&random(&[9], 0).requires_grad())?.graph(), "result"), 2);
     Ok(())
 }
+
+/// Compiled, it is differentiated by a formula of its own.
+#[test]
+fn attention_on_f16_has_the_derivatives_of_eager_mode() -> Result<()> {
+    let derivatives = |x: &Vec<Tensor>| {
+        let x = x.requires_grad();
+        let result = x[0].scaled_dot_product_attention(&x[1], &x[2], AttentionOptions::new().causal(true));
+        let first = result.square().sum(..).backward_with_graph()?.wrt(&x);
+        let second = Tensor::cat(&first, 0).square().sum(..).backward()?.wrt(&x);
+        Ok::<_, Error>(Tensor::cat(&[first, second].concat(), 0).detach())
+    };
+    let x: Vec<Tensor> = (0..3).map(|seed| (Tensor::randn([6, 4], DType::F32, seed) * 0.5).cast(DType::F16)).collect();
+    let (got, expected) = (compile(derivatives).call(&x)?, derivatives(&x)?);
+    assert!(got.allclose(&expected, 4e-3, 4e-3)?, "{got}\nand not\n{expected}");
+    Ok(())
+}

@@ -69,14 +69,22 @@ impl Tensor {
                 None => weights,
             };
             let value = value.cast(working);
-            let mut context = product(&weights, &value)?;
-            if is_compiling() && !bool_masks.is_empty() {
-                // A hidden weight is 0 already. Saying so lets the gradient of the values leave it out.
-                let hide = |all: Tensor, is_seen: &Tensor| is_seen.where_cond(&all, 0).differentiated_as(|| all);
-                let formula = || product(&bool_masks.iter().fold(weights, hide), &value).unwrap_or_else(Tensor::failed);
-                context = context.differentiated_as(formula);
-            }
-            Ok((context * share).cast(dtype))
+            // A hidden weight is 0 already. Saying so lets the gradient of the values leave it out.
+            let hide = |all: Tensor, is_seen: &Tensor| is_seen.where_cond(&all, 0).differentiated_as(|| all);
+            let mix = |weights| product(&bool_masks.iter().fold(weights, hide), &value).unwrap_or_else(Tensor::failed);
+            let context = product(&weights, &value)?;
+            let result = if is_compiling() && dtype == DType::F16 && context.link().is_some() {
+                // A GPU multiplies the result's gradient as halves, and times `share` it may be too small for `f16`. So
+                // the weights take the value of `share`, and its derivative stays behind, in a factor that is known to be 1.
+                let value_of_share = share.detach();
+                let one = share.ones_like().linked((&share / &value_of_share).link().cloned());
+                (context * &value_of_share).differentiated_as(|| mix(weights * value_of_share)) * one
+            } else if is_compiling() && !bool_masks.is_empty() {
+                context.differentiated_as(|| mix(weights)) * share
+            } else {
+                context * share
+            };
+            Ok(result.cast(dtype))
         })
     }
 }

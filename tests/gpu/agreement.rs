@@ -1,6 +1,7 @@
 //! Holds a function on the GPU to the CPU, and tells which kernels it had.
 
 use tracekiln::Gpu;
+use tracekiln::debug::Profile;
 use tracekiln::prelude::*;
 
 use crate::GPU;
@@ -9,6 +10,11 @@ use crate::common::reloaded;
 /// Small whole numbers, which add up to the same in any order and at any precision.
 pub fn whole(shape: &[usize], dtype: DType, seed: u64) -> Tensor {
     Tensor::randint(-2, 3, shape, DType::I64, seed).cast(dtype)
+}
+
+/// The description of the kernel of each launch.
+pub fn descriptions(profile: &Profile) -> String {
+    profile.kernels().iter().map(|own| format!("{}\n", own.description).repeat(own.launches)).collect()
 }
 
 /// Compiled for these sizes, and loaded as code for any, it is within `tolerance` of the CPU. Returns the
@@ -22,8 +28,7 @@ pub fn agrees_with(
 ) -> String {
     let (expected, moved) = (compile(&function).call(inputs).unwrap(), inputs.to_vec().to(GPU));
     let (fixed, profile) = tracekiln::debug::profile(|| compiler.compile(&function).call(&moved));
-    let kernels: String =
-        profile.kernels().iter().map(|own| format!("{}\n", own.description).repeat(own.launches)).collect();
+    let kernels = descriptions(&profile);
     // Attention is one kernel only if the width of its heads is fixed.
     let any_sizes = |input: &Tensor| match kernels.contains("keys, by warpgroups") {
         true => (0..input.rank() - 1)

@@ -3,7 +3,7 @@
 use tracekiln::prelude::*;
 
 use crate::GPU;
-use crate::agreement::{agrees, whole};
+use crate::agreement::{agrees, descriptions, whole};
 use crate::common::random;
 
 /// The gradients of the first three inputs, flattened and joined, where the fourth is that of the result.
@@ -48,6 +48,97 @@ fn attention_stores_no_scores_for_its_gradients() {
         inputs.push(if dtype == DType::F32 { noise.gt(-0.5) } else { noise.cast(dtype) });
         stores_no_scores(&agrees(gradients(masked), &inputs, tolerance));
     }
+}
+
+fn attend(x: &[Tensor]) -> Tensor {
+    x[0].scaled_dot_product_attention(&x[1], &x[2], None)
+}
+
+fn attend_in_f32(x: &[Tensor]) -> Tensor {
+    attend(&x.iter().map(|own| own.cast(DType::F32)).collect::<Vec<_>>())
+}
+
+/// Divided by the number of keys, this gradient is too small for `f16`. That of the values is not.
+#[test]
+fn a_small_gradient_reaches_the_values_in_f16() {
+    const SMALL: f64 = 1.0 / (1 << 17) as f64;
+    let mut inputs = operands(1, [520, 520, 16], DType::F16);
+    inputs[0] = inputs[0].zeros_like();
+    inputs[3] = inputs[3].ones_like() * SMALL;
+    let enlarged = |gradients: Tensor| gradients.cast(DType::F32) / SMALL;
+    let kernels = agrees(|x| enlarged(gradients(attend)(x)), &inputs, 0.2);
+    stores_no_scores(&kernels);
+    assert!(!kernels.contains("by fma"), "{kernels}");
+    stores_no_scores(&agrees(|x| enlarged(gradients(attend_in_f32)(x)), &inputs, 0.2));
+}
+
+#[test]
+fn the_gradient_of_a_sum_keeps_the_tensor_cores() {
+    for (dtype, tolerance) in [(DType::F16, 6e-3), (DType::BF16, 4e-2)] {
+        let summed = |x: &[Tensor]| gradients(attend)(&[x, &[Tensor::ones((), dtype)]].concat());
+        let kernels = agrees(summed, &operands(2, [70, 90, 16], dtype)[..3], tolerance);
+        assert!(!kernels.contains("by fma"), "{kernels}");
+    }
+}
+
+#[test]
+fn a_backward_pass_outside_the_compiled_function_keeps_the_tensor_cores() -> Result<()> {
+    let options = AttentionOptions::new().causal(true).grouped(true);
+    let attend = compile(|x: &Vec<Tensor>| x[0].scaled_dot_product_attention(&x[1], &x[2], options.clone()));
+    let gradient =
+        |x: Vec<Tensor>| Ok::<_, Error>(attend.call(&x)?.square().sum(..).backward()?.wrt(&x[2]).to(Device::Cpu));
+    for (dtype, tolerance) in [(DType::F16, 6e-3), (DType::BF16, 4e-2)] {
+        let inputs = operands(2, [70, 70, 16], dtype)[..3].to_vec();
+        let (got, profile) = tracekiln::debug::profile(|| gradient(inputs.to(GPU).requires_grad()));
+        assert!(got?.allclose(&gradient(inputs.requires_grad())?, tolerance, tolerance)?);
+        let kernels = descriptions(&profile);
+        stores_no_scores(&kernels);
+        assert!(!kernels.contains("by fma"), "{kernels}");
+    }
+    Ok(())
+}
+
+#[test]
+fn values_of_f32_are_not_rounded_for_a_gradient() {
+    for (dtype, tolerance) in [(DType::F16, 6e-3), (DType::BF16, 4e-2)] {
+        let mut inputs = operands(2, [70, 90, 16], dtype);
+        inputs[2] = random(&[2, 90, 16], 2) + 1000;
+        stores_no_scores(&agrees(gradients(attend_in_f32), &inputs, tolerance));
+    }
+}
+
+#[test]
+fn a_result_of_f32_is_as_exact_beside_its_gradient() {
+    let with_gradient = |x: &[Tensor]| {
+        let tracked = x.to_vec().requires_grad();
+        let result = attend_in_f32(&tracked);
+        let gradient = result.square().sum(..).backward().unwrap().wrt(&tracked[0]);
+        result.detach() + gradient.isnan().cast(DType::F32)
+    };
+    agrees(with_gradient, &operands(2, [70, 90, 16], DType::BF16)[..3], 1e-5);
+}
+
+/// The gradient of the values is as wide as scores could be, and both of the other gradients read it.
+#[test]
+fn one_gradient_of_attention_may_lead_to_another() {
+    let shapes: [&[usize]; 6] = [&[2, 8, 4], &[2, 4, 64], &[2, 64, 16], &[2, 16, 128], &[128], &[2, 8, 128]];
+    let inputs: Vec<Tensor> = (0..).zip(shapes).map(|(seed, shape)| random(shape, seed) * 0.3).collect();
+    let of_both = |x: &[Tensor]| {
+        let tracked = vec![x[2].clone(), x[4].clone()].requires_grad();
+        let values = (tracked[0].matmul(&x[3]) + &tracked[1]).exp();
+        let found = (x[0].matmul(&x[1]).exp().matmul(&values) * &x[5]).sum(..).backward().unwrap().wrt(&tracked);
+        Tensor::cat(&[found[0].flatten(0, -1), found[1].clone()], 0)
+    };
+    agrees(of_both, &inputs, 1e-4);
+
+    let as_scores = |x: &[Tensor]| {
+        let values = x[2].requires_grad();
+        let loss = (x[0].matmul(&x[1]).exp().matmul(&values) * x[5].narrow(2, 0, 16)).sum(..);
+        let scores = loss.backward().unwrap().wrt(&values);
+        let peak = scores.amax_keepdim(-1);
+        (scores - peak.eq(f64::NEG_INFINITY).where_cond(0.0, &peak)).exp().matmul(&x[3])
+    };
+    agrees(as_scores, &inputs, 1e-4);
 }
 
 #[test]

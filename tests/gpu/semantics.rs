@@ -84,6 +84,25 @@ fn a_failed_check_has_the_message_of_the_cpu() {
 }
 
 #[test]
+fn a_division_among_the_scores_of_attention_is_checked() {
+    let (rows, divisors) = (random(&[64, 8], 0), Tensor::eye(64, 64, DType::I32).to(GPU));
+    let scores = |divisors: &Tensor| rows.matmul(&rows.t()).cast(DType::I32).floor_divide(divisors).cast(DType::F32);
+    let forward = |divisors: &Tensor| {
+        let scores = scores(divisors);
+        let peak = scores.amax_keepdim(-1);
+        (scores - peak.eq(f64::NEG_INFINITY).where_cond(0.0, &peak)).exp().matmul(&rows)
+    };
+    let backward = |divisors: &Tensor| {
+        let values = rows.requires_grad();
+        scores(divisors).exp().matmul(&values).sum(..).backward().unwrap().wrt(&values)
+    };
+    for function in [&forward as &(dyn Fn(&Tensor) -> Tensor + Sync), &backward] {
+        let error = compile(function).call(&divisors).and_then(|own| own.to_vec::<f32>()).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::DivisionByZero);
+    }
+}
+
+#[test]
 fn state_is_intact_or_carries_the_error() -> Result<()> {
     let count = Global::new("count", Tensor::scalar(0i64).to(GPU));
     let write = compile(|state: &mut Tensor, at: &Tensor| {

@@ -3,7 +3,7 @@
 
 use rustc_hash::FxHashSet;
 
-use super::gradient::Gradient;
+use super::gradient::{Gradient, keeps_places};
 use super::key_parts::KeyParts;
 use super::matrix::Product;
 use crate::base::{DType, Expr, Scalar};
@@ -70,23 +70,25 @@ impl Users {
         (!self.is_output[id.index()]).then_some(&self.users[id.index()])
     }
 
-    /// Whether elementwise ops and views lead from `id` to a cast to `dtype`, or from a forward pass into the backward one.
+    /// Whether elementwise ops and views lead from `id` to a cast to `dtype`, or from a forward pass to nothing but the
+    /// backward one.
     pub fn round(&self, block: &Block, id: NodeId, dtype: DType) -> bool {
-        let (mut seen, mut pending) = (FxHashSet::default(), vec![id]);
-        while let Some(id) = pending.pop().filter(|_| seen.len() < MOST_STEPS) {
+        let (mut seen, mut pending, mut is_only_for_gradients) = (FxHashSet::default(), vec![id], true);
+        while let Some(id) = pending.pop() {
+            if seen.len() >= MOST_STEPS {
+                return false;
+            }
+            is_only_for_gradients &= !self.is_output[id.index()];
             for &user in &self.users[id.index()] {
                 match &block[user].op {
-                    op if *op == Op::Cast(dtype)
-                        || block[user].origin.is_backward() && !block[id].origin.is_backward() =>
-                    {
-                        return true;
-                    }
+                    op if *op == Op::Cast(dtype) => return true,
+                    _ if block[user].origin.is_backward() && !block[id].origin.is_backward() => {}
                     op if op.is_elementwise() || op.is_view() => pending.extend(seen.insert(user).then_some(user)),
-                    _ => {}
+                    _ => is_only_for_gradients = false,
                 }
             }
         }
-        false
+        is_only_for_gradients
     }
 }
 
@@ -252,7 +254,8 @@ fn guarded_peak(block: &Block, shift: NodeId) -> Option<NodeId> {
     (fits && matches!(block[peak].op, Op::Reduce { .. })).then_some(peak)
 }
 
-fn is_literal(block: &Block, id: NodeId, number: f64) -> bool {
+/// Whether each element of `id` is this `number`, as an `f32`.
+pub(super) fn is_literal(block: &Block, id: NodeId, number: f64) -> bool {
     block.behind_views(id).any(|id| block[id].op == Op::Literal(DType::F32, Scalar::float(number)))
 }
 
@@ -267,10 +270,9 @@ fn folds_rows(block: &Block, fold: NodeId, op: ReduceOp, operand: NodeId) -> boo
 
 /// The last product from which `scores` is computed element by element. The nodes on the way are added to `inner`.
 fn lead_from_product(block: &Block, scores: NodeId, inner: &mut FxHashSet<NodeId>) -> Option<NodeId> {
-    let keeps_places = |id: NodeId| block[id].op.is_elementwise() || matches!(block[id].op, Op::Reshape(_));
     let (mut seen, mut pending) = (vec![scores], vec![scores]);
     while let Some(id) = pending.pop().filter(|_| seen.len() < MOST_STEPS) {
-        for &input in block[id].inputs.iter().filter(|_| keeps_places(id)) {
+        for &input in block[id].inputs.iter().filter(|_| keeps_places(block, id)) {
             if !seen.contains(&input) {
                 seen.push(input);
                 pending.push(input);
@@ -281,7 +283,7 @@ fn lead_from_product(block: &Block, scores: NodeId, inner: &mut FxHashSet<NodeId
     let product = *seen.iter().rfind(|&&id| matches!(block[id].op, Op::Contract(_)))?;
     let mut reached = FxHashSet::from_iter([product]);
     for id in seen {
-        if keeps_places(id) && block[id].inputs.iter().any(|input| reached.contains(input)) {
+        if keeps_places(block, id) && block[id].inputs.iter().any(|input| reached.contains(input)) {
             reached.insert(id);
         }
     }

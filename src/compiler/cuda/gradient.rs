@@ -9,7 +9,7 @@ use rustc_hash::FxHashMap;
 use smallvec::smallvec;
 
 use crate::base::{DType, Expr};
-use crate::compiler::fuse::Widened;
+use crate::compiler::fuse::{Sweep, Widened};
 use crate::compiler::typical::dwarfs_its_operands;
 use crate::graph::{Block, Node, NodeId, Op, Shape, Type, UnaryOp};
 
@@ -51,13 +51,22 @@ impl Weights {
             let is_transposed = block[operand].op == Op::Permute(turned((0..rank).collect()));
             let last = if is_transposed { block[operand].inputs[0] } else { operand };
             let inner = leading_from_products(block, last, &block[last].ty.shape)?;
-            let sources = || inner.iter().map(|&id| &block[id]).filter(|node| matches!(node.op, Op::Contract(_)));
+            let weights = Weights { side, is_transposed, inner };
             let fits = is_head(&product.ty.shape[rank - 1 - side])
-                && inner.iter().any(|&id| block[id].op == Op::Unary(UnaryOp::Exp))
-                && sources().count() <= MOST_SOURCES
-                && sources().flat_map(|source| &source.inputs).chain(&product.inputs).all(|&own| is_plain(own));
-            fits.then_some(Weights { side, is_transposed, inner })
+                && weights.inner.iter().any(|&id| block[id].op == Op::Unary(UnaryOp::Exp))
+                && weights.sources(block).count() <= MOST_SOURCES
+                && weights.operands(block, product).chain([operand]).all(is_plain);
+            fits.then_some(weights)
         })
+    }
+
+    pub fn sources(&self, block: &Block) -> impl Iterator<Item = NodeId> {
+        self.inner.iter().copied().filter(|&id| matches!(block[id].op, Op::Contract(_)))
+    }
+
+    /// The operands of the sources, and the other one of the `product`.
+    pub fn operands(&self, block: &Block, product: &Node) -> impl Iterator<Item = NodeId> {
+        self.sources(block).flat_map(|id| block[id].inputs.iter().copied()).chain([product.inputs[1 - self.side]])
     }
 
     /// The first source, which has the scores.
@@ -136,13 +145,18 @@ pub(super) fn push_turned(block: &mut Block, id: NodeId) -> NodeId {
     block.push_view(Op::Permute(turned((0..shape.len()).collect())), id, turned(shape))
 }
 
+/// Whether a kernel of attention can compute a node for the scores in hand. It cannot check a divisor.
+pub(super) fn keeps_places(block: &Block, id: NodeId) -> bool {
+    let op = &block[id].op;
+    (op.is_elementwise() || matches!(op, Op::Reshape(_))) && Sweep::checking(block, id).is_none()
+}
+
 /// The nodes that lead, element by element, to `last` from products of this `shape` that could be scores. They are in
 /// order, and start with such a product.
 fn leading_from_products(block: &Block, last: NodeId, shape: &Shape) -> Option<Vec<NodeId>> {
-    let keeps_places = |node: &Node| node.op.is_elementwise() || matches!(node.op, Op::Reshape(_));
     let (mut seen, mut pending) = (vec![last], vec![last]);
     while let Some(id) = pending.pop() {
-        for &input in block[id].inputs.iter().filter(|_| keeps_places(&block[id])) {
+        for &input in block[id].inputs.iter().filter(|_| keeps_places(block, id)) {
             if !seen.contains(&input) && seen.len() < MOST_STEPS {
                 seen.push(input);
                 pending.push(input);
@@ -159,7 +173,7 @@ fn leading_from_products(block: &Block, last: NodeId, shape: &Shape) -> Option<V
     let mut reached = Vec::new();
     for id in seen {
         let node = &block[id];
-        if is_source(node) || keeps_places(node) && node.inputs.iter().any(|input| reached.contains(input)) {
+        if is_source(node) || keeps_places(block, id) && node.inputs.iter().any(|input| reached.contains(input)) {
             reached.push(id);
         }
     }

@@ -97,9 +97,7 @@ fn has_distinct_targets(block: &Block, scatter: &Node) -> bool {
 
 fn group(block: &Block, storage: &Storage, gradients: Vec<Gradient>) -> Vec<Kernel> {
     let (needed, mut used_results) = (block.needed(), used_results(block));
-    let mut attentions = attentions(block, &needed);
-    let gradients = gradients.into_iter().filter(|gradient| needed[gradient.mixing.index()]);
-    attentions.extend(gradients.map(|gradient| (gradient.mixing, Attention::of_gradient(block, gradient))));
+    let mut attentions = attentions(block, &needed, gradients);
     let mut grouper = Grouper::new(block, storage);
     // The nodes of an attention whose kernel is yet to be opened, and the values that wait for them.
     let (mut unplaced, mut waiting) = (FxHashSet::default(), Vec::new());
@@ -129,15 +127,17 @@ fn group(block: &Block, storage: &Storage, gradients: Vec<Gradient>) -> Vec<Kern
     grouper.drafts.into_iter().map(|draft| draft.kernel).collect()
 }
 
-/// Each attention, by its second product.
-fn attentions(block: &Block, needed: &[bool]) -> FxHashMap<NodeId, Attention> {
+/// Each attention, and each of the `gradients`, by its second product.
+fn attentions(block: &Block, needed: &[bool], gradients: Vec<Gradient>) -> FxHashMap<NodeId, Attention> {
     let users = Users::of(block, needed);
     let products = block.iter().filter(|(id, node)| needed[id.index()] && matches!(node.op, Op::Contract(_)));
-    let mut found: FxHashMap<NodeId, Attention> = FxHashMap::default();
+    let gradients = gradients.into_iter().filter(|gradient| needed[gradient.mixing.index()]);
+    let mut found: FxHashMap<NodeId, Attention> =
+        gradients.map(|gradient| (gradient.mixing, Attention::of_gradient(block, gradient))).collect();
     for attention in products.filter_map(|(id, _)| Attention::ending_in(block, &users, id)) {
         // A product cannot be the second of one and the first of the next.
         if !found.contains_key(&attention.scoring().node) {
-            found.insert(attention.mixing.node, attention);
+            found.entry(attention.mixing.node).or_insert(attention);
         }
     }
     found

@@ -12,7 +12,7 @@ use smallvec::smallvec;
 
 use self::products::Products;
 use super::attention::is_head;
-use super::gradient::Gradient;
+use super::gradient::{Gradient, keeps_places};
 use crate::base::{DType, Expr, Origin, Scalar, Sizes};
 use crate::compiler::fuse::{Spelled, Weight, literal_behind_views, push_views, sum_of_products};
 use crate::compiler::typical::typical;
@@ -130,9 +130,7 @@ fn possible_scores(block: &Block) -> FxHashMap<NodeId, NodeId> {
     for (id, node) in block.iter() {
         let product = match node.op {
             Op::Contract(_) => block[node.inputs[0]].ty.shape.last().is_some_and(is_head).then_some(id),
-            _ if node.op.is_elementwise() || matches!(node.op, Op::Reshape(_)) => {
-                node.inputs.iter().filter_map(|input| scores.get(input).copied()).max()
-            }
+            _ if keeps_places(block, id) => node.inputs.iter().filter_map(|input| scores.get(input).copied()).max(),
             _ => None,
         };
         scores.extend(product.map(|product| (id, product)));

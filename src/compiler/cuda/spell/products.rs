@@ -5,12 +5,13 @@ use smallvec::smallvec;
 
 use super::split::push_product;
 use crate::base::{DType, Expr, Scalar};
-use crate::compiler::cuda::attention::Users;
+use crate::compiler::cuda::attention::{Users, is_literal};
 use crate::compiler::cuda::chunks::covering;
 use crate::compiler::cuda::gradient::{Gradient, Weights, push_turned, turned};
 use crate::compiler::cuda::matrix::{DEPTH, Matrix};
+use crate::compiler::fuse::literal_behind_views;
 use crate::compiler::typical::if_long;
-use crate::graph::{Block, Node, NodeId, Op, Precision, ReduceOp, Type};
+use crate::graph::{BinaryOp, Block, Node, NodeId, Op, Precision, ReduceOp, Type};
 use crate::program::cuda::{Gpu, MATRIX_ALIGNMENT};
 
 pub(super) struct Products<'a> {
@@ -24,6 +25,7 @@ pub(super) struct Products<'a> {
     rounded: FxHashMap<(NodeId, DType), NodeId>,
     /// For each transpose that stands for a product, the product that it is the transpose of.
     transposes: FxHashMap<NodeId, NodeId>,
+    /// In the order of their products.
     pub gradients: Vec<Gradient>,
 }
 
@@ -44,10 +46,14 @@ impl<'a> Products<'a> {
     /// Adds a `product` of `f32`, which was the given block's `original`.
     pub fn push(&mut self, block: &mut Block, original: NodeId, mut product: Node) -> NodeId {
         let rounding = (product.op == Op::Contract(Precision::Bf16)).then_some(DType::BF16);
-        if let Some(weights) = Weights::of(block, &product) {
-            let [first, second] = [0, 1].map(|side| block[block[weights.scoring(block)].inputs[side]].ty.dtype);
-            let is_on_halves = first == second && first != DType::F32 && self.users.round(self.given, original, first);
-            let halves = rounding.or(is_on_halves.then_some(first));
+        // The left operand of an earlier gradient is never stored, so that product cannot be computed again.
+        let is_gradient = |id: NodeId| self.gradients.binary_search_by_key(&id, |own| own.mixing).is_ok();
+        if let Some(weights) = Weights::of(block, &product).filter(|own| !own.sources(block).any(is_gradient)) {
+            let dtype = block[block[weights.scoring(block)].inputs[0]].ty.dtype;
+            let is_on_halves = dtype != DType::F32
+                && self.users.round(self.given, original, dtype)
+                && weights.operands(block, &product).all(|id| self.may_round(block, id, dtype));
+            let halves = rounding.or(is_on_halves.then_some(dtype));
             let (gradient, is_turned) =
                 weights.push(block, product, halves, |block, id| self.operand(block, id, halves));
             let mixing = gradient.mixing;
@@ -76,6 +82,10 @@ impl<'a> Products<'a> {
 
     /// Adds a node that needs no spelling, and notes what products need to know of it.
     pub fn push_other(&mut self, block: &mut Block, node: Node) -> NodeId {
+        // Attention on `f16` multiplies its result's gradient by 1, which must not hide that it is of halves.
+        if node.op == Op::Binary(BinaryOp::Mul) && node.origin.is_backward() && is_literal(block, node.inputs[1], 1.0) {
+            return node.inputs[0];
+        }
         // A cast goes before such a transpose, where it is the product's epilogue.
         if let (Op::Cast(DType::F16 | DType::BF16), Some(&source)) =
             (&node.op, node.inputs.first().and_then(|own| self.transposes.get(own)))
@@ -103,6 +113,14 @@ impl<'a> Products<'a> {
             Some(dtype) if block[id].ty.dtype != dtype => push_rounded(block, id, dtype, &mut self.rounded),
             _ => id,
         }
+    }
+
+    /// Whether an operand of attention's gradient may be taken as halves of this type. It may if that changes nothing. A
+    /// gradient may also be rounded to `bf16`, as the result will be, but not to `f16`, whose range it may be outside of.
+    fn may_round(&self, block: &Block, id: NodeId, dtype: DType) -> bool {
+        block[self.halves.get(&id).copied().unwrap_or(id)].ty.dtype == dtype
+            || literal_behind_views(block, id).is_some_and(|number| number.cast(dtype) == number)
+            || dtype == DType::BF16 && block.behind_views(id).all(|id| block[id].origin.is_backward())
     }
 
     /// Whether nothing but a transpose uses a node of the given block, perhaps after a cast.
