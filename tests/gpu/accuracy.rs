@@ -68,3 +68,20 @@ fn a_half_is_within_one_unit_in_its_last_place() -> Result<()> {
     }
     Ok(())
 }
+
+/// The faster `erf` is close enough for a half only until something cancels.
+#[test]
+fn an_erf_of_f32_is_precise_on_its_way_to_a_half() -> Result<()> {
+    let x = Tensor::linspace(0.05, 1.0, 96, DType::F32);
+    let functions: [fn(&Tensor) -> Tensor; 3] = [
+        |x| x.erf() - x * std::f64::consts::FRAC_2_SQRT_PI,
+        |x| x.erf().flip(0).flip(0).gt(0.52051),
+        |x| (x * 0.2).gelu().reshape((8, 12)).t() - (x * 0.1).reshape((8, 12)).t(),
+    ];
+    for function in functions {
+        let rounded = compile(|x: &Tensor| function(x).cast(DType::F16));
+        let (got, expected) = (rounded.call(&x.to(GPU))?.to(Device::Cpu), rounded.call(&x)?);
+        assert!(got.allclose(&expected, 1e-3, 0.0)?, "{got}\nand not\n{expected}");
+    }
+    Ok(())
+}

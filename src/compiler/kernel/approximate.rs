@@ -41,7 +41,7 @@ const LOG10_2_HIGH: f64 = 1233.0 / 4096.0;
 
 impl Builder {
     pub fn exp(&mut self, x: Value) -> Value {
-        if self.dialect == Dialect::NativeForHalves {
+        if self.dialect.is_for_halves() {
             let exponent = self.mul(x, LOG2_E);
             return self.push(Ty::F32, Inst::Native(Native::Exp2, exponent));
         }
@@ -193,7 +193,7 @@ impl Builder {
     }
 
     pub fn erf(&mut self, x: Value) -> Value {
-        if self.dialect == Dialect::NativeForHalves {
+        if let Dialect::NativeForHalves { has_rough_erf: true } = self.dialect {
             return self.rough_erf(x);
         }
         let (size, square) = (self.magnitude(x), self.mul(x, x));

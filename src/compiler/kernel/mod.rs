@@ -130,13 +130,18 @@ pub(super) enum Dialect {
     Unfused,
     /// It has each [`Native`] instruction.
     Native,
-    /// Likewise, and its results will be rounded to halves, so `exp` and `erf` may be further off.
-    NativeForHalves,
+    /// Likewise, and its results will be rounded to halves, so `exp` may be a little further off. `erf` may be a fraction
+    /// of a half's ULP off, if nothing before the rounding can enlarge that.
+    NativeForHalves { has_rough_erf: bool },
 }
 
 impl Dialect {
     pub fn is_native(self) -> bool {
-        matches!(self, Dialect::Native | Dialect::NativeForHalves)
+        self == Dialect::Native || self.is_for_halves()
+    }
+
+    pub fn is_for_halves(self) -> bool {
+        matches!(self, Dialect::NativeForHalves { .. })
     }
 }
 

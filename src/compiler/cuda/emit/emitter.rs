@@ -3,14 +3,14 @@
 use std::ops::{Deref, DerefMut};
 
 use super::ways::Pick;
-use crate::base::{Atom, DType, Expr, Result, Symbol, intern};
+use crate::base::{Atom, Expr, Result, Symbol, intern};
 use crate::compiler::cuda::chunks::covering;
 use crate::compiler::cuda::kernels::{Kernel, Kind};
 use crate::compiler::cuda::math;
 use crate::compiler::cuda::thread::{Address, Flow, Space, Thread, Ty, Value};
 use crate::compiler::fuse::index::unflatten;
 use crate::compiler::fuse::{Storage, Sweep};
-use crate::compiler::kernel::{Body, Dialect, Effect, Lowering, Value as BodyValue};
+use crate::compiler::kernel::{Body, Effect, Lowering, Value as BodyValue};
 use crate::compiler::plan::MemoryPlan;
 use crate::compiler::typical::typical;
 use crate::graph::{Block, CompareOp, NodeId, Op};
@@ -107,12 +107,6 @@ impl<'a> Context<'a> {
     /// Whether a value reaches memory.
     pub fn is_kept(self, value: NodeId) -> bool {
         self.memory.place(value).is_some() || self.staged == Some(value)
-    }
-
-    pub fn dialect(self) -> Dialect {
-        let mut kept = self.kernel.writes.iter().filter(|&&value| self.is_kept(value)).peekable();
-        let is_half = |&value: &NodeId| matches!(self.block[value].ty.dtype, DType::F16 | DType::BF16);
-        if kept.peek().is_some() && kept.all(is_half) { Dialect::NativeForHalves } else { Dialect::Native }
     }
 
     /// Whether a value is one of the graph's constants.

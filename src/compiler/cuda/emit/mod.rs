@@ -8,6 +8,7 @@ mod attention;
 mod bundle;
 mod by_blocks;
 mod check;
+mod dialect;
 mod emitter;
 mod epilogue;
 mod fma;

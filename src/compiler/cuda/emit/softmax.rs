@@ -49,7 +49,7 @@ impl<'a> Softmax<'a> {
         });
         let mut score = scale.is_none().then(|| step(attention.scoring().node, masking.unmasked)).transpose()?;
         // Peaks that are stored must be those of the scores as any other kernel computes them.
-        if let Some(score) = score.as_mut().filter(|_| context.dialect() == Dialect::NativeForHalves) {
+        if let Some(score) = score.as_mut().filter(|_| context.dialect().is_for_halves()) {
             fuse_products_with_sums(&mut score.body);
         }
         Ok(Softmax {
