@@ -105,6 +105,16 @@ faults! {
         => LAUNCH_FAILED, "races with a write";
 }
 
+/// The first thread waits for the phase before the present one, and then ends that for which the others wait.
+#[test]
+fn no_deadlock_where_lanes_wait_for_different_phases() {
+    let body =
+        "setp.eq.u32 %p0, %t, 0; @%p0 mbarrier.init.shared::cta.b64 [%sh], 1; bar.sync 0; selp.b32 %r0, 1, 0, %p0;
+         $L0: mbarrier.try_wait.parity.shared::cta.b64 %p0, [%sh], %r0; @!%p0 bra $L0;
+         setp.eq.u32 %p0, %t, 0; @%p0 mbarrier.arrive.shared::cta.b64 _, [%sh]; st.global.u32 [%my_out], %t;";
+    assert_eq!(common::stand_in().run(&for_hopper(body), Shape(1, 32, 8), &[0], 32), Ok(Vec::from_iter(0..32)));
+}
+
 fn reader() -> String {
     kernel("", "ld.global.u32 %r0, [%in];")
 }

@@ -6,7 +6,7 @@ use super::Block;
 use super::fault::{Fault, Problem};
 use super::warp::{Step, Warp};
 use crate::memory::Knowledge;
-use crate::ptx::{Address, LANES, Phased, lanes};
+use crate::ptx::{Address, LANES, Mask, Phased, lanes};
 
 /// The barriers of a block, by their addresses.
 #[derive(Default)]
@@ -47,8 +47,9 @@ impl Block<'_> {
 }
 
 impl Warp {
-    /// Returns whether the lanes go on. They do not if they wait for a phase that has not ended.
-    pub fn phased(&mut self, barrier: Address, op: &Phased, step: Step, block: &mut Block) -> Result<bool, Fault> {
+    /// Returns the lanes that wait for a phase that has not ended. Lanes of one path may wait for different phases.
+    pub fn phased(&mut self, barrier: Address, op: &Phased, step: Step, block: &mut Block) -> Result<Mask, Fault> {
+        let mut waiting = 0;
         if let Phased::ArriveAfterCopies = op {
             self.land_copies(None, step, block);
         }
@@ -71,15 +72,18 @@ impl Warp {
                     block.count(address, thread, 0, -bytes)
                 }
                 Phased::TryWait { parity, .. } => match block.barriers.all.get(&address) {
-                    Some(barrier) if barrier.phase & 1 == self.registers[parity][lane] & 1 => return Ok(false),
+                    Some(barrier) if barrier.phase & 1 == self.registers[parity][lane] & 1 => {
+                        waiting |= 1 << lane;
+                        continue;
+                    }
                     barrier => barrier.map(|barrier| block.clock.acquire(thread, &barrier.released)),
                 },
             };
             outcome.ok_or_else(|| self.fault(step.line, lane, Problem::BadBarrier(address)))?;
         }
         if let Phased::TryWait { to, .. } = *op {
-            self.registers.write(to, step.active, &[1; LANES]);
+            self.registers.write(to, step.active & !waiting, &[1; LANES]);
         }
-        Ok(true)
+        Ok(waiting)
     }
 }

@@ -140,8 +140,10 @@ impl Warp {
                 Op::WaitGroup(allowed) => self.land_copies(Some(*allowed), step, block),
                 Op::AwaitPreviousKernel => (self.is_early, block.is_early) = (false, false),
                 Op::Phased(barrier, op) => {
-                    if !self.phased(*barrier, op, step, block)? {
-                        self.paths.add(pc, path.lanes, State::Polling);
+                    let waiting = self.phased(*barrier, op, step, block)?;
+                    if waiting != 0 {
+                        self.paths.add(pc, waiting, State::Polling);
+                        self.paths.add(pc + 1, path.lanes & !waiting, State::Ready);
                         return Ok(());
                     }
                 }
