@@ -149,3 +149,10 @@ pub fn is_alone(name: &str) -> bool {
     }
     is_child
 }
+
+/// The range that the variable `SEEDS` names, if it is set.
+pub fn seeds(otherwise: std::ops::Range<u64>) -> std::ops::Range<u64> {
+    let Ok(seeds) = std::env::var("SEEDS") else { return otherwise };
+    let (first, end) = seeds.split_once("..").expect("SEEDS is a range");
+    first.parse().unwrap()..end.parse().unwrap()
+}

@@ -7,7 +7,7 @@ use crate::agreement::{agrees, descriptions, whole};
 use crate::common::random;
 
 /// The gradients of the first three inputs, flattened and joined, where the fourth is that of the result.
-fn gradients(attend: impl Fn(&[Tensor]) -> Tensor + Sync) -> impl Fn(&[Tensor]) -> Tensor + Sync {
+pub fn gradients(attend: impl Fn(&[Tensor]) -> Tensor + Sync) -> impl Fn(&[Tensor]) -> Tensor + Sync {
     move |x| {
         let tracked: Vec<Tensor> = x[..3].to_vec().requires_grad();
         let loss = (attend(&[&tracked, &x[4..]].concat()) * &x[3]).cast(DType::F32).sum(..);

@@ -1,6 +1,6 @@
 //! What is particular to a GPU. It needs one, or the stand-in for its driver in `tests/driver`.
 //!
-//! The tests that are ignored are too large for the stand-in. Those of `stand_in` need it, and not a GPU.
+//! The tests that are ignored are too large or too slow for the stand-in. Those of `stand_in` need it, and not a GPU.
 
 #![cfg(target_os = "linux")]
 
@@ -12,6 +12,7 @@ mod gradients;
 mod hopper;
 mod joined;
 mod kernels;
+mod layouts;
 mod load;
 mod math;
 mod parts;

@@ -169,9 +169,7 @@ fn another_quick_share() {
 
 /// The range that the variable `SEEDS` names.
 pub fn seeds() -> std::ops::Range<u64> {
-    let seeds = std::env::var("SEEDS").unwrap_or("0..20000".into());
-    let (first, end) = seeds.split_once("..").expect("SEEDS is a range");
-    first.parse().unwrap()..end.parse().unwrap()
+    crate::common::seeds(0..20000)
 }
 
 /// `SEEDS=0..200000 cargo test --release --test ops long_sweep -- --ignored --nocapture`
