@@ -10,7 +10,8 @@ use crate::base::{DType, Expr, Scalar};
 use crate::compiler::fuse::{Masking, behind_reshapes, is_control, literal_behind_views};
 use crate::graph::{BinaryOp, Block, CompareOp, NodeId, Op, ReduceOp, UnaryOp};
 
-/// A warp keeps 16 rows of the result in registers, and shared memory has a block of keys and values.
+pub(super) const QUERIES_OF_WARP: i64 = 16;
+/// A warp keeps its rows of the result in registers, and shared memory has a block of keys and values.
 const WIDEST_HEAD: i64 = 256;
 const WIDEST_HEAD_OF_F32: i64 = 240;
 /// How far a product is followed. Scores that take more nodes than this from theirs are stored.

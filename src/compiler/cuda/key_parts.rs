@@ -5,7 +5,7 @@
 
 use smallvec::smallvec;
 
-use super::attention::Attention;
+use super::attention::{Attention, QUERIES_OF_WARP};
 use super::chunks::covering;
 use super::kernels::{Kernel, Kind, Schedule};
 use super::matrix::Product;
@@ -13,8 +13,8 @@ use crate::base::{DType, Expr};
 use crate::graph::{NodeId, Type};
 
 pub(super) const PARTS: i64 = 16;
-/// The queries of one warp.
-pub(super) const MOST_QUERIES: i64 = 16;
+/// The warps of a block share a part's keys, so each has all the queries.
+pub(super) const MOST_QUERIES: i64 = QUERIES_OF_WARP;
 /// Each line of sums starts at a multiple of so many elements.
 pub(super) const ALIGNMENT: i64 = 4;
 /// With fewer keys, one more launch costs more than it saves. With more matrices, their blocks keep memory busy as it is.

@@ -11,19 +11,18 @@ use super::tile::{Corner, Loader, Part, Tile};
 use super::warp::{Core, Sums, View};
 use super::ways::{Way, all, choose};
 use super::weighing::Weighing;
-use super::{alone, hopper, key_parts};
+use super::{MULTIPROCESSORS, alone, hopper, key_parts};
 use crate::base::{Expr, Result};
-use crate::compiler::cuda::attention::Attention;
+use crate::compiler::cuda::attention::{Attention, QUERIES_OF_WARP};
 use crate::compiler::cuda::chunks::covering;
 use crate::compiler::cuda::key_parts::{KeyParts, PARTS};
 use crate::compiler::cuda::matrix::{Matrix, Product};
 use crate::compiler::cuda::thread::{Address, Space, Ty, Value, WARP};
 use crate::graph::CompareOp;
 
-const QUERIES_OF_WARP: i64 = 16;
 /// Even with more queries than a warp takes, warps share the keys while each block has a multiprocessor to itself, and most
 /// warps have keys.
-const MOST_SHARING_BLOCKS: i64 = 132;
+const MOST_SHARING_BLOCKS: i64 = MULTIPROCESSORS;
 const FEWEST_SHARED_KEYS: i64 = 65;
 /// What every supported GPU gives a block.
 const MOST_SHARED_BYTES: i64 = 99 << 10;

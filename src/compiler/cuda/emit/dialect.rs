@@ -10,8 +10,8 @@ use crate::graph::{BinaryOp, Block, NodeId, Op, UnaryOp};
 
 impl Context<'_> {
     pub fn dialect(self) -> Dialect {
-        let mut kept = self.kernel.writes.iter().filter(|&&value| self.is_kept(value)).peekable();
-        if kept.peek().is_some() && kept.all(|&value| is_half(self.block, value)) {
+        let mut written = self.written_dtypes().peekable();
+        if written.peek().is_some() && written.all(is_half) {
             Dialect::NativeForHalves { has_rough_erf: only_scales_erf(self.block, &self.kernel.computed) }
         } else {
             Dialect::Native
@@ -19,8 +19,8 @@ impl Context<'_> {
     }
 }
 
-fn is_half(block: &Block, id: NodeId) -> bool {
-    matches!(block[id].ty.dtype, DType::F16 | DType::BF16)
+fn is_half(dtype: DType) -> bool {
+    matches!(dtype, DType::F16 | DType::BF16)
 }
 
 /// Whether the `computed` nodes only scale each `erf`, or 1 plus it, before they round it to a half, as GELU does. That
@@ -31,7 +31,7 @@ fn only_scales_erf(block: &Block, computed: &[NodeId]) -> bool {
     let mut in_order = computed.to_vec();
     in_order.sort_unstable();
     let mut unrounded = FxHashSet::default();
-    for id in in_order.into_iter().filter(|&id| !is_half(block, id)) {
+    for id in in_order.into_iter().filter(|&id| !is_half(block[id].ty.dtype)) {
         let node = &block[id];
         let rough_inputs = node.inputs.iter().filter(|&input| unrounded.contains(input)).count();
         let keeps_error = match (&node.op, &node.inputs[..]) {

@@ -3,7 +3,7 @@
 use std::ops::{Deref, DerefMut};
 
 use super::ways::Pick;
-use crate::base::{Atom, Expr, Result, Symbol, intern};
+use crate::base::{Atom, DType, Expr, Result, Symbol, intern};
 use crate::compiler::cuda::chunks::covering;
 use crate::compiler::cuda::kernels::{Kernel, Kind};
 use crate::compiler::cuda::math;
@@ -107,6 +107,12 @@ impl<'a> Context<'a> {
     /// Whether a value reaches memory.
     pub fn is_kept(self, value: NodeId) -> bool {
         self.memory.place(value).is_some() || self.staged == Some(value)
+    }
+
+    /// The types of the values that the kernel writes to memory.
+    pub fn written_dtypes(self) -> impl Iterator<Item = DType> {
+        let kept = self.kernel.writes.iter().filter(move |&&value| self.is_kept(value));
+        kept.map(move |&value| self.block[value].ty.dtype)
     }
 
     /// Whether a value is one of the graph's constants.

@@ -44,6 +44,9 @@ use self::emitter::{Emitter, Launch};
 use super::kernels::Kind;
 use crate::base::Result;
 
+/// Those of the H100 that estimates are made for.
+const MULTIPROCESSORS: i64 = 132;
+
 /// The variants of a kernel, in the order in which a call tries them.
 pub(super) fn variants(context: Context<'_>) -> Result<Vec<Emitted>> {
     let only = |emitted: Result<Emitted>| Ok(vec![emitted?]);

@@ -14,7 +14,8 @@ const ERROR_LOG: [c_uint; 2] = [5, 6];
 const MAX_DYNAMIC_SHARED_SIZE_BYTES: c_uint = 8;
 const PREFERRED_SHARED_MEMORY_CARVEOUT: c_uint = 9;
 
-/// Loads PTX as a library, whose one module is in the current context. The options for logs are honored, and the others only tune a compiler.
+/// Loads PTX as a library, whose one module is in the current context. The options for logs are honored, and the others only
+/// tune a compiler.
 ///
 /// # Safety
 /// `image` must be null or a NUL-terminated string. `options` and `values` must each have `count` elements, and a log

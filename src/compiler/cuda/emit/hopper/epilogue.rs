@@ -62,9 +62,8 @@ pub(super) enum Arrangement {
 impl Arrangement {
     /// The best for a product whose operands come as they are. An epilogue that is given folds keeps its rows.
     pub fn of(context: Context<'_>, product: &Product, has_folds: bool) -> Arrangement {
-        let mut kept = context.kernel.writes.iter().filter(|&&value| context.is_kept(value));
         match dividing(&product.right.outer, 8) {
-            8 if kept.any(|&value| context.block[value].ty.dtype.size_in_bytes() < 4) => Arrangement::Traded,
+            8 if context.written_dtypes().any(|dtype| dtype.size_in_bytes() < 4) => Arrangement::Traded,
             1 if !has_folds => Arrangement::Columns,
             _ => Arrangement::Pairs,
         }

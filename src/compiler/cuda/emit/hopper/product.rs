@@ -6,6 +6,7 @@ use super::ring::{Counter, Ring, Turns};
 use super::{BARRIERS_BYTES, CONSUMERS, MOST_SHARED_BYTES, Plan, SLICE_DEPTH, THREADS, UNSHARED, WARPGROUP_ROWS};
 use crate::base::{Expr, Result};
 use crate::compiler::cuda::chunks::covering;
+use crate::compiler::cuda::emit::MULTIPROCESSORS;
 use crate::compiler::cuda::emit::emitter::{Context, Emitted, Emitter, Launch};
 use crate::compiler::cuda::emit::epilogue::{Epilogue, ResultCorner, tiles};
 use crate::compiler::cuda::emit::tile::Corner;
@@ -48,8 +49,6 @@ const SPARE_TILINGS: [Tiling; 2] =
     [Tiling { tile: [256, 128], sharing: Sharing::Together }, Tiling { tile: [128, 128], sharing: Sharing::Together }];
 /// With fewer of the smallest tiles, or with most of one empty, the small blocks of the other kernel do better.
 const FEWEST_TILES: i64 = 64;
-/// Those of the H100 that estimates are made for.
-const MULTIPROCESSORS: i64 = 132;
 
 /// The ways in which warpgroups can compute a product. The rules take the one that is estimated to be fastest.
 pub(in crate::compiler::cuda::emit) fn ways(context: Context<'_>, product: &Product) -> Result<Vec<Way<Tiling>>> {
