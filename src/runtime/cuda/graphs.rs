@@ -135,8 +135,9 @@ impl Graph {
     /// `table` must have the values with which each launch is safe to run.
     unsafe fn launch(&mut self, gpu: &Current, kernels: &Kernels, table: &[u64]) -> Result<()> {
         if self.contents != table {
-            let (before, were_fixed) = (std::mem::take(&mut self.contents), self.fixed.clone());
-            self.fixed.retain(|&entry| before.get(entry) == Some(&table[entry]));
+            let before = std::mem::take(&mut self.contents);
+            let were_fixed: Vec<usize> =
+                self.fixed.extract_if(.., |&mut entry| before.get(entry) != Some(&table[entry])).collect();
             for (&launch, &node) in self.launches.iter().zip(&self.nodes) {
                 if before.is_empty() || kernels.prepared(launch).differs([&before, table], &were_fixed) {
                     let arguments = kernels.arguments(gpu, launch, table, |entry| self.address(entry))?;
