@@ -27,7 +27,7 @@ pub(crate) use dtype::{Category, with_element};
 pub use dtype::{DType, Element};
 pub use error::{Error, ErrorKind, Result};
 pub(crate) use error::{bail, ensure, error, panic_message};
-pub(crate) use expr::{Atom, Condition, Expr, List, Symbol, Term};
+pub(crate) use expr::{Atom, Condition, Expr, List, Symbol, Term, checked_product};
 pub(crate) use file::write_atomically;
 pub(crate) use file_kind::{TELLING_BYTES, describe_start, known_kind};
 pub(crate) use float_mode::DefaultFloatMode;

@@ -2,7 +2,7 @@
 
 use smallvec::SmallVec;
 
-use crate::base::{self, Expr, LINE, MAX_ELEMENTS, Result, ensure, error, id_type};
+use crate::base::{self, Expr, LINE, id_type};
 
 id_type! {
     /// A position in [`SizeTable::expressions`].
@@ -48,20 +48,6 @@ impl SizeTable {
     /// The value of each size, if none is symbolic.
     pub fn constant_values(&self) -> Option<Vec<i64>> {
         self.expressions.iter().map(Expr::as_const).collect()
-    }
-
-    /// Puts the value of each of the phase's sizes in `values`, given those of the graph's symbols.
-    pub fn evaluate(&self, phase: &Phase, symbols: &[i64], values: &mut [i64]) -> Result<()> {
-        for &size in &phase.sizes {
-            let value = self[size].evaluate_at(symbols);
-            values[size.index()] =
-                value.ok_or_else(|| error!(Limit, "a size overflows when the dynamic sizes are {symbols:?}"))?;
-        }
-        let within = phase.spans.iter().all(|span| values[span.index()] <= MAX_ELEMENTS);
-        ensure!(within, Limit, "a tensor passes the limit of 2^48 elements when the dynamic sizes are {symbols:?}");
-        let defined = phase.divisors.iter().all(|divisor| values[divisor.index()] > 0);
-        ensure!(defined, DivisionByZero, "a divisor is not positive when the dynamic sizes are {symbols:?}");
-        Ok(())
     }
 }
 

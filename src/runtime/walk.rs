@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
+use super::formulas::Formulas;
 use super::memory::{Held, Memory, whole_tensor};
 use crate::base::{self, Array, DType, Result};
 use crate::eager::{CustomOp, check};
@@ -65,14 +66,18 @@ pub(super) struct Runner<Launch, Code> {
     custom_ops: Vec<&'static CustomOp>,
     /// The values of the program's sizes, if none is symbolic.
     constant_sizes: Option<Vec<i64>>,
+    /// Otherwise, how to work out those of each phase.
+    formulas: Vec<Formulas>,
 }
 
 impl<Launch, Code> Runner<Launch, Code> {
     /// Fails if a custom op is not registered.
     pub fn new(graph: Arc<Graph>, program: Arc<Program<Launch, Code>>) -> Result<Self> {
         let custom_ops = program.custom_ops.iter().map(|name| CustomOp::find(name)).collect::<Result<_>>()?;
-        let constant_sizes = program.sizes.constant_values();
-        Ok(Runner { program, graph, custom_ops, constant_sizes })
+        let (table, constant_sizes) = (&program.sizes, program.sizes.constant_values());
+        let phases = if constant_sizes.is_none() { &table.phases[..] } else { &[] };
+        let formulas = phases.iter().map(|phase| Formulas::of(table, phase)).collect();
+        Ok(Runner { program, graph, custom_ops, constant_sizes, formulas })
     }
 
     /// The sizes of a call that has `evaluated` the program's table, if it had to.
@@ -132,10 +137,10 @@ impl<D: Device, Code> Walk<'_, D, Code> {
     #[inline]
     fn enter(&mut self, phase: PhaseId) -> Result<()> {
         let Program { sizes: table, workspace, .. } = &*self.runner.program;
-        let phase = &table.phases[phase.index()];
-        if self.runner.constant_sizes.is_none() {
+        let (formulas, phase) = (self.runner.formulas.get(phase.index()), &table.phases[phase.index()]);
+        if let Some(formulas) = formulas {
             self.values.resize(table.expressions.len(), 0);
-            table.evaluate(phase, self.symbols, self.values)?;
+            formulas.evaluate(phase, self.symbols, self.values)?;
         }
         if phase.slots.is_empty() {
             return Ok(());

@@ -388,12 +388,18 @@ impl Term {
                 Atom::Max(a, b) => a.evaluate(value_of)?.max(b.evaluate(value_of)?),
             })
         };
-        // A product that has overflowed so far may yet meet a zero.
-        let product = self.factors.iter().try_fold(Some(self.coefficient), |product, atom| {
-            value(atom).map(|factor| if factor == 0 { Some(0) } else { product?.checked_mul(factor) })
-        });
-        product.flatten()
+        checked_product(self.coefficient, self.factors.iter().map(value))
     }
+}
+
+/// The value of a term, or `None` on overflow or where a factor has none.
+#[inline]
+pub(crate) fn checked_product(coefficient: i64, mut factors: impl Iterator<Item = Option<i64>>) -> Option<i64> {
+    // A product that has overflowed so far may yet meet a zero.
+    let product = factors.try_fold(Some(coefficient), |product, factor| {
+        factor.map(|factor| if factor == 0 { Some(0) } else { product?.checked_mul(factor) })
+    });
+    product.flatten()
 }
 
 impl From<Atom> for Expr {
