@@ -44,8 +44,28 @@ fn halves_and_any_view_of_the_weight_are_read_there_too() {
         is_one_kernel(|x| x.linear(&own.narrow(0, 5, 33).narrow(1, 3, 77), None), &x(1, 77), "tiles of");
         is_one_kernel(|x| x.matmul(&own), &x(3, 96), "tiles of");
     }
-    let deep = random(&[16, 4512], 2).quantize(Q4_0);
-    is_one_kernel(|x| x.linear(&deep, None), &random(&[1, 4512], 3), "results, in");
+}
+
+#[test]
+fn a_thread_takes_several_runs_of_a_long_row() {
+    for quantization in [Q4_0, Q8_0, Q2_K, Affine4] {
+        let deep = random(&[16, 4512], 2).quantize(quantization);
+        is_one_kernel(|x| x.linear(&deep, None), &random(&[1, 4512], 3), "results, in");
+    }
+}
+
+#[test]
+fn a_product_may_take_any_number_of_runs_or_none() -> Result<()> {
+    let weight = random(&[16, 128], 0).quantize(Q4_0);
+    let layer = |x: &Tensor| x.reshape((1, x.size(0) * 32)).linear(&weight.narrow(1, 0, x.size(0) * 32), None);
+    for fewest in [0, 1] {
+        let example = Tensor::fake((Dim::dynamic("runs", fewest..=4), 32), DType::F32);
+        let any_depth = Compiler::new().gpus([Gpu::Sm90a]).compile(layer).aot_compile(&example)?;
+        for x in [fewest as usize, 3].map(|runs| random(&[runs, 32], 1)) {
+            assert!(any_depth.call::<_, Tensor>(&x.to(GPU))?.allclose(&layer(&x), 1e-5, 1e-5)?);
+        }
+    }
+    Ok(())
 }
 
 #[test]

@@ -331,7 +331,7 @@ impl<'a> Emitter<'a> {
         self.waits_first |= !self.has_waited && !is_constant;
         let space = match kernel.writes.contains(&value) {
             true => Space::Global,
-            false if self.context.starts_early() && !is_constant => Space::Awaited,
+            false if self.context.starts_early() && !is_constant => Space::InOrder,
             false => Space::ReadOnly,
         };
         space.at(address).plus(further * bytes)

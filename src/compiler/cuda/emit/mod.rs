@@ -23,6 +23,7 @@ mod product;
 mod prologue;
 mod results;
 mod rows;
+mod runs;
 mod scores;
 mod search;
 mod softmax;

@@ -8,9 +8,9 @@ use super::{Operand, Thread, Ty, Value};
 pub(in crate::compiler::cuda) enum Space {
     /// Global memory that nothing writes while the kernel runs. Equal loads are made once.
     ReadOnly,
-    /// Likewise, but only once the kernel has waited for those ahead of it. The assembler may move a load of the other
-    /// kind above that wait.
-    Awaited,
+    /// Like `ReadOnly`, but the assembler moves no load up or down across the wait for the kernels ahead. That is a must for
+    /// what those kernels write, and it keeps an early load of a constant early.
+    InOrder,
     Global,
     /// Global memory that other threads write meanwhile.
     Volatile,
@@ -34,7 +34,7 @@ impl Space {
     fn name(self) -> &'static str {
         match self {
             Space::ReadOnly => "global.nc",
-            Space::Awaited | Space::Global => "global",
+            Space::InOrder | Space::Global => "global",
             Space::Volatile => "volatile.global",
             Space::Shared => "shared",
             Space::Constant => "const",
@@ -58,7 +58,7 @@ impl Thread {
     /// bytes is extended with zeros.
     pub fn load(&mut self, address: Address, ty: Ty, bytes: usize, count: usize) -> SmallVec<[Value; 4]> {
         let opcode = access("ld", address.space, bytes, count);
-        if matches!(address.space, Space::ReadOnly | Space::Awaited | Space::Constant) {
+        if matches!(address.space, Space::ReadOnly | Space::InOrder | Space::Constant) {
             return self.pure(ty, count, (opcode, vec![address.operand()]));
         }
         let results: SmallVec<[Value; 4]> = (0..count).map(|_| self.register(ty)).collect();
