@@ -1,7 +1,7 @@
 //! Each kind of kernel, at sizes that reach each of its variants and leave its tiles part empty.
 
-use tracekiln::Precision;
 use tracekiln::prelude::*;
+use tracekiln::{Gpu, Precision};
 
 use crate::GPU;
 use crate::agreement::{agrees, agrees_with, is_one_kernel, whole};
@@ -29,6 +29,19 @@ fn products_with_an_epilogue_at_each_tiling() {
             is_one_kernel(&agrees_with(Compiler::new().matmul_precision(precision), layer, &inputs, 0.0), layout);
         }
     }
+}
+
+/// Its offsets may pass 32 bits, and its last band of tiles has each height.
+#[test]
+fn a_layer_takes_any_number_of_rows() -> Result<()> {
+    let weight = whole(&[72, 16], DType::BF16, 0);
+    let (layer, rows) = (|x: &Tensor| x.linear(&weight, None), Dim::dynamic("rows", 1..=1 << 28));
+    let compiler = Compiler::new().gpus([Gpu::Sm90a]);
+    let any_rows = compiler.compile(layer).aot_compile(&Tensor::fake((rows, 16), DType::BF16))?;
+    for x in [20, 40, 70, 128, 130, 170, 200].map(|rows| whole(&[rows, 16], DType::BF16, 1)) {
+        assert!(any_rows.call::<_, Tensor>(&x.to(GPU))?.allclose(&layer(&x), 0.0, 0.0)?, "{:?}", x.dims());
+    }
+    Ok(())
 }
 
 #[test]

@@ -10,6 +10,24 @@ impl Expr {
         (clamp(low), clamp(high))
     }
 
+    /// Writes `self` as the sum of two parts. The second takes as many terms as it can while it stays within `limit` of zero.
+    #[cfg(feature = "compiler")]
+    pub fn split_within(&self, limit: i64) -> (Expr, Expr) {
+        let (mut far, mut near, mut room) = (Vec::new(), Vec::new(), limit.unsigned_abs());
+        // The terms of the lowest degree are the likeliest to fit.
+        for term in self.terms().iter().rev() {
+            let (least, most) = Expr::sum(vec![term.clone()]).range();
+            match room.checked_sub(least.unsigned_abs().max(most.unsigned_abs())) {
+                Some(left) => {
+                    room = left;
+                    near.push(term.clone());
+                }
+                None => far.push(term.clone()),
+            }
+        }
+        (Expr::sum(far), Expr::sum(near))
+    }
+
     /// Whether `self >= 0` can be proved.
     pub fn is_non_negative(&self) -> bool {
         self.interval().0 >= 0 || self.in_sizes(Side::Low).is_some_and(|low| low.holds_from_the_minimum())

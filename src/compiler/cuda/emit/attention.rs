@@ -188,21 +188,36 @@ impl<'m> Layout<'m> {
             (starts_of(e, keys, start), e.add(start, bytes_of(keys)))
         };
 
+        let query_corner = Corner { batch, outer: first_row, depth: zero };
+        // For a step, each loader of keys or values with the corner of its tile.
+        let corners = |e: &mut Emitter<'_>, step: Value| {
+            let first_key = e.mul(step, tiling.all_keys());
+            let of_keys = keys.iter().map(move |loader| (loader, Corner { batch, outer: first_key, depth: zero }));
+            of_keys.chain([(values, Corner { batch, outer: zero, depth: first_key })])
+        };
+        let load = |e: &mut Emitter<'_>, step: Value, stage: Value, part| {
+            let (corners, (key_starts, value_start)) = (corners(e, step), tiles_of(e, stage));
+            for ((loader, corner), start) in corners.zip(key_starts.into_iter().chain([value_start])) {
+                loader.load(e, threads, corner, start, part);
+            }
+        };
+
+        // On halves it mostly starts while the product before it runs, and spends that time on its first addresses. The
+        // assembler would put those off until after the wait if nothing used them before. A part may have no keys to address.
+        let has_keys = parts.is_none() && scoring.right.outer.range().0 > 0;
+        if context.starts_early() && matches!(core, Core::Halves(_)) && has_keys {
+            for (loader, corner) in queries.iter().map(|own| (own, query_corner)).chain(corners(&mut e, steps[0])) {
+                loader.prefetch(&mut e, threads, corner);
+            }
+        }
         e.successor = successor;
         e.await_inputs();
         // These copies join the group of the first keys.
         for (loader, &start) in queries.iter().zip(&query_starts) {
-            loader.load(&mut e, threads, Corner { batch, outer: first_row, depth: zero }, start, Part::WHOLE);
+            loader.load(&mut e, threads, query_corner, start, Part::WHOLE);
         }
-        let load = |e: &mut Emitter<'_>, step: Value, stage: Value, part| {
-            let (first_key, (key_starts, value_start)) = (e.mul(step, tiling.all_keys()), tiles_of(e, stage));
-            for (loader, start) in keys.iter().zip(key_starts) {
-                loader.load(e, threads, Corner { batch, outer: first_key, depth: zero }, start, part);
-            }
-            values.load(e, threads, Corner { batch, outer: zero, depth: first_key }, value_start, part);
-        };
         let pipeline = Pipeline { steps, stages: tiling.stages };
-        pipeline.start(&mut e, &load);
+        pipeline.start_unrolled(&mut e, &load);
         pipeline.run(&mut e, &load, |e, step, stage, prefetch| {
             let (further, (key_starts, value_start)) = (e.convert(own_keys, step.ty()), tiles_of(e, stage));
             let first_key = e.mul_add(step, tiling.all_keys(), further);

@@ -196,10 +196,13 @@ impl Successor {
 /// The value of each loop variable, and of each index that has been loaded.
 pub(super) type Bindings<'a> = &'a dyn Fn(Symbol) -> Value;
 
-/// The type in which a size or an offset is worked. The margin lets a counter pass its end.
+/// How far from zero a number that is worked in 32 bits may be. The margin lets a counter pass its end.
+pub(super) const MOST_NARROW: i64 = (1 << 30) - 1;
+
+/// The type in which a size or an offset is worked.
 pub(super) fn index_type(size: &Expr) -> Ty {
     let (least, most) = size.range();
-    if least > -(1 << 30) && most < 1 << 30 { Ty::I32 } else { Ty::I64 }
+    if least >= -MOST_NARROW && most <= MOST_NARROW { Ty::I32 } else { Ty::I64 }
 }
 
 impl<'a> Emitter<'a> {
@@ -240,6 +243,14 @@ impl<'a> Emitter<'a> {
             self.successor.take_turn(&mut self.thread);
         }
         self.has_waited = true;
+    }
+
+    /// Asks the cache for the address that `locate` gives, which must load nothing. The kernel need not wait first for that.
+    pub fn prefetch_input(&mut self, locate: impl FnOnce(&mut Self) -> Address) {
+        let waits_first = self.waits_first;
+        let address = locate(self);
+        self.waits_first = waits_first;
+        self.prefetch(address);
     }
 
     /// Has `write` add the code of a `kernel` that is part of this one.
@@ -319,14 +330,12 @@ impl<'a> Emitter<'a> {
     /// The address of the element at `offset` in a stored value.
     pub fn element(&mut self, value: NodeId, offset: Value) -> Address {
         let Context { block, memory, kernel, staged, .. } = self.context;
-        let (bytes, (offset, further)) = (block[value].ty.dtype.size_in_bytes() as i64, self.split_constant(offset));
+        let dtype = block[value].ty.dtype;
         if staged == Some(value) {
-            let (shared, offset) = (self.shared_memory(), self.convert(offset, Ty::I32));
-            return Space::Shared.at(self.mul_add(offset, bytes, shared)).plus(STAGED_START + further * bytes);
+            let start = Space::Shared.at(self.shared_memory()).plus(STAGED_START);
+            return self.after_elements(start, dtype, offset);
         }
         let start = self.parameter(Parameter::Address(memory.place(value).expect("the value is in memory")));
-        let offset = self.mul_wide(offset, bytes);
-        let address = self.add(offset, start);
         let is_constant = self.context.is_constant(value);
         self.waits_first |= !self.has_waited && !is_constant;
         let space = match kernel.writes.contains(&value) {
@@ -334,7 +343,19 @@ impl<'a> Emitter<'a> {
             false if self.context.starts_early() && !is_constant => Space::InOrder,
             false => Space::ReadOnly,
         };
-        space.at(address).plus(further * bytes)
+        self.after_elements(space.at(start), dtype, offset)
+    }
+
+    /// The address that is `count` elements after `start`.
+    pub fn after_elements(&mut self, start: Address, dtype: DType, count: Value) -> Address {
+        let (bytes, (count, further)) = (dtype.size_in_bytes() as i64, self.split_constant(count));
+        let distance = if start.space == Space::Shared {
+            let count = self.convert(count, Ty::I32);
+            self.mul(count, bytes)
+        } else {
+            self.mul_wide(count, bytes)
+        };
+        Address { base: self.add(distance, start.base), ..start }.plus(further * bytes)
     }
 
     /// A size of the call, in the type `ty`.

@@ -83,6 +83,9 @@ impl Site {
     }
 }
 
+/// Dividing by the height of a band of up to so many tiles takes only a shift or a division by 3.
+const LOW_BAND: i64 = 4;
+
 /// Where a tile starts in a product.
 #[derive(Clone, Copy)]
 pub(super) struct ResultCorner {
@@ -97,10 +100,10 @@ impl ResultCorner {
     pub fn of(e: &mut Emitter<'_>, product: &Product, tile: [i64; 2], number: Value) -> ResultCorner {
         /// The cache holds a right operand of so many elements, whatever the order.
         const SMALL: i64 = 1 << 21;
-        // Bands of a dynamic size take a division, for which a short kernel has no time.
-        let is_by_rows =
+        // A high band of a dynamic size takes a division, for which a short kernel has no time.
+        let is_short =
             product.left.outer.as_const().is_none() && (&product.right.outer * &product.right.depth).range().1 <= SMALL;
-        ResultCorner::in_bands(e, product, tile, if is_by_rows { 1 } else { 8 }, number)
+        ResultCorner::in_bands(e, product, tile, if is_short { LOW_BAND } else { 8 }, number)
     }
 
     /// Likewise where a band is so many tiles `high`.
@@ -120,12 +123,27 @@ impl ResultCorner {
             let remaining = e.sub(down, first);
             e.min(remaining, high)
         };
-        let (column, row) = e.div_rem(within_band, height);
+        let (column, row) = if high <= LOW_BAND && height.as_integer().is_none() {
+            div_rem_by_few(e, within_band, height)
+        } else {
+            e.div_rem(within_band, height)
+        };
         let row = e.add(first, row);
         let [row, column] = [(row, &product.left.outer), (column, &product.right.outer)]
             .map(|(number, size)| e.convert(number, index_type(size)));
         ResultCorner { batch, row: e.mul(row, tile[0]), column: e.mul(column, tile[1]) }
     }
+}
+
+/// Like `div_rem`, by a number from 1 to [`LOW_BAND`].
+fn div_rem_by_few(e: &mut Emitter<'_>, a: Value, b: Value) -> (Value, Value) {
+    const { assert!(LOW_BAND <= 4) };
+    // Half of 1, 2 or 4, rounded down, is its logarithm.
+    let (is_three, log) = (e.compare(CompareOp::Eq, b, 3), e.shift_right(b, 1));
+    let (third, shifted) = (e.quotient(a, 3), e.shift_right(a, log));
+    let quotient = e.select(is_three, third, shifted);
+    let whole = e.mul(quotient, b);
+    (quotient, e.sub(a, whole))
 }
 
 /// How many tiles of this size cover a product.

@@ -3,7 +3,7 @@
 
 use smallvec::{SmallVec, smallvec};
 
-use super::emitter::{Emitter, index_type};
+use super::emitter::{Emitter, MOST_NARROW, index_type};
 use crate::base::{DType, Expr, Symbol};
 use crate::compiler::cuda::chunks::{LANE, aligned_run};
 use crate::compiler::cuda::thread::{Address, Ty, Value};
@@ -221,16 +221,33 @@ impl Emitter<'_> {
         })
     }
 
+    /// The address of the element at a lane's `offset` in a stored value. Only the terms that need 64 bits get them,
+    /// and a thread's accesses mostly differ in the others.
+    pub fn element_in_lane(
+        &mut self,
+        value: NodeId,
+        offset: &Expr,
+        at: At<'_>,
+        loaded: &[Lanes],
+        lane: usize,
+    ) -> Address {
+        if index_type(offset) == Ty::I32 {
+            let offset = self.offset_in_lane(offset, at, loaded, lane);
+            return self.element(value, offset);
+        }
+        let (far, near) = offset.split_within(MOST_NARROW);
+        let [far, near] = [far, near].map(|part| self.offset_in_lane(&part, at, loaded, lane));
+        let start = self.element(value, far);
+        self.after_elements(start, self.context.block[value].ty.dtype, near)
+    }
+
     /// The address of each run of lanes that one access can serve, and the length of those runs.
     fn runs(&mut self, value: NodeId, offset: &Expr, at: At<'_>, loaded: &[Lanes]) -> (Vec<Address>, usize) {
         let bytes = self.context.block[value].ty.dtype.size_in_bytes() as i64;
         let is_uniform = |lanes: &Lanes| lanes.iter().all(|lane| *lane == lanes[0]);
         let shares_indices = loaded_in(offset).iter().all(|index| is_uniform(&loaded[index.index()]));
         let length = if shares_indices { aligned_run(offset, at.width.min(16 / bytes)) } else { 1 } as usize;
-        let address = |lane| {
-            let offset = self.offset_in_lane(offset, at, loaded, lane);
-            self.element(value, offset)
-        };
+        let address = |lane| self.element_in_lane(value, offset, at, loaded, lane);
         ((0..at.width as usize).step_by(length).map(address).collect(), length)
     }
 

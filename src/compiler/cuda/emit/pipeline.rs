@@ -40,15 +40,28 @@ impl Pipeline {
         self.for_first_steps(e, load, |e| e.commit_copies());
     }
 
+    /// Likewise with no loop, so that the first step reuses any address that has been worked out for it.
+    pub fn start_unrolled<'a>(self, e: &mut Emitter<'a>, load: Load<'_, 'a>) {
+        for stage in 0..self.stages - 1 {
+            self.fill(e, load, Value::of(Ty::I32, stage));
+            e.commit_copies();
+        }
+    }
+
     fn for_first_steps<'a>(self, e: &mut Emitter<'a>, load: Load<'_, 'a>, after_each: impl FnOnce(&mut Emitter<'a>)) {
-        let [first, end] = self.steps;
         e.for_each(Value::of(Ty::I32, 0), Value::of(Ty::I32, self.stages - 1), 1, |e, stage| {
-            let further = e.convert(stage, first.ty());
-            let step = e.add(first, further);
-            let exists = e.compare(CompareOp::Lt, step, end);
-            e.when(exists, |e| load(e, step, stage, Part::WHOLE));
+            self.fill(e, load, stage);
             after_each(e);
         });
+    }
+
+    /// Starts the copies for the first step that takes this `stage`, if there is one.
+    fn fill<'a>(self, e: &mut Emitter<'a>, load: Load<'_, 'a>, stage: Value) {
+        let [first, end] = self.steps;
+        let further = e.convert(stage, first.ty());
+        let step = e.add(first, further);
+        let exists = e.compare(CompareOp::Lt, step, end);
+        e.when(exists, |e| load(e, step, stage, Part::WHOLE));
     }
 
     /// Gives `multiply` each step and its stage, once it has been started. The memory is free again afterwards.

@@ -194,8 +194,8 @@ impl<'a> Step<'a> {
             for key in (0..size).step_by(SECTOR_BYTES / e.context.block[value].ty.dtype.size_in_bytes()) {
                 let chunk = e.add(first, key / width);
                 let (_, chunk) = e.clamp_runs(chunk, &chunks, size / width);
-                let offset = e.offset_in_lane(offset, At::new(width, &[(BATCH, batch), (COLUMN, chunk)]), &[], 0);
-                sectors.push(e.element(value, offset));
+                let loops = [(BATCH, batch), (COLUMN, chunk)];
+                sectors.push(e.element_in_lane(value, offset, At::new(width, &loops), &[], 0));
             }
         }
         sectors

@@ -97,6 +97,18 @@ impl Part {
     pub const WHOLE: Part = Part { number: 0, of: 1, is_wanted: Value::TRUE };
 }
 
+/// The elements of a tile that one thread copies at a time.
+struct Chunk {
+    /// Its line is so many `further` than the `first_line`, which is the same in several rounds.
+    first_line: Value,
+    further: i64,
+    /// Its number within that line.
+    number: Value,
+    /// Where it lies in the matrix, and whether that is within the depth.
+    place: [(Symbol, Value); 3],
+    exists: Value,
+}
+
 impl<'m> Loader<'m> {
     /// For tiles of this size, whose lines run the way that the matrix is contiguous. Halves are widened as they are
     /// copied if the tile's elements have 4 bytes.
@@ -143,11 +155,39 @@ impl<'m> Loader<'m> {
     /// Has the block's `threads` start to copy the tile at `corner` to `shared`. It is zero past the matrix's depth.
     /// Past its outer size it repeats the last line, whose products nothing stores.
     pub fn load(&self, e: &mut Emitter<'_>, threads: i64, corner: Corner, shared: Value, part: Part) {
-        let (&Loader { matrix, tile, cell, along, width, .. }, thread) = (self, e.thread_number());
-        // The lines as they are read, and the bytes between them and between their elements as they are written.
-        let ((lines, length), (outer_stride, depth_stride)) = (Tile { along, ..tile }.lines(), tile.strides());
+        let (&Loader { tile, along, width, .. }, (outer_stride, depth_stride)) = (self, self.tile.strides());
+        // The bytes between the lines that are read, and between their elements, as they are written.
         let (line_bytes, element_bytes) =
             if along == DEPTH { (outer_stride, depth_stride) } else { (depth_stride, outer_stride) };
+        self.for_each_chunk(e, threads, corner, part, |e, chunk| {
+            let line_start = e.mul_add(chunk.first_line, line_bytes, shared);
+            let to = e.mul_add(chunk.number, width * element_bytes, line_start);
+            let to = Space::Shared.at(tile.swizzle(e, to, chunk.first_line)).plus(chunk.further * line_bytes);
+            self.copy(e, At::new(width, &chunk.place).only_if(part.is_wanted), chunk.exists, to);
+        });
+    }
+
+    /// Has the block's `threads` ask the cache for the tile at `corner`, if its copies are the widest. They need not have
+    /// waited for their inputs.
+    pub fn prefetch(&self, e: &mut Emitter<'_>, threads: i64, corner: Corner) {
+        if self.has_full_chunks() {
+            self.for_each_chunk(e, threads, corner, Part::WHOLE, |e, chunk| {
+                let at = At::new(self.width, &chunk.place);
+                e.prefetch_input(|e| e.element_in_lane(self.matrix.value, &self.offset, at, &[], 0));
+            });
+        }
+    }
+
+    fn for_each_chunk(
+        &self,
+        e: &mut Emitter<'_>,
+        threads: i64,
+        corner: Corner,
+        part: Part,
+        visit: impl Fn(&mut Emitter<'_>, Chunk),
+    ) {
+        let (&Loader { matrix, tile, cell, along, width, .. }, thread) = (self, e.thread_number());
+        let (lines, length) = Tile { along, ..tile }.lines();
         let in_line = length / width;
         for first in (0..lines * in_line).step_by(threads as usize).skip(part.number).step_by(part.of) {
             // Where the threads make eight whole lines, each keeps its place in the line from one round to the next.
@@ -170,11 +210,8 @@ impl<'m> Loader<'m> {
                 };
                 let (_, outer) = position(OUTER, corner.outer, &matrix.outer, cell[0]);
                 let (exists, depth) = position(DEPTH, corner.depth, &matrix.depth, cell[1]);
-                let line_start = e.mul_add(first_line, line_bytes, shared);
-                let to = e.mul_add(chunk, width * element_bytes, line_start);
-                let to = Space::Shared.at(tile.swizzle(e, to, first_line)).plus(further * line_bytes);
                 let place = [(BATCH, corner.batch), (OUTER, outer), (DEPTH, depth)];
-                self.copy(e, At::new(width, &place).only_if(part.is_wanted), exists, to);
+                visit(e, Chunk { first_line, further, number: chunk, place, exists });
             });
         }
     }
@@ -193,8 +230,7 @@ impl<'m> Loader<'m> {
         let chunk_bytes = self.width * self.tile.element_bytes;
         if self.keeps_bits() && chunk_bytes >= 4 {
             // A copy of no bytes never uses its address.
-            let offset = e.offset_in_lane(&self.offset, at, &[], 0);
-            let from = e.element(value, offset);
+            let from = e.element_in_lane(value, &self.offset, at, &[], 0);
             return e.copy_async_if(at.is_active, to, from, chunk_bytes, exists);
         }
         // Only halves that are widened on the way have margins and come here.

@@ -113,8 +113,7 @@ fn locate(matrix: &Matrix, width: i64, [batch, outer, chunk]: [Value; 3]) -> (Ex
 /// The words of one such chunk, which is contiguous. They take half the registers that its elements would.
 fn fetch_words(e: &mut Emitter<'_>, matrix: &Matrix, width: i64, place: [Value; 3]) -> Vec<Value> {
     let (offset, loops) = locate(matrix, width, place);
-    let offset = e.offset_in_lane(&offset, At::new(width, &loops), &[], 0);
-    let address = e.element(matrix.value, offset);
+    let address = e.element_in_lane(matrix.value, &offset, At::new(width, &loops), &[], 0);
     e.load_words(address, matrix.dtype, width as usize).into_vec()
 }
 
