@@ -129,8 +129,9 @@ def compare(name: str, options: argparse.Namespace, folder: Path) -> bool:
     if workload.train is not None:
         print("  GB:", ", ".join(f"{own.bytes / 1e9:.2f}" for own in [ours, *theirs]))
     if options.dynamic and "heads" in workload.weights:
-        dynamic = time_ours("dynamic")
-        print(f"  for any batch and length: {dynamic.micros:.0f} us, {dynamic.micros / ours.micros:.3f} of the time")
+        for form, title in [("dynamic", "for any batch and length"), ("varied", "after another length")]:
+            micros = time_ours(form).micros
+            print(f"  {title}: {micros:.0f} us, {micros / ours.micros:.3f} of the time")
         if name == "minilm-1x128":
             cold, warm = (seconds_to_start(options.worker, folder) for _ in range(2))
             print(f"  a new process has a result from it in {cold:.2f} s, or {warm:.2f} s with the driver's cache")

@@ -13,8 +13,8 @@ use tracekiln::Quantization;
 use tracekiln::prelude::*;
 use workloads::Form;
 
-const USAGE: &str = "usage: gpu time|profile WORKLOAD FOLDER [dynamic | SECONDS OF TUNING | QUANTIZATION], gpu transfer, \
-                     or gpu start|encoder|llama|resnet|train FOLDER";
+const USAGE: &str = "usage: gpu time|profile WORKLOAD FOLDER [dynamic | varied | SECONDS OF TUNING | QUANTIZATION], \
+                     gpu transfer, or gpu start|encoder|llama|resnet|train FOLDER";
 const GPU: Device = Device::Cuda(0);
 
 /// The median time of a call in microseconds, by the method of `gpu.py`.
@@ -46,6 +46,7 @@ fn time(name: &str, folder: &Path, option: Option<&str>, with_profile: bool) -> 
     let (form, quantization): (_, Option<Quantization>) = match option {
         None => (Form::Plain, None),
         Some("dynamic") => (Form::Dynamic, None),
+        Some("varied") => (Form::Varied, None),
         Some(option) => match option.parse() {
             Ok(seconds) => (Form::Tuned(Duration::from_secs(seconds)), None),
             Err(_) => (Form::Plain, Some(option.parse()?)),

@@ -26,6 +26,8 @@ pub enum Form {
     Plain,
     /// As an artifact for any sizes of its inputs.
     Dynamic,
+    /// Likewise, once it has had another length. Kernels then read the length from memory.
+    Varied,
     /// As an artifact that has been tuned for so long.
     Tuned(Duration),
 }
@@ -68,7 +70,9 @@ pub fn define<'t>(name: &str, folder: &Path, tensors: &'t Tensors, form: Form) -
             let function = compiler.compile(forward);
             return Ok(Box::new(move || function.call(&inputs)));
         }
-        Form::Dynamic => compiler.gpus([Gpu::Sm80, Gpu::Sm90a]).compile(forward).aot_compile(&any_batch(&inputs))?,
+        Form::Dynamic | Form::Varied => {
+            compiler.gpus([Gpu::Sm80, Gpu::Sm90a]).compile(forward).aot_compile(&any_batch(&inputs))?
+        }
         Form::Tuned(budget) => {
             let tuning = Autotune::within(budget).on_progress(|progress| {
                 if progress.finished {
@@ -79,6 +83,11 @@ pub fn define<'t>(name: &str, folder: &Path, tensors: &'t Tensors, form: Form) -
         }
     };
     artifact.save(folder.join("model.kiln"))?;
+    if let Form::Varied = form {
+        let shorter: Vec<Tensor> = inputs.iter().map(|input| input.narrow(1, 1, input.size(1) - 1)).collect();
+        // The second call makes the CUDA graph.
+        (0..2).try_for_each(|_| artifact.call::<_, Tensor>(&shorter).map(drop))?;
+    }
     Ok(Box::new(move || artifact.call(&inputs)))
 }
 
