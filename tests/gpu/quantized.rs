@@ -61,7 +61,7 @@ fn a_product_may_take_any_number_of_runs_or_none() -> Result<()> {
     for fewest in [0, 1] {
         let example = Tensor::fake((Dim::dynamic("runs", fewest..=4), 32), DType::F32);
         let any_depth = Compiler::new().gpus([Gpu::Sm90a]).compile(layer).aot_compile(&example)?;
-        for x in [fewest as usize, 3].map(|runs| random(&[runs, 32], 1)) {
+        for x in [fewest, 3].map(|runs| random(&[runs, 32], 1)) {
             assert!(any_depth.call::<_, Tensor>(&x.to(GPU))?.allclose(&layer(&x), 1e-5, 1e-5)?);
         }
     }
