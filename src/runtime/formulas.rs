@@ -1,9 +1,7 @@
 //! [`Formulas`]: the sizes of one phase, laid out so that a call works out each of their parts once.
 //!
 //! The sizes of a program repeat each other. The conditions by which a GPU's kernels choose their variants count the same
-//! tiles hundreds of times over, which would take longer than launching those kernels does.
-
-use std::ops::Range;
+//! tiles over and over, which would add microseconds to each call.
 
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
@@ -17,18 +15,31 @@ type StepId = usize;
 /// Each refers only to those before it.
 enum Step {
     Symbol(Option<usize>),
-    /// Of these [`Formulas::terms`].
-    Sum(Range<usize>),
+    /// Each term is a coefficient and its factors.
+    Sum(Vec<(i64, SmallVec<[StepId; 2]>)>),
     Div(StepId, StepId),
     Min(StepId, StepId),
     Max(StepId, StepId),
 }
 
-#[derive(Default)]
+impl Step {
+    /// As [`Expr::evaluate_at`] has it.
+    #[inline]
+    fn value(&self, known: &[i64], symbols: &[i64]) -> Option<i64> {
+        match *self {
+            Step::Symbol(id) => symbols.get(id?).copied(),
+            Step::Sum(ref terms) => terms.iter().try_fold(0i64, |sum, (coefficient, factors)| {
+                sum.checked_add(checked_product(*coefficient, factors.iter().map(|&factor| Some(known[factor])))?)
+            }),
+            Step::Div(a, b) => Some(known[a].checked_div_euclid(known[b]).unwrap_or(0)),
+            Step::Min(a, b) => Some(known[a].min(known[b])),
+            Step::Max(a, b) => Some(known[a].max(known[b])),
+        }
+    }
+}
+
 pub(super) struct Formulas {
     steps: Vec<Step>,
-    /// Each is a coefficient and its factors.
-    terms: Vec<(i64, SmallVec<[StepId; 2]>)>,
     /// The step that gives each of the phase's sizes.
     results: Vec<StepId>,
 }
@@ -37,14 +48,14 @@ impl Formulas {
     pub fn of(table: &SizeTable, phase: &Phase) -> Formulas {
         let mut builder = Builder::default();
         let results = phase.sizes.iter().map(|&size| builder.sum(&table[size])).collect();
-        Formulas { results, ..builder.formulas }
+        Formulas { steps: builder.steps, results }
     }
 
     /// Puts the value of each size of their `phase` in `values`, given those of the graph's symbols.
     pub fn evaluate(&self, phase: &Phase, symbols: &[i64], values: &mut [i64]) -> Result<()> {
         let mut known: SmallVec<[i64; 128]> = SmallVec::with_capacity(self.steps.len());
         for step in &self.steps {
-            let value = self.value_of(step, &known, symbols);
+            let value = step.value(&known, symbols);
             known.push(value.ok_or_else(|| error!(Limit, "a size overflows when the dynamic sizes are {symbols:?}"))?);
         }
         for (size, &step) in phase.sizes.iter().zip(&self.results) {
@@ -56,25 +67,11 @@ impl Formulas {
         ensure!(defined, DivisionByZero, "a divisor is not positive when the dynamic sizes are {symbols:?}");
         Ok(())
     }
-
-    /// As [`Expr::evaluate_at`] has it.
-    #[inline]
-    fn value_of(&self, step: &Step, known: &[i64], symbols: &[i64]) -> Option<i64> {
-        match *step {
-            Step::Symbol(id) => symbols.get(id?).copied(),
-            Step::Sum(ref terms) => self.terms[terms.clone()].iter().try_fold(0i64, |sum, (coefficient, factors)| {
-                sum.checked_add(checked_product(*coefficient, factors.iter().map(|&factor| Some(known[factor])))?)
-            }),
-            Step::Div(a, b) => Some(known[a].checked_div_euclid(known[b]).unwrap_or(0)),
-            Step::Min(a, b) => Some(known[a].min(known[b])),
-            Step::Max(a, b) => Some(known[a].max(known[b])),
-        }
-    }
 }
 
 #[derive(Default)]
 struct Builder<'a> {
-    formulas: Formulas,
+    steps: Vec<Step>,
     sums: FxHashMap<&'a Expr, StepId>,
     atoms: FxHashMap<&'a Atom, StepId>,
 }
@@ -84,17 +81,16 @@ impl<'a> Builder<'a> {
         if let Some(&step) = self.sums.get(expr) {
             return step;
         }
-        let terms: Vec<_> = match expr {
+        let terms = match expr {
             Expr::Const(value) => vec![(*value, SmallVec::new())],
             Expr::Sum(terms) => terms
                 .iter()
                 .map(|term| (term.coefficient, term.factors.iter().map(|atom| self.atom(atom)).collect()))
                 .collect(),
         };
-        let first = self.formulas.terms.len();
-        self.formulas.terms.extend(terms);
-        let step = self.push(Step::Sum(first..self.formulas.terms.len()));
-        *self.sums.entry(expr).or_insert(step)
+        let step = self.push(Step::Sum(terms));
+        self.sums.insert(expr, step);
+        step
     }
 
     fn atom(&mut self, atom: &'a Atom) -> StepId {
@@ -108,12 +104,13 @@ impl<'a> Builder<'a> {
             Atom::Max(a, b) => Step::Max(self.sum(a), self.sum(b)),
         };
         let step = self.push(step);
-        *self.atoms.entry(atom).or_insert(step)
+        self.atoms.insert(atom, step);
+        step
     }
 
     fn push(&mut self, step: Step) -> StepId {
-        self.formulas.steps.push(step);
-        self.formulas.steps.len() - 1
+        self.steps.push(step);
+        self.steps.len() - 1
     }
 }
 
