@@ -81,6 +81,9 @@ pub mod import;
 #[cfg(feature = "cli")]
 mod cli;
 
+#[cfg(feature = "serve")]
+mod serve;
+
 pub use aot::{AotFunction, Artifact, Loader, load};
 pub use artifact::{Manifest, Source};
 pub use autograd::{Backward, Gradients};
@@ -113,7 +116,7 @@ pub mod traits {
 pub mod prelude {
     pub use crate::options::{
         AttentionOptions, BinaryCrossEntropyOptions, ConvOptions, CrossEntropyOptions, Interpolation, LossReduction,
-        PadMode, PoolOptions, Reduction, Resize, RoiAlignOptions, StftOptions,
+        PadMode, PoolOptions, Reduction, Resize, RoiAlignOptions, RoiMode, StftOptions,
     };
     pub use crate::{
         AotFunction, Builtin, DType, Device, Dim, Error, ErrorKind, Global, Result, Subscript, Tensor, Tree,
@@ -127,6 +130,8 @@ pub mod prelude {
 pub mod __private {
     #[cfg(feature = "cli")]
     pub use crate::cli::command_line;
+    #[cfg(feature = "serve")]
+    pub use crate::serve::serve;
     pub use crate::tensor::tree::{Flat, Parts};
 }
 

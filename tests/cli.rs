@@ -206,6 +206,40 @@ fn a_closed_pipe_ends_it_quietly() -> Result<()> {
 }
 
 #[test]
+fn inspect_fits_a_terminal() -> Result<()> {
+    let desk = Desk::new()?;
+    let cache =
+        Tensor::fake((Dim::dynamic("batch", 1..=9), 12, Dim::dynamic("a_long_name_for_the_past", 1..), 64), DType::F32);
+    let layers = compile(|layers: &Vec<(Tensor, Tensor)>| layers.map_tensors(Tensor::sin));
+    layers
+        .aot_compile(&vec![(cache.clone(), Tensor::fake(cache.shape(), DType::F16)); 40])?
+        .save(desk.path("wide.kiln"))?;
+    let text =
+        desk.prints("inspect wide.kiln", &["input args.0[0].0 to args.0[39].0, 40 in all", "gives result[0].1 to"]);
+    assert!(text.lines().count() <= 24 && text.lines().all(|line| line.len() <= 80), "{text}");
+    let json: serde_json::Value = serde_json::from_str(&desk.prints("inspect wide.kiln --json", &[])).unwrap();
+    assert_eq!(json["functions"]["main"][0]["outputs"][79]["name"], "result[39].1");
+    Ok(())
+}
+
+#[test]
+fn verify_finds_code_that_is_wrong_only_at_large_sizes() -> Result<()> {
+    let (desk, x) = (Desk::new()?, Tensor::fake((Dim::dynamic("length", 2..),), DType::F32));
+    let zeroed_from = |first: i64| {
+        let kept =
+            move |x: &Tensor| x.reshape((-1, 2)).flatten(0, 1) * Tensor::arange(0, x.size(0), DType::I64).lt(first);
+        compile(kept).aot_compile(&x)
+    };
+    save_with_the_code_of(&desk, zeroed_from(1 << 40)?, zeroed_from(100)?)?;
+    desk.prints("verify wrong.kiln -f a --size length=100", &["compiled code is within"]);
+    desk.prints("verify wrong.kiln -f a --seconds 1e-9", &["compiled code is within"]);
+    let output = desk.command("verify wrong.kiln -f a --seconds 1000").output().unwrap();
+    let text = String::from_utf8_lossy(&output.stderr);
+    assert!(output.status.code() == Some(1) && text.contains("a, length = 128: in output 0"), "{text}");
+    Ok(())
+}
+
+#[test]
 fn made_up_inputs_pass_the_guards_and_stay_in_range() -> Result<()> {
     let (desk, table) = (Desk::new()?, random(&[11, 8], 0));
     let f = compile(|ids: &Tensor, divisor: &Tensor, x: &Tensor| {
@@ -228,13 +262,10 @@ fn made_up_inputs_pass_the_guards_and_stay_in_range() -> Result<()> {
     Loader::new().recompile(desk.path("old.kiln")).map(drop)
 }
 
-/// The program of `x * 3` is put beside the graph of `x * 2`, as a faulty compiler might have left it.
-#[test]
-fn verify_catches_wrong_code_which_the_other_commands_never_run() -> Result<()> {
-    let desk = Desk::new()?;
-    let times = |factor: f64| compile(move |x: &Tensor| x * factor).aot_compile(&random(&[2, 3, 4], 0));
+/// Saves `wrong.kiln`, whose function `a` has the program of `b` beside its graph, as a faulty compiler might have left it.
+fn save_with_the_code_of(desk: &Desk, a: AotFunction, b: AotFunction) -> Result<()> {
     let mut file = Vec::new();
-    Artifact::new().with("a", times(2.0)?).with("b", times(3.0)?).write(&mut file)?;
+    Artifact::new().with("a", a).with("b", b).write(&mut file)?;
     let end = 24 + u32::from_le_bytes(file[12..16].try_into().unwrap()) as usize;
     let mut manifest: serde_json::Value = serde_json::from_slice(&file[24..end]).unwrap();
     manifest["functions"][0]["variants"][0]["programs"] = manifest["functions"][1]["variants"][0]["programs"].clone();
@@ -242,7 +273,14 @@ fn verify_catches_wrong_code_which_the_other_commands_never_run() -> Result<()> 
     file[16..24].copy_from_slice(&xxhash_rust::xxh3::xxh3_64(forged.as_bytes()).to_le_bytes());
     file[24..end].copy_from_slice(forged.as_bytes());
     std::fs::write(desk.path("wrong.kiln"), file).unwrap();
+    Ok(())
+}
 
+#[test]
+fn verify_catches_wrong_code_which_the_other_commands_never_run() -> Result<()> {
+    let desk = Desk::new()?;
+    let times = |factor: f64| compile(move |x: &Tensor| x * factor).aot_compile(&random(&[2, 3, 4], 0));
+    save_with_the_code_of(&desk, times(2.0)?, times(3.0)?)?;
     let output = desk.command("verify wrong.kiln").output().unwrap();
     let text = String::from_utf8_lossy(&output.stderr);
     assert!(output.status.code() == Some(1) && text.contains("a: in output 0, element"), "{text}");

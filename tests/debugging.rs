@@ -276,3 +276,36 @@ fn a_profile_gives_each_stage_its_share_and_explain_folds_repeats() -> Result<()
     has(&f.explain().to_string(), &[", like kernel "]);
     outcome.map(drop)
 }
+
+#[test]
+fn a_profile_has_one_entry_for_a_kernel_at_all_its_sizes() -> Result<()> {
+    let keys = Tensor::fake((Dim::dynamic("length", 1..=64), 8), DType::F32);
+    let f = compile(|keys: &Tensor| keys.exp().sum(0)).aot_compile(&keys)?;
+    let call = |length: usize| f.call::<_, Tensor>(&Tensor::ones([length, 8], DType::F32)).map(drop);
+    let (outcome, profile) = profile(|| (1..=20).try_for_each(call));
+    let [only] = profile.kernels() else { panic!("{profile}") };
+    assert_eq!((only.launches, only.bytes), (20, (4 * 8 * (210 + 20)) as f64));
+    outcome
+}
+
+#[test]
+fn a_backward_kernel_names_the_forward_line() -> Result<()> {
+    let (x, line) = (Tensor::ones([4, 4], DType::F32), line!() + 1);
+    let model = |x: &Tensor| x.matmul(x).sin();
+    let step = compile(|x: &Tensor| {
+        let x = x.requires_grad();
+        Ok(model(&x).sum(..).backward()?.wrt(&x))
+    });
+    let (halves, tracked) = (compile(model), x.requires_grad());
+    let (whole, in_one_graph) = profile(|| step.call(&x));
+    let (apart, in_a_half) = profile(|| halves.call(&tracked)?.sum(..).backward());
+    for profile in [in_one_graph, in_a_half] {
+        for op in ["matmul", "sin"] {
+            assert!(
+                profile.to_string().contains(&format!("backward of {op} at tests/debugging.rs:{line}")),
+                "{profile}"
+            );
+        }
+    }
+    whole.and(apart).map(drop)
+}

@@ -19,7 +19,8 @@ use tracekiln::optim::{AdamWOptions, AdamWState, SgdOptions, SgdState};
 use tracekiln::prelude::*;
 use tracekiln::{Artifact, Loader, Manifest, load_safetensors};
 
-const FILES: [&str; 7] = ["1-primitives", "1-structure", "2-arrays", "2-gpus", "2-packed", "2-quantized", "2-sizes"];
+const FILES: [&str; 8] =
+    ["1-primitives", "1-structure", "2-arrays", "2-gpus", "2-model", "2-packed", "2-quantized", "2-sizes"];
 
 static HALVE: LazyLock<Builtin> =
     LazyLock::new(|| Builtin::register("halve", |types| Ok(types.to_vec()), |x| Ok(vec![&x[0] / 2.0])).unwrap());
@@ -65,6 +66,11 @@ fn call(artifact: &Artifact, name: &str, x: &Tensor, index: &Tensor) -> Result<V
     Ok(match name {
         "primitives" | "edges" | "kernels" | "arrays" | "blocks" | "bytes" => f.call((x, index))?,
         "argument" => vec![f.call((x, &x.round().quantize(tracekiln::Quantization::Q8_0)))?],
+        "imported" => {
+            assert_eq!(artifact.file("labels.txt")?, b"first\nsecond\n");
+            let inputs = BTreeMap::from([("x".to_string(), x.reshape((-1, 2))), ("gain".into(), x.amax(..))]);
+            f.call::<_, BTreeMap<String, Tensor>>(&inputs)?.into_values().collect()
+        }
         "trees" => {
             let (y, size, builtin): (Tensor, Dim, Builtin) = f.call((&mixed(x), &library_trees(x)?))?;
             vec![builtin.call(&[y])?, Tensor::scalar(size.get()? as i64)]
@@ -234,6 +240,13 @@ fn define(file: &str, compiler: &Compiler, tunes: bool, x: &Tensor, index: &Tens
         let all = compiler.compile(primitives::every_primitive).aot_compile((&example[0], &example[1]))?;
         return Ok(Artifact::new().with("primitives", all));
     }
+    #[cfg(feature = "import")]
+    if file == "2-model" {
+        let model = tracekiln::import::Model::open(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/import/tiny.onnx"))?;
+        return Ok(Artifact::new()
+            .with("imported", model.aot_compile(compiler)?)
+            .with_file("labels.txt", "first\nsecond\n"));
+    }
     if file == "2-packed" {
         let (table, filters) = (Tensor::randn([21, 6], DType::F32, 4), Tensor::randn([16, 8, 2], DType::BF16, 5));
         let packed = compiler.compile(|x: &Tensor| {
@@ -263,7 +276,10 @@ fn define(file: &str, compiler: &Compiler, tunes: bool, x: &Tensor, index: &Tens
                 .collect::<Vec<_>>()
         });
         let argument = compiler.compile(|x: &Tensor, weight: &Tensor| x.linear(weight, None));
+        let global = Global::new("weight", weights[8].clone());
+        let hidden = compiler.compile(|x: &Tensor| x.tile([1, 8]).linear(&global.get(), None));
         return Ok(Artifact::new()
+            .with("global", hidden.aot_compile(x)?)
             .with("blocks", blocks.aot_compile((x, index))?)
             .with("bytes", bytes.aot_compile((x, index))?)
             .with("argument", argument.aot_compile((x, &x.quantize(Q8_0)))?));
@@ -311,7 +327,14 @@ fn define(file: &str, compiler: &Compiler, tunes: bool, x: &Tensor, index: &Tens
         });
         let rows = rows(8..=99);
         let example = [DType::F32, DType::I64].map(|dtype| Tensor::fake((rows, 6), dtype).to(Device::Cuda(0)));
-        return Ok(Artifact::new().with("kernels", kernels.aot_compile((&example[0], &example[1]))?));
+        // Hopper copies these operands by tensor maps. Halves hold the sums exactly.
+        let halves = compiler.compile(|x: &Tensor| {
+            let matrices = x.sign().tile([144, 12]).reshape([16, 72, 72]).cast(DType::F16);
+            matrices.matmul(&matrices.transpose(1, 2).contiguous()).cast(DType::F32).sum([0, 1])
+        });
+        return Ok(Artifact::new()
+            .with("kernels", kernels.aot_compile((&example[0], &example[1]))?)
+            .with("halves", halves.aot_compile(x)?));
     }
     if file == "2-sizes" {
         let sizes = compiler.compile(|x: &Tensor| {

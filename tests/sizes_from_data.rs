@@ -53,7 +53,7 @@ fn masks_unique_and_repeats_compile_whole() -> Result<()> {
     compiles_whole(|x| positive(x).softmax(0).unsqueeze(1).matmul(&x.unsqueeze(0)).tanh().sum(1))?;
     compiles_whole(|x| x.unsqueeze(1).expand((-1, 3)).index([&x.lt(3)]))?;
     compiles_whole(|x| x.index_put([&x.lt(0)], &Tensor::scalar(8f32), false))?;
-    compiles_whole(|x| Tensor::cat(&x.unique_with_inverse_and_counts(), 0))?;
+    compiles_whole(|x| Tensor::cat(&<[Tensor; 3]>::from(x.unique_with_inverse_and_counts()), 0))?;
     compiles_whole(|x| x.repeat_interleave(&x.abs().cast(DType::I64), 0).unique_consecutive())?;
     compiles_whole(|x| x.repeat_interleave(&x.cast(DType::I32), 0))?;
     compiles_whole(|x| {

@@ -107,6 +107,11 @@ fn so_does_each_part_of_the_runtime_and_of_the_compiler() {
 }
 
 #[test]
+fn so_does_each_part_of_the_server() {
+    check_layers("serve", "serve/mod.rs");
+}
+
+#[test]
 fn only_the_folders_of_a_device_know_it() {
     for (file, paths) in imports() {
         if ["program", "runtime", "compiler"].contains(&&*file[0]) && file.len() > 1 {

@@ -211,8 +211,9 @@ fn attention_drops_weights_after_the_softmax() -> Result<()> {
 fn the_attention_layer_drops_only_in_training() -> Result<()> {
     let (plain, x) = (MultiheadAttention::new(&Weights::random(0), 4, 2, true)?, random(&[2, 3, 4], 1));
     let train = |layer: &MultiheadAttention, x: &Tensor, seed: &Dim| layer.forward_training(x, x, x, None, None, seed);
-    let (layer, whole, compiled) =
-        (plain.clone().with_dropout(0.5), plain.forward(&x, &x, &x, None, None), compile(train));
+    let mut layer = plain.clone();
+    layer.dropout = 0.5;
+    let (whole, compiled) = (plain.forward(&x, &x, &x, None, None), compile(train));
     let same = |a: &Tensor, b: &Tensor| a.allclose(b, 1e-5, 1e-6).unwrap();
     assert!(same(&layer.forward(&x, &x, &x, None, None), &whole) && same(&train(&plain, &x, &1.into()), &whole));
     let [first, second] = [1, 2].map(|seed| compiled.call((&layer, &x, &Dim::from(seed))).unwrap());

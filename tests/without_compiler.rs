@@ -30,7 +30,8 @@ fn a_gpu_runs_stored_code_but_no_eager_arithmetic() -> Result<()> {
     let stored = tracekiln::load_safetensors(path("safetensors"))?;
     let (x, index) = (stored["x"].to(Device::Cuda(0)), stored["index"].to(Device::Cuda(0)));
     // SAFETY: the file is the project's own.
-    let results: Vec<Tensor> = unsafe { tracekiln::load(path("kiln")) }?.call((&x, &index))?;
+    let results: Vec<Tensor> =
+        unsafe { tracekiln::Loader::new().load_all(path("kiln")) }?.function("kernels")?.call((&x, &index))?;
     assert_eq!(results[0].t().to_vec::<f32>()?, stored["kernels.0"].t().to_vec::<f32>()?);
 
     let error = x.exp().check().unwrap_err();

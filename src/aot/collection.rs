@@ -69,6 +69,9 @@ impl Artifact {
     }
 
     /// The bytes of the file called `name`.
+    ///
+    /// # Errors
+    /// `Link` if there is none.
     #[track_caller]
     pub fn file(&self, name: &str) -> Result<&[u8]> {
         let missing = || error!(Link, "there is no file {name:?}, only {:?}", self.files());

@@ -49,7 +49,7 @@ impl AotFunction {
     }
 
     /// The inputs in the order of the model's file, if `executable` is a variant that was imported.
-    #[cfg(feature = "cli")]
+    #[cfg(any(feature = "cli", feature = "serve"))]
     pub(crate) fn model_inputs(&self, executable: &Executable) -> Option<&[String]> {
         self.variants.iter().find(|variant| std::ptr::eq(&variant.executable, executable))?.model_inputs.as_deref()
     }

@@ -1,6 +1,7 @@
 //! Linking: finds what a file names but does not hold, and reports all that is missing at once.
 
 use std::collections::BTreeMap;
+use std::mem::discriminant;
 use std::sync::Arc;
 
 use crate::artifact::format::GlobalValue;
@@ -49,7 +50,7 @@ pub(crate) struct Problems(BTreeMap<String, Problem>);
 
 impl Problems {
     /// Whether `error` is that of a load which lacked an external tensor.
-    #[cfg(feature = "cli")]
+    #[cfg(any(feature = "cli", feature = "serve"))]
     pub fn lack_an_external(error: &Error) -> bool {
         let problems = std::error::Error::source(error).and_then(|source| source.downcast_ref::<Problems>());
         let is_external =
@@ -187,16 +188,17 @@ fn named_tree(pattern: &Pattern, label: &str) -> Option<Pattern> {
 }
 
 fn could_fit(given: &Pattern, wanted: &Pattern) -> bool {
-    let kind = |token: &Token<'static>| (std::mem::discriminant(token), token.children());
+    // A plain value may be set before a call, but no call could change how a quantized tensor is stored.
+    let is_alike = |(given, wanted): (&Token<'static>, &Token<'static>)| match given {
+        Token::Quantized(_) => given == wanted,
+        _ => (discriminant(given), given.children()) == (discriminant(wanted), wanted.children()),
+    };
     let fits = |(given, wanted): (&Type, &Type)| {
         let mut sizes = given.shape.iter().zip(&wanted.shape);
         (given.dtype, given.rank()) == (wanted.dtype, wanted.rank())
             && sizes.all(|(given, wanted)| given == wanted || wanted.as_const().is_none())
     };
-    // No call could change how a quantized tensor is stored.
-    let is_stored_alike =
-        |at: usize| !Token::starts_quantized(&given.tokens[at..]) || given.tokens[at + 2] == wanted.tokens[at + 2];
-    given.tokens.iter().map(kind).eq(wanted.tokens.iter().map(kind))
-        && (0..given.tokens.len()).all(is_stored_alike)
+    given.tokens.len() == wanted.tokens.len()
+        && given.tokens.iter().zip(&wanted.tokens).all(is_alike)
         && given.tensors.iter().zip(&wanted.tensors).map(|(a, b)| (&a.ty, &b.ty)).all(fits)
 }

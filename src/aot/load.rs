@@ -148,8 +148,15 @@ impl Loader {
             // SAFETY: the caller promises that the file will not change.
             let (name, file) = (source.to_string(), unsafe { source.map() }?);
             // SAFETY: the caller trusts the file.
-            unsafe { self.decode(&file, Trust::Code) }.map_err(|error| error.about(name))
+            unsafe { self.load_buffer(&file) }.map_err(|error| error.about(name))
         })
+    }
+
+    /// # Safety
+    /// The bytes must have been saved by a trusted program.
+    pub(crate) unsafe fn load_buffer(&self, file: &Buffer) -> Result<Artifact> {
+        // SAFETY: a trusted program saves only what the compiler made.
+        unsafe { self.decode(file, Trust::Code) }
     }
 
     /// Verifies the graph of an artifact that has one function, and compiles it for this machine. It runs none

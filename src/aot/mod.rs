@@ -1,9 +1,13 @@
 //! Functions that were compiled ahead of time: calling them, saving them, and loading and linking them again.
 
 mod collection;
+#[cfg(any(feature = "cli", feature = "serve"))]
+mod externals;
 mod function;
 mod link;
 mod load;
+#[cfg(any(feature = "cli", feature = "serve"))]
+pub(crate) mod ports;
 #[cfg(feature = "cli")]
 mod retarget;
 mod save;
@@ -11,8 +15,6 @@ mod stored_code;
 
 pub use collection::Artifact;
 pub use function::AotFunction;
-#[cfg(feature = "cli")]
-pub(crate) use link::Problems;
 pub use load::{Loader, load};
 #[cfg(feature = "cli")]
 pub(crate) use retarget::retarget;

@@ -8,7 +8,7 @@ use crate::artifact::format::{self, ABI};
 use crate::backend::GPU_COMPILER;
 use crate::base::observe::log;
 use crate::base::{Error, Result, ensure};
-use crate::call::{CompiledGraph, EncodedProgram, GpuCode, GpuProgram};
+use crate::call::{CompiledGraph, GpuCode, Programs};
 use crate::graph::Graph;
 use crate::program::cpu::Target;
 use crate::runtime::cpu::{Code, Linked};
@@ -67,12 +67,11 @@ pub(super) unsafe fn link(
         // SAFETY: the program is the compiler's for this graph, and the code is a copy of the program's.
         let linked = unsafe { Linked::link(graph.clone(), program, code)? };
         log!(Load, DEBUG, "taking the code for {target}");
-        let others = stored.into_iter().map(|(_, bytes)| EncodedProgram {
-            bytes,
-            version: contents.version,
-            decode: format::decode_program,
-        });
-        return Ok(Ok(CompiledGraph::loaded(linked, others.collect())));
+        let mut others = Programs::default();
+        for (target, bytes) in stored {
+            others.insert_encoded(target, bytes, contents.version, format::decode_program);
+        }
+        return Ok(Ok(CompiledGraph::loaded(linked, others)));
     }
     Ok(Err(first_refusal.expect("this machine runs one of the targets")))
 }
@@ -82,11 +81,11 @@ pub(super) unsafe fn link(
 /// # Safety
 /// They must be what the compiler made of the variant's graph.
 pub(super) unsafe fn gpu_code(manifest: &Index, entry: &VariantEntry, contents: &mut Contents<'_>) -> Result<GpuCode> {
-    let mut programs = Vec::new();
+    let mut programs = Programs::default();
     for program in entry.programs.iter().filter(|_| manifest.abi == ABI) {
         if let Some(gpu) = program.gpu() {
             let bytes = contents.section(&program.section)?;
-            programs.push(GpuProgram::Encoded { gpu, bytes, decode: format::decode_gpu_program });
+            programs.insert_encoded(gpu, bytes, contents.version, format::decode_gpu_program);
         }
     }
     // SAFETY: the programs are the compiler's for this graph.

@@ -112,6 +112,12 @@ pub(super) fn version_of(file: &[u8]) -> u32 {
     header_field(file, 8)
 }
 
+/// The manifest's checksum, from a whole header. The manifest has those of all sections, so this tells one file from another.
+#[cfg(feature = "serve")]
+pub(crate) fn fingerprint(file: &[u8]) -> String {
+    format!("{:08x}{:08x}", header_field(file, 20), header_field(file, 16))
+}
+
 fn header_field(file: &[u8], at: usize) -> u32 {
     u32::from_le_bytes(file[at..at + 4].try_into().expect("the range has four bytes"))
 }

@@ -35,7 +35,8 @@ impl<'a> Contents<'a> {
     /// The value that the file holds for a global, with its tensors. An external has none.
     pub fn global(&mut self, entry: &HiddenInputEntry) -> Result<Option<(GlobalValue, Vec<Array>)>> {
         let Some(section) = &entry.value else { return Ok(None) };
-        Ok(Some((format::decode_global(self.section(section)?.bytes())?, self.weights(&entry.tensors)?)))
+        let value = format::decode_global(self.section(section)?.bytes(), self.version)?;
+        Ok(Some((value, self.weights(&entry.tensors)?)))
     }
 
     fn weights(&self, numbers: &[usize]) -> Result<Vec<Array>> {

@@ -101,7 +101,7 @@ impl<'a> Encoder<'a> {
 
     fn gpu_program(&mut self, program: &cuda::Program) -> Result<ProgramEntry> {
         let encoded = format::encode_gpu_program(program)?;
-        format::decode_gpu_program(&encoded)?;
+        format::decode_gpu_program(&encoded, VERSION)?;
         self.gpus.insert(program.code.gpu);
         Ok(ProgramEntry { target: program.code.gpu.to_string(), section: self.writer.add(encoded) })
     }

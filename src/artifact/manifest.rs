@@ -50,6 +50,9 @@ impl Manifest {
 
     /// Reads one of the [`files`](Manifest::files) of the artifact at `path`. It loads no function, so it needs no trust in
     /// the artifact, and one thread can parse a vocabulary while another loads the model.
+    ///
+    /// # Errors
+    /// `Io` or `Format` for an artifact that cannot be read or is not whole, and `Link` if it has no such file.
     #[track_caller]
     pub fn read_file(path: impl AsRef<Path>, name: &str) -> Result<Vec<u8>> {
         let path = path.as_ref();

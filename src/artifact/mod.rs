@@ -8,6 +8,8 @@ mod manifest;
 mod source;
 
 pub(crate) use container::File;
+#[cfg(feature = "serve")]
+pub(crate) use container::fingerprint;
 pub(crate) use contents::Contents;
 pub(crate) use encoder::Encoder;
 pub use manifest::Manifest;

@@ -5,7 +5,7 @@ use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use memmap2::MmapOptions;
+use memmap2::{MmapMut, MmapOptions};
 
 use super::container;
 use crate::base::{Buffer, Error, Result};
@@ -36,6 +36,7 @@ impl<'a> Source<'a> {
         let failed = |cause| Error::io("read", &name, cause);
         let mut reader: Box<dyn Read> = match self.0 {
             Kind::Bytes(bytes) => return Buffer::copy_of(bytes),
+            Kind::Path(path) if path.is_file() => return read_file(&path),
             Kind::Path(path) => Box::new(File::open(path).map_err(failed)?),
             Kind::Reader(reader) => reader,
         };
@@ -61,6 +62,20 @@ impl<'a> Source<'a> {
             _ => self.read(),
         }
     }
+}
+
+/// An ordinary file has a length, so it is copied only once.
+fn read_file(path: &Path) -> Result<Buffer> {
+    let failed = |cause| Error::io("read", path, cause);
+    let (mut file, mut header) = (File::open(path).map_err(failed)?, Vec::new());
+    file.by_ref().take(container::HEADER_BYTES as u64).read_to_end(&mut header).map_err(failed)?;
+    container::front_length(&header).map_err(|error| error.about(path.display()))?;
+    let mut copy = || {
+        let mut bytes = MmapMut::map_anon(file.metadata()?.len() as usize)?;
+        header.chain(&mut file).read_exact(&mut bytes)?;
+        bytes.make_read_only()
+    };
+    copy().map(Buffer::from_map).map_err(failed)
 }
 
 impl<P: AsRef<Path>> From<P> for Source<'_> {

@@ -11,7 +11,7 @@ use crate::base::{Error, Result, ensure, error};
 use crate::graph::{Facts, Op, Type};
 use crate::tensor::tape::{self, Gradient, Kept, Link, Presence, Pullback, Recording, Rule, Step, Totals};
 use crate::tensor::trace::is_compiling;
-use crate::tensor::{Ambient, Dim, Tensor};
+use crate::tensor::{Ambient, Dim, Tensor, blame_backward_of};
 
 /// A gradient, and the tensor that it is of.
 pub(crate) type Flow = (Link, Gradient);
@@ -67,6 +67,7 @@ impl Walk {
         // A step comes after all that it uses, so the last one has every gradient that it will get.
         while let Some((_, (step, mut sums))) = self.pending.pop_last() {
             let is_inside = step.serial >= self.floor;
+            let _blame = (!step.is_leaf()).then(|| blame_backward_of(&step.origin));
             if let (true, Rule::Primitive(Op::Reshape(_))) = (is_inside, &step.rule)
                 && let Some(link) = &step.operands[0].link
                 && let Some(parts) = sums[0].take_only_parts()

@@ -7,7 +7,7 @@ use super::{Backend, CompiledGraph, DiskCache, GPU_COMPILER, dump};
 use crate::artifact::format;
 use crate::artifact::format::manifest::NATIVE;
 use crate::base::{Device, Result, error};
-use crate::call::{GpuCode, GpuProgram};
+use crate::call::{GpuCode, Programs};
 use crate::compiler::{cpu, optimize};
 use crate::graph::Graph;
 use crate::program::cpu::Target;
@@ -65,17 +65,19 @@ impl Native {
 
     /// Returns whether it all came from the cache.
     fn gpu_code(&self, graph: &Graph) -> Result<(GpuCode, bool)> {
-        let (mut programs, mut from_disk_cache) = (Vec::new(), true);
+        let (mut programs, mut from_disk_cache) = (Programs::default(), true);
         for &gpu in &self.gpus {
             let compile = GPU_COMPILER.ok_or_else(|| error!(Target, "code for {gpu} needs the feature `cuda`"))?;
-            let (program, hit) =
-                self.cached(graph, gpu, (format::encode_gpu_program, format::decode_gpu_program), || {
-                    compile(graph, gpu)
-                })?;
+            let (program, hit) = self.cached(
+                graph,
+                gpu,
+                (format::encode_gpu_program, |bytes| format::decode_gpu_program(bytes, format::VERSION)),
+                || compile(graph, gpu),
+            )?;
             if hit {
                 dump::gpu_code(graph, &program);
             }
-            programs.push(GpuProgram::Ready(program));
+            programs.insert(gpu, program);
             from_disk_cache &= hit;
         }
         // SAFETY: the programs are the compiler's for this graph, from just now or by way of the user's private cache.

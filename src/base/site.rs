@@ -51,10 +51,14 @@ impl Origin {
         Origin { op: Cow::Borrowed(op), site: Location::caller().into() }
     }
 
-    /// Whether it is a walk back along the tape.
-    #[cfg(feature = "compiler")]
+    /// The origin of the nodes that compute this op's gradient.
+    pub fn backward(&self) -> Origin {
+        Origin { op: format!("backward of {}", self.op).into(), site: self.site.clone() }
+    }
+
+    /// Whether it is a walk back along the tape, or one op's part of that.
     pub fn is_backward(&self) -> bool {
-        matches!(&*self.op, "backward" | "backward_with_graph")
+        matches!(&*self.op, "backward" | "backward_with_graph") || self.op.starts_with("backward of ")
     }
 }
 

@@ -6,10 +6,11 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use super::gpu::GpuCode;
 use super::nan;
+use super::programs::Programs;
 use super::settings::Settings;
-use crate::base::{Array, Buffer, DefaultFloatMode, Device, Error, Result, ensure, error};
+use crate::base::{Array, DefaultFloatMode, Device, Error, Result, ensure, error};
 use crate::graph::{Graph, NodeNumber, Signature, SymbolValues};
-use crate::program::cpu::Program;
+use crate::program::cpu::{Program, Target};
 use crate::runtime::cpu::{Linked, Probes};
 use crate::runtime::{Held, NanScan};
 use crate::tensor::Tensor;
@@ -19,9 +20,7 @@ pub struct CompiledGraph {
     graph: Arc<Graph>,
     engine: Engine,
     /// The native code for each target, the one that runs here among them.
-    programs: Vec<Arc<Program>>,
-    /// The other programs of the file that it was loaded from.
-    encoded_programs: Vec<EncodedProgram>,
+    programs: Programs<Target, Program>,
     gpu: GpuCode,
     /// Whether a call could use the memory of an input that nothing else holds.
     pub(super) may_reuse_inputs: bool,
@@ -37,14 +36,6 @@ enum Engine {
     Function(Box<Function>),
     /// This machine runs none of the programs.
     Unavailable(Error),
-}
-
-/// A stored program that does not run here. It is decoded only if the function is saved again.
-pub(crate) struct EncodedProgram {
-    pub bytes: Buffer,
-    /// That of its file's format.
-    pub version: u32,
-    pub decode: fn(&[u8], u32) -> Result<Program>,
 }
 
 /// The inputs of one call to a graph. They have passed its guards.
@@ -112,8 +103,8 @@ impl CompiledGraph {
 
     fn with_engine(graph: Arc<Graph>, engine: Engine) -> CompiledGraph {
         let may_reuse_inputs = matches!(&engine, Engine::Cpu(linked) if linked.program().plan.may_reuse_inputs());
-        let (programs, encoded_programs, gpu) = (Vec::new(), Vec::new(), GpuCode::default());
-        CompiledGraph { graph, engine, programs, encoded_programs, gpu, may_reuse_inputs, is_from_disk_cache: false }
+        let (programs, gpu) = (Programs::default(), GpuCode::default());
+        CompiledGraph { graph, engine, programs, gpu, may_reuse_inputs, is_from_disk_cache: false }
     }
 
     /// The same, with code for GPUs.
@@ -140,7 +131,9 @@ impl CompiledGraph {
         is_from_disk_cache: bool,
     ) -> CompiledGraph {
         let engine = linked.map_or_else(Engine::Unavailable, |linked| Engine::Cpu(Box::new(linked)));
-        CompiledGraph { programs, is_from_disk_cache, ..CompiledGraph::with_engine(graph, engine) }
+        let mut compiled = CompiledGraph { is_from_disk_cache, ..CompiledGraph::with_engine(graph, engine) };
+        programs.into_iter().for_each(|program| compiled.programs.insert(program.code.target, program));
+        compiled
     }
 
     /// For a graph whose calls all run on a GPU. It has no code yet.
@@ -150,10 +143,10 @@ impl CompiledGraph {
     }
 
     /// A stored program that is `linked` to run here, with the `others` that were stored beside it.
-    pub(crate) fn loaded(linked: Linked, others: Vec<EncodedProgram>) -> CompiledGraph {
-        let (graph, programs) = (linked.graph().clone(), vec![linked.program().clone()]);
-        let engine = Engine::Cpu(Box::new(linked));
-        CompiledGraph { programs, encoded_programs: others, ..CompiledGraph::with_engine(graph, engine) }
+    pub(crate) fn loaded(linked: Linked, mut others: Programs<Target, Program>) -> CompiledGraph {
+        others.insert(linked.program().code.target, linked.program().clone());
+        let (graph, engine) = (linked.graph().clone(), Engine::Cpu(Box::new(linked)));
+        CompiledGraph { programs: others, ..CompiledGraph::with_engine(graph, engine) }
     }
 
     #[inline]
@@ -172,25 +165,18 @@ impl CompiledGraph {
 
     /// The program to show or to count: the one that runs here, or else any.
     pub(crate) fn any_program(&self) -> Option<&Arc<Program>> {
-        self.running_program().unwrap_or(self.programs.first())
+        self.running_program().unwrap_or(self.programs.first_ready())
     }
 
     /// The code for each target, in order. A stored program that this version cannot decode is left out.
     pub(crate) fn programs_to_save(&self) -> Vec<Arc<Program>> {
-        let decoded = self
-            .encoded_programs
-            .iter()
-            .filter_map(|stored| (stored.decode)(stored.bytes.bytes(), stored.version).ok());
-        let mut programs: Vec<_> = self.programs.iter().cloned().chain(decoded.map(Arc::new)).collect();
-        programs.sort_by_key(|program| program.code.target);
-        programs
+        self.programs.decoded()
     }
 
     /// Makes calls run `linked`, which also replaces the program for its target.
     pub(crate) fn replace_program(&mut self, linked: Linked) {
         assert!(Arc::ptr_eq(linked.graph(), &self.graph));
-        self.programs.retain(|program| program.code.target != linked.program().code.target);
-        self.programs.push(linked.program().clone());
+        self.programs.insert(linked.program().code.target, linked.program().clone());
         self.engine = Engine::Cpu(Box::new(linked));
     }
 

@@ -215,6 +215,19 @@ impl Executable {
         Ok(returned)
     }
 
+    /// Sets the globals from the `results` of a call that has no Rust types to [deliver](Executable::deliver) to.
+    #[cfg(feature = "serve")]
+    pub fn set_globals(&self, results: Leaves) {
+        let signature = self.signature();
+        let mut parts = Parts::new(&signature.results.tokens, results);
+        let states = signature.arguments.tokens.iter().filter(|token| **token == Token::Mutable).count();
+        // The returned tree and the new states come first.
+        for _ in 0..=states {
+            parts.snapshot();
+        }
+        self.globals.writes.iter().for_each(|cell| cell.store(parts.snapshot()));
+    }
+
     /// Takes the caller's references to its state away while the code runs, so that it can write in place.
     ///
     /// # Safety

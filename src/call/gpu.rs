@@ -6,7 +6,8 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use smallvec::SmallVec;
 
-use crate::base::{Array, Buffer, Device, Result};
+use super::programs::Programs;
+use crate::base::{Array, Device, Result};
 use crate::graph::Graph;
 use crate::program::cuda::{Gpu, Program};
 #[cfg(feature = "cuda")]
@@ -16,19 +17,9 @@ use crate::runtime::{Held, LaunchLog, NanScan};
 /// Compiles an optimized graph for a kind of GPU.
 pub(crate) type GpuCompiler = fn(&Graph, Gpu) -> Result<Program>;
 
-pub(crate) enum GpuProgram {
-    Ready(Arc<Program>),
-    /// As a file has it. A process that uses no GPU decodes it only to save it again.
-    Encoded {
-        gpu: Gpu,
-        bytes: Buffer,
-        decode: fn(&[u8]) -> Result<Program>,
-    },
-}
-
 #[derive(Default)]
 pub(crate) struct GpuCode {
-    programs: Vec<GpuProgram>,
+    programs: Programs<Gpu, Program>,
     /// What makes code for a GPU that runs none of the programs.
     compiler: Option<GpuCompiler>,
     /// One for each GPU that has been used.
@@ -43,35 +34,19 @@ struct Landing {
     results: Arc<[bool]>,
 }
 
-impl GpuProgram {
-    fn gpu(&self) -> Gpu {
-        match self {
-            GpuProgram::Ready(program) => program.code.gpu,
-            GpuProgram::Encoded { gpu, .. } => *gpu,
-        }
-    }
-
-    fn decoded(&self) -> Result<Arc<Program>> {
-        match self {
-            GpuProgram::Ready(program) => Ok(program.clone()),
-            GpuProgram::Encoded { bytes, decode, .. } => decode(bytes.bytes()).map(Arc::new),
-        }
-    }
-}
-
 impl GpuCode {
     /// # Safety
     /// The programs must be what the compiler made of the graph that this code is given with.
-    pub unsafe fn new(programs: Vec<GpuProgram>, compiler: Option<GpuCompiler>) -> GpuCode {
+    pub unsafe fn new(programs: Programs<Gpu, Program>, compiler: Option<GpuCompiler>) -> GpuCode {
         GpuCode { programs, compiler, ..GpuCode::default() }
     }
 
     pub fn has_programs(&self) -> bool {
-        !self.programs.is_empty()
+        !self.kinds().is_empty()
     }
 
     pub fn kinds(&self) -> Vec<Gpu> {
-        self.programs.iter().map(GpuProgram::gpu).collect()
+        self.programs.kinds()
     }
 
     /// The program to show or to count: one that has run here, or else the best.
@@ -85,9 +60,7 @@ impl GpuCode {
 
     /// The code for each kind of GPU, in order. A stored program that this version cannot decode is left out.
     pub fn programs(&self) -> Vec<Arc<Program>> {
-        let mut programs: Vec<_> = self.programs.iter().filter_map(|program| program.decoded().ok()).collect();
-        programs.sort_by_key(|program| program.code.gpu);
-        programs
+        self.programs.decoded()
     }
 
     /// Gives each of a call's `outputs` to `emit`, on `device` or on the host. `were_on_gpu` is of its inputs.
@@ -147,8 +120,7 @@ impl GpuCode {
     /// Likewise, and makes its program the one that is saved for its kind of GPU.
     #[cfg(feature = "compiler")]
     pub(super) fn replace(&mut self, number: usize, linked: Arc<Linked>) {
-        self.programs.retain(|program| program.gpu() != linked.program().code.gpu);
-        self.programs.push(GpuProgram::Ready(linked.program().clone()));
+        self.programs.insert(linked.program().code.gpu, linked.program().clone());
         self.switch_to(number, linked);
     }
 
@@ -159,8 +131,7 @@ impl GpuCode {
 
     fn program_for(&self, graph: &Graph, context: &Context) -> Result<Arc<Program>> {
         use crate::base::observe::log;
-        let mut stored = context.kinds().filter_map(|kind| self.programs.iter().find(|own| own.gpu() == kind));
-        if let Some(program) = stored.find_map(|program| program.decoded().ok()) {
+        if let Some(program) = context.kinds().find_map(|kind| self.programs.get(kind)) {
             return Ok(program);
         }
         let (device, name, kind) = (context.device(), context.name(), context.best_kind());

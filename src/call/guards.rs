@@ -226,13 +226,7 @@ impl Mismatch {
             }
             Mismatch::Token(at) => {
                 let path = token_paths("args", &pattern.tokens).swap_remove(at);
-                let show = |tokens: &[Token<'_>]| match tokens {
-                    [_, _, Token::Text(name), ..] if Token::starts_quantized(tokens) => {
-                        format!("a tensor in {}", name.escape_debug())
-                    }
-                    _ => tokens[0].to_string(),
-                };
-                let (given, wanted) = (show(&call.tokens[at..]), show(&pattern.tokens[at..]));
+                let (given, wanted) = (&call.tokens[at], &pattern.tokens[at]);
                 format!("{path} is {given}, but the function was compiled for {wanted}")
             }
             Mismatch::Type(tensor) => {

@@ -8,12 +8,13 @@ mod gpu;
 mod guards;
 mod inline;
 mod nan;
+mod programs;
 mod settings;
 
 pub(crate) use backward::{InputFlags, InputGradients};
-pub(crate) use compiled_graph::EncodedProgram;
 pub use compiled_graph::{CompiledGraph, Inputs};
 pub(crate) use executable::{Accepted, Executable};
-pub(crate) use gpu::{GpuCode, GpuCompiler, GpuProgram};
+pub(crate) use gpu::{GpuCode, GpuCompiler};
 pub(crate) use inline::inline;
+pub(crate) use programs::Programs;
 pub(crate) use settings::Settings;

@@ -39,6 +39,11 @@ impl Metadata {
         if let Metadata::Text(value) = self { Some(value) } else { None }
     }
 
+    /// The bytes of a string, whether it is a `Text` or `Bytes`.
+    pub fn as_bytes(&self) -> Option<&[u8]> {
+        if let Metadata::Bytes(bytes) = self { Some(bytes) } else { self.as_text().map(str::as_bytes) }
+    }
+
     /// The items, if it is a `List`.
     pub fn as_list(&self) -> Option<&[Metadata]> {
         if let Metadata::List(items) = self { Some(items) } else { None }

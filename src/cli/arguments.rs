@@ -8,12 +8,12 @@ use std::path::Path;
 use super::options::Given;
 use super::{made_up, npy};
 use crate::aot::AotFunction;
+use crate::aot::ports::{self, input_names};
 use crate::base::{Array, Device, Error, Expr, List, Result, TELLING_BYTES, bail, describe_start, ensure, error};
 use crate::call::Executable;
 use crate::checkpoint::{read_safetensors, starts_as_safetensors};
-use crate::graph::{Graph, Signature, Token, Tracking, Type};
-use crate::tensor::tree::{Leaves, Snapshot};
-use crate::tensor::{Dim, Tensor};
+use crate::graph::{Graph, Signature, Token, Type};
+use crate::tensor::tree::Snapshot;
 
 /// What the user has given.
 pub(super) struct Supplied {
@@ -44,6 +44,12 @@ impl Supplied {
                 .extend(read_tensors(path)?.into_iter().map(|(name, array)| (name, array, path.display().to_string())));
         }
         Ok(Supplied { tensors, sizes: given.sizes.iter().cloned().collect(), device: given.device })
+    }
+
+    /// No tensors, and these values of the signature's symbols.
+    pub fn at_sizes(&self, signature: &Signature, values: &[i64]) -> Supplied {
+        let sizes = signature.symbols.iter().zip(values).map(|(symbol, &value)| (symbol.name.clone(), value));
+        Supplied { tensors: Vec::new(), sizes: sizes.collect(), device: self.device }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -150,32 +156,10 @@ impl Supplied {
         let hidden = globals.map(|global| global.to(Device::Cpu).into_array()).collect::<Result<_>>()?;
         let Bound { tensors, sizes } =
             self.bind(executable.compiled.graph(), function.model_inputs(executable), hidden, missing)?;
-        let pattern = &executable.signature().arguments;
-        let tokens: Vec<_> =
-            pattern.tokens.iter().take_while(|token| !matches!(token, Token::Named(_))).cloned().collect();
-        let count = |kind: Token<'_>| tokens.iter().filter(|token| **token == kind).count();
-        let tensors = tensors.into_iter().map(|array| Tensor::real(array).to(self.device));
-        let tensors = tensors.zip(&pattern.tensors).take(count(Token::Tensor));
-        let tensors = tensors.map(|(own, spec)| if spec.tracking == Tracking::On { own.requires_grad() } else { own });
-        let dim =
-            |size: &Expr| size.evaluate_at(&sizes).map(Dim::from).ok_or_else(|| error!(Limit, "a size overflows"));
-        let dims = pattern.dims[..count(Token::Dim)].iter().map(dim).collect::<Result<_>>()?;
-        let leaves = Leaves { tensors: tensors.collect(), dims };
-        Ok((Snapshot { tokens, leaves }, sizes))
+        let value = |size: &Expr| size.evaluate_at(&sizes).ok_or_else(|| error!(Limit, "a size overflows"));
+        let dims: Vec<i64> = executable.signature().arguments.dims.iter().map(value).collect::<Result<_>>()?;
+        Ok((ports::arguments(executable.signature(), tensors, dims, self.device), sizes))
     }
-}
-
-/// The number and the name of each of the arguments that have these `paths`, in the order in which users give them. Those
-/// of an imported model have the names and the order of its file.
-pub(super) fn input_names(paths: &[String], model_inputs: Option<&[String]>) -> Vec<(usize, String)> {
-    let Some(inputs) = model_inputs.filter(|inputs| inputs.len() == paths.len()) else {
-        return paths.iter().cloned().enumerate().collect();
-    };
-    let mut sorted: Vec<usize> = (0..inputs.len()).collect();
-    sorted.sort_by_key(|&position| &inputs[position]);
-    let mut numbered: Vec<(usize, usize)> = sorted.into_iter().zip(0..).collect();
-    numbered.sort_unstable();
-    numbered.into_iter().map(|(position, number)| (number, inputs[position].escape_debug().to_string())).collect()
 }
 
 /// A file's first bytes tell its format, whatever it is called. It is opened once, since it may be a pipe.

@@ -4,18 +4,18 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use super::arguments::{Missing, Supplied};
+use super::larger::try_larger_sizes;
 use super::options::Call;
 use super::{describe, models, npy, print, variant_title};
-use crate::aot::{AotFunction, Artifact, Loader, Problems};
+use crate::aot::{AotFunction, Loader, ports};
 use crate::base::observe::{muted, say};
 use crate::base::{DType, Error, List, Result, bail, ensure, error};
 use crate::call::{Executable, Settings};
-use crate::checkpoint::{load_safetensors, save_safetensors};
+use crate::checkpoint::save_safetensors;
 use crate::debug::{self, fault};
-use crate::graph::{Signature, Token, token_paths, tree_length};
 use crate::jit::Compiler;
 use crate::tensor::Tensor;
-use crate::tensor::tree::{Leaves, Snapshot, Tree};
+use crate::tensor::tree::Snapshot;
 
 /// A profile ends after this many calls, so that its trace stays small enough to open.
 const MOST_PROFILED_CALLS: usize = 100;
@@ -28,14 +28,10 @@ fn load(call: &Call) -> Result<Vec<(String, AotFunction)>> {
         return Ok(vec![("main".into(), models::compile(&call.file, &call.settling, &Compiler::new())?)]);
     }
     call.settling.refuse()?;
-    let externals =
-        call.externals.as_ref().map(load_safetensors).transpose()?.unwrap_or_default().to(call.given.device);
-    let loader = externals.into_iter().fold(Loader::new(), |loader, (name, tensor)| loader.external(name, tensor));
+    let loader = Loader::with_externals(call.externals.as_deref(), call.given.device)?;
     // SAFETY: the help says that these commands run the file's code.
     let loaded = if call.recompile { loader.recompile_all(&call.file) } else { unsafe { loader.load_all(&call.file) } };
-    let artifact: Artifact = loaded.map_err(|error| {
-        if Problems::lack_an_external(&error) { error!(Link, "{}; pass --externals", error.message()) } else { error }
-    })?;
+    let artifact = loaded.map_err(Loader::advise_externals)?;
     let names: Vec<&str> = call.function.as_deref().map_or_else(|| artifact.functions(), |name| vec![name]);
     names.into_iter().map(|name| Ok((name.into(), artifact.function(name)?))).collect()
 }
@@ -91,11 +87,7 @@ pub(super) fn run(call: &Call, output: Option<&Path>) -> Result<()> {
     }
     let function = load_one(call)?;
     let (executable, arguments, _) = choose(&function, &Supplied::read(&call.given)?, Missing::Refuse)?;
-    let mut results =
-        named_results(executable.signature(), executable.check_and_run(&arguments, &Settings::ambient())?);
-    if function.model_inputs(executable).is_some() {
-        results.iter_mut().for_each(|(name, _)| *name = name.strip_prefix("result.").unwrap_or(name).into());
-    }
+    let results = named_results(&function, executable, &arguments)?;
     match (format, &results[..]) {
         (None, _) => results.iter().try_for_each(|(name, tensor)| print(format_args!("{name} = {tensor}"))),
         (Some((path, format)), _) if format == "safetensors" => save_safetensors(path, results),
@@ -107,23 +99,12 @@ pub(super) fn run(call: &Call, output: Option<&Path>) -> Result<()> {
     }
 }
 
-/// What is returned is `result`, and new state goes by the name of its argument or its global. A `Dim` is an `i64`.
-fn named_results(signature: &Signature, leaves: Leaves) -> Vec<(String, Tensor)> {
-    let mut roots = ["result".to_string()].into_iter().chain(signature.arguments.paths_of("args", &Token::Mutable));
-    let (mut tensors, mut dims, mut named) = (leaves.tensors.into_iter(), leaves.dims.into_iter(), Vec::new());
-    let mut rest = &signature.results.tokens[..];
-    while !rest.is_empty() {
-        let tree = rest.split_off(..tree_length(rest)).expect("a tree lies within its tokens");
-        for (path, token) in token_paths(&roots.next().unwrap_or_default(), tree).into_iter().zip(tree) {
-            let value = match token {
-                Token::Tensor => tensors.next(),
-                Token::Dim => dims.next().and_then(|dim| dim.known()).map(Tensor::scalar),
-                _ => None,
-            };
-            named.extend(value.map(|value| (path, value)));
-        }
-    }
-    named
+/// Calls the variant, and gives its outputs and the globals that it sets.
+fn named_results(function: &AotFunction, variant: &Executable, call: &Snapshot) -> Result<Vec<(String, Tensor)>> {
+    let (signature, results) = (variant.signature(), variant.check_and_run(call, &Settings::ambient())?);
+    let outputs = ports::outputs(signature, function.model_inputs(variant).is_some());
+    let all = outputs.into_iter().chain(ports::globals_set(signature));
+    Ok(all.map(|port| (port.name.clone(), port.value_in(&results))).collect())
 }
 
 pub(super) fn bench(call: &Call, duration: Duration, trace: Option<&Path>) -> Result<()> {
@@ -155,19 +136,39 @@ pub(super) fn bench(call: &Call, duration: Duration, trace: Option<&Path>) -> Re
     print(format_args!("\n{profile}"))
 }
 
-/// With nothing given, every variant of every function is tried.
-pub(super) fn verify(call: &Call) -> Result<()> {
+/// With nothing given, every variant of every function is tried: at small sizes, and then for about `budget` at larger ones.
+pub(super) fn verify(call: &Call, mut budget: Duration) -> Result<()> {
     let supplied = Supplied::read(&call.given)?;
     if !supplied.is_empty() {
         return verify_call(call.function.as_deref().unwrap_or("the function"), &load_one(call)?, &supplied);
     }
-    for (name, function) in load(call)? {
+    let (functions, mut dynamic) = (load(call)?, Vec::new());
+    for (name, function) in &functions {
         for (number, executable) in function.executables().enumerate() {
-            let name = variant_title(&name, number);
+            let (name, started) = (variant_title(name, number), Instant::now());
             let (arguments, sizes) =
-                supplied.call_of(&function, executable, Missing::MakeUp).map_err(|error| error.about(&name))?;
+                supplied.call_of(function, executable, Missing::MakeUp).map_err(|error| error.about(&name))?;
             compare(&name, executable, &arguments, &sizes)?;
+            if !executable.signature().symbols.is_empty() {
+                dynamic.push((name, function, executable, sizes, started.elapsed()));
+            }
         }
+    }
+    for (number, (name, function, executable, first, time)) in dynamic.iter().enumerate() {
+        let mut check = |sizes: &[i64]| match supplied.at_sizes(executable.signature(), sizes).call_of(
+            function,
+            executable,
+            Missing::MakeUp,
+        ) {
+            Ok((arguments, sizes)) => compare(name, executable, &arguments, &sizes).map(|()| true),
+            Err(error) => {
+                say(format_args!("skipping {name}{}: {}", at_sizes(executable, sizes), describe(&error)));
+                Ok(false)
+            }
+        };
+        let (started, share) = (Instant::now(), budget.div_f64((dynamic.len() - number) as f64));
+        try_larger_sizes(executable.compiled.graph(), first, *time, share, &mut check)?;
+        budget = budget.saturating_sub(started.elapsed());
     }
     Ok(())
 }
@@ -188,13 +189,12 @@ fn compare(name: &str, executable: &Executable, arguments: &Snapshot, sizes: &[i
 /// Prints how far each result of a model with quantized weights is from that of the `exact` one, for the same inputs.
 pub(super) fn print_differences(quantized: &AotFunction, exact: &AotFunction, supplied: &Supplied) -> Result<()> {
     let (reference, call, _) = choose(exact, supplied, Missing::MakeUp)?;
-    let [wanted, found] = [reference, quantized.executable_for(&call)?]
-        .map(|own| Ok::<_, Error>(named_results(own.signature(), own.check_and_run(&call, &Settings::ambient())?)));
+    let wanted = named_results(exact, reference, &call)?;
+    let found = named_results(quantized, quantized.executable_for(&call)?, &call)?;
     let inputs =
         if supplied.is_empty() { "made-up inputs, so give real ones for a better measure" } else { "these inputs" };
     print(format_args!("the error of quantizing, on {inputs}:"))?;
-    for ((name, want), (_, got)) in wanted?.into_iter().zip(found?) {
-        let name = name.strip_prefix("result.").unwrap_or(&name);
+    for ((name, want), (_, got)) in wanted.into_iter().zip(found) {
         if got.dims() != want.dims() {
             print(format_args!("  {name}: its shape is {:?}, not {:?}", got.dims(), want.dims()))?;
         } else if want.dtype().is_float() {

@@ -6,12 +6,13 @@ use std::path::Path;
 
 use serde::{Serialize, Serializer};
 
-use super::arguments::input_names;
+use super::listing::{Described, Listing};
 use super::{amount, print};
+use crate::aot::ports::{self, Leaf, Port};
 use crate::artifact::format::manifest::{Index, VariantEntry};
 use crate::artifact::{Contents, Source};
-use crate::base::{Buffer, DType, List, Result, error};
-use crate::graph::{SizeSymbol, Token};
+use crate::base::{Buffer, List, Result, error};
+use crate::graph::SizeSymbol;
 use crate::tensor::Linkage;
 
 #[derive(Serialize)]
@@ -33,7 +34,8 @@ struct Summary {
 struct Variant {
     arguments: String,
     results: String,
-    inputs: Vec<Input>,
+    inputs: Vec<Described>,
+    outputs: Vec<Described>,
     #[serde(serialize_with = "as_ranges")]
     dynamic_sizes: Vec<SizeSymbol>,
     guards: Vec<String>,
@@ -41,13 +43,6 @@ struct Variant {
     targets: Vec<String>,
     nodes: usize,
     has_backward: bool,
-}
-
-#[derive(Serialize)]
-struct Input {
-    name: String,
-    dtype: DType,
-    shape: Vec<String>,
 }
 
 #[derive(Serialize)]
@@ -137,16 +132,19 @@ impl Variant {
     fn of(entry: &VariantEntry, contents: &mut Contents<'_>) -> Result<Variant> {
         let graph = contents.graph(entry)?;
         let (signature, names) = (&graph.signature, graph.signature.symbol_names());
-        let paths = signature.arguments.paths_of("args", &Token::Tensor);
-        let listed = input_names(&paths, entry.model_inputs.as_deref()).into_iter();
-        let inputs = listed.filter(|&(number, _)| paths[number].starts_with("args")).map(|(number, name)| {
-            let ty = &signature.arguments.tensors[number].ty;
-            Input { name, dtype: ty.dtype, shape: ty.shape.iter().map(|size| size.show(&names)).collect() }
-        });
+        let described = |Port { name, ty, .. }| Described {
+            name,
+            dtype: ty.dtype,
+            shape: Some(ty.shape.iter().map(|size| size.show(&names)).collect()),
+        };
+        let inputs = ports::inputs(signature, entry.model_inputs.as_deref()).into_iter();
+        let inputs = inputs.filter(|port| matches!(port.leaf, Leaf::Tensor(_))).map(described);
+        let outputs = ports::outputs(signature, entry.model_inputs.is_some()).into_iter().map(described);
         Ok(Variant {
             arguments: signature.arguments.show(&names),
             results: signature.results.show(&names),
             inputs: inputs.collect(),
+            outputs: outputs.collect(),
             dynamic_sizes: signature.symbols.clone(),
             guards: signature.show_guards().split_off(signature.symbols.len()),
             backend: entry.backend.clone(),
@@ -161,33 +159,34 @@ impl fmt::Display for Summary {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Bytes { file, weights, graphs, code } = self.bytes;
         let [file, weights, graphs, code] = [file, weights, graphs, code].map(amount);
-        writeln!(
-            f,
-            "producer  {}\ntargets   {}",
-            self.producer.escape_debug(),
-            List(self.targets.iter().map(|name| name.escape_debug()))
-        )?;
-        writeln!(f, "size      {file}: weights {weights}, graphs {graphs}, code {code}")?;
-        write!(f, "builtins  {}", List(self.builtins.iter().map(|name| name.escape_debug())))?;
-        for (kind, inputs) in [("global  ", &self.globals), ("external", &self.externals)] {
-            inputs
-                .iter()
-                .try_for_each(|(name, holds)| write!(f, "\n{kind}  {name:?}: {}", holds.replace('\n', " ")))?;
+        let mut lines = Listing::default();
+        lines.add("producer  ", self.producer.escape_debug());
+        lines.add("targets   ", List(self.targets.iter().map(|name| name.escape_debug())));
+        lines.add("size      ", format_args!("{file}: weights {weights}, graphs {graphs}, code {code}"));
+        lines.add("builtins  ", List(self.builtins.iter().map(|name| name.escape_debug())));
+        for (label, inputs) in [("global    ", &self.globals), ("external  ", &self.externals)] {
+            lines.add_each(label, inputs.iter().map(|(name, holds)| (format!("{name:?}"), format!(": {holds}"))));
         }
-        self.files.iter().try_for_each(|(name, &bytes)| write!(f, "\nfile      {name:?}: {}", amount(bytes)))?;
-        for (name, variant) in
-            self.functions.iter().flat_map(|(name, variants)| variants.iter().map(move |own| (name, own)))
-        {
-            let Variant { arguments, results, inputs, dynamic_sizes, guards, backend, nodes, .. } = variant;
-            let backward = if variant.has_backward { ", with a backward half" } else { "" };
-            write!(f, "\n\nfunction {name:?}: {arguments} -> {results}")?;
-            write!(f, "\n  {nodes} nodes, for the back end {backend:?}{backward}")?;
-            inputs
-                .iter()
-                .try_for_each(|Input { name, dtype, shape }| write!(f, "\n  input {name}: {dtype}{}", List(shape)))?;
-            dynamic_sizes.iter().try_for_each(|size| write!(f, "\n  size  {size}"))?;
-            guards.iter().try_for_each(|guard| write!(f, "\n  guard {guard}"))?;
+        for (name, &bytes) in &self.files {
+            lines.add("file      ", format_args!("{name:?}: {}", amount(bytes)));
         }
-        Ok(())
+        for (name, variants) in &self.functions {
+            variants.iter().for_each(|variant| variant.list(name, &mut lines));
+        }
+        lines.fmt(f)
+    }
+}
+
+impl Variant {
+    fn list(&self, name: &str, lines: &mut Listing) {
+        let Variant { arguments, results, backend, nodes, .. } = self;
+        let backward = if self.has_backward { ", with a backward half" } else { "" };
+        lines.add("", "");
+        lines.add("function ", format_args!("{name:?}: {arguments} -> {results}"));
+        lines.add("  ", format_args!("{nodes} nodes, for the back end {backend:?}{backward}"));
+        lines.add_tensors("  input ", &self.inputs);
+        lines.add_tensors("  gives ", &self.outputs);
+        self.dynamic_sizes.iter().for_each(|size| lines.add("  size  ", size));
+        self.guards.iter().for_each(|guard| lines.add("  guard ", guard));
     }
 }

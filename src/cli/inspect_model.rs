@@ -7,23 +7,17 @@ use serde::Serialize;
 
 use super::amount;
 use super::inspect::show;
-use crate::base::{DType, List, Result};
+use super::listing::{Described, Listing};
+use crate::base::Result;
 use crate::import::Model;
 
 #[derive(Serialize)]
 struct Summary<'a> {
-    inputs: Vec<Input<'a>>,
+    inputs: Vec<Described>,
     outputs: Vec<&'a str>,
     dynamic_sizes: Vec<Size<'a>>,
     weights: usize,
     weight_bytes: usize,
-}
-
-#[derive(Serialize)]
-struct Input<'a> {
-    name: &'a str,
-    dtype: DType,
-    shape: Option<Vec<String>>,
 }
 
 #[derive(Serialize)]
@@ -36,8 +30,8 @@ struct Size<'a> {
 pub(super) fn inspect(path: &Path, as_json: bool) -> Result<()> {
     let model = Model::open(path)?;
     let (interface, weights) = (model.interface(), model.weights().values());
-    let inputs = interface.inputs.iter().map(|input| Input {
-        name: &input.name,
+    let inputs = interface.inputs.iter().map(|input| Described {
+        name: input.name.clone(),
         dtype: input.dtype,
         shape: input.shape.as_ref().map(|shape| shape.iter().map(ToString::to_string).collect()),
     });
@@ -57,14 +51,17 @@ pub(super) fn inspect(path: &Path, as_json: bool) -> Result<()> {
 
 impl fmt::Display for Summary<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "weights {}, of {}", self.weights, amount(self.weight_bytes))?;
-        for Input { name, dtype, shape } in &self.inputs {
-            let shape = shape.as_ref().map(|shape| List(shape.iter().map(|size| size.escape_debug())).to_string());
-            write!(f, "\ninput   {}: {dtype}{}", name.escape_debug(), shape.unwrap_or(", of any shape".into()))?;
-        }
+        let (mut lines, escaped) = (Listing::default(), |text: &String| text.escape_debug().to_string());
+        lines.add("weights ", format_args!("{}, of {}", self.weights, amount(self.weight_bytes)));
+        let shown = |Described { name, dtype, shape }: &Described| {
+            let shape = shape.as_ref().map(|shape| shape.iter().map(escaped).collect());
+            Described { name: escaped(name), dtype: *dtype, shape }
+        };
+        lines.add_tensors("input   ", &self.inputs.iter().map(shown).collect::<Vec<_>>());
         for Size { name, min, max } in &self.dynamic_sizes {
-            write!(f, "\nsize    {} in {min}..={max}", name.escape_debug())?;
+            lines.add("size    ", format_args!("{} in {min}..={max}", name.escape_debug()));
         }
-        self.outputs.iter().try_for_each(|name| write!(f, "\noutput  {}", name.escape_debug()))
+        lines.add_each("output  ", self.outputs.iter().map(|name| (name.escape_debug().to_string(), String::new())));
+        lines.fmt(f)
     }
 }

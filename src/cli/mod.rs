@@ -5,6 +5,8 @@ mod calls;
 mod graphs;
 mod inspect;
 mod inspect_model;
+mod larger;
+mod listing;
 mod made_up;
 mod models;
 mod npy;
@@ -54,8 +56,10 @@ fn run(command: Command) -> Result<()> {
         Command::Inspect { file, json } => inspect::inspect(&file, json),
         Command::Run { call, output } => calls::run(&call, output.as_deref()),
         Command::Bench { call, seconds, trace } => calls::bench(&call, seconds, trace.as_deref()),
-        Command::Verify { call } => calls::verify(&call),
-        Command::Retarget { file, targets, gpus, output } => graphs::retarget(&file, targets, gpus, &output),
+        Command::Verify { call, seconds } => calls::verify(&call, seconds),
+        Command::Retarget { file, targets, gpus, no_gpus, output } => {
+            graphs::retarget(&file, targets, gpus.or(no_gpus.then(Vec::new)), &output)
+        }
         Command::Minify { file, given, target, output } => graphs::minify(&file, &given, target, &output),
         Command::Report { file, profile, output } => graphs::report(&file, profile.as_deref(), &output),
     }

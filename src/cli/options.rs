@@ -60,17 +60,23 @@ pub(super) enum Command {
     Verify {
         #[command(flatten)]
         call: Call,
+        /// With no inputs or sizes given, how long to go on for at larger sizes
+        #[arg(long, default_value = "10", value_parser = duration)]
+        seconds: Duration,
     },
     /// Writes an artifact again, with code for other CPUs or GPUs. Runs none of its code
     Retarget {
         /// The artifact
         file: PathBuf,
         /// Any of x86-64-v2, x86-64-v3, x86-64-v4 and aarch64, with commas between them [default: those that it has]
-        #[arg(long, required_unless_present = "gpus", value_delimiter = ',')]
+        #[arg(long, required_unless_present_any = ["gpus", "no_gpus"], value_delimiter = ',')]
         targets: Option<Vec<Target>>,
-        /// Either or both of sm_80 and sm_90a, or nothing for no GPU code [default: those that it has]
-        #[arg(long, value_delimiter = ',', num_args = 0..=1)]
+        /// Either or both of sm_80 and sm_90a [default: those that it has]
+        #[arg(long, value_delimiter = ',')]
         gpus: Option<Vec<Gpu>>,
+        /// Leaves out all code for GPUs
+        #[arg(long, conflicts_with = "gpus")]
+        no_gpus: bool,
         /// The new artifact, which may replace the old
         #[arg(short, long, value_name = "FILE")]
         output: PathBuf,
@@ -118,13 +124,13 @@ pub(super) struct Import {
     pub gpus: Vec<Gpu>,
     /// The least precision of the operands of f32 products: full, tf32, bf16, or int8 for those by quantized weights
     /// [default: full, or with --quantize int8]
-    #[arg(long, value_parser = precision)]
+    #[arg(long)]
     pub precision: Option<Precision>,
     /// Store the large weights in blocks, such as q8_0 or q4_0, and print the error that this causes in each result
     #[arg(long, value_name = "TYPE", value_parser = quantization)]
     pub quantize: Option<Quantization>,
     /// A file to ship inside the artifact, such as a tokenizer. It goes by the last part of its path
-    #[arg(long = "with", value_name = "FILE")]
+    #[arg(long = "with-file", value_name = "FILE")]
     pub files: Vec<PathBuf>,
     /// Skips the comparison with eager mode
     #[arg(long)]
@@ -201,16 +207,6 @@ fn bound(text: &str) -> Result<(String, RangeInclusive<usize>), &'static str> {
         Some((name.into(), least..=most.map_or(Ok(least), str::parse).ok()?))
     };
     parse().ok_or("write a name and a range, as in batch=1..=64, or a name and one size")
-}
-
-fn precision(text: &str) -> Result<Precision, &'static str> {
-    match text {
-        "full" => Ok(Precision::Full),
-        "tf32" => Ok(Precision::Tf32),
-        "bf16" => Ok(Precision::Bf16),
-        "int8" => Ok(Precision::Int8),
-        _ => Err("it is none of full, tf32, bf16 and int8"),
-    }
 }
 
 fn quantization(text: &str) -> Result<Quantization, String> {

@@ -1,9 +1,9 @@
 //! Pooling over regions of interest.
 
 use super::map;
-use crate::base::{DType, ensure};
-use crate::ops::options::RoiAlignOptions;
-use crate::ops::{at_most, equal, shared_dtype};
+use crate::base::{DType, bail, ensure};
+use crate::ops::options::{RoiAlignOptions, RoiMode};
+use crate::ops::{PerAxis, at_most, equal, shared_dtype};
 use crate::tensor::{Dim, Tensor, op};
 
 /// The most samples along a side of a bin. An `f32` could not number more.
@@ -13,7 +13,7 @@ const MOST_SAMPLES: usize = 1 << 24;
 impl Tensor {
     /// Cuts regions of `[batch, channels, height, width]` into bins, and pools bilinear samples in each:
     /// `torchvision.ops.roi_align`. `rois` is `[k, 5]`, each row an image's number and then `x1, y1, x2, y2`. The result
-    /// is `[k, channels, output_size[0], output_size[1]]`.
+    /// is `[k, channels]` and then `output_size`.
     ///
     /// A sample more than a pixel outside the image is 0. Halves are worked in `f32`, and `rois` gets no gradient.
     ///
@@ -28,8 +28,18 @@ impl Tensor {
     /// ```
     #[must_use]
     #[track_caller]
-    pub fn roi_align(&self, rois: &Tensor, output_size: [usize; 2], options: RoiAlignOptions) -> Tensor {
+    pub fn roi_align(&self, rois: &Tensor, output_size: impl PerAxis, options: RoiAlignOptions) -> Tensor {
+        self.roi_align_to(rois, &output_size.numbers(), options)
+    }
+
+    #[track_caller]
+    fn roi_align_to(&self, rois: &Tensor, output_size: &[usize], options: RoiAlignOptions) -> Tensor {
         op("roi_align", || {
+            let output_size = match *output_size {
+                [side] => [side; 2],
+                [height, width] => [height, width],
+                _ => bail!(Argument, "the output size {output_size:?} is neither one number nor two"),
+            };
             let dtype = shared_dtype([self.floats_only()?.of_rank("the input", 4..=4)?, rois])?;
             ensure!(rois.rank() == 2 && equal(rois.size(1), 5)?, Shape, "the regions {} are not [k, 5]", rois.shown());
             let (height, width, ratio) = (self.size(2), self.size(3), options.sampling_ratio);
@@ -99,7 +109,7 @@ impl Pool {
             }
         }
         let is_inside = (down(&rows.is_inside) & across(&columns.is_inside)).unsqueeze(-1);
-        if self.options.max {
+        if self.options.mode == RoiMode::Max {
             // As one reduction, it shares a gradient evenly among terms that tie.
             return is_inside.where_cond(Tensor::stack(&terms, 0), 0).amax([0, 4, 5]);
         }

@@ -82,7 +82,8 @@ struct Launch {
     bytes: f64,
 }
 
-/// The totals of the kernels that have the same stages and sizes, as those of a model's layers do.
+/// The totals of the kernels that have the same stages and sizes, as those of a model's layers do. A dynamic size goes by
+/// its name, so a kernel has one entry for all of its values.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct KernelProfile {
@@ -114,14 +115,13 @@ impl Trace {
         let (mut programs, mut launches) = (FxHashMap::default(), FxHashMap::default());
         for timing @ Timing { program, graph, symbols, .. } in timings {
             let (name, launch) = launches.entry((Arc::as_ptr(program), timing.kernel, symbols)).or_insert_with(|| {
-                let (nodes, kernels) =
-                    programs.entry(Arc::as_ptr(program)).or_insert_with(|| (graph.every_node(), program.kernels()));
+                let (nodes, kernels, descriptions) = programs.entry(Arc::as_ptr(program)).or_insert_with(|| {
+                    (graph.every_node(), program.kernels(), program.show_kernels(&graph.signature.symbol_names()))
+                });
                 let kernel = kernels[timing.kernel];
                 let launch = Launch {
                     kernel: kernel.number,
-                    description: kernel.show(&program.code.imports, &|id| {
-                        program.sizes[id].evaluate_at(symbols).unwrap_or(0).to_string()
-                    }),
+                    description: descriptions[timing.kernel].clone(),
                     lines: kernel.notes.origins(nodes).iter().map(ToString::to_string).collect(),
                     flops: timing.flops,
                     bytes: kernel.notes.traffic.evaluate_at(symbols).unwrap_or(0) as f64,

@@ -20,6 +20,7 @@ use crate::graph::Op;
 use crate::program::cuda::Gpu;
 use crate::tensor::attempt;
 
+/// For a GPU, each of these that can fail does so with the kind `Device`, if the GPU or its driver cannot be used.
 impl Device {
     /// Whether tensors can be moved to it. For a GPU, this starts the driver. [`check`](Device::check) says why not.
     pub fn is_available(self) -> bool {

@@ -201,6 +201,14 @@ impl Block {
         self.push(Node { op, inputs: smallvec::smallvec![input], ty: Type { shape, ..ty }, origin })
     }
 
+    /// Adds `matrices` with their last two axes swapped.
+    #[cfg(feature = "compiler")]
+    pub fn push_transposed(&mut self, matrices: NodeId) -> NodeId {
+        let (mut shape, rank) = (self[matrices].ty.shape.clone(), self[matrices].ty.rank());
+        shape.swap(rank - 2, rank - 1);
+        self.push_view(Op::Permute((0..rank - 2).chain([rank - 1, rank - 2]).collect()), matrices, shape)
+    }
+
     pub fn substitute(&mut self, replacement: &dyn Fn(Symbol) -> Option<Expr>) {
         for node in &mut self.nodes {
             node.op.substitute(replacement);

@@ -1,11 +1,12 @@
 //! The primitives.
 
+use std::fmt;
 use std::sync::Arc;
 
 use smallvec::{SmallVec, smallvec};
 
 use super::{Block, ConstantId, Shape, Type};
-use crate::base::{Blocked, Condition, DType, Expr, LibraryFn, Scalar, Symbol};
+use crate::base::{Blocked, Condition, DType, Error, Expr, LibraryFn, List, Scalar, Symbol, error};
 
 /// A primitive. Operands have one dtype and one shape unless a variant says otherwise: the API layer
 /// has already turned promotion and broadcasting into nodes.
@@ -206,7 +207,8 @@ impl Op {
     }
 }
 
-/// What matrix products and convolutions of `f32` multiply. They always sum in `f32`.
+/// What matrix products and convolutions of `f32` multiply. They always sum in `f32`. It parses from, and prints as,
+/// `full`, `bf16`, `tf32` or `int8`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 #[non_exhaustive]
 pub enum Precision {
@@ -224,6 +226,22 @@ pub enum Precision {
     /// elements of a row, so that both are multiplied as integers. No row affects another. Other products stay as they
     /// are, and so do those of a GPU.
     Int8,
+}
+
+impl fmt::Display for Precision {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&format!("{self:?}").to_lowercase())
+    }
+}
+
+impl std::str::FromStr for Precision {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Precision, Error> {
+        let all = [Precision::Full, Precision::Bf16, Precision::Tf32, Precision::Int8];
+        let found = all.into_iter().find(|precision| precision.to_string() == name);
+        found.ok_or_else(|| error!(Argument, "{name:?} is not one of the precisions {}", List(all)))
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -5,7 +5,7 @@ use std::fmt;
 
 use super::{DerivedSize, Placement, SizeSymbol, Type};
 use crate::base::observe::printable;
-use crate::base::{Condition, Device, Expr, List, Origin, Result, Scalar, Symbol, ensure};
+use crate::base::{Condition, Device, Expr, List, Origin, Quantization, Result, Scalar, Symbol, ensure};
 
 /// One node of a tree of values, written parents first. Two trees have the same structure and the same
 /// plain values exactly when their tokens are equal.
@@ -27,6 +27,8 @@ pub(crate) enum Token<'a> {
     Map(usize),
     /// A tree that is not among the arguments, such as a global, followed by its value.
     Named(Cow<'a, str>),
+    /// A tensor that is stored in blocks, followed by a struct of its shape and its words.
+    Quantized(Quantization),
 }
 
 impl Token<'_> {
@@ -44,20 +46,15 @@ impl Token<'_> {
             Token::Tuple(len) => Token::Tuple(*len),
             Token::List(len) => Token::List(*len),
             Token::Map(len) => Token::Map(*len),
+            Token::Quantized(quantization) => Token::Quantized(*quantization),
         }
-    }
-
-    /// Whether `tokens` start with a quantized tensor, which a call passes as a struct that has its words in it.
-    #[inline]
-    pub fn starts_quantized(tokens: &[Token<'_>]) -> bool {
-        matches!(tokens, [Token::Map(7), Token::Text(field), ..] if field == "quantization")
     }
 
     /// How many subtrees follow.
     pub fn children(&self) -> usize {
         match self {
             Token::Tensor | Token::Dim | Token::Number(_) | Token::Text(_) | Token::Builtin(_) | Token::None => 0,
-            Token::Some | Token::Mutable | Token::Named(_) => 1,
+            Token::Some | Token::Mutable | Token::Named(_) | Token::Quantized(_) => 1,
             Token::Tuple(len) | Token::List(len) => *len,
             Token::Map(len) => len.saturating_mul(2),
         }
@@ -79,6 +76,7 @@ impl fmt::Display for Token<'_> {
             Token::Tuple(len) => write!(f, "a tuple of {len}"),
             Token::List(len) => write!(f, "a list of {len}"),
             Token::Map(len) => write!(f, "a map or struct of {len}"),
+            Token::Quantized(quantization) => write!(f, "a tensor in {quantization}"),
         }
     }
 }
@@ -121,6 +119,7 @@ fn describe_tokens(tokens: &[Token<'_>], mut leaf: impl FnMut(&Token<'_>) -> Str
             Token::Some => format!("Some({})", children.concat()),
             Token::Mutable => format!("&mut {}", children.concat()),
             Token::Named(_) => format!("{token} = {}", children.concat()),
+            Token::Quantized(quantization) => format!("{quantization} {}", children.concat()),
             Token::Tuple(_) => format!("({})", children.join(", ")),
             Token::List(_) => List(&children).to_string(),
             Token::Map(_) => format!("{{{}}}", children.chunks(2).map(|e| e.join(": ")).collect::<Vec<_>>().join(", ")),

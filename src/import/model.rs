@@ -91,6 +91,9 @@ impl Model {
     }
 
     /// Limits the size `name` to `range`, within what the file allows. A range of one value makes it static.
+    ///
+    /// # Errors
+    /// `Argument` if there is no such size, or the file allows nothing of the range.
     #[track_caller]
     pub fn bound(mut self, name: &str, range: impl RangeBounds<usize>) -> Result<Model> {
         attempt("bound", || {
@@ -106,6 +109,9 @@ impl Model {
 
     /// Makes the input `name` a constant, which calls no longer give. An input that decides a rank or a layout, such as
     /// a list of axes, must be fixed before [`aot_compile`](Model::aot_compile).
+    ///
+    /// # Errors
+    /// `Argument` if there is no such input. A value that is not as the file declares it is refused as in a call.
     #[track_caller]
     pub fn fix(mut self, name: &str, value: Tensor) -> Result<Model> {
         attempt("fix", || {
@@ -125,6 +131,9 @@ impl Model {
 
     /// Replaces the shape that the file declares for the input `name`, where that is missing or wrong. Each of `sizes`
     /// is a number or a name, as in `["batch", "3", "height", "width"]`.
+    ///
+    /// # Errors
+    /// `Argument` if there is no such input.
     #[track_caller]
     pub fn declare(mut self, name: &str, sizes: impl IntoIterator<Item = impl AsRef<str>>) -> Result<Model> {
         attempt("declare", || {
@@ -170,6 +179,9 @@ impl Model {
 
     /// Compiles the model for every size that its inputs may have. A size for which an op allows only one value
     /// becomes static. The function takes and returns a `BTreeMap<String, Tensor>`, as [`forward`](Model::forward) does.
+    ///
+    /// # Errors
+    /// That of the first node that cannot be traced, which it names, or one of [`Compiled::aot_compile`](crate::Compiled::aot_compile).
     #[track_caller]
     pub fn aot_compile(&self, compiler: &Compiler) -> Result<AotFunction> {
         let example = attempt("aot_compile", || {

@@ -136,8 +136,8 @@ impl Compiler {
     }
 
     /// The kinds of GPU to build for, which needs the feature `cuda` but no GPU. An artifact gets code for each beside
-    /// the CPU's, and calls use the best that their GPU runs. By default, an artifact has code for every kind if its
-    /// example is on a GPU, and for none if not.
+    /// the CPU's, and calls use the best that their GPU runs. With none, as by default, an artifact has code for every kind
+    /// if its example is on a GPU, and for none if not.
     pub fn gpus(mut self, gpus: impl IntoIterator<Item = Gpu>) -> Compiler {
         self.gpus = gpus.into_iter().collect();
         self.gpus.sort();
@@ -158,7 +158,7 @@ impl Compiler {
     /// imported one. It takes those that only products, convolutions and lookups read, and gives each its blocks along the
     /// axes that are summed. A table that is only looked up gets [`Quantization::Q8_0`], if its rows have over 256 elements.
     ///
-    /// Each variant has its own copy, so prefer [`Tree::quantize`](crate::Tree::quantize) where you hold the weights.
+    /// Each variant has its own copy, so prefer [`Tree::quantize_weights`](crate::Tree::quantize) where you hold the weights.
     pub fn quantize_weights(mut self, quantization: Quantization) -> Compiler {
         self.quantization = Some(quantization);
         self

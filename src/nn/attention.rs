@@ -58,12 +58,6 @@ impl MultiheadAttention {
         MultiheadAttention::with(weights, width, heads, batch_first, false)
     }
 
-    /// The same layer, with this [`dropout`](Self::dropout).
-    #[must_use]
-    pub fn with_dropout(self, dropout: f64) -> MultiheadAttention {
-        MultiheadAttention { dropout, ..self }
-    }
-
     /// The attended values, shaped as `query`. With no batch, each operand is `[length, width]`.
     ///
     /// `key_padding_mask` is `[batch, keys]`. `attn_mask` is `[queries, keys]` or `[batch * heads, queries, keys]`.

@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use crate::base::{DType, Error, Result, bail, ensure, error};
 use crate::checkpoint::{Checkpoint, Metadata};
 use crate::graph::Facts;
-use crate::ops::{Distribution, drawn};
+use crate::ops::{Distribution, drawn, seed_tensor};
 use crate::tensor::{Ambient, Dim, IntoShape, Tensor, attempt, resolve_shape};
 
 /// Where layers get their parameters: a checkpoint, or a seed. It stands at a prefix such as `encoder.layer.0`, and
@@ -133,13 +133,17 @@ impl Weights {
                     let seed = xxhash_rust::xxh3::xxh3_64_with_seed(name.as_bytes(), *seed);
                     match init {
                         Init::Constant(value) => Tensor::full(&shape, value, DType::F32),
-                        Init::Uniform(bound) => {
-                            drawn(Distribution::Uniform, resolve_shape(&shape)?, DType::F32, seed, |x| {
-                                (x * 2.0 - 1.0) * bound
-                            })?
-                        }
+                        Init::Uniform(bound) => drawn(
+                            Distribution::Uniform,
+                            resolve_shape(&shape)?,
+                            DType::F32,
+                            seed_tensor(seed)?,
+                            &|x| (x * 2.0 - 1.0) * bound,
+                        )?,
                         Init::Normal(deviation) => {
-                            drawn(Distribution::Normal, resolve_shape(&shape)?, DType::F32, seed, |x| x * deviation)?
+                            drawn(Distribution::Normal, resolve_shape(&shape)?, DType::F32, seed_tensor(seed)?, &|x| {
+                                x * deviation
+                            })?
                         }
                     }
                 }

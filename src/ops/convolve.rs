@@ -119,7 +119,11 @@ fn tap_by_tap(windows: &Tensor, filters: &Tensor, sum: Option<Tensor>) -> Result
 fn transposed(x: &Tensor, weight: &Tensor, slides: &[Slide], options: &ConvOptions) -> Result<Tensor> {
     let (groups, inputs) = (options.groups, weight.size(0) / options.groups);
     check_channels(x, weight.size(0), weight)?;
-    ensure!(options.padding.is_some(), Argument, "a transposed convolution has no same padding; use padding_same");
+    ensure!(
+        options.padding.is_some(),
+        Argument,
+        "a transposed convolution has no same padding; use same_upper_padding"
+    );
     let mode = options.padding_mode;
     ensure!(mode == PadMode::ZEROS, Argument, "a transposed convolution is padded with zeros, not as {mode:?}");
     let (spatial, mut slides) = (slides.len(), slides.to_vec());

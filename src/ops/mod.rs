@@ -48,7 +48,7 @@ pub use join::Repeats;
 pub use operand::Operand;
 pub(crate) use operand::{Input, broadcast_shapes};
 pub use per_axis::PerAxis;
-pub(crate) use random::{Distribution, drawn};
+pub(crate) use random::{Distribution, drawn, seed_tensor};
 pub(crate) use resample::{filter_weight, weighted_sum};
 pub(crate) use scale::scaled;
 pub use subscript::{Subscript, Subscripts};

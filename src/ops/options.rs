@@ -103,11 +103,11 @@ impl ConvOptions {
         /// The zeros at each end of an axis.
         padding(padding: impl PerAxis) => padding = Some(Padding::Even(padding.numbers()));
         /// As many zeros as keep the size, with an odd one at the end: `padding="same"`. As in PyTorch, it needs a
-        /// stride of 1 and is not for a transposed convolution. [`padding_same`](Self::padding_same) has neither rule.
+        /// stride of 1 and is not for a transposed convolution. [`same_upper_padding`](Self::same_upper_padding) has neither rule.
         same_padding() => padding = None;
         /// As many zeros as give a size of `ceil(size / stride)`, with an odd one at the end: TensorFlow's `SAME`, and
         /// ONNX's `SAME_UPPER`. A transposed convolution then gives `size * stride`.
-        padding_same() => padding = Some(Padding::Same);
+        same_upper_padding() => padding = Some(Padding::Same);
         /// What the padding holds in place of zeros: `padding_mode`. A transposed convolution has only zeros.
         padding_mode(mode: impl Into<PadMode>) => padding_mode = mode.into();
         /// What a transposed convolution adds at the end of an axis.
@@ -120,7 +120,7 @@ impl ConvOptions {
 
     /// The zeros at the start of an axis, and those at its end. A transposed convolution crops that much.
     #[must_use]
-    pub fn padding_uneven(mut self, before: impl PerAxis, after: impl PerAxis) -> Self {
+    pub fn uneven_padding(mut self, before: impl PerAxis, after: impl PerAxis) -> Self {
         self.padding = Some(Padding::Uneven { before: before.numbers(), after: after.numbers() });
         self
     }
@@ -165,7 +165,7 @@ impl PoolOptions {
         padding(padding: impl PerAxis) => padding = Padding::Even(padding.numbers());
         /// The margins that give a size of `ceil(size / stride)` whatever the `ceil_mode`, with an odd cell at the end:
         /// TensorFlow's `SAME`, and ONNX's `SAME_UPPER`. Their averages also need `count_include_pad(false)`.
-        padding_same() => padding = Padding::Same;
+        same_upper_padding() => padding = Padding::Same;
         /// How far apart the positions in a window are. Unlike PyTorch's, an average pool takes it too.
         dilation(dilation: impl PerAxis) => dilation = dilation.numbers();
         /// Whether a last window may hang over the end.
@@ -179,7 +179,7 @@ impl PoolOptions {
     /// A window may then hold nothing but margin. Its greatest element is the dtype's lowest, at the position after the
     /// last. Without `count_include_pad`, its mean is NaN, or for integers an error.
     #[must_use]
-    pub fn padding_uneven(mut self, before: impl PerAxis, after: impl PerAxis) -> Self {
+    pub fn uneven_padding(mut self, before: impl PerAxis, after: impl PerAxis) -> Self {
         self.padding = Padding::Uneven { before: before.numbers(), after: after.numbers() };
         self
     }
@@ -419,14 +419,31 @@ pub struct RoiAlignOptions {
     pub(crate) spatial_scale: f64,
     pub(crate) sampling_ratio: usize,
     pub(crate) aligned: bool,
-    pub(crate) max: bool,
+    pub(crate) mode: RoiMode,
 }
-crate::impl_tree!(RoiAlignOptions { spatial_scale, sampling_ratio, aligned, max });
+crate::impl_tree!(RoiAlignOptions { spatial_scale, sampling_ratio, aligned, mode });
+
+/// How the samples in a bin of [`roi_align`](Tensor::roi_align) become one value.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum RoiMode {
+    /// Their mean.
+    #[default]
+    Mean,
+    /// ONNX's `mode="max"`: the greatest of the four weighted pixels of any of them.
+    Max,
+}
+crate::impl_tree!(
+    enum RoiMode {
+        Mean,
+        Max,
+    }
+);
 
 impl RoiAlignOptions {
     /// The mean of about one sample for each pixel, in boxes that are given in pixels.
     pub fn new() -> RoiAlignOptions {
-        RoiAlignOptions { spatial_scale: 1.0, sampling_ratio: 0, aligned: false, max: false }
+        RoiAlignOptions { spatial_scale: 1.0, sampling_ratio: 0, aligned: false, mode: RoiMode::Mean }
     }
 
     setters! {
@@ -436,8 +453,8 @@ impl RoiAlignOptions {
         sampling_ratio(samples: usize) => sampling_ratio = samples;
         /// Whether pixel `i` has its centre at `i + 0.5`. Otherwise it is at `i`, and a box is at least a pixel wide.
         aligned(aligned: bool) => aligned = aligned;
-        /// ONNX's `mode="max"`. A bin is then the greatest of the four weighted pixels of any of its samples.
-        max(max: bool) => max = max;
+        /// What a bin makes of its samples.
+        mode(mode: RoiMode) => mode = mode;
     }
 }
 

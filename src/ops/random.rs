@@ -29,7 +29,7 @@ impl Tensor {
     pub fn rand(shape: impl IntoShape, dtype: DType, seed: impl Operand) -> Tensor {
         op("rand", || {
             floats_only(dtype)?;
-            drawn(Distribution::Uniform, resolve_shape(shape)?, dtype, seed, |x| x)
+            drawn(Distribution::Uniform, resolve_shape(shape)?, dtype, seed_tensor(seed)?, &|x| x)
         })
     }
 
@@ -39,7 +39,7 @@ impl Tensor {
     pub fn randn(shape: impl IntoShape, dtype: DType, seed: impl Operand) -> Tensor {
         op("randn", || {
             floats_only(dtype)?;
-            drawn(Distribution::Normal, resolve_shape(shape)?, dtype, seed, |x| x)
+            drawn(Distribution::Normal, resolve_shape(shape)?, dtype, seed_tensor(seed)?, &|x| x)
         })
     }
 
@@ -145,7 +145,7 @@ fn floats_only(dtype: DType) -> Result<()> {
 }
 
 /// The seed, as an `i64` of rank 0.
-pub(super) fn seed_tensor(seed: impl Operand) -> Result<Tensor> {
+pub(crate) fn seed_tensor(seed: impl Operand) -> Result<Tensor> {
     let seed = match seed.into_input() {
         Input(Kind::Huge(bits)) => bits.cast_signed().into_input(),
         seed => seed,
@@ -207,10 +207,10 @@ pub(crate) fn drawn(
     distribution: Distribution,
     shape: Shape,
     dtype: DType,
-    seed: impl Operand,
-    finish: impl Fn(Tensor) -> Tensor + Sync,
+    seed: Tensor,
+    finish: &(dyn Fn(Tensor) -> Tensor + Sync),
 ) -> Result<Tensor> {
-    let (seed, count) = (seed_tensor(seed)?, Expr::product(&shape).as_const().unwrap_or(0) as usize);
+    let count = Expr::product(&shape).as_const().unwrap_or(0) as usize;
     if is_compiling() || seed.device() != Device::Cpu || count <= PIECE {
         let bits = random_bits(shape, seed)?;
         return Ok(finish(match distribution {
@@ -231,7 +231,7 @@ pub(crate) fn drawn(
     let values = with_element!(dtype, T => {
         let mut values = reserve::<T>(element_count(&sizes)?)?;
         values.resize(count, Scalar::Int(0).to());
-        by_pieces(&mut values, |first, out| {
+        by_pieces(&mut values, &|first, out| {
             out.copy_from_slice(&piece(first..first + out.len())?.values::<T>()?);
             Ok(())
         })?;
@@ -241,7 +241,7 @@ pub(crate) fn drawn(
 }
 
 /// Gives `piece` each [`PIECE`] of `values` with its position, on all cores.
-fn by_pieces<T: Send>(values: &mut [T], piece: impl Fn(usize, &mut [T]) -> Result<()> + Sync) -> Result<()> {
+fn by_pieces<T: Send>(values: &mut [T], piece: &(dyn Fn(usize, &mut [T]) -> Result<()> + Sync)) -> Result<()> {
     let most_threads = values.len() / PIECE / 16;
     let pieces = Mutex::new((0..).step_by(PIECE).zip(values.chunks_mut(PIECE)));
     let next = || pieces.lock().expect("no thread panics").next();

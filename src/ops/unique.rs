@@ -16,7 +16,7 @@ impl Tensor {
     /// [`unique`](Tensor::unique), then where each element is among those, then how often each of those occurs.
     #[must_use]
     #[track_caller]
-    pub fn unique_with_inverse_and_counts(&self) -> [Tensor; 3] {
+    pub fn unique_with_inverse_and_counts(&self) -> (Tensor, Tensor, Tensor) {
         let results = attempt("unique_with_inverse_and_counts", || {
             let (sorted, order) = self.flatten(0, -1).sort(0, false);
             let is_first = starts_a_run(&sorted)?;
@@ -26,7 +26,7 @@ impl Tensor {
             let results = [values, inverse, counts];
             results.iter().try_for_each(Tensor::check).map(|()| results)
         });
-        results.unwrap_or_else(|error| std::array::from_fn(|_| Tensor::failed(error.clone())))
+        results.unwrap_or_else(|error| std::array::from_fn(|_| Tensor::failed(error.clone()))).into()
     }
 
     /// The first of each run of equal elements, in row-major order.

@@ -53,7 +53,7 @@ impl Slide {
             match &options.padding {
                 Some(padding) => slide.padded(padding, axis, sizes),
                 None if stride == 1 => Ok(slide.sharing(slide.span() - 1)),
-                None => bail!(Argument, "same padding needs a stride of 1, not {stride}; padding_same takes any"),
+                None => bail!(Argument, "same padding needs a stride of 1, not {stride}; same_upper_padding takes any"),
             }
         };
         (0..kernel.len()).map(slide).collect()

@@ -3,6 +3,7 @@
 //!
 //! Sizes and the plan of steps are the same for every device. What a step launches is the device's own.
 
+mod check;
 pub(crate) mod cpu;
 pub(crate) mod cuda;
 mod math;
@@ -10,6 +11,7 @@ mod notes;
 mod plan;
 mod sizes;
 
+pub(crate) use check::{Check, Fault};
 pub(crate) use math::MathFn;
 pub(crate) use notes::Notes;
 pub(crate) use plan::{Control, ControlKind, HeldId, Output, Place, Plan, Program, Step};

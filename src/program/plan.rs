@@ -104,6 +104,25 @@ pub(crate) enum ControlKind<Launch> {
     Check(String),
 }
 
+/// A launch that knows its position among its program's.
+pub(crate) trait Numbered {
+    fn set_number(&mut self, number: usize);
+}
+
+impl<Launch: Numbered, Code> Program<Launch, Code> {
+    /// Its kernels, in the order of their numbers.
+    pub fn kernels(&self) -> Vec<&Launch> {
+        self.plan.launches()
+    }
+
+    /// Gives each kernel its number, once the plan is whole.
+    pub fn number_kernels(&mut self) {
+        for (number, kernel) in self.plan.launches_mut().into_iter().enumerate() {
+            kernel.set_number(number);
+        }
+    }
+}
+
 impl<Launch> Plan<Launch> {
     /// Whether a step could use the memory of an input that nothing else holds.
     pub fn may_reuse_inputs(&self) -> bool {

@@ -3,6 +3,8 @@
 //! [`walk`] takes the steps of a plan, for any device, and [`cpu`] or `cuda` carries out the launches among them.
 
 // In order. Each imports only from those above it.
+mod failure;
+
 mod formulas;
 
 mod memory;

@@ -83,6 +83,13 @@ pub(crate) fn blaming<T>(origin: &Origin, body: impl FnOnce() -> Result<T>) -> R
     body().map_err(|error| error.at(origin))
 }
 
+/// In a traced walk back along the tape, blames what follows on the gradient of the op at `forward`, until the result
+/// is dropped. So a backward kernel names the lines of the model, and not just the call of `backward`.
+pub(crate) fn blame_backward_of(forward: &Origin) -> Option<impl Drop + use<>> {
+    let is_walking = ORIGIN.with_borrow(|origin| origin.as_ref().is_some_and(Origin::is_backward));
+    (is_walking && trace::is_compiling()).then(|| OriginScope::set(Some(forward.backward())))
+}
+
 /// Runs the user's code from within an op, so that its own calls are blamed for its mistakes.
 pub(crate) fn on_own_lines<T>(callback: impl FnOnce() -> T) -> T {
     let _scope = OriginScope::set(None);

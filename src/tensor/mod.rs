@@ -15,7 +15,7 @@ pub(crate) mod tree;
 
 use std::sync::{Arc, OnceLock};
 
-pub(crate) use apply::{apply, attempt, blaming, on_own_lines, op, op_with_pair};
+pub(crate) use apply::{apply, attempt, blame_backward_of, blaming, on_own_lines, op, op_with_pair};
 pub use dim::Dim;
 pub(crate) use dim::bounds_of;
 pub use global::Global;

@@ -3,13 +3,13 @@
 
 use smallvec::SmallVec;
 
-use super::tree::{Flat, Parts, Tree};
+use super::tree::{Flat, Parts};
 use super::{Ambient, Tensor, Value, op, trace};
 use crate::base::{
     Array, Blocked, DType, Device, Expr, Quantization, RUN, Result, element_count, ensure, inverse_order, is_order,
 };
 use crate::eager;
-use crate::graph::{Op, Type, infer};
+use crate::graph::{Op, Token, Type, infer};
 
 /// A tensor that is cast more often than this, with a loss each time, is widened.
 const MOST_CASTS: usize = 3;
@@ -29,7 +29,6 @@ pub(crate) struct Quantized {
     /// They may be real, fake or traced.
     pub words: Tensor,
 }
-crate::impl_tree!(Quantized { quantization, rows, depth, shape, order, casts, words });
 
 crate::impl_tree!(
     enum Quantization {
@@ -104,7 +103,7 @@ impl Tensor {
         if let Value::Quantized(quantized) = self.value() { Some(quantized) } else { None }
     }
 
-    /// Whether [`Tree::quantize`] takes it: floats that are not in blocks yet, whose rows are long and fill a panel.
+    /// Whether [`Tree::quantize_weights`] takes it: floats that are not in blocks yet, whose rows are long and fill a panel.
     pub(super) fn is_worth_quantizing(&self) -> bool {
         let Ok(dims) = self.fixed_dims() else { return false };
         let (rows, depth) = dims.split_at(Quantized::arrangement(&dims).1);
@@ -239,12 +238,28 @@ impl Quantized {
 
     /// Adds it to a call's tree as a struct, so that its words are passed and all else is guarded.
     pub(super) fn open<'a>(&'a self, flat: &mut Flat<'a>) {
-        self.flatten_tree(flat);
+        flat.tokens.push(Token::Quantized(self.quantization));
+        flat.fields(6);
+        flat.field("rows", &self.rows);
+        flat.field("depth", &self.depth);
+        flat.field("shape", &self.shape);
+        flat.field("order", &self.order);
+        flat.field("casts", &self.casts);
+        flat.field("words", &self.words);
     }
 
-    /// Undoes [`Quantized::open`]. The tree may come from a file.
-    pub(super) fn close(parts: &mut Parts<'_>) -> Result<Tensor> {
-        let own = Quantized::rebuild(parts)?;
+    /// Undoes [`Quantized::open`], after its first token. The tree may come from a file.
+    pub(super) fn close(quantization: Quantization, parts: &mut Parts<'_>) -> Result<Tensor> {
+        parts.fields("a quantized tensor", 6)?;
+        let own = Quantized {
+            quantization,
+            rows: parts.field("rows")?,
+            depth: parts.field("depth")?,
+            shape: parts.field("shape")?,
+            order: parts.field("order")?,
+            casts: parts.field("casts")?,
+            words: parts.field("words")?,
+        };
         let fits = element_count(&own.shape)? == element_count(&[own.rows, own.depth])?
             && is_order(&own.order, own.shape.len())
             && own.casts.iter().all(|dtype| dtype.is_float());

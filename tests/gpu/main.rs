@@ -18,6 +18,9 @@ mod math;
 mod parts;
 mod quantized;
 mod semantics;
+#[path = "../common/server.rs"]
+mod server;
+mod serving;
 mod stand_in;
 mod tools;
 

@@ -170,8 +170,10 @@ fn the_golden_file_runs_its_own_ptx() -> Result<()> {
     let path = |extension| format!("tests/golden/2-gpus.{extension}");
     let stored = tracekiln::load_safetensors(path("safetensors"))?;
     // SAFETY: the file is the project's own.
-    let loaded = unsafe { tracekiln::load(path("kiln")) }?;
-    let results: Vec<Tensor> = loaded.call((&stored["x"].to(GPU), &stored["index"].to(GPU)))?;
+    let loaded = unsafe { tracekiln::Loader::new().load_all(path("kiln")) }?;
+    let halves: Tensor = loaded.function("halves")?.call(&stored["x"].to(GPU))?;
+    assert_eq!(halves.to_vec::<f32>()?, stored["halves.0"].to_vec::<f32>()?);
+    let results: Vec<Tensor> = loaded.function("kernels")?.call((&stored["x"].to(GPU), &stored["index"].to(GPU)))?;
     assert_eq!(results.iter().map(Tensor::device).collect::<Vec<_>>(), [GPU, Device::Cpu, GPU]);
     for (number, got) in results.iter().enumerate() {
         assert!(got.to(Device::Cpu).allclose(&stored[&format!("kernels.{number}")], 1e-5, 1e-5)?);

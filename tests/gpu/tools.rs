@@ -79,6 +79,8 @@ fn the_command_knows_gpus() -> Result<()> {
     assert!(run("verify f.kiln x.safetensors --device cuda", "compiled code is within"));
     assert!(run("report f.kiln --output f.html", ""));
     assert!(text_in(&folder.path().join("f.html")).contains(".visible .entry"));
+    assert!(run("retarget f.kiln --no-gpus --output plain.kiln", ""));
+    assert_eq!(Manifest::read(folder.path().join("plain.kiln"))?.gpus(), []);
     assert!(!run("run f.kiln x.safetensors --device cuda:99", "there is no cuda:99"));
     Ok(())
 }
@@ -113,4 +115,13 @@ fn autotuning_tries_other_kernels_and_stores_what_it_chose() -> Result<()> {
         assert_eq!(usual != chosen, is_near && progress.improved > 0, "at {rows} rows, {usual:?} became {chosen:?}");
     }
     Ok(())
+}
+
+#[test]
+fn a_profile_has_one_entry_for_a_kernel_at_all_its_sizes() -> Result<()> {
+    let f = compile(|x: &Tensor| x.exp()).aot_compile(&Tensor::fake((Dim::dynamic("length", 1..),), DType::F32))?;
+    let inputs = [1001, 3001, 5001].map(|length| random(&[length], 0).to(GPU));
+    let (outcome, profile) = debug::profile(|| inputs.iter().try_for_each(|x| f.call::<_, Tensor>(x).map(drop)));
+    assert_eq!(profile.kernels().iter().map(|kernel| kernel.launches).collect::<Vec<_>>(), [3], "{profile}");
+    outcome
 }

@@ -46,7 +46,7 @@ fn flags_settle_inputs_targets_and_files() -> Result<()> {
         desk.prints(&format!("run m.onnx first.safetensors --fix a={value} --declare x=1,2"), &["y = ", "420"]);
     }
     desk.prints(
-        "import m.onnx -o m.kiln --targets aarch64,x86-64-v2 --gpus sm_80 --precision tf32 --with labels.txt",
+        "import m.onnx -o m.kiln --targets aarch64,x86-64-v2 --gpus sm_80 --precision tf32 --with-file labels.txt",
         &[],
     );
     desk.prints("retarget m.kiln --targets aarch64,x86-64-v2 -o m.kiln", &[]);
@@ -110,7 +110,7 @@ fn the_comparison_finds_sizes_that_no_guard_asks_for() -> Result<()> {
 fn a_mistake_is_named_and_nothing_is_written() -> Result<()> {
     let desk = desk()?;
     desk.refuses("import m.onnx -o m.onnx", 1, "would replace the input");
-    desk.refuses("import m.onnx -o m.kiln --with absent.txt", 1, "absent.txt");
+    desk.refuses("import m.onnx -o m.kiln --with-file absent.txt", 1, "absent.txt");
     desk.refuses("import m.onnx -o m.kiln --bound rows=1..8", 2, "batch=1..=64");
     for (flags, cause) in
         [("--bound batch=2", "no size \"batch\""), ("--fix a=true", "true is no f32"), ("--fix b=1", "no input \"b\"")]

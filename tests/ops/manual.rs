@@ -29,7 +29,7 @@ differences. `cargo doc` describes each op, and the layers in `nn`.
 - Where a nearest resize falls exactly between two samples, PyTorch's kernels differ among themselves. This one follows
   the kernel for small `f32` images.
 - There is no complex dtype. The Fourier transforms take and give pairs of reals, on a last axis of 2.
-- Convolutions and pools also take `padding_uneven`, and `padding_same` for any stride. Average pools take a dilation.
+- Convolutions and pools also take `uneven_padding`, and `same_upper_padding` for any stride. Average pools take a dilation.
 - Attention takes a mask and `causal` together, which only some of PyTorch's kernels do.
 ";
 

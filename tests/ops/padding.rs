@@ -9,8 +9,10 @@ use crate::common::{f32s, gives, random, reloaded};
 fn same_padding_serves_every_size_from_one_artifact() -> Result<()> {
     let weight = random(&[2, 2, 3, 2], 0);
     let layers = |x: &Tensor| {
-        let (conv, pool) =
-            (ConvOptions::new().stride([2, 3]).padding_same(), PoolOptions::new(3).stride(2).padding_same());
+        let (conv, pool) = (
+            ConvOptions::new().stride([2, 3]).same_upper_padding(),
+            PoolOptions::new(3).stride(2).same_upper_padding(),
+        );
         let features = x.conv2d(&weight, None, conv.clone());
         let pooled = features.max_pool2d(pool.clone()).avg_pool2d(pool.count_include_pad(false));
         [features.conv_transpose2d(&weight, None, conv), features, pooled]
@@ -33,7 +35,7 @@ fn same_padding_serves_every_size_from_one_artifact() -> Result<()> {
 
 #[test]
 fn a_window_may_hold_nothing_but_margin() {
-    let (x, pool) = ([f32s(&[1.0, 3.0], [1, 2])], PoolOptions::new(2).padding_uneven(3, 1));
+    let (x, pool) = ([f32s(&[1.0, 3.0], [1, 2])], PoolOptions::new(2).uneven_padding(3, 1));
     gives(|x| x[0].max_pool1d(pool.clone()), &x, &[f64::NEG_INFINITY, 1.0, 3.0], 0.0);
     gives(|x| x[0].max_pool1d_with_indices(pool.clone()).1, &x, &[2.0, 0.0, 1.0], 0.0);
     gives(|x| x[0].avg_pool1d(pool.clone()), &x, &[0.0, 0.5, 1.5], 0.0);
@@ -44,7 +46,7 @@ fn a_window_may_hold_nothing_but_margin() {
 fn each_kind_of_padding_is_a_guarded_argument() -> Result<()> {
     let (f, x, plain) = (compile(Conv::forward), random(&[1, 5], 0), ConvOptions::new);
     let kinds =
-        [plain().padding(1), plain().padding_uneven(1, 2), plain().padding_uneven(2, 1), plain().padding_same()];
+        [plain().padding(1), plain().uneven_padding(1, 2), plain().uneven_padding(2, 1), plain().same_upper_padding()];
     for options in kinds {
         let layer = Conv::new(&Weights::random(0), 1, 1, [2], options)?;
         assert_eq!(layer.detach().options, layer.options);

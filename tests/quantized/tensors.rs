@@ -98,10 +98,10 @@ fn a_tree_has_its_large_weights_quantized_by_a_rule() -> Result<()> {
     let kinds =
         |model: &(Vec<Linear>, Tensor)| model.tensors().iter().map(|own| own.quantization()).collect::<Vec<_>>();
     let q8 = Some(Q8_0);
-    assert_eq!(kinds(&model.quantize(Q8_0)), [q8, None, None, None, q8, None, q8]);
+    assert_eq!(kinds(&model.quantize_weights(Q8_0)), [q8, None, None, None, q8, None, q8]);
 
     let mut asked = Vec::new();
-    let mixed = model.quantize_with(|name, _| {
+    let mixed = model.quantize_weights_with(|name, _| {
         asked.push(name.to_string());
         (name != "0.2.weight").then_some(Q4_0)
     });
@@ -186,7 +186,7 @@ fn it_may_be_the_state_of_a_scan_over_nothing() -> Result<()> {
 #[test]
 fn an_adapter_trains_on_top() -> Result<()> {
     type Model = (Linear, Tensor);
-    let base = Linear::new(&Weights::random(0), 100, 48)?.quantize(Q4_0);
+    let base = Linear::new(&Weights::random(0), 100, 48)?.quantize_weights(Q4_0);
     let loss = |(base, adapter): &Model, x: &Tensor| base.forward(&(x + x.matmul(adapter))).square().mean(..);
     let gradients = |model: &Model, x: &Tensor| {
         let model = model.requires_grad();

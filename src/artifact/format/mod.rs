@@ -83,8 +83,8 @@ pub(crate) fn encode_gpu_program(program: &cuda::Program) -> Result<Vec<u8>> {
     codec::encode(&v2::GpuProgram::store(program))
 }
 
-/// Like [`decode_program`]. Version 1 has none.
-pub(crate) fn decode_gpu_program(bytes: &[u8]) -> Result<cuda::Program> {
+/// Like [`decode_program`]. Only version 2 has any.
+pub(crate) fn decode_gpu_program(bytes: &[u8], _version: u32) -> Result<cuda::Program> {
     codec::decode::<v2::GpuProgram>(bytes)?.load(&mut Normalizer::for_program())
 }
 
@@ -95,10 +95,10 @@ pub(crate) struct GlobalValue {
 }
 
 pub(crate) fn encode_global(value: &GlobalValue) -> Result<Vec<u8>> {
-    codec::encode(&v1::StoredValue { tokens: Stored::store(&value.tokens), dims: value.dims.clone() })
+    codec::encode(&v2::StoredValue { tokens: Stored::store(&value.tokens), dims: value.dims.clone() })
 }
 
-pub(crate) fn decode_global(bytes: &[u8]) -> Result<GlobalValue> {
-    let v1::StoredValue { tokens, dims } = codec::decode(bytes)?;
+pub(crate) fn decode_global(bytes: &[u8], version: u32) -> Result<GlobalValue> {
+    let v2::StoredValue { tokens, dims } = decoded::<v1::StoredValue, _>(bytes, version)?;
     Ok(GlobalValue { tokens: tokens.load(&mut Normalizer::for_graph())?, dims })
 }

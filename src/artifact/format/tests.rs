@@ -5,11 +5,11 @@ use std::collections::BTreeSet;
 use serde::de::value::{Error, StrDeserializer};
 use serde_json::Value;
 
-use super::v1::graph::{BinaryOp, CompareOp, LibraryFn, ReduceOp, Token, Tracking, UnaryOp};
+use super::v1::graph::{BinaryOp, CompareOp, LibraryFn, ReduceOp, Tracking, UnaryOp};
 use super::v1::program::{Fault, Place, RightLayout, Sharing, Stage, Target};
 use super::v1::sizes::{Atom, Condition, DType, Expr, Scalar, Symbol};
 use super::v2::gpu::{GpuFault, GpuProgram, Parameter, View};
-use super::v2::graph::{Graph, Landing, Op, Precision, Quantization};
+use super::v2::graph::{Graph, Landing, Op, Precision, Quantization, Token};
 use super::v2::program::{Columns, ControlKind, Limit, Program, Step};
 use super::{VERSION, decoded, v1};
 use crate::artifact::{Contents, Source};
@@ -98,6 +98,9 @@ fn the_golden_files_have_every_variant_and_section() -> crate::base::Result<()> 
         ("formula", true),
         ("permute", true),
         ("reshape", true),
+        ("box_lines", true),
+        ("files", true),
+        ("model_inputs", true),
     ];
     let mut wanted: BTreeSet<_> = variants.chain(parts.map(|(name, is_key)| (name.into(), is_key))).collect();
     // No file has this one. Which ways of sharing a file has depends on what was fastest.
@@ -123,7 +126,10 @@ fn what_is_loaded_is_stored_again_as_it_was() -> crate::base::Result<()> {
             for program in &entry.programs {
                 let stored = contents.section(&program.section)?;
                 if program.gpu().is_some() {
-                    assert!(super::encode_gpu_program(&super::decode_gpu_program(stored.bytes())?)? == stored.bytes());
+                    assert!(
+                        super::encode_gpu_program(&super::decode_gpu_program(stored.bytes(), version)?)?
+                            == stored.bytes()
+                    );
                     continue;
                 }
                 let again = super::encode_program(&super::decode_program(stored.bytes(), version)?)?;
@@ -139,6 +145,7 @@ fn what_is_loaded_is_stored_again_as_it_was() -> crate::base::Result<()> {
 fn version_1_has_the_first_variants_of_each_enum_that_has_grown() {
     assert!(variants::<Op>().starts_with(&variants::<v1::graph::Op>()));
     assert!(variants::<Precision>().starts_with(&variants::<v1::sizes::Precision>()));
+    assert!(variants::<Token>().starts_with(&variants::<v1::graph::Token>()));
     assert!(variants::<Step>().starts_with(&variants::<v1::program::Step>()));
     assert!(variants::<ControlKind>().starts_with(&variants::<v1::program::ControlKind>()));
 }

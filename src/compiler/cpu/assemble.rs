@@ -10,12 +10,12 @@ use super::schedule::{Schedule, schedule};
 use super::scratch::KernelMemory;
 use crate::base::observe::{muted, stage};
 use crate::base::{Expr, Result};
-use crate::compiler::fuse::{self, Action, Spelled, label};
+use crate::compiler::fuse::{self, Spelled, label};
 use crate::compiler::kernel::{self, Form};
-use crate::compiler::plan::{self, Planned, SizeTableBuilder, Task};
+use crate::compiler::plan::{self, Planned, SizeTableBuilder, Task, check_of};
 use crate::graph::{Block, Constant, Graph, NodeId, NodeNumber, Op, Precision};
 use crate::program::cpu::{
-    Check, Fault, Import, Kernel, LeftMatrix, Limit, Location, Loop, Matmul, Program, RightMatrix, Skip, Stage, Target,
+    Import, Kernel, LeftMatrix, Limit, Location, Loop, Matmul, Program, RightMatrix, Skip, Stage, Target,
 };
 use crate::program::{Notes, Place, SizeId};
 
@@ -186,22 +186,14 @@ impl Stages<'_> {
         let depth = if let Form::FoldAcross { depth } = &nest.form { depth.clone() } else { Expr::ONE };
         let elements = Expr::product(&nest.middle) * depth * &nest.lanes;
         let first = &stage.sweeps[0];
-        let fault = match &first.action {
-            Action::CheckIndex { size } => Some(Fault::Index { size: self.sizes.id(size) }),
-            Action::CheckDivisor => Some(Fault::ZeroDivisor),
-            Action::Store
-            | Action::Place { .. }
-            | Action::Fold { .. }
-            | Action::Scatter { .. }
-            | Action::Scan { .. } => None,
-        };
+        let check = check_of(first, block, self.sizes);
         let compiled = Loop {
             routine,
             operands: locations,
             columns: self.sizes.id(if is_divisible { &columns } else { &elements }),
             divisible: is_divisible,
             work: self.sizes.id(&(elements * cost)),
-            check: fault.map(|fault| Check { fault, origin: block[first.node].origin.clone() }),
+            check,
             label: label(block, stage.nodes(), first.action.is_check()),
         };
         Ok((compiled, is_divisible && nest.middle.is_empty()))

@@ -46,11 +46,7 @@ pub(super) fn push(block: &mut Block, product: Node) -> NodeId {
 
 /// Adds a view of `id` with its last two axes swapped, or returns what it is such a view of.
 pub(super) fn transposed(block: &mut Block, id: NodeId) -> NodeId {
-    if let Some(source) = transpose_of(block, id) {
-        return source;
-    }
-    let rank = block[id].ty.rank();
-    permuted(block, id, (0..rank - 2).chain([rank - 1, rank - 2]).collect())
+    transpose_of(block, id).unwrap_or_else(|| block.push_transposed(id))
 }
 
 pub(super) fn permuted(block: &mut Block, id: NodeId, order: Vec<usize>) -> NodeId {

@@ -166,10 +166,6 @@ impl Device for Cpu {
             && products.is_some_and(|products| (1..=MOST_PRODUCTS).contains(&products))
     }
 
-    fn compares_for_free(&self) -> bool {
-        true
-    }
-
     fn computes_what_it_scatters(&self) -> bool {
         true
     }

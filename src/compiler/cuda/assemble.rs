@@ -10,11 +10,12 @@ use super::key_parts::{KeyParts, with_key_parts};
 use super::spell::layouts;
 use crate::base::observe::stage;
 use crate::base::{Expr, Interner, Result};
-use crate::compiler::fuse::{Action, Spelled, label};
-use crate::compiler::plan::{self, Planned, SizeTableBuilder, Task};
-use crate::graph::{Block, Graph, NodeId, Op, Shape, View};
+use crate::compiler::fuse::{Spelled, label};
+use crate::compiler::plan::{self, Planned, SizeTableBuilder, Task, check_of};
+use crate::graph::{Block, Graph, Node, NodeId, Op, Shape, View};
 use crate::program::SizeId;
-use crate::program::cuda::{Check, Code, Fault, Gpu, Kernel, Module, ModuleId, Program, TensorMap, Variant};
+use crate::program::cuda::{Code, Gpu, Kernel, Module, ModuleId, Program, TensorMap, Variant};
+use crate::program::{Check, Fault};
 
 /// Compiles an optimized graph. It needs no GPU and no driver.
 pub(crate) fn compile(graph: &Graph, gpu: Gpu) -> Result<Program> {
@@ -158,16 +159,12 @@ fn finished_by(schedule: &Schedule, position: usize) -> impl Iterator<Item = Nod
 }
 
 fn check(block: &Block, kernel: &kernels::Kernel, sizes: &mut SizeTableBuilder) -> Option<Check> {
-    let (node, fault) = match (&kernel.kind, kernel.sweeps.first()) {
-        (Kind::Check { .. }, Some(sweep)) => match &sweep.action {
-            Action::CheckIndex { size } => (sweep.node, Fault::Index { size: sizes.id(size) }),
-            _ => (sweep.node, Fault::ZeroDivisor),
-        },
-        (&Kind::Refusal(node), _) => {
-            let Op::Check(message) = &block[node].op else { unreachable!("a refusal is a check") };
-            (node, Fault::Refused { dtype: block[node].ty.dtype, message: message.clone() })
+    match kernel.kind {
+        Kind::Check { .. } => check_of(kernel.sweeps.first()?, block, sizes),
+        Kind::Refusal(node) => {
+            let Node { op: Op::Check(message), ty, origin, .. } = &block[node] else { unreachable!("it is a check") };
+            Some(Check { fault: Fault::Refused { dtype: ty.dtype, message: message.clone() }, origin: origin.clone() })
         }
-        _ => return None,
-    };
-    Some(Check { fault, origin: block[node].origin.clone() })
+        _ => None,
+    }
 }

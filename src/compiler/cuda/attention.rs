@@ -3,7 +3,7 @@
 
 use rustc_hash::FxHashSet;
 
-use super::gradient::{Gradient, keeps_places};
+use super::gradient::{Gradient, reached_from, upstream};
 use super::key_parts::KeyParts;
 use super::matrix::Product;
 use crate::base::{DType, Expr, Scalar};
@@ -257,7 +257,7 @@ fn guarded_peak(block: &Block, shift: NodeId) -> Option<NodeId> {
 
 /// Whether each element of `id` is this `number`, as an `f32`.
 pub(super) fn is_literal(block: &Block, id: NodeId, number: f64) -> bool {
-    block.behind_views(id).any(|id| block[id].op == Op::Literal(DType::F32, Scalar::float(number)))
+    block[id].ty.dtype == DType::F32 && literal_behind_views(block, id) == Some(Scalar::float(number))
 }
 
 /// Whether `fold` is `op` over the last axis of `operand`.
@@ -271,23 +271,9 @@ fn folds_rows(block: &Block, fold: NodeId, op: ReduceOp, operand: NodeId) -> boo
 
 /// The last product from which `scores` is computed element by element. The nodes on the way are added to `inner`.
 fn lead_from_product(block: &Block, scores: NodeId, inner: &mut FxHashSet<NodeId>) -> Option<NodeId> {
-    let (mut seen, mut pending) = (vec![scores], vec![scores]);
-    while let Some(id) = pending.pop().filter(|_| seen.len() < MOST_STEPS) {
-        for &input in block[id].inputs.iter().filter(|_| keeps_places(block, id)) {
-            if !seen.contains(&input) {
-                seen.push(input);
-                pending.push(input);
-            }
-        }
-    }
-    seen.sort_unstable();
+    let seen = upstream(block, scores, MOST_STEPS);
     let product = *seen.iter().rfind(|&&id| matches!(block[id].op, Op::Contract(_)))?;
-    let mut reached = FxHashSet::from_iter([product]);
-    for id in seen {
-        if keeps_places(block, id) && block[id].inputs.iter().any(|input| reached.contains(input)) {
-            reached.insert(id);
-        }
-    }
+    let reached = reached_from(block, seen, &|id| id == product);
     inner.extend(&reached);
     reached.contains(&scores).then_some(product)
 }

@@ -87,7 +87,7 @@ impl Weights {
         let (last, is_right) = (self.inner[self.inner.len() - 1], self.side == 1);
         let (shape, turns) = (block[last].ty.shape.clone(), self.is_transposed != is_right);
         let own_shape: Shape = if turns { turned(shape.clone()) } else { shape.clone() };
-        let turn_if = |block: &mut Block, holds: bool, id: NodeId| if holds { push_turned(block, id) } else { id };
+        let turn_if = |block: &mut Block, holds: bool, id: NodeId| if holds { block.push_transposed(id) } else { id };
 
         // Whatever else the copies read comes first, so that nothing lies between them and their product.
         let mut copies: FxHashMap<NodeId, NodeId> = FxHashMap::default();
@@ -96,8 +96,10 @@ impl Weights {
             let inputs = block[id].inputs.clone();
             if matches!(block[id].op, Op::Contract(_)) {
                 let [left, right] = [0, 1].map(|side| operand(block, inputs[side]));
-                operands
-                    .insert(id, if turns { [right, left].map(|own| push_turned(block, own)) } else { [left, right] });
+                operands.insert(
+                    id,
+                    if turns { [right, left].map(|own| block.push_transposed(own)) } else { [left, right] },
+                );
                 continue;
             }
             for input in inputs.into_iter().filter(|input| !self.inner.contains(input)) {
@@ -139,43 +141,48 @@ pub(super) fn turned<T, List: std::ops::DerefMut<Target = [T]>>(mut list: List) 
     list
 }
 
-/// Adds the transpose of `id`.
-pub(super) fn push_turned(block: &mut Block, id: NodeId) -> NodeId {
-    let shape = block[id].ty.shape.clone();
-    block.push_view(Op::Permute(turned((0..shape.len()).collect())), id, turned(shape))
-}
-
 /// Whether a kernel of attention can compute a node for the scores in hand. It cannot check a divisor.
 pub(super) fn keeps_places(block: &Block, id: NodeId) -> bool {
     let op = &block[id].op;
     (op.is_elementwise() || matches!(op, Op::Reshape(_))) && Sweep::checking(block, id).is_none()
 }
 
-/// The nodes that lead, element by element, to `last` from products of this `shape` that could be scores. They are in
-/// order, and start with such a product.
-fn leading_from_products(block: &Block, last: NodeId, shape: &Shape) -> Option<Vec<NodeId>> {
+/// `last`, and the nodes from which it is computed element by element, in order. There are at most `most`.
+pub(super) fn upstream(block: &Block, last: NodeId, most: usize) -> Vec<NodeId> {
     let (mut seen, mut pending) = (vec![last], vec![last]);
     while let Some(id) = pending.pop() {
         for &input in block[id].inputs.iter().filter(|_| keeps_places(block, id)) {
-            if !seen.contains(&input) && seen.len() < MOST_STEPS {
+            if !seen.contains(&input) && seen.len() < most {
                 seen.push(input);
                 pending.push(input);
             }
         }
     }
     seen.sort_unstable();
-    let is_source = |node: &Node| {
+    seen
+}
+
+/// The sources among the ordered `nodes`, and those that are computed from them element by element.
+pub(super) fn reached_from(block: &Block, nodes: Vec<NodeId>, is_source: &dyn Fn(NodeId) -> bool) -> Vec<NodeId> {
+    let mut reached = Vec::new();
+    for id in nodes {
+        if is_source(id) || keeps_places(block, id) && block[id].inputs.iter().any(|input| reached.contains(input)) {
+            reached.push(id);
+        }
+    }
+    reached
+}
+
+/// The nodes that lead, element by element, to `last` from products of this `shape` that could be scores. They are in
+/// order, and start with such a product.
+fn leading_from_products(block: &Block, last: NodeId, shape: &Shape) -> Option<Vec<NodeId>> {
+    let is_source = |id: NodeId| {
+        let node = &block[id];
         dwarfs_its_operands(block, node)
             && node.ty.dtype == DType::F32
             && node.ty.shape == *shape
             && block[node.inputs[0]].ty.shape.last().is_some_and(is_head)
     };
-    let mut reached = Vec::new();
-    for id in seen {
-        let node = &block[id];
-        if is_source(node) || keeps_places(block, id) && node.inputs.iter().any(|input| reached.contains(input)) {
-            reached.push(id);
-        }
-    }
+    let reached = reached_from(block, upstream(block, last, MOST_STEPS), &is_source);
     (reached.last() == Some(&last)).then_some(reached)
 }

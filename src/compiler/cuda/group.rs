@@ -47,10 +47,6 @@ impl Device for Fusion {
         true
     }
 
-    fn compares_for_free(&self) -> bool {
-        true
-    }
-
     /// A product is stored as halves if it is rounded at once, or by the time that it meets a later one.
     fn worth_storing(&self, block: &Block) -> Vec<NodeId> {
         // For each node, the last product from which it comes element by element.

@@ -23,9 +23,7 @@ pub(crate) enum Limit {
     /// in terms of loop variable 0, and are `stride` apart.
     Mask { value: NodeId, offset: Expr, stride: Expr, seen: bool },
 }
-
 /// The selections at the end of some scores.
-#[cfg_attr(not(feature = "cuda"), allow(dead_code))]
 #[derive(Clone)]
 pub(crate) struct Masking {
     /// Some of the limits beyond which they hide a score.

@@ -25,9 +25,6 @@ pub(crate) trait Device {
     /// Whether a half is widened again by each of its users, sooner than be stored at twice the size.
     fn widens_for_free(&self) -> bool;
 
-    /// Whether a comparison of positions is made again by each of its users, sooner than be stored as a mask.
-    fn compares_for_free(&self) -> bool;
-
     /// Whether a contraction is written out as straight-line code.
     fn unrolls(&self, _block: &Block, _contraction: NodeId) -> bool {
         false
@@ -431,19 +428,21 @@ fn free_values(block: &Block, device: &dyn Device) -> Vec<bool> {
         let counting = node.inputs.iter().try_fold(1, |steps, input| Some(steps + counting_steps[input.index()]?));
         let counting = counting.filter(|&steps| keeps_counting && steps <= 2 * MOST_REPEATED);
         counting_steps.push(counting.or(steps));
-        let is_mask = counting.is_some() && device.compares_for_free();
+        // A comparison of positions is made again by each of its users, sooner than be stored as a mask.
+        let is_mask = counting.is_some();
 
         let is_cast_on_load = matches!(node.op, Op::Cast(_))
             && (matches!(block[node.inputs[0]].op, Op::Input(_) | Op::Constant(_))
                 || device.widens_for_free() && block[node.inputs[0]].ty.dtype.widened() == node.ty.dtype);
-        // A gradient is added to zeros, which only changes the sign of its own.
-        let is_shifted_half = node.op == Op::Binary(BinaryOp::Add)
+        // `Sum::lose_signs_of_zeros` adds 0 to a gradient, which must not make one of halves be stored widened.
+        let is_cast_plus_number = node.op == Op::Binary(BinaryOp::Add)
             && device.widens_for_free()
             && matches!(block[node.inputs[0]].op, Op::Cast(_))
             && is_free[node.inputs[0].index()]
             && uniform_steps[node.inputs[1].index()].is_some();
-        is_free
-            .push(steps.is_some() || is_shifted_half || is_mask || matches!(node.op, Op::Iota(_)) || is_cast_on_load);
+        is_free.push(
+            steps.is_some() || is_cast_plus_number || is_mask || matches!(node.op, Op::Iota(_)) || is_cast_on_load,
+        );
     }
     is_free
 }

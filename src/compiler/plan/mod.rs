@@ -3,11 +3,13 @@
 //! The device's [`Backend`] schedules each block as a list of [`Task`]s. [`memory`] decides where the values between
 //! them lie, and [`steps`] puts allocations, launches, branches and loops in order.
 
+mod check;
 mod memory;
 mod sizes;
 mod slots;
 mod steps;
 
+pub(super) use check::check_of;
 pub(super) use memory::MemoryPlan;
 use rustc_hash::FxHashMap;
 pub(super) use sizes::SizeTableBuilder;

@@ -131,7 +131,6 @@ struct Tuner<'a> {
 /// A call that works, at one of the sets of sizes.
 struct TrialCall {
     arguments: Snapshot,
-    #[cfg_attr(not(feature = "cuda"), expect(dead_code))]
     symbols: Vec<i64>,
     /// When its share of the budget ends.
     deadline: Duration,

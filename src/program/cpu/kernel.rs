@@ -3,10 +3,11 @@
 use super::code::{ImportId, MachineCode, PARTIAL_BYTES, RoutineId};
 use super::matrix::{LeftMatrix, RightMatrix, Slide};
 use super::tuning::Tuning;
-use crate::base::{Expr, Origin};
+use crate::base::Expr;
 use crate::graph::Precision;
+use crate::program::check::Check;
 use crate::program::notes::Notes;
-use crate::program::plan::{self, Place};
+use crate::program::plan::{self, Numbered, Place};
 use crate::program::sizes::{SizeId, Slot, SlotId};
 
 /// A graph, compiled for one CPU target.
@@ -90,22 +91,6 @@ pub(crate) struct Loop {
     pub label: String,
 }
 
-/// What a routine's failure means.
-#[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Check {
-    pub fault: Fault,
-    pub origin: Origin,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Fault {
-    /// The value that the routine reports is outside `0..size`.
-    Index {
-        size: SizeId,
-    },
-    ZeroDivisor,
-}
-
 /// `product = left * right`, for each matrix of the batch. Its dtype is that of `right`, widened.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Matmul {
@@ -127,17 +112,9 @@ pub(crate) struct Matmul {
     pub epilogue: Option<Loop>,
 }
 
-impl Program {
-    /// Its kernels, in the order of their numbers.
-    pub fn kernels(&self) -> Vec<&Kernel> {
-        self.plan.launches()
-    }
-
-    /// Gives each kernel its number, once the plan is whole.
-    pub fn number_kernels(&mut self) {
-        for (number, kernel) in self.plan.launches_mut().into_iter().enumerate() {
-            kernel.number = number;
-        }
+impl Numbered for Kernel {
+    fn set_number(&mut self, number: usize) {
+        self.number = number;
     }
 }
 

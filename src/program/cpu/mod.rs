@@ -11,7 +11,7 @@ pub(crate) use code::{
     BlockResults, Columns, FOLD_BLOCK, FOLD_DEPTH, Frame, Import, ImportId, MOST_FOLDS, MachineCode, PARTIAL_BYTES,
     Routine, RoutineId, TILE_ROWS, WinogradTile,
 };
-pub(crate) use kernel::{Check, Fault, KEY_GROUP, Kernel, Limit, Location, Loop, Matmul, Program, Skip, Stage};
+pub(crate) use kernel::{KEY_GROUP, Kernel, Limit, Location, Loop, Matmul, Program, Skip, Stage};
 pub(crate) use matrix::{
     Axis, LeftLayout, LeftMatrix, QuantizedMatrix, RightElement, RightLayout, RightMatrix, Signs, Slide,
 };

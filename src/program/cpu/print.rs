@@ -33,7 +33,7 @@ impl Kernel {
     }
 
     /// A line for its rows, then one for each stage and each tuning.
-    pub fn show(&self, imports: &[Import], size: &dyn Fn(SizeId) -> String) -> String {
+    fn show(&self, imports: &[Import], size: &dyn Fn(SizeId) -> String) -> String {
         let stages = self.stages.iter().map(|stage| match stage {
             Stage::Loop(stage) => format!("loop over {}: {}", size(stage.columns), stage.label),
             Stage::Matmul(stage) => {

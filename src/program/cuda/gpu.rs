@@ -11,10 +11,11 @@ use crate::base::{Error, Result, error};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[non_exhaustive]
 pub enum Gpu {
+    // The numbers leave room for the kinds in between.
     /// Ampere, and every later GPU.
-    Sm80,
+    Sm80 = 800,
     /// Hopper alone: the H100 and the H200.
-    Sm90a,
+    Sm90a = 901,
 }
 
 impl Gpu {

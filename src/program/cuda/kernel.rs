@@ -1,10 +1,11 @@
 //! [`Kernel`]: what a step launches on a GPU, and the contract by which the runtime calls it.
 
 use super::gpu::Gpu;
-use crate::base::{DType, Expr, Origin, id_type};
+use crate::base::{Expr, id_type};
 use crate::graph::View;
+use crate::program::check::Check;
 use crate::program::notes::Notes;
-use crate::program::plan::{self, Place};
+use crate::program::plan::{self, Numbered, Place};
 use crate::program::sizes::{SizeId, Sizes};
 
 /// A graph, compiled for one kind of GPU.
@@ -113,27 +114,6 @@ pub(crate) struct TensorMap<Size> {
     pub is_permuted: bool,
 }
 
-/// What a kernel's failure means.
-#[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Check {
-    pub fault: Fault,
-    pub origin: Origin,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub(crate) enum Fault {
-    /// The value that the kernel reports is outside `0..size`.
-    Index {
-        size: SizeId,
-    },
-    ZeroDivisor,
-    /// The kernel reports the bits of an element of this dtype, which an `Op::Check` with this message refuses.
-    Refused {
-        dtype: DType,
-        message: String,
-    },
-}
-
 /// How checks report the first value that fails, with no lock.
 ///
 /// There are [`WORDS`](status::WORDS) words, which start as 0. A thread that finds a failure raises each by an atomic
@@ -147,17 +127,9 @@ pub(crate) mod status {
     pub const MOST_TURNS: usize = 255;
 }
 
-impl Program {
-    /// Its kernels, in the order of their numbers.
-    pub fn kernels(&self) -> Vec<&Kernel> {
-        self.plan.launches()
-    }
-
-    /// Gives each kernel its number, once the plan is whole.
-    pub fn number_kernels(&mut self) {
-        for (number, kernel) in self.plan.launches_mut().into_iter().enumerate() {
-            kernel.number = number;
-        }
+impl Numbered for Kernel {
+    fn set_number(&mut self, number: usize) {
+        self.number = number;
     }
 }
 

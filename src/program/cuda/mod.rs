@@ -6,6 +6,6 @@ mod print;
 
 pub use gpu::Gpu;
 pub(crate) use kernel::{
-    BOX_LENGTH, Check, Code, ENTRY, Fault, Kernel, MATRIX_ALIGNMENT, Module, ModuleId, Parameter, Program, SORTED_RUN,
-    TensorMap, Variant, status,
+    BOX_LENGTH, Code, ENTRY, Kernel, MATRIX_ALIGNMENT, Module, ModuleId, Parameter, Program, SORTED_RUN, TensorMap,
+    Variant, status,
 };

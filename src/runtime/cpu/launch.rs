@@ -16,10 +16,10 @@ use super::routines::Routines;
 use super::scratch::{GemmScratch, Scratch, Values};
 use super::split::{SHARED_FROM, Split, TASKS_PER_THREAD, Tile, Tiles, tuned_choice};
 use super::team::Team;
-use crate::base::{Error, Result, error};
-use crate::eager::index_error;
-use crate::program::cpu::{Check, Choice, Fault, Kernel, Limit, Location, Loop, Stage};
-use crate::program::{Place, Sizes};
+use crate::base::Result;
+use crate::program::Place;
+use crate::program::cpu::{Choice, Kernel, Limit, Location, Loop, Stage};
+use crate::runtime::failure;
 use crate::runtime::memory::Memory;
 
 /// One launch of a kernel.
@@ -76,7 +76,10 @@ impl Launch<'_> {
         }
         // SAFETY: the tile is the whole stage, which this thread does alone. A lone stage has no scratch.
         let outcome = unsafe { self.block(Values::NONE).run_loop(stage, &whole) };
-        outcome.map_err(|culprit| fault(stage.check.as_ref().expect("only a check fails"), culprit, sizes))
+        outcome.map_err(|culprit| {
+            let check = stage.check.as_ref().expect("only a check fails");
+            failure::error_of(check, culprit as u64, failure::checked_size(check, sizes))
+        })
     }
 
     /// Whether the stage surely writes nothing that outlasts the kernel. Empty rows take no memory, so there may be
@@ -264,13 +267,4 @@ impl SharedLaunch<'_> {
             },
         });
     }
-}
-
-#[cold]
-fn fault(check: &Check, culprit: i64, sizes: Sizes<'_>) -> Error {
-    let error = match check.fault {
-        Fault::Index { size } => index_error(culprit, sizes.get(size) as i64),
-        Fault::ZeroDivisor => error!(DivisionByZero, "integer division by zero"),
-    };
-    error.at(&check.origin)
 }

@@ -16,11 +16,11 @@ use super::memory::{address_of, allocate, allocate_array, upload};
 use super::status::{Failure, Status};
 use super::transfer;
 use crate::base::{self, Array, Buffer, DType, Error, Result, error};
-use crate::eager::{index_error, refusal};
 use crate::graph::Graph;
-use crate::program::Sizes;
 use crate::program::cuda::status::MOST_TURNS;
-use crate::program::cuda::{Check, Fault, Kernel, SORTED_RUN};
+use crate::program::cuda::{Kernel, SORTED_RUN};
+use crate::program::{Check, SizeTable, Sizes};
+use crate::runtime::failure;
 use crate::runtime::memory::Memory;
 use crate::runtime::probe::{LaunchLog, NanScan, TimedLaunch};
 use crate::runtime::walk::Device;
@@ -28,6 +28,7 @@ use crate::runtime::walk::Device;
 pub(super) struct Call<'a> {
     gpu: Current,
     graph: &'a Graph,
+    sizes: &'a SizeTable,
     kernels: &'a Kernels,
     graphs: &'a Graphs,
     /// Each kernel's check, by the kernel's number.
@@ -51,13 +52,14 @@ pub(super) struct Call<'a> {
 struct PendingCheck {
     position: usize,
     /// The size of the axis, if it checks indices.
-    size: i64,
+    size: Option<i64>,
 }
 
 impl<'a> Call<'a> {
     pub fn new(
         gpu: Current,
         graph: &'a Graph,
+        sizes: &'a SizeTable,
         kernels: &'a Kernels,
         graphs: &'a Graphs,
         checks: &'a [Option<Check>],
@@ -65,6 +67,7 @@ impl<'a> Call<'a> {
         Call {
             gpu,
             graph,
+            sizes,
             kernels,
             graphs,
             checks,
@@ -114,9 +117,9 @@ impl<'a> Call<'a> {
             let status = self.status.insert(Status::take(&self.gpu)?);
             self.table[..STATUS_ENTRIES].copy_from_slice(&status.addresses());
         }
-        let size = if let Fault::Index { size } = check.fault { Some(sizes.get(size) as i64) } else { None };
+        let size = failure::checked_size(check, sizes);
         self.batch.push(Launch { turn: self.pending_checks.len() as u32, ..launch });
-        self.pending_checks.push(PendingCheck { position: self.batch.len() - 1, size: size.unwrap_or(0) });
+        self.pending_checks.push(PendingCheck { position: self.batch.len() - 1, size });
         // No clamp keeps an index within an empty axis, so nothing may run after that check.
         if size == Some(0) || self.pending_checks.len() == MOST_TURNS { self.settle() } else { Ok(()) }
     }
@@ -140,16 +143,7 @@ impl<'a> Call<'a> {
     fn explain(&self, Failure { turn, culprit }: Failure) -> Error {
         let PendingCheck { position, size } = self.pending_checks[turn];
         let check = self.checks[self.batch[position].kernel as usize].as_ref().expect("the kernel is a check");
-        let error = match &check.fault {
-            Fault::Index { .. } => index_error(culprit as i64, size),
-            Fault::ZeroDivisor => error!(DivisionByZero, "integer division by zero"),
-            Fault::Refused { dtype, message } => {
-                let bytes = Buffer::copy_of(&culprit.to_le_bytes()[..dtype.size_in_bytes()]);
-                let element = bytes.and_then(|bytes| Array::from_bytes(*dtype, &[], bytes));
-                element.and_then(|element| refusal(&element, 0, message)).unwrap_or_else(|error| error)
-            }
-        };
-        error.at(&check.origin)
+        failure::error_of(check, culprit, size)
     }
 
     /// Runs the kernel that has just been gathered, for the tools that watch each one.
@@ -166,7 +160,7 @@ impl<'a> Call<'a> {
                 name: kernel.label.clone(),
                 description: format!(
                     "{} blocks, {}:\n  {}",
-                    memory.sizes.get(variant.blocks),
+                    self.sizes[variant.blocks].show(&self.graph.signature.symbol_names()),
                     variant.layout,
                     kernel.label
                 ),

@@ -10,7 +10,8 @@ use super::graphs::Graphs;
 use crate::base::observe::stage;
 use crate::base::{Array, Result};
 use crate::graph::{Constant, Graph};
-use crate::program::cuda::{Check, Code, Kernel, Program};
+use crate::program::Check;
+use crate::program::cuda::{Code, Kernel, Program};
 use crate::runtime::memory::Held;
 use crate::runtime::probe::{LaunchLog, NanScan};
 use crate::runtime::walk::Runner;
@@ -74,7 +75,8 @@ impl Linked {
         (log, nan_scan): (Option<&LaunchLog>, Option<&NanScan<'_>>),
         emit: &mut dyn FnMut(Array),
     ) -> Result<()> {
-        let mut call = Call::new(self.context.enter()?, &self.runner.graph, &self.kernels, &self.graphs, &self.checks);
+        let (graph, sizes) = (&self.runner.graph, &self.runner.program.sizes);
+        let mut call = Call::new(self.context.enter()?, graph, sizes, &self.kernels, &self.graphs, &self.checks);
         (call.log, call.nan_scan) = (log, nan_scan);
         // SAFETY: `link` was given the graph's own program, and the inputs pass the graph's guards.
         unsafe { self.runner.run(&mut call, &self.constants, held, symbols, emit) }

@@ -23,8 +23,9 @@ impl Tree for Tensor {
 
     #[inline]
     fn rebuild(parts: &mut Parts<'_>) -> Result<Self> {
-        if Token::starts_quantized(parts.tokens.as_slice()) {
-            return Quantized::close(parts);
+        if let [Token::Quantized(quantization), ..] = parts.tokens.as_slice() {
+            parts.tokens.next();
+            return Quantized::close(*quantization, parts);
         }
         parts.take("Tensor", |token| matches!(token, Token::Tensor).then_some(()))?;
         parts.tensors.next().ok_or_else(|| super::mismatch(None, "Tensor"))

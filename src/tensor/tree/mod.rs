@@ -91,15 +91,15 @@ pub trait Tree: Sized {
     /// use tracekiln::prelude::*;
     /// use tracekiln::{Quantization, nn};
     ///
-    /// let layer = nn::Linear::new(&nn::Weights::random(0), 256, 64)?.quantize(Quantization::Q8_0);
+    /// let layer = nn::Linear::new(&nn::Weights::random(0), 256, 64)?.quantize_weights(Quantization::Q8_0);
     /// assert_eq!(layer.weight.quantization(), Some(Quantization::Q8_0));
     /// assert_eq!(layer.bias.unwrap().quantization(), None);
     /// # Ok::<(), Error>(())
     /// ```
     #[must_use]
     #[track_caller]
-    fn quantize(&self, quantization: Quantization) -> Self {
-        self.quantize_with(|_, _| Some(quantization))
+    fn quantize_weights(&self, quantization: Quantization) -> Self {
+        self.quantize_weights_with(|_, _| Some(quantization))
     }
 
     /// Like [`quantize`](Tree::quantize), with a `rule` that says how each of those weights is stored, or with `None` that
@@ -107,7 +107,7 @@ pub trait Tree: Sized {
     /// weight. Of tied ones, it is asked about the first.
     #[must_use]
     #[track_caller]
-    fn quantize_with(&self, mut rule: impl FnMut(&str, &Tensor) -> Option<Quantization>) -> Self {
+    fn quantize_weights_with(&self, mut rule: impl FnMut(&str, &Tensor) -> Option<Quantization>) -> Self {
         let (tree, mut tensors) = (Snapshot::of(self), Vec::<Tensor>::new());
         for (position, (name, tensor)) in tree.tensor_names().zip(&tree.leaves.tensors).enumerate() {
             tensors.push(match tree.first_clone_of(position) {

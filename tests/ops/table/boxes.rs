@@ -22,7 +22,7 @@ pub fn all() -> Vec<Vec<Row>> {
                 => "torchvision.ops.roi_align(x, r, (2, 1), aligned=True)", REGIONS;
             |x, r| x.roi_align(r, [3, 2], RoiAlignOptions::new().spatial_scale(0.5).sampling_ratio(2).aligned(true))
                 => "torchvision.ops.roi_align(x, r, (3, 2), 0.5, 2, True)", REGIONS, "f32[1,2,3,3] f32[0,5]";
-            |x, r| [0, 2].map(|ratio| x.roi_align(r, [1, 2], RoiAlignOptions::new().sampling_ratio(ratio).max(true)))
+            |x, r| [0, 2].map(|ratio| x.roi_align(r, [1, 2], RoiAlignOptions::new().sampling_ratio(ratio).mode(RoiMode::Max)))
                 => "[roi_max(x, r, (1, 2), ratio) for ratio in (0, 2)]", INSIDE;
         }
     }

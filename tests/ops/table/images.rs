@@ -25,7 +25,7 @@ fn convolutions() -> Vec<Vec<Row>> {
                 "f32[1,2,7] f32[3,2,2]";
             |x, w| x.conv1d(w, None, ConvOptions::new().stride(0)) => "F.conv1d(x, w, stride=0)",
                 "f32[1,2,7] f32[3,2,2]";
-            |x, w| x.conv1d(w, None, ConvOptions::new().padding_same().stride(3).padding_mode(PadMode::Replicate))
+            |x, w| x.conv1d(w, None, ConvOptions::new().same_upper_padding().stride(3).padding_mode(PadMode::Replicate))
                 => "F.conv1d(same(x, w.shape[2:], [3], 'replicate'), w, stride=3)",
                 "f32[1,2,7] f32[3,2,4]; f32[1,2,6] f32[3,2,2]";
         }
@@ -44,10 +44,10 @@ fn convolutions() -> Vec<Vec<Row>> {
                 "f32[2,4,5,5] f32[6,2,2,3] f32[6]; f32[1,2,5,5] f32[4,1,2,2] f32[4]; f32[1,4,5,5] f32[3,2,2,2] f32[3]";
             |x, w| x.conv2d(w, None, ConvOptions::new().groups(9).padding(1)) => "F.conv2d(x, w, padding=1, groups=9)",
                 "F[2,9,3,4] F[9,1,3,3]; f32[1,9,6,6] f32[9,1,7,7]";
-            |x, w| x.conv2d(w, None, ConvOptions::new().padding_uneven([0, 3], [2, 1]).stride(2))
+            |x, w| x.conv2d(w, None, ConvOptions::new().uneven_padding([0, 3], [2, 1]).stride(2))
                 => "F.conv2d(F.pad(x, [3, 1, 0, 2]), w, stride=2)",
                 "f32[2,2,5,4] f32[3,2,3,3]; f32[1,1,1,1] f32[1,1,3,3]; f32[1,1,1,1] f32[1,1,4,3]";
-            |x, w| x.conv2d(w, None, ConvOptions::new().padding_same().stride([2, 3]).dilation([2, 1]))
+            |x, w| x.conv2d(w, None, ConvOptions::new().same_upper_padding().stride([2, 3]).dilation([2, 1]))
                 => "F.conv2d(same(x, [2 * w.shape[2] - 1, w.shape[3]], [2, 3]), w, None, (2, 3), 0, (2, 1))",
                 "f32[2,2,6,7] f32[3,2,3,4]; f32[1,2,5,6] f32[1,2,1,2]; f32[1,1,1,1] f32[1,1,3,3]";
         }
@@ -68,9 +68,9 @@ fn convolutions() -> Vec<Vec<Row>> {
                 "f32[1,2,4] f32[2,2,3]; f32[1,1,1] f32[1,1,1]";
             |x, w| x.conv_transpose1d(w, None, ConvOptions::new().output_padding(1))
                 => "F.conv_transpose1d(x, w, output_padding=1)", "f32[1,2,4] f32[2,2,3]";
-            |x, w| x.conv_transpose1d(w, None, ConvOptions::new().stride(2).padding_uneven(2, 1).output_padding(1))
+            |x, w| x.conv_transpose1d(w, None, ConvOptions::new().stride(2).uneven_padding(2, 1).output_padding(1))
                 => "F.conv_transpose1d(x, w, stride=2, output_padding=1)[..., 2:-1]", "f32[1,2,4] f32[2,2,3]";
-            |x, w| x.conv_transpose1d(w, None, ConvOptions::new().stride(3).padding_same())
+            |x, w| x.conv_transpose1d(w, None, ConvOptions::new().stride(3).same_upper_padding())
                 => "F.pad(F.conv_transpose1d(x, w, stride=3), [0, 2])[..., max(w.shape[2] - 3, 0) // 2:][..., :3 * x.shape[2]]",
                 "f32[1,2,4] f32[2,2,6]; f32[1,2,4] f32[2,2,3]; f32[2,1,3] f32[1,2,1]";
         }
@@ -90,7 +90,7 @@ fn convolutions() -> Vec<Vec<Row>> {
                 "F[1,2,3,4]; ^f32[2,3,3]; f32[0,1,3,3]; f32[3,3]";
             |x| x.im2col(2, ConvOptions::new().dilation(2)) => "F.unfold(x, 2, dilation=2)", "f32[1,2,3,4]";
             |x| x.im2col(2, ConvOptions::new().padding(1).padding_mode(PadMode::Reflect)) => "refused()", "f32[1,3,3]";
-            |x| x.im2col(3, ConvOptions::new().padding_same().stride(2))
+            |x| x.im2col(3, ConvOptions::new().same_upper_padding().stride(2))
                 => "F.unfold(same(x, [3, 3], [2, 2]), 3, stride=2)", "f32[1,2,3,4]";
         }
         Exact {
@@ -115,16 +115,16 @@ fn pools() -> Vec<Vec<Row>> {
                 => "F.max_pool2d(x, 2, padding=1, ceil_mode=True)", "f32[1,1,3,4]";
             |x| x.max_pool2d(PoolOptions::new(2).padding(2)) => "F.max_pool2d(x, 2, padding=2)", "f32[1,1,3,4]";
             |x| x.max_pool2d(6) => "F.max_pool2d(x, 6)", "f32[1,5,6,13]";
-            |x| x.max_pool2d(PoolOptions::new(3).stride(2).padding_uneven([2, 0], [0, 2]))
+            |x| x.max_pool2d(PoolOptions::new(3).stride(2).uneven_padding([2, 0], [0, 2]))
                 => "F.max_pool2d(F.pad(x, [0, 2, 2, 0], value=-inf), 3, 2)", "F[1,2,5,6]; f32[1,1,1,1]";
-            |x| x.max_pool2d(PoolOptions::new([3, 2]).stride([2, 3]).padding_same().ceil_mode(true))
+            |x| x.max_pool2d(PoolOptions::new([3, 2]).stride([2, 3]).same_upper_padding().ceil_mode(true))
                 => "F.max_pool2d(same(x, [3, 2], [2, 3], value=-inf), (3, 2), (2, 3))",
                 "f32[1,2,6,7]; f32[2,5,6]; f32[1,1,1,1]";
         }
         Close { |x| x.max_pool3d(2) => "F.max_pool3d(x, 2)", "f32[1,2,4,3,5]"; }
         Close {
             |x| x.max_pool1d_with_indices(2) => "F.max_pool1d_with_indices(x, 2)", "f32[2,3,7]";
-            |x| x.max_pool1d_with_indices(PoolOptions::new(3).stride(2).padding_uneven(2, 1))
+            |x| x.max_pool1d_with_indices(PoolOptions::new(3).stride(2).uneven_padding(2, 1))
                 => "(p := F.max_pool1d_with_indices(F.pad(x, [2, 1], value=-inf), 3, 2))[0], p[1] - 2", "f32[2,3,6]";
         }
         Close {
@@ -141,12 +141,12 @@ fn pools() -> Vec<Vec<Row>> {
             |x| [true, false].map(|all| x.avg_pool2d(PoolOptions::new(3).padding(1).ceil_mode(true).count_include_pad(all)))
                 => "[F.avg_pool2d(x, 3, padding=1, ceil_mode=True, count_include_pad=c) for c in (True, False)]",
                 "f32[1,2,5,6]; f32[1,1,1,2]";
-            |x| x.avg_pool2d(PoolOptions::new(3).stride(2).padding_same().count_include_pad(false))
+            |x| x.avg_pool2d(PoolOptions::new(3).stride(2).same_upper_padding().count_include_pad(false))
                 => "window_means(*(same(t, [3, 3], [2, 2]) for t in (x, torch.ones_like(x))), 3, 2, 1)",
                 "f32[1,2,5,6]; f32[1,1,1,2]";
-            |x| x.avg_pool2d(PoolOptions::new(3).stride(2).padding_uneven([2, 0], [0, 2]).ceil_mode(true))
+            |x| x.avg_pool2d(PoolOptions::new(3).stride(2).uneven_padding([2, 0], [0, 2]).ceil_mode(true))
                 => "F.avg_pool2d(F.pad(x, [0, 2, 2, 0]), 3, 2, ceil_mode=True)", "f32[1,2,6,5]";
-            |x| x.avg_pool2d(PoolOptions::new(2).stride(1).dilation(3).padding_uneven([2, 0], 1).count_include_pad(false))
+            |x| x.avg_pool2d(PoolOptions::new(2).stride(1).dilation(3).uneven_padding([2, 0], 1).count_include_pad(false))
                 => "window_means(*(F.pad(t, [0, 1, 2, 1]) for t in (x, torch.ones_like(x))), 2, 1, 3)", "f32[1,2,4,5]";
             |x| x.avg_pool2d(PoolOptions::new(3).stride(2).dilation(2).padding(1).ceil_mode(true))
                 => "window_means(F.pad(x, [1, 2] * 2), F.pad(torch.ones_like(F.pad(x, [1] * 4)), [0, 1] * 2), 3, 2, 2)",

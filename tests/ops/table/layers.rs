@@ -54,7 +54,9 @@ fn batch_norm(w: &Tensor, b: &Tensor, mean: &Tensor, var: &Tensor) -> Result<Bat
 fn attention(w: &Tensor, b: &Tensor, batch_first: bool) -> Result<MultiheadAttention> {
     let names = ["in_proj_weight", "in_proj_bias", "out_proj.weight", "out_proj.bias"];
     let weights = named(names, [w, b, &w.narrow(0, 1, 4), &b.narrow(0, 1, 4)]);
-    Ok(MultiheadAttention::new(&weights, 4, 2, batch_first)?.with_dropout(0.5))
+    let mut layer = MultiheadAttention::new(&weights, 4, 2, batch_first)?;
+    layer.dropout = 0.5;
+    Ok(layer)
 }
 
 pub fn all() -> Vec<Vec<Row>> {

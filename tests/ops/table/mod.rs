@@ -92,6 +92,12 @@ impl Outputs for (Tensor, Tensor) {
     }
 }
 
+impl Outputs for (Tensor, Tensor, Tensor) {
+    fn list(self) -> Result<Vec<Tensor>> {
+        Ok(vec![self.0, self.1, self.2])
+    }
+}
+
 impl<const N: usize> Outputs for [Tensor; N] {
     fn list(self) -> Result<Vec<Tensor>> {
         Ok(self.into())

@@ -5,16 +5,17 @@ use std::sync::Arc;
 use super::{gpu, graph, program};
 use crate::artifact::format::v1::{Normalizer, Stored, as_numbers, same_fields, same_variants};
 use crate::base::{Blocked, Device, Quantization, Result, bail, ensure};
-use crate::graph::{Block, DerivedSize, Guard, Node, Op, Placement, Precision, Signature, View};
+use crate::graph::{Block, DerivedSize, Guard, Node, Op, Pattern, Placement, Precision, Signature, Token, View};
 use crate::program::cpu::{
     Columns, Kernel, Limit, MachineCode, Matmul, Program, QuantizedMatrix, Routine, Skip, Slide, Stage,
 };
-use crate::program::{Control, ControlKind, Phase, PhaseId, Plan, SizeId, SizeTable, Step, cuda};
+use crate::program::{Check, Control, ControlKind, Fault, Phase, PhaseId, Plan, SizeId, SizeTable, Step, cuda};
 
 as_numbers!(PhaseId, cuda::ModuleId);
 
 same_fields! {
     graph::DerivedSize => DerivedSize { symbol, formula }
+    graph::Pattern => Pattern { tokens, tensors, dims }
     graph::Guard => Guard { condition, is_implied, origin }
     graph::Block => Block { nodes, outputs }
     graph::Node => Node { op, inputs, ty, origin }
@@ -27,11 +28,14 @@ same_fields! {
     program::Skip => Skip { over_keys, contexts, period, limits }
     program::Slide => Slide<SizeId> { size, before, count, kernel, step, dilation }
     program::Routine => Routine { entry, strip, columns }
-    gpu::GpuCheck => cuda::Check { fault, origin }
+    gpu::GpuCheck => Check { fault, origin }
 }
 
 same_variants! {
     program::Limit => Limit { From(a), Before(a), Mask { value, offset, stride, seen } }
+    graph::Token => Token<'static> {
+        Tensor, Dim, Number(a), Text(a), Builtin(a), None, Some, Mutable, Tuple(a), List(a), Map(a), Named(a), Quantized(a)
+    }
     graph::Op => Op {
         Input(a), Constant(a), Literal(a, b), Size(a), Iota(a),
         Unary(a), Binary(a), Compare(a), Select, Cast(a),
@@ -54,7 +58,7 @@ same_variants! {
     graph::Precision => Precision { Full, Bf16, Tf32, Int8 }
     gpu::View => View { Permute(a), Reshape(a) }
     gpu::Parameter => cuda::Parameter { Address(a), Symbol(a), Status, Alarm, Turn }
-    gpu::GpuFault => cuda::Fault { Index { size }, ZeroDivisor, Refused { dtype, message } }
+    gpu::GpuFault => Fault { Index { size }, ZeroDivisor, Refused { dtype, message } }
 }
 
 /// Converts the plans whose launches are of these two types.

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::artifact::format::codec::nested;
-use crate::artifact::format::v1::graph::{BinaryOp, CompareOp, Pattern, ReduceOp, SizeSymbol, UnaryOp};
+use crate::artifact::format::v1::graph::{BinaryOp, CompareOp, ReduceOp, SizeSymbol, TensorSpec, UnaryOp};
 use crate::artifact::format::v1::sizes::{Condition, DType, Expr, Origin, Scalar, Type};
 
 #[derive(Serialize, Deserialize)]
@@ -24,6 +24,36 @@ pub(crate) struct Signature {
     /// One for each tensor of the results.
     pub landings: Vec<Landing>,
     pub home: Option<usize>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Pattern {
+    pub tokens: Vec<Token>,
+    pub tensors: Vec<TensorSpec>,
+    pub dims: Vec<Expr>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct StoredValue {
+    pub tokens: Vec<Token>,
+    pub dims: Vec<i64>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Token {
+    Tensor,
+    Dim,
+    Number(Scalar),
+    Text(String),
+    Builtin(String),
+    None,
+    Some,
+    Mutable,
+    Tuple(usize),
+    List(usize),
+    Map(usize),
+    Named(String),
+    Quantized(Quantization),
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]

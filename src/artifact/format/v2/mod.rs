@@ -9,5 +9,5 @@ pub(super) mod program;
 mod upgrade;
 
 pub(super) use gpu::GpuProgram;
-pub(super) use graph::Graph;
+pub(super) use graph::{Graph, StoredValue};
 pub(super) use program::Program;

@@ -13,14 +13,47 @@ impl From<old_graph::Graph> for graph::Graph {
             landings: vec![graph::Landing::Follows; results.tensors.len()],
             home: None,
             symbols,
-            arguments,
+            arguments: arguments.into(),
             guards,
-            results,
+            results: results.into(),
             derived: Vec::new(),
             narrowings: Vec::new(),
             is_fast_path: false,
         };
         graph::Graph { signature, body: body.into() }
+    }
+}
+
+impl From<old_graph::Pattern> for graph::Pattern {
+    fn from(old_graph::Pattern { tokens, tensors, dims }: old_graph::Pattern) -> graph::Pattern {
+        graph::Pattern { tokens: tokens.into_iter().map(Into::into).collect(), tensors, dims }
+    }
+}
+
+impl From<old_graph::StoredValue> for graph::StoredValue {
+    fn from(old_graph::StoredValue { tokens, dims }: old_graph::StoredValue) -> graph::StoredValue {
+        graph::StoredValue { tokens: tokens.into_iter().map(Into::into).collect(), dims }
+    }
+}
+
+impl From<old_graph::Token> for graph::Token {
+    fn from(token: old_graph::Token) -> graph::Token {
+        use graph::Token as New;
+        use old_graph::Token as Old;
+        match token {
+            Old::Tensor => New::Tensor,
+            Old::Dim => New::Dim,
+            Old::Number(number) => New::Number(number),
+            Old::Text(text) => New::Text(text),
+            Old::Builtin(name) => New::Builtin(name),
+            Old::None => New::None,
+            Old::Some => New::Some,
+            Old::Mutable => New::Mutable,
+            Old::Tuple(len) => New::Tuple(len),
+            Old::List(len) => New::List(len),
+            Old::Map(len) => New::Map(len),
+            Old::Named(name) => New::Named(name),
+        }
     }
 }
 

@@ -7,7 +7,7 @@ use super::split::push_product;
 use crate::base::{DType, Expr, Scalar};
 use crate::compiler::cuda::attention::{Users, is_literal};
 use crate::compiler::cuda::chunks::covering;
-use crate::compiler::cuda::gradient::{Gradient, Weights, push_turned, turned};
+use crate::compiler::cuda::gradient::{Gradient, Weights, turned};
 use crate::compiler::cuda::matrix::{DEPTH, Matrix};
 use crate::compiler::fuse::literal_behind_views;
 use crate::compiler::typical::if_long;
@@ -68,7 +68,7 @@ impl<'a> Products<'a> {
         // The gradient of a weight is read transposed. As the product of the transposes, it is written in order.
         let is_turned = product.origin.is_backward() && self.is_only_transposed(original);
         if is_turned {
-            product.inputs = product.inputs.iter().rev().map(|&id| push_turned(block, id)).collect();
+            product.inputs = product.inputs.iter().rev().map(|&id| block.push_transposed(id)).collect();
             product.ty.shape = turned(product.ty.shape);
         }
         let id = push_product(block, product, |block, mut product| {
@@ -82,7 +82,8 @@ impl<'a> Products<'a> {
 
     /// Adds a node that needs no spelling, and notes what products need to know of it.
     pub fn push_other(&mut self, block: &mut Block, node: Node) -> NodeId {
-        // Attention on `f16` multiplies its result's gradient by 1, which must not hide that it is of halves.
+        // `scaled_dot_product_attention` multiplies a result of `f16` by 1, and so its gradient too. That must not hide
+        // that the gradient is of halves.
         if node.op == Op::Binary(BinaryOp::Mul) && node.origin.is_backward() && is_literal(block, node.inputs[1], 1.0) {
             return node.inputs[0];
         }
@@ -92,7 +93,7 @@ impl<'a> Products<'a> {
         {
             let ty = Type { shape: block[source].ty.shape.clone(), ..node.ty };
             let cast = block.push(Node { inputs: smallvec![source], ty, ..node });
-            return push_turned(block, cast);
+            return block.push_transposed(cast);
         }
         let half = as_half(block, &node, &self.halves);
         let id = block.push(node);
@@ -101,7 +102,7 @@ impl<'a> Products<'a> {
     }
 
     fn push_transpose(&mut self, block: &mut Block, product: NodeId) -> NodeId {
-        let transpose = push_turned(block, product);
+        let transpose = block.push_transposed(product);
         self.transposes.insert(transpose, product);
         transpose
     }
@@ -165,7 +166,7 @@ fn align_operands(block: &mut Block, product: &mut Node) {
         let (operand, rank) = (&mut product.inputs[side], product.ty.rank());
         // The copy's lines run the way that the operand's own do.
         let is_turned = (matrix.best_chunks(MATRIX_ALIGNMENT).0 == DEPTH) == (side == 1);
-        let turn = |block: &mut Block, id: NodeId| if is_turned { push_turned(block, id) } else { id };
+        let turn = |block: &mut Block, id: NodeId| if is_turned { block.push_transposed(id) } else { id };
         let lines = turn(block, *operand);
         let (axis, shape) = (rank - 1, block[lines].ty.shape.clone());
         let mut padded_shape = shape.clone();

@@ -3,7 +3,7 @@
 use super::{Call, Operator, one};
 use crate::base::{DType, Result};
 use crate::control::nms_kept;
-use crate::ops::options::RoiAlignOptions;
+use crate::ops::options::{RoiAlignOptions, RoiMode};
 use crate::tensor::Tensor;
 
 const ROI_ALIGN: &str = "coordinate_transformation_mode mode output_height output_width sampling_ratio spatial_scale";
@@ -40,7 +40,7 @@ fn roi_align(call: &Call<'_>) -> Result<Tensor> {
         .spatial_scale(call.get_or("spatial_scale", 1.0)?)
         .sampling_ratio(call.get_or("sampling_ratio", 0)?)
         .aligned(call.opset() >= 16 && call.choice("coordinate_transformation_mode", &modes)?)
-        .max(call.choice("mode", &[("avg", false), ("max", true)])?);
+        .mode(call.choice("mode", &[("avg", RoiMode::Mean), ("max", RoiMode::Max)])?);
     let rois = Tensor::cat(&[samples.unsqueeze(1).cast(boxes.dtype()), boxes], 1);
     Ok(x.roi_align(&rois, [call.get_or("output_height", 1)?, call.get_or("output_width", 1)?], options))
 }

@@ -75,7 +75,7 @@ fn per_axis(call: &Call<'_>, name: &str, default: usize, count: usize) -> Result
     Ok(numbers)
 }
 
-/// The margins before and after each axis, or `None` for those that the ops work out as `padding_same`.
+/// The margins before and after each axis, or `None` for those that the ops work out as `same_upper_padding`.
 fn padding(call: &Call<'_>, x: &Tensor, kernel: &[Dim]) -> Result<Option<[Vec<usize>; 2]>> {
     let count = kernel.len();
     let mut pads = match auto_pad(call)? {
@@ -106,8 +106,8 @@ fn convolution_options(call: &Call<'_>, count: usize) -> Result<ConvOptions> {
 pub(super) fn convolution(call: &Call<'_>, x: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<Tensor> {
     let count = spatial_axes(weight)?;
     let options = match (convolution_options(call, count)?, padding(call, x, &weight.shape()[2..])?) {
-        (options, Some([before, after])) => options.padding_uneven(&before[..], &after[..]),
-        (options, None) => options.padding_same(),
+        (options, Some([before, after])) => options.uneven_padding(&before[..], &after[..]),
+        (options, None) => options.same_upper_padding(),
     };
     convolve(x.of_rank("the image", weight.rank()..=weight.rank())?, weight, bias, options)
 }
@@ -166,7 +166,7 @@ fn causal(call: &Call<'_>) -> Result<Vec<Value>> {
     let joined = Tensor::cat(&[past, x], 2);
     let y = in_working_precision(&joined, |joined| {
         // One more sample gives a window even where the input is empty.
-        let options = ConvOptions::new().dilation(dilation).groups(weight.size(0).get()?).padding_uneven(0, 1);
+        let options = ConvOptions::new().dilation(dilation).groups(weight.size(0).get()?).uneven_padding(0, 1);
         let bias = call.optional(2)?.map(|bias| bias.cast(joined.dtype()));
         let y = joined.conv1d(&weight.cast(joined.dtype()), bias.as_ref(), options).narrow(2, 0, length);
         Ok(if call.choice("activation", &[("none", false), ("silu", true), ("swish", true)])? { y.silu() } else { y })
@@ -182,8 +182,8 @@ fn pool_options(call: &Call<'_>, x: &Tensor) -> Result<PoolOptions> {
         .dilation(&per_axis(call, "dilations", 1, count)?[..])
         .ceil_mode(call.flag("ceil_mode")? && auto_pad(call)? == AutoPad::NotSet);
     Ok(match padding(call, x, &kernel.iter().map(|&size| size.into()).collect::<Vec<_>>())? {
-        Some([before, after]) => options.padding_uneven(&before[..], &after[..]),
-        None => options.padding_same(),
+        Some([before, after]) => options.uneven_padding(&before[..], &after[..]),
+        None => options.same_upper_padding(),
     })
 }
 

@@ -65,7 +65,7 @@ pub(super) const OPERATORS: &[Operator] = &[
         Ok(call.x()?.isin(&call.at(1)?) ^ call.flag("invert")?)
     }),
     any("_unique2", "sorted return_inverse return_counts", |call| {
-        Ok(Vec::from(call.x()?.unique_with_inverse_and_counts()).into())
+        Ok(Vec::from(<[Tensor; 3]>::from(call.x()?.unique_with_inverse_and_counts())).into())
     }),
     one("torchvision.nms", "dets scores iou_threshold", |call| {
         Ok(call.x()?.nms(&call.tensor("scores")?, call.get::<f64>("iou_threshold")?))

@@ -55,7 +55,7 @@ fn time(name: &str, folder: &Path, option: Option<&str>, with_profile: bool) -> 
     let is_weight =
         |name: &str, tensor: &Tensor| tensor.rank() == 2 && !name.starts_with("input") && name != "expected";
     let tensors = tracekiln::load_safetensors(folder.join("data.safetensors"))?;
-    let tensors = tensors.quantize_with(|name, tensor| quantization.filter(|_| is_weight(name, tensor)));
+    let tensors = tensors.quantize_weights_with(|name, tensor| quantization.filter(|_| is_weight(name, tensor)));
     GPU.check()?;
     let (mut call, started) = (workloads::define(name, folder, &tensors, form)?, Instant::now());
     let output = call()?;

@@ -4,15 +4,12 @@ use crate::artifact::format::v1::graph as v1;
 use crate::artifact::format::v1::normalize::Normalizer;
 use crate::artifact::format::v1::stored::{Stored, as_numbers, same_fields, same_variants};
 use crate::base::{LibraryFn, Result};
-use crate::graph::{
-    BinaryOp, CompareOp, ConstantId, NodeId, Pattern, ReduceOp, SizeSymbol, TensorSpec, Token, Tracking, UnaryOp,
-};
+use crate::graph::{BinaryOp, CompareOp, ConstantId, NodeId, ReduceOp, SizeSymbol, TensorSpec, Tracking, UnaryOp};
 
 as_numbers!(NodeId, ConstantId);
 
 same_fields! {
     v1::SizeSymbol => SizeSymbol { name, min, max }
-    v1::Pattern => Pattern { tokens, tensors, dims }
 }
 
 /// Where a result lands is stored beside the pattern.
@@ -36,9 +33,6 @@ impl Stored<TensorSpec> for v1::TensorSpec {
 
 same_variants! {
     v1::Tracking => Tracking { Off, On, AsInput(a) }
-    v1::Token => Token<'static> {
-        Tensor, Dim, Number(a), Text(a), Builtin(a), None, Some, Mutable, Tuple(a), List(a), Map(a), Named(a)
-    }
     v1::UnaryOp => UnaryOp {
         Neg, Abs, Not, Sqrt, Floor, Ceil, Trunc, Round, Exp, Log, Tanh, Erf, Sigmoid, Expm1, Log1p, Library(a)
     }

@@ -6,10 +6,10 @@ use crate::artifact::format::v1::stored::{Stored, as_numbers, same_fields, same_
 use crate::base::{DType, Result, bail, ensure};
 use crate::graph::NodeNumber;
 use crate::program::cpu::{
-    Axis, Check, Choice, Fault, Import, ImportId, Kernel, LeftLayout, LeftMatrix, Location, Loop, Matmul, RightLayout,
-    RightMatrix, RoutineId, Sharing, Stage, Target, Tuning,
+    Axis, Choice, Import, ImportId, Kernel, LeftLayout, LeftMatrix, Location, Loop, Matmul, RightLayout, RightMatrix,
+    RoutineId, Sharing, Stage, Target, Tuning,
 };
-use crate::program::{HeldId, Notes, Output, Place, SizeId, Slot, SlotId};
+use crate::program::{Check, Fault, HeldId, Notes, Output, Place, SizeId, Slot, SlotId};
 
 as_numbers!(SizeId, RoutineId, ImportId, SlotId, HeldId, NodeNumber);
 
@@ -28,7 +28,6 @@ same_variants! {
     v1::Target => Target { X86_64V2, X86_64V3, X86_64V4, Aarch64 }
     v1::Sharing => Sharing { Alone, ByBlocks, ByStage }
     v1::Stage => Stage { Loop(a), Matmul(a) }
-    v1::Fault => Fault { Index { size }, ZeroDivisor }
     v1::RightLayout => RightLayout<SizeId> { Strided { row, column }, Panels { stride }, Pairs { stride } }
 }
 
@@ -159,6 +158,23 @@ impl Stored<Matmul> for v1::Matmul {
             product: self.product.load(sizes)?,
             joined: self.joined,
             epilogue: self.epilogue.load(sizes)?,
+        })
+    }
+}
+
+impl Stored<Fault> for v1::Fault {
+    fn store(fault: &Fault) -> v1::Fault {
+        match fault {
+            Fault::Index { size } => v1::Fault::Index { size: Stored::store(size) },
+            Fault::ZeroDivisor => v1::Fault::ZeroDivisor,
+            Fault::Refused { .. } => unreachable!("only a GPU's kernel refuses an element"),
+        }
+    }
+
+    fn load(self, sizes: &mut Normalizer) -> Result<Fault> {
+        Ok(match self {
+            v1::Fault::Index { size } => Fault::Index { size: size.load(sizes)? },
+            v1::Fault::ZeroDivisor => Fault::ZeroDivisor,
         })
     }
 }

@@ -1,0 +1,5 @@
+//! The server. It works on artifacts with no Rust types, and so lives inside the library.
+
+fn main() -> std::process::ExitCode {
+    tracekiln::__private::serve()
+}
