@@ -8,7 +8,6 @@
 #[path = "../tests/common/server.rs"]
 mod server;
 
-use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
@@ -43,8 +42,8 @@ fn request(metadata: &Value, length: u64, number: usize) -> Vec<u8> {
 }
 
 fn agrees(got: &Reply, expected: &Reply, device: &str) -> bool {
-    if got.body == expected.body || got.status != 200 || device == "cpu" {
-        return got.body == expected.body;
+    if got.status != 200 || device == "cpu" {
+        return got.status == 200 && got.binary() == expected.binary();
     }
     let [got, expected] =
         [got, expected].map(|reply| reply.binary().as_chunks().0.iter().copied().map(f32::from_le_bytes));
@@ -54,10 +53,10 @@ fn agrees(got: &Reply, expected: &Reply, device: &str) -> bool {
 }
 
 /// Prints a row of the table, and returns the requests that were answered in a second.
-fn measure(artifact: &[u8], flags: &str, length: u64, duration: Duration, device: &str) -> f64 {
+fn measure(versions: &[Vec<u8>; 2], flags: &str, length: u64, duration: Duration, device: &str) -> f64 {
     let folder = tempfile::tempdir().unwrap();
     let file = folder.path().join("model.kiln");
-    std::fs::write(&file, artifact).unwrap();
+    std::fs::write(&file, &versions[0]).unwrap();
     let server = Server::start(&file, &format!("--device {device} {flags}"));
     let metadata = server.get("/v2/models/main").ok();
     let requests: Vec<_> = (0..CONNECTIONS).map(|number| request(&metadata, length, number)).collect();
@@ -77,8 +76,8 @@ fn measure(artifact: &[u8], flags: &str, length: u64, duration: Duration, device
     };
     let mut times: Vec<Duration> = std::thread::scope(|scope| {
         let clients: Vec<_> = (0..CONNECTIONS).map(|number| scope.spawn(move || client(number))).collect();
-        while started.elapsed() < duration {
-            server.replace(artifact);
+        for version in versions.iter().cycle().skip(1).take_while(|_| started.elapsed() < duration) {
+            server.replace(version);
             std::thread::sleep(BETWEEN_RELOADS);
             resident.extend(server.resident());
         }
@@ -106,11 +105,19 @@ fn main() {
     let Some(path) = arguments.first() else { return println!("serving needs an artifact, so it is skipped") };
     let number = |position: usize, usual| arguments.get(position).map_or(usual, |text| text.parse().unwrap());
     let (length, duration) = (number(1, 8), Duration::from_secs(number(2, 60)));
-    let (artifact, device) = (std::fs::read(Path::new(path)).unwrap(), arguments.get(3).map_or("cpu", |text| text));
+    let device = arguments.get(3).map_or("cpu", |text| text);
+    // SAFETY: whoever runs the benchmark vouches for the file.
+    let artifact = unsafe { tracekiln::Loader::new().load_all(path) }.unwrap();
+    // The server changes over only to a file that differs.
+    let versions = ["first", "second"].map(|note| {
+        let mut bytes = Vec::new();
+        artifact.clone().with_file("note", note).write(&mut bytes).unwrap();
+        bytes
+    });
     println!(
         "| | requests a second | median | 99th percentile | requests in a call | answers | reloads | MB resident: halfway, at the end |"
     );
     println!("|---|---|---|---|---|---|---|---|");
-    let [alone, joined] = ["", "--batch"].map(|flags| measure(&artifact, flags, length, duration, device));
+    let [alone, joined] = ["", "--batch"].map(|flags| measure(&versions, flags, length, duration, device));
     println!("batching gains {:.2} times, and no answer was wrong or failed", joined / alone);
 }

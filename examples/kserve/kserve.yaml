@@ -43,7 +43,7 @@ spec:
       # A folder with model.kiln in it, built with --targets for every kind of node.
       storageUri: pvc://models/encoder
       # For a GPU, add --device=cuda, and the limit nvidia.com/gpu: 1.
-      args: ["--batch=main", "--max-body=8388608"]
+      args: ["--batch=main", "--queue=64", "--max-body=8388608"]
       resources:
         requests: { cpu: "2", memory: 1Gi }
-        limits: { cpu: "2", memory: 6Gi }
+        limits: { cpu: "2", memory: 4Gi }

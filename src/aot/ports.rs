@@ -1,5 +1,7 @@
 //! The names by which a program with no Rust types, such as the command or the server, knows a function's tensors.
 
+use rustc_hash::FxHashMap;
+
 use crate::base::{Array, DType, Device};
 use crate::graph::{Pattern, Signature, Token, Tracking, Type, token_paths, tree_length};
 use crate::tensor::tree::{Leaves, Snapshot};
@@ -67,8 +69,11 @@ pub(crate) fn inputs(signature: &Signature, model_inputs: Option<&[String]>) -> 
 /// The outputs of an imported model have the names that its file gives them.
 pub(crate) fn outputs(signature: &Signature, is_imported: bool) -> Vec<Port> {
     let mut ports = ports_of(&signature.results, output_roots(signature));
+    // Such a model returns one map from names to tensors.
+    let keys =
+        signature.results.tokens.iter().filter_map(|token| if let Token::Text(key) = token { Some(key) } else { None });
     if is_imported {
-        ports.iter_mut().for_each(|port| port.name = port.name.strip_prefix("result.").unwrap_or(&port.name).into());
+        ports.iter_mut().zip(keys).for_each(|(port, key)| port.name = key.to_string());
     }
     ports
 }
@@ -86,13 +91,27 @@ fn output_roots(signature: &Signature) -> Vec<String> {
     ["result".to_string()].into_iter().chain(signature.arguments.paths_of("args", &Token::Mutable)).collect()
 }
 
+/// The way to each token of `tree`. Keys that are tuples, or have dots in them, can give two leaves one path, and the later
+/// ones then end in `#2`, `#3` and so on.
+pub(crate) fn distinct_paths(root: &str, tree: &[Token<'_>]) -> Vec<String> {
+    let (mut paths, mut uses) = (token_paths(root, tree), FxHashMap::<String, usize>::default());
+    for (path, _) in paths.iter_mut().zip(tree).filter(|(_, token)| token.children() == 0) {
+        while let earlier @ 1.. = uses.get(path).copied().unwrap_or(0) {
+            uses.insert(path.clone(), earlier + 1);
+            *path = format!("{path}#{}", earlier + 1);
+        }
+        uses.insert(path.clone(), 1);
+    }
+    paths
+}
+
 /// The leaves of the first trees of `pattern`, which has a tree for each of `roots`.
 fn ports_of(pattern: &Pattern, roots: impl IntoIterator<Item = String>) -> Vec<Port> {
     let (mut tensors, mut dims) = (pattern.tensors.iter().enumerate(), 0..pattern.dims.len());
     let (mut rest, mut ports) = (&pattern.tokens[..], Vec::new());
     for root in roots {
         let tree = rest.split_off(..tree_length(rest)).expect("a tree lies within its tokens");
-        for (name, token) in token_paths(&root, tree).into_iter().zip(tree) {
+        for (name, token) in distinct_paths(&root, tree).into_iter().zip(tree) {
             let found = match token {
                 Token::Tensor => tensors.next().map(|(number, spec)| (spec.ty.clone(), Leaf::Tensor(number))),
                 Token::Dim => dims.next().map(|number| (Type::scalar(DType::I64), Leaf::Dim(number))),
@@ -113,5 +132,5 @@ pub(crate) fn input_names(paths: &[String], model_inputs: Option<&[String]>) -> 
     sorted.sort_by_key(|&position| &inputs[position]);
     let mut numbered: Vec<(usize, usize)> = sorted.into_iter().zip(0..).collect();
     numbered.sort_unstable();
-    numbered.into_iter().map(|(position, number)| (number, inputs[position].escape_debug().to_string())).collect()
+    numbered.into_iter().map(|(position, number)| (number, inputs[position].clone())).collect()
 }

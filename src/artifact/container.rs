@@ -114,8 +114,8 @@ pub(super) fn version_of(file: &[u8]) -> u32 {
 
 /// The manifest's checksum, from a whole header. The manifest has those of all sections, so this tells one file from another.
 #[cfg(feature = "serve")]
-pub(crate) fn fingerprint(file: &[u8]) -> String {
-    format!("{:08x}{:08x}", header_field(file, 20), header_field(file, 16))
+pub(crate) fn fingerprint(file: &[u8]) -> u64 {
+    u64::from(header_field(file, 20)) << 32 | u64::from(header_field(file, 16))
 }
 
 fn header_field(file: &[u8], at: usize) -> u32 {

@@ -11,7 +11,7 @@ use crate::aot::{AotFunction, Loader, ports};
 use crate::base::observe::{muted, say};
 use crate::base::{DType, Error, List, Result, bail, ensure, error};
 use crate::call::{Executable, Settings};
-use crate::checkpoint::save_safetensors;
+use crate::checkpoint::{load_safetensors, save_safetensors};
 use crate::debug::{self, fault};
 use crate::jit::Compiler;
 use crate::tensor::Tensor;
@@ -28,7 +28,8 @@ fn load(call: &Call) -> Result<Vec<(String, AotFunction)>> {
         return Ok(vec![("main".into(), models::compile(&call.file, &call.settling, &Compiler::new())?)]);
     }
     call.settling.refuse()?;
-    let loader = Loader::with_externals(call.externals.as_deref(), call.given.device)?;
+    let externals = call.externals.as_ref().map(load_safetensors).transpose()?.unwrap_or_default();
+    let loader = Loader::with_externals(&externals, call.given.device);
     // SAFETY: the help says that these commands run the file's code.
     let loaded = if call.recompile { loader.recompile_all(&call.file) } else { unsafe { loader.load_all(&call.file) } };
     let artifact = loaded.map_err(Loader::advise_externals)?;

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use crate::base::{Expr, Result};
-use crate::graph::{Graph, Op};
+use crate::graph::{Graph, Op, Signature, SymbolValues};
 
 /// No sizes are tried that give a value more elements than this, unless the first sizes did. Eager mode keeps each in `f64`.
 const MOST_ELEMENTS: f64 = (1 << 24) as f64;
@@ -63,7 +63,7 @@ struct Trial {
 
 impl Trial {
     fn new(graph: &Graph, sizes: Vec<i64>) -> Trial {
-        let values = graph.signature.values_for(&sizes);
+        let values = upper_values(&graph.signature, &sizes);
         let value = |size: &Expr| size.evaluate_at(&values).map_or(f64::INFINITY, |size| size as f64);
         let (mut work, mut largest, mut blocks) = (1.0, 0.0, vec![(&graph.body, 1.0)]);
         // Nothing says how often a loop runs, so it is taken to run along the longest size.
@@ -104,4 +104,17 @@ impl Trial {
         let mut candidates = (0..MOST_NEIGHBOURS).map(below_aim).take_while(|sizes| *sizes != self.sizes);
         candidates.find(passes).map(|sizes| Trial::new(graph, sizes))
     }
+}
+
+/// The value of every symbol, where one that is read from data is taken to count all elements of the largest argument.
+fn upper_values(signature: &Signature, given: &[i64]) -> SymbolValues {
+    let mut values = signature.values_for(given);
+    let counts = signature.arguments.tensors.iter().filter_map(|spec| spec.ty.count().evaluate_at(&values));
+    let elements = counts.max().unwrap_or(0);
+    for (derived, value) in signature.derived.iter().zip(&mut values[given.len()..]) {
+        if derived.formula.is_none() {
+            *value = elements.clamp(derived.symbol.min, derived.symbol.max);
+        }
+    }
+    values
 }

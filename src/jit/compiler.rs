@@ -158,7 +158,7 @@ impl Compiler {
     /// imported one. It takes those that only products, convolutions and lookups read, and gives each its blocks along the
     /// axes that are summed. A table that is only looked up gets [`Quantization::Q8_0`], if its rows have over 256 elements.
     ///
-    /// Each variant has its own copy, so prefer [`Tree::quantize_weights`](crate::Tree::quantize) where you hold the weights.
+    /// Each variant has its own copy, so prefer [`Tree::quantize_weights`](crate::Tree::quantize_weights) where you hold the weights.
     pub fn quantize_weights(mut self, quantization: Quantization) -> Compiler {
         self.quantization = Some(quantization);
         self

@@ -2,6 +2,10 @@
 //!
 //! Only the user can say that rows do not affect each other. What the signature shows is checked.
 
+use std::hash::{Hash, Hasher};
+
+use xxhash_rust::xxh3::Xxh3;
+
 use super::call::{Call, Named};
 use crate::aot::ports::Port;
 use crate::base::{Array, Expr, Result, Symbol, bail, ensure};
@@ -16,6 +20,14 @@ pub(super) struct Batching {
     /// For each tensor of a call, whether its first axis counts the rows. Calls must agree in the whole of any other.
     has_rows: Vec<bool>,
     pub most_rows: usize,
+}
+
+/// What a call adds to a batch.
+#[derive(Clone, Copy)]
+pub(super) struct Rows {
+    pub count: usize,
+    /// A hash of all else. It tells most calls that cannot be joined apart, with no look at their tensors.
+    pub rest: u64,
 }
 
 impl Batching {
@@ -50,11 +62,25 @@ impl Batching {
         Ok(Batching { variant, has_rows, most_rows: most_rows.min(signature.symbols[rows].max as usize) })
     }
 
-    /// How many rows the call has, if its tensors agree on that.
-    pub fn rows_of(&self, call: &Call) -> Option<usize> {
-        let with_rows = call.tensors.iter().zip(&self.has_rows).filter(|(_, has_rows)| **has_rows);
-        let mut counts = with_rows.map(|(tensor, _)| tensor.shape()[0]);
-        counts.next().filter(|&first| counts.all(|count| count == first))
+    pub fn has_same_rows(&self, other: &Batching) -> bool {
+        self.has_rows == other.has_rows
+    }
+
+    /// `None` if the call's tensors do not agree on the number of rows.
+    pub fn rows_of(&self, call: &Call) -> Option<Rows> {
+        let (mut counts, mut hasher) = (Vec::new(), Xxh3::new());
+        (self.variant, &call.dims).hash(&mut hasher);
+        for (tensor, &has_rows) in call.tensors.iter().zip(&self.has_rows) {
+            if has_rows {
+                counts.push(tensor.shape()[0]);
+                tensor.shape()[1..].hash(&mut hasher);
+            } else {
+                (tensor.shape(), tensor.bytes()).hash(&mut hasher);
+            }
+        }
+        counts.dedup();
+        let [count] = counts[..] else { return None };
+        Some(Rows { count, rest: hasher.finish() })
     }
 
     /// Whether `first`, which is joined in this way, and `second`, which is joined in the `other`, differ only in their rows.
@@ -82,17 +108,13 @@ impl Batching {
 }
 
 /// The share of the `outputs` for each of the joined calls, which had so many `rows`.
-pub(super) fn split(outputs: &Named, rows: &[usize]) -> Result<Vec<Named>> {
-    let total: usize = rows.iter().sum();
-    // The joined call may have been taken by another variant than the one that was checked.
-    let fits = outputs.iter().all(|(_, array)| array.shape().first() == Some(&total));
-    ensure!(fits, Shape, "an output does not have {total} rows");
+pub(super) fn split(outputs: &Named, rows: &[usize]) -> Vec<Named> {
     let (mut shares, mut start) = (Vec::new(), 0);
     for &count in rows {
         shares.push(outputs.iter().map(|(name, all)| (name.clone(), all.slice(0, start as isize, count, 1))).collect());
         start += count;
     }
-    Ok(shares)
+    shares
 }
 
 /// Whether `size` may change when the symbol `rows` counts more rows. One that is read from data may.

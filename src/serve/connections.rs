@@ -11,6 +11,7 @@ use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::server::graceful::GracefulShutdown;
 use tokio::net::{TcpListener, TcpStream};
+use tokio_io_timeout::TimeoutWriter;
 
 use super::routes::Server;
 use crate::base::observe::say;
@@ -57,6 +58,8 @@ pub(super) async fn listen(server: Arc<Server>) -> Result<()> {
 fn serve_connection(server: Arc<Server>, stream: TcpStream, open: &GracefulShutdown) {
     // An answer is written whole, so nothing is gained by holding back its last packet. A failure costs only time.
     let _ = stream.set_nodelay(true);
+    let mut stream = TimeoutWriter::new(stream);
+    stream.set_timeout(Some(server.options.timeout()));
     let service = service_fn(move |request| {
         let server = server.clone();
         async move { Ok::<_, Infallible>(server.respond(request).await) }
@@ -64,7 +67,7 @@ fn serve_connection(server: Arc<Server>, stream: TcpStream, open: &GracefulShutd
     let mut http = http1::Builder::new();
     http.timer(TokioTimer::new()).header_read_timeout(IDLE);
     // An error here is the client's: it hung up, or sent what is not HTTP, which hyper has answered.
-    tokio::spawn(open.watch(http.serve_connection(TokioIo::new(stream), service)));
+    tokio::spawn(open.watch(http.serve_connection(TokioIo::new(Box::pin(stream)), service)));
 }
 
 /// Ends at SIGTERM or Ctrl-C. From this call on, neither ends the process by itself.

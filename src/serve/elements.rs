@@ -134,6 +134,10 @@ impl Serialize for Elements<'_> {
     }
 }
 
+pub(super) fn to_json(number: Scalar) -> serde_json::Value {
+    serde_json::to_value(Written(number, DType::F64)).expect("it is a number or a text")
+}
+
 /// An element of this dtype.
 struct Written(Scalar, DType);
 

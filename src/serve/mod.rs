@@ -8,6 +8,8 @@ mod options;
 
 mod metrics;
 
+mod elements;
+
 mod call;
 
 mod batch;
@@ -17,8 +19,6 @@ mod model;
 mod repository;
 
 mod queue;
-
-mod elements;
 
 mod protocol;
 

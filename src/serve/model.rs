@@ -7,11 +7,12 @@ use serde_json::{Map, Value};
 
 use super::batch::Batching;
 use super::call::{Call, Named};
+use super::elements;
 use crate::aot::AotFunction;
 use crate::aot::ports::{self, Leaf, Port};
-use crate::base::{DType, Device, Error, List, Result, Scalar, bail, ensure, error};
+use crate::base::{DType, Device, Error, List, Result, bail, ensure, error};
 use crate::call::{Executable, Settings};
-use crate::graph::{Signature, Token, Type, token_paths, tree_length};
+use crate::graph::{Signature, Token, Type, tree_length};
 use crate::tensor::tree::Snapshot;
 
 pub(super) struct Model {
@@ -29,7 +30,10 @@ struct Variant {
     outputs: Vec<Port>,
     /// The numbers, bools and texts among the arguments, by their paths. It was compiled for these values alone.
     plain: BTreeMap<String, Value>,
+    /// How its calls are joined, which may be for another variant to run.
     batching: Option<Batching>,
+    /// How calls may be joined for it to run them.
+    own_batching: Option<Batching>,
 }
 
 /// An input or an output, as all the variants that have it allow. A size is `None` if it may vary.
@@ -48,7 +52,8 @@ impl Model {
         most_rows: Option<usize>,
         globals: Arc<RwLock<()>>,
     ) -> Result<Model> {
-        function.warm(device)?;
+        // A variant that moves its tensors to a GPU runs there, whatever the server's device.
+        function.executables().try_for_each(|executable| function.warm(device.or(executable.signature().home)))?;
         let variant = |executable: &Executable| {
             let (signature, model_inputs) = (executable.signature(), function.model_inputs(executable));
             Variant {
@@ -56,6 +61,7 @@ impl Model {
                 outputs: ports::outputs(signature, model_inputs.is_some()),
                 plain: plain_values(signature),
                 batching: None,
+                own_batching: None,
             }
         };
         let variants = function.executables().map(variant).collect();
@@ -78,7 +84,8 @@ impl Model {
         if ways.iter().all(Result::is_err) {
             return ways[0].clone().map(drop);
         }
-        for (variant, signature) in self.variants.iter_mut().zip(&signatures) {
+        for ((variant, signature), own) in self.variants.iter_mut().zip(&signatures).zip(&ways) {
+            variant.own_batching = own.clone().ok();
             let alike = ways.iter().zip(&signatures).filter(|(_, other)| take_alike(signature, other));
             variant.batching = alike.flat_map(|(way, _)| way).max_by_key(|way| way.most_rows).cloned();
         }
@@ -141,15 +148,21 @@ impl Model {
                 }
                 (Some(given), None) => bail!(Guard, "the parameter {path:?} is {given}, but these inputs take none"),
                 (Some(given), Some(own)) => {
-                    ensure!(is_same(given, own), Guard, "the parameter {path:?} is {given}, not {own}");
+                    // A signature holds an `f32` as the `f64` of its value, which is not what a client writes for it.
+                    let mut known = self.variants.iter().filter_map(|other| other.plain.get(path));
+                    let meant = match given.as_f64() {
+                        Some(number) if !known.any(|value| is_same(given, value)) => f64::from(number as f32).into(),
+                        _ => given.clone(),
+                    };
+                    ensure!(is_same(&meant, own), Guard, "the parameter {path:?} is {given}, not {own}");
                 }
             }
         }
         Ok(())
     }
 
-    /// Every output, on the host.
-    pub fn run(&self, call: &Call) -> Result<Named> {
+    /// Every output, on the host. A call that was `joined` in some way is run only by a variant that allows that way.
+    pub fn run(&self, call: &Call, joined: Option<&Batching>) -> Result<Named> {
         let (_alone, _shared);
         if self.sets_globals() {
             _alone = self.globals.write().unwrap_or_else(PoisonError::into_inner);
@@ -158,9 +171,11 @@ impl Model {
         }
         let arguments = self.arguments(call, self.device);
         let executable = self.function.executable_for(&arguments)?;
-        let results = executable.check_and_run(&arguments, &Settings::ambient())?;
         let mut variants = self.function.executables().zip(&self.variants);
         let (_, variant) = variants.find(|(own, _)| std::ptr::eq(*own, executable)).expect("it is the function's");
+        let allows = |joined: &Batching| variant.own_batching.as_ref().is_some_and(|own| own.has_same_rows(joined));
+        ensure!(joined.is_none_or(allows), Guard, "the variant for these sizes takes no batch");
+        let results = executable.check_and_run(&arguments, &Settings::ambient())?;
         let output = |port: &Port| Ok((port.name.clone(), port.value_in(&results).host_array()?.to_dense()?));
         let outputs = variant.outputs.iter().map(output).collect::<Result<_>>()?;
         executable.set_globals(results);
@@ -208,14 +223,12 @@ fn take_alike(first: &Signature, second: &Signature) -> bool {
 fn plain_values(signature: &Signature) -> BTreeMap<String, Value> {
     let tokens = ports::given_tokens(signature);
     let value = |token: &Token<'_>| match token {
-        Token::Number(Scalar::Bool(truth)) => Some(Value::from(*truth)),
-        Token::Number(Scalar::Int(number)) => Some(Value::from(*number)),
-        Token::Number(Scalar::Float(bits)) => Some(Value::from(f64::from_bits(*bits))),
+        Token::Number(number) => Some(elements::to_json(*number)),
         Token::Text(text) | Token::Builtin(text) => Some(Value::from(&**text)),
         _ => None,
     };
     let (mut paths, mut is_key) = (BTreeMap::new(), vec![false; tokens.len()]);
-    for (position, (path, token)) in token_paths("args", tokens).into_iter().zip(tokens).enumerate() {
+    for (position, (path, token)) in ports::distinct_paths("args", tokens).into_iter().zip(tokens).enumerate() {
         if let Token::Map(entries) = token {
             let mut key = position + 1;
             for _ in 0..*entries {
@@ -229,12 +242,9 @@ fn plain_values(signature: &Signature) -> BTreeMap<String, Value> {
     paths
 }
 
-/// A signature holds an `f32` as the `f64` of its value, which is not the one that a client writes for it.
+/// A whole number serves for a float, but not the reverse.
 fn is_same(given: &Value, own: &Value) -> bool {
-    match (given.as_f64(), own.as_f64().filter(|_| own.is_f64())) {
-        (Some(given), Some(own)) => given == own || f64::from(given as f32) == own,
-        _ => given == own,
-    }
+    if own.is_f64() { given.as_f64() == own.as_f64() } else { given == own }
 }
 
 fn described<'a>(ports: impl Iterator<Item = &'a Port>) -> Vec<Described<'a>> {

@@ -41,10 +41,10 @@ pub(super) struct Options {
     /// The most bytes in a request's body. A longer one gets 413
     #[arg(long, value_name = "BYTES", default_value_t = 64 << 20)]
     pub max_body: usize,
-    /// The most calls to run at once [default: one for each core, or 2 on a GPU]
+    /// The most calls to run at once. On the CPU there are never more than cores [default: one for each core, or 2 on a GPU]
     #[arg(long, value_name = "CALLS")]
     workers: Option<NonZeroU16>,
-    /// How long to wait for a request's body, and after SIGTERM for the last answers
+    /// How long to wait for a request's body, for a client to read on, and after SIGTERM for the last answers
     #[arg(long, value_name = "SECONDS", default_value = "25")]
     timeout: NonZeroU32,
     /// A .safetensors file with the external tensors, by name
@@ -54,8 +54,11 @@ pub(super) struct Options {
 
 impl Options {
     pub fn workers(&self) -> usize {
-        let usual = if self.device == Device::Cpu { Team::size() } else { GPU_WORKERS };
-        self.workers.map_or(usual, |count| count.get().into())
+        let asked = self.workers.map(|count| usize::from(count.get()));
+        match self.device {
+            Device::Cpu => asked.unwrap_or(usize::MAX).min(Team::size()),
+            Device::Cuda(_) => asked.unwrap_or(GPU_WORKERS),
+        }
     }
 
     pub fn timeout(&self) -> Duration {

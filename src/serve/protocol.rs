@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use serde_json::{Map, Value, json};
@@ -101,11 +102,12 @@ struct TensorParameters {
     binary_data_size: Option<usize>,
 }
 
-/// Triton's other parameters, for classes and shared memory, ask for another answer. So they must not pass unnoticed.
 #[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
 struct OutputParameters {
     binary_data: Option<bool>,
+    /// These two extensions of Triton's ask for another kind of answer, so they must not pass unnoticed.
+    classification: Option<IgnoredAny>,
+    shared_memory_region: Option<IgnoredAny>,
 }
 
 impl Request {
@@ -195,7 +197,9 @@ impl Wanted {
     /// Refuses a request for what the model never gives, before it is called.
     pub fn check(&self, model: &Model) -> Result<()> {
         let mut seen = BTreeSet::new();
-        for RequestOutput { name, .. } in &self.outputs {
+        for RequestOutput { name, parameters } in &self.outputs {
+            let is_plain = |own: &OutputParameters| own.classification.or(own.shared_memory_region).is_none();
+            ensure!(parameters.iter().all(is_plain), Argument, "there is no `classification` or shared memory");
             ensure!(seen.insert(name), Argument, "the output {name:?} is asked for twice");
             let names = || model.outputs().into_iter().map(|output| output.name).collect::<Vec<_>>();
             ensure!(model.has_output(name), Argument, "there is no output {name:?}, only {:?}", names());

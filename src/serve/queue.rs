@@ -11,7 +11,7 @@ use std::time::Instant;
 use rayon::{ThreadPool, ThreadPoolBuilder};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
 
-use super::batch;
+use super::batch::{self, Rows};
 use super::call::{Call, Named};
 use super::metrics::Metrics;
 use super::model::Model;
@@ -41,8 +41,8 @@ pub(super) type Place = OwnedSemaphorePermit;
 struct Job {
     model: Arc<Model>,
     call: Call,
-    /// How many rows it has, if it can be joined with others.
-    rows: Option<usize>,
+    /// Set if it can be joined with others.
+    rows: Option<Rows>,
     queued: Instant,
     place: Place,
     reply: oneshot::Sender<(Result<Named>, Place)>,
@@ -104,17 +104,19 @@ impl Queue {
             return None;
         };
         let mut others = Vec::new();
-        if let (Some(batching), Some(mut total)) = (first.model.batching(&first.call), first.rows) {
+        if let (Some(batching), Some(Rows { count: mut total, rest })) = (first.model.batching(&first.call), first.rows)
+        {
             for job in std::mem::take(&mut state.waiting) {
-                let fits = |rows: &usize| {
+                let fits = |rows: &Rows| {
                     let joins = |own| batching.can_join(&first.call, own, &job.call);
-                    total + rows <= batching.most_rows
+                    rows.rest == rest
+                        && total + rows.count <= batching.most_rows
                         && Arc::ptr_eq(&job.model, &first.model)
                         && job.model.batching(&job.call).is_some_and(joins)
                 };
                 match job.rows.filter(fits) {
                     Some(rows) => {
-                        total += rows;
+                        total += rows.count;
                         others.push(job);
                     }
                     None => state.waiting.push_back(job),
@@ -138,7 +140,7 @@ impl Queue {
     fn outcomes(&self, jobs: &[Job]) -> Vec<Result<Named>> {
         let (model, started) = (&jobs[0].model, Instant::now());
         let outputs = match jobs {
-            [only] => model.run(&only.call).map(|outputs| vec![outputs]),
+            [only] => model.run(&only.call, None).map(|outputs| vec![outputs]),
             _ => run_joined(model, jobs),
         };
         match outputs {
@@ -159,7 +161,7 @@ impl Queue {
 
 fn run_joined(model: &Model, jobs: &[Job]) -> Result<Vec<Named>> {
     let calls: Vec<&Call> = jobs.iter().map(|job| &job.call).collect();
-    let rows: Vec<usize> = jobs.iter().flat_map(|job| job.rows).collect();
+    let rows: Vec<usize> = jobs.iter().flat_map(|job| job.rows).map(|rows| rows.count).collect();
     let batching = model.batching(calls[0]).expect("only such calls are joined");
-    batch::split(&model.run(&batching.join(&calls)?)?, &rows)
+    Ok(batch::split(&model.run(&batching.join(&calls)?, Some(batching))?, &rows))
 }

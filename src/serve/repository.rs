@@ -3,7 +3,9 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::{Arc, PoisonError, RwLock};
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
+
+use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::metrics::Metrics;
 use super::model::Model;
@@ -11,10 +13,14 @@ use super::options::Options;
 use crate::aot::Loader;
 use crate::artifact::{Source, fingerprint};
 use crate::base::observe::say;
-use crate::base::{Error, Result, ensure};
+use crate::base::{Buffer, Error, ErrorKind, Result, ensure};
+use crate::checkpoint::load_safetensors;
+use crate::tensor::Tensor;
 
 /// How often the file is looked at. Notifications would miss a change on a network's file system, or of a link's target.
 const POLL: Duration = Duration::from_millis(200);
+/// How long after a failure that may pass, such as full memory, the same files are tried again.
+const RETRY: Duration = Duration::from_secs(10);
 
 pub(super) struct Repository {
     current: RwLock<Arc<Loaded>>,
@@ -22,7 +28,7 @@ pub(super) struct Repository {
 
 /// A request keeps the model that it began with, so an old artifact lives until the last of them ends.
 pub(super) struct Loaded {
-    /// It depends on the file's contents alone, so all replicas agree on it.
+    /// It depends on the files' contents alone, so all replicas agree on it.
     pub version: String,
     pub models: BTreeMap<String, Arc<Model>>,
 }
@@ -31,8 +37,8 @@ impl Repository {
     /// Loads the artifact, and starts the thread that watches it.
     pub fn open(options: Options, metrics: Arc<Metrics>) -> Result<Arc<Repository>> {
         options.device.check()?;
-        let seen = Stamp::of(&options.file);
-        let loaded = Loaded::new(&options)?;
+        let seen = Stamp::of_files(&options);
+        let loaded = Files::read(&options)?.load(&options)?;
         loaded.announce(&metrics);
         let repository = Arc::new(Repository { current: RwLock::new(Arc::new(loaded)) });
         let watched = repository.clone();
@@ -44,38 +50,60 @@ impl Repository {
         self.current.read().unwrap_or_else(PoisonError::into_inner).clone()
     }
 
-    fn watch(&self, mut seen: Option<Stamp>, options: &Options, metrics: &Metrics) {
+    fn watch(&self, mut seen: Vec<Option<Stamp>>, options: &Options, metrics: &Metrics) {
+        let mut retry = None;
         loop {
             std::thread::sleep(POLL);
-            let stamp = Stamp::of(&options.file);
-            if std::mem::replace(&mut seen, stamp) == stamp {
+            let stamps = Stamp::of_files(options);
+            if stamps == seen && retry.is_none_or(|due| Instant::now() < due) {
                 continue;
             }
-            match Loaded::new(options).map(Arc::new) {
-                Ok(next) => {
-                    // The old one is dropped after the lock is released.
-                    let _old =
-                        std::mem::replace(&mut *self.current.write().unwrap_or_else(PoisonError::into_inner), next);
-                    self.current().announce(metrics);
-                }
-                Err(error) => {
-                    say(format_args!("keeping version {}: {}", self.current().version, error.message()));
-                    metrics.loads.with_label_values(&["failure"]).inc();
-                }
+            (seen, retry) = (stamps, None);
+            if let Err(error) = self.reload(options, metrics) {
+                say(format_args!("keeping version {}: {}", self.current().version, error.message()));
+                metrics.loads.with_label_values(&["failure"]).inc();
+                let may_pass = matches!(error.kind(), ErrorKind::Io | ErrorKind::Limit | ErrorKind::Device);
+                retry = (may_pass && !seen.contains(&None)).then(|| Instant::now() + RETRY);
             }
         }
     }
+
+    /// The version that is being served is not replaced by itself, so its globals keep their values.
+    fn reload(&self, options: &Options, metrics: &Metrics) -> Result<()> {
+        let next = Arc::new(Files::read(options)?.load(options)?);
+        if next.version != self.current().version {
+            // The old one is dropped after the lock is released.
+            let _old = std::mem::replace(&mut *self.current.write().unwrap_or_else(PoisonError::into_inner), next);
+            self.current().announce(metrics);
+        }
+        Ok(())
+    }
 }
 
-impl Loaded {
-    fn new(options: &Options) -> Result<Loaded> {
-        let path = &options.file;
-        // The server has a copy of its own, since `cp` over a mapped file would change the code while it runs.
-        let file = Source::from(path).read()?;
-        let loader = Loader::with_externals(options.externals.as_deref(), options.device)?;
+/// The server's own copies, since `cp` over a mapped file would change the code while it runs.
+struct Files {
+    artifact: Buffer,
+    externals: BTreeMap<String, Tensor>,
+    version: String,
+}
+
+impl Files {
+    fn read(options: &Options) -> Result<Files> {
+        let artifact = Source::from(&options.file).read()?;
+        let externals = options.externals.as_ref().map(load_safetensors).transpose()?.unwrap_or_default();
+        let mut checksum = fingerprint(artifact.bytes());
+        for (name, tensor) in &externals {
+            let array = tensor.host_array()?;
+            let heading = format!("{name:?}: {}{:?}", array.dtype(), array.shape());
+            checksum = xxh3_64_with_seed(array.bytes(), xxh3_64_with_seed(heading.as_bytes(), checksum));
+        }
+        Ok(Files { artifact, externals, version: format!("{checksum:016x}") })
+    }
+
+    fn load(self, options: &Options) -> Result<Loaded> {
         // SAFETY: the help says that the file's code will run.
-        let artifact = unsafe { loader.load_buffer(&file) };
-        let artifact = artifact.map_err(|error| Loader::advise_externals(error.about(path.display())))?;
+        let artifact = unsafe { Loader::with_externals(&self.externals, options.device).load_buffer(&self.artifact) };
+        let artifact = artifact.map_err(|error| Loader::advise_externals(error.about(options.file.display())))?;
         for name in options.batch.iter().flatten() {
             artifact.function(name).map_err(|error| error.about("--batch"))?;
         }
@@ -88,9 +116,11 @@ impl Loaded {
             let is_new = models.insert(name.to_string(), Arc::new(model)).is_none();
             ensure!(is_new, Argument, "--name is {name:?}, which is another of the artifact's functions");
         }
-        Ok(Loaded { version: fingerprint(file.bytes()), models })
+        Ok(Loaded { version: self.version, models })
     }
+}
 
+impl Loaded {
     fn announce(&self, metrics: &Metrics) {
         say(format_args!("serving version {} of the models {:?}", self.version, self.models.keys()));
         metrics.artifact.reset();
@@ -110,6 +140,11 @@ struct Stamp {
 }
 
 impl Stamp {
+    /// For the artifact, and the externals if there are any.
+    fn of_files(options: &Options) -> Vec<Option<Stamp>> {
+        [&options.file].into_iter().chain(&options.externals).map(|path| Stamp::of(path)).collect()
+    }
+
     fn of(path: &Path) -> Option<Stamp> {
         #[cfg(unix)]
         use std::os::unix::fs::MetadataExt;

@@ -14,7 +14,7 @@ use super::metrics::{self, Metrics};
 use super::model::Model;
 use super::options::Options;
 use super::protocol::{self, JSON_LENGTH, Request};
-use super::queue::Queue;
+use super::queue::{Place, Queue};
 use super::repository::{Loaded, Repository};
 use crate::base::observe::say;
 use crate::base::{Error, ErrorKind};
@@ -151,14 +151,18 @@ impl Server {
         let bytes = tokio::time::timeout(self.options.timeout(), self.read(body)).await;
         let bytes = bytes.map_err(|elapsed| Refusal(StatusCode::REQUEST_TIMEOUT, late(elapsed)))??;
 
-        let Request { inputs, parameters, wanted } =
-            Request::decode(&bytes, json_length).map_err(Refusal::bad_request)?;
-        drop(bytes);
-        wanted.check(model).map_err(Refusal::bad_request)?;
-        let call = model.bind(&inputs, &parameters).map_err(Refusal::bad_request)?;
-        let (outputs, _place) = self.queue.run(model.clone(), call, place).await.map_err(Refusal::of_call)?;
+        let decoded = keeping_others_going(bytes.len(), move || {
+            let Request { inputs, parameters, wanted } = Request::decode(&bytes, json_length)?;
+            wanted.check(model)?;
+            Ok((model.bind(&inputs, &parameters)?, wanted))
+        });
+        let (call, wanted) = decoded.map_err(Refusal::bad_request)?;
+        let (outputs, place) = self.queue.run(model.clone(), call, place).await.map_err(Refusal::of_call)?;
 
-        let (body, json_length) = wanted.encode(&model.name, version, &outputs).map_err(Refusal::bad_request)?;
+        let size = outputs.iter().map(|(_, array)| array.byte_len()).sum();
+        let encoded = keeping_others_going(size, || wanted.encode(&model.name, version, &outputs));
+        let (bytes, json_length) = encoded.map_err(Refusal::bad_request)?;
+        let body = Bytes::from_owner(Answer { bytes, _place: place });
         let Some(json_length) = json_length else { return Ok(response("application/json", body)) };
         let mut response = response("application/octet-stream", body);
         response.headers_mut().insert(JSON_LENGTH, json_length.into());
@@ -183,6 +187,25 @@ impl Server {
         }
         Err(Refusal(StatusCode::PAYLOAD_TOO_LARGE, format!("the body has {length} bytes, and the limit is {limit}")))
     }
+}
+
+/// An answer keeps its request's place until it has been sent, so clients that do not read cannot fill the memory.
+struct Answer {
+    bytes: Vec<u8>,
+    _place: Place,
+}
+
+impl AsRef<[u8]> for Answer {
+    fn as_ref(&self) -> &[u8] {
+        &self.bytes
+    }
+}
+
+/// Does `work` on so many `bytes`. If they are many, another thread takes over this one's connections meanwhile, so that a
+/// probe is not kept waiting.
+fn keeping_others_going<T>(bytes: usize, work: impl FnOnce() -> T) -> T {
+    const MANY: usize = 1 << 20;
+    if bytes < MANY { work() } else { tokio::task::block_in_place(work) }
 }
 
 /// The model, and what is left of the path after its version.

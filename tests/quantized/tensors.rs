@@ -128,7 +128,10 @@ fn an_argument_is_guarded_and_read_in_its_blocks() -> Result<()> {
     assert!(relative_error(&f.call((&x, &small))?, &x.linear(&small, None)) < 1e-6);
     let refusal = |weight: &Tensor| f.call::<_, Tensor>((&x, weight)).unwrap_err().to_string();
     assert!(refusal(&weight).contains("args.1 is a tensor, but the function was compiled for a tensor in Q4_0"));
-    assert!(refusal(&weight.quantize(Q8_0)).contains("args.1.quantization is \"Q8_0\""));
+    assert!(
+        refusal(&weight.quantize(Q8_0))
+            .contains("args.1 is a tensor in Q8_0, but the function was compiled for a tensor in Q4_0")
+    );
     Ok(())
 }
 

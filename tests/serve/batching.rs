@@ -73,6 +73,17 @@ fn a_variant_for_one_row_keeps_no_request_from_a_batch() -> Result<()> {
 }
 
 #[test]
+fn a_variant_whose_rows_cannot_be_cut_apart_gets_no_batch() -> Result<()> {
+    let wide = Tensor::fake((Dim::dynamic("rows", 1..=8), 3), DType::F32);
+    let pairs = compile(|x: &Tensor| x.matmul(&x.t())).aot_compile(&wide)?;
+    let server = Served::new(with_spin(times(2.0)?.or(pairs))?, "--workers 1 --batch=main");
+    let bodies = [1, 2, 3].map(|first| json!({"inputs": [input("args.0", "FP32", &[1, 3], json!([first, 0, 0]))]}));
+    let (replies, calls) = joined(&server, &bodies);
+    assert_eq!((calls, &replies[2].ok()["outputs"][0]["data"]), (3, &json!([9.0])));
+    Ok(())
+}
+
+#[test]
 fn a_function_whose_rows_cannot_be_cut_apart_is_refused() -> Result<()> {
     let of = |f: fn(&Tensor) -> Vec<Tensor>| compile(f).aot_compile(&rows());
     let x = rows();

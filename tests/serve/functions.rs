@@ -76,6 +76,29 @@ fn parameters_and_inputs_choose_among_variants() -> Result<()> {
 }
 
 #[test]
+fn each_float_chooses_its_own_variant() -> Result<()> {
+    let f = compile(|x: &Tensor, shift: &f64| x + *shift);
+    let variants = [1.0, 1.000000001, f64::INFINITY, f64::NEG_INFINITY]
+        .map(|shift| f.aot_compile((&Tensor::scalar(0f64), &shift)));
+    let server = Served::new(variants.into_iter().reduce(|all, next| Ok(all?.or(next?))).unwrap()?, "");
+    for shift in [json!(1.0), json!(1.000000001), json!("Infinity"), json!("-Infinity")] {
+        let body = json!({"inputs": [input("args.0", "FP64", &[], json!(0))], "parameters": {"args.1": shift}});
+        assert_eq!(outputs(&server, "main", body)["result"][0], shift);
+    }
+    Ok(())
+}
+
+#[test]
+fn leaves_with_one_path_get_names_of_their_own() -> Result<()> {
+    type ByPairs = BTreeMap<(u8, u8), Tensor>;
+    let example: ByPairs = [(0, 0), (0, 1)].map(|key| (key, Tensor::scalar(0f32))).into();
+    let server = Served::new(compile(|all: &ByPairs| all.map_tensors(|x| x * 2.0)).aot_compile(&example)?, "");
+    let body = json!({"inputs": [scalar("args.0[a tuple of 2]#2", 2.0), scalar("args.0[a tuple of 2]", 1.0)]});
+    assert_eq!(outputs(&server, "main", body), json!({"result[a tuple of 2]": [2.0], "result[a tuple of 2]#2": [4.0]}));
+    Ok(())
+}
+
+#[test]
 fn no_update_of_a_global_is_lost() -> Result<()> {
     let total = Global::new("total", Tensor::scalar(0f32));
     let add = compile(|x: &Tensor| total.set(total.get() + x)).aot_compile(&Tensor::scalar(0f32))?;
@@ -89,6 +112,9 @@ fn no_update_of_a_global_is_lost() -> Result<()> {
             });
         }
     });
+    // A file that is only written again does not reset the global.
+    server.replace(&std::fs::read(&server.file).unwrap());
+    std::thread::sleep(std::time::Duration::from_millis(500));
     assert_eq!(outputs(&server, "read", json!({"inputs": []}))["result"], json!([400.0]));
     Ok(())
 }
@@ -112,6 +138,12 @@ fn externals_come_from_a_file() -> Result<()> {
     save_safetensors(folder.path().join("scale.safetensors"), [("scale", Tensor::scalar(7f32))])?;
     let server = Server::start(&folder.path().join("f.kiln"), "--externals scale.safetensors");
     assert_eq!(outputs(&server, "main", one_row(2.0))["result"], json!([14.0, 7.0]));
+
+    let version = server.get("/v2/models/main").ok()["versions"].take();
+    save_safetensors(folder.path().join("scale.safetensors"), [("scale", Tensor::scalar(8f32))])?;
+    server.wait_for("loads_total{outcome=\"success\"}", 2);
+    assert_eq!(outputs(&server, "main", one_row(2.0))["result"], json!([16.0, 8.0]));
+    assert_ne!(server.get("/v2/models/main").ok()["versions"], version);
     Ok(())
 }
 

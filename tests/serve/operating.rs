@@ -65,7 +65,21 @@ fn a_body_that_is_too_long_or_too_slow_is_refused() -> Result<()> {
     server.connect().ask(chunked("1\r\n \r\n").as_bytes()).assert_refused(413, "the limit is 1000");
 
     half_sent(&server).0.receive().unwrap().assert_refused(408, "within 1s");
-    assert_eq!(server.metric("held_requests"), 0.0);
+    server.wait_for("held_requests", 0);
+    Ok(())
+}
+
+#[test]
+fn an_answer_that_is_not_read_keeps_its_place_for_a_time() -> Result<()> {
+    let large = compile(|x: &Tensor| x.tile([1, 8 << 20])).aot_compile(&crate::rows())?;
+    let (server, mut body) = (Served::new(large, "--queue 1 --timeout 2"), one_row(1.0));
+    body["parameters"] = json!({"binary_data_output": true});
+    let mut stalled = server.connect();
+    stalled.send(&inference("main", &body, b""));
+    server.wait_for("requests_total{code=\"200\",model=\"main\"}", 1);
+    server.infer("main", &body).assert_refused(503, "holds 1 requests");
+    server.wait_for("held_requests", 0);
+    assert!(stalled.receive().is_err());
     Ok(())
 }
 
@@ -96,15 +110,13 @@ fn a_replaced_file_is_loaded_and_a_bad_one_is_not() -> Result<()> {
     assert!(["cut short", "--batch cannot", "cannot read"].iter().all(|cause| server.log().contains(cause)));
 
     // As `cp` would, this writes into the file that is being served.
-    server.replace(&thrice);
+    server.replace(&bytes_of(times(5.0)?)?);
     server.wait_for(LOADED, 3);
     std::fs::write(&server.file, b"").unwrap();
-    assert_eq!(factor(), 3.0);
+    assert_eq!(factor(), 5.0);
     std::fs::write(&server.file, bytes_of(times(4.0)?)?).unwrap();
-    while factor() != 4.0 {
-        assert!(server.metric(FAILED) < 9.0);
-        std::thread::sleep(std::time::Duration::from_millis(20));
-    }
+    server.wait_for(LOADED, 4);
+    assert_eq!(factor(), 4.0);
     Ok(())
 }
 

@@ -99,7 +99,7 @@ fn a_request_chooses_its_outputs_and_mixes_json_with_bytes() -> Result<()> {
     let binary = json!({"name": "args.1", "datatype": "UINT8", "shape": [2, 2], "parameters": {"binary_data_size": 4}});
     let body = json!({
         "inputs": [binary, input("args.0", "UINT8", &[2, 2], json!([[5, 6], [7, 8.0]]))],
-        "outputs": [{"name": "result.2"}, {"name": "result.0", "parameters": {"binary_data": false}}],
+        "outputs": [{"name": "result.2"}, {"name": "result.0", "parameters": {"binary_data": false, "other": 1}}],
         "parameters": {"binary_data_output": true, "priority": 1},
     });
     let reply = server.connect().ask(&inference("main", &body, &[1, 2, 3, 4]));
@@ -180,7 +180,7 @@ fn a_malformed_request_gets_its_cause_and_the_connection_lives_on() -> Result<()
     }
     connection.ask(&inference("main", &one_row(1.0), b"")).ok();
     assert_eq!(server.connect().ask(b"not HTTP\r\n\r\n").status, 400);
-    assert_eq!(server.metric("held_requests"), 0.0);
+    server.wait_for("held_requests", 0);
     Ok(())
 }
 

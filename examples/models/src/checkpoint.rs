@@ -100,7 +100,7 @@ impl Checkpoint {
 fn in_blocks(matrix: &Tensor, quantization: Option<Quantization>) -> Result<Tensor> {
     let Some(quantization) = quantization else { return Ok(matrix.clone()) };
     // Blocks that stood for halves would have each widened value rounded to one.
-    let stored = Tree::quantize(&matrix.cast(DType::F32), quantization);
+    let stored = Tree::quantize_weights(&matrix.cast(DType::F32), quantization);
     stored.check()?;
     Ok(stored)
 }

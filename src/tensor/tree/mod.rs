@@ -102,7 +102,7 @@ pub trait Tree: Sized {
         self.quantize_weights_with(|_, _| Some(quantization))
     }
 
-    /// Like [`quantize`](Tree::quantize), with a `rule` that says how each of those weights is stored, or with `None` that
+    /// Like [`quantize_weights`](Tree::quantize_weights), with a `rule` that says how each of those weights is stored, or with `None` that
     /// it is left alone. It is given the name that the weight has in a [`state_dict`](crate::nn::state_dict), and the
     /// weight. Of tied ones, it is asked about the first.
     #[must_use]
