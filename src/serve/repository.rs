@@ -38,7 +38,7 @@ impl Repository {
     pub fn open(options: Options, metrics: Arc<Metrics>) -> Result<Arc<Repository>> {
         options.device.check()?;
         let seen = Stamp::of_files(&options);
-        let loaded = Files::read(&options)?.load(&options)?;
+        let loaded = Loaded::read(&options)?;
         loaded.announce(&metrics);
         let repository = Arc::new(Repository { current: RwLock::new(Arc::new(loaded)) });
         let watched = repository.clone();
@@ -70,7 +70,7 @@ impl Repository {
 
     /// The version that is being served is not replaced by itself, so its globals keep their values.
     fn reload(&self, options: &Options, metrics: &Metrics) -> Result<()> {
-        let next = Arc::new(Files::read(options)?.load(options)?);
+        let next = Arc::new(Loaded::read(options)?);
         if next.version != self.current().version {
             // The old one is dropped after the lock is released.
             let _old = std::mem::replace(&mut *self.current.write().unwrap_or_else(PoisonError::into_inner), next);
@@ -80,29 +80,13 @@ impl Repository {
     }
 }
 
-/// The server's own copies, since `cp` over a mapped file would change the code while it runs.
-struct Files {
-    artifact: Buffer,
-    externals: BTreeMap<String, Tensor>,
-    version: String,
-}
-
-impl Files {
-    fn read(options: &Options) -> Result<Files> {
-        let artifact = Source::from(&options.file).read()?;
+impl Loaded {
+    fn read(options: &Options) -> Result<Loaded> {
+        // The server takes its own copy, since `cp` over a mapped file would change the code while it runs.
+        let file = Source::from(&options.file).read()?;
         let externals = options.externals.as_ref().map(load_safetensors).transpose()?.unwrap_or_default();
-        let mut checksum = fingerprint(artifact.bytes());
-        for (name, tensor) in &externals {
-            let array = tensor.host_array()?;
-            let heading = format!("{name:?}: {}{:?}", array.dtype(), array.shape());
-            checksum = xxh3_64_with_seed(array.bytes(), xxh3_64_with_seed(heading.as_bytes(), checksum));
-        }
-        Ok(Files { artifact, externals, version: format!("{checksum:016x}") })
-    }
-
-    fn load(self, options: &Options) -> Result<Loaded> {
         // SAFETY: the help says that the file's code will run.
-        let artifact = unsafe { Loader::with_externals(&self.externals, options.device).load_buffer(&self.artifact) };
+        let artifact = unsafe { Loader::with_externals(&externals, options.device).load_buffer(&file) };
         let artifact = artifact.map_err(|error| Loader::advise_externals(error.about(options.file.display())))?;
         for name in options.batch.iter().flatten() {
             artifact.function(name).map_err(|error| error.about("--batch"))?;
@@ -116,17 +100,25 @@ impl Files {
             let is_new = models.insert(name.to_string(), Arc::new(model)).is_none();
             ensure!(is_new, Argument, "--name is {name:?}, which is another of the artifact's functions");
         }
-        Ok(Loaded { version: self.version, models })
+        Ok(Loaded { version: version(&file, &externals)?, models })
     }
-}
 
-impl Loaded {
     fn announce(&self, metrics: &Metrics) {
         say(format_args!("serving version {} of the models {:?}", self.version, self.models.keys()));
         metrics.artifact.reset();
         metrics.artifact.with_label_values(&[&self.version]).set(1);
         metrics.loads.with_label_values(&["success"]).inc();
     }
+}
+
+fn version(artifact: &Buffer, externals: &BTreeMap<String, Tensor>) -> Result<String> {
+    let mut checksum = fingerprint(artifact.bytes());
+    for (name, tensor) in externals {
+        let array = tensor.host_array()?;
+        let heading = format!("{name:?}: {}{:?}", array.dtype(), array.shape());
+        checksum = xxh3_64_with_seed(array.bytes(), xxh3_64_with_seed(heading.as_bytes(), checksum));
+    }
+    Ok(format!("{checksum:016x}"))
 }
 
 /// What tells one file at a path from the next.
