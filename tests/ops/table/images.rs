@@ -212,7 +212,7 @@ fn resampling() -> Vec<Vec<Row>> {
             |x| x.interpolate(Resize::size([2, 4]).mode(Interpolation::Area)) => "F.interpolate(x, (2, 4), mode='area')", WIDE;
         }
         Close {
-            |x, g| x.grid_sample(g, Linear, 0, false) => "F.grid_sample(x, g, 'bilinear', 'zeros', False)", POINTS,
+            |x, g| x.grid_sample(g, Interpolation::Linear, 0, false) => "F.grid_sample(x, g, 'bilinear', 'zeros', False)", POINTS,
                 "f32[0,1,2,2] f32[0,1,1,2]; f32[1,1,2,2] f32[2,1,1,2]; f32[1,1,2,2] f32[1,1,1,3]; \
                  f32[1,1,2,2] f64[1,1,1,2]";
             |x, g| x.grid_sample(g, Nearest, 0, false) => "F.grid_sample(x, g, 'nearest')", POINTS;

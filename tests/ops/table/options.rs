@@ -3,7 +3,7 @@
 
 /// Those that no op has: their names, and what to do without them.
 pub const NOWHERE: &[(&str, &str)] = &[
-    ("device layout memory_format pin_memory non_blocking copy", "A tensor is on the CPU, and shows no layout."),
+    ("device layout memory_format pin_memory non_blocking copy", "`to` moves a tensor, and it shows no layout."),
     ("out inplace", "Tensors are immutable, and compiled code reuses their memory."),
     ("dtype", "Only an op that makes a tensor from a shape takes one. Otherwise `cast` the operand."),
     ("generator", "Pass a seed."),
