@@ -3,7 +3,7 @@
 use std::io::Read;
 use std::path::Path;
 
-use py_literal::Value;
+use serde::Deserialize;
 
 use crate::base::{Array, Buffer, DType, Result, element_count, ensure, error, write_atomically};
 
@@ -71,25 +71,29 @@ pub(super) fn read(mut file: impl Read) -> Result<Array> {
     Array::from_bytes(dtype, &shape, Buffer::copy_of(&bytes)?)?.permute(&order).to_dense()
 }
 
+/// A header is a Python literal. One of plain numbers becomes JSON by a few replacements.
 fn parse(text: &str) -> Result<Header> {
-    // The parser is slow on nested brackets, and only an array of records has any.
+    #[derive(Deserialize)]
+    struct Entries {
+        descr: String,
+        fortran_order: bool,
+        shape: Vec<usize>,
+    }
+    const TO_JSON: [(&str, &str); 7] =
+        [("'", "\""), ("(", "["), (")", "]"), (",]", "]"), (",}", "}"), ("True", "true"), ("False", "false")];
+
+    // Only an array of records has more brackets than the dictionary's and the shape's.
     let is_plain = text.matches(['{', '[', '(']).count() <= 2;
     ensure!(is_plain, DType, "it holds records, and a tensor holds plain numbers");
-    let invalid = || error!(Format, "its header is not valid: {:?}", text.trim().chars().take(120).collect::<String>());
-    let Ok(Value::Dict(entries)) = text.trim().parse() else { return Err(invalid()) };
-    let entry = |name: &str| {
-        entries.iter().find(|(key, _)| key.as_string().is_some_and(|key| key == name)).map(|(_, value)| value)
-    };
-    let (Some(Value::String(code)), Some(&Value::Boolean(is_fortran)), Some(Value::Tuple(shape))) =
-        (entry("descr"), entry("fortran_order"), entry("shape"))
-    else {
-        return Err(invalid());
-    };
-    let shape: Option<_> = shape.iter().map(|size| usize::try_from(size.as_integer()?).ok()).collect();
-    let known = CODES.iter().find(|(_, own)| code.strip_prefix(['<', '>', '|', '=']).unwrap_or(code) == *own);
+    let tight = text.split(',').map(str::trim).collect::<Vec<_>>().join(",");
+    let json = TO_JSON.iter().fold(tight, |text, (python, json)| text.replace(python, json));
+    let Entries { descr: code, fortran_order: is_fortran, shape } = serde_json::from_str(&json).map_err(|_| {
+        error!(Format, "its header is not valid: {:?}", text.trim().chars().take(120).collect::<String>())
+    })?;
+    let known = CODES.iter().find(|(_, own)| code.strip_prefix(['<', '>', '|', '=']).unwrap_or(&code) == *own);
     let supported = "bool, uint8, int8, int32, int64, float16, float32 and float64";
     let &(dtype, _) = known.ok_or_else(|| error!(DType, "its dtype is {code:?}, and tensors hold only {supported}"))?;
-    Ok(Header { dtype, is_big_endian: code.starts_with('>'), is_fortran, shape: shape.ok_or_else(invalid)? })
+    Ok(Header { dtype, is_big_endian: code.starts_with('>'), is_fortran, shape })
 }
 
 pub(super) fn write(path: &Path, array: &Array) -> Result<()> {
