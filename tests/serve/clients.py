@@ -1,4 +1,4 @@
-"""Holds the server to the clients of Triton, KServe and Prometheus, when it is started as the KServe manifest starts it.
+"""Holds the server, started as the KServe manifest starts it, to the clients of Triton, KServe and Prometheus.
 
 usage: clients.py SERVER FOLDER, where FOLDER has the model.kiln that the test in protocol.rs writes
 """
@@ -9,7 +9,6 @@ import subprocess
 import sys
 import urllib.request
 from pathlib import Path
-from typing import Any
 
 import kserve
 import numpy as np
@@ -24,12 +23,14 @@ ROWS = np.array([[1.5, -2], [3, 0.1]], np.float32)
 LISTS = [np.array([1, 0, 0, 7]).astype(dtype) for dtype in ["?", "u1", "i1", "i4", "i8", "f2", "f4", "f8"]]
 
 
-def check_fields(value: Any, kind: str) -> None:
+def check_fields(value: object, kind: str) -> None:
     """Each field of `value` must be one that KServe's generated class for `kind` has, if it has one."""
     if kind.startswith("list["):
+        assert isinstance(value, list), f"{value!r} is no {kind}"
         for item in value:
             check_fields(item, kind[5:-1])
     elif known := getattr(kserve.models, kind, None):
+        assert isinstance(value, dict), f"{value!r} is no {kind}"
         kinds = {known.attribute_map[name]: own for name, own in known.openapi_types.items()}
         for field, inner in value.items():
             check_fields(inner, kinds[field])
