@@ -163,6 +163,7 @@ fn explain_gives_the_line_of_each_break_guard_recompile_and_kernel() -> Result<(
     let reason = |function: fn(&Tensor) -> Tensor| {
         Ok(compile(function).aot_compile(&random(&[32, 32], 0))?.explain().to_string())
     };
+    has(&reason(|x| x.softmax(-1).sum(0))?, &["same rows"]);
     has(&reason(|x| x.softmax(-1).narrow(1, 0, 20).sum(0))?, &["same rows"]);
     has(&reason(|x| x.softmax(-1).sum(-1).flip(0) + x.sum(-1))?, &["more than the same row"]);
     has(&reason(|x| x.exp().argsort(1, false))?, &["whole tensors"]);

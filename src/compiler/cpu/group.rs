@@ -255,10 +255,12 @@ impl<'a> Grouper<'a> {
             return Err(Obstacle::LongRows);
         }
         let footprints = self.footprints(sweeps, rows);
-        for read in footprints.iter().flat_map(|own| &own.reads) {
-            self.check_own_row(kernel, read.value, &read.offset)?;
+        let mut reads = footprints.iter().flat_map(|own| &own.reads);
+        match reads.try_for_each(|read| self.check_own_row(kernel, read.value, &read.offset)) {
+            // A sum of columns crosses the rows, however many results it has.
+            Err(_) if matches!(first.action, Action::Fold { .. }) && own_rows != rows => Err(Obstacle::OtherRows),
+            outcome => outcome.map(|()| footprints),
         }
-        Ok(footprints)
     }
 
     fn footprints(&self, sweeps: &[Sweep], rows: &Expr) -> Vec<Footprint> {
