@@ -8,7 +8,7 @@ use serde::Serialize;
 use super::amount;
 use super::inspect::show;
 use super::listing::{Described, Listing};
-use crate::base::Result;
+use crate::base::{MAX_ELEMENTS, Result};
 use crate::import::Model;
 
 #[derive(Serialize)]
@@ -59,7 +59,8 @@ impl fmt::Display for Summary<'_> {
         };
         lines.add_tensors("input   ", &self.inputs.iter().map(shown).collect::<Vec<_>>());
         for Size { name, min, max } in &self.dynamic_sizes {
-            lines.add("size    ", format_args!("{} in {min}..={max}", name.escape_debug()));
+            let end = if *max < MAX_ELEMENTS as usize { format!("={max}") } else { String::new() };
+            lines.add("size    ", format_args!("{} in {min}..{end}", name.escape_debug()));
         }
         lines.add_each("output  ", self.outputs.iter().map(|name| (name.escape_debug().to_string(), String::new())));
         lines.fmt(f)

@@ -97,11 +97,14 @@ pub(super) fn contract(precision: Precision, a: &Array, b: &Array, shape: &[usiz
         }),
         DType::F32 => multiply_each::<f32>(a, b, shape, multiply),
         DType::F64 => multiply_each::<f64>(a, b, shape, multiply),
-        dtype => with_element!(dtype, T => multiply_each::<T>(a, b, shape, |a, b| {
-            let widen = |x: T| Wrapping(convert::<T, i64>(x));
-            multiply(a.mapv(widen).view(), b.mapv(widen).view()).into_iter().map(|x| convert(x.0)).collect()
-        })),
+        DType::I32 => multiply_each::<i32>(a, b, shape, multiply_wrapping),
+        _ => multiply_each::<i64>(a, b, shape, multiply_wrapping),
     }
+}
+
+fn multiply_wrapping<T: Element>(a: ArrayView2<'_, T>, b: ArrayView2<'_, T>) -> Vec<T> {
+    let widen = |x: T| Wrapping(convert::<T, i64>(x));
+    multiply(a.mapv(widen).view(), b.mapv(widen).view()).into_iter().map(|x| convert(x.0)).collect()
 }
 
 fn multiply<T: LinalgScalar>(a: ArrayView2<'_, T>, b: ArrayView2<'_, T>) -> Vec<T> {

@@ -31,7 +31,10 @@ fn inputs_and_outputs_keep_the_files_names_and_order() -> Result<()> {
         }
     }
     desk.prints("inspect m.kiln", &["input x: f32[rows, 2]\n  input a: f32[2]", "rows in 1..=8"]);
-    desk.prints("inspect m.onnx", &["input   x: f32[rows, 2]\ninput   a: f32[2]", "size    rows in 0..=", "output  y"]);
+    desk.prints(
+        "inspect m.onnx",
+        &["input   x: f32[rows, 2]\ninput   a: f32[2]", "size    rows in 0..\n", "output  y"],
+    );
     desk.prints("bench m.onnx --seconds 0.01 --size rows=4", &["y_node"]);
     fs::copy(crate::pt2::programs().join("stateful.pt2"), desk.path("s.pt2")).unwrap();
     desk.prints("inspect s.pt2 --json", &["\"signal.0\"", "\"max\": 50"]);
