@@ -47,7 +47,7 @@ pub(super) async fn listen(server: Arc<Server>) -> Result<()> {
         }
     }
     drop(listener);
-    say(format_args!("stopping after {} requests", server.queue.places_taken()));
+    say(format_args!("stopping, with {} requests still to answer", server.queue.places_taken()));
     let timeout = server.options.timeout();
     if tokio::time::timeout(timeout, open.shutdown()).await.is_err() {
         say(format_args!("closing the connections that are still open after {timeout:?}"));

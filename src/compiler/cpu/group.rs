@@ -18,7 +18,7 @@ use crate::compiler::fuse::index::{COLUMN, ROW};
 use crate::compiler::fuse::{Action, Footprint, Read, Storage, Sweep, behind_reshapes, is_control};
 use crate::compiler::plan::{Control, used_results};
 use crate::compiler::typical::{dwarfs_its_operands, typical_step};
-use crate::graph::{Block, NodeId};
+use crate::graph::{Block, NodeId, Op};
 
 /// A sweep takes rows longer than its own only up to this many elements, which fit in L2.
 const LONGEST_ADOPTED_ROW: i64 = 1 << 15;
@@ -255,10 +255,11 @@ impl<'a> Grouper<'a> {
             return Err(Obstacle::LongRows);
         }
         let footprints = self.footprints(sweeps, rows);
+        let is_fold = matches!(self.block[first.node].op, Op::Reduce { .. });
         let mut reads = footprints.iter().flat_map(|own| &own.reads);
         match reads.try_for_each(|read| self.check_own_row(kernel, read.value, &read.offset)) {
             // A sum of columns crosses the rows, however many results it has.
-            Err(_) if matches!(first.action, Action::Fold { .. }) && own_rows != rows => Err(Obstacle::OtherRows),
+            Err(_) if is_fold && own_rows != rows => Err(Obstacle::OtherRows),
             outcome => outcome.map(|()| footprints),
         }
     }
