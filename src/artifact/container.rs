@@ -174,14 +174,14 @@ impl<'a> Reader<'a> {
 
     /// A section's bytes, checked and not copied.
     pub fn section(&mut self, section: &Section) -> Result<Buffer> {
-        self.check([section])?;
+        self.check(&[section])?;
         Ok(self.checked[section].clone())
     }
 
     /// Checks the sections that are new, on several threads if they are large.
-    pub fn check<'s>(&mut self, sections: impl IntoIterator<Item = &'s Section>) -> Result<()> {
+    pub fn check(&mut self, sections: &[&Section]) -> Result<()> {
         let (mut new, before) = (HashMap::new(), self.bytes_checked);
-        for section in sections.into_iter().filter(|&section| !self.checked.contains_key(section)) {
+        for section in sections.iter().copied().filter(|&section| !self.checked.contains_key(section)) {
             let start = self.start.saturating_add(section.offset);
             let end = start.saturating_add(section.length);
             self.file.bytes().get(start..end).ok_or_else(|| cut_short(self.file.len(), end))?;
@@ -192,7 +192,7 @@ impl<'a> Reader<'a> {
         }
         let mut new: Vec<(&Section, Range<usize>)> = new.into_iter().collect();
         // A thread that starts with the largest has its other sections taken by the rest.
-        new.sort_by_key(|(section, _)| (Reverse(section.length), section.offset));
+        new.sort_unstable_by_key(|(section, _)| (Reverse(section.length), section.offset));
         let (damaged, bytes) = (AtomicUsize::new(usize::MAX), self.file.bytes());
         let threads = if self.bytes_checked - before < SHARED_FROM { 1 } else { Team::size() };
         Team::default().run(threads, new.len(), &|number, _| {

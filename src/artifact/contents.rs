@@ -17,7 +17,7 @@ pub(crate) struct Contents<'a> {
 impl<'a> Contents<'a> {
     pub fn open(file: &'a Buffer) -> Result<(Index, Contents<'a>)> {
         let (manifest, mut reader) = (container::manifest_of(file.bytes())?, Reader::new(file)?);
-        reader.check(manifest.weights.iter().map(|weight| &weight.section))?;
+        reader.check(&manifest.weights.iter().map(|weight| &weight.section).collect::<Vec<_>>())?;
         let weights = manifest.weights.iter().map(|weight| weight.array(reader.section(&weight.section)?));
         let weights = weights.collect::<Result<_>>()?;
         Ok((manifest, Contents { version: container::version_of(file.bytes()), reader, weights }))
@@ -29,7 +29,11 @@ impl<'a> Contents<'a> {
 
     /// The files that ship with the functions.
     pub fn files(&mut self, manifest: &Index) -> Result<BTreeMap<String, Buffer>> {
-        manifest.files.iter().map(|(name, section)| Ok((name.clone(), self.section(section)?))).collect()
+        let mut files = BTreeMap::new();
+        for (name, section) in &manifest.files {
+            files.insert(name.clone(), self.section(section)?);
+        }
+        Ok(files)
     }
 
     /// The value that the file holds for a global, with its tensors. An external has none.

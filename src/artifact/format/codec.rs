@@ -3,6 +3,9 @@
 use std::cell::Cell;
 
 use bincode::config;
+use bincode::de::read::{Reader, SliceReader};
+use bincode::de::{Decode, Decoder, DecoderImpl};
+use bincode::serde::Compat;
 use serde::de::{DeserializeOwned, Error};
 use serde::{Deserialize, Deserializer, Serialize};
 
@@ -21,14 +24,14 @@ pub(super) fn encode(value: &impl Serialize) -> Result<Vec<u8>> {
 
 pub(super) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
     check_length(bytes)?;
-    // bincode's limit also bounds what a forged length can allocate, so only a large section gets the wide one.
-    let decoded = if bytes.len() <= LIMIT / MOST_WIDENING {
-        bincode::serde::decode_from_slice(bytes, config::standard().with_limit::<LIMIT>())
-    } else {
-        bincode::serde::decode_from_slice(bytes, config::standard().with_limit::<{ LIMIT * MOST_WIDENING }>())
-    };
-    let (value, read) = decoded.map_err(|cause| error!(Format, "a section cannot be decoded: {cause}"))?;
-    ensure!(read == bytes.len(), Format, "a section has {} bytes left over", bytes.len() - read);
+    let damaged = |cause| error!(Format, "a section cannot be decoded: {cause}");
+    let config = config::standard().with_limit::<{ LIMIT * MOST_WIDENING }>();
+    let mut decoder = DecoderImpl::new(SliceReader::new(bytes), config, ());
+    // bincode's limit also bounds what a forged length can allocate. It is part of the decoder's type, and a second
+    // limit would compile all of the decoding again, so what this section cannot need is spent at the start.
+    decoder.claim_bytes_read((LIMIT - bytes.len()) * MOST_WIDENING).map_err(damaged)?;
+    let Compat(value) = Compat::decode(&mut decoder).map_err(damaged)?;
+    ensure!(decoder.reader().peek_read(1).is_none(), Format, "a section has bytes left over");
     Ok(value)
 }
 
@@ -60,6 +63,13 @@ mod tests {
         fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Dropped, D::Error> {
             u64::deserialize(deserializer).map(|_| Dropped)
         }
+    }
+
+    #[test]
+    fn a_forged_length_is_refused_before_it_is_allocated() -> Result<()> {
+        let refusal = decode::<String>(&encode(&(1usize << 20))?).unwrap_err();
+        assert!(refusal.to_string().contains("LimitExceeded"), "{refusal}");
+        Ok(())
     }
 
     #[test]

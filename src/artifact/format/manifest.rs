@@ -5,6 +5,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+use super::by_name::read_by_name;
 use super::v1::{self, Normalizer, Stored};
 use crate::base::{Array, Buffer, Result, ensure, error};
 use crate::graph::{Packed, View};
@@ -21,7 +22,7 @@ const MOST_HIDDEN_INPUTS: usize = 1 << 14;
 const MOST_FILES: usize = 1024;
 
 /// The whole manifest.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize)]
 pub(crate) struct Index {
     pub producer: String,
     pub abi: u32,
@@ -31,18 +32,18 @@ pub(crate) struct Index {
     pub hidden_inputs: Vec<HiddenInputEntry>,
     pub weights: Vec<WeightEntry>,
     /// What ships with the functions, by name.
-    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub files: BTreeMap<String, Section>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize)]
 pub(crate) struct FunctionEntry {
     pub name: String,
     pub variants: Vec<VariantEntry>,
 }
 
 /// The first three fields are for people. The loader takes the signature from the graph.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize)]
 pub(crate) struct VariantEntry {
     pub arguments: String,
     pub results: String,
@@ -52,22 +53,22 @@ pub(crate) struct VariantEntry {
     /// The weight that each of the graph's constants is.
     pub constants: Vec<usize>,
     /// The constants whose weights are panels. Version 1 has none.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[serde(skip_serializing_if = "Vec::is_empty")]
     pub packed: Vec<PackedEntry>,
     /// The hidden inputs that it reads and sets, in the order of its signature.
     pub reads: Vec<usize>,
     pub writes: Vec<usize>,
     pub programs: Vec<ProgramEntry>,
     /// What computes the gradients of its inputs.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub backward: Option<Box<VariantEntry>>,
     /// For an imported model, its inputs in the order of its file. The one argument is a map, which sorts them.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub model_inputs: Option<Vec<String>>,
 }
 
 /// How a constant becomes the matrix whose panels its weight is.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize)]
 pub(crate) struct PackedEntry {
     pub constant: usize,
     pub shape: Vec<usize>,
@@ -82,7 +83,7 @@ pub(crate) enum ViewEntry {
 }
 
 /// A global, or an external tensor.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize)]
 pub(crate) struct HiddenInputEntry {
     pub name: String,
     pub linkage: LinkageEntry,
@@ -93,14 +94,14 @@ pub(crate) struct HiddenInputEntry {
     pub tensors: Vec<usize>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize)]
 pub(crate) struct ProgramEntry {
     /// A name, so that a reader can pass over a target that it does not know.
     pub target: String,
     pub section: Section,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize)]
 pub(crate) struct WeightEntry {
     pub dtype: v1::sizes::DType,
     pub shape: Vec<usize>,
@@ -115,12 +116,23 @@ pub(crate) enum LinkageEntry {
 }
 
 /// A run of bytes, counted from the start of the sections.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize)]
 pub(crate) struct Section {
     pub offset: usize,
     pub length: usize,
     /// In hexadecimal, since JSON readers often keep only 53 bits of a number.
     pub checksum: String,
+}
+
+read_by_name! {
+    Index { producer abi targets builtins functions hidden_inputs weights; files }
+    FunctionEntry { name variants }
+    VariantEntry { arguments results guards backend graph constants reads writes programs; packed backward model_inputs }
+    PackedEntry { constant shape views }
+    HiddenInputEntry { name linkage holds tensors; value }
+    ProgramEntry { target section }
+    WeightEntry { dtype shape section }
+    Section { offset length checksum }
 }
 
 impl Index {

@@ -4,6 +4,7 @@
 //! can get a better canonical form, with no old file harmed: only a conversion changes. Artifacts, the disk cache and
 //! the debug folder all encode through the functions here.
 
+mod by_name;
 mod codec;
 pub(crate) mod manifest;
 #[cfg(test)]

@@ -108,7 +108,12 @@ impl<W, S: Stored<W>> Stored<Vec<W>> for Vec<S> {
     }
 
     fn load(self, sizes: &mut Normalizer) -> Result<Vec<W>> {
-        self.into_iter().map(|item| item.load(sizes)).collect()
+        // `collect` would be several times the code, for each of many types.
+        let mut items = Vec::with_capacity(self.len());
+        for item in self {
+            items.push(item.load(sizes)?);
+        }
+        Ok(items)
     }
 }
 
@@ -118,7 +123,11 @@ impl<A: smallvec::Array, S: Stored<A::Item>> Stored<SmallVec<A>> for Vec<S> {
     }
 
     fn load(self, sizes: &mut Normalizer) -> Result<SmallVec<A>> {
-        self.into_iter().map(|item| item.load(sizes)).collect()
+        let mut items = SmallVec::with_capacity(self.len());
+        for item in self {
+            items.push(item.load(sizes)?);
+        }
+        Ok(items)
     }
 }
 
