@@ -173,3 +173,25 @@ fn a_mistake_passes_through_a_shape_and_through_every_operand() {
     ];
     passed_on.iter().for_each(|tensor| refused(tensor.check(), ErrorKind::Shape, &["cannot view [3] as [7]"]));
 }
+
+/// Narrow dtypes are worked in blocks, and so is an operand that repeats. These rows end within a third block.
+#[test]
+fn long_rows_of_every_dtype_meet_views_and_repeats() -> Result<()> {
+    const LEN: usize = 9001;
+    let element = |row: usize, column: usize| ((row + column * 7) % 11) as i64;
+    let each = |f: &dyn Fn(usize, usize) -> i64| (0..2 * LEN).map(|at| f(at / LEN, at % LEN)).collect::<Vec<_>>();
+    let (values, per_row) = (Tensor::from_vec(each(&element), [2, LEN]), Tensor::from_vec(vec![3i64, 5], [2, 1]));
+    for dtype in [DType::U8, DType::I8, DType::I32, DType::I64, DType::F16, DType::BF16, DType::F32, DType::F64] {
+        let (x, per_row) = (values.cast(dtype), per_row.cast(dtype));
+        let integers = |x: Tensor| x.cast(DType::I64).to_vec::<i64>();
+        let factor = |row: usize| 3 + 2 * row as i64;
+        assert_eq!(integers(&x * &per_row)?, each(&|row, column| element(row, column) * factor(row)), "{dtype}");
+        let mirrored = each(&|row, column| element(row, column) + element(row, LEN - 1 - column));
+        assert_eq!(integers(&x + x.flip(1))?, mirrored, "{dtype}");
+        let is_above = each(&|row, column| (factor(row) > element(row, column)).into());
+        assert_eq!(integers(per_row.gt(&x))?, is_above, "{dtype}");
+        let sums = [0, 1].map(|row| (0..LEN).map(|column| element(row, column)).sum::<i64>());
+        assert_eq!(integers(x.flip(1).cast(DType::F64).t().sum(0))?, sums, "{dtype}");
+    }
+    Ok(())
+}

@@ -2,10 +2,12 @@
 
 use std::borrow::Cow;
 
-use ndarray::{ArrayViewD, Axis, IxDyn, ShapeBuilder};
-use smallvec::{SmallVec, smallvec};
+use ndarray::{ArrayView, ArrayViewD, Axis, Dimension, ShapeBuilder};
+use smallvec::SmallVec;
 
-use super::{Buffer, DType, Device, Element, Result, Scalar, ensure, error, with_element};
+use super::buffer::out_of_memory;
+use super::strided::{self, Offsets};
+use super::{Buffer, DType, Device, Element, Result, Scalar, ensure, with_element};
 
 /// The most axes that a tensor may have.
 pub(crate) const MAX_RANK: usize = 16;
@@ -49,20 +51,21 @@ pub(crate) struct Array {
 }
 
 impl Array {
+    #[inline(never)]
     pub fn from_vec<T: Element>(values: Vec<T>, shape: &[usize]) -> Result<Array> {
-        let count = element_count(shape)?;
-        ensure!(
-            count == values.len(),
-            Shape,
-            "shape {shape:?} holds {count} elements, but {} were given",
-            values.len()
-        );
-        Ok(Array { dtype: T::DTYPE, shape: shape.into(), strides: None, offset: 0, buffer: Buffer::from_vec(values) })
+        Array::from_elements(T::DTYPE, shape, Buffer::from_vec(values))
+    }
+
+    /// The part of [`Array::from_vec`] that is the same for every dtype.
+    fn from_elements(dtype: DType, shape: &[usize], buffer: Buffer) -> Result<Array> {
+        let (count, given) = (element_count(shape)?, buffer.len() / dtype.size_in_bytes());
+        ensure!(count == given, Shape, "shape {shape:?} holds {count} elements, but {given} were given");
+        Ok(Array { dtype, shape: Sizes::from_slice(shape), strides: None, offset: 0, buffer })
     }
 
     /// Collects one value for each element of `shape`. Running out of memory is an error.
     pub fn collect<T: Element>(shape: &[usize], values: impl Iterator<Item = T>) -> Result<Array> {
-        let mut collected = reserve(element_count(shape)?)?;
+        let mut collected = reserve_for(shape)?;
         collected.extend(values);
         Array::from_vec(collected, shape)
     }
@@ -123,18 +126,20 @@ impl Array {
 
     /// The order of axes, outermost first, in which the elements lie with no gaps, if there is one.
     pub fn storage_order(&self) -> Option<Vec<usize>> {
-        let mut order: Vec<usize> = (0..self.shape.len()).collect();
-        if let Some(strides) = &self.strides {
-            order.sort_by_key(|&axis| std::cmp::Reverse(strides[axis]));
+        let mut order: Vec<usize> = Vec::with_capacity(self.shape.len());
+        for axis in 0..self.shape.len() {
+            let is_outside =
+                |other: &usize| self.strides.as_ref().is_none_or(|strides| strides[*other] >= strides[axis]);
+            order.insert(order.partition_point(is_outside), axis);
         }
         self.permute(&order).is_dense().then_some(order)
     }
 
     /// The elements, if they are dense. Panics unless `T` is the dtype.
     pub fn as_slice<T: Element>(&self) -> Option<&[T]> {
-        assert_eq!((T::DTYPE, Device::Cpu), (self.dtype, self.device()));
-        // SAFETY: a dense array has `len` valid elements of its dtype, starting at `as_ptr`.
-        self.is_dense().then(|| unsafe { std::slice::from_raw_parts(self.as_ptr().cast(), self.len()) })
+        let start = self.start_as();
+        // SAFETY: a dense array has `len` valid elements of its dtype, from its start on.
+        self.is_dense().then(|| unsafe { std::slice::from_raw_parts(start, self.len()) })
     }
 
     /// The bytes of the elements. Panics unless they are dense.
@@ -145,15 +150,26 @@ impl Array {
     }
 
     /// The elements in row-major order. Panics unless `T` is the dtype.
+    #[inline(never)]
     pub fn values<T: Element>(&self) -> Result<Cow<'_, [T]>> {
         if let Some(slice) = self.as_slice() {
             return Ok(Cow::Borrowed(slice));
         }
-        let mut values = reserve(self.len())?;
-        let long_axes = self.shape.iter().copied().zip(self.strides()).filter(|(size, _)| *size > 1);
-        // SAFETY: these are the array's own axes, and `T` is its dtype.
-        unsafe { append_strided(self.as_ptr().cast(), &joined(long_axes), &mut values) };
+        let mut values: Vec<T> = reserve(self.len())?;
+        // SAFETY: there is room for each element, and `T` is their dtype.
+        unsafe {
+            self.copy_to(values.as_mut_ptr().cast());
+            values.set_len(self.len());
+        }
         Ok(Cow::Owned(values))
+    }
+
+    /// # Safety
+    /// It must be on the host, and `out` must be aligned and have room for its elements.
+    unsafe fn copy_to(&self, out: *mut u8) {
+        let axes = strided::joined(&self.shape, &self.strides());
+        // SAFETY: these are the array's own axes and width.
+        unsafe { strided::copy(self.dtype.size_in_bytes(), self.as_ptr(), &axes, out) }
     }
 
     /// How many of its last axes make one [`Run`].
@@ -171,27 +187,33 @@ impl Array {
     /// Its elements in row-major order, by runs of so many last `axes`. Panics unless those make a run, `T` is the
     /// dtype, and there are elements.
     pub fn runs<T: Element>(&self, axes: usize) -> impl Iterator<Item = Run<'_, T>> {
-        assert!(
-            axes <= self.axes_in_a_run() && self.len() > 0 && (T::DTYPE, Device::Cpu) == (self.dtype, self.device())
-        );
-        let (strides, outer) = (self.strides(), self.shape.len() - axes);
-        let len: usize = self.shape[outer..].iter().product();
-        let repeats = (outer..strides.len()).any(|axis| self.shape[axis] > 1 && strides[axis] == 0);
-        let (mut index, mut start): (Sizes, *const T) = (smallvec![0; outer], self.as_ptr().cast());
-        (0..self.len() / len).map(move |_| {
-            // SAFETY: `start` is at `index`, which is within the shape, and the last axes are dense there or repeat.
-            let run = unsafe {
-                if repeats { Run::Repeated(*start) } else { Run::Dense(std::slice::from_raw_parts(start, len)) }
-            };
-            for axis in (0..outer).rev() {
-                (index[axis], start) = (index[axis] + 1, start.wrapping_offset(strides[axis]));
-                if index[axis] < self.shape[axis] {
-                    break;
-                }
-                (index[axis], start) = (0, start.wrapping_offset(-strides[axis] * self.shape[axis] as isize));
-            }
-            run
+        let (first, (offsets, len)) = (self.start_as::<T>(), self.run_offsets(axes));
+        // SAFETY: the offset is that of an index within the shape, and the last axes are dense there or repeat.
+        offsets.map(move |offset| unsafe {
+            let start = first.offset(offset);
+            len.map_or(Run::Repeated(*start), |len| Run::Dense(std::slice::from_raw_parts(start, len)))
         })
+    }
+
+    /// Where each run starts, and their length unless they repeat one element.
+    fn run_offsets(&self, axes: usize) -> (Offsets, Option<usize>) {
+        assert!(axes <= self.axes_in_a_run() && self.len() > 0);
+        let (strides, outer) = (self.strides(), self.shape.len() - axes);
+        let repeats = (outer..strides.len()).any(|axis| self.shape[axis] > 1 && strides[axis] == 0);
+        (
+            Offsets::new(&self.shape[..outer], &strides[..outer]),
+            (!repeats).then(|| self.shape[outer..].iter().product()),
+        )
+    }
+
+    /// The address of the first element. Panics unless it is on the host, and `T` is the dtype.
+    fn start_as<T: Element>(&self) -> *const T {
+        #[inline(never)]
+        fn check(array: &Array, dtype: DType) {
+            assert_eq!((dtype, Device::Cpu), (array.dtype, array.device()));
+        }
+        check(self, T::DTYPE);
+        self.as_ptr().cast()
     }
 
     /// The first element, from any device. Panics unless there is one, and `T` is the dtype.
@@ -201,19 +223,27 @@ impl Array {
 
     /// The same elements as an ndarray view. Panics unless `T` is the dtype.
     pub fn view<T: Element>(&self) -> ArrayViewD<'_, T> {
-        if let Some(slice) = self.as_slice() {
-            return ArrayViewD::from_shape(IxDyn(&self.shape), slice).expect("the slice has one element per index");
-        }
+        self.views(self.shape.len()).next().expect("no axis is left to count the views")
+    }
+
+    /// An ndarray view of so many last `axes`, for each index of the others in row-major order. Panics unless `T` is the
+    /// dtype, and `D` has that rank.
+    pub fn views<T: Element, D: Dimension>(&self, axes: usize) -> impl Iterator<Item = ArrayView<'_, T, D>> {
+        let outer = self.shape.len() - axes;
+        let strides = if self.len() == 0 { Strides::from_elem(0, self.shape.len()) } else { self.strides() };
         // ndarray builds views from the lowest address with positive strides, and flips axes afterwards.
-        let strides = self.strides();
-        let backwards = || (0..strides.len()).filter(|&axis| strides[axis] < 0);
-        let lowest: isize = backwards().map(|axis| strides[axis] * (self.shape[axis] as isize - 1)).sum();
-        let forwards: Sizes = strides.iter().map(|stride| stride.unsigned_abs()).collect();
-        let layout = IxDyn(&self.shape).strides(IxDyn(&forwards));
-        // SAFETY: these are the array's own elements. It is not empty, since an empty array is dense.
-        let mut view = unsafe { ArrayViewD::from_shape_ptr(layout, self.as_ptr().cast::<T>().offset(lowest)) };
-        backwards().for_each(|axis| view.invert_axis(Axis(axis)));
-        view
+        let (mut shape, mut forwards, mut lowest) = (D::zeros(axes), D::zeros(axes), self.start_as::<T>());
+        for (axis, (&size, &stride)) in self.shape.iter().zip(&strides).skip(outer).enumerate() {
+            (shape[axis], forwards[axis]) = (size, stride.unsigned_abs());
+            lowest = lowest.wrapping_offset(stride.min(0) * (size as isize - 1));
+        }
+        Offsets::new(&self.shape[..outer], &strides[..outer]).map(move |offset| {
+            let layout = shape.clone().strides(forwards.clone());
+            // SAFETY: these are the array's own elements. If it has none, no stride leads away from its address.
+            let mut view = unsafe { ArrayView::from_shape_ptr(layout, lowest.offset(offset)) };
+            (0..axes).filter(|axis| strides[outer + axis] < 0).for_each(|axis| view.invert_axis(Axis(axis)));
+            view
+        })
     }
 
     /// The same elements in row-major order, copied only if they are not in it already.
@@ -229,7 +259,8 @@ impl Array {
         let buffer = match self.buffer.device_memory() {
             Some(memory) => memory.copy(self)?,
             None if self.is_dense() => Buffer::copy_of(self.bytes())?,
-            None => with_element!(self.dtype, T => Buffer::from_vec(self.values::<T>()?.into_owned())),
+            // SAFETY: the buffer has room for each element, and is filled at once.
+            None => unsafe { Buffer::uninit(self.byte_len()).inspect(|buffer| self.copy_to(buffer.as_ptr())) }?,
         };
         Ok(self.dense_in(buffer))
     }
@@ -363,7 +394,7 @@ impl Array {
     }
 
     pub fn strides(&self) -> Strides {
-        self.strides.clone().unwrap_or_else(|| row_major(&self.shape))
+        self.strides.as_deref().map_or_else(|| row_major(&self.shape), Strides::from_slice)
     }
 
     /// The strides that view `self` as `shape`, where the two differ only in axes of size 1.
@@ -384,66 +415,28 @@ impl Array {
     }
 }
 
-/// The fewest sizes and strides that step through memory as `axes` do.
-fn joined(axes: impl Iterator<Item = (usize, isize)>) -> Vec<(usize, isize)> {
-    let mut joined: Vec<(usize, isize)> = Vec::new();
-    for (size, stride) in axes {
-        let outer = joined.pop_if(|outer| outer.1 == size as isize * stride).map_or(1, |outer| outer.0);
-        joined.push((outer * size, stride));
-    }
-    joined
-}
-
-/// Appends the elements of `axes`, which are sizes and strides, in row-major order.
-///
-/// # Safety
-/// Each index must lead from `start` to a valid element.
-unsafe fn append_strided<T: Copy>(start: *const T, axes: &[(usize, isize)], values: &mut Vec<T>) {
-    let starts =
-        |size: usize, stride: isize| (0..size as isize).map(move |position| start.wrapping_offset(position * stride));
-    // SAFETY: every address that is read is that of an index within the axes, and so of a valid element.
-    unsafe {
-        match *axes {
-            [] => values.push(*start),
-            [(size, 1)] => values.extend_from_slice(std::slice::from_raw_parts(start, size)),
-            [(size, 0)] => values.resize(values.len() + size, *start),
-            // A transposed matrix goes by squares, so that each cache line is used up before the next is read.
-            [(rows, 1), (columns, stride)] if stride > 1 => {
-                const SIDE: usize = 16;
-                for first_row in (0..rows).step_by(SIDE) {
-                    let (first, height) = (values.len(), SIDE.min(rows - first_row));
-                    values.resize(first + height * columns, *start);
-                    for first_column in (0..columns).step_by(SIDE) {
-                        for (row, line) in (first_row..).zip(values[first..].chunks_exact_mut(columns)) {
-                            let corner = start.add(row).offset(first_column as isize * stride);
-                            for (column, value) in line[first_column..].iter_mut().take(SIDE).enumerate() {
-                                *value = *corner.offset(column as isize * stride);
-                            }
-                        }
-                    }
-                }
-            }
-            [(size, stride)] => values.extend(starts(size, stride).map(|element| *element)),
-            [(size, stride), ref inner @ ..] => {
-                starts(size, stride).for_each(|start| append_strided(start, inner, values))
-            }
-        }
-    }
-}
-
 pub(crate) fn any_nan<T: Element>(values: &[T]) -> bool {
     T::DTYPE.is_float() && values.iter().any(|&value| Scalar::of(value).to::<f64>().is_nan())
 }
 
 fn row_major(shape: &[usize]) -> Strides {
-    (0..shape.len()).map(|axis| shape[axis + 1..].iter().product::<usize>() as isize).collect()
+    let mut strides = Strides::from_elem(1, shape.len());
+    for axis in (1..shape.len()).rev() {
+        strides[axis - 1] = strides[axis] * shape[axis] as isize;
+    }
+    strides
 }
 
 /// An empty `Vec` with room for `count`. Running out of memory is an error.
 pub(crate) fn reserve<T>(count: usize) -> Result<Vec<T>> {
     let mut values = Vec::new();
-    values.try_reserve_exact(count).map_err(|_| error!(Limit, "cannot allocate {} bytes", count * size_of::<T>()))?;
+    values.try_reserve_exact(count).map_err(|_| out_of_memory(count * size_of::<T>()))?;
     Ok(values)
+}
+
+#[inline(never)]
+fn reserve_for<T>(shape: &[usize]) -> Result<Vec<T>> {
+    reserve(element_count(shape)?)
 }
 
 /// Whether `order` names each of `rank` axes once.

@@ -5,13 +5,18 @@ use std::ops::Range;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use super::{Device, DeviceMemory, Element, Result, error};
+use super::{Device, DeviceMemory, Element, Error, Result, error};
 
 /// A cache line, and the widest vector.
 pub(crate) const LINE: usize = 64;
 /// Below this size, alignment costs more in the allocator than it saves in the kernel.
 const ALIGN_FROM: usize = 1024;
 const HUGE_PAGE: usize = 2 << 20;
+
+#[cold]
+pub(super) fn out_of_memory(bytes: usize) -> Error {
+    error!(Limit, "cannot allocate {bytes} bytes")
+}
 
 /// Bytes that are cheap to clone, and never change while they are shared.
 #[derive(Clone)]
@@ -55,7 +60,7 @@ impl Buffer {
     /// Each byte must be written, through [`Buffer::as_ptr`], before it is read.
     #[inline]
     pub unsafe fn uninit(len: usize) -> Result<Buffer> {
-        let refusal = || error!(Limit, "cannot allocate {len} bytes");
+        let refusal = || out_of_memory(len);
         let layout =
             Layout::from_size_align(len.max(1), if len < ALIGN_FROM { 8 } else { LINE }).map_err(|_| refusal())?;
         // SAFETY: the layout's size is not zero.
@@ -74,7 +79,7 @@ impl Buffer {
             return unsafe { Buffer::uninit(len) };
         }
         let mapped = memmap2::MmapMut::map_anon(len.saturating_add(2 * HUGE_PAGE));
-        let mut map = mapped.map_err(|_| error!(Limit, "cannot allocate {len} bytes"))?;
+        let mut map = mapped.map_err(|_| out_of_memory(len))?;
         let skip = map.as_ptr().align_offset(HUGE_PAGE);
         // A last page that would be mostly unused stays small. The advice may be refused, at no cost but speed.
         #[cfg(target_os = "linux")]

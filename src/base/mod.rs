@@ -10,12 +10,14 @@ mod file;
 mod file_kind;
 mod float_mode;
 mod interner;
+mod joiner;
 pub(crate) mod observe;
 mod panels;
 mod quantized;
 mod scalar;
 mod site;
 pub(crate) mod special;
+mod strided;
 
 pub(crate) use array::{
     Array, MAX_ELEMENTS, MAX_RANK, Run, Sizes, any_nan, element_count, inverse_order, is_order, reserve,
@@ -32,6 +34,7 @@ pub(crate) use file::write_atomically;
 pub(crate) use file_kind::{TELLING_BYTES, describe_start, known_kind};
 pub(crate) use float_mode::DefaultFloatMode;
 pub(crate) use interner::{Interner, intern};
+pub(crate) use joiner::Joiner;
 pub(crate) use panels::{PANEL, Panels};
 pub use quantized::Quantization;
 pub(crate) use quantized::{BlockWriter, Blocked, Factor, Layout, Plane, RUN, Reader, STEPS};

@@ -4,7 +4,8 @@
 use std::hint::select_unpredictable;
 
 use super::convert;
-use crate::base::{Array, DType, Element, Result, Run, ensure, reserve, special, with_element};
+use super::working::{map, widened, zip};
+use crate::base::{Array, DType, Element, Result, ensure, special, with_element};
 use crate::graph::{BinaryOp, CompareOp, UnaryOp};
 
 /// Evaluates `$body` with `$own` as a function that gives `$op`. For the variants listed it gives a constant, so each
@@ -18,48 +19,53 @@ macro_rules! specialized {
         }
     };
 }
-pub(super) use specialized;
-
-/// Evaluates `$fast` if `$dtype` is one of those that models and indices have, with `$T` as its type, and else `$plain`.
-/// A loop for each op of all nine would double the time that the crate takes to build.
-macro_rules! if_common {
-    ($dtype:expr, [$($variant:ident $type:ty),*], $T:ident => $fast:expr, $plain:expr) => {
-        match $dtype {
-            $(DType::$variant => { type $T = $type; $fast })*
-            dtype => with_element!(dtype, $T => $plain),
-        }
-    };
-}
 
 pub(super) fn unary(op: UnaryOp, x: &Array) -> Result<Array> {
-    if (op, x.dtype()) == (UnaryOp::Exp, DType::F32) {
-        // The system's function is twice as fast, and the last bit of an f64 is lost here anyway.
-        return map(x, |x: f32| f64::from(x).exp() as f32);
-    }
-    if_common!(x.dtype(), [F32 f32, F64 f64], T => {
+    fn of_floats<T: Element>(op: UnaryOp, x: &Array) -> Result<Array> {
         specialized!(op: UnaryOp [Neg Abs Sqrt], |op| map(x, |x: T| convert::<f64, T>(float_unary(op(), convert(x)))))
-    }, match x.dtype() {
+    }
+    match x.dtype() {
+        // The system's function is twice as fast, and the last bit of an f64 is lost here anyway.
+        DType::F32 if op == UnaryOp::Exp => map(x, |x: f32| f64::from(x).exp() as f32),
+        DType::F32 => of_floats::<f32>(op, x),
+        DType::F64 => of_floats::<f64>(op, x),
+        DType::I64 => map(x, |x| integer_unary(op, x)),
         DType::Bool => map(x, |x: bool| !x),
-        dtype if dtype.is_float() => map(x, |x: T| convert::<f64, T>(float_unary(op, convert(x)))),
-        _ => map(x, |x: T| convert::<i64, T>(integer_unary(op, convert(x)))),
-    })
+        dtype => widened(&[x], dtype, &|wide| unary(op, &wide[0])),
+    }
 }
 
 pub(super) fn binary(op: BinaryOp, a: &Array, b: &Array) -> Result<Array> {
-    if op.divides_integers(b.dtype()) {
-        let by_zero = with_element!(b.dtype(), T => b.values::<T>()?.iter().any(|&b| !convert::<T, bool>(b)));
-        ensure!(!by_zero, DivisionByZero, "integer division by zero");
-    }
-    if a.dtype() == DType::I64 {
-        return specialized!(op: BinaryOp [Add Sub Mul And Xor ShiftRight], |op| zip(a, b, |a, b| integer_binary(op(), a, b)));
-    }
-    if_common!(a.dtype(), [F32 f32, F64 f64], T => {
+    fn of_floats<T: Element>(op: BinaryOp, a: &Array, b: &Array) -> Result<Array> {
         specialized!(op: BinaryOp [Add Sub Mul Div Minimum Maximum], |op| zip(a, b, |a: T, b: T| combined(op(), a, b)))
-    }, zip(a, b, |a: T, b: T| combined(op, a, b)))
+    }
+    match a.dtype() {
+        DType::F32 => of_floats::<f32>(op, a, b),
+        DType::F64 => of_floats::<f64>(op, a, b),
+        DType::I64 => {
+            let by_zero = op.divides_integers(DType::I64) && b.values::<i64>()?.contains(&0);
+            ensure!(!by_zero, DivisionByZero, "integer division by zero");
+            specialized!(op: BinaryOp [Add Sub Mul And Or Xor ShiftRight], |op| zip(a, b, |a, b| integer_binary(op(), a, b)))
+        }
+        dtype => widened(&[a, b], dtype, &|wide| binary(op, &wide[0], &wide[1])),
+    }
+}
+
+/// Combines two elements at a time, for loops that have no vectors to gain from a copy for each op.
+pub(super) fn combiner<T: Element>(op: BinaryOp) -> impl Fn(T, T) -> T {
+    #[inline(never)]
+    fn any_op<T: Element>(op: BinaryOp, a: T, b: T) -> T {
+        combined(op, a, b)
+    }
+    move |a, b| match T::DTYPE.is_float() {
+        true if op == BinaryOp::Add => combined(BinaryOp::Add, a, b),
+        true => convert(any_op::<f64>(op, convert(a), convert(b))),
+        false => convert(any_op::<i64>(op, convert(a), convert(b))),
+    }
 }
 
 #[inline]
-pub(super) fn combined<T: Element>(op: BinaryOp, a: T, b: T) -> T {
+fn combined<T: Element>(op: BinaryOp, a: T, b: T) -> T {
     match T::DTYPE.is_float() {
         true => convert(float_binary(op, convert(a), convert(b))),
         false => convert(integer_binary(op, convert(a), convert(b))),
@@ -78,9 +84,12 @@ pub(super) fn compare(op: CompareOp, a: &Array, b: &Array) -> Result<Array> {
             CompareOp::Ge => a >= b,
         }
     }
-    if_common!(a.dtype(), [F32 f32], T => {
-        specialized!(op: CompareOp [Eq Ne Lt Le Gt Ge], |op| zip(a, b, |a: T, b: T| holds(op(), a, b)))
-    }, zip(a, b, |a: T, b: T| holds(op, a, b)))
+    match a.dtype() {
+        DType::F32 => specialized!(op: CompareOp [Eq Ne Lt Le Gt Ge], |op| zip(a, b, |a: f32, b| holds(op(), a, b))),
+        DType::F64 => zip(a, b, |a: f64, b| holds(op, a, b)),
+        DType::I64 => zip(a, b, |a: i64, b| holds(op, a, b)),
+        _ => widened(&[a, b], DType::Bool, &|wide| compare(op, &wide[0], &wide[1])),
+    }
 }
 
 pub(super) fn select(condition: &Array, a: &Array, b: &Array) -> Result<Array> {
@@ -89,44 +98,6 @@ pub(super) fn select(condition: &Array, a: &Array, b: &Array) -> Result<Array> {
         let (a, b) = (a.values::<T>()?, b.values::<T>()?);
         Array::collect(condition.shape(), flags.iter().zip(a.iter().zip(&*b)).map(|(&flag, (&a, &b))| select_unpredictable(flag, a, b)))
     })
-}
-
-pub(super) fn cast(x: &Array, dtype: DType) -> Result<Array> {
-    with_element!(x.dtype(), From => with_element!(dtype, To => map(x, convert::<From, To>)))
-}
-
-fn map<T: Element, U: Element>(x: &Array, f: impl Fn(T) -> U) -> Result<Array> {
-    Array::collect(x.shape(), x.values::<T>()?.iter().map(|&x| f(x)))
-}
-
-/// An operand that repeats, or lies in runs, is read where it is. Any other is copied first.
-fn zip<T: Element, U: Element>(a: &Array, b: &Array, f: impl Fn(T, T) -> U) -> Result<Array> {
-    let mut values = reserve(a.len())?;
-    if let Some((operands, axes)) = in_long_runs([a, b])? {
-        let len: usize = a.shape()[a.shape().len() - axes..].iter().product();
-        for pair in operands[0].runs(axes).zip(operands[1].runs(axes)) {
-            match pair {
-                (Run::Dense(a), Run::Dense(b)) => values.extend(a.iter().zip(b).map(|(&a, &b)| f(a, b))),
-                (Run::Dense(a), Run::Repeated(b)) => values.extend(a.iter().map(|&a| f(a, b))),
-                (Run::Repeated(a), Run::Dense(b)) => values.extend(b.iter().map(|&b| f(a, b))),
-                (Run::Repeated(a), Run::Repeated(b)) => values.resize(values.len() + len, f(a, b)),
-            }
-        }
-    }
-    Array::from_vec(values, a.shape())
-}
-
-/// The operands, and so many last axes as make a run of each. Gives nothing if they are empty.
-fn in_long_runs(operands: [&Array; 2]) -> Result<Option<([Array; 2], usize)>> {
-    /// Shorter runs cost more to find than to copy.
-    const SHORTEST: usize = 8;
-    let with_long_runs = |x: &Array| {
-        let len: usize = x.shape()[x.shape().len() - x.axes_in_a_run()..].iter().product();
-        if len >= SHORTEST.min(x.len()) { Ok(x.clone()) } else { x.to_dense() }
-    };
-    let [a, b] = [with_long_runs(operands[0])?, with_long_runs(operands[1])?];
-    let axes = a.axes_in_a_run().min(b.axes_in_a_run());
-    Ok((a.len() > 0).then_some(([a, b], axes)))
 }
 
 #[inline(always)]
@@ -184,7 +155,7 @@ pub(super) fn float_binary(op: BinaryOp, a: f64, b: f64) -> f64 {
 }
 
 #[inline(always)]
-pub(super) fn integer_binary(op: BinaryOp, a: i64, b: i64) -> i64 {
+fn integer_binary(op: BinaryOp, a: i64, b: i64) -> i64 {
     let rounded_up = || a.wrapping_rem(b) != 0 && (a < 0) != (b < 0);
     match op {
         BinaryOp::Add => a.wrapping_add(b),

@@ -9,14 +9,17 @@ pub(crate) mod random;
 mod reduce;
 mod select;
 mod sort;
+mod working;
 
 pub use builtin::Builtin;
 pub(crate) use builtin::{CustomOp, Kind as BuiltinKind};
 pub(crate) use interpret::Interpreter;
 pub(crate) use select::{check, index_error, nonzero, refusal, scatter};
+pub(crate) use sort::{is_before, place_in};
+pub(crate) use working::cast;
 
 use crate::base::{
-    Array, DType, Device, Element, Expr, Result, Scalar, element_count, error, inverse_order, with_element,
+    Array, DType, Device, Element, Expr, MAX_RANK, Result, Scalar, element_count, error, inverse_order, with_element,
 };
 use crate::graph::{Op, Type};
 
@@ -60,7 +63,7 @@ pub(crate) fn evaluate(op: &Op, operands: &[&Array], ty: &Type, sizes: &[i64]) -
         Op::Compare(op) => elementwise::compare(*op, operands[0], operands[1]),
         Op::Select => elementwise::select(operands[0], operands[1], operands[2]),
         Op::Check(message) => check(operands[0], operands[1], message),
-        Op::Cast(dtype) => elementwise::cast(operands[0], *dtype),
+        Op::Cast(dtype) => cast(operands[0], *dtype),
         Op::Reshape(_) => operands[0].reshape(&shape),
         Op::Permute(order) => Ok(operands[0].permute(order)),
         Op::Broadcast(_) => Ok(operands[0].broadcast(&shape)),
@@ -99,7 +102,8 @@ fn shared_order(operands: &[&Array]) -> Option<Vec<usize>> {
 }
 
 fn filled(dtype: DType, value: Scalar, shape: &[usize]) -> Result<Array> {
-    with_element!(dtype, T => Array::collect(shape, std::iter::repeat_n(value.to::<T>(), shape.iter().product())))
+    let one = with_element!(dtype, T => Array::from_vec(vec![value.to::<T>()], &[1; MAX_RANK][..shape.len()]))?;
+    one.broadcast(shape).to_dense()
 }
 
 /// Converts as `cast` does.

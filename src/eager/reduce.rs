@@ -1,11 +1,13 @@
 //! Reductions, scans and contractions.
 
-use std::num::Wrapping;
+use std::ops::Range;
 
-use ndarray::{ArrayView1, ArrayView2, Axis, LinalgScalar};
+use ndarray::linalg::general_mat_mul;
+use ndarray::{Array2, ArrayView1, ArrayView2, LinalgScalar};
 
 use super::convert;
-use super::elementwise::{combined, float_binary, integer_binary, specialized};
+use super::elementwise::{combiner, float_binary};
+use super::working::cast;
 use crate::base::{Array, DType, Element, RUN, Result, reserve, with_element};
 use crate::graph::{BinaryOp, Precision, ReduceOp};
 
@@ -14,19 +16,43 @@ const BLOCK: usize = 1024;
 
 pub(super) fn reduce(op: ReduceOp, x: &Array, axis: usize, shape: &[usize]) -> Result<Array> {
     check_fits(x)?;
+    let identity = op.identity(x.dtype());
     match x.dtype() {
-        DType::F32 | DType::F64 => specialized!(op: ReduceOp [Sum Max], |op| {
-            let (identity, f) = (op().identity(x.dtype()).to(), |a, b| float_binary(op().combiner(), a, b));
-            if x.dtype() == DType::F32 { fold::<f32, _>(x, axis, shape, identity, f) } else { fold::<f64, _>(x, axis, shape, identity, f) }
-        }),
-        dtype => {
-            let (identity, f) = (op.identity(dtype).to(), |a, b| integer_binary(op.combiner(), a, b));
-            if dtype == DType::I32 {
-                fold::<i32, _>(x, axis, shape, identity, f)
-            } else {
-                fold::<i64, _>(x, axis, shape, identity, f)
-            }
-        }
+        DType::F32 => fold::<f32, f64>(x, axis, shape, identity.to(), &*floats(op)),
+        DType::F64 => fold::<f64, f64>(x, axis, shape, identity.to(), &*floats(op)),
+        DType::I32 => fold::<i32, i64>(x, axis, shape, identity.to(), &combiner(op.combiner())),
+        _ => fold::<i64, i64>(x, axis, shape, identity.to(), &combiner(op.combiner())),
+    }
+}
+
+/// The inner loops of a fold, which alone are compiled for each op.
+trait Folder<T, Wide> {
+    fn combine(&self, a: Wide, b: Wide) -> Wide;
+    /// Folds some `positions` of a line into one `total`.
+    fn along(&self, total: Wide, line: &ArrayView1<'_, T>, positions: Range<usize>) -> Wide;
+    /// Folds each element of a line into its own total.
+    fn across(&self, totals: &mut [Wide], line: &[T]);
+}
+
+impl<T: Element, Wide: Element, F: Fn(Wide, Wide) -> Wide> Folder<T, Wide> for F {
+    fn combine(&self, a: Wide, b: Wide) -> Wide {
+        self(a, b)
+    }
+
+    fn along(&self, total: Wide, line: &ArrayView1<'_, T>, positions: Range<usize>) -> Wide {
+        positions.fold(total, |total, at| self(total, convert(line[at])))
+    }
+
+    fn across(&self, totals: &mut [Wide], line: &[T]) {
+        totals.iter_mut().zip(line).for_each(|(total, &x)| *total = self(*total, convert(x)));
+    }
+}
+
+fn floats<T: Element>(op: ReduceOp) -> Box<dyn Folder<T, f64>> {
+    match op {
+        ReduceOp::Sum => Box::new(|a, b| float_binary(BinaryOp::Add, a, b)),
+        ReduceOp::Max => Box::new(|a, b| float_binary(BinaryOp::Maximum, a, b)),
+        _ => Box::new(combiner(op.combiner())),
     }
 }
 
@@ -42,42 +68,46 @@ fn fold<T: Element, Wide: Element>(
     axis: usize,
     shape: &[usize],
     identity: Wide,
-    f: impl Fn(Wide, Wide) -> Wide,
+    folder: &dyn Folder<T, Wide>,
 ) -> Result<Array> {
     let (depth, inner) = (x.shape()[axis], x.shape()[axis + 1..].iter().product::<usize>());
+    let mut totals = reserve(shape.iter().product())?;
     if inner == 1 || !x.is_dense() || x.len() == 0 {
-        let step = |total: Wide, &x: &T| f(total, convert(x));
-        let block = |block: ArrayView1<'_, T>| match block.as_slice() {
-            Some(dense) => dense.iter().fold(identity, step),
-            None => block.iter().fold(identity, step),
-        };
-        let lane = |lane: ArrayView1<'_, T>| {
-            convert::<Wide, T>(lane.axis_chunks_iter(Axis(0), BLOCK).map(block).fold(identity, &f))
-        };
-        return Array::collect(shape, x.view::<T>().lanes(Axis(axis)).into_iter().map(lane));
-    }
-    let (mut results, mut totals, mut partials) = (reserve(x.len() / depth)?, reserve(inner)?, reserve(inner)?);
-    for slab in x.values::<T>()?.chunks(depth * inner) {
-        totals.resize(inner, identity);
-        for block in slab.chunks(BLOCK * inner) {
-            partials.resize(inner, identity);
-            for line in block.chunks(inner) {
-                partials.iter_mut().zip(line).for_each(|(partial, &x)| *partial = f(*partial, convert(x)));
-            }
-            totals.iter_mut().zip(partials.drain(..)).for_each(|(total, partial)| *total = f(*total, partial));
+        for lane in with_axis_last(x, axis).views(1) {
+            let blocks = (0..depth).step_by(BLOCK).map(|first| first..depth.min(first + BLOCK));
+            totals.push(
+                blocks.fold(identity, |total, block| folder.combine(total, folder.along(identity, &lane, block))),
+            );
         }
-        results.extend(totals.drain(..).map(convert::<Wide, T>));
+    } else {
+        let mut partials = reserve(inner)?;
+        for slab in x.as_slice::<T>().expect("it is dense").chunks(depth * inner) {
+            let first = totals.len();
+            totals.resize(first + inner, identity);
+            for block in slab.chunks(BLOCK * inner) {
+                partials.resize(inner, identity);
+                block.chunks(inner).for_each(|line| folder.across(&mut partials, line));
+                for (total, partial) in totals[first..].iter_mut().zip(partials.drain(..)) {
+                    *total = folder.combine(*total, partial);
+                }
+            }
+        }
     }
-    Array::from_vec(results, shape)
+    cast(&Array::from_vec(totals, shape)?, T::DTYPE)
+}
+
+fn with_axis_last(x: &Array, axis: usize) -> Array {
+    x.permute(&(0..x.shape().len()).filter(|&other| other != axis).chain([axis]).collect::<Vec<_>>())
 }
 
 pub(super) fn scan(op: BinaryOp, x: &Array, axis: usize) -> Result<Array> {
     let (size, inner) = (x.shape()[axis], x.shape()[axis + 1..].iter().product::<usize>());
     let mut result = x.clone().into_exclusive()?;
     with_element!(x.dtype(), T => {
+        let combine = combiner::<T>(op);
         for slab in result.as_mut_slice::<T>().chunks_mut((size * inner).max(1)) {
             for at in inner..slab.len() {
-                slab[at] = combined(op, slab[at - inner], slab[at]);
+                slab[at] = combine(slab[at - inner], slab[at]);
             }
         }
     });
@@ -91,25 +121,43 @@ pub(super) fn contract(precision: Precision, a: &Array, b: &Array, shape: &[usiz
     check_fits(a).and(check_fits(b))?;
     match a.dtype() {
         DType::F32 if precision == Precision::Int8 => contract(Precision::Full, &rounded_by_runs(a)?, b, shape),
-        DType::F32 if precision == Precision::Bf16 => multiply_each::<f32>(a, b, shape, |a, b| {
-            let round = |x: f32| half::bf16::from_f32(x).to_f32();
-            multiply(a.mapv(round).view(), b.mapv(round).view())
-        }),
+        DType::F32 if precision == Precision::Bf16 => {
+            let rounded = |x: &Array| with_each_element_once(x, &|x| cast(&cast(x, DType::BF16)?, DType::F32));
+            contract(Precision::Full, &rounded(a)?, &rounded(b)?, shape)
+        }
         DType::F32 => multiply_each::<f32>(a, b, shape, multiply),
         DType::F64 => multiply_each::<f64>(a, b, shape, multiply),
-        DType::I32 => multiply_each::<i32>(a, b, shape, multiply_wrapping),
-        _ => multiply_each::<i64>(a, b, shape, multiply_wrapping),
+        // Integers wrap, so the low bits of a product of i64 are those of a narrower one.
+        dtype => {
+            let wide = |x: &Array| with_each_element_once(x, &|x| cast(x, DType::I64));
+            cast(&multiply_each(&wide(a)?, &wide(b)?, shape, multiply_wrapping)?, dtype)
+        }
     }
 }
 
-fn multiply_wrapping<T: Element>(a: ArrayView2<'_, T>, b: ArrayView2<'_, T>) -> Vec<T> {
-    let widen = |x: T| Wrapping(convert::<T, i64>(x));
-    multiply(a.mapv(widen).view(), b.mapv(widen).view()).into_iter().map(|x| convert(x.0)).collect()
+/// Applies an elementwise function, with no copies for the axes that repeat.
+fn with_each_element_once(x: &Array, f: &dyn Fn(&Array) -> Result<Array>) -> Result<Array> {
+    Ok(f(&x.unrepeated())?.broadcast(x.shape()))
+}
+
+fn multiply_wrapping(a: ArrayView2<'_, i64>, b: ArrayView2<'_, i64>) -> Vec<i64> {
+    let ((rows, depth), columns) = (a.dim(), b.ncols());
+    let mut product = vec![0i64; rows * columns];
+    for (row, sums) in product.chunks_mut(columns).enumerate() {
+        for step in 0..depth {
+            let factor = a[[row, step]];
+            for (column, sum) in sums.iter_mut().enumerate() {
+                *sum = sum.wrapping_add(factor.wrapping_mul(b[[step, column]]));
+            }
+        }
+    }
+    product
 }
 
 fn multiply<T: LinalgScalar>(a: ArrayView2<'_, T>, b: ArrayView2<'_, T>) -> Vec<T> {
-    let product = a.dot(&b);
-    if product.is_standard_layout() { product.into_raw_vec_and_offset().0 } else { product.iter().copied().collect() }
+    let mut product = Array2::zeros((a.nrows(), b.ncols()));
+    general_mat_mul(T::one(), &a, &b, T::zero(), &mut product);
+    product.into_raw_vec_and_offset().0
 }
 
 /// Applies `multiply` to each pair of matrices in the batch.
@@ -117,16 +165,11 @@ fn multiply_each<T: Element>(
     a: &Array,
     b: &Array,
     shape: &[usize],
-    multiply: impl Fn(ArrayView2<'_, T>, ArrayView2<'_, T>) -> Vec<T>,
+    multiply: fn(ArrayView2<'_, T>, ArrayView2<'_, T>) -> Vec<T>,
 ) -> Result<Array> {
-    fn matrix<'a, T: Element>(x: &'a Array, batch: &[usize]) -> ArrayView2<'a, T> {
-        let view = batch.iter().fold(x.view(), |view, &position| view.index_axis_move(Axis(0), position));
-        view.into_dimensionality().expect("two axes follow the batch")
-    }
-    use ndarray::Dimension;
     let mut products = reserve(shape.iter().product())?;
-    for batch in ndarray::indices(&shape[..shape.len() - 2]) {
-        products.extend(multiply(matrix(a, batch.slice()), matrix(b, batch.slice())));
+    for (a, b) in a.views(2).zip(b.views(2)) {
+        products.extend(multiply(a, b));
     }
     Array::from_vec(products, shape)
 }

@@ -1,8 +1,8 @@
 //! Primitives that move elements: concat, gather and scatter. Also the check, and `nonzero` as eager mode does it.
 
-use super::elementwise::combined;
+use super::elementwise::combiner;
 use crate::base::observe::printable;
-use crate::base::{Array, Device, Error, Result, Scalar, Sizes, error, reserve, with_element};
+use crate::base::{Array, Device, Element, Error, Joiner, Result, Scalar, Sizes, error, with_element};
 use crate::graph::{BinaryOp, Op};
 
 /// The error for a position outside `0..size`, the same from eager and from compiled code.
@@ -29,14 +29,13 @@ pub(crate) fn refusal(values: &Array, position: usize, message: &str) -> Result<
 
 pub(super) fn concat(parts: &[&Array], axis: usize, shape: &[usize]) -> Result<Array> {
     let outer: usize = if shape.contains(&0) { 0 } else { shape[..axis].iter().product() };
-    with_element!(parts[0].dtype(), T => {
-        let parts = parts.iter().map(|part| part.values::<T>()).collect::<Result<Vec<_>>>()?;
-        let mut values = reserve(shape.iter().product())?;
-        for row in 0..outer {
-            parts.iter().for_each(|part| values.extend_from_slice(&part[part.len() / outer * row..][..part.len() / outer]));
-        }
-        Array::from_vec(values, shape)
-    })
+    let parts = parts.iter().map(|part| part.to_dense()).collect::<Result<Vec<_>>>()?;
+    let row_lengths: Vec<usize> = parts.iter().map(|part| part.len() / outer.max(1)).collect();
+    let mut joined = Joiner::new(parts[0].dtype(), shape)?;
+    for row in 0..outer {
+        parts.iter().zip(&row_lengths).for_each(|(part, len)| joined.append(part, row * len..(row + 1) * len));
+    }
+    Ok(joined.finish())
 }
 
 pub(super) fn gather(source: &Array, index: &Array, axis: usize) -> Result<Array> {
@@ -68,13 +67,21 @@ pub(crate) fn scatter(
     let size = base.shape()[axis];
     let positions = checked_positions(index, size)?;
     let mut result = base.into_exclusive()?;
-    with_element!(source.dtype(), T => {
-        let (values, elements) = (source.values::<T>()?, result.as_mut_slice::<T>());
-        for (at, &value) in offsets(&positions, index.shape(), axis, size).zip(&*values) {
-            elements[at] = combine.map_or(value, |op| combined(op, elements[at], value));
-        }
-    });
+    let places = offsets(&positions, index.shape(), axis, size);
+    with_element!(source.dtype(), T => write_each(result.as_mut_slice::<T>(), places, &source.values()?, combine));
     Ok(result)
+}
+
+fn write_each<T: Element>(
+    elements: &mut [T],
+    places: impl Iterator<Item = usize>,
+    values: &[T],
+    combine: Option<BinaryOp>,
+) {
+    let combine = combine.map(combiner::<T>);
+    for (at, &value) in places.zip(values) {
+        elements[at] = combine.as_ref().map_or(value, |combine| combine(elements[at], value));
+    }
 }
 
 /// The index of each true element, one in each row.

@@ -9,7 +9,8 @@ use std::sync::atomic::{AtomicPtr, Ordering};
 use super::ranges::part;
 use super::split::{SHARED_FROM, TASKS_PER_THREAD, threads_for};
 use super::team::Team;
-use crate::base::{Array, DType, Element, Error, Result, Scalar, reserve, with_element};
+use crate::base::{Array, DType, Element, Error, Result, Scalar, reserve};
+use crate::eager::{cast, is_before, place_in};
 
 /// What one comparison costs, in operations on one vector lane.
 const COMPARISON: usize = 64;
@@ -29,12 +30,27 @@ pub(super) unsafe fn sort(x: &Array, count: usize, descending: bool, out: *mut i
     if count == 0 || x.len() == 0 {
         return Ok(());
     }
-    let (out, failure) = (Positions(AtomicPtr::new(out)), Mutex::new(None));
-    with_element!(x.dtype(), T => {
-        let values = x.as_slice::<T>().expect("an operand is dense");
-        let sorter = Sorter { values, len, count, descending, out, failure: &failure };
-        if size_of::<T>() <= 4 && len <= u32::MAX as usize { sorter.run::<u64>(team) } else { sorter.run::<u128>(team) }
-    });
+    // A key has the element's rank beside its position, in 32 bits each if both fit. Narrower elements are widened first.
+    let fits_32_bits = x.dtype().size_in_bytes() <= 4 && len <= u32::MAX as usize;
+    let dtype = match (x.dtype().is_float(), fits_32_bits) {
+        (true, true) => DType::F32,
+        (true, false) => DType::F64,
+        (false, true) => DType::I32,
+        (false, false) => DType::I64,
+    };
+    let (x, out, failure) = (cast(x, dtype)?, Positions(AtomicPtr::new(out)), Mutex::new(None));
+    macro_rules! sort {
+        ($element:ty, $key:ty) => {{
+            let values = x.as_slice::<$element>().expect("a cast is dense");
+            Sorter { values, len, count, descending, out, failure: &failure }.run::<$key>(team)
+        }};
+    }
+    match dtype {
+        DType::F32 => sort!(f32, u64),
+        DType::F64 => sort!(f64, u128),
+        DType::I32 => sort!(i32, u64),
+        _ => sort!(i64, u128),
+    }
     failure.into_inner().ok().flatten().map_or(Ok(()), Err)
 }
 
@@ -47,21 +63,43 @@ pub(super) unsafe fn search(sorted: &Array, values: &Array, right: bool, out: *m
     let (out, total, steps) =
         (Positions(AtomicPtr::new(out)), values.len(), (usize::BITS - len.leading_zeros()) as usize);
     let (threads, tasks) = sharing(total.saturating_mul(steps + 1));
-    with_element!(sorted.dtype(), T => {
-        let [sorted, values] = [sorted, values].map(|x| x.as_slice::<T>().expect("an operand is dense"));
+    type Finder<'a> = dyn Fn(Range<usize>, Range<usize>, &mut [MaybeUninit<i64>]) + Sync + 'a;
+    let mut share = |find: &Finder<'_>| {
         team.run(threads, tasks, &|task, _| {
             let mut left = part(total, tasks, task, GROUP);
             while !left.is_empty() {
                 let row = left.start / per_row;
                 let own = left.start..left.end.min((row + 1) * per_row);
                 // SAFETY: no other task has these values.
-                let found = unsafe { out.part(own.clone()) };
-                let (sorted, values) = (&sorted[row * len..][..len], &values[own.clone()]);
-                if right { bisect(sorted, values, T::lt, found) } else { bisect(sorted, values, T::le, found) }
+                find(row * len..(row + 1) * len, own.clone(), unsafe { out.part(own.clone()) });
                 left.start = own.end;
             }
-        });
-    });
+        })
+    };
+    macro_rules! search {
+        ($element:ty) => {{
+            let [sorted, values] = [sorted, values].map(|x| x.as_slice::<$element>().expect("an operand is dense"));
+            share(&|row, own, found| match right {
+                true => bisect(&sorted[row], &values[own], <$element>::lt, found),
+                false => bisect(&sorted[row], &values[own], <$element>::le, found),
+            })
+        }};
+    }
+    match sorted.dtype() {
+        DType::F32 => search!(f32),
+        DType::F64 => search!(f64),
+        DType::I32 => search!(i32),
+        DType::I64 => search!(i64),
+        // Lists of the narrow dtypes are rare or short, and share eager mode's loop.
+        _ => {
+            let is_before = is_before(sorted, values, right);
+            share(&|row, own, found| {
+                for (position, value) in found.iter_mut().zip(own) {
+                    position.write(place_in(row.clone(), value, &is_before));
+                }
+            })
+        }
+    }
 }
 
 /// Takes eager mode's steps, so that the two agree on any list. A group of searches hides the latency of each.
@@ -311,8 +349,8 @@ impl<T: Element> Sorter<'_, T> {
         match T::DTYPE {
             DType::F64 => (of_float!(f64, i64) ^ flip) as u64,
             DType::I64 => (Scalar::of(value).to::<i64>() ^ flip) as u64,
-            DType::F16 | DType::BF16 | DType::F32 => of_narrow(of_float!(f32, i32)),
-            DType::Bool | DType::U8 | DType::I8 | DType::I32 => of_narrow(Scalar::of(value).to()),
+            DType::F32 => of_narrow(of_float!(f32, i32)),
+            _ => of_narrow(Scalar::of(value).to()),
         }
     }
 }

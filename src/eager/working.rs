@@ -1,0 +1,111 @@
+//! Casts, and the loops over elements.
+//!
+//! A loop for each op and each of nine dtypes would be linked into every program that loads an artifact. So ops have loops
+//! for three working dtypes, `f32`, `f64` and `i64`. The others are widened to one of those, a block at a time.
+
+use super::convert;
+use crate::base::{Array, DType, Element, Joiner, Result, Run, reserve, with_element};
+
+/// So many elements stay in cache while they are widened, worked on and narrowed.
+const BLOCK: usize = 4096;
+
+/// The working dtype that holds each value of `dtype` exactly.
+fn working_dtype(dtype: DType) -> DType {
+    if dtype.is_float() { dtype.widened() } else { DType::I64 }
+}
+
+/// The result is dense.
+pub(crate) fn cast(x: &Array, dtype: DType) -> Result<Array> {
+    match x.dtype() {
+        own if own == dtype => x.to_dense(),
+        DType::F32 => with_element!(dtype, To => map(x, convert::<f32, To>)),
+        DType::F64 => with_element!(dtype, To => map(x, convert::<f64, To>)),
+        DType::I64 => with_element!(dtype, To => map(x, convert::<i64, To>)),
+        own if working_dtype(own) != dtype => widened(&[x], dtype, &|wide| Ok(wide[0].clone())),
+        DType::F16 => map(x, convert::<half::f16, f32>),
+        DType::BF16 => map(x, convert::<half::bf16, f32>),
+        DType::Bool => map(x, convert::<bool, i64>),
+        DType::U8 => map(x, convert::<u8, i64>),
+        DType::I8 => map(x, convert::<i8, i64>),
+        DType::I32 => map(x, convert::<i32, i64>),
+    }
+}
+
+/// Applies an elementwise `op` to the operands in their working dtype, and casts its result to `dtype`.
+pub(super) fn widened(operands: &[&Array], dtype: DType, op: &dyn Fn(&[Array]) -> Result<Array>) -> Result<Array> {
+    let len = operands[0].len();
+    let lines = operands.iter().map(|x| x.reshape(&[len])).collect::<Result<Vec<_>>>()?;
+    let mut result = Joiner::new(dtype, operands[0].shape())?;
+    for start in (0..len).step_by(BLOCK) {
+        let count = BLOCK.min(len - start);
+        let widen = |x: &Array| cast(&x.slice(0, start as isize, count, 1), working_dtype(x.dtype()));
+        result.append(&cast(&op(&lines.iter().map(widen).collect::<Result<Vec<_>>>()?)?, dtype)?, 0..count);
+    }
+    Ok(result.finish())
+}
+
+pub(super) fn map<T: Element, U: Element>(x: &Array, f: impl Fn(T) -> U) -> Result<Array> {
+    /// All of it that is the same for any result.
+    #[inline(never)]
+    fn with_values<T: Element>(x: &Array, collect: &dyn Fn(&[T]) -> Result<Array>) -> Result<Array> {
+        collect(&x.values()?)
+    }
+    with_values(x, &|values| Array::collect(x.shape(), values.iter().map(|&x| f(x))))
+}
+
+pub(super) fn zip<T: Element, U: Element>(a: &Array, b: &Array, f: impl Fn(T, T) -> U) -> Result<Array> {
+    /// All of it that is the same for any `f`.
+    #[inline(never)]
+    fn by_blocks<T: Element, U: Element>(a: &Array, b: &Array, append: &Zipper<'_, T, U>) -> Result<Array> {
+        let mut values = reserve(a.len())?;
+        each_pair_of_blocks(a, b, &mut |a, b| append(a, b, &mut values))?;
+        Array::from_vec(values, a.shape())
+    }
+    by_blocks(a, b, &|a, b, values| values.extend(a.iter().zip(b).map(|(&a, &b)| f(a, b))))
+}
+
+/// Appends a result for each pair of elements of two slices.
+type Zipper<'a, T, U> = dyn Fn(&[T], &[T], &mut Vec<U>) + 'a;
+
+/// An operand that repeats, or lies in runs, is read where it is. Any other is copied first.
+#[inline(never)]
+fn each_pair_of_blocks<T: Element>(a: &Array, b: &Array, visit: &mut dyn FnMut(&[T], &[T])) -> Result<()> {
+    let Some((operands, axes)) = in_long_runs([a, b])? else { return Ok(()) };
+    let len: usize = a.shape()[a.shape().len() - axes..].iter().product();
+    let (mut left, mut right) = (Vec::new(), Vec::new());
+    for (a, b) in operands[0].runs(axes).zip(operands[1].runs(axes)) {
+        for start in (0..len).step_by(BLOCK) {
+            let count = BLOCK.min(len - start);
+            visit(block(&a, start, count, &mut left), block(&b, start, count, &mut right));
+        }
+    }
+    Ok(())
+}
+
+/// So many elements of a run, from `start` on. One that repeats is written to `copies` for its first block, the longest.
+#[inline(never)]
+fn block<'a, T: Element>(run: &Run<'a, T>, start: usize, count: usize, copies: &'a mut Vec<T>) -> &'a [T] {
+    match *run {
+        Run::Dense(values) => &values[start..][..count],
+        Run::Repeated(value) => {
+            if start == 0 {
+                copies.clear();
+                copies.resize(count, value);
+            }
+            &copies[..count]
+        }
+    }
+}
+
+/// The operands, and so many last axes as make a run of each. Gives nothing if they are empty.
+fn in_long_runs(operands: [&Array; 2]) -> Result<Option<([Array; 2], usize)>> {
+    /// Shorter runs cost more to find than to copy.
+    const SHORTEST: usize = 8;
+    let with_long_runs = |x: &Array| {
+        let len: usize = x.shape()[x.shape().len() - x.axes_in_a_run()..].iter().product();
+        if len >= SHORTEST.min(x.len()) { Ok(x.clone()) } else { x.to_dense() }
+    };
+    let [a, b] = [with_long_runs(operands[0])?, with_long_runs(operands[1])?];
+    let axes = a.axes_in_a_run().min(b.axes_in_a_run());
+    Ok((a.len() > 0).then_some(([a, b], axes)))
+}
