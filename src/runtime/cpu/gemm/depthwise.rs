@@ -6,7 +6,7 @@
 
 use std::hint::select_unpredictable;
 
-use super::simd::{Simd, unrolled};
+use super::simd::{Simd, keep_rolled, unrolled, unspecialized};
 use super::task::Gemm;
 use crate::base::PANEL;
 use crate::program::cpu::Slide;
@@ -71,12 +71,15 @@ unsafe fn each_tile<S: Simd, const PIXELS: usize, const WIDTH: usize, const STEP
             pixels: pixels as usize,
         };
         for column in task.columns.clone().step_by(PANEL) {
+            let tile = unspecialized(&mut tile);
             tile.filters = task.right.at(0, column).cast();
             // SAFETY: the tile's pixels and these channels are among the task's.
             unsafe {
                 match task.columns.end - column {
-                    PANEL.. => tile.compute::<S, PIXELS, WIDTH, STEP>(column, PANEL),
-                    lanes => tile.compute::<S, PIXELS, WIDTH, STEP>(column, lanes),
+                    PANEL.. if !S::HAS_FREE_MASKS && !S::IS_FALLBACK => {
+                        tile.compute::<S, PIXELS, WIDTH, STEP>(column, PANEL)
+                    }
+                    left => tile.compute::<S, PIXELS, WIDTH, STEP>(column, left.min(PANEL)),
                 }
             }
         }
@@ -150,6 +153,7 @@ impl Tile<'_> {
             }
             // The last rows of a window are those that no window above it has brought into cache.
             for _ in 0..self.down.step.min(self.down.kernel) {
+                keep_rolled();
                 line = line.wrapping_offset(-self.line);
                 for number in (PIXELS - 1) * STEP + WIDTH..(2 * PIXELS - 1) * STEP + WIDTH {
                     prefetch(line.wrapping_offset(number as isize * self.channels).cast());

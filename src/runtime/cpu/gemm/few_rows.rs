@@ -7,7 +7,7 @@ use std::ops::Range;
 use super::left::LeftBlock;
 use super::pack_right::prefetch_columns;
 use super::right::Right;
-use super::simd::{Simd, TURNED};
+use super::simd::{Simd, TURNED, keep_rolled, unspecialized};
 use crate::base::PANEL;
 use crate::program::cpu::{RightElement, RightLayout};
 use crate::runtime::cpu::caches::prefetch;
@@ -79,6 +79,12 @@ impl FewRows {
         unsafe {
             match (self.order, self.rows) {
                 (Order::RowMajor(stride), _) => self.by_rows::<S>(stride, sums, &mut scratch[..MOST_ROWS * STRIP]),
+                (Order::ColumnMajor(stride), _) if S::IS_FALLBACK => {
+                    for row in 0..self.rows {
+                        let one = FewRows { left: [self.left[row]; MOST_ROWS], ..*self };
+                        one.by_columns::<S, 1>(stride, Sums { start: sums.start.add(row * sums.stride), ..sums });
+                    }
+                }
                 (Order::ColumnMajor(stride), 1) => self.by_columns::<S, 1>(stride, sums),
                 (Order::ColumnMajor(stride), 2) => self.by_columns::<S, 2>(stride, sums),
                 (Order::ColumnMajor(stride), 3) => self.by_columns::<S, 3>(stride, sums),
@@ -107,11 +113,13 @@ impl FewRows {
         let turned_depth = self.depth / TURNED * TURNED;
         let columns_ahead = (LEAD / self.depth.max(1)).next_multiple_of(PANEL).max(PANEL) as isize;
         for column in (0..self.columns).step_by(PANEL) {
+            let (turned_depth, depth, sums) = unspecialized((turned_depth, self.depth, sums));
             // SAFETY: the panel is whole, and each step is within the depth.
             unsafe {
                 let (panel, mut partial) = (self.right.offset(column as isize * stride), [S::splat(0.0); ROWS]);
                 for first in (0..turned_depth).step_by(TURNED) {
                     prefetch_columns(panel.wrapping_offset(stride.wrapping_mul(columns_ahead)), stride, first);
+                    keep_rolled();
                     let lines = S::load_turned(panel.add(first), stride);
                     for step in 0..TURNED {
                         for row in 0..ROWS {
@@ -119,7 +127,8 @@ impl FewRows {
                         }
                     }
                 }
-                for step in turned_depth..self.depth {
+                for step in turned_depth..depth {
+                    keep_rolled();
                     let mut line = [0.0; PANEL];
                     for lane in 0..PANEL {
                         line[lane] = *panel.offset(lane as isize * stride).add(step);
@@ -164,6 +173,7 @@ impl FewRows {
                 }
                 for row in 0..self.rows {
                     for column in (0..width).step_by(PANEL) {
+                        keep_rolled();
                         sums.put::<S>(row, first_column + column, S::load(strip.partial.add(row * width + column)));
                     }
                 }
@@ -187,6 +197,7 @@ impl FewRows {
                     factors[step] = self.factor::<S>(row, first + step);
                 }
                 for column in (0..strip.width).step_by(PANEL) {
+                    keep_rolled();
                     let at = strip.partial.add(row * strip.width + column);
                     let mut sum = S::load(at);
                     for step in 0..COUNT {

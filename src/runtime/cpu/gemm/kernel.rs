@@ -2,16 +2,16 @@
 
 use std::mem::MaybeUninit;
 
-use super::blocking::{LeftBuffer, PackBuffer};
+use super::blocking::LeftBuffer;
 use super::few_rows::{FewRows, Sums};
 use super::left::LeftBlock;
 use super::microkernel::{Prefetch, TileColumn};
+use super::others::Others;
 use super::pack_left::PackedLeft;
 use super::pack_right::RightBlock;
 use super::right::{Format, Panels};
 use super::rounding::Rounding;
 use super::simd::Simd;
-use super::task::Gemm;
 
 /// The microkernels of an instruction set, for each format of panel and each shape of tile, and its packing loops.
 pub(super) trait Kernel: Simd {
@@ -21,6 +21,8 @@ pub(super) trait Kernel: Simd {
     const NR_PANELS: usize;
     /// The formats that it has microkernels for.
     const FORMATS: &[Format];
+    /// Its tiles for the products that are not of f32.
+    const OTHERS: Others;
 
     /// # Safety
     /// The machine must have the set, with `dot_pairs` for that format. Each element of the tiles' operands must be
@@ -43,22 +45,17 @@ pub(super) trait Kernel: Simd {
     /// # Safety
     /// The machine must have the set. Both operands must be readable, and the sums this thread's alone.
     unsafe fn multiply_few_rows(block: &FewRows, sums: Sums, scratch: &mut [MaybeUninit<f32>]);
-
-    /// Computes a product that is not of f32.
-    ///
-    /// # Safety
-    /// The machine must have the set. The task's operands must be readable, and its part of the product this thread's.
-    unsafe fn multiply_others(task: &Gemm<'_>, pack: &mut PackBuffer);
 }
 
 /// Implements [`Kernel`], by compiling the generic loops with the set's features enabled. `tiles` lists, for each
-/// width in panels, every height that fits in the registers. `others` is the tile for the other dtypes.
+/// width in panels, every height that fits in the registers. `others` is the rows and the vectors of the
+/// widest tile for the other dtypes.
 macro_rules! impl_kernel {
     (
         $set:ident,
         $(#[$features:meta])?
         nr_panels: $nr_panels:literal,
-        others: $other_tiles:ty,
+        others: $other_rows:literal x $other_vectors:literal of [$f64:ty, $i32:ty, $i64:ty],
         formats: $($(#[$format_features:meta])? $format:ident)*,
         tiles: $tiles:tt
     ) => {
@@ -66,10 +63,9 @@ macro_rules! impl_kernel {
             use std::mem::MaybeUninit;
 
             use $crate::base::PANEL;
-            use $crate::runtime::cpu::gemm::blocking::{LeftBuffer, PackBuffer};
+            use $crate::runtime::cpu::gemm::blocking::LeftBuffer;
             use $crate::runtime::cpu::gemm::few_rows::{FewRows, Sums};
             use $crate::runtime::cpu::gemm::others;
-            use $crate::runtime::cpu::gemm::task::Gemm;
             use $crate::runtime::cpu::gemm::kernel::Kernel;
             use $crate::runtime::cpu::gemm::left::LeftBlock;
             use $crate::runtime::cpu::gemm::microkernel::{Prefetch, TileColumn, microkernel};
@@ -82,6 +78,11 @@ macro_rules! impl_kernel {
                 const MR: &[usize] = impl_kernel!(@tallest $tiles);
                 const NR_PANELS: usize = $nr_panels;
                 const FORMATS: &[Format] = &[$(Format::$format),*];
+                const OTHERS: others::Others = others::Others {
+                    f64: others::tiles!($(#[$features])? $f64, $other_rows x $other_vectors),
+                    i32: others::tiles!($(#[$features])? $i32, $other_rows x $other_vectors),
+                    i64: others::tiles!($(#[$features])? $i64, $other_rows x $other_vectors),
+                };
 
                 unsafe fn multiply(tiles: &TileColumn<'_>, prefetch: &mut Prefetch) {
                     type Microkernel = unsafe fn(&TileColumn<'_>, &mut Prefetch);
@@ -126,12 +127,6 @@ macro_rules! impl_kernel {
                 unsafe fn multiply_few_rows(block: &FewRows, sums: Sums, scratch: &mut [MaybeUninit<f32>]) {
                     // SAFETY: the machine has the set, the operands are readable, and the sums are this thread's.
                     unsafe { block.multiply::<$set>(sums, scratch) }
-                }
-
-                $(#[$features])?
-                unsafe fn multiply_others(task: &Gemm<'_>, pack: &mut PackBuffer) {
-                    // SAFETY: the task's operands are readable, and its part of the product is this thread's.
-                    unsafe { <$other_tiles>::multiply(task, pack) }
                 }
             }
         };

@@ -2,7 +2,7 @@
 
 use super::left::LeftBlock;
 use super::right::{Format, Panels};
-use super::simd::Simd;
+use super::simd::{Simd, rolled, unspecialized};
 use crate::base::{LINE, PANEL};
 use crate::runtime::cpu::caches::prefetch;
 
@@ -56,6 +56,7 @@ pub(super) unsafe fn microkernel<S: Simd, const MR: usize, const PANELS: usize, 
     debug_assert_eq!(tiles.columns.div_ceil(PANEL), PANELS);
     let (left_step, panel_stride, mut product) = (tiles.left.step, tiles.right.stride, tiles.product);
     for offsets in tiles.left.rows.as_chunks::<MR>().0 {
+        let tiles = unspecialized(tiles);
         let mut rows = [tiles.left.start; MR];
         for row in 0..MR {
             rows[row] = rows[row].wrapping_offset(offsets[row]);
@@ -67,7 +68,7 @@ pub(super) unsafe fn microkernel<S: Simd, const MR: usize, const PANELS: usize, 
             let mut sums = [[S::splat(0.0); PANELS]; MR];
             // With a short depth, waiting for the product's lines would take as long as the sums.
             let mut line = product;
-            for _ in 0..MR {
+            for _ in rolled(0..MR) {
                 for panel in 0..PANELS {
                     prefetch(line.wrapping_add(panel * PANEL).cast());
                 }
@@ -105,15 +106,20 @@ pub(super) unsafe fn microkernel<S: Simd, const MR: usize, const PANELS: usize, 
             requests.next = upcoming;
 
             let last_lanes = tiles.columns - (PANELS - 1) * PANEL;
+            let lanes = |panel: usize| if panel + 1 < PANELS { PANEL } else { last_lanes };
+            if tiles.accumulate {
+                let mut line = product;
+                for row in 0..MR {
+                    for panel in 0..PANELS {
+                        let earlier = S::load_lanes(line.wrapping_add(panel * PANEL), lanes(panel));
+                        sums[row][panel] = S::add(earlier, sums[row][panel]);
+                    }
+                    line = line.wrapping_add(tiles.product_stride);
+                }
+            }
             for row in 0..MR {
                 for panel in 0..PANELS {
-                    let (at, sum) = (product.wrapping_add(panel * PANEL), sums[row][panel]);
-                    if panel + 1 < PANELS || last_lanes == PANEL {
-                        S::store(at, if tiles.accumulate { S::add(S::load(at), sum) } else { sum });
-                    } else {
-                        let sum = if tiles.accumulate { S::add(S::load_first(at, last_lanes), sum) } else { sum };
-                        S::store_first(at, last_lanes, sum);
-                    }
+                    S::store_lanes(product.wrapping_add(panel * PANEL), lanes(panel), sums[row][panel]);
                 }
                 product = product.wrapping_add(tiles.product_stride);
             }

@@ -33,7 +33,7 @@ pub(super) unsafe fn multiply<K: Kernel, const DOT: bool>(
     debug_assert!(task.columns.start.is_multiple_of(PANEL) && task.columns.end <= task.product_stride);
     if task.right.element.dtype().widened() != DType::F32 {
         // SAFETY: the machine has `K`, and the task's memory is as that function needs it.
-        return unsafe { K::multiply_others(task, pack) };
+        return unsafe { K::OTHERS.multiply(task, pack) };
     }
     debug_assert!(right_cache.is_none() || task.precision == Precision::Full);
     let rounding = match task.precision {

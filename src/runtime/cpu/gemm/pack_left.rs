@@ -8,7 +8,7 @@ use smallvec::SmallVec;
 use super::blocking::{KC, LEFT_ROW_STRIDE, LeftBuffer, MC, MOST_MR};
 use super::left::{LeftBlock, RowOffsets, Run};
 use super::rounding::{Rounding, paired, rounded};
-use super::simd::Simd;
+use super::simd::{Simd, keep_rolled};
 use crate::base::PANEL;
 use crate::runtime::cpu::caches::prefetch;
 use crate::runtime::cpu::ranges::even_parts;
@@ -87,6 +87,7 @@ unsafe fn pack_tiles<S: Simd>(block: LeftBlock<'_>, mr: usize, depth: usize, out
                 } else {
                     for row in rows.clone() {
                         for k in 0..steps {
+                            keep_rolled();
                             // SAFETY: the source is an element of the block, and the target is inside its tile.
                             unsafe { target(k).add(row - rows.start).write(*source(k, row)) };
                         }

@@ -8,7 +8,7 @@ use half::{bf16, f16};
 
 use super::right::{Format, Panels, Right};
 use super::rounding::{Rounding, paired, rounded};
-use super::simd::{Simd, TURNED};
+use super::simd::{Simd, TURNED, keep_rolled, unspecialized};
 use crate::base::PANEL;
 use crate::program::cpu::{RightElement, RightLayout};
 use crate::runtime::cpu::caches::prefetch;
@@ -55,6 +55,7 @@ pub(super) unsafe fn pack<S: Simd>(
         let corner = matrix.at(rows.start, columns.start).cast::<f32>();
         for row in 0..rows.len() {
             for panel in 0..copied_by_rows {
+                keep_rolled();
                 let source = corner.wrapping_offset(row as isize * row_stride).wrapping_add(panel * PANEL);
                 // SAFETY: these `PANEL` elements are in the block, and `out` has this row of this panel.
                 unsafe {
@@ -148,7 +149,7 @@ impl PanelCopy {
             // SAFETY: only the row's own columns are read, and only its own row of `out` is written.
             unsafe {
                 let out = self.out.add(row);
-                if self.column_stride == 1 && self.columns == PANEL {
+                if unspecialized(self.column_stride == 1 && self.columns == PANEL) {
                     let values = source.cast::<[T; PANEL]>().read();
                     for (column, value) in values.into_iter().enumerate() {
                         out.cast::<f32>().add(column).write(widen(value));
@@ -156,6 +157,7 @@ impl PanelCopy {
                 } else {
                     out.write([0.0; PANEL]);
                     for column in 0..self.columns {
+                        keep_rolled();
                         out.cast::<f32>()
                             .add(column)
                             .write(widen(*source.offset(column as isize * self.column_stride)));
@@ -174,6 +176,7 @@ impl PanelCopy {
     unsafe fn transpose<S: Simd>(&self) {
         let (source, turned_rows) = (self.source.cast::<f32>(), self.rows / TURNED * TURNED);
         for row in (0..turned_rows).step_by(TURNED) {
+            keep_rolled();
             // SAFETY: these rows are inside the panel, in the source and in `out`.
             unsafe {
                 prefetch_columns(

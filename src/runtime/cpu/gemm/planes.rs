@@ -6,7 +6,7 @@
 use smallvec::SmallVec;
 
 use super::blocking::PackBuffer;
-use super::simd::{Simd, unrolled};
+use super::simd::{Simd, keep_rolled, unrolled};
 use super::task::Gemm;
 use crate::base::PANEL;
 use crate::program::cpu::Slide;
@@ -46,7 +46,7 @@ pub(super) unsafe fn convolve<S: Simd, const LINES: usize>(
             let (phase, results) = ((lines + reach(down)) * width, (lines - 1) * width + columns);
             // The last tile reads and writes past the results.
             let (padded, slack) = ((down.step * across.step) as usize * phase, LINES * PANEL);
-            let is_tall = (down.step, down.dilation) == (1, 1) && lines >= LINES;
+            let is_tall = !S::IS_FALLBACK && (down.step, down.dilation) == (1, 1) && lines >= LINES;
             assert!(padded + slack <= pack.left.len() && results + slack <= pack.right.len());
             let (inputs, sums) = (pack.left.as_mut_ptr().cast::<f32>(), pack.right.as_mut_ptr().cast::<f32>());
 
@@ -133,6 +133,7 @@ impl Tall<'_> {
                     let (mut sums, corner) = ([[S::splat(0.0); 2]; LINES], self.inputs.add(top * self.width + first));
                     unrolled!(line in ..LINES + HEIGHT - 1 => {
                         for column in 0..across {
+                            keep_rolled();
                             let start = corner.add(line * self.width + self.taps.get_unchecked(column).0);
                             let inputs = [S::load(start), S::load(start.add((panels - 1) * PANEL))];
                             for row in 0..HEIGHT {
@@ -197,6 +198,7 @@ unsafe fn copy<S: Simd>(from: *const f32, to: *mut f32, count: usize) {
     // SAFETY: only `count` elements are touched.
     unsafe {
         for at in (0..whole).step_by(PANEL) {
+            keep_rolled();
             S::store(to.add(at), S::load(from.add(at)));
         }
         if whole < count {
@@ -214,6 +216,7 @@ unsafe fn add_taps<S: Simd, const LINES: usize>(inputs: *const f32, taps: &[(usi
     unsafe {
         let mut sums = [S::splat(0.0); LINES];
         for &(offset, weight) in taps {
+            keep_rolled();
             for line in 0..LINES {
                 sums[line] = S::mul_add(S::load(inputs.add(offset + line * PANEL)), S::splat(weight), sums[line]);
             }

@@ -15,11 +15,7 @@ macro_rules! array_operations {
         operations! {
             fn splat(value: f32) -> Self::Line { [value; PANEL] }
             fn load(at: *const f32) -> Self::Line { at.cast::<Self::Line>().read() }
-            fn load_first(at: *const f32, lanes: usize) -> Self::Line {
-                let mut line = [0.0; PANEL];
-                at.copy_to_nonoverlapping(line.as_mut_ptr(), lanes);
-                line
-            }
+            fn load_first(at: *const f32, lanes: usize) -> Self::Line { $crate::runtime::cpu::gemm::portable::padded(std::slice::from_raw_parts(at, lanes)) }
             fn widen_bf16(pairs: Self::Line, second: bool) -> Self::Line {
                 let half = |bits: u32| if second { bits & 0xffff_0000 } else { bits << 16 };
                 std::array::from_fn(|lane| f32::from_bits(half(pairs[lane].to_bits())))
@@ -56,13 +52,23 @@ vectors! {
     }
 }
 
+/// The `first` elements of a line, and then zeros.
+#[inline(never)]
+pub(super) fn padded(first: &[f32]) -> [f32; PANEL] {
+    let mut line = [0.0; PANEL];
+    line[..first.len()].copy_from_slice(first);
+    line
+}
+
 pub(super) struct Portable;
 
 impl Simd for Portable {
+    const IS_FALLBACK: bool = cfg!(target_arch = "x86_64");
+
     array_operations!();
 }
 
 #[cfg(target_arch = "aarch64")]
-impl_kernel!(Portable, nr_panels: 1, others: others::Tile<6, 4, F64x2, I32x4, I64x2>, formats: F32 Bf16Pairs, tiles: { 1: [1 2 3 4 5 6], 2: [1 2], 3: [1] });
+impl_kernel!(Portable, nr_panels: 1, others: 6 x 4 of [F64x2, I32x4, I64x2], formats: F32 Bf16Pairs, tiles: { 1: [1 2 3 4 5 6], 2: [1 2], 3: [1] });
 #[cfg(not(target_arch = "aarch64"))]
-impl_kernel!(Portable, nr_panels: 1, others: others::Tile<4, 2, F64x2, I32x4, I64x2>, formats: F32 Bf16Pairs, tiles: { 1: [1 2], 2: [1] });
+impl_kernel!(Portable, nr_panels: 1, others: 4 x 2 of [F64x2, I32x4, I64x2], formats: F32 Bf16Pairs, tiles: { 1: [1 2], 2: [1] });

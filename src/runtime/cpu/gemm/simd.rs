@@ -1,5 +1,7 @@
 //! The few vector operations that the product needs of an instruction set.
 
+use std::ops::Range;
+
 use crate::base::PANEL;
 
 /// The lines that [`Simd::load_turned`] gives.
@@ -10,6 +12,10 @@ pub(super) const TURNED: usize = 4;
 pub(super) trait Simd {
     /// One row of a panel, in as many registers as that takes.
     type Line: Copy;
+    /// Whether a load or a store of some lanes is as fast as one of all. Then no loop needs a copy for whole lines.
+    const HAS_FREE_MASKS: bool = false;
+    /// Whether only CPUs from before 2013 are left with it. A loop then gets no second copy for a common case.
+    const IS_FALLBACK: bool = false;
 
     unsafe fn splat(value: f32) -> Self::Line;
     unsafe fn load(at: *const f32) -> Self::Line;
@@ -18,7 +24,7 @@ pub(super) trait Simd {
     #[inline(always)]
     unsafe fn load_lanes(at: *const f32, lanes: usize) -> Self::Line {
         // SAFETY: either reads only so many elements.
-        unsafe { if lanes == PANEL { Self::load(at) } else { Self::load_first(at, lanes) } }
+        unsafe { if !Self::HAS_FREE_MASKS && lanes == PANEL { Self::load(at) } else { Self::load_first(at, lanes) } }
     }
     unsafe fn load_f16(_at: *const u16) -> Self::Line {
         unreachable!("this set does not widen f16")
@@ -30,7 +36,13 @@ pub(super) trait Simd {
     #[inline(always)]
     unsafe fn store_lanes(at: *mut f32, lanes: usize, value: Self::Line) {
         // SAFETY: either writes only so many elements.
-        unsafe { if lanes == PANEL { Self::store(at, value) } else { Self::store_first(at, lanes, value) } }
+        unsafe {
+            if !Self::HAS_FREE_MASKS && lanes == PANEL {
+                Self::store(at, value)
+            } else {
+                Self::store_first(at, lanes, value)
+            }
+        }
     }
     unsafe fn add(a: Self::Line, b: Self::Line) -> Self::Line;
     unsafe fn mul_add(a: Self::Line, b: Self::Line, c: Self::Line) -> Self::Line;
@@ -54,6 +66,30 @@ macro_rules! operations {
     )*};
 }
 pub(super) use operations;
+
+/// Hides a value within a loop. LLVM would otherwise copy the whole loop for each outcome of each test of it, in every shape
+/// and for every instruction set, to save a branch that is always predicted.
+#[inline(always)]
+pub(super) fn unspecialized<T>(value: T) -> T {
+    std::hint::black_box(value)
+}
+
+/// Keeps LLVM from unrolling or vectorizing a loop whose count it does not know. One that already works in whole lines, or
+/// that runs a few times, gains nothing from the copies.
+#[inline(always)]
+pub(super) fn keep_rolled() {
+    std::hint::black_box(());
+}
+
+/// A range whose loop is not written out, though its bounds are known.
+#[inline(always)]
+pub(super) fn rolled(range: Range<usize>) -> impl Iterator<Item = usize> {
+    (range.start..unspecialized(range.end)).inspect(move |&counter| {
+        keep_rolled();
+        // SAFETY: hiding the end has not changed it.
+        unsafe { std::hint::assert_unchecked(counter < range.end) }
+    })
+}
 
 /// A loop up to a constant, written out. LLVM would not unroll so long a body, and could then keep no sum in a register.
 macro_rules! unrolled {

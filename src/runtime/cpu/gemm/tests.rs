@@ -38,7 +38,7 @@ impl Simd for Widest {
 impl_kernel!(
     Widest,
     nr_panels: 3,
-    others: others::Tile<6, 4, F64x2, I32x4, I64x2>,
+    others: 6 x 4 of [F64x2, I32x4, I64x2],
     formats: F32 F16 Bf16Pairs DotPairs,
     tiles: { 1: [1 2 3 4 5 6 7 8], 2: [1 2 3 4 5 6 7 8], 3: [1 2 3 4 5 6 7 8], 4: [1], 5: [1], 6: [1] }
 );

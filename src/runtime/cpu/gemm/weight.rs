@@ -22,7 +22,7 @@ pub(in crate::runtime::cpu) struct Weight {
     /// The row of the stored matrix at which the part starts, and the element of that row.
     pub(super) corner: [usize; 2],
     pub(super) widen: WidenFn,
-    pub(super) multiply_row: RowFn,
+    pub(super) multiply_row: Option<RowFn>,
     pub(super) round: RoundFn,
 }
 

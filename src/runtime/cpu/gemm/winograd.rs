@@ -10,14 +10,12 @@
 use std::mem::MaybeUninit;
 use std::ops::Range;
 
-use smallvec::SmallVec;
-
 use super::blocking::PackBuffer;
 use super::kernel::Kernel;
 use super::left::{LeftBlock, Run};
 use super::multiply::{Block, multiply};
 use super::right::{Format, Panels};
-use super::simd::Simd;
+use super::simd::{Simd, rolled, unspecialized};
 use super::task::Gemm;
 use crate::base::{Array, DType, PANEL, Result, reserve};
 use crate::program::cpu::{Axis, WinogradTile};
@@ -101,18 +99,15 @@ fn plane(columns: usize) -> usize {
 /// From panels of f32 with nine rows for each input channel, to `[columns / WIDTH, points, PANELS, channels, PANEL]`,
 /// which is the order in which they are read.
 pub(in crate::runtime::cpu) fn transform_weights(panels: &Array, tile: WinogradTile) -> Result<Array> {
-    match tile {
-        WinogradTile::Two => transformed(panels, &Transforms::<2, 4>::OWN.kernel),
-        WinogradTile::Four => transformed(panels, &Transforms::<4, 6>::OWN.kernel),
-    }
-}
-
-fn transformed<const N: usize>(panels: &Array, matrix: &[[f64; 3]; N]) -> Result<Array> {
+    let matrix: &[[f64; 3]] = match tile {
+        WinogradTile::Two => &Transforms::<2, 4>::OWN.kernel,
+        WinogradTile::Four => &Transforms::<4, 6>::OWN.kernel,
+    };
     assert_eq!(panels.dtype(), DType::F32);
     let (count, channels) = (panels.shape()[0], panels.shape()[1] / 9);
     let lines = panels.as_slice::<f32>().expect("panels are dense").as_chunks::<PANEL>().0;
     // One line more, so that the first can start a cache line.
-    let len = count.next_multiple_of(PANELS) * N * N * channels * PANEL;
+    let len = count.next_multiple_of(PANELS) * tile.points() * channels * PANEL;
     let mut values: Vec<f32> = reserve(len + PANEL)?;
     let start = values.as_ptr().align_offset(size_of::<[f32; PANEL]>());
     values.resize(start + len, 0.0);
@@ -126,7 +121,7 @@ fn transformed<const N: usize>(panels: &Array, matrix: &[[f64; 3]; N]) -> Result
         for (down, weights) in matrix.iter().enumerate() {
             let row = [0, 1, 2].map(|column| mix(weights, [0, 3, 6].map(|first| &taps[first + column])));
             for (across, weights) in matrix.iter().enumerate() {
-                let point = panel / PANELS * N * N + down * N + across;
+                let point = panel / PANELS * tile.points() + down * matrix.len() + across;
                 out[(point * PANELS + panel % PANELS) * channels + channel] =
                     mix(weights, row.each_ref()).map(|sum| sum as f32);
             }
@@ -204,11 +199,12 @@ impl<'a, const M: usize, const N: usize> Tiles<'a, M, N> {
         let (depth, point_len) = ([Run { offset: 0, len: channels }], channels * WIDTH);
         for part in even_parts(wanted.len(), MOST_TILES) {
             let tiles = wanted.start + part.start..wanted.start + part.end;
-            let corners: SmallVec<[[usize; 3]; MOST_TILES.next_power_of_two()]> =
-                tiles.clone().map(|tile| self.corner(tile)).collect();
-            for (number, &tile) in corners.iter().enumerate() {
+            let mut corners = [[0; 3]; MOST_TILES];
+            let corners = &mut corners[..tiles.len()];
+            for (number, tile) in corners.iter_mut().enumerate() {
+                *tile = self.corner(tiles.start + number);
                 // SAFETY: the tile is in an image, and the scratch has each point of so many tiles.
-                unsafe { self.transform_patch::<K>(tile, patches.add(number * channels)) };
+                unsafe { self.transform_patch::<K>(*tile, patches.add(number * channels)) };
             }
             let mut first = self.task.columns.start;
             while first < self.task.columns.end {
@@ -263,10 +259,11 @@ impl<'a, const M: usize, const N: usize> Tiles<'a, M, N> {
         // The image is two pixels larger than the result. Beyond it are zeros.
         let (rows, columns) = (height + 2 - corner[1], width + 2 - corner[2]);
         for channel in (0..self.channels).step_by(PANEL) {
+            let (rows, columns) = unspecialized((rows, columns));
             // SAFETY: only pixels of the image are read, and only these channels of each plane are written.
             unsafe {
                 let mut halfway = [[S::splat(0.0); N]; N];
-                for row in 0..N.min(rows) {
+                for row in rolled(0..N.min(rows)) {
                     let mut pixels = [S::splat(0.0); N];
                     for column in 0..N {
                         if column < columns {
@@ -278,7 +275,7 @@ impl<'a, const M: usize, const N: usize> Tiles<'a, M, N> {
                         halfway[across][row] = combination::<S, N>(&Transforms::<M, N>::OWN.input[across], &pixels);
                     }
                 }
-                for across in 0..N {
+                for across in rolled(0..N) {
                     for down in 0..N {
                         let point = combination::<S, N>(&Transforms::<M, N>::OWN.input[down], &halfway[across]);
                         S::store(out.add((down * N + across) * plane(self.channels) + channel), point);
@@ -310,7 +307,7 @@ impl<'a, const M: usize, const N: usize> Tiles<'a, M, N> {
         // SAFETY: a line of each plane is read, and only the task's own rows and columns of the product are written.
         unsafe {
             let mut halfway = [[K::splat(0.0); N]; M];
-            for across in 0..N {
+            for across in rolled(0..N) {
                 let mut points = [K::splat(0.0); N];
                 for down in 0..N {
                     points[down] = K::load(sums.add((down * N + across) * plane(WIDTH)));
@@ -321,7 +318,7 @@ impl<'a, const M: usize, const N: usize> Tiles<'a, M, N> {
             }
             // It stays 0 while each pixel is finite.
             let mut flaw = K::splat(0.0);
-            for down in 0..M.min(height - top) {
+            for down in rolled(0..M.min(height - top)) {
                 let (rows, first) = (own_rows(down), (image * height + top + down) * width + left);
                 for across in 0..M {
                     let pixel = combination::<K, N>(&Transforms::<M, N>::OWN.output[across], &halfway[down]);
@@ -334,12 +331,29 @@ impl<'a, const M: usize, const N: usize> Tiles<'a, M, N> {
             let mut flaws = [0.0; PANEL];
             K::store(flaws.as_mut_ptr(), flaw);
             if flaws.iter().fold(false, |any, flaw| any | flaw.is_nan()) {
-                for rows in (0..M.min(height - top)).map(own_rows).filter(|rows| !rows.is_empty()) {
-                    let plain = Gemm { product: row_start(rows.start), rows, columns: columns.clone(), ..task.clone() };
-                    multiply::<K, false>(&plain, pack, None);
+                for down in 0..M.min(height - top) {
+                    multiply_plainly::<K>(task, own_rows(down), columns.clone(), pack);
                 }
             }
         }
+    }
+}
+
+/// Computes some of the task's rows and columns as a plain product.
+///
+/// # Safety
+/// All that [`multiply`] demands of the task.
+#[cold]
+unsafe fn multiply_plainly<K: Kernel>(
+    task: &Gemm<'_>,
+    rows: Range<usize>,
+    columns: Range<usize>,
+    pack: &mut PackBuffer,
+) {
+    if !rows.is_empty() {
+        let product = task.product.wrapping_add((rows.start - task.rows.start) * task.product_stride);
+        // SAFETY: this is a part of the task.
+        unsafe { multiply::<K, false>(&Gemm { product, rows, columns, ..task.clone() }, pack, None) };
     }
 }
 

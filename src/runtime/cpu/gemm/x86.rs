@@ -93,7 +93,7 @@ impl_kernel!(
     Avx2,
     #[target_feature(enable = "avx2,fma")]
     nr_panels: 1,
-    others: others::Tile<6, 2, F64x4, I32x8, I64x2>,
+    others: 6 x 2 of [F64x4, I32x8, I64x2],
     formats:
         #[target_feature(enable = "avx2,fma")] F32
         #[target_feature(enable = "avx2,fma,f16c")] F16
@@ -105,6 +105,7 @@ pub(super) struct Avx512;
 
 impl Simd for Avx512 {
     type Line = __m512;
+    const HAS_FREE_MASKS: bool = true;
 
     operations! {
         fn splat(value: f32) -> __m512 { _mm512_set1_ps(value) }
@@ -147,7 +148,7 @@ impl_kernel!(
     Avx512,
     #[target_feature(enable = "avx512f,avx512dq")]
     nr_panels: 3,
-    others: others::Tile<8, 3, F64x8, I32x16, I64x8>,
+    others: 8 x 3 of [F64x8, I32x16, I64x8],
     formats:
         #[target_feature(enable = "avx512f")] F32
         #[target_feature(enable = "avx512f")] F16

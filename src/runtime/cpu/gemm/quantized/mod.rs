@@ -41,7 +41,8 @@ pub(in crate::runtime::cpu) struct Kernels {
 
 struct Floats {
     widen: Table<WidenFn>,
-    multiply_row: Table<RowFn>,
+    /// SSE, which only old CPUs are left with, has none. One row then meets widened panels, as several do.
+    multiply_row: Option<Table<RowFn>>,
     round: RoundFn,
 }
 
@@ -85,7 +86,7 @@ macro_rules! floats {
         unsafe fn round(values: &mut [f32], half: DType) {
             widen::round(values, half)
         }
-        Floats { widen: table!(widen), multiply_row: table!(multiply_row), round }
+        Floats { widen: table!(widen), multiply_row: Some(table!(multiply_row)), round }
     }};
 }
 
@@ -120,12 +121,13 @@ impl Kernels {
     #[cfg(target_arch = "x86_64")]
     fn each_for(target: Target) -> Vec<Kernels> {
         use std::arch::x86_64::{__m128i, __m256i, __m512i};
-        static SSE_FLOATS: Floats = floats!(__m128i, "sse4.2");
+        static SSE_FLOATS: Floats = Floats { multiply_row: None, ..floats!(__m128i, "sse4.2") };
         static AVX2_FLOATS: Floats = floats!(__m256i, "avx2,fma,f16c");
         static AVX512_FLOATS: Floats = floats!(__m512i, "avx512f,avx512bw");
         static SSE: Integers = integers!(x86::Sse, rows: 1, width: 1, "sse4.2");
         static AVX2: Integers = integers!(x86::Avx2, rows: 1, width: 1, "avx2,fma,f16c");
-        static AVX_VNNI: Integers = integers!(x86::AvxVnni, rows: 4, width: 1, "avx2,fma,f16c,avxvnni");
+        static AVX_VNNI: Integers =
+            Integers { multiply: AVX2.multiply, ..integers!(x86::AvxVnni, rows: 4, width: 1, "avx2,fma,f16c,avxvnni") };
         static AVX512_VNNI: Integers =
             integers!(x86::Avx512Vnni, rows: 4, width: 2, "avx512f,avx512bw,avx512vl,avx512vnni");
 
@@ -157,7 +159,8 @@ impl Kernels {
     /// The right-hand matrix that starts so many elements into the `matrix` whose words are at `words`.
     pub fn weight(self, matrix: QuantizedMatrix, words: *const u32, offset: usize) -> Weight {
         let (position, depth) = (matrix.blocked.quantization as usize, matrix.blocked.depth.max(1));
-        let (widen, multiply_row) = (self.floats.widen[position], self.floats.multiply_row[position]);
+        let (widen, multiply_row) =
+            (self.floats.widen[position], self.floats.multiply_row.as_ref().map(|table| table[position]));
         Weight {
             words,
             matrix,

@@ -13,6 +13,7 @@ use crate::runtime::cpu::gemm::kernel::Kernel;
 use crate::runtime::cpu::gemm::pack_right::RightBlock;
 use crate::runtime::cpu::gemm::right::{Format, Panels, Right};
 use crate::runtime::cpu::gemm::rounding::{Rounding, rounded};
+use crate::runtime::cpu::gemm::simd::{rolled, unspecialized};
 use crate::runtime::cpu::gemm::task::Gemm;
 use crate::runtime::cpu::gemm::weight::{TILE_COLUMNS, Weight};
 
@@ -50,13 +51,14 @@ pub(super) unsafe fn widen<V: Vector, const Q: usize>(
     let layout = &const { Quantization::ALL[Q].layout() };
     let (steps, mut lines) = (STEPS * layout.group / RUN, out.cast::<u32>());
     for run in runs {
-        for row in (0..PANEL).step_by(V::LANES) {
+        for row in (0..unspecialized(PANEL)).step_by(V::LANES) {
             // SAFETY: the panel has this run, and `out` has its lines.
             unsafe {
                 let rows = RunOfRows::<V>::new(layout, panel.add(row), run);
                 for number in 0..RUN / layout.group {
                     let group = rows.group(layout, number);
-                    for step in number * steps..(number + 1) * steps {
+                    // The stores take longer than a loop's steps do, so it need not be written out.
+                    for step in rolled(number * steps..(number + 1) * steps) {
                         let codes = rows.codes(layout, step);
                         for byte in 0..4 {
                             V::store(lines.add((4 * step + byte) * stride + row), value(layout, &group, codes, byte));
@@ -154,6 +156,7 @@ impl Weight {
     /// # Safety
     /// The task must have this weight. Its operands must be readable, and its part of the product this thread's alone.
     pub(in crate::runtime::cpu::gemm) unsafe fn multiply_one_row(&self, task: &Gemm<'_>, kc: usize) -> bool {
+        let Some(multiply_row) = self.multiply_row else { return false };
         let is_dense = task.left.depth.len() == 1 && task.left.depth_step() == 1;
         let is_plain = self.is_aligned() && self.matrix.rounding.is_none();
         if task.rows.len() != 1 || !is_dense || !is_plain || !task.depth.is_multiple_of(RUN) {
@@ -166,8 +169,7 @@ impl Weight {
             let panels = [0, columns - 1].map(|within| self.panel_with(first_row + column + within, panel_words));
             // SAFETY: both panels have columns of the task, which are this thread's in the product.
             unsafe {
-                let sums =
-                    (self.multiply_row)(left, panels, panel_words, first / RUN..(first + task.depth) / RUN, kc / RUN);
+                let sums = multiply_row(left, panels, panel_words, first / RUN..(first + task.depth) / RUN, kc / RUN);
                 task.product.add(column).copy_from_nonoverlapping(sums.as_ptr(), columns);
             }
         }
