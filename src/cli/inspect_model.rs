@@ -8,7 +8,8 @@ use serde::Serialize;
 use super::amount;
 use super::inspect::show;
 use super::listing::{Described, Listing};
-use crate::base::{MAX_ELEMENTS, Result};
+use crate::base::Result;
+use crate::graph::SizeSymbol;
 use crate::import::Model;
 
 #[derive(Serialize)]
@@ -58,9 +59,9 @@ impl fmt::Display for Summary<'_> {
             Described { name: escaped(name), dtype: *dtype, shape }
         };
         lines.add_tensors("input   ", &self.inputs.iter().map(shown).collect::<Vec<_>>());
-        for Size { name, min, max } in &self.dynamic_sizes {
-            let end = if *max < MAX_ELEMENTS as usize { format!("={max}") } else { String::new() };
-            lines.add("size    ", format_args!("{} in {min}..{end}", name.escape_debug()));
+        for &Size { name, min, max } in &self.dynamic_sizes {
+            let [min, max] = [min, max].map(|end| end.try_into().unwrap_or(i64::MAX));
+            lines.add("size    ", format_args!("{}", SizeSymbol { name: name.into(), min, max }));
         }
         lines.add_each("output  ", self.outputs.iter().map(|name| (name.escape_debug().to_string(), String::new())));
         lines.fmt(f)
