@@ -42,9 +42,8 @@ impl Artifact {
     /// Adds a function. If there is one of this name already, its variants come [first](AotFunction::or).
     #[must_use]
     pub fn with(mut self, name: impl Into<String>, function: AotFunction) -> Artifact {
-        let name = name.into();
-        let earlier = self.functions.remove(&name);
-        self.functions.insert(name, earlier.into_iter().fold(function, |later, earlier| earlier.or(later)));
+        let entry = self.functions.entry(name.into());
+        entry.and_modify(|earlier| *earlier = earlier.clone().or(function.clone())).or_insert(function);
         self
     }
 
@@ -102,10 +101,10 @@ impl Artifact {
         })
     }
 
-    pub(super) fn into_only(mut self) -> Result<AotFunction> {
+    pub(super) fn into_only(self) -> Result<AotFunction> {
         let names = self.functions();
         ensure!(names.len() == 1, Link, "the artifact has the functions {names:?}; take one from `load_all`");
-        Ok(self.functions.pop_first().expect("there is one").1)
+        Ok(self.functions.into_values().next().expect("there is one"))
     }
 }
 

@@ -171,8 +171,9 @@ impl AotFunction {
             candidates.push((executable, call));
         }
         // In a loop, state requires gradients in case they are wanted. So a variant without them may serve, but last.
-        candidates.sort_by_key(|(executable, call)| !executable.tracks_as(&call.leaves.tensors));
-        for (executable, call) in candidates {
+        let (fitting, others): (Vec<_>, Vec<_>) =
+            candidates.into_iter().partition(|(executable, call)| executable.tracks_as(&call.leaves.tensors));
+        for (executable, call) in fitting.into_iter().chain(others) {
             match inline(executable.compiled.graph(), &call, refusals.len() + 1 == self.variants.len()) {
                 Ok((mut results, symbols)) => {
                     executable.link_results(

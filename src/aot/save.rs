@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::Artifact;
+use crate::artifact::format;
 use crate::artifact::format::GlobalValue;
 use crate::artifact::format::manifest::{FunctionEntry, HiddenInputEntry, NATIVE, VariantEntry};
 use crate::artifact::{Encoder, File};
@@ -39,7 +40,8 @@ fn encode_variant<'a>(
     backend: &str,
     hidden: &[HiddenInput],
 ) -> Result<VariantEntry> {
-    let (programs, for_gpus) = (executable.compiled.programs_to_save(), executable.compiled.gpu_code().programs());
+    let programs = executable.compiled.programs_to_save(format::decode_program);
+    let for_gpus = executable.compiled.gpu_code().programs_to_save(format::decode_gpu_program);
     // A back end that ends in native code is not needed again.
     let own_backend = if executable.compiled.is_native() { NATIVE } else { backend };
     let mut entry = encoder.variant(

@@ -69,7 +69,7 @@ pub(super) unsafe fn link(
         log!(Load, DEBUG, "taking the code for {target}");
         let mut others = Programs::default();
         for (target, bytes) in stored {
-            others.insert_encoded(target, bytes, contents.version, format::decode_program);
+            others.insert_encoded(target, bytes, contents.version);
         }
         return Ok(Ok(CompiledGraph::loaded(linked, others)));
     }
@@ -85,9 +85,12 @@ pub(super) unsafe fn gpu_code(manifest: &Index, entry: &VariantEntry, contents: 
     for program in entry.programs.iter().filter(|_| manifest.abi == ABI) {
         if let Some(gpu) = program.gpu() {
             let bytes = contents.section(&program.section)?;
-            programs.insert_encoded(gpu, bytes, contents.version, format::decode_gpu_program);
+            programs.insert_encoded(gpu, bytes, contents.version);
         }
     }
     // SAFETY: the programs are the compiler's for this graph.
-    Ok(unsafe { GpuCode::new(programs, GPU_COMPILER) })
+    let code = unsafe { GpuCode::new(programs, GPU_COMPILER) };
+    #[cfg(feature = "cuda")]
+    let code = code.decoded_by(format::decode_gpu_program);
+    Ok(code)
 }

@@ -5,9 +5,9 @@
 //! since an infinite slope makes it NaN. So a flag goes with such a gradient, which is masked where it meets one with
 //! another.
 
-use crate::graph::Type;
+use crate::graph::{BinaryOp, Op, Type};
 use crate::tensor::tape::{Gradient, Presence};
-use crate::tensor::{Dim, Tensor};
+use crate::tensor::{Dim, Tensor, apply, op};
 
 impl Presence {
     /// Present where either is.
@@ -16,7 +16,7 @@ impl Presence {
             (Presence::Always, _) | (_, Presence::Always) => Presence::Always,
             (Presence::Never, only) | (only, Presence::Never) => only.clone(),
             _ if self.is_same(other) => self.clone(),
-            (Presence::When(a), Presence::When(b)) => Presence::When(a | b),
+            (Presence::When(a), Presence::When(b)) => Presence::When(combined(BinaryOp::Or, a, b)),
         }
     }
 
@@ -25,7 +25,7 @@ impl Presence {
         match (self, other) {
             (Presence::Never, _) | (_, Presence::Never) => Presence::Never,
             (Presence::Always, only) | (only, Presence::Always) => only.clone(),
-            (Presence::When(a), Presence::When(b)) => Presence::When(a & b),
+            (Presence::When(a), Presence::When(b)) => Presence::When(combined(BinaryOp::And, a, b)),
         }
     }
 
@@ -52,6 +52,11 @@ impl Presence {
             _ => std::mem::discriminant(self) == std::mem::discriminant(other),
         }
     }
+}
+
+/// Two flags need none of the promoting and broadcasting that `|` and `&` would link into every program that calls.
+fn combined(kind: BinaryOp, a: &Tensor, b: &Tensor) -> Tensor {
+    op("backward", || apply(Op::Binary(kind), &[a, b]))
 }
 
 impl Gradient {

@@ -94,6 +94,13 @@ impl Error {
         Error(Arc::new(Details { kind, message: message.into(), origin: None, source: None }))
     }
 
+    /// What `error!` calls. It is out of line, since there are thousands of those.
+    #[cold]
+    #[inline(never)]
+    pub(crate) fn formatted(kind: ErrorKind, message: fmt::Arguments<'_>) -> Error {
+        Error::new(kind, fmt::format(message))
+    }
+
     /// Wraps any other error, which becomes the [`source`](std::error::Error::source), for a closure or a custom op
     /// to return.
     pub fn other(source: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> Error {
@@ -171,7 +178,7 @@ pub(crate) fn panic_message(payload: &(dyn std::any::Any + Send)) -> &str {
 
 macro_rules! error {
     ($kind:ident, $($message:tt)+) => {
-        $crate::base::Error::new($crate::base::ErrorKind::$kind, format!($($message)+))
+        $crate::base::Error::formatted($crate::base::ErrorKind::$kind, format_args!($($message)+))
     };
 }
 

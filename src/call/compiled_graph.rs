@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use super::gpu::GpuCode;
 use super::nan;
-use super::programs::Programs;
+use super::programs::{Decoder, Programs};
 use super::settings::Settings;
 use crate::base::{Array, DefaultFloatMode, Device, Error, Result, ensure, error};
 use crate::graph::{Graph, NodeNumber, Signature, SymbolValues};
@@ -165,12 +165,12 @@ impl CompiledGraph {
 
     /// The program to show or to count: the one that runs here, or else any.
     pub(crate) fn any_program(&self) -> Option<&Arc<Program>> {
-        self.running_program().unwrap_or(self.programs.first_ready())
+        self.running_program().unwrap_or(self.programs.ready().next())
     }
 
     /// The code for each target, in order. A stored program that this version cannot decode is left out.
-    pub(crate) fn programs_to_save(&self) -> Vec<Arc<Program>> {
-        self.programs.decoded()
+    pub(crate) fn programs_to_save(&self, decode: Decoder<Program>) -> Vec<Arc<Program>> {
+        self.programs.decoded(decode)
     }
 
     /// Makes calls run `linked`, which also replaces the program for its target.
@@ -290,6 +290,10 @@ impl CompiledGraph {
         nan_scan: Option<&NanScan<'_>>,
         emit: &mut dyn FnMut(Array),
     ) -> Result<()> {
+        if !cfg!(feature = "cuda") {
+            // This refuses any GPU, and keeps what follows out of the build.
+            return Device::Cuda(number).check();
+        }
         let were_on_gpu = held.iter().flatten().map(|input| input.device() != Device::Cpu).collect();
         let mut outputs = Vec::new();
         if let (Engine::Function(function), false) = (&self.engine, self.gpu.has_programs()) {

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use smallvec::SmallVec;
 
-use super::programs::Programs;
+use super::programs::{Decoder, Programs};
 use crate::base::{Array, Device, Result};
 use crate::graph::Graph;
 use crate::program::cuda::{Gpu, Program};
@@ -20,6 +20,9 @@ pub(crate) type GpuCompiler = fn(&Graph, Gpu) -> Result<Program>;
 #[derive(Default)]
 pub(crate) struct GpuCode {
     programs: Programs<Gpu, Program>,
+    /// What reads those of them that are encoded. A build that can run none links it only if it saves.
+    #[cfg(feature = "cuda")]
+    decoder: Option<Decoder<Program>>,
     /// What makes code for a GPU that runs none of the programs.
     compiler: Option<GpuCompiler>,
     /// One for each GPU that has been used.
@@ -55,12 +58,12 @@ impl GpuCode {
         if let Some((_, linked)) = self.linked.lock().unwrap_or_else(PoisonError::into_inner).first() {
             return Some(linked.program().clone());
         }
-        self.programs().pop()
+        self.programs.ready().next_back().cloned()
     }
 
     /// The code for each kind of GPU, in order. A stored program that this version cannot decode is left out.
-    pub fn programs(&self) -> Vec<Arc<Program>> {
-        self.programs.decoded()
+    pub fn programs_to_save(&self, decode: Decoder<Program>) -> Vec<Arc<Program>> {
+        self.programs.decoded(decode)
     }
 
     /// Gives each of a call's `outputs` to `emit`, on `device` or on the host. `were_on_gpu` is of its inputs.
@@ -91,6 +94,10 @@ impl GpuCode {
 
 #[cfg(feature = "cuda")]
 impl GpuCode {
+    pub fn decoded_by(self, decoder: Decoder<Program>) -> GpuCode {
+        GpuCode { decoder: Some(decoder), ..self }
+    }
+
     /// The code that runs on the GPU of this `number`, with the graph's constants uploaded.
     pub fn linked(&self, graph: &Arc<Graph>, number: usize) -> Result<Arc<Linked>> {
         let known = || self.linked.lock().unwrap_or_else(PoisonError::into_inner);
@@ -131,7 +138,11 @@ impl GpuCode {
 
     fn program_for(&self, graph: &Graph, context: &Context) -> Result<Arc<Program>> {
         use crate::base::observe::log;
-        if let Some(program) = context.kinds().find_map(|kind| self.programs.get(kind)) {
+        let stored = |kind| match self.decoder {
+            Some(decode) => self.programs.get(kind, decode),
+            None => self.programs.ready().find(|program| program.code.gpu == kind).cloned(),
+        };
+        if let Some(program) = context.kinds().find_map(stored) {
             return Ok(program);
         }
         let (device, name, kind) = (context.device(), context.name(), context.best_kind());

@@ -1,12 +1,14 @@
 //! [`Programs`]: a graph's code for each target, or for each kind of GPU.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use crate::base::{Buffer, Result};
 
-/// At most one program `P` for each `Kind` of device.
-pub(crate) struct Programs<Kind, P>(BTreeMap<Kind, Entry<P>>);
+/// Reads a program as a file of some version of the format has it.
+pub(crate) type Decoder<P> = fn(&[u8], u32) -> Result<P>;
+
+/// At most one program `P` for each `Kind` of device, in the order of their kinds.
+pub(crate) struct Programs<Kind, P>(Vec<(Kind, Entry<P>)>);
 
 enum Entry<P> {
     Ready(Arc<P>),
@@ -14,45 +16,51 @@ enum Entry<P> {
     Encoded {
         bytes: Buffer,
         version: u32,
-        decode: fn(&[u8], u32) -> Result<P>,
     },
 }
 
 impl<Kind, P> Default for Programs<Kind, P> {
     fn default() -> Self {
-        Programs(BTreeMap::new())
+        Programs(Vec::new())
     }
 }
 
 impl<Kind: Copy + Ord, P> Programs<Kind, P> {
     /// It replaces any for this kind.
     pub fn insert(&mut self, kind: Kind, program: Arc<P>) {
-        self.0.insert(kind, Entry::Ready(program));
+        self.set(kind, Entry::Ready(program));
     }
 
-    pub fn insert_encoded(&mut self, kind: Kind, bytes: Buffer, version: u32, decode: fn(&[u8], u32) -> Result<P>) {
-        self.0.insert(kind, Entry::Encoded { bytes, version, decode });
+    pub fn insert_encoded(&mut self, kind: Kind, bytes: Buffer, version: u32) {
+        self.set(kind, Entry::Encoded { bytes, version });
     }
 
-    pub fn kinds(&self) -> Vec<Kind> {
-        self.0.keys().copied().collect()
-    }
-
-    /// A stored program that this version cannot decode counts as none.
-    pub fn get(&self, kind: Kind) -> Option<Arc<P>> {
-        match self.0.get(&kind)? {
-            Entry::Ready(program) => Some(program.clone()),
-            Entry::Encoded { bytes, version, decode } => decode(bytes.bytes(), *version).ok().map(Arc::new),
+    fn set(&mut self, kind: Kind, entry: Entry<P>) {
+        match self.0.binary_search_by_key(&kind, |(own, _)| *own) {
+            Ok(position) => self.0[position].1 = entry,
+            Err(position) => self.0.insert(position, (kind, entry)),
         }
     }
 
-    /// All that can be had, in the order of their kinds.
-    pub fn decoded(&self) -> Vec<Arc<P>> {
-        self.0.keys().filter_map(|&kind| self.get(kind)).collect()
+    pub fn kinds(&self) -> Vec<Kind> {
+        self.0.iter().map(|(kind, _)| *kind).collect()
     }
 
-    /// The first that needs no decoding.
-    pub fn first_ready(&self) -> Option<&Arc<P>> {
-        self.0.values().find_map(|entry| if let Entry::Ready(program) = entry { Some(program) } else { None })
+    /// A stored program that this version cannot decode counts as none.
+    pub fn get(&self, kind: Kind, decode: Decoder<P>) -> Option<Arc<P>> {
+        match &self.0.iter().find(|(own, _)| *own == kind)?.1 {
+            Entry::Ready(program) => Some(program.clone()),
+            Entry::Encoded { bytes, version } => decode(bytes.bytes(), *version).ok().map(Arc::new),
+        }
+    }
+
+    /// All that can be had.
+    pub fn decoded(&self, decode: Decoder<P>) -> Vec<Arc<P>> {
+        self.0.iter().filter_map(|(kind, _)| self.get(*kind, decode)).collect()
+    }
+
+    /// Those that need no decoding.
+    pub fn ready(&self) -> impl DoubleEndedIterator<Item = &Arc<P>> {
+        self.0.iter().filter_map(|(_, entry)| if let Entry::Ready(program) = entry { Some(program) } else { None })
     }
 }

@@ -10,8 +10,6 @@ mod signature;
 mod sizes;
 mod verify;
 
-use std::collections::BTreeSet;
-
 use smallvec::SmallVec;
 
 pub(crate) use constant::{Constant, Packed, View};
@@ -247,18 +245,17 @@ impl Graph {
         nodes
     }
 
-    /// The names of the builtins that it takes or returns, and of the custom ops that it calls.
-    pub(crate) fn builtins(&self) -> BTreeSet<&str> {
+    /// The names of the builtins that it takes or returns, and of the custom ops that it calls. They may repeat.
+    pub(crate) fn builtins(&self) -> Vec<&str> {
         let tokens = self.signature.arguments.tokens.iter().chain(&self.signature.results.tokens);
-        let mut names: BTreeSet<&str> =
+        let mut names: Vec<&str> =
             tokens.filter_map(|token| if let Token::Builtin(name) = token { Some(&**name) } else { None }).collect();
         self.body.each_block(&mut |block| {
-            names.extend(
-                block
-                    .nodes
-                    .iter()
-                    .filter_map(|node| if let Op::Call { name, .. } = &node.op { Some(&**name) } else { None }),
-            );
+            for node in &block.nodes {
+                if let Op::Call { name, .. } = &node.op {
+                    names.push(name);
+                }
+            }
         });
         names
     }

@@ -113,17 +113,41 @@ impl Node {
 
 impl Op {
     pub fn name(&self) -> String {
-        let variant = match self {
-            Op::Unary(UnaryOp::Library(function)) => function.name().into(),
-            Op::Unary(op) => format!("{op:?}"),
-            Op::Binary(op) => format!("{op:?}"),
-            Op::Compare(op) => format!("{op:?}"),
-            Op::Reduce { op, .. } => format!("{op:?}"),
-            Op::Cond(_) => "cond".into(),
-            Op::While(_) => "while".into(),
-            Op::ReadSize(_) => return "read_size".into(),
-            other => format!("{other:?}"),
-        };
-        variant.chars().take_while(char::is_ascii_alphanumeric).collect::<String>().to_lowercase()
+        let lowercase = |variant: &dyn fmt::Debug| format!("{variant:?}").to_ascii_lowercase();
+        String::from(match self {
+            Op::Unary(UnaryOp::Library(function)) => function.name(),
+            Op::Unary(op) => return lowercase(op),
+            Op::Binary(op) => return lowercase(op),
+            Op::Compare(op) => return lowercase(op),
+            Op::Reduce { op, .. } => return lowercase(op),
+            Op::Input(_) => "input",
+            Op::Constant(_) => "constant",
+            Op::Literal(..) => "literal",
+            Op::Size(_) => "size",
+            Op::Iota(_) => "iota",
+            Op::Select => "select",
+            Op::Cast(_) => "cast",
+            Op::Reshape(_) => "reshape",
+            Op::Permute(_) => "permute",
+            Op::Broadcast(_) => "broadcast",
+            Op::Slice { .. } => "slice",
+            Op::Window { .. } => "window",
+            Op::Pad { .. } => "pad",
+            Op::Concat { .. } => "concat",
+            Op::Scan { .. } => "scan",
+            Op::Sort { .. } => "sort",
+            Op::Search { .. } => "search",
+            Op::Contract(_) => "contract",
+            Op::Gather { .. } => "gather",
+            Op::Scatter { .. } => "scatter",
+            Op::Cond(_) => "cond",
+            Op::While(_) => "while",
+            Op::Call { .. } => "call",
+            Op::Result(_) => "result",
+            Op::ReadSize(_) => "read_size",
+            Op::Require(_) => "require",
+            Op::Check(_) => "check",
+            Op::Widen(_) => "widen",
+        })
     }
 }

@@ -9,7 +9,10 @@ use crate::graph::{BinaryOp, Op, UnaryOp};
 use crate::tensor::{Tensor, apply, op};
 
 pub(super) fn binary(kind: BinaryOp, a: impl Operand, b: impl Operand) -> Result<Tensor> {
-    let (a, b) = (a.into_input(), b.into_input());
+    binary_of_inputs(kind, a.into_input(), b.into_input())
+}
+
+fn binary_of_inputs(kind: BinaryOp, a: Input, b: Input) -> Result<Tensor> {
     let dtype = result_type(&[&a, &b])?;
     let dtype = if matches!(kind, BinaryOp::Div | BinaryOp::Atan2) { floating(dtype) } else { dtype };
     if kind == BinaryOp::Sub {

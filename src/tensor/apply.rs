@@ -68,7 +68,14 @@ impl Attempt {
 /// Like [`attempt`], with the error carried in the tensor.
 #[track_caller]
 pub(crate) fn op(name: &'static str, body: impl FnOnce() -> Result<Tensor>) -> Tensor {
-    attempt(name, body).unwrap_or_else(Tensor::failed)
+    // There are hundreds of ops, so all but the body is compiled once.
+    #[track_caller]
+    #[inline(never)]
+    fn run(name: &'static str, body: &mut dyn FnMut() -> Result<Tensor>) -> Tensor {
+        attempt(name, body).unwrap_or_else(Tensor::failed)
+    }
+    let mut body = Some(body);
+    run(name, &mut || body.take().expect("it is called once")())
 }
 
 /// Like [`op`], for two results.

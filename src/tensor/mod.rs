@@ -220,11 +220,13 @@ impl Tensor {
             .linked(self.0.link.clone()))
     }
 
+    #[inline(never)]
     fn annotated(value: Value, marks: Marks, external: Option<Arc<Cell>>) -> Tensor {
         Tensor(Arc::new(Inner { value, dense: OnceLock::new(), marks, external, link: None }))
     }
 
     /// The same tensor, with another place on the tape.
+    #[inline(never)]
     pub(crate) fn linked(&self, link: Option<tape::Link>) -> Tensor {
         let Inner { value, marks, external, .. } = &*self.0;
         Tensor(Arc::new(Inner {
@@ -262,7 +264,7 @@ impl Tensor {
 
     #[inline]
     pub(crate) fn new(value: Value) -> Tensor {
-        Tensor(Arc::new(Inner { value, dense: OnceLock::new(), marks: Marks::default(), external: None, link: None }))
+        Tensor::annotated(value, Marks::default(), None)
     }
 
     #[inline]

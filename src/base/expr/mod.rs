@@ -305,7 +305,7 @@ impl Expr {
 
     /// The canonical sum of `terms`, each of which has sorted factors.
     fn sum(mut terms: Vec<Term>) -> Expr {
-        terms.sort_by(|a, b| b.factors.len().cmp(&a.factors.len()).then_with(|| a.factors.cmp(&b.factors)));
+        terms.sort_unstable_by(|a, b| b.factors.len().cmp(&a.factors.len()).then_with(|| a.factors.cmp(&b.factors)));
         terms.dedup_by(|next, kept| {
             let alike = next.factors == kept.factors;
             if alike {
@@ -374,8 +374,10 @@ impl Atom {
 
 impl Term {
     fn times(&self, other: &Term) -> Term {
-        let mut factors = [&self.factors[..], &other.factors[..]].concat();
-        factors.sort();
+        let mut factors = self.factors.clone();
+        for factor in &other.factors {
+            factors.insert(factors.partition_point(|own| own <= factor), factor.clone());
+        }
         Term { factors, coefficient: self.coefficient.saturating_mul(other.coefficient) }
     }
 

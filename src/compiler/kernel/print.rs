@@ -36,7 +36,7 @@ impl fmt::Display for Nest {
 }
 
 fn name(variant: &impl fmt::Debug) -> String {
-    format!("{variant:?}").to_lowercase()
+    format!("{variant:?}").to_ascii_lowercase()
 }
 
 fn show(ty: Ty, inst: &Inst) -> String {
