@@ -58,7 +58,7 @@ pub(super) fn combiner<T: Element>(op: BinaryOp) -> impl Fn(T, T) -> T {
         combined(op, a, b)
     }
     move |a, b| match T::DTYPE.is_float() {
-        true if op == BinaryOp::Add => combined(BinaryOp::Add, a, b),
+        _ if op == BinaryOp::Add => combined(BinaryOp::Add, a, b),
         true => convert(any_op::<f64>(op, convert(a), convert(b))),
         false => convert(any_op::<i64>(op, convert(a), convert(b))),
     }

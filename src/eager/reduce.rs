@@ -20,8 +20,11 @@ pub(super) fn reduce(op: ReduceOp, x: &Array, axis: usize, shape: &[usize]) -> R
     match x.dtype() {
         DType::F32 => fold::<f32, f64>(x, axis, shape, identity.to(), &*floats(op)),
         DType::F64 => fold::<f64, f64>(x, axis, shape, identity.to(), &*floats(op)),
-        DType::I32 => fold::<i32, i64>(x, axis, shape, identity.to(), &combiner(op.combiner())),
-        _ => fold::<i64, i64>(x, axis, shape, identity.to(), &combiner(op.combiner())),
+        DType::I64 => fold::<i64, i64>(x, axis, shape, identity.to(), &*integers(op)),
+        dtype => {
+            let wide = with_each_element_once(x, &|x| cast(x, DType::I64))?;
+            cast(&fold::<i64, i64>(&wide, axis, shape, identity.to(), &*integers(op))?, dtype)
+        }
     }
 }
 
@@ -54,6 +57,10 @@ fn floats<T: Element>(op: ReduceOp) -> Box<dyn Folder<T, f64>> {
         ReduceOp::Max => Box::new(|a, b| float_binary(BinaryOp::Maximum, a, b)),
         _ => Box::new(combiner(op.combiner())),
     }
+}
+
+fn integers(op: ReduceOp) -> Box<dyn Folder<i64, i64>> {
+    if op == ReduceOp::Sum { Box::new(i64::wrapping_add) } else { Box::new(combiner(op.combiner())) }
 }
 
 /// A view may repeat more elements than any memory holds, and a pass over them would take hours. Compiled code refuses

@@ -3,6 +3,9 @@
 //! A loop for each op and each of nine dtypes would be linked into every program that loads an artifact. So ops have loops
 //! for three working dtypes, `f32`, `f64` and `i64`. The others are widened to one of those, a block at a time.
 
+use half::slice::HalfFloatSliceExt;
+use half::{bf16, f16};
+
 use super::convert;
 use crate::base::{Array, DType, Element, Joiner, Result, Run, reserve, with_element};
 
@@ -21,9 +24,17 @@ pub(crate) fn cast(x: &Array, dtype: DType) -> Result<Array> {
         DType::F32 => with_element!(dtype, To => map(x, convert::<f32, To>)),
         DType::F64 => with_element!(dtype, To => map(x, convert::<f64, To>)),
         DType::I64 => with_element!(dtype, To => map(x, convert::<i64, To>)),
+        // Masks and images become floats often enough to have loops of their own.
+        DType::Bool if dtype == DType::F32 => map(x, convert::<bool, f32>),
+        DType::U8 if dtype == DType::F32 => map(x, convert::<u8, f32>),
         own if working_dtype(own) != dtype => widened(&[x], dtype, &|wide| Ok(wide[0].clone())),
-        DType::F16 => map(x, convert::<half::f16, f32>),
-        DType::BF16 => map(x, convert::<half::bf16, f32>),
+        DType::F16 => {
+            let mut values = reserve(x.len())?;
+            values.resize(x.len(), 0.0);
+            x.values::<f16>()?.convert_to_f32_slice(&mut values);
+            Array::from_vec(values, x.shape())
+        }
+        DType::BF16 => map(x, bf16::to_f32),
         DType::Bool => map(x, convert::<bool, i64>),
         DType::U8 => map(x, convert::<u8, i64>),
         DType::I8 => map(x, convert::<i8, i64>),
@@ -56,16 +67,24 @@ pub(super) fn map<T: Element, U: Element>(x: &Array, f: impl Fn(T) -> U) -> Resu
 pub(super) fn zip<T: Element, U: Element>(a: &Array, b: &Array, f: impl Fn(T, T) -> U) -> Result<Array> {
     /// All of it that is the same for any `f`.
     #[inline(never)]
-    fn by_blocks<T: Element, U: Element>(a: &Array, b: &Array, append: &Zipper<'_, T, U>) -> Result<Array> {
+    fn by_blocks<T: Element, U: Element>(a: &Array, b: &Array, f: &dyn Pairwise<T, U>) -> Result<Array> {
         let mut values = reserve(a.len())?;
-        each_pair_of_blocks(a, b, &mut |a, b| append(a, b, &mut values))?;
+        each_pair_of_blocks(a, b, &mut |a, b| f.append(a, b, &mut values))?;
         Array::from_vec(values, a.shape())
     }
-    by_blocks(a, b, &|a, b, values| values.extend(a.iter().zip(b).map(|(&a, &b)| f(a, b))))
+    by_blocks(a, b, &f)
 }
 
-/// Appends a result for each pair of elements of two slices.
-type Zipper<'a, T, U> = dyn Fn(&[T], &[T], &mut Vec<U>) + 'a;
+/// The inner loop of [`zip`], which alone is compiled for each op.
+trait Pairwise<T, U> {
+    fn append(&self, a: &[T], b: &[T], results: &mut Vec<U>);
+}
+
+impl<T: Copy, U, F: Fn(T, T) -> U> Pairwise<T, U> for F {
+    fn append(&self, a: &[T], b: &[T], results: &mut Vec<U>) {
+        results.extend(a.iter().zip(b).map(|(&a, &b)| self(a, b)));
+    }
+}
 
 /// An operand that repeats, or lies in runs, is read where it is. Any other is copied first.
 #[inline(never)]

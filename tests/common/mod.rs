@@ -18,11 +18,11 @@ pub fn random(shape: &[usize], seed: u64) -> Tensor {
 }
 
 pub fn reloaded(function: &AotFunction) -> Result<AotFunction> {
-    let folder = tempfile::tempdir().unwrap();
-    let path = folder.path().join("f.kiln");
-    function.save(&path)?;
-    // SAFETY: this function wrote the file.
-    unsafe { tracekiln::load(&path) }
+    // Saving a file waits for the disk, and the op table does this thousands of times.
+    let mut bytes = Vec::new();
+    tracekiln::Artifact::from(function.clone()).write(&mut bytes)?;
+    // SAFETY: this function wrote the bytes.
+    unsafe { tracekiln::Loader::new().load(tracekiln::Source::bytes(&bytes)) }
 }
 
 /// The result of `function` in eager mode, then compiled and loaded at each vector width.

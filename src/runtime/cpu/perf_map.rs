@@ -1,32 +1,32 @@
 //! The file from which Linux's `perf` learns the names of generated code.
 
-use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::Write;
 
 use super::code::Code;
 use crate::base::observe::say;
 use crate::graph::Graph;
-use crate::program::cpu::Program;
+use crate::program::cpu::{Program, Routine};
 
 /// Names each routine for its ops, and for the first line of the first kernel that uses it.
 #[cold]
 pub(super) fn add(graph: &Graph, program: &Program, code: &Code) {
-    let (nodes, mut names) = (graph.every_node(), BTreeMap::new());
+    let (nodes, routines) = (graph.every_node(), &program.code.routines);
+    // A wide loop lies just before the routine that calls it.
+    let start_of = |routine: &Routine| (if routine.strip == 0 { routine.entry } else { routine.strip }) as usize;
+    let (mut named, mut lines) = (Vec::new(), String::new());
     for kernel in program.kernels() {
         let line = kernel.notes.origins(&nodes).first().map_or(String::new(), |origin| format!(" at {}", origin.site));
         for stage in kernel.loops() {
-            let routine = program.code.routines[stage.routine.index()];
-            // A wide loop lies just before the routine that calls it.
-            let start = if routine.strip == 0 { routine.entry } else { routine.strip };
-            names.entry(start as usize).or_insert_with(|| format!("tracekiln: {}{line}", stage.label));
+            let start = start_of(&routines[stage.routine.index()]);
+            if let Err(position) = named.binary_search(&start) {
+                named.insert(position, start);
+                let end = routines.iter().map(start_of).filter(|&other| other > start).min();
+                let length = end.unwrap_or(program.code.bytes.len()) - start;
+                lines += &format!("{:x} {length:x} tracekiln: {}{line}\n", code.address() + start, stage.label);
+            }
         }
     }
-    let ends = names.keys().skip(1).copied().chain([program.code.bytes.len()]);
-    let line = |((start, name), end): ((&usize, &String), usize)| {
-        format!("{:x} {:x} {name}\n", code.address() + start, end - start)
-    };
-    let lines: String = names.iter().zip(ends).map(line).collect();
 
     // `perf` looks nowhere else. Anyone can write there, so no link is followed.
     let (path, mut options) = (format!("/tmp/perf-{}.map", std::process::id()), File::options());

@@ -76,9 +76,7 @@ unsafe fn each_tile<S: Simd, const PIXELS: usize, const WIDTH: usize, const STEP
             // SAFETY: the tile's pixels and these channels are among the task's.
             unsafe {
                 match task.columns.end - column {
-                    PANEL.. if !S::HAS_FREE_MASKS && !S::IS_FALLBACK => {
-                        tile.compute::<S, PIXELS, WIDTH, STEP>(column, PANEL)
-                    }
+                    PANEL.. if !S::HAS_FREE_MASKS => tile.compute::<S, PIXELS, WIDTH, STEP>(column, PANEL),
                     left => tile.compute::<S, PIXELS, WIDTH, STEP>(column, left.min(PANEL)),
                 }
             }

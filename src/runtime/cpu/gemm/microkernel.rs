@@ -77,8 +77,9 @@ pub(super) unsafe fn microkernel<S: Simd, const MR: usize, const PANELS: usize, 
 
             for run in tiles.left.runs {
                 let mut left_offset = run.offset;
-                let pairs_end = right.wrapping_add(run.len / 2 * 2 * format.row_bytes());
-                while right != pairs_end {
+                debug_assert!(format != Format::Bf16Pairs || run.len.is_multiple_of(2));
+                let end = right.wrapping_add(run.len * format.row_bytes());
+                'pairs: while right != end {
                     for panel in 0..PANELS {
                         let line = upcoming.wrapping_offset(panel as isize * panel_stride);
                         prefetch(line);
@@ -87,20 +88,19 @@ pub(super) unsafe fn microkernel<S: Simd, const MR: usize, const PANELS: usize, 
                             prefetch(line.wrapping_add(LINE));
                         }
                     }
+                    let first = right;
                     for second in [false, true] {
                         // A pair is loaded again for its second half, since there is no register to keep it in.
-                        let pair = if format == Format::Bf16Pairs { as_if_new(right, second) } else { right };
+                        let pair = if format == Format::Bf16Pairs { as_if_new(first, second) } else { first };
                         let lines = load_row::<S, PANELS>(pair, panel_stride, format, second);
                         add_products::<S, MR, PANELS>(&mut sums, &rows, left_offset, lines, format);
                         left_offset = opaque(left_offset.wrapping_add(left_step));
+                        right = right.wrapping_add(format.row_bytes());
+                        if !second && format != Format::Bf16Pairs && right == end {
+                            break 'pairs;
+                        }
                     }
-                    right = right.wrapping_add(2 * format.row_bytes());
                     upcoming = upcoming.wrapping_add(prefetch_step);
-                }
-                if format != Format::Bf16Pairs && !run.len.is_multiple_of(2) {
-                    let lines = load_row::<S, PANELS>(right, panel_stride, format, false);
-                    add_products::<S, MR, PANELS>(&mut sums, &rows, left_offset, lines, format);
-                    right = right.wrapping_add(format.row_bytes());
                 }
             }
             requests.next = upcoming;

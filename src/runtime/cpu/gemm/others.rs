@@ -1,6 +1,7 @@
 //! Products of f64, i32 and i64, in the same kind of tiles and blocks as those of f32. The right-hand matrix is always
 //! packed, in strips of one tile's width, and the left one if it is transposed.
 
+use std::mem::MaybeUninit;
 use std::ops::Range;
 
 use super::blocking::{MC, PackBuffer};
@@ -120,7 +121,7 @@ impl Others {
     }
 }
 
-impl<T: Copy + Default> Tiles<T> {
+impl<T: Copy> Tiles<T> {
     /// # Safety
     /// All that [`Others::multiply`] demands. The matrices must hold `T`, and the task may have at most `MC` rows.
     unsafe fn multiply(&self, task: &Gemm<'_>, pack: &mut PackBuffer) {
@@ -205,11 +206,12 @@ impl<T: Copy + Default> Tiles<T> {
                         continue;
                     }
                     // A tile at an edge is worked in a whole one of its own.
-                    let mut whole = [T::default(); MOST_IN_A_TILE];
-                    let whole = whole.as_mut_ptr();
+                    let mut whole = MaybeUninit::<[T; MOST_IN_A_TILE]>::uninit();
+                    let whole = whole.as_mut_ptr().cast::<T>();
                     let lines =
                         (0..height).map(|row| (corner.add(row * task.product_stride), whole.add(row * strips.width)));
                     if accumulate {
+                        whole.write_bytes(0, self.rows * strips.width);
                         lines.clone().for_each(|(line, own)| own.copy_from_nonoverlapping(line, count));
                     }
                     add_tile(left, strip, whole, strips.width, accumulate);
@@ -228,7 +230,7 @@ struct Strips<T> {
     columns: Range<usize>,
 }
 
-impl<T: Copy + Default> Strips<T> {
+impl<T: Copy> Strips<T> {
     /// The first column of each, how many it has, and where it starts.
     fn each(&self) -> impl Iterator<Item = (usize, usize, *mut T)> {
         let firsts = self.columns.clone().step_by(self.width).enumerate();
@@ -301,7 +303,6 @@ pub(super) unsafe fn add_tile<V: Vector, const MR: usize, const VECTORS: usize>(
         let mut sums = [[V::splat(std::mem::zeroed()); VECTORS]; MR];
         for run in left.runs {
             for step in 0..run.len as isize {
-                keep_rolled();
                 let right = strip.read();
                 for row in 0..MR {
                     let factor = V::splat(*rows[row].wrapping_offset(run.offset + step * left.step));

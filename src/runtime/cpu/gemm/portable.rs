@@ -1,11 +1,23 @@
 //! The kernel for a CPU that has no other: plain arrays, which the compiler turns into SSE or NEON.
 
-use std::array::from_fn;
-
 use super::kernel::impl_kernel;
 use super::others::vectors;
 use super::simd::{Simd, TURNED, operations};
 use crate::base::PANEL;
+
+/// An array of this value for each `lane`. `array::from_fn` is not always inlined, and a microkernel that calls it runs at
+/// a tenth of its speed.
+macro_rules! each_lane {
+    ($lane:ident => $value:expr) => {{
+        let mut lanes = [Default::default(); _];
+        #[allow(clippy::needless_range_loop)] // the value reads other arrays at the same lane
+        for $lane in 0..lanes.len() {
+            lanes[$lane] = $value;
+        }
+        lanes
+    }};
+}
+pub(super) use each_lane;
 
 /// The operations of a set whose lines are arrays.
 macro_rules! array_operations {
@@ -18,18 +30,24 @@ macro_rules! array_operations {
             fn load_first(at: *const f32, lanes: usize) -> Self::Line { $crate::runtime::cpu::gemm::portable::padded(std::slice::from_raw_parts(at, lanes)) }
             fn widen_bf16(pairs: Self::Line, second: bool) -> Self::Line {
                 let half = |bits: u32| if second { bits & 0xffff_0000 } else { bits << 16 };
-                std::array::from_fn(|lane| f32::from_bits(half(pairs[lane].to_bits())))
+                $crate::runtime::cpu::gemm::portable::each_lane!(lane => f32::from_bits(half(pairs[lane].to_bits())))
             }
             fn store(at: *mut f32, value: Self::Line) { at.cast::<Self::Line>().write(value) }
             fn store_first(at: *mut f32, lanes: usize, value: Self::Line) { at.copy_from_nonoverlapping(value.as_ptr(), lanes) }
-            fn add(a: Self::Line, b: Self::Line) -> Self::Line { std::array::from_fn(|lane| a[lane] + b[lane]) }
+            fn add(a: Self::Line, b: Self::Line) -> Self::Line { $crate::runtime::cpu::gemm::portable::each_lane!(lane => a[lane] + b[lane]) }
             fn mul_add(a: Self::Line, b: Self::Line, c: Self::Line) -> Self::Line {
                 let fused = cfg!(target_arch = "aarch64");
-                std::array::from_fn(|lane| if fused { a[lane].mul_add(b[lane], c[lane]) } else { a[lane] * b[lane] + c[lane] })
+                $crate::runtime::cpu::gemm::portable::each_lane!(lane => if fused { a[lane].mul_add(b[lane], c[lane]) } else { a[lane] * b[lane] + c[lane] })
             }
             fn load_turned(at: *const f32, stride: isize) -> [Self::Line; TURNED] {
-                let runs: [[f32; TURNED]; PANEL] = std::array::from_fn(|lane| at.offset(lane as isize * stride).cast::<[f32; TURNED]>().read());
-                std::array::from_fn(|step| std::array::from_fn(|lane| runs[lane][step]))
+                let mut lines = [[0.0; PANEL]; TURNED];
+                for lane in 0..PANEL {
+                    let run = at.offset(lane as isize * stride).cast::<[f32; TURNED]>().read();
+                    for (line, element) in lines.iter_mut().zip(run) {
+                        line[lane] = element;
+                    }
+                }
+                lines
             }
         }
     };
@@ -41,14 +59,14 @@ pub(super) use array_operations;
 vectors! {
     F64x2([f64; 2]) of f64 {
         |x| [x; 2],
-        |a, b, c| from_fn(|i| a[i] + b[i]),
-        from_fn(|i| if cfg!(target_arch = "aarch64") { a[i].mul_add(b[i], c[i]) } else { a[i] * b[i] + c[i] })
+        |a, b, c| each_lane!(i => a[i] + b[i]),
+        each_lane!(i => if cfg!(target_arch = "aarch64") { a[i].mul_add(b[i], c[i]) } else { a[i] * b[i] + c[i] })
     }
     I32x4([i32; 4]) of i32 {
-        |x| [x; 4], |a, b, c| from_fn(|i| a[i].wrapping_add(b[i])), from_fn(|i| a[i].wrapping_mul(b[i]).wrapping_add(c[i]))
+        |x| [x; 4], |a, b, c| each_lane!(i => a[i].wrapping_add(b[i])), each_lane!(i => a[i].wrapping_mul(b[i]).wrapping_add(c[i]))
     }
     I64x2([i64; 2]) of i64 {
-        |x| [x; 2], |a, b, c| from_fn(|i| a[i].wrapping_add(b[i])), from_fn(|i| a[i].wrapping_mul(b[i]).wrapping_add(c[i]))
+        |x| [x; 2], |a, b, c| each_lane!(i => a[i].wrapping_add(b[i])), each_lane!(i => a[i].wrapping_mul(b[i]).wrapping_add(c[i]))
     }
 }
 

@@ -263,7 +263,7 @@ impl<'a, const M: usize, const N: usize> Tiles<'a, M, N> {
             // SAFETY: only pixels of the image are read, and only these channels of each plane are written.
             unsafe {
                 let mut halfway = [[S::splat(0.0); N]; N];
-                for row in rolled(0..N.min(rows)) {
+                for row in each_line::<S>(N.min(rows)) {
                     let mut pixels = [S::splat(0.0); N];
                     for column in 0..N {
                         if column < columns {
@@ -275,7 +275,7 @@ impl<'a, const M: usize, const N: usize> Tiles<'a, M, N> {
                         halfway[across][row] = combination::<S, N>(&Transforms::<M, N>::OWN.input[across], &pixels);
                     }
                 }
-                for across in rolled(0..N) {
+                for across in each_line::<S>(N) {
                     for down in 0..N {
                         let point = combination::<S, N>(&Transforms::<M, N>::OWN.input[down], &halfway[across]);
                         S::store(out.add((down * N + across) * plane(self.channels) + channel), point);
@@ -307,7 +307,7 @@ impl<'a, const M: usize, const N: usize> Tiles<'a, M, N> {
         // SAFETY: a line of each plane is read, and only the task's own rows and columns of the product are written.
         unsafe {
             let mut halfway = [[K::splat(0.0); N]; M];
-            for across in rolled(0..N) {
+            for across in each_line::<K>(N) {
                 let mut points = [K::splat(0.0); N];
                 for down in 0..N {
                     points[down] = K::load(sums.add((down * N + across) * plane(WIDTH)));
@@ -337,6 +337,13 @@ impl<'a, const M: usize, const N: usize> Tiles<'a, M, N> {
             }
         }
     }
+}
+
+/// Counts through the lines of a patch. With the registers of AVX-512, most of the patch stays in registers if the
+/// loop is written out. Otherwise it lies in memory anyway.
+#[inline(always)]
+fn each_line<S: Simd>(count: usize) -> Range<usize> {
+    0..if S::HAS_FREE_MASKS { count } else { unspecialized(count).min(count) }
 }
 
 /// Computes some of the task's rows and columns as a plain product.

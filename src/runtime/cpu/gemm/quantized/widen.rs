@@ -13,7 +13,7 @@ use crate::runtime::cpu::gemm::kernel::Kernel;
 use crate::runtime::cpu::gemm::pack_right::RightBlock;
 use crate::runtime::cpu::gemm::right::{Format, Panels, Right};
 use crate::runtime::cpu::gemm::rounding::{Rounding, rounded};
-use crate::runtime::cpu::gemm::simd::{rolled, unspecialized};
+use crate::runtime::cpu::gemm::simd::unspecialized;
 use crate::runtime::cpu::gemm::task::Gemm;
 use crate::runtime::cpu::gemm::weight::{TILE_COLUMNS, Weight};
 
@@ -57,8 +57,10 @@ pub(super) unsafe fn widen<V: Vector, const Q: usize>(
                 let rows = RunOfRows::<V>::new(layout, panel.add(row), run);
                 for number in 0..RUN / layout.group {
                     let group = rows.group(layout, number);
-                    // The stores take longer than a loop's steps do, so it need not be written out.
-                    for step in rolled(number * steps..(number + 1) * steps) {
+                    // Steps are written out, which makes their shifts constants, unless only old CPUs would gain.
+                    let end = (number + 1) * steps;
+                    let is_fallback = cfg!(target_arch = "x86_64") && V::LANES == 4;
+                    for step in number * steps..if is_fallback { unspecialized(end) } else { end } {
                         let codes = rows.codes(layout, step);
                         for byte in 0..4 {
                             V::store(lines.add((4 * step + byte) * stride + row), value(layout, &group, codes, byte));
