@@ -40,7 +40,6 @@ const DEVICE_ALIGNMENT: usize = 16;
 /// Elements in a buffer. Every index within `shape` lands on an aligned, valid element.
 ///
 /// One on a GPU can be viewed and copied. Reading its elements panics: take them [to the host](Array::to_host) first.
-#[derive(Clone)]
 pub(crate) struct Array {
     dtype: DType,
     shape: Sizes,
@@ -48,6 +47,15 @@ pub(crate) struct Array {
     strides: Option<Strides>,
     offset: usize,
     buffer: Buffer,
+}
+
+/// A derived clone would be inlined in hundreds of places.
+impl Clone for Array {
+    #[inline(never)]
+    fn clone(&self) -> Array {
+        let (shape, strides) = (Sizes::from_slice(&self.shape), self.strides.as_deref().map(Strides::from_slice));
+        Array { dtype: self.dtype, shape, strides, offset: self.offset, buffer: self.buffer.clone() }
+    }
 }
 
 impl Array {
@@ -98,6 +106,7 @@ impl Array {
         &self.shape
     }
 
+    #[inline(never)]
     pub fn len(&self) -> usize {
         self.shape.iter().product()
     }
@@ -143,6 +152,7 @@ impl Array {
     }
 
     /// The bytes of the elements. Panics unless they are dense.
+    #[inline(never)]
     pub fn bytes(&self) -> &[u8] {
         assert!(self.is_dense());
         let width = self.dtype.size_in_bytes();
@@ -247,6 +257,7 @@ impl Array {
     }
 
     /// The same elements in row-major order, copied only if they are not in it already.
+    #[inline(never)]
     pub fn to_dense(&self) -> Result<Array> {
         if self.is_dense() {
             return Ok(self.clone());
@@ -393,6 +404,7 @@ impl Array {
         self.restride(shape, strides, 0)
     }
 
+    #[inline(never)]
     pub fn strides(&self) -> Strides {
         self.strides.as_deref().map_or_else(|| row_major(&self.shape), Strides::from_slice)
     }

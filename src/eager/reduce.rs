@@ -70,6 +70,7 @@ fn check_fits(x: &Array) -> Result<()> {
 }
 
 /// Folds in order along `axis`, by blocks. Where other axes follow it, their elements are folded side by side.
+#[inline(never)]
 fn fold<T: Element, Wide: Element>(
     x: &Array,
     axis: usize,
