@@ -8,7 +8,7 @@ use crate::artifact::format::{self, ABI};
 use crate::backend::GPU_COMPILER;
 use crate::base::observe::log;
 use crate::base::{Error, Result, ensure};
-use crate::call::{CompiledGraph, GpuCode, Programs};
+use crate::call::{CompiledGraph, Decoder, GpuCode, Programs};
 use crate::graph::Graph;
 use crate::program::cpu::Target;
 use crate::runtime::cpu::{Code, Linked};
@@ -88,9 +88,9 @@ pub(super) unsafe fn gpu_code(manifest: &Index, entry: &VariantEntry, contents: 
             programs.insert_encoded(gpu, bytes, contents.version);
         }
     }
+    // A build that can neither run nor explain them then links their reader only if it saves.
+    let decoder: Option<Decoder<_>> =
+        if cfg!(any(feature = "cuda", feature = "compiler")) { Some(format::decode_gpu_program) } else { None };
     // SAFETY: the programs are the compiler's for this graph.
-    let code = unsafe { GpuCode::new(programs, GPU_COMPILER) };
-    #[cfg(feature = "cuda")]
-    let code = code.decoded_by(format::decode_gpu_program);
-    Ok(code)
+    Ok(unsafe { GpuCode::new(programs, GPU_COMPILER) }.decoded_by(decoder))
 }

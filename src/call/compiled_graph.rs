@@ -165,12 +165,12 @@ impl CompiledGraph {
 
     /// The program to show or to count: the one that runs here, or else any.
     pub(crate) fn any_program(&self) -> Option<&Arc<Program>> {
-        self.running_program().unwrap_or(self.programs.ready().next())
+        self.running_program().unwrap_or(self.programs.first_ready())
     }
 
     /// The code for each target, in order. A stored program that this version cannot decode is left out.
     pub(crate) fn programs_to_save(&self, decode: Decoder<Program>) -> Vec<Arc<Program>> {
-        self.programs.decoded(decode)
+        self.programs.decoded(Some(decode))
     }
 
     /// Makes calls run `linked`, which also replaces the program for its target.

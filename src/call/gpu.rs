@@ -20,8 +20,7 @@ pub(crate) type GpuCompiler = fn(&Graph, Gpu) -> Result<Program>;
 #[derive(Default)]
 pub(crate) struct GpuCode {
     programs: Programs<Gpu, Program>,
-    /// What reads those of them that are encoded. A build that can run none links it only if it saves.
-    #[cfg(feature = "cuda")]
+    /// What reads those of them that are encoded.
     decoder: Option<Decoder<Program>>,
     /// What makes code for a GPU that runs none of the programs.
     compiler: Option<GpuCompiler>,
@@ -44,6 +43,10 @@ impl GpuCode {
         GpuCode { programs, compiler, ..GpuCode::default() }
     }
 
+    pub fn decoded_by(self, decoder: Option<Decoder<Program>>) -> GpuCode {
+        GpuCode { decoder, ..self }
+    }
+
     pub fn has_programs(&self) -> bool {
         !self.kinds().is_empty()
     }
@@ -58,12 +61,12 @@ impl GpuCode {
         if let Some((_, linked)) = self.linked.lock().unwrap_or_else(PoisonError::into_inner).first() {
             return Some(linked.program().clone());
         }
-        self.programs.ready().next_back().cloned()
+        self.programs.decoded(self.decoder).pop()
     }
 
     /// The code for each kind of GPU, in order. A stored program that this version cannot decode is left out.
     pub fn programs_to_save(&self, decode: Decoder<Program>) -> Vec<Arc<Program>> {
-        self.programs.decoded(decode)
+        self.programs.decoded(Some(decode))
     }
 
     /// Gives each of a call's `outputs` to `emit`, on `device` or on the host. `were_on_gpu` is of its inputs.
@@ -94,10 +97,6 @@ impl GpuCode {
 
 #[cfg(feature = "cuda")]
 impl GpuCode {
-    pub fn decoded_by(self, decoder: Decoder<Program>) -> GpuCode {
-        GpuCode { decoder: Some(decoder), ..self }
-    }
-
     /// The code that runs on the GPU of this `number`, with the graph's constants uploaded.
     pub fn linked(&self, graph: &Arc<Graph>, number: usize) -> Result<Arc<Linked>> {
         let known = || self.linked.lock().unwrap_or_else(PoisonError::into_inner);
@@ -138,11 +137,7 @@ impl GpuCode {
 
     fn program_for(&self, graph: &Graph, context: &Context) -> Result<Arc<Program>> {
         use crate::base::observe::log;
-        let stored = |kind| match self.decoder {
-            Some(decode) => self.programs.get(kind, decode),
-            None => self.programs.ready().find(|program| program.code.gpu == kind).cloned(),
-        };
-        if let Some(program) = context.kinds().find_map(stored) {
+        if let Some(program) = context.kinds().find_map(|kind| self.programs.get(kind, self.decoder)) {
             return Ok(program);
         }
         let (device, name, kind) = (context.device(), context.name(), context.best_kind());

@@ -16,5 +16,5 @@ pub use compiled_graph::{CompiledGraph, Inputs};
 pub(crate) use executable::{Accepted, Executable};
 pub(crate) use gpu::{GpuCode, GpuCompiler};
 pub(crate) use inline::inline;
-pub(crate) use programs::Programs;
+pub(crate) use programs::{Decoder, Programs};
 pub(crate) use settings::Settings;

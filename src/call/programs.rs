@@ -46,21 +46,21 @@ impl<Kind: Copy + Ord, P> Programs<Kind, P> {
         self.0.iter().map(|(kind, _)| *kind).collect()
     }
 
-    /// A stored program that this version cannot decode counts as none.
-    pub fn get(&self, kind: Kind, decode: Decoder<P>) -> Option<Arc<P>> {
+    /// A stored program that cannot be decoded counts as none.
+    pub fn get(&self, kind: Kind, decoder: Option<Decoder<P>>) -> Option<Arc<P>> {
         match &self.0.iter().find(|(own, _)| *own == kind)?.1 {
             Entry::Ready(program) => Some(program.clone()),
-            Entry::Encoded { bytes, version } => decode(bytes.bytes(), *version).ok().map(Arc::new),
+            Entry::Encoded { bytes, version } => decoder?(bytes.bytes(), *version).ok().map(Arc::new),
         }
     }
 
     /// All that can be had.
-    pub fn decoded(&self, decode: Decoder<P>) -> Vec<Arc<P>> {
-        self.0.iter().filter_map(|(kind, _)| self.get(*kind, decode)).collect()
+    pub fn decoded(&self, decoder: Option<Decoder<P>>) -> Vec<Arc<P>> {
+        self.0.iter().filter_map(|(kind, _)| self.get(*kind, decoder)).collect()
     }
 
-    /// Those that need no decoding.
-    pub fn ready(&self) -> impl DoubleEndedIterator<Item = &Arc<P>> {
-        self.0.iter().filter_map(|(_, entry)| if let Entry::Ready(program) = entry { Some(program) } else { None })
+    /// The first that needs no decoding.
+    pub fn first_ready(&self) -> Option<&Arc<P>> {
+        self.0.iter().find_map(|(_, entry)| if let Entry::Ready(program) = entry { Some(program) } else { None })
     }
 }

@@ -339,8 +339,8 @@ impl<'a, const M: usize, const N: usize> Tiles<'a, M, N> {
     }
 }
 
-/// Counts through the lines of a patch. With the registers of AVX-512, most of the patch stays in registers if the
-/// loop is written out. Otherwise it lies in memory anyway.
+/// Counts through the lines of a patch. Only with AVX-512 does most of a patch fit in the registers, so only there is the
+/// loop written out.
 #[inline(always)]
 fn each_line<S: Simd>(count: usize) -> Range<usize> {
     0..if S::HAS_FREE_MASKS { count } else { unspecialized(count).min(count) }
