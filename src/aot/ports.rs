@@ -79,6 +79,7 @@ pub(crate) fn outputs(signature: &Signature, is_imported: bool) -> Vec<Port> {
 }
 
 /// The new value of each global that the function sets.
+#[cfg(feature = "cli")]
 pub(crate) fn globals_set(signature: &Signature) -> Vec<Port> {
     let roots = output_roots(signature);
     let is_named = |token: &&Token<'_>| matches!(token, Token::Named(_));
