@@ -1,6 +1,6 @@
 //! Each primitive, evaluated plainly. This is the reference that generated code is tested against, so
-//! it shares nothing with it but the library's functions of f64 and the check, and prefers being
-//! obviously right to being fast.
+//! it shares little with it, and prefers being obviously right to being fast. What both use is the library's functions
+//! of f64, the check, and for narrow dtypes the search and the cast before a sort.
 
 mod builtin;
 mod elementwise;

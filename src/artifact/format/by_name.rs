@@ -1,7 +1,7 @@
 //! Reads structs from JSON objects alone.
 //!
 //! A derived reader also takes a struct from an array, which the format does not allow, and has a parser of keys for each
-//! struct. Those would be half of the code that reads a manifest, in every program that loads one.
+//! struct. Those would be a quarter of the code that reads a manifest, in every program that loads one.
 
 /// Implements `Deserialize` for structs of these fields. Those after a `;` may be missing, and unknown ones are skipped.
 macro_rules! read_by_name {
