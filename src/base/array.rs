@@ -29,6 +29,7 @@ pub(crate) fn element_count(shape: &[usize]) -> Result<usize> {
 }
 
 /// Elements that a plain loop can read.
+#[derive(Clone, Copy)]
 pub(crate) enum Run<'a, T> {
     Dense(&'a [T]),
     Repeated(T),
@@ -196,6 +197,7 @@ impl Array {
 
     /// Its elements in row-major order, by runs of so many last `axes`. Panics unless those make a run, `T` is the
     /// dtype, and there are elements.
+    #[inline(never)]
     pub fn runs<T: Element>(&self, axes: usize) -> impl Iterator<Item = Run<'_, T>> {
         let (first, (offsets, len)) = (self.start_as::<T>(), self.run_offsets(axes));
         // SAFETY: the offset is that of an index within the shape, and the last axes are dense there or repeat.
@@ -238,6 +240,7 @@ impl Array {
 
     /// An ndarray view of so many last `axes`, for each index of the others in row-major order. Panics unless `T` is the
     /// dtype, and `D` has that rank.
+    #[inline(never)]
     pub fn views<T: Element, D: Dimension>(&self, axes: usize) -> impl Iterator<Item = ArrayView<'_, T, D>> {
         let outer = self.shape.len() - axes;
         let strides = if self.len() == 0 { Strides::from_elem(0, self.shape.len()) } else { self.strides() };
@@ -354,6 +357,7 @@ impl Array {
             && (self.as_ptr() == other.as_ptr() || same_bytes())
     }
 
+    #[inline(never)]
     pub fn reshape(&self, shape: &[usize]) -> Result<Array> {
         assert_eq!(element_count(shape)?, self.len());
         if let Some(strides) = self.strides_for(shape) {
@@ -363,6 +367,7 @@ impl Array {
     }
 
     /// Axis `i` of the result is axis `order[i]` of `self`.
+    #[inline(never)]
     pub fn permute(&self, order: &[usize]) -> Array {
         assert!(is_order(order, self.shape.len()));
         let strides = self.strides();
@@ -370,6 +375,7 @@ impl Array {
     }
 
     /// Repeats the axes of size 1.
+    #[inline(never)]
     pub fn broadcast(&self, shape: &[usize]) -> Array {
         assert_eq!(shape.len(), self.shape.len());
         let mut strides = self.strides();
@@ -381,6 +387,7 @@ impl Array {
     }
 
     /// Takes `len` positions of `axis`, `step` apart.
+    #[inline(never)]
     pub fn slice(&self, axis: usize, start: isize, len: usize, step: isize) -> Array {
         let (mut shape, mut strides) = (self.shape.clone(), self.strides());
         let inside = |position: isize| (0..shape[axis] as isize).contains(&position);

@@ -27,6 +27,7 @@ pub(super) struct Offsets {
 }
 
 impl Offsets {
+    #[inline(never)]
     pub fn new(sizes: &[usize], strides: &[isize]) -> Offsets {
         let axes = joined(sizes, strides);
         Offsets { index: smallvec![0; axes.len()], axes, offset: 0, left: sizes.iter().product() }

@@ -67,56 +67,53 @@ pub(super) fn map<T: Element, U: Element>(x: &Array, f: impl Fn(T) -> U) -> Resu
 pub(super) fn zip<T: Element, U: Element>(a: &Array, b: &Array, f: impl Fn(T, T) -> U) -> Result<Array> {
     /// All of it that is the same for any `f`.
     #[inline(never)]
-    fn by_blocks<T: Element, U: Element>(a: &Array, b: &Array, f: &dyn Pairwise<T, U>) -> Result<Array> {
+    fn by_runs<T: Element, U: Element>(a: &Array, b: &Array, f: &dyn Pairwise<T, U>) -> Result<Array> {
         let mut values = reserve(a.len())?;
-        each_pair_of_blocks(a, b, &mut |a, b| f.append(a, b, &mut values))?;
+        each_pair_of_runs(a, b, &mut |a, b| f.append(a, b, &mut values))?;
         Array::from_vec(values, a.shape())
     }
-    by_blocks(a, b, &f)
+    by_runs(a, b, &f)
 }
 
-/// The inner loop of [`zip`], which alone is compiled for each op.
+/// The inner loops of [`zip`], which alone are compiled for each op.
 trait Pairwise<T, U> {
-    fn append(&self, a: &[T], b: &[T], results: &mut Vec<U>);
+    fn append(&self, a: &[T], b: Run<'_, T>, results: &mut Vec<U>);
 }
 
 impl<T: Copy, U, F: Fn(T, T) -> U> Pairwise<T, U> for F {
-    fn append(&self, a: &[T], b: &[T], results: &mut Vec<U>) {
-        results.extend(a.iter().zip(b).map(|(&a, &b)| self(a, b)));
+    fn append(&self, a: &[T], b: Run<'_, T>, results: &mut Vec<U>) {
+        match b {
+            Run::Dense(b) => results.extend(a.iter().zip(b).map(|(&a, &b)| self(a, b))),
+            Run::Repeated(b) => results.extend(a.iter().map(move |&a| self(a, b))),
+        }
     }
 }
 
 /// An operand that repeats, or lies in runs, is read where it is. Any other is copied first.
 #[inline(never)]
-fn each_pair_of_blocks<T: Element>(a: &Array, b: &Array, visit: &mut dyn FnMut(&[T], &[T])) -> Result<()> {
+fn each_pair_of_runs<T: Element>(a: &Array, b: &Array, visit: &mut dyn FnMut(&[T], Run<'_, T>)) -> Result<()> {
     let Some((operands, axes)) = in_long_runs([a, b])? else { return Ok(()) };
     let len: usize = a.shape()[a.shape().len() - axes..].iter().product();
-    let (mut left, mut right) = (Vec::new(), Vec::new());
+    let mut copies = Vec::new();
     for (a, b) in operands[0].runs(axes).zip(operands[1].runs(axes)) {
-        for start in (0..len).step_by(BLOCK) {
-            let count = BLOCK.min(len - start);
-            visit(block(&a, start, count, &mut left), block(&b, start, count, &mut right));
+        match a {
+            Run::Dense(values) => visit(values, b),
+            // A left operand seldom repeats, so it has no loop of its own, and is written out for one block.
+            Run::Repeated(value) => {
+                copies.clear();
+                copies.resize(BLOCK.min(len), value);
+                for start in (0..len).step_by(BLOCK) {
+                    let rest = if let Run::Dense(values) = b { Run::Dense(&values[start..]) } else { b };
+                    visit(&copies[..BLOCK.min(len - start)], rest);
+                }
+            }
         }
     }
     Ok(())
 }
 
-/// So many elements of a run, from `start` on. One that repeats is written to `copies` for its first block, the longest.
-#[inline(never)]
-fn block<'a, T: Element>(run: &Run<'a, T>, start: usize, count: usize, copies: &'a mut Vec<T>) -> &'a [T] {
-    match *run {
-        Run::Dense(values) => &values[start..][..count],
-        Run::Repeated(value) => {
-            if start == 0 {
-                copies.clear();
-                copies.resize(count, value);
-            }
-            &copies[..count]
-        }
-    }
-}
-
 /// The operands, and so many last axes as make a run of each. Gives nothing if they are empty.
+#[inline(never)]
 fn in_long_runs(operands: [&Array; 2]) -> Result<Option<([Array; 2], usize)>> {
     /// Shorter runs cost more to find than to copy.
     const SHORTEST: usize = 8;
