@@ -7,6 +7,7 @@ mod common;
 use common::*;
 use tracekiln::optim::{AdamWOptions, AdamWState, adamw};
 use tracekiln::prelude::*;
+use tracekiln::{Precision, backend};
 
 #[test]
 fn nothing_starts_before_first_use() -> Result<()> {
@@ -65,6 +66,23 @@ fn training_keeps_no_tape_from_step_to_step() -> Result<()> {
         };
         let (early, late) = (after(50)?, after(1000)?);
         assert!(late <= early + 512, "{early} kB grew to {late}");
+    }
+    Ok(())
+}
+
+#[test]
+fn eager_mode_widens_no_whole_view_of_overlapping_windows() -> Result<()> {
+    if is_alone("eager_mode_widens_no_whole_view_of_overlapping_windows") {
+        // Each view has 10 million elements, which take 80 MB as i64 and 40 MB as f32.
+        let windows = |dtype| Tensor::ones([100, 1999], dtype).contiguous().unfold(1, 1000, 10);
+        let column = |dtype| Tensor::ones([100, 1000, 1], dtype);
+        let rounding = Compiler::new().backend(backend::eager()).matmul_precision(Precision::Bf16);
+        let rounded = rounding.compile(|x: &Tensor| x.unfold(1, 1000, 10).matmul(&column(DType::F32)));
+        let before = status("VmHWM:");
+        assert_eq!(windows(DType::I32).amax(-1).to_vec::<i32>()?, [1; 10_000]);
+        assert_eq!(windows(DType::I32).matmul(&column(DType::I32)).to_vec::<i32>()?, [1000; 10_000]);
+        assert_eq!(rounded.call(&Tensor::ones([100, 1999], DType::F32))?.to_vec::<f32>()?, [1000.0; 10_000]);
+        assert!(status("VmHWM:") < before + 30_000, "{} kB, from {before}", status("VmHWM:"));
     }
     Ok(())
 }

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use half::bf16;
 use ndarray::linalg::general_mat_mul;
 use ndarray::{Array2, ArrayView1, ArrayView2, LinalgScalar};
 
@@ -20,11 +21,8 @@ pub(super) fn reduce(op: ReduceOp, x: &Array, axis: usize, shape: &[usize]) -> R
     match x.dtype() {
         DType::F32 => fold::<f32, f64>(x, axis, shape, identity.to(), &*floats(op)),
         DType::F64 => fold::<f64, f64>(x, axis, shape, identity.to(), &*floats(op)),
-        DType::I64 => fold::<i64, i64>(x, axis, shape, identity.to(), &*integers(op)),
-        dtype => {
-            let wide = with_each_element_once(x, &|x| cast(x, DType::I64))?;
-            cast(&fold::<i64, i64>(&wide, axis, shape, identity.to(), &*integers(op))?, dtype)
-        }
+        DType::I32 => fold::<i32, i64>(x, axis, shape, identity.to(), &*integers(op)),
+        _ => fold::<i64, i64>(x, axis, shape, identity.to(), &*integers(op)),
     }
 }
 
@@ -59,12 +57,13 @@ fn floats<T: Element>(op: ReduceOp) -> Box<dyn Folder<T, f64>> {
     }
 }
 
-fn integers(op: ReduceOp) -> Box<dyn Folder<i64, i64>> {
+fn integers<T: Element>(op: ReduceOp) -> Box<dyn Folder<T, i64>> {
     if op == ReduceOp::Sum { Box::new(i64::wrapping_add) } else { Box::new(combiner(op.combiner())) }
 }
 
 /// A view may repeat more elements than any memory holds, and a pass over them would take hours. Compiled code refuses
 /// it too, when it copies its inputs. The memory is asked for, and never touched.
+#[inline(never)]
 fn check_fits(x: &Array) -> Result<()> {
     if x.is_dense() { Ok(()) } else { reserve::<u8>(x.len()).map(drop) }
 }
@@ -104,6 +103,7 @@ fn fold<T: Element, Wide: Element>(
     cast(&Array::from_vec(totals, shape)?, T::DTYPE)
 }
 
+#[inline(never)]
 fn with_axis_last(x: &Array, axis: usize) -> Array {
     x.permute(&(0..x.shape().len()).filter(|&other| other != axis).chain([axis]).collect::<Vec<_>>())
 }
@@ -129,34 +129,27 @@ pub(super) fn contract(precision: Precision, a: &Array, b: &Array, shape: &[usiz
     check_fits(a).and(check_fits(b))?;
     match a.dtype() {
         DType::F32 if precision == Precision::Int8 => contract(Precision::Full, &rounded_by_runs(a)?, b, shape),
-        DType::F32 if precision == Precision::Bf16 => {
-            let rounded = |x: &Array| with_each_element_once(x, &|x| cast(&cast(x, DType::BF16)?, DType::F32));
-            contract(Precision::Full, &rounded(a)?, &rounded(b)?, shape)
-        }
+        DType::F32 if precision == Precision::Bf16 => multiply_each(a, b, shape, multiply_as_bf16),
         DType::F32 => multiply_each::<f32>(a, b, shape, multiply),
         DType::F64 => multiply_each::<f64>(a, b, shape, multiply),
-        // Integers wrap, so the low bits of a product of i64 are those of a narrower one.
-        dtype => {
-            let wide = |x: &Array| with_each_element_once(x, &|x| cast(x, DType::I64));
-            cast(&multiply_each(&wide(a)?, &wide(b)?, shape, multiply_wrapping)?, dtype)
-        }
+        DType::I32 => multiply_each::<i32>(a, b, shape, multiply_wrapping),
+        _ => multiply_each::<i64>(a, b, shape, multiply_wrapping),
     }
 }
 
-/// Applies an elementwise function, with no copies for the axes that repeat.
-fn with_each_element_once(x: &Array, f: &dyn Fn(&Array) -> Result<Array>) -> Result<Array> {
-    Ok(f(&x.unrepeated())?.broadcast(x.shape()))
+fn multiply_as_bf16(a: ArrayView2<'_, f32>, b: ArrayView2<'_, f32>) -> Vec<f32> {
+    let rounded = |x: ArrayView2<'_, f32>| Array2::from_shape_fn(x.dim(), |at| bf16::from_f32(x[at]).to_f32());
+    multiply(rounded(a).view(), rounded(b).view())
 }
 
-fn multiply_wrapping(a: ArrayView2<'_, i64>, b: ArrayView2<'_, i64>) -> Vec<i64> {
+/// Integers wrap, so the low bits of a sum of i64 are those of a narrower one.
+fn multiply_wrapping<T: Element>(a: ArrayView2<'_, T>, b: ArrayView2<'_, T>) -> Vec<T> {
     let ((rows, depth), columns) = (a.dim(), b.ncols());
-    let mut product = vec![0i64; rows * columns];
-    for (row, sums) in product.chunks_mut(columns).enumerate() {
-        for step in 0..depth {
-            let factor = a[[row, step]];
-            for (column, sum) in sums.iter_mut().enumerate() {
-                *sum = sum.wrapping_add(factor.wrapping_mul(b[[step, column]]));
-            }
+    let mut product = Vec::with_capacity(rows * columns);
+    for row in 0..rows {
+        for column in 0..columns {
+            let term = |step| i64::wrapping_mul(convert(a[[row, step]]), convert(b[[step, column]]));
+            product.push(convert((0..depth).map(term).fold(0, i64::wrapping_add)));
         }
     }
     product
