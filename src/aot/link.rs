@@ -43,10 +43,10 @@ pub(crate) enum Problem {
     Misfit { label: String, given: String, wanted: String },
 }
 
-/// All the problems of one load, each once, in the order of their texts. It is the source of the `Link` error.
+/// All the problems of one load, each once, by their texts. It is the source of the `Link` error.
 #[derive(Debug, Default, thiserror::Error)]
-#[error("{}", .0.iter().map(|(text, _)| text.as_str()).collect::<Vec<_>>().join("; "))]
-pub(crate) struct Problems(Vec<(String, Problem)>);
+#[error("{}", .0.keys().map(String::as_str).collect::<Vec<_>>().join("; "))]
+pub(crate) struct Problems(BTreeMap<String, Problem>);
 
 impl Problems {
     /// Whether `error` is that of a load which lacked an external tensor.
@@ -55,7 +55,7 @@ impl Problems {
         let problems = std::error::Error::source(error).and_then(|source| source.downcast_ref::<Problems>());
         let is_external =
             |problem: &Problem| matches!(problem, Problem::MissingInput { linkage: Linkage::External, .. });
-        problems.is_some_and(|problems| problems.0.iter().any(|(_, problem)| is_external(problem)))
+        problems.is_some_and(|problems| problems.0.values().any(is_external))
     }
 }
 
@@ -75,10 +75,7 @@ impl<'a> Linker<'a> {
     }
 
     pub fn report(&mut self, problem: Problem) {
-        let text = problem.to_string();
-        if let Err(position) = self.problems.0.binary_search_by(|(other, _)| other.cmp(&text)) {
-            self.problems.0.insert(position, (text, problem));
-        }
+        self.problems.0.insert(problem.to_string(), problem);
     }
 
     /// Adds the manifest's next hidden input: what the loader was given, or else the `stored` value.

@@ -31,7 +31,8 @@ pub(super) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
     // limit would compile all of the decoding again, so what this section cannot need is spent at the start.
     decoder.claim_bytes_read((LIMIT - bytes.len()) * MOST_WIDENING).map_err(damaged)?;
     let Compat(value) = Compat::decode(&mut decoder).map_err(damaged)?;
-    ensure!(decoder.reader().peek_read(1).is_none(), Format, "a section has bytes left over");
+    let left = (1..).take_while(|&count| decoder.reader().peek_read(count).is_some()).count();
+    ensure!(left == 0, Format, "a section has {left} bytes left over");
     Ok(value)
 }
 
@@ -70,6 +71,11 @@ mod tests {
         let refusal = decode::<String>(&encode(&(1usize << 20))?).unwrap_err();
         assert!(refusal.to_string().contains("LimitExceeded"), "{refusal}");
         Ok(())
+    }
+
+    #[test]
+    fn bytes_after_the_value_are_counted() {
+        assert!(decode::<u8>(&[7; 4]).unwrap_err().to_string().contains("3 bytes left over"));
     }
 
     #[test]
