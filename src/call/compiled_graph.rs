@@ -259,6 +259,9 @@ impl CompiledGraph {
     ) -> Result<()> {
         let device = Device::shared_by(held.iter().flatten().map(|input| input.device()))?;
         if let Device::Cuda(number) = device.or(self.graph.signature.home) {
+            #[cfg(not(feature = "cuda"))]
+            return Device::Cuda(number).check();
+            #[cfg(feature = "cuda")]
             // SAFETY: the inputs are dense and pass the guards, and the scan is for this graph.
             return unsafe { self.run_on_gpu(number, held, sizes, settings, nan_scan, emit) };
         }
@@ -280,6 +283,7 @@ impl CompiledGraph {
 
     /// # Safety
     /// As for [`CompiledGraph::dispatch`].
+    #[cfg(feature = "cuda")]
     #[inline(never)]
     unsafe fn run_on_gpu(
         &self,
@@ -290,10 +294,6 @@ impl CompiledGraph {
         nan_scan: Option<&NanScan<'_>>,
         emit: &mut dyn FnMut(Array),
     ) -> Result<()> {
-        if !cfg!(feature = "cuda") {
-            // This refuses any GPU, and keeps what follows out of the build.
-            return Device::Cuda(number).check();
-        }
         let were_on_gpu = held.iter().flatten().map(|input| input.device() != Device::Cpu).collect();
         let mut outputs = Vec::new();
         if let (Engine::Function(function), false) = (&self.engine, self.gpu.has_programs()) {

@@ -188,17 +188,4 @@ impl GpuCode {
     pub fn warm(&self, _: &Arc<Graph>, number: usize) -> Result<()> {
         Device::Cuda(number).check()
     }
-
-    /// # Safety
-    /// It has no conditions, since it runs nothing.
-    pub(super) unsafe fn run(
-        &self,
-        _: &Arc<Graph>,
-        number: usize,
-        _: &mut Held<'_>,
-        _: &mut [i64],
-        _: (Option<&LaunchLog>, Option<&NanScan<'_>>),
-    ) -> Result<Vec<Array>> {
-        Device::Cuda(number).check().map(|()| unreachable!("no GPU is available"))
-    }
 }

@@ -14,6 +14,8 @@ pub(super) trait Simd {
     type Line: Copy;
     /// Whether a load or a store of some lanes is as fast as one of all. Then no loop needs a copy for whole lines.
     const HAS_FREE_MASKS: bool = false;
+    /// Whether its registers hold 32 lines.
+    const HAS_MANY_REGISTERS: bool = false;
     /// Whether only CPUs from before 2013 are left with it. A loop then gets no second copy for a common case.
     const IS_FALLBACK: bool = false;
 

@@ -339,11 +339,10 @@ impl<'a, const M: usize, const N: usize> Tiles<'a, M, N> {
     }
 }
 
-/// Counts through the lines of a patch. Only with AVX-512 does most of a patch fit in the registers, so only there is the
-/// loop written out.
+/// Counts through the lines of a patch. The loop is written out only where most of a patch fits in the registers.
 #[inline(always)]
 fn each_line<S: Simd>(count: usize) -> Range<usize> {
-    0..if S::HAS_FREE_MASKS { count } else { unspecialized(count).min(count) }
+    0..if S::HAS_MANY_REGISTERS { count } else { unspecialized(count).min(count) }
 }
 
 /// Computes some of the task's rows and columns as a plain product.

@@ -106,6 +106,7 @@ pub(super) struct Avx512;
 impl Simd for Avx512 {
     type Line = __m512;
     const HAS_FREE_MASKS: bool = true;
+    const HAS_MANY_REGISTERS: bool = true;
 
     operations! {
         fn splat(value: f32) -> __m512 { _mm512_set1_ps(value) }

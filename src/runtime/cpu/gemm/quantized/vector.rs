@@ -6,6 +6,8 @@ use crate::base::STEPS;
 /// weight. Every function needs a machine that has the register, and pointers that are valid for all its lanes.
 pub(super) trait Vector: Copy {
     const LANES: usize;
+    /// Whether it is SSE's, which only CPUs from before 2013 are left with. A loop is then not written out.
+    const IS_FALLBACK: bool = cfg!(target_arch = "x86_64") && Self::LANES == 4;
 
     unsafe fn splat(bits: u32) -> Self;
     unsafe fn load(at: *const u32) -> Self;

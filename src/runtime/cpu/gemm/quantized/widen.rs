@@ -49,8 +49,6 @@ pub(super) unsafe fn widen<V: Vector, const Q: usize>(
     stride: usize,
 ) {
     let layout = &const { Quantization::ALL[Q].layout() };
-    // Steps are written out, which makes their shifts constants, except for SSE, which only old CPUs are left with.
-    let is_fallback = cfg!(target_arch = "x86_64") && V::LANES == 4;
     let (steps, mut lines) = (STEPS * layout.group / RUN, out.cast::<u32>());
     for run in runs {
         for row in (0..unspecialized(PANEL)).step_by(V::LANES) {
@@ -60,7 +58,8 @@ pub(super) unsafe fn widen<V: Vector, const Q: usize>(
                 for number in 0..RUN / layout.group {
                     let group = rows.group(layout, number);
                     let end = (number + 1) * steps;
-                    for step in number * steps..if is_fallback { unspecialized(end) } else { end } {
+                    // Steps that are written out have constant shifts.
+                    for step in number * steps..if V::IS_FALLBACK { unspecialized(end) } else { end } {
                         let codes = rows.codes(layout, step);
                         for byte in 0..4 {
                             V::store(lines.add((4 * step + byte) * stride + row), value(layout, &group, codes, byte));
