@@ -30,6 +30,8 @@ LIMIT = "limit"
 # What a peer needs in the workload's folder, and the mode of worker.py that writes it.
 NEEDS = dict.fromkeys(["ort", "openvino", "rten", "tract"], ("model.onnx", "onnx")) | {"aoti": ("model.pt2", "package")}
 AVX2 = {"TRACEKILN_TARGET": "x86-64-v3", "ONEDNN_MAX_CPU_ISA": "AVX2"}
+# glibc otherwise gives large blocks back to the system, and a peer that allocates each result then times page faults.
+KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
 
 
 def environment(stack: ExitStack) -> dict[str, str]:
@@ -51,7 +53,7 @@ class Worker:
 
     def __init__(self, command: list[str], stack: ExitStack, **variables: str) -> None:
         self.log = stack.enter_context(tempfile.TemporaryFile("w+"))
-        pipe, env = subprocess.PIPE, environment(stack) | variables
+        pipe, env = subprocess.PIPE, environment(stack) | KEEP_FREED_MEMORY | variables
         self.process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=self.log, text=True, env=env)
         stack.callback(self.close)
         self.report: dict[str, Any] = json.loads(self.reply())
