@@ -14,15 +14,16 @@ pub(super) fn add(graph: &Graph, program: &Program, code: &Code) {
     let (nodes, routines) = (graph.every_node(), &program.code.routines);
     // A wide loop lies just before the routine that calls it.
     let start_of = |routine: &Routine| (if routine.strip == 0 { routine.entry } else { routine.strip }) as usize;
-    let (mut named, mut lines) = (Vec::new(), String::new());
+    let mut starts: Vec<usize> = routines.iter().map(start_of).collect();
+    starts.sort_unstable();
+    let (mut is_named, mut lines) = (vec![false; starts.len()], String::new());
     for kernel in program.kernels() {
         let line = kernel.notes.origins(&nodes).first().map_or(String::new(), |origin| format!(" at {}", origin.site));
         for stage in kernel.loops() {
             let start = start_of(&routines[stage.routine.index()]);
-            if let Err(position) = named.binary_search(&start) {
-                named.insert(position, start);
-                let end = routines.iter().map(start_of).filter(|&other| other > start).min();
-                let length = end.unwrap_or(program.code.bytes.len()) - start;
+            let next = starts.partition_point(|&other| other <= start);
+            if !std::mem::replace(&mut is_named[next - 1], true) {
+                let length = starts.get(next).unwrap_or(&program.code.bytes.len()) - start;
                 lines += &format!("{:x} {length:x} tracekiln: {}{line}\n", code.address() + start, stage.label);
             }
         }
