@@ -170,7 +170,7 @@ impl CompiledGraph {
 
     /// The code for each target, in order. A stored program that this version cannot decode is left out.
     pub(crate) fn programs_to_save(&self, decode: Decoder<Program>) -> Vec<Arc<Program>> {
-        self.programs.decoded(Some(decode))
+        self.programs.decoded(decode)
     }
 
     /// Makes calls run `linked`, which also replaces the program for its target.

@@ -61,12 +61,12 @@ impl GpuCode {
         if let Some((_, linked)) = self.linked.lock().unwrap_or_else(PoisonError::into_inner).first() {
             return Some(linked.program().clone());
         }
-        self.programs.decoded(self.decoder).pop()
+        self.kinds().into_iter().rev().find_map(|kind| self.programs.get(kind, self.decoder))
     }
 
     /// The code for each kind of GPU, in order. A stored program that this version cannot decode is left out.
     pub fn programs_to_save(&self, decode: Decoder<Program>) -> Vec<Arc<Program>> {
-        self.programs.decoded(Some(decode))
+        self.programs.decoded(decode)
     }
 
     /// Gives each of a call's `outputs` to `emit`, on `device` or on the host. `were_on_gpu` is of its inputs.

@@ -55,8 +55,8 @@ impl<Kind: Copy + Ord, P> Programs<Kind, P> {
     }
 
     /// All that can be had.
-    pub fn decoded(&self, decoder: Option<Decoder<P>>) -> Vec<Arc<P>> {
-        self.0.iter().filter_map(|(kind, _)| self.get(*kind, decoder)).collect()
+    pub fn decoded(&self, decode: Decoder<P>) -> Vec<Arc<P>> {
+        self.0.iter().filter_map(|(kind, _)| self.get(*kind, Some(decode))).collect()
     }
 
     /// The first that needs no decoding.
